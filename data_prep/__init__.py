@@ -1,0 +1,1 @@
+"""Speech corpora: from a publisher's layout to a prepared folder, and back as utterances."""

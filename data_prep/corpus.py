@@ -1,0 +1,118 @@
+"""Reads a prepared folder."""
+
+import json
+import zipfile
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, SupportsIndex, overload
+
+import numpy as np
+
+from . import layout
+from .audio import Waveform, decode_flac
+from .errors import CorpusError
+from .index import Index
+from .shards import Shard
+
+
+@dataclass(frozen=True)
+class Utterance:
+    """A recording: `text` is normalised, and `audio` is float32 mono at 16 kHz."""
+
+    speaker: str
+    text: str
+    audio: Waveform
+
+
+class Split(Sequence[Utterance]):
+    """The utterances of one split. Only indexing and `audio` read the disk.
+
+    Attributes:
+        speakers: The speakers' names, sorted.
+        speaker_index: For each utterance, its speaker's position in `speakers`.
+        samples: For each utterance, the length of its audio.
+        text_lengths: For each utterance, the characters in its text.
+    """
+
+    def __init__(self, index: Index, shards: Sequence[Shard]) -> None:
+        self.speakers = index.speakers
+        self.speaker_index = index.speaker_index
+        self.samples = index.samples
+        self.text_lengths = index.text_lengths
+        self._texts = index.texts
+        self._text_ends = np.cumsum(index.text_lengths)
+        self._shards = shards
+        self._shard_starts = np.cumsum(index.shard_lengths) - index.shard_lengths
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    @overload
+    def __getitem__(self, i: SupportsIndex) -> Utterance: ...
+    @overload
+    def __getitem__(self, i: slice) -> list[Utterance]: ...
+    def __getitem__(self, i: SupportsIndex | slice) -> Utterance | list[Utterance]:
+        if isinstance(i, slice):
+            return [self[j] for j in range(len(self))[i]]
+        i = self._position(i)
+        return Utterance(self.speakers[self.speaker_index[i]], self.text(i), self._waveform(i))
+
+    def text(self, i: SupportsIndex) -> str:
+        """The normalised transcript of utterance `i`."""
+        i = self._position(i)
+        end = self._text_ends[i]
+        return self._texts[end - self.text_lengths[i] : end]
+
+    def audio(self, indices: Iterable[SupportsIndex]) -> list[Waveform]:
+        """The waveforms of these utterances, in the order given. Any thread may call it."""
+        return [self._waveform(self._position(i)) for i in indices]
+
+    def _position(self, i: SupportsIndex) -> int:
+        """Counts a negative index from the end, and raises IndexError as a list would."""
+        return range(len(self))[i]
+
+    def _waveform(self, i: int) -> Waveform:
+        shard = int(self._shard_starts.searchsorted(i, side="right")) - 1
+        return decode_flac(self._shards[shard].flac(i - int(self._shard_starts[shard])))
+
+
+def read_report(folder: str | Path) -> dict[str, Any]:
+    """The contents of a prepared folder's `report.json`."""
+    folder = Path(folder)
+    if not folder.is_dir():
+        raise CorpusError(
+            f"There is no folder {folder}. Make it with `fl-jax prepare KIND --out {folder}`."
+        )
+    try:
+        report = json.loads(layout.report_path(folder).read_bytes())
+        is_newer = report["format_version"] > layout.FORMAT_VERSION
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise CorpusError(
+            f"{folder} is not a prepared corpus: its report.json is missing or unreadable.\n"
+            "Give the folder that `fl-jax prepare KIND --source PATH --out DIR` wrote."
+        ) from error
+    if is_newer:
+        raise CorpusError(
+            f"{folder} has format {report['format_version']}, and this fl-jax reads up to "
+            f"{layout.FORMAT_VERSION}. Upgrade fl-jax, or prepare the corpus again."
+        )
+    return report
+
+
+def load_corpus(folder: str | Path, split: str) -> Split:
+    """Opens a split of a prepared folder as a sequence of utterances, reading no audio yet."""
+    names = read_report(folder)["splits"]
+    if split not in names:
+        raise CorpusError(f"{folder} has no split {split!r}. Choose from: {', '.join(names)}.")
+    root = Path(folder).resolve()  # shards open later, perhaps from another working directory
+    path = layout.index_path(root, split)
+    try:
+        index = Index.load(path)
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        raise CorpusError(
+            f"{path} is missing or damaged. Copy or prepare the corpus again."
+        ) from error
+    paths = layout.shard_paths(root, split, len(index.shard_lengths))
+    return Split(index, [Shard(path) for path in paths])

@@ -1,0 +1,15 @@
+"""The errors that a user can put right."""
+
+from pathlib import Path
+
+
+class CorpusError(ValueError):
+    """A user's mistake. The message names the cause and the remedy, in a line or two."""
+
+
+class AudioError(CorpusError):
+    """An audio file that cannot be used. `reason` says why, without the path."""
+
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(f"Cannot use {path}: {reason}. Give a WAV, FLAC, MP3 or Ogg recording.")
+        self.reason = reason
