@@ -1,0 +1,1 @@
+"""The round and the cohorts that feed it, for any model and loss."""

@@ -1,0 +1,125 @@
+"""One client's local training."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+
+from fl_jax.federated.cohort import Cohort
+from fl_jax.privacy.norms import widen
+
+LossFn = Callable[[PyTree, PyTree, PRNGKeyArray], Any]
+
+
+class LocalState(NamedTuple):
+    params: PyTree
+    optimizer_state: optax.OptState
+    steps: Int[Array, ""]
+    loss_sum: Float[Array, ""]
+    aux_sum: PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class LocalTraining:
+    """Trains one client. Its methods take a `Cohort` without the client axis."""
+
+    loss_fn: LossFn
+    optimizer: optax.GradientTransformation
+    has_aux: bool
+    proximal: float
+
+    def start(self, params: PyTree, client: Cohort, key: PRNGKeyArray) -> LocalState:
+        """The server's weights and a fresh optimizer."""
+        _, aux = jax.eval_shape(self._loss, params, _batch(client, 0), key)
+        refuse_running_statistics(aux, "the loss's metrics")
+        aux_sum = widen(jax.tree.map(jnp.zeros_like, aux))
+        return LocalState(
+            params, self.optimizer.init(params), jnp.int32(0), jnp.float32(0), aux_sum
+        )
+
+    def train(
+        self, local: LocalState, server_params: PyTree, client: Cohort, key: PRNGKeyArray
+    ) -> LocalState:
+        """Takes the client's real steps. Masked ones are never visited, so they cost nothing."""
+        key = jax.random.fold_in(key, client.client_ids)
+        real_steps_first = jnp.argsort(~client.step_mask, stable=True)
+
+        def step(i: Array, local: LocalState) -> LocalState:
+            batch = _batch(client, real_steps_first[i])
+            return self._step(local, server_params, batch, jax.random.fold_in(key, local.steps))
+
+        return jax.lax.fori_loop(0, client.step_mask.sum(), step, local)
+
+    def working_bytes(self, params: PyTree, client: Cohort, key: PRNGKeyArray) -> int:
+        """An estimate of a step's memory: what its backward pass keeps, and copies of weights."""
+
+        def kept(params: PyTree, client: Cohort) -> PyTree:
+            batch = _batch(client, 0)
+            _, backward, _ = jax.vjp(lambda p: self._loss(p, batch, key), params, has_aux=True)
+            return backward, self.optimizer.init(params), [params] * 3
+
+        arrays = jax.tree.leaves(jax.eval_shape(kept, params, client))
+        return sum(array.size * array.dtype.itemsize for array in arrays)
+
+    def _step(
+        self, local: LocalState, server_params: PyTree, batch: PyTree, key: PRNGKeyArray
+    ) -> LocalState:
+        def objective(params: PyTree) -> tuple[Array, tuple[Array, PyTree]]:
+            loss, aux = self._loss(params, batch, key)
+            if not self.proximal:
+                return loss, (loss, aux)
+            drift = optax.tree.norm(optax.tree.sub(params, server_params), squared=True)
+            return loss + self.proximal / 2 * drift, (loss, aux)
+
+        (value, (loss, aux)), grad = jax.value_and_grad(objective, has_aux=True)(local.params)
+        # The keywords serve line searches and Polyak steps; other optimizers ignore them.
+        updates, optimizer_state = optax.with_extra_args_support(self.optimizer).update(
+            grad,
+            local.optimizer_state,
+            local.params,
+            value=value,
+            grad=grad,
+            value_fn=lambda params: objective(params)[0],
+        )
+        return LocalState(
+            optax.apply_updates(local.params, updates),
+            optimizer_state,
+            local.steps + 1,
+            local.loss_sum + loss.astype("float32"),
+            optax.tree.add(local.aux_sum, widen(aux)),
+        )
+
+    def _loss(self, params: PyTree, batch: PyTree, key: PRNGKeyArray) -> tuple[Array, PyTree]:
+        result = self.loss_fn(params, batch, key)
+        if self.has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise ValueError("with has_aux=True, loss_fn must return (loss, metrics)")
+        loss, aux = result if self.has_aux else (result, None)
+        if not jax.tree_util.all_leaves([loss]) or jnp.shape(loss) != ():
+            raise ValueError(
+                "loss_fn must return one scalar, or (scalar, metrics) with has_aux=True. It cannot "
+                "return model state, such as BatchNorm's, which would bypass clipping."
+            )
+        return jnp.asarray(loss), aux
+
+
+def refuse_running_statistics(tree: PyTree, where: str) -> None:
+    """Refuses the state that BatchNorm keeps in Flax Linen or NNX."""
+
+    def is_batch_stat(node: object) -> bool:
+        return type(node).__name__ == "BatchStat"
+
+    for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_batch_stat):
+        name = jax.tree_util.keystr(path)
+        if is_batch_stat(node) or "batch_stats" in name:
+            raise ValueError(
+                f"{name} in {where} is a BatchNorm running statistic. Such state follows the "
+                "clients' data without passing through clipping: use LayerNorm or GroupNorm."
+            )
+
+
+def _batch(client: Cohort, step: Array | int) -> PyTree:
+    return jax.tree.map(lambda x: x[step], client.batches)

@@ -1,0 +1,46 @@
+"""What a round reports."""
+
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from fl_jax.federated.aggregation import Tally
+
+
+class RoundMetrics(NamedTuple):
+    """Measurements of one round. They carry no noise, so ε does not cover them.
+
+    Attributes:
+      loss: The mean loss over `steps`, or 0 if there were none.
+      steps: Real local steps.
+      aux: The loss's own metrics, summed over `steps`. None without `has_aux`, and for a
+        streamed round with no wave.
+      clients: Clients with at least one real step.
+      non_finite: Clients whose update held NaN or infinity. They added zero to the sum, and
+        count in `clients` but in no other field.
+      clipped: Clients whose update was longer than the clipping bound.
+      update_norm: The mean of ‖Δ‖ before clipping.
+    """
+
+    loss: Array
+    steps: Array
+    aux: PyTree
+    clients: Array
+    non_finite: Array
+    clipped: Array
+    update_norm: Array
+
+    @classmethod
+    def of(cls, tally: Tally | None) -> Self:
+        if tally is None:
+            tally = Tally(*[jnp.int32(0)] * 6, aux=None)  # type: ignore[misc]
+        return cls(
+            loss=tally.loss / jnp.maximum(tally.steps, 1),
+            steps=tally.steps,
+            aux=tally.aux,
+            clients=tally.clients,
+            non_finite=tally.non_finite,
+            clipped=tally.clipped,
+            update_norm=tally.update_norm / jnp.maximum(tally.clients - tally.non_finite, 1),
+        )

@@ -1,0 +1,98 @@
+"""Where clients run: the devices, and how many clients one device trains at once."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
+
+CLIENTS = PartitionSpec("clients")
+REPLICATED = PartitionSpec()
+
+_WIDEST_CHUNK = 256
+_CHUNK_MEMORY_SHARE = 0.25
+
+
+def use_cpu_cores(devices: int | None = None) -> None:
+    """Makes each CPU core a JAX device, so that clients train side by side.
+
+    Call it before JAX first computes. After that it changes nothing; nor does it override a
+    device count that was set through JAX's own settings.
+
+    Args:
+      devices: How many CPU devices to make. The default is one for each core of this process.
+    """
+    flags = os.environ.get("XLA_FLAGS", "")
+    if jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in flags:
+        return
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with contextlib.suppress(RuntimeError):  # JAX has started.
+        jax.config.update("jax_num_cpu_devices", devices or cores or 1)
+
+
+def client_mesh(mesh: Mesh | None = None) -> Mesh:
+    """One automatic axis over the devices of `mesh`, whatever its own axes and their types."""
+    devices = np.array(jax.devices()) if mesh is None else mesh.devices.ravel()
+    return Mesh(devices, ("clients",), axis_types=(AxisType.Auto,))
+
+
+def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
+    return jax.device_put(tree, NamedSharding(mesh, REPLICATED))
+
+
+def keep_replicated(tree: PyTree, mesh: Mesh) -> PyTree:
+    """`replicate`, inside a jitted function."""
+    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, REPLICATED))
+
+
+def shard(tree: PyTree, mesh: Mesh) -> PyTree:
+    """Deals the leading axis of every leaf out over the devices."""
+    return jax.device_put(tree, NamedSharding(mesh, CLIENTS))
+
+
+def jit_on(mesh: Mesh, function: Callable[..., PyTree], **options: Any) -> Callable[..., PyTree]:
+    """`jax.jit` on `mesh`, also where the caller has set another mesh as the current one."""
+    jitted = jax.jit(function, **options)
+
+    def call(*args: PyTree) -> PyTree:
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            return jitted(*args)
+
+    return call
+
+
+def on_each_device(function: Callable[..., PyTree], mesh: Mesh) -> Callable[..., PyTree]:
+    """Runs `function(shared, *own)` on every device, with its slice of each of `own`."""
+
+    def run(shared: PyTree, *own: PyTree) -> PyTree:
+        # With check_vma=True, JAX sums the gradient of replicated weights over the devices,
+        # which would mix clients before they are clipped.
+        return jax.shard_map(
+            function,
+            mesh=mesh,
+            in_specs=(REPLICATED, *[CLIENTS] * len(own)),
+            out_specs=CLIENTS,
+            check_vma=False,
+        )(shared, *own)
+
+    return run
+
+
+def side_by_side(function: Callable[..., PyTree], *clients: PyTree) -> PyTree:
+    """`vmap`, but for a lone client: vmapped, a `lax.cond` would compute both its branches."""
+    if len(jax.tree.leaves(clients)[0]) > 1:
+        return jax.vmap(function)(*clients)
+    return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], clients)))
+
+
+def default_chunk_width(mesh: Mesh, client_bytes: Callable[[], int]) -> int:
+    """One client at a time on a CPU, whose cache holds no more; elsewhere as many as fit."""
+    device = mesh.local_devices[0]
+    if device.platform == "cpu":
+        return 1
+    room = _CHUNK_MEMORY_SHARE * (device.memory_stats() or {}).get("bytes_limit", 0)
+    return int(np.clip(room // client_bytes(), 1, _WIDEST_CHUNK))

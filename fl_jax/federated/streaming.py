@@ -1,0 +1,61 @@
+"""Feeds a cohort to the devices one wave at a time."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable
+
+import jax
+import numpy as np
+import optax
+from jaxtyping import PRNGKeyArray, PyTree
+
+from fl_jax.federated.aggregation import Aggregation, Tally
+from fl_jax.federated.cohort import Cohort
+from fl_jax.federated.sharding import jit_on
+
+_WAVES_IN_FLIGHT = 3
+
+
+class WaveSummer:
+    """`Aggregation` over a stream of waves, compiled once for each shape of wave."""
+
+    def __init__(self, aggregation: Aggregation) -> None:
+        mesh = aggregation.mesh
+        self._zeros = jit_on(mesh, aggregation.zeros)
+        self._add = jit_on(mesh, aggregation.add, donate_argnums=0)
+        self._start = jit_on(mesh, aggregation.start)
+        self._advance = jit_on(mesh, aggregation.advance, donate_argnums=0)
+        self._collect = jit_on(mesh, aggregation.collect, donate_argnums=0)
+        self._add_tallies = jit_on(mesh, optax.tree.add)
+
+    def __call__(
+        self, params: PyTree, waves: Iterable[Cohort], key: PRNGKeyArray
+    ) -> tuple[PyTree, Tally | None]:
+        """Each device's sum of updates and its tally, which is None if there was no wave."""
+        sums, total, started, position = self._zeros(params), None, None, 0
+        in_flight: collections.deque[jax.Array] = collections.deque()
+        for wave in waves:
+            continues, clients = wave.continues, len(wave.step_mask)
+            ids = position + np.arange(clients) if wave.client_ids is None else wave.client_ids
+            wave = dataclasses.replace(wave, client_ids=ids, continues=False)
+            if started is None and not continues:
+                sums, tally = self._add(sums, params, wave, key)
+            else:
+                if started is None:
+                    started, started_ids = self._start(params, wave, key), np.asarray(ids)
+                elif not np.array_equal(ids, started_ids):
+                    raise ValueError("a wave that continues must be followed by the same client_ids")
+                # The states are donated, so the wait for room has to come first.
+                started = self._advance(jax.block_until_ready(started), params, wave, key)
+                if continues:
+                    continue
+                (sums, tally), started = self._collect(sums, params, started, wave), None
+            position += clients
+            total = tally if total is None else self._add_tallies(total, tally)
+            # Dispatch runs ahead of the devices; unchecked, every wave would sit in their memory.
+            in_flight.append(tally.clients)
+            if len(in_flight) > _WAVES_IN_FLIGHT:
+                in_flight.popleft().block_until_ready()
+        if started is not None:
+            raise ValueError("the last wave of a round cannot have continues=True")
+        return sums, total

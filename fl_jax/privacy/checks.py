@@ -1,0 +1,30 @@
+"""Checks on the numbers that a guarantee rests on. NaN passes none of them."""
+
+import math
+import numbers
+from collections.abc import Collection
+
+
+def require_positive(name: str, value: float, *, or_zero: bool = False) -> None:
+    if not (math.isfinite(value) and (value >= 0 if or_zero else value > 0)):
+        wanted = "zero or more" if or_zero else "above zero"
+        raise ValueError(f"{name} must be a finite number, {wanted}; got {value}")
+
+
+def require_count(name: str, value: int, *, least: int = 1) -> None:
+    if not isinstance(value, numbers.Integral) or value < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more; got {value}")
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
+
+
+def require_cohort(population: int, cohort_size: int) -> None:
+    require_count("population", population)
+    require_count("cohort_size", cohort_size)
+    if cohort_size > population:
+        raise ValueError(
+            f"cohort_size ({cohort_size:,}) cannot exceed the population ({population:,} clients)"
+        )

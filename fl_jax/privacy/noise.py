@@ -1,0 +1,33 @@
+"""The Gaussian mechanism."""
+
+import dataclasses
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray, PyTree
+
+from fl_jax.privacy.checks import require_positive
+
+
+@dataclasses.dataclass(frozen=True)
+class GaussianNoise:
+    """Adds N(0, (zC)²) to every coordinate of a cohort's sum.
+
+    z is `multiplier` and C the clipping rule's sensitivity. The paper's σ_DP is z/S for a cohort
+    size S.
+    """
+
+    multiplier: float
+
+    def __post_init__(self) -> None:
+        require_positive("the noise multiplier", self.multiplier, or_zero=True)
+
+    def add_to(self, total: PyTree, sensitivity: float, key: PRNGKeyArray) -> PyTree:
+        leaves, structure = jax.tree.flatten(total)
+        # One draw for all leaves: a generator for each would dominate the compile time.
+        ends = np.cumsum([leaf.size for leaf in leaves]).tolist()
+        noise = self.multiplier * sensitivity * jax.random.normal(key, (ends[-1],), "float32")
+        return structure.unflatten(
+            leaf + noise[end - leaf.size : end].reshape(leaf.shape)
+            for leaf, end in zip(leaves, ends, strict=True)
+        )
