@@ -1,6 +1,7 @@
 """Writes shards with tensorflow-datasets. No other module imports it, since that is slow."""
 
 import functools
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,11 @@ Shards = Mapping[str, Sequence[Iterable[EncodedClip]]]
 
 def write_shards(folder: Path, shards: Shards) -> None:
     """Stores each split's shards under `folder`, consuming them one at a time and in order."""
-    _Builder(folder, shards).download_and_prepare(
-        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
-    )
+    with tempfile.TemporaryDirectory(dir=folder) as downloads:  # TFDS makes one, used or not
+        _Builder(folder, shards).download_and_prepare(
+            download_dir=downloads,
+            download_config=tfds.download.DownloadConfig(try_download_gcs=False),
+        )
 
 
 # GeneratorBasedBuilder would hold a split in memory to shuffle it, and import TensorFlow past 1 GB.

@@ -12,7 +12,7 @@ from .errors import AudioError
 from .records import Clip, EncodedClip, Skipped
 from .text import normalise
 
-_CLIPS_PER_TASK = 8  # a short clip alone costs little more than handing it to a thread
+_CLIPS_PER_TASK = 16  # a short clip alone costs little more than handing it to a thread
 _TASKS_PER_THREAD = 2
 
 

@@ -1,6 +1,7 @@
 """The synthetic corpus: who the speakers are, and what each of them says."""
 
 import functools
+import threading
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,7 +10,7 @@ from ..audio import Waveform
 from ..errors import CorpusError
 from ..records import Clip, Listing
 from ..synthetic.lexicon import PRONUNCIATIONS
-from ..synthetic.synthesiser import speak
+from ..synthetic.synthesiser import Take, speak
 from ..synthetic.voice import Voice
 
 HELD_OUT_SPEAKERS = 350  # in each of dev and test: about 2,000 words
@@ -21,13 +22,13 @@ _MAX_WORDS = 3
 _UTTERANCE_COUNTS = np.arange(1, 31)
 _COUNT_WEIGHTS = _UTTERANCE_COUNTS**-1.77
 _HABIT_CONCENTRATION = 0.7  # Dirichlet; below 1, a speaker favours a few words
+_TAKES_PER_BATCH = 16  # as many as one encoding thread takes on at a time
 
 
 def read(*, speakers: int = 10_000, seed: int = 0) -> Listing:
     """Lists `speakers` training speakers, and unseen ones for dev and test.
 
-    A speaker depends on the seed, the split and their number alone. So dev and test never change
-    with `speakers`, and a smaller training split is the beginning of a larger one.
+    Each split has a random stream of its own, so dev and test do not change with `speakers`.
     """
     if not isinstance(speakers, int | np.integer) or not 1 <= speakers <= MAX_TRAINING_SPEAKERS:
         raise CorpusError(
@@ -36,34 +37,52 @@ def read(*, speakers: int = 10_000, seed: int = 0) -> Listing:
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise CorpusError(f"seed is {seed!r}. Give a whole number that is 0 or more.")
     sizes = {"train": speakers, "dev": HELD_OUT_SPEAKERS, "test": HELD_OUT_SPEAKERS}
+    streams = np.random.SeedSequence(seed).spawn(len(sizes))
     splits = {
-        split: [
-            clip
-            for number in range(size)
-            for clip in _speaker_clips(f"{split}-{number:05d}", seed, (split_number, number))
-        ]
-        for split_number, (split, size) in enumerate(sizes.items())
+        split: list(_clips(split, size, stream))
+        for (split, size), stream in zip(sizes.items(), streams, strict=True)
     }
     return Listing(splits, language="en", synthetic=True)
 
 
-def _speaker_clips(speaker: str, seed: int, key: tuple[int, ...]) -> Iterator[Clip]:
-    rng = _generator(seed, key)
+def _clips(split: str, speakers: int, stream: np.random.SeedSequence) -> Iterator[Clip]:
+    rng = np.random.default_rng(stream)
+    script = [
+        (f"{split}-{number:05d}", take) for number in range(speakers) for take in _draw_speaker(rng)
+    ]
+    for start in range(0, len(script), _TAKES_PER_BATCH):
+        lines = script[start : start + _TAKES_PER_BATCH]
+        # A stream per batch, so that the order in which threads get to it cannot matter.
+        batch = _Batch([take for _, take in lines], *stream.spawn(1))
+        for i, (speaker, take) in enumerate(lines):
+            load = functools.partial(batch.waveform, i)
+            yield Clip(f"{split}/{start + i}", speaker, " ".join(take.words), load)
+
+
+def _draw_speaker(rng: np.random.Generator) -> list[Take]:
     voice = Voice.draw(rng)
     habits = rng.dirichlet(np.full(len(_VOCABULARY), _HABIT_CONCENTRATION))
     count = rng.choice(_UTTERANCE_COUNTS, p=_COUNT_WEIGHTS / _COUNT_WEIGHTS.sum())
     lengths = rng.integers(1, _MAX_WORDS, size=count, endpoint=True)
     choices = rng.choice(len(_VOCABULARY), size=(count, _MAX_WORDS), p=habits)
-    for take, (length, choice) in enumerate(zip(lengths, choices, strict=True)):
-        text = " ".join(_VOCABULARY[word] for word in choice[:length])
-        load = functools.partial(_record, text, voice, seed, (*key, take))
-        yield Clip(f"{speaker}/{take}", speaker, text, load)
+    return [
+        Take([_VOCABULARY[word] for word in choice[:length]], voice)
+        for length, choice in zip(lengths, choices, strict=True)
+    ]
 
 
-def _record(text: str, voice: Voice, seed: int, key: tuple[int, ...]) -> Waveform:
-    # A generator per take, so that the order in which threads get to it cannot matter.
-    return speak(text.split(), voice, _generator(seed, key))
+class _Batch:
+    """Takes that are synthesised together when one is asked for, and kept until each is fetched."""
 
+    def __init__(self, takes: list[Take], stream: np.random.SeedSequence) -> None:
+        self._takes = takes
+        self._stream = stream
+        self._waiting: dict[int, Waveform] = {}
+        self._lock = threading.Lock()
 
-def _generator(seed: int, key: tuple[int, ...]) -> np.random.Generator:
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
+    def waveform(self, i: int) -> Waveform:
+        with self._lock:
+            if i not in self._waiting:
+                waveforms = speak(self._takes, np.random.default_rng(self._stream))
+                self._waiting = dict(enumerate(waveforms))
+            return self._waiting.pop(i)

@@ -1,17 +1,22 @@
 """The filter: how the vocal tract shapes each source over the course of a word."""
 
 import functools
+from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .lexicon import PHONES, PRONUNCIATIONS, Phone
 
-Gains = NDArray[np.float32]  # [frames, frequencies]
+Timing = Sequence[tuple[str, int]]  # words and pauses, each with its frames (two or more)
+PAUSE = ""
+
+_WORDS = (PAUSE, *PRONUNCIATIONS)
 
 # A word is worked out once, on this grid. Speakers then stretch it in time and in frequency.
 _STEPS = 128
-_GRID_HZ = 10.0
+_GRID_HZ = 20.0
 _FREQUENCIES_HZ = np.arange(0, 10_000, _GRID_HZ)
 
 # Formants glide from phone to phone, while sources switch quickly. In steps.
@@ -23,24 +28,47 @@ _BANDWIDTHS_HZ = (110.0, 140.0, 190.0, 280.0)
 _FORMANT_LEVELS = (1.0, 0.6, 0.3, 0.12)
 
 
-def word_gains(word: str, frames: int, frequencies_hz: NDArray[np.float64]) -> tuple[Gains, Gains]:
-    """The gains for the glottal source and for noise, with `word` spread over `frames`."""
-    steps = np.linspace(0, _STEPS - 1, frames).round().astype(int)
-    columns = (frequencies_hz / _GRID_HZ).round().astype(int)
-    voiced, unvoiced = _word_tables(word)[:, steps].take(columns, axis=2, mode="clip")
-    return voiced, unvoiced
+def gains(timings: Sequence[Timing], frequencies_hz: NDArray[np.float64]) -> NDArray[np.float32]:
+    """The gains for the glottal source and for noise, over several takes end to end.
+
+    Args:
+        timings: What each take says, and how fast.
+        frequencies_hz: Where to sample each take's spectrum, as [takes, frequencies].
+
+    Returns:
+        An array [2, frames, frequencies].
+    """
+    rows = [
+        _WORDS.index(word) * _STEPS + frame * (_STEPS - 1) // (frames - 1)
+        for timing in timings
+        for word, frames in timing
+        for frame in range(frames)
+    ]
+    columns = np.rint(frequencies_hz / _GRID_HZ).astype(int).clip(max=len(_FREQUENCIES_HZ) - 1)
+    cells = columns.repeat([sum(frames for _, frames in timing) for timing in timings], axis=0)
+    cells += np.array(rows)[:, None] * len(_FREQUENCIES_HZ)
+    return _table().take(cells, axis=1)
 
 
 @functools.cache
-def _word_tables(word: str) -> NDArray[np.float32]:
+def _table() -> NDArray[np.float32]:
+    """The gains of every word, as [2, words × steps × frequencies]."""
+    pause = np.zeros((2, _STEPS, len(_FREQUENCIES_HZ)), np.float32)
+    words = [pause if word == PAUSE else _word_gains(word) for word in _WORDS]
+    return np.stack(words, axis=1).reshape(2, -1)
+
+
+def _word_gains(word: str) -> NDArray[np.float32]:
     names, shares = zip(*PRONUNCIATIONS[word], strict=True)
     ends = np.cumsum(shares) / sum(shares)
     current = ends.searchsorted((np.arange(_STEPS) + 0.5) / _STEPS)
     targets = dict(zip(Phone._fields, np.array([PHONES[n] for n in names])[current].T, strict=True))
 
-    def track(field: str, width: int, beyond: str = "edge") -> NDArray[np.float64]:
+    def track(
+        field: str, width: int, beyond: Literal["edge", "constant"] = "edge"
+    ) -> NDArray[np.float64]:
         window = np.hanning(width)
-        padded = np.pad(targets[field], width // 2, beyond)  # type: ignore[call-overload]
+        padded = np.pad(targets[field], width // 2, beyond)
         return np.convolve(padded, window / window.sum(), "valid")[:, None]
 
     def source(field: str) -> NDArray[np.float64]:
