@@ -25,7 +25,7 @@ def write_shards(folder: Path, shards: Shards) -> None:
 
 
 # GeneratorBasedBuilder would hold a split in memory to shuffle it, and import TensorFlow past 1 GB.
-class _Builder(tfds.core.ShardBasedBuilder, skip_registration=True):
+class _Builder(tfds.core.ShardBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     name = layout.DATASET_NAME
     VERSION = tfds.core.Version(layout.DATASET_VERSION)
     # Nothing is downloaded. Looking for checksums imports a package that TFDS does not declare.

@@ -71,6 +71,10 @@ def _staged(out: Path) -> Iterator[Path]:
             raise CorpusError(
                 f"{out} exists and is not an empty folder. Remove it, or pick another."
             )
+        if target.is_mount() or target == Path.cwd():  # a rename cannot stand in for these
+            raise CorpusError(
+                f"{out} is a mount point or the working directory. Pick a folder inside it."
+            )
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(
             ".incomplete", f".{target.name}.", target.parent

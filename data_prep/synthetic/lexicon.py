@@ -14,6 +14,7 @@ class Phone(NamedTuple):
     frication: float = 0.0  # noise at a constriction, which has a band of its own
     frication_hz: float = 4000.0
     frication_width_hz: float = 2000.0
+    f4_hz: float = 3500.0
 
 
 PHONES = {

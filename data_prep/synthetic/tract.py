@@ -23,7 +23,6 @@ _FREQUENCIES_HZ = np.arange(0, 10_000, _GRID_HZ)
 _GLIDE = 31
 _SWITCH = 7
 
-_F4_HZ = 3500.0
 _BANDWIDTHS_HZ = (110.0, 140.0, 190.0, 280.0)
 _FORMANT_LEVELS = (1.0, 0.6, 0.3, 0.12)
 
@@ -74,7 +73,7 @@ def _word_gains(word: str) -> NDArray[np.float32]:
     def source(field: str) -> NDArray[np.float64]:
         return track(field, _SWITCH, beyond="constant")  # fades from and to silence
 
-    formants = (track("f1_hz", _GLIDE), track("f2_hz", _GLIDE), track("f3_hz", _GLIDE), _F4_HZ)
+    formants = [track(field, _GLIDE) for field in ("f1_hz", "f2_hz", "f3_hz", "f4_hz")]
     tract = sum(
         level * _resonance(centre, bandwidth)
         for centre, bandwidth, level in zip(formants, _BANDWIDTHS_HZ, _FORMANT_LEVELS, strict=True)
@@ -86,7 +85,7 @@ def _word_gains(word: str) -> NDArray[np.float32]:
     return np.array([voiced, unvoiced], np.float32)
 
 
-def _resonance(centre_hz: NDArray[np.float64] | float, bandwidth_hz: float) -> NDArray[np.float64]:
+def _resonance(centre_hz: NDArray[np.float64], bandwidth_hz: float) -> NDArray[np.float64]:
     """The magnitude response of a two-pole resonator, scaled to 1 at its centre."""
     response = centre_hz**2 - _FREQUENCIES_HZ**2 + 1j * bandwidth_hz * _FREQUENCIES_HZ
     return centre_hz * bandwidth_hz / np.abs(response)
