@@ -38,14 +38,13 @@ def gains(timings: Sequence[Timing], frequencies_hz: NDArray[np.float64]) -> NDA
         An array [2, frames, frequencies].
     """
     rows = [
-        _WORDS.index(word) * _STEPS + frame * (_STEPS - 1) // (frames - 1)
+        _WORDS.index(word) * _STEPS + np.arange(frames) * (_STEPS - 1) // (frames - 1)
         for timing in timings
         for word, frames in timing
-        for frame in range(frames)
     ]
     columns = np.rint(frequencies_hz / _GRID_HZ).astype(int).clip(max=len(_FREQUENCIES_HZ) - 1)
     cells = columns.repeat([sum(frames for _, frames in timing) for timing in timings], axis=0)
-    cells += np.array(rows)[:, None] * len(_FREQUENCIES_HZ)
+    cells += np.concatenate(rows)[:, None] * len(_FREQUENCIES_HZ)
     return _table().take(cells, axis=1)
 
 
