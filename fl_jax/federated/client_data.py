@@ -87,7 +87,9 @@ class ClientData:
         require_count("width", width)
         steps = self._schedule.steps or MOST_STEPS_IN_WAVE
         plans = self._plans(round_number)
-        return map(self._read, lay_out(plans, width=width, steps=steps, devices=min(devices, width)))
+        return map(
+            self._read, lay_out(plans, width=width, steps=steps, devices=min(devices, width))
+        )
 
     def _usual_width(self) -> int:
         sampler = self._sampler

@@ -90,7 +90,9 @@ class FederatedAveraging:
             noise_key = round_key(key, Purpose.NOISE, state.round)
             total = self._noise.add_to(total, clipping.sensitivity, noise_key)
         # The divisor is public: the number of clients who turned up is not.
-        mean = jax.tree.map(lambda x, p: (x / self._cohort_size).astype(p.dtype), total, state.params)
+        mean = jax.tree.map(
+            lambda x, p: (x / self._cohort_size).astype(p.dtype), total, state.params
+        )
         updates, optimizer_state = self._server_optimizer.update(
             mean, state.optimizer_state, state.params
         )
@@ -143,7 +145,9 @@ def federated_averaging(
         require_count("clients_per_chunk", clients_per_chunk)
     if clipping is not None:
         if not isinstance(clipping, Clipping):
-            raise TypeError("clipping must be callable and have a `sensitivity`, as GlobalClip does")
+            raise TypeError(
+                "clipping must be callable and have a `sensitivity`, as GlobalClip does"
+            )
         require_positive("the clipping rule's sensitivity", clipping.sensitivity)
     if noise is not None:
         if not isinstance(noise, GaussianNoise):

@@ -17,6 +17,11 @@ _WIDEST_CHUNK = 256
 _CHUNK_MEMORY_SHARE = 0.25
 
 
+def core_count() -> int:
+    """The cores that this process may use, which under a scheduler are not all the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def use_cpu_cores(devices: int | None = None) -> None:
     """Makes each CPU core a JAX device, so that clients train side by side.
 
@@ -29,9 +34,8 @@ def use_cpu_cores(devices: int | None = None) -> None:
     flags = os.environ.get("XLA_FLAGS", "")
     if jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in flags:
         return
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     with contextlib.suppress(RuntimeError):  # JAX has started.
-        jax.config.update("jax_num_cpu_devices", devices or cores or 1)
+        jax.config.update("jax_num_cpu_devices", devices or core_count())
 
 
 def client_mesh(mesh: Mesh | None = None) -> Mesh:

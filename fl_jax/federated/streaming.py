@@ -44,7 +44,9 @@ class WaveSummer:
                 if started is None:
                     started, started_ids = self._start(params, wave, key), np.asarray(ids)
                 elif not np.array_equal(ids, started_ids):
-                    raise ValueError("a wave that continues must be followed by the same client_ids")
+                    raise ValueError(
+                        "a wave that continues must be followed by the same client_ids"
+                    )
                 # The states are donated, so the wait for room has to come first.
                 started = self._advance(jax.block_until_ready(started), params, wave, key)
                 if continues:

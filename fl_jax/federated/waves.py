@@ -57,7 +57,9 @@ def lay_out(
     for first in range(0, len(short), width):
         group = short[first : first + width]
         # Dealt like cards, so that no device gets all the longest.
-        yield Layout([plan for hand in range(devices) for plan in group[hand::devices]], width, steps)
+        yield Layout(
+            [plan for hand in range(devices) for plan in group[hand::devices]], width, steps
+        )
     for first in range(0, len(long), devices):
         group = long[first : first + devices]
         longest = len(group[-1].batches)

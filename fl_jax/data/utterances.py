@@ -1,0 +1,70 @@
+"""Splits of a prepared corpus as one table, and their features."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from fl_jax.data_prep.corpus import Split, load_corpus
+from fl_jax.federated.sharding import core_count
+from fl_jax.speech.features import frame_count, log_mel
+
+
+class Utterances:
+    """Several splits end to end. A speaker who is in more than one of them is one speaker.
+
+    Attributes:
+      speakers: The speakers' names, sorted.
+      speaker_index: For each utterance, its speaker's position in `speakers`.
+      samples, frames, text_lengths: For each utterance, its lengths.
+    """
+
+    def __init__(self, splits: Sequence[Split], cache_bytes: int = 0) -> None:
+        self._splits = splits
+        self._starts = np.cumsum([0, *map(len, splits)])
+        self.speakers = sorted({name for split in splits for name in split.speakers})
+        position = {name: index for index, name in enumerate(self.speakers)}
+        self.speaker_index = np.concatenate(
+            [np.array([position[name] for name in s.speakers])[s.speaker_index] for s in splits]
+        )
+        self.samples = np.concatenate([split.samples for split in splits])
+        self.text_lengths = np.concatenate([split.text_lengths for split in splits])
+        self.frames = frame_count(self.samples)
+        self._cache: dict[int, np.ndarray] = {}
+        self._cache_room = cache_bytes
+
+    @classmethod
+    def open(cls, folder: str | Path, names: Iterable[str], cache_bytes: int = 0) -> "Utterances":
+        return cls([load_corpus(folder, name) for name in dict.fromkeys(names)], cache_bytes)
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def text(self, index: int) -> str:
+        split, within = self._locate(index)
+        return split.text(within)
+
+    def features(self, indices: Iterable[int]) -> dict[int, np.ndarray]:
+        """Log-mel features in float16, each computed once, on every core.
+
+        The cache keeps what it meets first. Clients are drawn uniformly, so evicting gains nothing.
+        """
+        wanted = dict.fromkeys(indices)
+        found = {index: self._cache[index] for index in wanted if index in self._cache}
+        if missing := [index for index in wanted if index not in found]:
+            with ThreadPoolExecutor(core_count()) as pool:
+                found.update(zip(missing, pool.map(self._compute, missing), strict=True))
+        for index in missing:
+            if found[index].nbytes <= self._cache_room:
+                self._cache[index] = found[index]
+                self._cache_room -= found[index].nbytes
+        return found
+
+    def _compute(self, index: int) -> np.ndarray:
+        split, within = self._locate(index)
+        return log_mel(split.audio([within])[0]).astype(np.float16)
+
+    def _locate(self, index: int) -> tuple[Split, int]:
+        which = int(self._starts.searchsorted(index, side="right")) - 1
+        return self._splits[which], index - int(self._starts[which])

@@ -1,0 +1,1 @@
+"""The recogniser: features, augmentation, the model, CTC, tokens and error rates."""

@@ -1,0 +1,53 @@
+"""SpecAugment, without time warping."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, UInt32
+
+from fl_jax.speech.batch import STRIDE, Timeline
+from fl_jax.speech.draws import derive, uniform
+from fl_jax.speech.features import MELS
+
+
+@dataclasses.dataclass(frozen=True)
+class SpecAugment:
+    """Masks of uniformly drawn width and place, drawn anew for each utterance and step."""
+
+    frequency_masks: int = 2
+    frequency_width: int = 30
+    time_masks: int = 10
+    time_width: int = 50
+    time_share: float = 0.1
+
+    def __post_init__(self) -> None:
+        for name, value in dataclasses.asdict(self).items():
+            most = {"frequency_width": MELS, "time_share": 1}.get(name, 10_000)
+            if not 0 <= value <= most:
+                raise ValueError(f"{name} must lie between 0 and {most}; got {value}")
+
+    def masked(
+        self, seeds: UInt32[Array, "rows slots"], timeline: Timeline
+    ) -> Bool[Array, "rows positions STRIDE MELS"]:
+        rows, positions = timeline.slot.shape
+        low, high = _spans(derive(seeds, 0), self.frequency_masks, self.frequency_width, MELS)
+        bands = timeline.spread(_covered(low, high, MELS))
+
+        frames = timeline.frames[..., None]
+        widest = jnp.minimum(self.time_width, jnp.floor(self.time_share * frames))
+        spans = _spans(derive(seeds, 1), self.time_masks, widest, frames)
+        low, high = ((x + timeline.starts[..., None] * STRIDE).reshape(rows, -1) for x in spans)
+        times = _covered(low, high, positions * STRIDE).reshape(rows, positions, STRIDE)
+        return bands[:, :, None] | times[..., None]
+
+
+def _spans(seeds: Array, count: int, widest: Array | int, size: Array | int) -> tuple[Array, Array]:
+    draws = uniform(seeds, 2 * count)
+    width = jnp.floor(draws[..., :count] * (widest + 1))
+    low = jnp.floor(draws[..., count:] * (size - width + 1))
+    return low, low + width
+
+
+def _covered(low: Array, high: Array, size: int) -> Array:
+    index = jnp.broadcast_to(jnp.arange(size), (*low.shape, size))
+    return ((low[..., None] <= index) & (index < high[..., None])).any(axis=-2)

@@ -1,0 +1,99 @@
+"""Connectionist temporal classification: the loss, with its own gradient, and greedy decoding."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from fl_jax.speech.batch import BLANK, SEPARATOR
+
+_IMPOSSIBLE = -1e30
+
+
+def positions_needed(targets: np.ndarray) -> int:
+    """The shortest input that can be aligned: a blank must part two equal labels."""
+    return len(targets) + int(np.count_nonzero(targets[1:] == targets[:-1]))
+
+
+def ctc_loss(
+    logits: Float[Array, "rows positions tokens"],
+    real: Bool[Array, "rows positions"],
+    labels: Int[Array, "rows labels"],
+) -> tuple[Float[Array, " rows"], Bool[Array, " rows"]]:
+    """Each row's −log p(labels | logits), and whether any alignment exists.
+
+    A row with none has loss 0 and gradient 0. A row of several utterances is aligned as one, in
+    which the gaps between them, and nothing else, emit SEPARATOR: its loss is the sum of theirs.
+    """
+    log_probs = jax.nn.log_softmax(logits.astype(jnp.promote_types(logits.dtype, "float32")))
+    states = jnp.full((len(labels), 2 * labels.shape[1] + 1), BLANK).at[:, 1::2].set(labels)
+    loss = _negative_log_likelihood(log_probs, real, states)
+    aligned = ~(loss > -_IMPOSSIBLE / 2)  # NaN is a fault to report, not a missing alignment.
+    return jnp.where(aligned, loss, 0), aligned
+
+
+def collapse(best_tokens: np.ndarray) -> list[int]:
+    """Greedy decoding of each position's best token: merges repeats, then drops blanks."""
+    return [token for token, _ in itertools.groupby(best_tokens.tolist()) if token != BLANK]
+
+
+@jax.custom_vjp
+def _negative_log_likelihood(log_probs: Array, real: Array, states: Array) -> Array:
+    return _forward_backward(log_probs, real, states)[0]
+
+
+def _forward_backward(log_probs: Array, real: Array, states: Array) -> tuple[Array, Array]:
+    """The loss and its gradient, which is minus each token's posterior at each position."""
+    rows, positions, tokens = log_probs.shape
+    position = jnp.arange(positions)[None]
+    live = position <= jnp.max(jnp.where(real, position, -1), axis=1, keepdims=True)
+    last_state = 2 * jnp.count_nonzero(states, axis=1)
+
+    token_of_state = jax.nn.one_hot(states, tokens, dtype=log_probs.dtype)
+    emitted = jnp.einsum("rpt,rst->rps", log_probs, token_of_state, precision="highest")
+    allowed = real[..., None] != (states == SEPARATOR)[:, None]
+    emitted = jnp.where(allowed, jnp.where(real[..., None], emitted, 0), _IMPOSSIBLE)
+
+    # Backward is forward on the mirrored problem, so one loop computes both.
+    arriving = _arrivals(
+        jnp.concatenate([emitted, emitted[:, ::-1, ::-1]]),
+        jnp.concatenate([live, live[:, ::-1]]),
+        jnp.concatenate([states, states[:, ::-1]]),
+        jnp.concatenate([jnp.zeros_like(last_state), states.shape[1] - 1 - last_state]),
+    )
+    through = arriving[:rows] + emitted + arriving[rows:, ::-1, ::-1]
+    no_input = jnp.where(last_state == 0, 0, -_IMPOSSIBLE)
+    loss = jnp.where(live[:, 0], -jax.nn.logsumexp(through[:, 0], axis=-1), no_input)
+    posterior = jnp.where(real[..., None], jax.nn.softmax(through), 0)
+    return loss, -jnp.einsum("rps,rst->rpt", posterior, token_of_state, precision="highest")
+
+
+def _arrivals(emitted: Array, live: Array, states: Array, first_state: Array) -> Array:
+    """The log-probability of all paths that arrive in each state, before it emits."""
+    state = jnp.arange(states.shape[1])[None]
+    may_skip = (states != BLANK) & (states != _shifted(states, 2, BLANK))
+    opening = (state == first_state[:, None]) | (state == first_state[:, None] + 1)
+
+    def advance(arrived: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        emitted, live = inputs
+        stay = arrived + emitted
+        move = _shifted(stay, 1, _IMPOSSIBLE)
+        skip = jnp.where(may_skip, _shifted(stay, 2, _IMPOSSIBLE), _IMPOSSIBLE)
+        top = jnp.maximum(stay, jnp.maximum(move, skip))
+        total = top + jnp.log(jnp.exp(stay - top) + jnp.exp(move - top) + jnp.exp(skip - top))
+        return jnp.where(live[:, None], total, arrived), arrived
+
+    start = jnp.where(opening, 0, _IMPOSSIBLE).astype(emitted.dtype)
+    _, arrivals = jax.lax.scan(advance, start, (emitted.swapaxes(0, 1), live.T))
+    return arrivals.swapaxes(0, 1)
+
+
+def _shifted(x: Array, by: int, fill: float) -> Array:
+    return jax.lax.pad(x, jnp.asarray(fill, x.dtype), [(0, 0, 0), (by, -by, 0)])
+
+
+_negative_log_likelihood.defvjp(
+    _forward_backward, lambda gradient, scale: (gradient * scale[:, None, None], None, None)
+)

@@ -1,0 +1,52 @@
+"""Log-mel features.
+
+They are computed on the host, one utterance at a time: no padding can reach their statistics, no
+length needs compiling, and every step that uses an utterance shares one computation.
+"""
+
+import functools
+
+import numpy as np
+import scipy.fft
+import scipy.sparse
+from jaxtyping import Float
+
+SAMPLE_RATE = 16_000
+MELS = 80
+WINDOW, HOP, FFT_SIZE = 400, 160, 512
+FRAMES_PER_SECOND = SAMPLE_RATE // HOP
+
+# About the power that 16-bit rounding leaves in a band, so digital silence is no outlier.
+_POWER_FLOOR = 1e-8
+
+
+def frame_count(samples: np.ndarray | int) -> np.ndarray:
+    """Audio that is shorter than one window still gives a frame."""
+    return 1 + np.maximum(samples - WINDOW, 0) // HOP
+
+
+def log_mel(audio: Float[np.ndarray, " samples"]) -> Float[np.ndarray, "frames mels"]:
+    """80 bands of 25 ms windows every 10 ms, with zero mean and unit variance over all of them."""
+    audio = np.asarray(audio, np.float32)
+    if len(audio) < WINDOW:
+        audio = np.pad(audio, (0, WINDOW - len(audio)))
+    windows = np.lib.stride_tricks.sliding_window_view(audio, WINDOW)[::HOP] * _hann()
+    power = np.square(np.abs(scipy.fft.rfft(windows, FFT_SIZE)))
+    features = np.log(power @ _mel_filters() + _POWER_FLOOR)
+    features -= features.mean()
+    return features / max(features.std(), 1e-3)
+
+
+@functools.cache
+def _hann() -> np.ndarray:
+    return np.hanning(WINDOW + 1)[:-1].astype(np.float32)
+
+
+@functools.cache
+def _mel_filters() -> scipy.sparse.csr_array:
+    """Triangles evenly spaced on the HTK mel scale. Sparse, which also keeps BLAS threads idle."""
+    highest_mel = np.log1p(SAMPLE_RATE / 2 / 700)
+    edges = 700 * np.expm1(np.linspace(0, highest_mel, MELS + 2))
+    hertz = np.fft.rfftfreq(FFT_SIZE, 1 / SAMPLE_RATE)
+    triangles = [np.interp(hertz, edges[band : band + 3], [0, 1, 0]) for band in range(MELS)]
+    return scipy.sparse.csr_array(np.stack(triangles, axis=1).astype(np.float32))

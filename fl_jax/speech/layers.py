@@ -1,0 +1,135 @@
+"""The parts of the recogniser."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, UInt32
+
+from fl_jax.speech.architecture import Architecture
+from fl_jax.speech.batch import STRIDE, Timeline, position_count
+from fl_jax.speech.draws import derive, dropout, uniform
+from fl_jax.speech.features import FRAMES_PER_SECOND, MELS
+
+KERNEL = 7
+_CAPE_SHIFT_SECONDS = 30.0
+_CAPE_TOP_FREQUENCY = 30.0
+
+Activations = Float[Array, "rows positions width"]
+
+
+class FrontEnd(nnx.Module):
+    """A convolution of kernel 7 and stride 3, then a gated linear unit."""
+
+    def __init__(self, architecture: Architecture, rngs: nnx.Rngs) -> None:
+        self.conv = biased_linear(KERNEL * MELS, 2 * architecture.size.width, architecture, rngs)
+
+    def __call__(self, features: Float[Array, "rows positions STRIDE MELS"]) -> Activations:
+        # A matrix product over patches: vmapped over clients, lax.conv becomes a slow grouped one.
+        x = jnp.pad(features.reshape(*features.shape[:2], -1), [(0, 0), (1, 1), (0, 0)])
+        patches = jnp.concatenate([x[:, :-2], x[:, 1:-1], x[:, 2:, :MELS]], axis=-1)
+        return jax.nn.glu(self.conv(patches))
+
+
+class Block(nnx.Module):
+    """Self-attention within each utterance, then a ReLU MLP."""
+
+    def __init__(self, architecture: Architecture, rngs: nnx.Rngs) -> None:
+        def linear(inputs: int, outputs: int) -> nnx.Linear:
+            return nnx.Linear(
+                inputs,
+                outputs,
+                use_bias=False,
+                kernel_init=_uniform_within(inputs**-0.5),
+                dtype=architecture.dtype,
+                rngs=rngs,
+            )
+
+        _, width, mlp = architecture.size
+        self.architecture = architecture
+        self.attention_norm = layer_norm(architecture, rngs)
+        self.query, self.key, self.value, self.output = (linear(width, width) for _ in range(4))
+        self.mlp_norm = layer_norm(architecture, rngs)
+        self.up, self.down = linear(width, mlp), linear(mlp, width)
+
+    def __call__(
+        self, x: Activations, timeline: Timeline, seeds: UInt32[Array, "rows positions"] | None
+    ) -> Activations:
+        x = self._residual(x, self.attention_norm, lambda x: self._attend(x, timeline, seeds))
+        return self._residual(x, self.mlp_norm, lambda x: self._mlp(x, seeds))
+
+    def _residual(
+        self, x: Activations, norm: nnx.LayerNorm, branch: Callable[[Activations], Activations]
+    ) -> Activations:
+        if self.architecture.layer_norm == "pre":
+            return x + branch(norm(x))
+        return norm(x + branch(x))
+
+    def _attend(self, x: Activations, timeline: Timeline, seeds: Array | None) -> Activations:
+        heads = self.architecture.heads
+        query, key, value = (
+            project(x).reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
+            for project in (self.query, self.key, self.value)
+        )
+        scores = jnp.einsum("rhqd,rhkd->rhqk", query, key, preferred_element_type="float32")
+        heard = timeline.real[:, None] & (timeline.slot[:, :, None] == timeline.slot[:, None])
+        weights = jax.nn.softmax(jnp.where(heard[:, None], scores * query.shape[-1] ** -0.5, -1e30))
+        if seeds is not None:
+            seeds = derive(seeds[:, None], jnp.arange(heads)[:, None])
+        offsets = timeline.offset[:, None, None]
+        weights = dropout(weights.astype(x.dtype), self.architecture.dropout, seeds, offsets)
+        return self.output((weights @ value).swapaxes(1, 2).reshape(x.shape))
+
+    def _mlp(self, x: Activations, seeds: Array | None) -> Activations:
+        if seeds is not None:
+            seeds = derive(seeds, self.architecture.heads)  # The heads have the indices below it.
+        return self.down(dropout(jax.nn.relu(self.up(x)), self.architecture.dropout, seeds))
+
+
+def position_encoding(
+    architecture: Architecture, timeline: Timeline, shift_seeds: Array | None
+) -> Activations:
+    """Sines, then cosines, of each position's index or, for CAPE, of its time.
+
+    CAPE's times are in seconds, centred on the utterance, and in training shifted by one draw.
+    """
+    width = architecture.size.width
+    frequencies = 10_000.0 ** (-np.arange(0, width, 2) / width)
+    origin = jnp.zeros(timeline.frames.shape, "float32")
+    if architecture.positions == "cape":
+        seconds = STRIDE / FRAMES_PER_SECOND
+        frequencies *= _CAPE_TOP_FREQUENCY * seconds
+        origin = (1 - position_count(timeline.frames)) / 2
+        if shift_seeds is not None:
+            origin += (2 * uniform(shift_seeds, 1)[..., 0] - 1) * _CAPE_SHIFT_SECONDS / seconds
+    # sin(a + b) from a table of a, and one b for each utterance: sines are slow on a CPU.
+    steps = np.arange(timeline.slot.shape[1])[:, None] * frequencies
+    sin, cos = (jnp.asarray(f(steps), "float32")[timeline.offset] for f in (np.sin, np.cos))
+    phase = origin[..., None] * jnp.asarray(frequencies, "float32")[None, None]
+    phases = jax.lax.optimization_barrier((jnp.sin(phase), jnp.cos(phase)))
+    sin_phase, cos_phase = map(timeline.spread, phases)
+    waves = [sin * cos_phase + cos * sin_phase, cos * cos_phase - sin * sin_phase]
+    return jnp.concatenate(waves, axis=-1).astype(architecture.dtype)
+
+
+def layer_norm(architecture: Architecture, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    return nnx.LayerNorm(architecture.size.width, epsilon=1e-5, dtype=architecture.dtype, rngs=rngs)
+
+
+def biased_linear(
+    inputs: int, outputs: int, architecture: Architecture, rngs: nnx.Rngs
+) -> nnx.Linear:
+    return nnx.Linear(
+        inputs,
+        outputs,
+        kernel_init=nnx.initializers.lecun_uniform(),
+        bias_init=_uniform_within(inputs**-0.5),
+        dtype=architecture.dtype,
+        rngs=rngs,
+    )
+
+
+def _uniform_within(limit: float) -> nnx.Initializer:
+    return lambda key, shape, dtype: jax.random.uniform(key, shape, dtype, -limit, limit)

@@ -1,0 +1,76 @@
+"""The recogniser: a transformer encoder from log-mel features to CTC logits."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from fl_jax.speech.architecture import Architecture
+from fl_jax.speech.augment import SpecAugment
+from fl_jax.speech.batch import STRIDE, Timeline
+from fl_jax.speech.draws import Seeds, derive, dropout, survives
+from fl_jax.speech.features import MELS
+from fl_jax.speech.layers import (
+    Activations,
+    Block,
+    FrontEnd,
+    biased_linear,
+    layer_norm,
+    position_encoding,
+)
+
+# Deeper models run their blocks in a loop, which compiles once but copies more.
+_MOST_UNROLLED_BLOCKS = 4
+
+
+class Recognizer(nnx.Module):
+    """Each tensor of each block is a leaf of its own, and so a layer to clipping and to LAMB."""
+
+    def __init__(
+        self, architecture: Architecture, augment: SpecAugment, tokens: int, rngs: nnx.Rngs
+    ) -> None:
+        self.architecture, self.augment = architecture, augment
+        self.front_end = FrontEnd(architecture, rngs)
+        self.blocks = nnx.List(Block(architecture, rngs) for _ in range(architecture.size.blocks))
+        self.norm = layer_norm(architecture, rngs)
+        self.head = biased_linear(architecture.size.width, tokens, architecture, rngs)
+
+    def __call__(
+        self,
+        features: Float[Array, "rows frames mels"],
+        timeline: Timeline,
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "rows positions tokens"]:
+        """With a key it trains: SpecAugment, CAPE's shift, dropout and layer drop are on."""
+        architecture = self.architecture
+        seeds = None if key is None else Seeds.of(key, timeline)
+        features = features.reshape(len(features), -1, STRIDE, MELS).astype(architecture.dtype)
+        kept = timeline.real_frames()[..., None]
+        if seeds is not None:
+            kept &= ~self.augment.masked(seeds.augment, timeline)
+        x = self.front_end(jnp.where(kept, features, 0))
+        x = dropout(x, architecture.dropout, seeds and derive(seeds.dropout, len(self.blocks)))
+        x += position_encoding(architecture, timeline, seeds and seeds.shift)
+        return self.head(self.norm(self._encode(x, timeline, seeds)))
+
+    def _encode(self, x: Activations, timeline: Timeline, seeds: Seeds | None) -> Activations:
+        layer_drop = self.architecture.layer_drop
+
+        def run(x: Activations, block: Block, index: Array | int) -> Activations:
+            def apply(x: Activations) -> Activations:
+                return block(x, timeline, seeds and derive(seeds.dropout, index))
+
+            if seeds is None or not layer_drop:
+                return apply(x)
+            kept = survives(derive(seeds.layer_drop, index), layer_drop)
+            return jax.lax.cond(kept, apply, lambda x: x, x)
+
+        if self.architecture.remat:
+            run = jax.checkpoint(run)
+        if len(self.blocks) <= _MOST_UNROLLED_BLOCKS:
+            for index, block in enumerate(self.blocks):
+                x = run(x, block, index)
+            return x
+        stacked = jax.tree.map(lambda *tensors: jnp.stack(tensors), *self.blocks)
+        inputs = (stacked, jnp.arange(len(self.blocks)))
+        return jax.lax.scan(lambda x, inputs: (run(x, *inputs), None), x, inputs)[0]

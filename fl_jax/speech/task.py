@@ -1,0 +1,47 @@
+"""The recogniser as pure functions of a plain pytree of weights, which is what the round takes."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+
+from fl_jax.speech.batch import Batch, Timeline
+from fl_jax.speech.ctc import ctc_loss
+
+
+class SpeechTask:
+    """Wraps `build(rngs)`, which makes a module that is called like `Recognizer`."""
+
+    def __init__(self, build: Callable[[nnx.Rngs], nnx.Module]) -> None:
+        self._build = build
+        self._graph, state = nnx.split(nnx.eval_shape(lambda: build(nnx.Rngs(0))))
+        self.weight_shapes: PyTree = nnx.to_pure_dict(state)
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(self.weight_shapes))
+
+    def init(self, key: PRNGKeyArray) -> PyTree:
+        return nnx.to_pure_dict(nnx.state(self._build(nnx.Rngs(key))))
+
+    def logits(
+        self, params: PyTree, batch: Batch, key: PRNGKeyArray | None = None
+    ) -> tuple[Array, Timeline]:
+        timeline = Timeline.of(batch)
+        return nnx.merge(self._graph, params)(batch.features, timeline, key), timeline
+
+    def loss(
+        self, params: PyTree, batch: Batch, key: PRNGKeyArray | None
+    ) -> tuple[Array, dict[str, Array]]:
+        """The mean CTC loss of an utterance. Those with no alignment are left out and counted."""
+        logits, timeline = self.logits(params, batch, key)
+        losses, aligned = ctc_loss(logits, timeline.real, batch.labels)
+        in_row = jnp.count_nonzero(batch.frames, axis=1)
+        counted = jnp.where(aligned, in_row, 0).sum()
+        metrics = {"unaligned": in_row.sum() - counted, "frames": batch.frames.sum()}
+        return losses.sum() / jnp.maximum(counted, 1), metrics
+
+    def best_tokens(self, params: PyTree, batch: Batch) -> Int[Array, "rows positions"]:
+        return self.logits(params, batch)[0].argmax(axis=-1)

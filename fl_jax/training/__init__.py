@@ -1,0 +1,1 @@
+"""Experiments: their settings, the training loop, evaluation and the run folder."""

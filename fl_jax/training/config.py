@@ -1,0 +1,200 @@
+"""The settings of an experiment. docs/configuration.md describes each key."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from fl_jax.privacy.checks import require_count, require_positive
+from fl_jax.speech.architecture import Architecture
+from fl_jax.speech.augment import SpecAugment
+
+
+def _require(check: Any, section: object, *names: str, **options: Any) -> None:
+    """Applies a check to those of a section's keys that are set."""
+    for name in names:
+        if (value := getattr(section, name)) is not None:
+            check(name, value, **options)
+
+
+def _require_fraction(name: str, value: float) -> None:
+    if not 0 <= value < 1:
+        raise ValueError(f"{name} must be at least 0 and below 1; got {value}")
+
+
+@dataclass(frozen=True)
+class Synthetic:
+    speakers: int = 10_000
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_count("speakers", self.speakers)
+        require_count("seed", self.seed, least=0)
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: list[str] = field(default_factory=lambda: ["train"])
+    dev: str | None = "dev"
+    test: str = "test"
+
+    def __post_init__(self) -> None:
+        if not self.train:
+            raise ValueError("train must name at least one split")
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float = 30.0
+    tokens: int = 400
+
+    def __post_init__(self) -> None:
+        _require(require_positive, self, "seconds", "tokens")
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    optimizer: str = "sgd"
+    learning_rate: float = 0.2
+    clip_norm: float | None = None
+    momentum: float | None = None
+    beta1: float | None = None
+    beta2: float | None = None
+    epsilon: float | None = None
+    weight_decay: float | None = None
+    trust_coefficient: float | None = None
+
+    def __post_init__(self) -> None:
+        _require(require_positive, self, "clip_norm", "epsilon", "trust_coefficient")
+        _require(require_positive, self, "learning_rate", "weight_decay", or_zero=True)
+        _require(_require_fraction, self, "momentum", "beta1", "beta2")
+
+
+@dataclass(frozen=True)
+class Client(Optimizer):
+    clip_norm: float | None = 1.0
+    steps: int | None = None
+    epochs: int | None = None
+    batch_size: float = 8
+    unit: Literal["utterances", "seconds"] = "utterances"
+    shuffle: bool = True
+    proximal: float = 0.0
+    weight_cap: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require(require_count, self, "steps", "epochs")
+        _require(require_positive, self, "batch_size", "weight_cap")
+        require_positive("proximal", self.proximal, or_zero=True)
+        if self.steps and self.epochs:
+            raise ValueError("steps and client.epochs are both set: set one of them to null")
+
+
+@dataclass(frozen=True)
+class Server(Optimizer):
+    optimizer: str = "lamb"
+    learning_rate: float = 0.002
+    warmup_rounds: int = 0
+    decay: Literal["none", "exponential", "step", "cosine"] = "none"
+    decay_start: int = 0
+    decay_period: int | None = None
+    decay_factor: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require(require_count, self, "warmup_rounds", "decay_start", least=0)
+        _require(require_count, self, "decay_period")
+        _require(_require_fraction, self, "decay_factor")
+        if self.decay in ("exponential", "step") and not (self.decay_period and self.decay_factor):
+            raise ValueError(
+                f"decay={self.decay} needs server.decay_period and server.decay_factor"
+            )
+
+
+@dataclass(frozen=True)
+class Clipping:
+    kind: str = "none"
+    bound: float = 0.01
+    split: Literal["uniform", "dim"] = "uniform"
+    rule: Literal["rescale", "cap"] = "rescale"
+
+    def __post_init__(self) -> None:
+        require_positive("bound", self.bound)
+
+
+@dataclass(frozen=True)
+class Privacy:
+    noise_multiplier: float | None = None
+    delta: float = 1e-5
+    accountant: Literal["pld", "rdp"] = "pld"
+
+    def __post_init__(self) -> None:
+        _require(require_positive, self, "noise_multiplier", or_zero=True)
+        if not 0 < self.delta < 1:
+            raise ValueError(f"delta must lie between 0 and 1; got {self.delta}")
+
+    @property
+    def noisy(self) -> bool:
+        return bool(self.noise_multiplier)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    every: int = 50
+
+    def __post_init__(self) -> None:
+        require_count("every", self.every)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    every: int = 50
+    keep: int = 2
+
+    def __post_init__(self) -> None:
+        _require(require_count, self, "every", "keep")
+
+
+@dataclass(frozen=True)
+class Speed:
+    clients_per_chunk: int | None = None
+    shapes: int = 8
+    cache_mb: int = 1024
+
+    def __post_init__(self) -> None:
+        _require(require_count, self, "clients_per_chunk", "shapes")
+        require_count("cache_mb", self.cache_mb, least=0)
+
+
+@dataclass(frozen=True)
+class Config:
+    data: str | None = None
+    out: str | None = None
+    rounds: int = 100
+    cohort_size: int = 32
+    seed: int = 0
+    devices: int | None = None
+    init_from: str | None = None
+    sampling: Literal["auto", "poisson", "fixed"] = "auto"
+    synthetic: Synthetic = field(default_factory=Synthetic)
+    splits: Splits = field(default_factory=Splits)
+    limits: Limits = field(default_factory=Limits)
+    model: Architecture = field(default_factory=Architecture)
+    augment: SpecAugment = field(default_factory=SpecAugment)
+    client: Client = field(default_factory=Client)
+    server: Server = field(default_factory=Server)
+    clipping: Clipping = field(default_factory=Clipping)
+    privacy: Privacy = field(default_factory=Privacy)
+    evaluation: Evaluation = field(default_factory=Evaluation)
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    speed: Speed = field(default_factory=Speed)
+
+    def __post_init__(self) -> None:
+        _require(require_count, self, "rounds", "cohort_size", "devices")
+        require_count("seed", self.seed, least=0)
+        if self.privacy.noisy and self.clipping.kind == "none":
+            raise ValueError("noise needs clipping: set clipping.kind to global or per_layer")
+
+    @property
+    def cohort_sampling(self) -> Literal["poisson", "fixed"]:
+        if self.sampling == "auto":
+            return "poisson" if self.privacy.noisy else "fixed"
+        return self.sampling

@@ -1,0 +1,164 @@
+"""Reads an experiment from YAML files and `key=value` overrides."""
+
+import contextlib
+import dataclasses
+import difflib
+import hashlib
+import re
+import typing
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from fl_jax.errors import UsageError, users_mistake
+from fl_jax.training.config import Config
+
+SHIPPED = Path(__file__).parents[1] / "experiments"
+
+_LONGEST_NAME = 120
+
+
+def shipped_names() -> list[str]:
+    return sorted(
+        p.relative_to(SHIPPED).with_suffix("").as_posix() for p in SHIPPED.rglob("*.yaml")
+    )
+
+
+def key_types(section: type = Config, prefix: str = "") -> dict[str, Any]:
+    """Every dotted key, with its type."""
+    types = {}
+    for name, kind in typing.get_type_hints(section).items():
+        nested = isinstance(kind, type) and dataclasses.is_dataclass(kind)
+        types |= key_types(kind, f"{prefix}{name}.") if nested else {prefix + name: kind}
+    return types
+
+
+def flatten(settings: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Dotted keys and their values, whether the settings were nested or dotted."""
+    flat, known = {}, key_types()
+    for name, value in settings.items():
+        key = f"{prefix}{name}"
+        nested = isinstance(value, Mapping) and key not in known
+        flat |= flatten(value, f"{key}.") if nested else {key: value}
+    return flat
+
+
+def load_config(experiment: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """The defaults, under the files that `experiment` extends, under it, under the overrides."""
+    path = _find(str(experiment), Path())
+    settings = _read(path, ())
+    settings += [("", *_parse(override)) for override in overrides]
+    config = build_config(settings)
+    if config.out is None:
+        name = str(experiment) if str(experiment) in shipped_names() else path.stem
+        config = dataclasses.replace(config, out=str(Path("runs", _run_name(name, overrides))))
+    return config
+
+
+def build_config(settings: Iterable[tuple[str, str, Any]]) -> Config:
+    """Applies each (origin, key, value) to the defaults, in order. The origin prefixes errors."""
+    merged = OmegaConf.create(dataclasses.asdict(Config()))
+    for origin, key, value in settings:
+        _check_key(origin, key)
+        if typing.get_origin(key_types().get(key)) is list and isinstance(value, str):
+            value = [part.strip() for part in value.split(",")]
+        with _explained(f"{origin}{key}: "):
+            OmegaConf.update(merged, key, value, merge=False)
+            _typed(merged)
+    if missing := sorted(OmegaConf.missing_keys(merged)):
+        raise UsageError(f"This experiment needs a value for {missing[0]}: add {missing[0]}=...")
+    with _explained(""):
+        values = typing.cast(dict[str, Any], OmegaConf.to_container(_typed(merged), resolve=True))
+    for name, kind in typing.get_type_hints(Config).items():
+        if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+            with users_mistake(f"{name}."):
+                values[name] = kind(**values[name])
+    with users_mistake():
+        return Config(**values)
+
+
+def to_yaml(config: Config) -> str:
+    return OmegaConf.to_yaml(dataclasses.asdict(config))
+
+
+def _typed(settings: DictConfig) -> Any:
+    return OmegaConf.merge(OmegaConf.structured(Config), settings)
+
+
+def _find(name: str, folder: Path) -> Path:
+    """A shipped name wins over a file, so a user's files of the same names change nothing."""
+    if name in shipped_names():
+        return SHIPPED / f"{name}.yaml"
+    if (path := folder / Path(name).expanduser()).is_file():
+        return path
+    advice = _suggestion(name, shipped_names()) or "`fl-jax run` lists the shipped names."
+    raise UsageError(f"{name} is neither a shipped experiment nor a YAML file. {advice}")
+
+
+def _read(path: Path, extended_by: tuple[Path, ...]) -> list[tuple[str, str, Any]]:
+    if path.resolve() in extended_by:
+        raise UsageError(f"{path} extends itself. Remove one `extends` from the circle.")
+    # As bytes, so that YAML itself reads the byte-order mark.
+    with _explained(f"{path}: "), path.open("rb") as file:
+        content = OmegaConf.to_container(OmegaConf.load(file))
+    if not isinstance(content, dict):
+        raise UsageError(f"{path} must hold `key: value` lines, not a list.")
+    parents = content.pop("extends", None) or []
+    settings = []
+    for parent in parents if isinstance(parents, list) else [parents]:
+        settings += _read(_find(str(parent), path.parent), (*extended_by, path.resolve()))
+    sections = {key.partition(".")[0] for key in key_types() if "." in key}
+    own = {key: value for key, value in content.items() if value is not None or key not in sections}
+    return settings + [(f"{path}: ", key, value) for key, value in flatten(own).items()]
+
+
+def _parse(override: str) -> tuple[str, Any]:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not equals:
+        raise UsageError(f"{override!r} is not an override. Write key=value, as in rounds=10.")
+    # A scalar stays text until its key's type converts it: to YAML, 007 is 7 and `no` is false.
+    if key in key_types() and text not in ("", "null") and not text.startswith(("[", "{")):
+        return key, text
+    with _explained(f"{key}: "):
+        return key, OmegaConf.to_container(OmegaConf.from_dotlist([f"v={text}"]))["v"]  # type: ignore[index, call-overload]
+
+
+def _check_key(origin: str, key: str) -> None:
+    types = key_types()
+    if key in types or typing.get_origin(types.get(key.rpartition(".")[0])) is dict:
+        return
+    if inside := [known for known in types if known.startswith(f"{key}.")]:
+        raise UsageError(f"{origin}{key} is a section. Set one of its keys, such as {inside[0]}.")
+    same_ending = [known for known in types if known.endswith(f".{key.rpartition('.')[2]}")]
+    advice = _suggestion(key, types) or (
+        same_ending and f"Did you mean {' or '.join(same_ending)}?"
+    )
+    raise UsageError(f"{origin}Unknown key {key}. {advice or 'See docs/configuration.md.'}")
+
+
+def _suggestion(typed: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(typed.lower(), list(known), n=1, cutoff=0.75)
+    return f"Did you mean {close[0]}?" if close else ""
+
+
+def _run_name(experiment: str, overrides: Sequence[str]) -> str:
+    settings = dict(override.partition("=")[::2] for override in overrides)
+    exact = ",".join([experiment, *(f"{key}={value}" for key, value in sorted(settings.items()))])
+    safe = re.sub(r"[^\w.,=+-]", "_", exact)
+    if safe == exact and len(safe) <= _LONGEST_NAME:
+        return safe
+    return f"{safe[:_LONGEST_NAME]}-{hashlib.sha256(exact.encode()).hexdigest()[:8]}"
+
+
+@contextlib.contextmanager
+def _explained(prefix: str) -> Iterator[None]:
+    try:
+        yield
+    except OmegaConfBaseException as error:
+        raise UsageError(prefix + str(error).splitlines()[0]) from error
+    except (yaml.YAMLError, OSError) as error:
+        raise UsageError(prefix + " ".join(str(error).split())) from error

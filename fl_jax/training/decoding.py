@@ -1,0 +1,58 @@
+"""Transcribes utterances on every device."""
+
+import collections
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import PyTree
+
+from fl_jax.federated.sharding import jit_on, on_each_device, shard
+from fl_jax.speech.batch import STRIDE, Batch, Shape, position_count
+from fl_jax.speech.ctc import collapse
+from fl_jax.speech.task import SpeechTask
+from fl_jax.speech.tokenizer import Tokenizer
+
+# Attention's memory grows with the square of a row, so audio past 61 s is decoded in pieces.
+_LONGEST_ROW = 2048
+_SHORTEST_ROW = 64
+_POSITIONS_PER_DEVICE = {"cpu": 2048}
+
+FeatureReader = Callable[[list[int]], dict[int, np.ndarray]]
+
+
+class Decoder:
+    """Greedy decoding. Rows are padded to a power of two, which bounds the compilations."""
+
+    def __init__(self, task: SpeechTask, tokenizer: Tokenizer, mesh: Mesh) -> None:
+        self._tokenizer, self._mesh = tokenizer, mesh
+        self._best_tokens = jit_on(mesh, on_each_device(task.best_tokens, mesh))
+        self._positions = _POSITIONS_PER_DEVICE.get(mesh.local_devices[0].platform, 16_384)
+
+    def __call__(self, params: PyTree, frames: Sequence[int], read: FeatureReader) -> list[str]:
+        """A transcript for every utterance, given their lengths and a reader of their features."""
+        by_length = collections.defaultdict(list)
+        for index, count in enumerate(map(int, frames)):
+            pieces = -(-position_count(count) // _LONGEST_ROW)
+            positions = -(-position_count(count) // pieces)
+            length = max(1 << (positions - 1).bit_length(), _SHORTEST_ROW)
+            for start in range(0, count, positions * STRIDE):
+                by_length[length].append((index, slice(start, start + positions * STRIDE)))
+
+        best: list[list[np.ndarray]] = [[] for _ in frames]
+        for length, pieces_of_length in by_length.items():
+            shape = Shape(self._mesh.size * (self._positions // length), length, 1, 0)
+            for first in range(0, len(pieces_of_length), shape.rows):
+                group = pieces_of_length[first : first + shape.rows]
+                features = read([index for index, _ in group])
+                rows = self._decode(params, [features[i][part] for i, part in group], shape)
+                for (index, _), tokens in zip(group, rows, strict=True):
+                    best[index].append(tokens)
+        return [self._tokenizer.decode(collapse(np.concatenate(parts))) for parts in best]
+
+    def _decode(self, params: PyTree, rows: list[np.ndarray], shape: Shape) -> list[np.ndarray]:
+        batch = Batch.empty((), shape)
+        for row, features in enumerate(rows):
+            batch.fill((row,), [(features, np.zeros(0, np.int32), 0)])
+        tokens = np.asarray(self._best_tokens(params, shard(batch, self._mesh)))
+        return [tokens[row, : position_count(len(features))] for row, features in enumerate(rows)]

@@ -1,0 +1,92 @@
+"""Optimizers and learning-rate schedules from their settings."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array
+
+from fl_jax.errors import UsageError
+from fl_jax.training.config import Optimizer, Server
+
+
+def lars(
+    learning_rate: optax.ScalarOrSchedule,
+    weight_decay: float = 0.0,
+    trust_coefficient: float = 0.001,
+    eps: float = 0.0,
+    momentum: float = 0.9,
+) -> optax.GradientTransformation:
+    """`optax.lars`, but a tensor of norm zero keeps the trust coefficient.
+
+    optax sets that tensor's whole ratio to 1, which moves a zero bias hundreds of times too far.
+    """
+    return optax.chain(
+        optax.add_decayed_weights(weight_decay),
+        optax.scale_by_trust_ratio(eps=eps),
+        optax.scale(trust_coefficient),
+        optax.scale_by_learning_rate(learning_rate),
+        optax.trace(momentum),
+    )
+
+
+OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
+    "lamb": optax.lamb,
+    "lars": lars,
+    "adam": optax.adam,
+    "adamw": optax.adamw,
+    "yogi": optax.yogi,
+    "adagrad": optax.adagrad,
+    "sgd": optax.sgd,
+}
+
+_OPTAX_NAMES = {
+    "momentum": "momentum",
+    "beta1": "b1",
+    "beta2": "b2",
+    "epsilon": "eps",
+    "weight_decay": "weight_decay",
+    "trust_coefficient": "trust_coefficient",
+}
+
+
+def build_optimizer(
+    section: str, settings: Optimizer, learning_rate: optax.ScalarOrSchedule
+) -> optax.GradientTransformation:
+    """Settings that are not given keep optax's defaults; one that does not apply is refused."""
+    if (make := OPTIMIZERS.get(settings.optimizer.lower())) is None:
+        raise UsageError(
+            f"{section}.optimizer must be one of {', '.join(OPTIMIZERS)}; got {settings.optimizer}"
+        )
+    options: dict[str, Any] = {}
+    for key, name in _OPTAX_NAMES.items():
+        if (value := getattr(settings, key)) is None:
+            continue
+        if name not in inspect.signature(make).parameters:
+            raise UsageError(f"{settings.optimizer} has no {key}: set {section}.{key}=null.")
+        options[name] = value
+    optimizer = make(learning_rate, **options)
+    if settings.clip_norm is None:
+        return optimizer
+    return optax.chain(optax.clip_by_global_norm(settings.clip_norm), optimizer)
+
+
+def build_schedule(server: Server, rounds: int) -> optax.Schedule:
+    """The server's rate in each round, counted from 0: a linear warm-up times the decay."""
+    if server.decay == "cosine":
+        period = server.decay_period or max(rounds - server.decay_start, 1)
+        decay = optax.cosine_decay_schedule(1.0, period, server.decay_factor or 0.0)
+    elif server.decay == "none":
+        decay = optax.constant_schedule(1.0)
+    else:
+        decay = optax.exponential_decay(
+            1.0, server.decay_period, server.decay_factor, staircase=server.decay == "step"
+        )
+
+    def schedule(taken: Array) -> Array:
+        warmth = jnp.minimum((taken + 1) / max(server.warmup_rounds, 1), 1)
+        return server.learning_rate * warmth * decay(jnp.maximum(taken - server.decay_start, 0))
+
+    return schedule
