@@ -63,6 +63,11 @@ class Usage:
     left_out: int = 0
 
 
+def wave_width(shape: Shape, steps: int, devices: int, clients_per_device: int) -> int:
+    client_bytes = steps * shape.rows * shape.positions * STRIDE * MELS * 2
+    return devices * min(max(_WAVE_BYTES_PER_DEVICE // client_bytes, 1), clients_per_device)
+
+
 class SpeechCohorts:
     """Reads, packs and pads the audio of a round's clients, and of nobody else.
 
@@ -119,9 +124,7 @@ class SpeechCohorts:
             yield self._read(layout, shape)
 
     def _width(self, shape: Shape) -> int:
-        client_bytes = self._steps * shape.rows * shape.positions * STRIDE * MELS * 2
-        fitting = max(_WAVE_BYTES_PER_DEVICE // client_bytes, 1)
-        return self._devices * min(fitting, self._clients_per_device)
+        return wave_width(shape, self._steps, self._devices, self._clients_per_device)
 
     def _read(self, layout: Layout, shape: Shape) -> Cohort:
         features = self._utterances.features(

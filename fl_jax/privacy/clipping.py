@@ -1,15 +1,19 @@
 """Rules that bound how far one client's update can move the cohort's sum."""
 
 import dataclasses
+import math
 from typing import Literal, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+import optax
 from jaxtyping import Array, Bool, PyTree
 
 from fl_jax.privacy.checks import require_choice, require_positive
-from fl_jax.privacy.norms import global_norm, layer_norms, norm, scale_layers, widen
+from fl_jax.privacy.layers import layer_count, map_layers
+from fl_jax.privacy.norms import global_norm, layer_norms, widen
+
+_LARGEST_FACTOR = 1e38
 
 
 @runtime_checkable
@@ -76,18 +80,20 @@ class PerLayerClip:
         return self.bound
 
     def __call__(self, update: PyTree) -> PyTree:
-        norms = layer_norms(update)
-        bounds = jnp.asarray(self._layer_bounds(update), norms.dtype)
-        if self.rule == "cap":
-            return scale_layers(update, _shrinkage(norms, bounds))
-        # A finite factor keeps a zero layer zero.
-        to_bounds = jnp.minimum(bounds / jnp.where(norms > 0, norms, 1), jnp.finfo(norms.dtype).max)
-        return scale_layers(update, jnp.where(norm(norms) > self.bound, to_bounds, 1))
+        update = widen(update)
+        layers, size = layer_count(update), optax.tree.size(update)
+        too_long = global_norm(update) > self.bound
 
-    def _layer_bounds(self, update: PyTree) -> np.ndarray:
-        sizes = np.array([np.size(leaf) for leaf in jax.tree.leaves(update)], float)
-        shares = sizes if self.split == "dim" else np.ones_like(sizes)
-        return self.bound * np.sqrt(shares / shares.sum())
+        def clip(layer: Array, length: Array) -> Array:
+            share = layer.size / size if self.split == "dim" else 1 / layers
+            bound = self.bound * math.sqrt(share)
+            if self.rule == "cap":
+                return layer * _shrinkage(length, bound)
+            # A finite factor keeps a zero layer zero.
+            to_bound = jnp.minimum(bound / jnp.where(length > 0, length, 1), _LARGEST_FACTOR)
+            return layer * jnp.where(too_long, to_bound, 1)
+
+        return map_layers(clip, update, layer_norms(update))
 
 
 def enforce(clipping: Clipping | None, update: PyTree) -> tuple[PyTree, Bool[Array, ""]]:
@@ -102,10 +108,14 @@ def enforce(clipping: Clipping | None, update: PyTree) -> tuple[PyTree, Bool[Arr
         clipped = clipping(update)
         if jax.tree.map(jnp.shape, clipped) != jax.tree.map(jnp.shape, update):
             raise ValueError("a clipping rule must return the structure and shapes that it gets")
-        usable &= jnp.isfinite(global_norm(clipped))
-        update = GlobalClip(clipping.sensitivity)(clipped)
+        # In units of the bound, plain squares suffice: what underflows is far inside the bound,
+        # and what overflows is refused.
+        update = widen(clipped)
+        excess = optax.tree.norm(optax.tree.scale(1 / clipping.sensitivity, update))
+        usable &= jnp.isfinite(excess)
+        update = optax.tree.scale(_shrinkage(excess, 1), update)
     return jax.tree.map(lambda x: jnp.where(usable, x, 0), update), usable
 
 
-def _shrinkage(norms: Array, bounds: Array | float) -> Array:
-    return jnp.where(norms > bounds, bounds / jnp.where(norms > 0, norms, 1), 1)
+def _shrinkage(length: Array, bound: float) -> Array:
+    return jnp.where(length > bound, bound / jnp.where(length > 0, length, 1), 1)

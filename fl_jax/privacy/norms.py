@@ -1,8 +1,10 @@
-"""Euclidean norms that neither underflow nor overflow, and scaling by them."""
+"""Euclidean norms that neither underflow nor overflow."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
+
+from fl_jax.privacy.layers import map_layers
 
 
 def widen(tree: PyTree) -> PyTree:
@@ -19,14 +21,9 @@ def norm(x: Array) -> Float[Array, ""]:
     return scale * jnp.sqrt(jnp.sum(jnp.square(x * (1 / scale))))
 
 
-def layer_norms(tree: PyTree) -> Float[Array, " layers"]:
-    return jnp.stack([norm(leaf) for leaf in jax.tree.leaves(tree)])
+def layer_norms(tree: PyTree) -> PyTree:
+    return map_layers(norm, tree)
 
 
 def global_norm(tree: PyTree) -> Float[Array, ""]:
-    return norm(layer_norms(tree))
-
-
-def scale_layers(tree: PyTree, factors: Float[Array, " layers"]) -> PyTree:
-    leaves, structure = jax.tree.flatten(widen(tree))
-    return structure.unflatten(x * factor for x, factor in zip(leaves, factors, strict=True))
+    return norm(jnp.concatenate([x.ravel() for x in jax.tree.leaves(layer_norms(tree))]))

@@ -44,13 +44,14 @@ class Block(nnx.Module):
                 use_bias=False,
                 kernel_init=_uniform_within(inputs**-0.5),
                 dtype=architecture.dtype,
+                dot_general=_dense,
                 rngs=rngs,
             )
 
         _, width, mlp = architecture.size
         self.architecture = architecture
         self.attention_norm = layer_norm(architecture, rngs)
-        self.query, self.key, self.value, self.output = (linear(width, width) for _ in range(4))
+        self.qkv, self.output = linear(width, 3 * width), linear(width, width)
         self.mlp_norm = layer_norm(architecture, rngs)
         self.up, self.down = linear(width, mlp), linear(mlp, width)
 
@@ -69,10 +70,7 @@ class Block(nnx.Module):
 
     def _attend(self, x: Activations, timeline: Timeline, seeds: Array | None) -> Activations:
         heads = self.architecture.heads
-        query, key, value = (
-            project(x).reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
-            for project in (self.query, self.key, self.value)
-        )
+        query, key, value = self.qkv(x).reshape(*x.shape[:2], 3, heads, -1).transpose(2, 0, 3, 1, 4)
         scores = jnp.einsum("rhqd,rhkd->rhqk", query, key, preferred_element_type="float32")
         heard = timeline.real[:, None] & (timeline.slot[:, :, None] == timeline.slot[:, None])
         weights = jax.nn.softmax(jnp.where(heard[:, None], scores * query.shape[-1] ** -0.5, -1e30))
@@ -127,8 +125,27 @@ def biased_linear(
         kernel_init=nnx.initializers.lecun_uniform(),
         bias_init=_uniform_within(inputs**-0.5),
         dtype=architecture.dtype,
+        dot_general=_dense,
         rngs=rngs,
     )
+
+
+def _dense(x: Array, kernel: Array, *dimensions: object, **options: object) -> Array:
+    return _matmul(x.reshape(-1, len(kernel)), kernel).reshape(*x.shape[:-1], -1)
+
+
+@jax.custom_vjp
+def _matmul(x: Array, kernel: Array) -> Array:
+    return x @ kernel
+
+
+def _matmul_backward(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    # JAX's own rule transposes the kernel's gradient, which costs a CPU a strided copy of dy.
+    x, kernel = inputs
+    return dy @ kernel.T, jax.lax.dot_general(x, dy, (((0,), (0,)), ((), ())))
+
+
+_matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _matmul_backward)
 
 
 def _uniform_within(limit: float) -> nnx.Initializer:

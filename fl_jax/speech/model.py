@@ -20,7 +20,7 @@ from fl_jax.speech.layers import (
 )
 
 # Deeper models run their blocks in a loop, which compiles once but copies more.
-_MOST_UNROLLED_BLOCKS = 4
+MOST_UNROLLED_BLOCKS = 4
 
 
 class Recognizer(nnx.Module):
@@ -42,16 +42,20 @@ class Recognizer(nnx.Module):
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "rows positions tokens"]:
         """With a key it trains: SpecAugment, CAPE's shift, dropout and layer drop are on."""
-        architecture = self.architecture
+        architecture, blocks = self.architecture, self.architecture.size.blocks
         seeds = None if key is None else Seeds.of(key, timeline)
         features = features.reshape(len(features), -1, STRIDE, MELS).astype(architecture.dtype)
         kept = timeline.real_frames()[..., None]
         if seeds is not None:
             kept &= ~self.augment.masked(seeds.augment, timeline)
         x = self.front_end(jnp.where(kept, features, 0))
-        x = dropout(x, architecture.dropout, seeds and derive(seeds.dropout, len(self.blocks)))
+        x = dropout(x, architecture.dropout, seeds and derive(seeds.dropout, blocks))
         x += position_encoding(architecture, timeline, seeds and seeds.shift)
         return self.head(self.norm(self._encode(x, timeline, seeds)))
+
+    def stack_blocks(self) -> None:
+        """Holds the blocks as one, whose tensors have a leading axis. See `SpeechTask.stacked`."""
+        self.blocks = _stacked(self.blocks)
 
     def _encode(self, x: Activations, timeline: Timeline, seeds: Seeds | None) -> Activations:
         layer_drop = self.architecture.layer_drop
@@ -67,10 +71,16 @@ class Recognizer(nnx.Module):
 
         if self.architecture.remat:
             run = jax.checkpoint(run)
-        if len(self.blocks) <= _MOST_UNROLLED_BLOCKS:
-            for index, block in enumerate(self.blocks):
-                x = run(x, block, index)
-            return x
-        stacked = jax.tree.map(lambda *tensors: jnp.stack(tensors), *self.blocks)
-        inputs = (stacked, jnp.arange(len(self.blocks)))
+        blocks = self.blocks
+        if not isinstance(blocks, Block):
+            if len(blocks) <= MOST_UNROLLED_BLOCKS:
+                for index, block in enumerate(blocks):
+                    x = run(x, block, index)
+                return x
+            blocks = _stacked(blocks)
+        inputs = (blocks, jnp.arange(self.architecture.size.blocks))
         return jax.lax.scan(lambda x, inputs: (run(x, *inputs), None), x, inputs)[0]
+
+
+def _stacked(blocks: nnx.List) -> Block:
+    return jax.tree.map(lambda *tensors: jnp.stack(tensors), *blocks)

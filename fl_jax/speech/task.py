@@ -1,5 +1,6 @@
 """The recogniser as pure functions of a plain pytree of weights, which is what the round takes."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
+from fl_jax.privacy.layers import Stack, stack_like, unwrap
 from fl_jax.speech.batch import Batch, Timeline
 from fl_jax.speech.ctc import ctc_loss
 
@@ -26,11 +28,28 @@ class SpeechTask:
     def init(self, key: PRNGKeyArray) -> PyTree:
         return nnx.to_pure_dict(nnx.state(self._build(nnx.Rngs(key))))
 
+    def stacked(self, params: PyTree) -> PyTree:
+        """A `Recognizer`'s weights with its blocks as a `Stack`, which the methods here take too.
+
+        Only clipping rules and optimizers that go through `map_layers` may be given this form.
+        """
+        return stack_like({**params, "blocks": Stack(None)}, params)
+
+    @functools.cached_property
+    def _stacked_graph(self) -> nnx.GraphDef:
+        def build() -> nnx.Module:
+            model = self._build(nnx.Rngs(0))
+            model.stack_blocks()
+            return model
+
+        return nnx.graphdef(nnx.eval_shape(build))
+
     def logits(
         self, params: PyTree, batch: Batch, key: PRNGKeyArray | None = None
     ) -> tuple[Array, Timeline]:
         timeline = Timeline.of(batch)
-        return nnx.merge(self._graph, params)(batch.features, timeline, key), timeline
+        graph = self._stacked_graph if isinstance(params.get("blocks"), Stack) else self._graph
+        return nnx.merge(graph, unwrap(params))(batch.features, timeline, key), timeline
 
     def loss(
         self, params: PyTree, batch: Batch, key: PRNGKeyArray | None

@@ -6,18 +6,19 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from jaxtyping import PyTree
 
 from fl_jax.data.cohorts import Planner, SpeechCohorts
 from fl_jax.data.utterances import Utterances
-from fl_jax.federated.schedule import LocalSchedule
-from fl_jax.speech.tokenizer import Tokenizer
 from fl_jax.errors import UsageError
 from fl_jax.federated.round import FederatedAveraging, federated_averaging
+from fl_jax.federated.schedule import LocalSchedule
 from fl_jax.federated.sharding import client_mesh, use_cpu_cores
 from fl_jax.privacy import clipping as rules
 from fl_jax.privacy.noise import GaussianNoise
-from fl_jax.speech.model import Recognizer
+from fl_jax.speech.model import MOST_UNROLLED_BLOCKS, Recognizer
 from fl_jax.speech.task import SpeechTask
+from fl_jax.speech.tokenizer import Tokenizer
 from fl_jax.training.config import Clipping, Config
 from fl_jax.training.optimizers import build_optimizer, build_schedule
 
@@ -35,6 +36,11 @@ def build_mesh(devices: int | None) -> Mesh:
 
 def build_task(config: Config, tokens: int) -> SpeechTask:
     return SpeechTask(functools.partial(Recognizer, config.model, config.augment, tokens))
+
+
+def working_form(config: Config, task: SpeechTask, params: PyTree) -> PyTree:
+    """The weights as the round gets them: stacked, if the model is deep."""
+    return task.stacked(params) if config.model.size.blocks > MOST_UNROLLED_BLOCKS else params
 
 
 def build_clipping(settings: Clipping) -> rules.Clipping | None:

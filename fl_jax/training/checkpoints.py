@@ -14,6 +14,7 @@ from jaxtyping import PyTree
 
 from fl_jax.errors import UsageError
 from fl_jax.federated.round import ServerState
+from fl_jax.privacy.layers import stack_like, unstack
 
 Arrays = dict[str, np.ndarray]
 
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def named_leaves(tree: PyTree) -> PyTree:
-    """{"blocks.0.query.kernel": leaf, ...}, in the order of the tree's leaves."""
+    """{"blocks.0.qkv.kernel": leaf, ...}, in the order of the tree's leaves."""
     return {
         jax.tree_util.keystr(path, simple=True, separator="."): leaf
         for path, leaf in jax.tree.leaves_with_path(tree)
@@ -50,12 +51,14 @@ def read_newest(folder: Path, *parts: str) -> tuple[int, list[Arrays]]:
 
 def read_state(folder: Path, like: ServerState) -> ServerState:
     number, (weights, optimizer) = read_newest(folder, "weights", "optimizer")
-    structure = jax.tree.structure(like.optimizer_state)
-    return ServerState(
-        from_named_leaves(like.params, weights),
+    plain = unstack(like)
+    structure = jax.tree.structure(plain.optimizer_state)
+    stored = ServerState(
+        from_named_leaves(plain.params, weights),
         structure.unflatten(optimizer[str(i)] for i in range(structure.num_leaves)),
         np.int32(number),
     )
+    return stack_like(like, stored)
 
 
 class CheckpointWriter:
@@ -90,6 +93,7 @@ class CheckpointWriter:
     def _write(self, number: int, state: ServerState) -> None:
         scratch = self._folder / "incomplete"
         shutil.rmtree(scratch, ignore_errors=True)
+        state = unstack(state)
         # By position: the names of optax's state classes are not ours to keep stable.
         optimizer = named_leaves(jax.tree.leaves(state.optimizer_state))
         try:

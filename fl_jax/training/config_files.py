@@ -51,7 +51,7 @@ def load_config(experiment: str | Path, overrides: Sequence[str] = ()) -> Config
     """The defaults, under the files that `experiment` extends, under it, under the overrides."""
     path = _find(str(experiment), Path())
     settings = _read(path, ())
-    settings += [("", *_parse(override)) for override in overrides]
+    settings += [("", *parse_override(override)) for override in overrides]
     config = build_config(settings)
     if config.out is None:
         name = str(experiment) if str(experiment) in shipped_names() else path.stem
@@ -116,7 +116,7 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> list[tuple[str, str, Any
     return settings + [(f"{path}: ", key, value) for key, value in flatten(own).items()]
 
 
-def _parse(override: str) -> tuple[str, Any]:
+def parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not equals:
         raise UsageError(f"{override!r} is not an override. Write key=value, as in rounds=10.")

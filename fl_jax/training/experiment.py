@@ -1,20 +1,19 @@
-"""Everything that an experiment's settings determine, built and checked before any file is written."""
+"""All that an experiment's settings determine, built and checked before any file is written."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import Any
 
 from fl_jax.data import partition
-from fl_jax.data.cohorts import Planner, SpeechCohorts, Usage
+from fl_jax.data.cohorts import Usage
 from fl_jax.data.utterances import Utterances
 from fl_jax.data_prep.corpus import read_report
 from fl_jax.errors import users_mistake
 from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.round import ServerState
 from fl_jax.federated.sampling import CohortSampler
-from fl_jax.federated.schedule import LocalSchedule
 from fl_jax.federated.seeds import Purpose, seed_key
+from fl_jax.privacy.accounting import ADJACENCY, Guarantee
 from fl_jax.privacy.noise import GaussianNoise
 from fl_jax.speech.tokenizer import Characters
 from fl_jax.training import assembly
@@ -27,14 +26,12 @@ class Experiment:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.mesh = assembly.build_mesh(config.devices)
-        folder = corpus_folder(config)
+        folder, splits = corpus_folder(config), config.splits
         self.corpus = read_report(folder)
         cache_bytes = config.speed.cache_mb * 2**20
-        self.train = Utterances.open(folder, config.splits.train, cache_bytes)
-        self.dev = config.splits.dev and Utterances.open(
-            folder, [config.splits.dev], cache_bytes // 8
-        )
-        self.test = Utterances.open(folder, [config.splits.test])
+        self.train = Utterances.open(folder, splits.train, cache_bytes)
+        self.dev = Utterances.open(folder, [splits.dev], cache_bytes // 8) if splits.dev else None
+        self.test = Utterances.open(folder, [splits.test])
         self.clients = partition.by_speaker(self.train)
         with users_mistake():
             self.sampler = CohortSampler(
@@ -54,17 +51,17 @@ class Experiment:
         )
 
     def initial_state(self) -> ServerState:
-        return self.algorithm.init(
-            self.task.init(seed_key(self.config.seed, Purpose.INITIAL_WEIGHTS))
-        )
+        params = self.task.init(seed_key(self.config.seed, Purpose.INITIAL_WEIGHTS))
+        return self.algorithm.init(assembly.working_form(self.config, self.task, params))
 
     def waves(self, round_number: int, usage: Usage) -> Iterator[Cohort]:
         return self.cohorts.waves(self.sampler.draw(round_number), round_number, usage)
 
     def privacy(self, rounds: int) -> dict[str, Any]:
-        settings = self.config.privacy
+        settings, sampling = self.config.privacy, self.sampler.sampling
         if self.noise is None:
-            return {"epsilon": None, "reason": "no noise was added"}
+            known = {"sampling": sampling, "adjacency": ADJACENCY[sampling], "reason": "no noise"}
+            return dict.fromkeys(field.name for field in dataclasses.fields(Guarantee)) | known
         found = self.sampler.guarantee(
             self.noise, rounds=rounds, delta=settings.delta, accountant=settings.accountant
         )

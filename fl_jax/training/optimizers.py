@@ -9,7 +9,24 @@ import optax
 from jaxtyping import Array
 
 from fl_jax.errors import UsageError
+from fl_jax.privacy.layers import map_layers
 from fl_jax.training.config import Optimizer, Server
+
+
+def lamb(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-6,
+    weight_decay: float = 0.0,
+) -> optax.GradientTransformation:
+    """`optax.lamb`, with a trust ratio for each layer of a stack too."""
+    return optax.chain(
+        optax.scale_by_adam(b1, b2, eps),
+        optax.add_decayed_weights(weight_decay),
+        _scale_by_trust_ratio(0.0),
+        optax.scale_by_learning_rate(learning_rate),
+    )
 
 
 def lars(
@@ -25,15 +42,22 @@ def lars(
     """
     return optax.chain(
         optax.add_decayed_weights(weight_decay),
-        optax.scale_by_trust_ratio(eps=eps),
+        _scale_by_trust_ratio(eps),
         optax.scale(trust_coefficient),
         optax.scale_by_learning_rate(learning_rate),
         optax.trace(momentum),
     )
 
 
+def _scale_by_trust_ratio(eps: float) -> optax.GradientTransformation:
+    def scale(update: Array, layer: Array) -> Array:
+        return optax.scale_by_trust_ratio(eps=eps).update(update, optax.EmptyState(), layer)[0]
+
+    return optax.stateless(lambda updates, params: map_layers(scale, updates, params))
+
+
 OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
-    "lamb": optax.lamb,
+    "lamb": lamb,
     "lars": lars,
     "adam": optax.adam,
     "adamw": optax.adamw,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -37,7 +37,7 @@ def take_rounds(
     source: WaveSource,
     key: PRNGKeyArray,
     last: int,
-) -> Iterator[Finished]:
+) -> Generator[Finished, None, None]:
     """Yields each round from `state`'s up to round `last`. Close it to stop early."""
     first = int(state.round)
 
@@ -80,6 +80,7 @@ def _finish(
         "seconds": seconds,
         "waiting_seconds": waited,
         "audio_seconds": frames / FRAMES_PER_SECOND,
+        "computed_seconds": usage.computed_frames / FRAMES_PER_SECOND,
         "padding_share": 1 - frames / usage.computed_frames if usage.computed_frames else 0.0,
     }
     return Finished(number, state, {"round": number, **line, "left_out": left_out}, speed)

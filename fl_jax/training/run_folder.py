@@ -68,8 +68,11 @@ def write_whole(path: Path, content: str | bytes) -> None:
     scratch.replace(path)
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_whole(path, to_json({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n")
+def write_json(path: Path, content: dict[str, Any]) -> dict[str, Any]:
+    """Writes `content` with the format's version, and returns what it wrote."""
+    content = {"format_version": FORMAT_VERSION, **content}
+    write_whole(path, to_json(content, indent=2) + "\n")
+    return content
 
 
 def to_json(content: Any, indent: int | None = None) -> str:

@@ -1,0 +1,5 @@
+import sys
+
+from fl_jax.cli.main import main
+
+sys.exit(main())

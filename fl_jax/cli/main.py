@@ -1,0 +1,61 @@
+"""`fl-jax`. Results go to standard output, and progress to standard error."""
+
+import argparse
+import logging
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from fl_jax.cli import bench, prepare, run
+from fl_jax.data_prep.errors import CorpusError
+from fl_jax.errors import UsageError
+from fl_jax.training.progress import console
+
+# Each has `add_arguments` and `main`, and imports what is slow to import only in `main`.
+COMMANDS = {"run": run, "prepare": prepare, "bench": bench}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+class _ConsoleHandler(logging.Handler):
+    """Prints above a live progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        console.out(prefix + record.getMessage(), highlight=False)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    log = logging.getLogger("fl_jax")
+    log.handlers, log.propagate = [_ConsoleHandler()], False
+    log.setLevel(logging.INFO)
+    try:
+        _dispatch(sys.argv[1:] if arguments is None else list(arguments))
+    except (UsageError, CorpusError, OSError) as error:
+        print(f"fl-jax: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt as interrupt:
+        print(f"fl-jax: {str(interrupt) or 'Interrupted.'}", file=sys.stderr)
+        return 128 + getattr(interrupt, "signal_number", signal.SIGINT)
+    return 0
+
+
+def _dispatch(arguments: list[str]) -> None:
+    parser = _Parser(
+        prog="fl-jax", description="Private federated learning for speech recognition."
+    )
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        summary = (command.__doc__ or "").splitlines()[0]
+        command.add_arguments(subparsers.add_parser(name, help=summary, description=summary))
+    if arguments and arguments[0] in COMMANDS:
+        # Intermixed, so that flags may stand between a command's other arguments.
+        parsed = subparsers.choices[arguments[0]].parse_intermixed_args(arguments[1:])
+        COMMANDS[arguments[0]].main(parsed)
+    else:
+        parser.parse_args(arguments)
+        parser.print_help()

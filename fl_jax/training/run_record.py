@@ -1,0 +1,79 @@
+"""What a run records at its start, and whether a later command is the same experiment."""
+
+import dataclasses
+import importlib.metadata
+import platform
+from pathlib import Path
+from typing import Any
+
+from fl_jax.errors import UsageError
+from fl_jax.training.config import Config
+from fl_jax.training.config_files import flatten, load_config, to_yaml
+from fl_jax.training.experiment import Experiment
+from fl_jax.training.run_folder import RunFolder, write_json, write_whole
+
+# These change where or how fast a run goes, or how often it is looked at, but not its weights.
+_FREE_KEYS = ("out", "data", "rounds", "devices", "evaluation", "checkpoint", "speed")
+_PACKAGES = ("fl-jax", "jax", "jaxlib", "flax", "optax", "dp-accounting", "numpy")
+
+
+def continued(folder: RunFolder, config: Config) -> Config:
+    """`config` with its open settings fixed, as they were at the start if the run has begun."""
+    if not folder.record.exists():
+        return _resolved(config, config.rounds)
+    record = folder.read_record()
+    config = _resolved(config, record["planned_rounds"])
+    before, now = (flatten(dataclasses.asdict(c)) for c in (load_config(folder.config), config))
+    changes = [
+        f"{key} was {before[key]} and is now {value}"
+        for key, value in now.items()
+        if value != before[key] and key.partition(".")[0] not in _FREE_KEYS
+    ]
+    if changes:
+        raise UsageError(
+            f"{folder.path} holds another experiment: {'; '.join(changes)}.\n"
+            "Undo that to resume, or choose another `out`."
+        )
+    return config
+
+
+def write_start(folder: RunFolder, experiment: Experiment) -> None:
+    """Writes run.json last: a run has begun once that exists."""
+    corpus = {key: experiment.corpus[key] for key in ("kind", "synthetic", "fingerprint")}
+    record = folder.read_record() if folder.record.exists() else {}
+    if record.setdefault("corpus", corpus) != corpus:
+        raise UsageError(
+            f"{folder.path} was trained on another corpus than this `data`. "
+            "Give that corpus to resume, or choose another `out`."
+        )
+    record.setdefault("planned_rounds", experiment.config.rounds)
+    setting = _environment(experiment)
+    if setting not in record.setdefault("environments", []):
+        record["environments"].append(setting)
+    write_whole(folder.config, to_yaml(experiment.config))
+    write_json(folder.record, record)
+
+
+def _resolved(config: Config, planned_rounds: int) -> Config:
+    """A config that means the same from any working directory, and however long it then runs."""
+    server = config.server
+    if server.decay == "cosine" and server.decay_period is None:
+        period = max(planned_rounds - server.decay_start, 1)
+        server = dataclasses.replace(server, decay_period=period)
+    paths = {
+        key: str(Path(value).expanduser().resolve())
+        for key in ("data", "out", "init_from")
+        if (value := getattr(config, key)) is not None
+    }
+    return dataclasses.replace(config, server=server, sampling=config.cohort_sampling, **paths)
+
+
+def _environment(experiment: Experiment) -> dict[str, Any]:
+    installed = {d.name.lower().replace("_", "-"): d for d in importlib.metadata.distributions()}
+    return {
+        "python": platform.python_version(),
+        "packages": {name: installed[name].version for name in _PACKAGES if name in installed},
+        "system": platform.platform(),
+        "devices": experiment.mesh.size,
+        "device_kind": experiment.mesh.local_devices[0].device_kind,
+    }
