@@ -44,6 +44,7 @@ class FederatedAveraging:
         self._noise, self._cohort_size = noise, cohort_size
         self._sum_waves = WaveSummer(aggregation)
         self._jitted_round = jit_on(self.mesh, self._round)
+        self._jitted_training_key = jit_on(self.mesh, _training_key)
         self._jitted_server_step = jit_on(self.mesh, self._server_step)
 
     def init(self, params: PyTree) -> ServerState:
@@ -68,17 +69,15 @@ class FederatedAveraging:
         Only a few waves are in memory at a time. A client may take part once in a round: in one
         wave, or in successive waves that are linked by `Cohort.continues`.
         """
-        training_key = round_key(key, Purpose.LOCAL_TRAINING, state.round)
-        sums, tally = self._sum_waves(state.params, waves, training_key)
+        sums, tally = self._sum_waves(state.params, waves, self._jitted_training_key(state, key))
         return self._jitted_server_step(state, sums, tally, key)
 
     def _round(
         self, state: ServerState, cohort: Cohort, key: PRNGKeyArray
     ) -> tuple[ServerState, RoundMetrics]:
         # Each client trains from the server's weights; its update is clipped and summed.
-        training_key = round_key(key, Purpose.LOCAL_TRAINING, state.round)
         sums = self._aggregation.zeros(state.params)
-        sums, tally = self._aggregation.add(sums, state.params, cohort, training_key)
+        sums, tally = self._aggregation.add(sums, state.params, cohort, _training_key(state, key))
         return self._server_step(state, sums, tally, key)
 
     def _server_step(
@@ -157,6 +156,10 @@ def federated_averaging(
     training = LocalTraining(loss_fn, client_optimizer, has_aux, proximal)
     aggregation = Aggregation(training, clipping, client_mesh(mesh), clients_per_chunk)
     return FederatedAveraging(aggregation, server_optimizer, noise, cohort_size)
+
+
+def _training_key(state: ServerState, key: PRNGKeyArray) -> PRNGKeyArray:
+    return round_key(key, Purpose.LOCAL_TRAINING, state.round)
 
 
 def _check_params(params: PyTree) -> None:

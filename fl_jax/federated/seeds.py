@@ -1,7 +1,6 @@
 """Randomness as a function of seed, purpose, round and client; never of device, chunk or wave."""
 
 import enum
-import functools
 
 import jax
 import numpy as np
@@ -27,9 +26,8 @@ def generator(seed: int, purpose: Purpose, *indices: int) -> np.random.Generator
 def seed_key(seed: int, purpose: Purpose) -> PRNGKeyArray:
     """A key that depends on all of `seed`, of which `jax.random.key` keeps the low 32 bits."""
     words = generator(seed, purpose).integers(2**32, size=2, dtype=np.uint32)
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
+    return jax.random.wrap_key_data(jax.numpy.asarray(words), impl="threefry2x32")
 
 
-@functools.partial(jax.jit, static_argnames="purpose")
 def round_key(key: PRNGKeyArray, purpose: Purpose, round_number: ArrayLike) -> PRNGKeyArray:
     return jax.random.fold_in(jax.random.fold_in(key, int(purpose)), round_number)

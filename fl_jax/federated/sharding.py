@@ -59,14 +59,24 @@ def shard(tree: PyTree, mesh: Mesh) -> PyTree:
 
 
 def jit_on(mesh: Mesh, function: Callable[..., PyTree], **options: Any) -> Callable[..., PyTree]:
-    """`jax.jit` on `mesh`, also where the caller has set another mesh as the current one."""
+    """`jax.jit` on `mesh`, also where the caller's arrays or current mesh belong to another."""
     jitted = jax.jit(function, **options)
 
     def call(*args: PyTree) -> PyTree:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            return jitted(*args)
+            return jitted(*jax.tree.map(lambda x: _moved_to(mesh, x), args))
 
     return call
+
+
+def _moved_to(mesh: Mesh, x: Any) -> Any:
+    if isinstance(x, jax.core.Tracer):
+        own = jax.typeof(x).sharding.mesh
+        return x if own.empty or own == mesh.abstract_mesh else replicate(x, mesh)
+    if not (isinstance(x, jax.Array) and x.committed) or getattr(x.sharding, "mesh", None) == mesh:
+        return x
+    keep_sharded = not x.is_fully_replicated and len(x) % mesh.size == 0
+    return shard(x, mesh) if keep_sharded else replicate(x, mesh)
 
 
 def on_each_device(function: Callable[..., PyTree], mesh: Mesh) -> Callable[..., PyTree]:

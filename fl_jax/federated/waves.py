@@ -31,17 +31,22 @@ class Layout:
     continues: bool = False
 
     def placed(self) -> Iterator[tuple[int, ClientPlan]]:
-        """Each client with its position. Spread evenly, they load any number of devices alike."""
+        """The clients that have steps here, spread evenly to load any number of devices alike."""
         for rank, plan in enumerate(self.plans):
-            yield rank * self.width // len(self.plans), plan
+            if plan.batches:
+                yield self._position(rank), plan
 
     def cohort(self, batches: PyTree) -> Cohort:
         mask = np.zeros((self.width, self.steps), bool)
         ids, weights = np.zeros(self.width, np.uint32), np.zeros(self.width, np.float32)
-        for position, plan in self.placed():
+        for rank, plan in enumerate(self.plans):
+            position = self._position(rank)
             mask[position, : len(plan.batches)] = True
             ids[position], weights[position] = plan.client_id, plan.weight
         return Cohort(batches, mask, client_ids=ids, weights=weights, continues=self.continues)
+
+    def _position(self, rank: int) -> int:
+        return rank * self.width // len(self.plans)
 
 
 def lay_out(

@@ -48,7 +48,8 @@ def unstack(tree: PyTree) -> PyTree:
         if not _is_stack(node):
             return node
         leaves, structure = jax.tree.flatten(node.blocks)
-        return dict(enumerate(map(structure.unflatten, zip(*leaves, strict=True))))
+        blocks = (jax.tree.unflatten(structure, layers) for layers in zip(*leaves, strict=True))
+        return dict(enumerate(blocks))
 
     return jax.tree.map(spread, jax.device_get(tree), is_leaf=_is_stack)
 

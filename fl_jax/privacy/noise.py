@@ -27,7 +27,8 @@ class GaussianNoise:
         # One draw for all leaves: a generator for each would dominate the compile time.
         ends = np.cumsum([leaf.size for leaf in leaves]).tolist()
         noise = self.multiplier * sensitivity * jax.random.normal(key, (ends[-1],), "float32")
-        return structure.unflatten(
+        noisy = [
             leaf + noise[end - leaf.size : end].reshape(leaf.shape)
             for leaf, end in zip(leaves, ends, strict=True)
-        )
+        ]
+        return jax.tree.unflatten(structure, noisy)

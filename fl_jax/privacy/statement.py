@@ -23,5 +23,6 @@ def statement(guarantee: Mapping[str, Any]) -> str:
     return (
         f"ε = {rounded_up(guarantee['epsilon'])} at δ = {guarantee['delta']:g} "
         f"(z = {guarantee['noise_multiplier']:.6g}, σ_DP = {guarantee['sigma']:.4g}, {sampling} "
-        f"cohorts, {guarantee['adjacency']} adjacency, {guarantee['accountant'].upper()} accountant)"
+        f"cohorts, {guarantee['adjacency']} adjacency, "
+        f"{guarantee['accountant'].upper()} accountant)"
     )

@@ -31,7 +31,8 @@ class Recognizer(nnx.Module):
     ) -> None:
         self.architecture, self.augment = architecture, augment
         self.front_end = FrontEnd(architecture, rngs)
-        self.blocks = nnx.List(Block(architecture, rngs) for _ in range(architecture.size.blocks))
+        blocks = (Block(architecture, rngs) for _ in range(architecture.size.blocks))
+        self.blocks: nnx.List | Block = nnx.List(blocks)
         self.norm = layer_norm(architecture, rngs)
         self.head = biased_linear(architecture.size.width, tokens, architecture, rngs)
 
@@ -71,16 +72,15 @@ class Recognizer(nnx.Module):
 
         if self.architecture.remat:
             run = jax.checkpoint(run)
-        blocks = self.blocks
-        if not isinstance(blocks, Block):
-            if len(blocks) <= MOST_UNROLLED_BLOCKS:
-                for index, block in enumerate(blocks):
-                    x = run(x, block, index)
-                return x
-            blocks = _stacked(blocks)
-        inputs = (blocks, jnp.arange(self.architecture.size.blocks))
+        if isinstance(self.blocks, nnx.List) and len(self.blocks) <= MOST_UNROLLED_BLOCKS:
+            for index, block in enumerate(self.blocks):
+                x = run(x, block, index)
+            return x
+        inputs = (_stacked(self.blocks), jnp.arange(self.architecture.size.blocks))
         return jax.lax.scan(lambda x, inputs: (run(x, *inputs), None), x, inputs)[0]
 
 
-def _stacked(blocks: nnx.List) -> Block:
+def _stacked(blocks: nnx.List | Block) -> Block:
+    if isinstance(blocks, Block):
+        return blocks
     return jax.tree.map(lambda *tensors: jnp.stack(tensors), *blocks)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +39,7 @@ class SpeechTask:
     @functools.cached_property
     def _stacked_graph(self) -> nnx.GraphDef:
         def build() -> nnx.Module:
-            model = self._build(nnx.Rngs(0))
+            model: Any = self._build(nnx.Rngs(0))
             model.stack_blocks()
             return model
 

@@ -30,7 +30,7 @@ def named_leaves(tree: PyTree) -> PyTree:
 
 
 def from_named_leaves(like: PyTree, arrays: Arrays) -> PyTree:
-    return jax.tree.structure(like).unflatten(arrays[name] for name in named_leaves(like))
+    return jax.tree.unflatten(jax.tree.structure(like), map(arrays.get, named_leaves(like)))
 
 
 def saved_rounds(folder: Path) -> list[int]:
@@ -52,11 +52,11 @@ def read_newest(folder: Path, *parts: str) -> tuple[int, list[Arrays]]:
 def read_state(folder: Path, like: ServerState) -> ServerState:
     number, (weights, optimizer) = read_newest(folder, "weights", "optimizer")
     plain = unstack(like)
-    structure = jax.tree.structure(plain.optimizer_state)
+    in_order = [optimizer[str(position)] for position in range(len(optimizer))]
     stored = ServerState(
         from_named_leaves(plain.params, weights),
-        structure.unflatten(optimizer[str(i)] for i in range(structure.num_leaves)),
-        np.int32(number),
+        jax.tree.unflatten(jax.tree.structure(plain.optimizer_state), in_order),
+        jax.numpy.int32(number),
     )
     return stack_like(like, stored)
 

@@ -30,7 +30,7 @@ def shipped_names() -> list[str]:
 
 def key_types(section: type = Config, prefix: str = "") -> dict[str, Any]:
     """Every dotted key, with its type."""
-    types = {}
+    types: dict[str, Any] = {}
     for name, kind in typing.get_type_hints(section).items():
         nested = isinstance(kind, type) and dataclasses.is_dataclass(kind)
         types |= key_types(kind, f"{prefix}{name}.") if nested else {prefix + name: kind}
@@ -39,7 +39,8 @@ def key_types(section: type = Config, prefix: str = "") -> dict[str, Any]:
 
 def flatten(settings: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Dotted keys and their values, whether the settings were nested or dotted."""
-    flat, known = {}, key_types()
+    flat: dict[str, Any] = {}
+    known = key_types()
     for name, value in settings.items():
         key = f"{prefix}{name}"
         nested = isinstance(value, Mapping) and key not in known

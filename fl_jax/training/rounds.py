@@ -39,7 +39,7 @@ def take_rounds(
     last: int,
 ) -> Generator[Finished, None, None]:
     """Yields each round from `state`'s up to round `last`. Close it to stop early."""
-    first = int(state.round)
+    first, usage, running = int(state.round), Usage(), None
 
     def stream() -> Iterator[Cohort | Usage]:
         for taken in range(first, last):
@@ -54,7 +54,6 @@ def take_rounds(
             yield item
         usage = item
 
-    usage, running = Usage(), None
     with Prefetcher(stream(), _WAVES_AHEAD) as items:
         clock = time.perf_counter()
         for number in range(first + 1, last + 2):

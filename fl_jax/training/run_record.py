@@ -60,7 +60,7 @@ def _resolved(config: Config, planned_rounds: int) -> Config:
     if server.decay == "cosine" and server.decay_period is None:
         period = max(planned_rounds - server.decay_start, 1)
         server = dataclasses.replace(server, decay_period=period)
-    paths = {
+    paths: dict[str, Any] = {
         key: str(Path(value).expanduser().resolve())
         for key in ("data", "out", "init_from")
         if (value := getattr(config, key)) is not None

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+EXP ?=
+ARGS ?=
+
+BIN := .venv/bin
+PINS := .ci/constraints.txt
+INSTALLED := .venv/.installed
+EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
+
+.PHONY: run install test lint bench pins
+
+run: $(INSTALLED)
+	@$(BIN)/fl-jax run $(EXP) $(ARGS)
+
+install: $(INSTALLED)
+
+test: $(INSTALLED)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: $(INSTALLED)
+	@for workload in tiny small medium; do $(BIN)/fl-jax bench $$workload $(ARGS) || exit; done
+
+# Needs uv. Run it after a change to the requirements in setup.cfg.
+pins:
+	uv pip compile setup.cfg --extra dev --universal --python-version 3.11 \
+		--no-header --no-annotate --output-file $(PINS)
+
+$(INSTALLED): setup.cfg $(PINS)
+	@echo "Installing into .venv" >&2
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/pip install --quiet --constraint $(PINS) --editable ".[$(EXTRAS)]" >&2
+	@touch $@

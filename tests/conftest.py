@@ -1,0 +1,37 @@
+import os
+
+import jax
+import pytest
+
+from fl_jax.data_prep.prepare import prepare
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Keeps the tests, and the programs that they start, out of the user's cache."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("corpus") / "synthetic"
+    prepare("synthetic", folder, speakers=40)
+    return folder
+
+
+@pytest.fixture
+def compilations():
+    """The functions that have been compiled during this test."""
+    names = []
+
+    def listen(event, seconds, **details):
+        if event == "/jax/core/compile/jaxpr_to_mlir_module_duration":
+            names.append(details["fun_name"])
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,0 +1,89 @@
+import collections
+
+import numpy as np
+import pytest
+
+import fl_jax
+from fl_jax.data import partition
+from fl_jax.data.cohorts import Planner, SpeechCohorts, Usage
+from fl_jax.data.utterances import Utterances
+from fl_jax.data_prep.corpus import Split
+from fl_jax.data_prep.text import ALPHABETS
+from fl_jax.errors import UsageError
+from fl_jax.federated.schedule import LocalSchedule
+from fl_jax.speech.batch import SEPARATOR
+from fl_jax.speech.features import log_mel
+from fl_jax.speech.tokenizer import Characters
+
+TOKENIZER = Characters(ALPHABETS["en"])
+
+
+def make_cohorts(corpus, schedule, cache_bytes=0, **settings):
+    utterances = Utterances.open(corpus, ["train"], cache_bytes)
+    planner = Planner(utterances, partition.by_speaker(utterances), schedule, 0, **settings)
+    return SpeechCohorts(
+        planner, TOKENIZER, devices=2, clients_per_device=4, most_shapes=4, attention_length=256
+    )
+
+
+def unpacked(waves):
+    """Each client's (text, features), read back from the arrays."""
+    found = collections.defaultdict(list)
+    for wave in waves:
+        for client, step, row in np.argwhere(wave.batches.frames[..., 0]):
+            features, frames, _, labels = (x[client, step, row] for x in wave.batches)
+            assert wave.step_mask[client, step]
+            start = 0
+            for count, part in zip(
+                frames, np.split(labels, np.flatnonzero(labels == SEPARATOR)), strict=False
+            ):
+                text = TOKENIZER.decode(part[part > 0])
+                found[wave.client_ids[client]].append(
+                    (text, features[start : start + count].tobytes())
+                )
+                start += 3 * (-(-count // 3) + 1)
+    return found
+
+
+@pytest.mark.parametrize(("size", "in_seconds"), [(1, False), (3, False), (2.5, True)])
+def test_waves_hold_each_clients_own_utterances_and_nothing_else(corpus, size, in_seconds):
+    cohorts = make_cohorts(corpus, LocalSchedule(size, epochs=3), in_seconds=in_seconds)
+    usage, split = Usage(), fl_jax.load_corpus(corpus, "train")
+    waves = list(cohorts.waves(range(40), 0, usage))
+    found = unpacked(waves)
+    for client, speaker in enumerate(split.speakers):
+        own = [split[i] for i in np.flatnonzero(split.speaker_index == client)]
+        assert {u.speaker for u in own} == {speaker}
+        expected = [(u.text, log_mel(u.audio).astype("float16").tobytes()) for u in own]
+        assert sorted(found[client]) == sorted(expected * 3)
+    computed = sum(wave.batches.features[wave.step_mask].size // 80 for wave in waves)
+    assert (usage.computed_frames, usage.left_out) == (computed, 0)
+
+
+def test_only_the_cohorts_audio_is_read_and_only_once(corpus, monkeypatch):
+    read, audio = [], Split.audio
+    monkeypatch.setattr(Split, "audio", lambda self, i: read.extend(i) or audio(self, i))
+    cohorts = make_cohorts(corpus, LocalSchedule(2, epochs=2), cache_bytes=2**26)
+    for round_number in range(2):
+        list(cohorts.waves([3, 7], round_number, Usage()))
+    owners = fl_jax.load_corpus(corpus, "train").speaker_index
+    assert sorted(read) == list(np.flatnonzero(np.isin(owners, [3, 7])))
+
+
+def test_limits_leave_long_utterances_out_of_training(corpus):
+    split, usage = fl_jax.load_corpus(corpus, "train"), Usage()
+    cohorts = make_cohorts(corpus, LocalSchedule(2, epochs=1), max_seconds=0.8, max_tokens=9)
+    found = unpacked(cohorts.waves(range(40), 0, usage))
+    short, few_tokens = split.samples <= 12_800, split.text_lengths <= 7
+    assert sum(map(len, found.values())) == (short & few_tokens).sum()
+    assert usage.left_out == (short & ~few_tokens).sum() > 0
+    with pytest.raises(UsageError, match=r"limits\.seconds"):
+        make_cohorts(corpus, LocalSchedule(2, epochs=1), max_seconds=0.01)
+
+
+def test_weights_follow_the_amount_of_speech_up_to_the_cap(corpus):
+    counts = np.bincount(fl_jax.load_corpus(corpus, "train").speaker_index)
+    cohorts = make_cohorts(corpus, LocalSchedule(2, steps=1), weight_cap=4)
+    for wave in cohorts.waves(range(40), 0, Usage()):
+        real = wave.step_mask.any(axis=1)
+        assert list(wave.weights[real]) == list(np.minimum(counts[wave.client_ids[real]] / 4, 1))

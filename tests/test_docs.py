@@ -1,0 +1,26 @@
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def example(page, number=0):
+    code = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[number]
+    exec(code, names := {})
+    return names
+
+
+def test_the_readmes_example_learns_the_mean():
+    assert example("README.md")["state"].params["mean"].tolist() == pytest.approx([3, 3], abs=0.1)
+
+
+def test_the_example_of_a_clipping_rule():
+    assert example("docs/python.md")["state"].params.tolist() == pytest.approx([0.005] * 4)
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=str)
+def test_links_between_pages_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target

@@ -1,0 +1,60 @@
+import collections
+import json
+
+import dp_accounting
+import jiwer
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import fl_jax
+from fl_jax.training.run import run
+from tests.training.small_runs import lines, small, weights
+
+
+@pytest.fixture(scope="module")
+def finished(corpus, tmp_path_factory):
+    out = tmp_path_factory.mktemp("run")
+    return out, run("lamb_perlayer", small(corpus, out))
+
+
+def test_the_run_folder(finished, corpus):
+    out, summary = finished
+    assert json.loads((out / "summary.json").read_text()) == summary
+    assert (summary["format_version"], summary["rounds"], summary["synthetic"]) == (1, 4, True)
+    metrics = lines(out / "metrics.jsonl")
+    assert [line["round"] for line in metrics] == [1, 2, 3, 4]
+    assert ["dev_wer" in line for line in metrics] == [False, True, False, True]
+    sampler = fl_jax.CohortSampler(40, 6)
+    assert [line["clients"] for line in metrics] == [len(sampler.draw(t)) for t in range(4)]
+
+    heard, test = lines(out / "hypotheses/test.jsonl"), fl_jax.load_corpus(corpus, "test")
+    references = [test.text(i) for i in range(len(test))]
+    assert [line["reference"] for line in heard] == references
+    wer = jiwer.wer(references, [line["hypothesis"] for line in heard])
+    assert summary["test"]["wer"] == pytest.approx(100 * wer)
+
+
+def test_epsilon_is_the_trained_models_own(finished):
+    privacy = finished[1]["privacy"]
+    gaussian = dp_accounting.GaussianDpEvent(privacy["noise_multiplier"])
+    event = dp_accounting.PoissonSampledDpEvent(6 / 40, gaussian)
+    expected = dp_accounting.pld.PLDAccountant().compose(event, 4).get_epsilon(1e-5)
+    assert expected <= privacy["epsilon"] <= 1.001 * expected
+    assert (privacy["sampling"], privacy["adjacency"]) == ("poisson", "add-remove")
+
+
+def test_devices_chunks_and_shapes_change_no_result(finished, corpus, tmp_path):
+    other = ["devices=4", "speed.shapes=2", "speed.clients_per_chunk=2", "speed.cache_mb=0"]
+    run("lamb_perlayer", small(corpus, tmp_path, *other))
+    assert_allclose(weights(tmp_path), weights(finished[0]), atol=1e-4)
+
+
+def test_a_longer_run_learns_and_compiles_no_more(corpus, tmp_path, compilations):
+    plain = ["rounds=60", "privacy.noise_multiplier=null", "evaluation.every=30"]
+    summary = run("lamb_perlayer", small(corpus, tmp_path, *plain, "checkpoint.every=30"))
+    losses = [line["loss"] for line in lines(tmp_path / "metrics.jsonl")]
+    assert np.mean(losses[-10:]) < 0.5 * losses[0]
+    counts = collections.Counter(compilations)
+    assert [counts[f"jit({name})"] for name in ("_server_step", "add")] == [1, 1]
+    assert (summary["privacy"]["epsilon"], summary["privacy"]["reason"]) == (None, "no noise")
