@@ -1,6 +1,8 @@
 """Writes shards with tensorflow-datasets. No other module imports it, since that is slow."""
 
+import errno
 import functools
+import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,14 +16,22 @@ from .records import EncodedClip
 
 Shards = Mapping[str, Sequence[Iterable[EncodedClip]]]
 
+_WRITE_FAILURES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ENAMETOOLONG)
+
 
 def write_shards(folder: Path, shards: Shards) -> None:
     """Stores each split's shards under `folder`, consuming them one at a time and in order."""
     with tempfile.TemporaryDirectory(dir=folder) as downloads:  # TFDS makes one, used or not
-        _Builder(folder, shards).download_and_prepare(
-            download_dir=downloads,
-            download_config=tfds.download.DownloadConfig(try_download_gcs=False),
-        )
+        try:
+            _Builder(folder, shards).download_and_prepare(
+                download_dir=downloads,
+                download_config=tfds.download.DownloadConfig(try_download_gcs=False),
+            )
+        except RuntimeError as error:  # ArrayRecord gives the system's error only as text
+            for code in _WRITE_FAILURES:
+                if os.strerror(code) in str(error):
+                    raise OSError(code, os.strerror(code)) from error
+            raise
 
 
 # GeneratorBasedBuilder would hold a split in memory to shuffle it, and import TensorFlow past 1 GB.
@@ -52,7 +62,7 @@ class _Builder(tfds.core.ShardBasedBuilder, skip_registration=True):  # type: ig
 
     def _shard_iterators_per_split(self, dl_manager: Any) -> dict[str, list[Any]]:
         return {
-            split: [functools.partial(_examples, shard) for shard in shards]
+            layout.stored_name(split): [functools.partial(_examples, shard) for shard in shards]
             for split, shards in self._shards.items()
         }
 

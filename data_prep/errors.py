@@ -13,3 +13,10 @@ class AudioError(CorpusError):
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(f"Cannot use {path}: {reason}. Give a WAV, FLAC, MP3 or Ogg recording.")
         self.reason = reason
+
+
+class LineError(CorpusError):
+    """A line of a text file that cannot be understood."""
+
+    def __init__(self, path: Path, line: int, cause_and_remedy: str) -> None:
+        super().__init__(f"{path}, line {line}: {cause_and_remedy}.")

@@ -1,20 +1,28 @@
 """Turns a corpus into a prepared folder, which appears whole or not at all."""
 
-import contextlib
+import dataclasses
 import inspect
-import tempfile
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from .errors import CorpusError
-from .readers import speech_commands, synthetic
-from .records import Listing
+from .readers import common_voice, kaldi, librispeech, manifest, speech_commands, synthetic
+from .records import Listing, Progress, TransferProgress
+from .sources import open_source
+from .staging import staged
+
+log = logging.getLogger(__name__)
 
 # A reader's keyword parameters are the options of its kind.
 _READERS: dict[str, Callable[..., Listing]] = {
     "synthetic": synthetic.read,
     "speech_commands": speech_commands.read,
+    "librispeech": librispeech.read,
+    "common_voice": common_voice.read,
+    "kaldi": kaldi.read,
+    "manifest": manifest.read,
 }
 
 KINDS = tuple(_READERS)
@@ -25,7 +33,8 @@ def prepare(
     out: Path,
     *,
     source: Path | None = None,
-    progress: Callable[[int, int | None], None] | None = None,
+    progress: Progress | None = None,
+    transfer_progress: TransferProgress = lambda *_: None,
     **options: Any,
 ) -> dict[str, Any]:
     """Prepares a corpus in `out` and returns the contents of its `report.json`.
@@ -33,58 +42,63 @@ def prepare(
     Args:
         kind: One of `KINDS`.
         out: A folder that is empty or does not exist yet.
-        source: The corpus as its publisher ships it. The synthetic corpus has none.
-        progress: Called on the caller's thread with the clips done, and the total if known.
-        **options: The kind's own settings: `speakers` and `seed` for `synthetic`.
+        source: The corpus as its publisher ships it: a folder, an archive or a manifest. Without
+            it, LibriSpeech and Speech Commands are downloaded. The synthetic corpus has none.
+        progress: Called on the caller's thread with the clips done, and their total.
+        transfer_progress: Called while downloading or unpacking, with a label, the bytes done
+            and their total.
+        **options: The kind's own settings: `speakers` and `seed` for `synthetic`; `splits` for
+            all but that and `speech_commands`; `language` and `alphabet` for `common_voice`,
+            `kaldi` and `manifest`.
 
     Raises:
         CorpusError: An argument is wrong, or no clip is usable. A bad clip among good ones is
             no error: the report lists it under `skipped`.
     """
+    known = _options_of(kind)
     if source is not None:
-        options["source"] = Path(source)
-    listing = _read(kind, options)
-    with _staged(Path(out)) as folder:
-        from .store import write_store  # only now: it imports tensorflow-datasets, which is slow
-
-        return write_store(folder, kind, listing, progress)
-
-
-def _read(kind: str, options: dict[str, Any]) -> Listing:
-    if kind not in _READERS:
-        raise CorpusError(f"Unknown kind of corpus {kind!r}. Choose from: {', '.join(KINDS)}.")
-    reader = _READERS[kind]
-    known = inspect.signature(reader).parameters
+        options["source"] = Path(source).expanduser()
     if unknown := [name for name in options if name not in known]:
         raise CorpusError(
             f"The {kind} corpus takes no {' or '.join(unknown)}. Its options: {', '.join(known)}."
         )
-    return reader(**options)
+    if options.get("splits") is not None:
+        options["splits"] = _split_names(options["splits"])
+    alphabet = options.pop("alphabet", None)
+
+    with staged(Path(out).expanduser()) as (folder, scratch):
+        if "source" in known:
+            options["source"] = open_source(
+                kind, options.get("source"), options.get("splits"), scratch, transfer_progress
+            )
+        listing = dataclasses.replace(_READERS[kind](**options), alphabet=alphabet)
+
+        from .store import write_store  # only now: it imports tensorflow-datasets, which is slow
+
+        report = write_store(folder, kind, listing, progress)
+    _warn_of_shared_speakers(report)
+    return report
 
 
-@contextlib.contextmanager
-def _staged(out: Path) -> Iterator[Path]:
-    """Yields a folder beside `out`, on the same file system, and renames it to `out` on success."""
-    target = out.resolve()
-    try:
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
-            raise CorpusError(
-                f"{out} exists and is not an empty folder. Remove it, or pick another."
-            )
-        if target.is_mount() or target == Path.cwd():  # a rename cannot stand in for these
-            raise CorpusError(
-                f"{out} is a mount point or the working directory. Pick a folder inside it."
-            )
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(
-            ".incomplete", f".{target.name}.", target.parent
-        ) as scratch:
-            # One level down, because a temporary directory is readable by its owner alone.
-            folder = Path(scratch, "corpus")
-            folder.mkdir()
-            yield folder
-            folder.rename(target)
-    except OSError as error:
-        raise CorpusError(
-            f"Cannot write {out}: {error}. Pick a new folder on a writable disk with room."
-        ) from error
+def _options_of(kind: str) -> list[str]:
+    if kind not in _READERS:
+        raise CorpusError(f"Unknown kind of corpus {kind!r}. Choose from: {', '.join(KINDS)}.")
+    names = list(inspect.signature(_READERS[kind]).parameters)
+    return [*names, "alphabet"] if "language" in names else names
+
+
+def _split_names(splits: str | Iterable[str]) -> Sequence[str]:
+    typed = splits.split(",") if isinstance(splits, str) else splits
+    if names := [name.strip() for name in typed if name.strip()]:
+        return names
+    raise CorpusError("--splits is empty. Give names with commas between them, as in train,test.")
+
+
+def _warn_of_shared_speakers(report: dict[str, Any]) -> None:
+    for shared in report["shared_speakers"]:
+        training, held_out = shared["splits"]
+        log.warning(
+            f"{training} and {held_out} share {len(shared['speakers']):,} of their speakers, so "
+            f"error rates on {held_out} will flatter a model trained on {training}. "
+            "report.json names them."
+        )

@@ -4,27 +4,28 @@ import contextlib
 import dataclasses
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import layout
-from .audio import SAMPLE_RATE
+from . import layout, summary
+from .alphabets import choose_alphabet
 from .builder import write_shards
 from .encoding import encode_clips
 from .errors import CorpusError
-from .index import Index, IndexBuilder
-from .records import Clip, EncodedClip, Listing, Skipped
-from .text import ALPHABETS
+from .index import IndexBuilder
+from .records import Clip, EncodedClip, Listing, Progress, Skipped
+from .text import altered_characters
 
 # A reader keeps its shards open, so a million utterances should take few file descriptors.
 CLIPS_PER_SHARD = 16_384
 
 
 def write_store(
-    folder: Path, kind: str, listing: Listing, progress: Callable[[int, int], None] | None
+    folder: Path, kind: str, listing: Listing, progress: Progress | None
 ) -> dict[str, Any]:
     """Fills `folder` and returns its report. A split with no usable clip is not reported."""
+    alphabet = choose_alphabet(listing.language, listing.alphabet)
     splits = {name: clips for name, clips in listing.splits.items() if clips}
     builders = {name: IndexBuilder() for name in splits}
     skipped = list(listing.skipped)
@@ -33,7 +34,7 @@ def write_store(
     def shard(clips: Sequence[Clip], builder: IndexBuilder) -> Iterator[EncodedClip]:
         nonlocal done
         builder.start_shard()
-        with contextlib.closing(encode_clips(clips, listing.language)) as results:
+        with contextlib.closing(encode_clips(clips, alphabet)) as results:
             for result in results:
                 if isinstance(result, Skipped):
                     skipped.append(result)
@@ -63,23 +64,23 @@ def write_store(
         index.save(layout.index_path(folder, name))
 
     hashes = {name: builders[name].content_hash.hexdigest() for name in indexes}
+    texts = (clip.text for clips in splits.values() for clip in clips)
+    dropped, transliterated = altered_characters(texts, alphabet)
     report = {
         "format_version": layout.FORMAT_VERSION,
         "kind": kind,
         "language": listing.language,
-        "alphabet": ALPHABETS[listing.language],
+        "alphabet": alphabet,
         "synthetic": listing.synthetic,
         "fingerprint": hashlib.sha256(json.dumps(hashes, sort_keys=True).encode()).hexdigest(),
-        "splits": {name: _summarise(index) for name, index in indexes.items()},
+        "splits": {name: summary.size(index) for name, index in indexes.items()},
+        "seconds_per_speaker": {
+            name: summary.seconds_per_speaker(index) for name, index in indexes.items()
+        },
+        "shared_speakers": summary.shared_speakers(indexes),
+        "dropped_characters": dropped,
+        "transliterated_characters": transliterated,
         "skipped": [dataclasses.asdict(clip) for clip in skipped],
     }
     layout.report_path(folder).write_text(json.dumps(report, indent=2) + "\n")
     return report
-
-
-def _summarise(index: Index) -> dict[str, float]:
-    return {
-        "utterances": len(index.samples),
-        "speakers": len(index.speakers),
-        "hours": int(index.samples.sum()) / SAMPLE_RATE / 3600,
-    }

@@ -3,32 +3,33 @@
 A clip is `WORD/SPEAKER_nohash_N.wav`, and its folder's name is its transcript.
 """
 
-import functools
 import hashlib
 from pathlib import Path
 
-from ..audio import read_audio
 from ..errors import CorpusError
 from ..records import Clip, Listing, Skipped
+from .finding import find_folders
+from .lines import read_lines
 
 _LISTS = {"dev": "validation_list.txt", "test": "testing_list.txt"}
+_CLIPS = "[!_.]*/[!.]*.wav"  # neither `_background_noise_` nor what macOS adds to an archive
 _HASH_BUCKETS = 2**27
 
 
-def read(*, source: Path | None = None) -> Listing:
+def read(*, source: Path) -> Listing:
     """Splits by the publisher's list files, or without them by the publisher's hash rule."""
-    remedy = "Point --source at the unpacked folder that holds yes/, no/ and the other words."
-    if source is None:
-        raise CorpusError(f"Speech Commands needs a source. {remedy}")
-    # Neither `_background_noise_` nor what macOS adds to an archive is speech.
-    paths = sorted(source.glob("[!_.]*/[!.]*.wav"))
-    if not paths:
-        raise CorpusError(f"Found no WORD/*.wav under {source}. {remedy}")
+    folders = find_folders(source, _CLIPS)
+    if len(folders) != 1:
+        raise CorpusError(
+            f"Found {len(folders) or 'no'} folders with WORD/*.wav in the source. Point --source "
+            "at the archive, or at the folder that holds yes/, no/ and the other words."
+        )
+    (source,) = folders
 
     listed = _listed_splits(source)
     splits: dict[str, list[Clip]] = {"train": [], "dev": [], "test": []}
     skipped = []
-    for path in paths:
+    for path in sorted(source.glob(_CLIPS)):
         word = path.parent.name
         file = f"{word}/{path.name}"
         speaker, marker, _ = path.name.partition("_nohash_")
@@ -36,7 +37,7 @@ def read(*, source: Path | None = None) -> Listing:
             skipped.append(Skipped(file, "no speaker before _nohash_ in the name"))
             continue
         split = _hashed_split(speaker) if listed is None else listed.get(file, "train")
-        splits[split].append(Clip(file, speaker, word, functools.partial(read_audio, path)))
+        splits[split].append(Clip.of_file(file, speaker, word, path))
     absent = [file for file in listed or () if not (source / file).exists()]
     skipped += [Skipped(file, "no such file") for file in absent]
     return Listing(splits, language="en", skipped=skipped)
@@ -52,7 +53,8 @@ def _listed_splits(source: Path) -> dict[str, str] | None:
     return {
         file: split
         for split, name in _LISTS.items()
-        for file in (source / name).read_text(encoding="utf-8").split()
+        for _, line in read_lines(source / name)
+        for file in line.split()
     }
 
 

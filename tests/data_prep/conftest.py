@@ -2,9 +2,45 @@ import numpy as np
 import pytest
 import soundfile
 
-from fl_jax.data_prep import store
+from fl_jax.data_prep import downloads, store
+from fl_jax.data_prep.corpus import load_corpus
 from fl_jax.data_prep.errors import AudioError
+from fl_jax.data_prep.prepare import prepare
 from fl_jax.data_prep.records import Clip, Listing
+
+
+@pytest.fixture(autouse=True)
+def _no_real_downloads(monkeypatch):
+    monkeypatch.setattr(downloads, "published", lambda dataset: pytest.fail("a real download"))
+
+
+@pytest.fixture
+def prepared(tmp_path_factory):
+    """Prepares a corpus, and returns {split: [(speaker, text)]}, the report and the folder."""
+
+    def run(kind, source=None, **options):
+        folder = tmp_path_factory.mktemp("prepared")
+        report = prepare(kind, folder, source=source, **options)
+        rows = {
+            name: [(utterance.speaker, utterance.text) for utterance in load_corpus(folder, name)]
+            for name in report["splits"]
+        }
+        return rows, report, folder
+
+    return run
+
+
+@pytest.fixture
+def write_librispeech(write_wav):
+    """Writes a split of one clip, in which speaker 19 says the split's name."""
+
+    def write(root, split):
+        chapter = root / "LibriSpeech" / split / "19" / "198"
+        audio = write_wav(chapter / "19-198-0000.flac")
+        (chapter / "19-198.trans.txt").write_text(f"19-198-0000 {split.upper()}\n")
+        return audio
+
+    return write
 
 
 @pytest.fixture

@@ -3,10 +3,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from array_record.python import array_record_module
 
 from fl_jax.data_prep.corpus import read_report
 from fl_jax.data_prep.errors import CorpusError
 from fl_jax.data_prep.prepare import prepare
+
+EMPTY = Path(__file__).parent  # of corpora
 
 
 @pytest.fixture
@@ -69,8 +72,15 @@ def test_an_interrupted_preparation_leaves_nothing(source, tmp_path):
         ("synthetic", {"speakers": 2.5}, "whole number"),
         ("synthetic", {"seed": -1}, "0 or more"),
         ("speech_commands", {"seed": 1}, "takes no seed"),
-        ("speech_commands", {}, "needs a source"),
-        ("speech_commands", {"source": Path("nowhere")}, "no WORD/.* under nowhere"),
+        ("librispeech", {"source": EMPTY, "alphabet": "abc"}, "takes no alphabet"),
+        ("common_voice", {}, "cannot be downloaded.*--source"),
+        ("kaldi", {"source": Path("nowhere")}, "There is no nowhere"),
+        ("kaldi", {"source": EMPTY, "splits": " ,"}, "--splits is empty"),
+        ("speech_commands", {"source": EMPTY}, "no folders with WORD/"),
+        ("librispeech", {"source": EMPTY}, "no SPLIT/SPEAKER/CHAPTER"),
+        ("common_voice", {"source": EMPTY}, "no clips/ folder"),
+        ("kaldi", {"source": EMPTY}, r"no wav\.scp"),
+        ("manifest", {"source": EMPTY}, "found none"),
     ],
 )
 def test_mistakes_are_explained_before_anything_is_written(tmp_path, kind, options, message):
@@ -102,3 +112,25 @@ assert not {"tensorflow", "apache_beam", "jax", "fl_jax"} & set(sys.modules)
         text=True,
     )
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="no device that acts as a full disk")
+@pytest.mark.parametrize("samples", [800, 800_000], ids=["on closing", "on writing"])
+def test_a_full_disk_is_named_and_leaves_nothing(source, tmp_path, write_wav, monkeypatch, samples):
+    write_wav(source / "no/ann_nohash_0.wav", samples)
+    writer = array_record_module.ArrayRecordWriter
+    monkeypatch.setattr(
+        array_record_module, "ArrayRecordWriter", lambda _, options: writer("/dev/full", options)
+    )
+    with pytest.raises(CorpusError, match="is full"):
+        prepare("speech_commands", tmp_path / "out", source=source)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_corpus_that_is_finished_meanwhile_is_kept(source, tmp_path):
+    def finish_first(done, total):
+        (tmp_path / "report.json").write_text("theirs")
+
+    with pytest.raises(CorpusError, match="pick a new folder"):
+        prepare("speech_commands", tmp_path, source=source, progress=finish_first)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["theirs"]

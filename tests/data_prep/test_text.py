@@ -4,8 +4,9 @@ import unicodedata
 import numpy as np
 import pytest
 
+from fl_jax.data_prep.alphabets import choose_alphabet
 from fl_jax.data_prep.errors import CorpusError
-from fl_jax.data_prep.text import ALPHABETS, normalise
+from fl_jax.data_prep.text import ALPHABETS, normalise, spell
 
 
 @pytest.mark.parametrize("form", ["NFC", "NFD"])
@@ -44,3 +45,21 @@ def test_any_text_becomes_words_of_the_alphabet_and_then_stays(language):
 def test_an_unknown_language_names_the_known_ones():
     with pytest.raises(CorpusError, match="en, fr, de"):
         normalise("hola", "es")
+
+
+@pytest.mark.parametrize(
+    ("typed", "text", "expected"),
+    [
+        ("A-Z, Ñ", "¡Añejo café!", "añejo cafe"),
+        ("а-яё", "Ёлка, OK: по-моему", "ёлка по-моему"),
+        ("ह ि न ् द ी", "हिन्दी।", "हिन्दी"),
+    ],
+)
+def test_a_users_own_alphabet(typed, text, expected):
+    assert spell(text, choose_alphabet("xx", typed)) == expected
+
+
+@pytest.mark.parametrize("typed", ["", "a-z0-9", "z-a"])
+def test_an_alphabet_of_other_things_than_letters_is_refused(typed):
+    with pytest.raises(CorpusError, match="--alphabet"):
+        choose_alphabet("xx", typed)

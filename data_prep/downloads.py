@@ -1,0 +1,93 @@
+"""Fetches the archives whose addresses and checksums tensorflow-datasets ships.
+
+Its own downloader starts a broken transfer from nothing, and these files reach 30 GB.
+"""
+
+import hashlib
+import importlib.metadata
+from dataclasses import dataclass
+from http import HTTPStatus
+from pathlib import Path
+
+import filelock
+import platformdirs
+import requests
+
+from .errors import CorpusError
+from .records import Progress
+
+_TIMEOUT_SECONDS = 60
+_CHUNK_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class Download:
+    url: str
+    size: int
+    sha256: str
+    name: str
+
+
+def published(dataset: str) -> list[Download]:
+    """The files of a dataset in the tensorflow-datasets catalogue."""
+    table = importlib.metadata.distribution("tensorflow-datasets").locate_file(
+        f"tensorflow_datasets/datasets/{dataset}/checksums.tsv"
+    )
+    rows = map(str.split, table.read_text().splitlines())
+    return [Download(url, int(size), sha256, name) for url, size, sha256, name in rows]
+
+
+def cache_folder() -> Path:
+    return platformdirs.user_cache_path("fl-jax") / "downloads"
+
+
+def fetch(download: Download, progress: Progress) -> Path:
+    """The file in the cache, where it gets its name only once its checksum matches."""
+    path = cache_folder() / download.name
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(f"{path}.lock"):
+            if not path.exists():
+                _complete(download, partial, progress)
+                _verify(download, partial)
+                partial.rename(path)
+    except requests.RequestException as error:
+        cause = type(error).__name__ if error.response is None else error.response.reason
+        raise CorpusError(
+            f"Cannot download {download.url} ({cause}). "
+            "Run the command again to resume, or fetch the file yourself and give it as --source."
+        ) from error
+    except OSError as error:
+        raise CorpusError(
+            f"Cannot write {path}: {error.strerror}. "
+            "Make room there, or fetch the file yourself and give it as --source."
+        ) from error
+    return path
+
+
+def _complete(download: Download, partial: Path, progress: Progress) -> None:
+    held = partial.stat().st_size if partial.exists() else 0
+    if held >= download.size:
+        return
+    headers = {"Range": f"bytes={held}-", "Accept-Encoding": "identity"}
+    with requests.get(
+        download.url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS
+    ) as reply:
+        reply.raise_for_status()
+        is_resumed = reply.status_code == HTTPStatus.PARTIAL_CONTENT
+        with partial.open("ab" if is_resumed else "wb") as file:
+            for chunk in reply.iter_content(_CHUNK_BYTES):
+                file.write(chunk)
+                progress(file.tell(), download.size)
+
+
+def _verify(download: Download, partial: Path) -> None:
+    with partial.open("rb") as file:
+        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+    if sha256 != download.sha256:
+        partial.unlink()
+        raise CorpusError(
+            f"{download.url} does not match its published checksum, so it was discarded. "
+            "Try again, or fetch the file yourself and give it as --source."
+        )

@@ -1,0 +1,64 @@
+"""LibriSpeech (Vassil Panayotov and others), and corpora in its layout.
+
+A clip is `SPLIT/SPEAKER/CHAPTER/ID.flac`, and a `*.trans.txt` beside it has its transcript.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..archives import archive_stem, is_archive
+from ..errors import CorpusError
+from ..records import Clip, Listing, Skipped
+from .finding import by_name, choose_splits, find_folders
+from .lines import read_mapping
+
+_TRANSCRIPTS = "[!.]*.trans.txt"
+
+
+def read(*, source: Path, splits: Sequence[str] | None = None) -> Listing:
+    folders = _split_folders(source)
+    if not folders:
+        raise CorpusError(
+            "Found no SPLIT/SPEAKER/CHAPTER/*.trans.txt in the source. Point --source at the "
+            "LibriSpeech folder, at an archive such as dev-clean.tar.gz, or at a folder of those."
+        )
+    clips: dict[str, list[Clip]] = {}
+    skipped = []
+    for split in choose_splits(folders, splits):
+        clips[split] = []
+        for chapter in sorted(folders[split].glob("[!.]*/[!.]*/")):
+            speaker = chapter.parent.name
+            texts = _transcripts(chapter)
+            for name in sorted(texts.keys() | {path.name for path in chapter.glob("[!.]*.flac")}):
+                file = f"{split}/{speaker}/{chapter.name}/{name}"
+                if name in texts:
+                    clips[split].append(Clip.of_file(file, speaker, texts[name], chapter / name))
+                else:
+                    skipped.append(Skipped(file, "no transcript"))
+    return Listing(clips, language="en", skipped=skipped)
+
+
+def packed_splits(folder: Path, splits: Sequence[str] | None) -> list[Path]:
+    """The archives in `folder` that are named after a wanted split which is not unpacked there."""
+    archives = {
+        archive_stem(path): path
+        for path in sorted(folder.glob("*"))
+        if path.name.startswith(("train", "dev", "test")) and is_archive(path)
+    }
+    if not archives:
+        return []
+    unpacked = _split_folders(folder)
+    wanted = choose_splits(archives | unpacked, splits)
+    return [archives[name] for name in wanted if name not in unpacked]
+
+
+def _split_folders(source: Path) -> dict[str, Path]:
+    return by_name(find_folders(source, f"*/*/{_TRANSCRIPTS}"))
+
+
+def _transcripts(chapter: Path) -> dict[str, str]:
+    return {
+        f"{utterance}.flac": text
+        for path in sorted(chapter.glob(_TRANSCRIPTS))
+        for utterance, (_, text) in read_mapping(path).items()
+    }
