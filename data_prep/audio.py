@@ -48,6 +48,8 @@ def _opened(path: Path) -> Iterator[soundfile.SoundFile]:
     try:
         if not path.is_file():
             raise AudioError(path, "no such file")
+        if not path.stat().st_size:  # libsndfile would call an empty MP3 missing
+            raise AudioError(path, "not readable as audio (the file is empty)")
         with soundfile.SoundFile(path) as file:
             if file.frames == _UNKNOWN_LENGTH:
                 raise AudioError(path, "its header does not state its length")

@@ -21,10 +21,7 @@ def read(*, source: Path, splits: Sequence[str] | None = None, language: str = "
     manifest = _find_manifest(source) if source.is_dir() else source
     clips: dict[str, list[Clip]] = {}
     for row in _rows(manifest):
-        split = row.cells.get("split") or "train"
-        if split.lower() in ("train", "dev", "test"):  # spreadsheets capitalise as one types
-            split = split.lower()
-        clips.setdefault(split, []).append(_clip(manifest, row))
+        clips.setdefault(_split_name(row), []).append(_clip(manifest, row))
     if not clips:
         raise CorpusError(f"{manifest} lists no clips. Add a row for each recording.")
     return Listing({name: clips[name] for name in choose_splits(clips, splits)}, language)
@@ -74,6 +71,13 @@ def _json_rows(manifest: Path) -> Iterator[Row]:
                 raise LineError(manifest, number, f"{key} is {json.dumps(value)}. Give a string")
             cells[key] = (value or "").strip()
         yield Row(number, cells)
+
+
+def _split_name(row: Row) -> str:
+    """A typed `Train.` is `train`, and not a split of its own that no experiment would read."""
+    name = unicodedata.normalize("NFKC", row.cells.get("split") or "train")
+    plain = name.lower().rstrip(".")
+    return plain if plain in ("train", "dev", "test") else name
 
 
 def _clip(manifest: Path, row: Row) -> Clip:

@@ -36,10 +36,11 @@ def read_table(path: Path, required: Sequence[str]) -> Iterator[Row]:
         rows = list(_csv_rows(path, lines, delimiter))
         allows_padding = all(len(cells) > len(columns) for _, cells in rows if any(cells))
     for number, cells in rows:
-        if not any(cells) or [cell.lower() for cell in cells] == columns:
+        if not any(cells) or list(map(_column_name, cells)) == columns:
             continue
         fault, surplus = None, cells[len(columns) :]
-        if len(cells) < needed or any(surplus) or (surplus and not allows_padding):
+        is_cut = len(cells) < len(columns) and cells[-1].startswith('"')  # by a line break
+        if len(cells) < needed or is_cut or any(surplus) or (surplus and not allows_padding):
             fault = f"the header has {len(columns)} cells and this row has {len(cells)}"
         yield Row(number, dict(zip(columns, cells, strict=False)), fault)
 
@@ -49,7 +50,7 @@ def _find_header(path: Path, lines: _Lines, required: Sequence[str]) -> tuple[st
     nearest: tuple[int, list[str]] | None = None
     for number, line in lines:
         for delimiter in _DELIMITERS:
-            columns = [name.lower() for name in _split(line, delimiter)]
+            columns = [_column_name(cell) for cell in _split(line, delimiter)]
             missing = [name for name in required if name not in columns]
             if not missing:
                 if twice := [name for name in required if columns.count(name) > 1]:
@@ -61,6 +62,10 @@ def _find_header(path: Path, lines: _Lines, required: Sequence[str]) -> tuple[st
     if nearest is None:
         raise CorpusError(f"{path} is empty. {remedy}.")
     raise LineError(path, nearest[0], f"no column is named {' or '.join(nearest[1])}. {remedy}")
+
+
+def _column_name(cell: str) -> str:
+    return cell.lower().replace(" ", "_")
 
 
 def _tab_rows(lines: _Lines) -> Iterator[tuple[int, list[str]]]:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -32,7 +33,9 @@ def main(arguments: argparse.Namespace) -> None:
     given = {name: value for name, value in vars(arguments).items() if value is not None}
     with _Bars() as bars:
         report = prepare(progress=bars.clips, transfer_progress=bars.transfer, **given)
-    print(*_describe(report, arguments.out / "report.json"), sep="\n")
+    summary = "\n".join(_describe(report, arguments.out / "report.json"))
+    encoding = sys.stdout.encoding or "utf-8"  # which may lack the characters that were dropped
+    print(summary.encode(encoding, "backslashreplace").decode(encoding))
 
 
 class _Bars(contextlib.ExitStack):
@@ -67,7 +70,7 @@ def _describe(report: dict[str, Any], path: Path) -> Iterator[str]:
         yield "  seconds a speaker: " + ", ".join(f"{rank} {value:,.1f}" for rank, value in spread)
     for change in ("dropped", "transliterated"):
         if counts := report[f"{change}_characters"]:
-            yield f"{sum(counts.values()):,} characters {change}: {_commonest(counts)}"
+            yield f"characters {change}: {sum(counts.values()):,} ({_commonest(counts)})"
     if skipped := report["skipped"]:
         yield f"{len(skipped):,} clips skipped, all listed in {path}:"
         for clip in skipped[:_EXAMPLES]:

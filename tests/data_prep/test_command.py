@@ -13,8 +13,8 @@ def test_the_summary_and_the_warning(tmp_path, write_wav, capsys):
     for line in [
         "train: 4 utterances, 2 speakers, 0.00 h",
         "  seconds a speaker: min 1.0, p10 1.2, median 2.0, p90 2.8, max 3.0",
-        "6 characters dropped: '!' 4, '4' 1, '2' 1",
-        "1 characters transliterated: 'é' 1",
+        "characters dropped: 6 ('!' 4, '4' 1, '2' 1)",
+        "characters transliterated: 1 ('é' 1)",
         "  gone.wav: no such file",
     ]:
         assert line in out.splitlines()

@@ -69,7 +69,7 @@ def test_the_decoded_length_counts_and_bad_clips_are_listed(tmp_path, prepared):
     assert soundfile.info(clips / "cut.mp3").duration == 2
     (clips / "empty.mp3").touch()
     with (folder / "train.tsv").open("a") as file:
-        file.write("stray line\n\ta.mp3\tby nobody\n")
+        file.write('s\ta.mp3\t"broken by\na line feed"\t\n')
 
     _, report, out = prepared("common_voice", folder)
 

@@ -11,7 +11,7 @@ SAVED = {
     "clean.csv": CLEAN,
     "sheet.csv": "\ufeffMy audio, by speaker;;;\r\n;;;\r\nAudio;Text; SPEAKER ;Split\r\n"
     "w\\a.wav;Yes, sir;007;\r\n;;;\r\n\r\nw\\b.wav;null;7;Test\r\n;;;\r\n",
-    "typed.txt": 'speaker, text, audio, split\r007, "Yes,\rsir", w/a.wav\r7, null, w/b.wav, test',
+    "typed.txt": 'speaker, text, audio, split\r007, "Yes,\rsir", w/a.wav\r7, null, w/b.wav, test.',
     "tabs.tsv": '"audio"\ttext\tspeaker\tsplit\tnote\nw/a.wav\t"Yes sir\t"007"\t\t\n'
     'w/b.wav\tnull"\t7\ttest\tx\n',
     "lines.jsonl": '\ufeff{"Audio": "w/a.wav", "text": "Yes, sir", "speaker": "007", "n": [1]}\n\n'
