@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fl_jax.errors import UsageError
 from fl_jax.federated.client_data import ClientData
 from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.metrics import RoundMetrics
@@ -13,21 +14,34 @@ from fl_jax.privacy.clipping import Clipping, GlobalClip, PerLayerClip
 from fl_jax.privacy.noise import GaussianNoise
 
 if TYPE_CHECKING:
+    from fl_jax.analysis.audit import Audit, audit
+    from fl_jax.analysis.planning import Deployments
     from fl_jax.data_prep.corpus import load_corpus
-    from fl_jax.privacy.accounting import Guarantee, privacy_guarantee
+    from fl_jax.privacy.accounting import Guarantee
+    from fl_jax.privacy.guarantee import privacy_guarantee
+    from fl_jax.training.run import run
+    from fl_jax.training.trained import evaluate, transcribe
 
 # Imported on first use, so that the round needs only JAX and optax.
 _LAZY = {
+    "Audit": "fl_jax.analysis.audit",
+    "Deployments": "fl_jax.analysis.planning",
+    "audit": "fl_jax.analysis.audit",
     "Guarantee": "fl_jax.privacy.accounting",
     "load_corpus": "fl_jax.data_prep.corpus",
-    "privacy_guarantee": "fl_jax.privacy.accounting",
+    "evaluate": "fl_jax.training.trained",
+    "privacy_guarantee": "fl_jax.privacy.guarantee",
+    "run": "fl_jax.training.run",
+    "transcribe": "fl_jax.training.trained",
 }
 
 __all__ = [
+    "Audit",
     "ClientData",
     "Clipping",
     "Cohort",
     "CohortSampler",
+    "Deployments",
     "FederatedAveraging",
     "GaussianNoise",
     "GlobalClip",
@@ -35,9 +49,14 @@ __all__ = [
     "PerLayerClip",
     "RoundMetrics",
     "ServerState",
+    "UsageError",
+    "audit",
+    "evaluate",
     "federated_averaging",
     "load_corpus",
     "privacy_guarantee",
+    "run",
+    "transcribe",
     "use_cpu_cores",
 ]
 

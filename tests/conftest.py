@@ -1,3 +1,4 @@
+import logging
 import os
 
 import jax
@@ -6,14 +7,16 @@ import pytest
 from fl_jax.data_prep.prepare import prepare
 
 jax.config.update("jax_num_cpu_devices", 4)
-jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     """Keeps the tests, and the programs that they start, out of the user's cache."""
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    base = tmp_path_factory.getbasetemp()
+    shared_by_workers = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ["XDG_CACHE_HOME"] = str(shared_by_workers / "cache")
 
 
 @pytest.fixture(scope="session")
@@ -35,3 +38,11 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield names
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(autouse=True)
+def _plain_logging():
+    """The command line takes the package's log over, for good."""
+    yield
+    log = logging.getLogger("fl_jax")
+    log.handlers, log.propagate = [], True

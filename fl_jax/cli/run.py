@@ -22,4 +22,9 @@ def main(arguments: argparse.Namespace) -> None:
     test, speech = summary["test"], " on synthetic speech" if summary["synthetic"] else ""
     print(f"test WER {test['wer']:.1f}%, CER {test['cer']:.1f}%{speech}")
     print(statement(summary["privacy"]))
+    if larger := summary["privacy"].get("extrapolated"):
+        print(
+            f"not this model's: {larger['population']:,} clients in cohorts of "
+            f"{larger['cohort_size']:,} would have {statement(larger)}"
+        )
     print(summary["out"])

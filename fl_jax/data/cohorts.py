@@ -22,6 +22,7 @@ from fl_jax.speech.features import MELS, SAMPLE_RATE
 from fl_jax.speech.tokenizer import Tokenizer
 
 _SAMPLED_CLIENTS = 256
+_MOST_CLIPS_A_UNIT = 50
 _WAVE_BYTES_PER_DEVICE = 32 * 2**20
 
 
@@ -45,9 +46,16 @@ class Planner:
     max_tokens: int = 400
 
     def plan(self, client: int, round_number: int) -> ClientPlan:
-        own = self.trainable(self.clients[client])
+        rng, own = (
+            generator(self.seed, Purpose.SHUFFLING, round_number, client),
+            self.clients[client],
+        )
+        if self.schedule.steps and self.schedule.shuffle and self.weight_cap is None:
+            # A few steps reach only the start of a shuffle, so a large client is spared the rest.
+            reach = math.ceil(self.schedule.steps * self.schedule.batch_size * _MOST_CLIPS_A_UNIT)
+            own = rng.choice(own, reach, replace=False) if len(own) > reach else own
+        own = self.trainable(own)
         sizes = self.utterances.samples[own] / SAMPLE_RATE if self.in_seconds else np.ones(len(own))
-        rng = generator(self.seed, Purpose.SHUFFLING, round_number, client)
         batches = [own[batch].tolist() for batch in self.schedule.batches(sizes, rng)]
         return ClientPlan(client, batches, capped_weight(sizes.sum(), self.weight_cap))
 
@@ -74,7 +82,7 @@ class SpeechCohorts:
     Args:
       devices: How many devices share a wave.
       clients_per_device: The most clients that a wave should hold for one of them.
-      most_shapes, attention_length: See `ShapeSet`.
+      most_shapes, most_slots, attention_length: See `ShapeSet`.
     """
 
     def __init__(
@@ -85,6 +93,7 @@ class SpeechCohorts:
         devices: int,
         clients_per_device: int,
         most_shapes: int,
+        most_slots: int,
         attention_length: int,
     ) -> None:
         self._planner, self._utterances, self._tokenizer = planner, planner.utterances, tokenizer
@@ -99,6 +108,7 @@ class SpeechCohorts:
             # No tokenizer gives more than a token a character, and two boundaries.
             np.minimum(self._utterances.text_lengths[trainable] + 2, planner.max_tokens),
             most=most_shapes,
+            most_slots=most_slots,
             attention_length=attention_length,
         )
         self._steps = min(max(len(plan.batches) for plan in sample), MOST_STEPS_IN_WAVE)

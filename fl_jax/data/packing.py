@@ -11,7 +11,6 @@ import numpy as np
 
 from fl_jax.speech.batch import Shape
 
-_MOST_SLOTS = 32
 _LENGTH_RATIO = 1.15
 # Another shape costs a compilation, so it has to save this share of the work.
 _LEAST_SAVING = 0.05
@@ -64,6 +63,7 @@ class ShapeSet:
       sample: Typical clients.
       positions, labels: The needs of every utterance that a client could bring.
       most: A limit on the number of shapes.
+      most_slots: A limit on the utterances in a row; 1 turns packing off.
       attention_length: The length of a row at which attention costs as much as all the rest.
     """
 
@@ -74,10 +74,11 @@ class ShapeSet:
         labels: np.ndarray,
         *,
         most: int,
+        most_slots: int,
         attention_length: int,
     ) -> None:
         self._attention_length = attention_length
-        kinds = _row_kinds(sample, positions, labels)
+        kinds = _row_kinds(sample, positions, labels, most_slots)
         rows = np.array([[rows_needed(client, kind) for client in sample] for kind in kinds])
         fits = {
             kind._replace(rows=int(count)): needed <= count
@@ -109,7 +110,7 @@ class ShapeSet:
 
 
 def _row_kinds(
-    sample: Sequence[ClientNeeds], positions: np.ndarray, labels: np.ndarray
+    sample: Sequence[ClientNeeds], positions: np.ndarray, labels: np.ndarray, most_slots: int
 ) -> list[Shape]:
     """Rows from the shortest utterance's length to the longest's, each with what it can hold."""
     longest, shortest = int(positions.max()), int(positions.min())
@@ -120,7 +121,7 @@ def _row_kinds(
     kinds = []
     for length in lengths.tolist():
         slots = min(
-            widest_batch, (length + 1) // (int(np.quantile(positions, 0.1)) + 1), _MOST_SLOTS
+            widest_batch, (length + 1) // (int(np.quantile(positions, 0.1)) + 1), most_slots
         )
         room = int(labels[positions <= length].max())
         if slots > 1:

@@ -1,17 +1,51 @@
-"""Which utterances belong to which client."""
+"""Which speakers play which part, and which utterances belong to which client."""
 
+import hashlib
 from collections.abc import Sequence
 
 import numpy as np
 
 from fl_jax.data.utterances import Utterances
+from fl_jax.errors import UsageError
+from fl_jax.federated.seeds import Purpose, generator
+
+
+def set_aside(
+    utterances: Utterances, count: int, purpose: str, seed: int
+) -> tuple[Utterances, Utterances]:
+    """The utterances of `count` random speakers, and the rest.
+
+    The choice follows the speakers' names, so it is the same in every run with this seed.
+    """
+    speakers = utterances.speakers
+    if count >= len(speakers):
+        raise UsageError(
+            f"Too few training speakers ({len(speakers)}) to set {count} aside as {purpose} data. "
+            "Lower the share under `partition`, or add speakers."
+        )
+    lots = [hashlib.sha256(f"{seed}/{purpose}/{name}".encode()).digest() for name in speakers]
+    drawn = sorted(range(len(speakers)), key=lots.__getitem__)[:count]
+    chosen = np.isin(utterances.speaker_index, drawn)
+    return utterances.subset(chosen), utterances.subset(~chosen)
 
 
 def by_speaker(utterances: Utterances) -> Sequence[np.ndarray]:
     """One client for each speaker, in the order of their names."""
-    return _grouped(np.arange(len(utterances)), utterances.speaker_index, len(utterances.speakers))
+    return _grouped(utterances.speaker_index, len(utterances.speakers))
 
 
-def _grouped(indices: np.ndarray, owners: np.ndarray, clients: int) -> Sequence[np.ndarray]:
+def iid(utterances: Utterances, seed: int) -> Sequence[np.ndarray]:
+    """As many clients as speakers, and a random one for each utterance."""
+    clients = len(utterances.speakers)
+    owners = generator(seed, Purpose.PARTITION).integers(clients, size=len(utterances))
+    return _grouped(owners, clients)
+
+
+def pooled(utterances: Utterances, batches: int) -> Sequence[np.ndarray]:
+    """For central training: each batch of a step is a client that draws on all utterances."""
+    return [np.arange(len(utterances))] * batches
+
+
+def _grouped(owners: np.ndarray, clients: int) -> Sequence[np.ndarray]:
     ends = np.cumsum(np.bincount(owners, minlength=clients))
-    return np.split(indices[np.argsort(owners, kind="stable")], ends[:-1])
+    return np.split(np.argsort(owners, kind="stable"), ends[:-1])

@@ -1,8 +1,10 @@
 """Splits of a prepared corpus as one table, and their features."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -18,9 +20,10 @@ class Utterances:
       speakers: The speakers' names, sorted.
       speaker_index: For each utterance, its speaker's position in `speakers`.
       samples, frames, text_lengths: For each utterance, its lengths.
+      cache_room: The bytes of features that may still be kept in memory.
     """
 
-    def __init__(self, splits: Sequence[Split], cache_bytes: int = 0) -> None:
+    def __init__(self, splits: Sequence[Split]) -> None:
         self._splits = splits
         self._starts = np.cumsum([0, *map(len, splits)])
         self.speakers = sorted({name for split in splits for name in split.speakers})
@@ -32,11 +35,24 @@ class Utterances:
         self.text_lengths = np.concatenate([split.text_lengths for split in splits])
         self.frames = frame_count(self.samples)
         self._cache: dict[int, np.ndarray] = {}
-        self._cache_room = cache_bytes
+        self._rows = np.arange(len(self.samples))
+        self.cache_room = 0
 
     @classmethod
-    def open(cls, folder: str | Path, names: Iterable[str], cache_bytes: int = 0) -> "Utterances":
-        return cls([load_corpus(folder, name) for name in dict.fromkeys(names)], cache_bytes)
+    def open(cls, folder: str | Path, names: Iterable[str]) -> Self:
+        return cls([load_corpus(folder, name) for name in dict.fromkeys(names)])
+
+    def subset(self, chosen: np.ndarray) -> Self:
+        part = copy.copy(self)
+        present, part.speaker_index = np.unique(self.speaker_index[chosen], return_inverse=True)
+        part.speakers = [self.speakers[index] for index in present]
+        part.samples, part.frames = self.samples[chosen], self.frames[chosen]
+        part.text_lengths, part._rows, part._cache = (
+            self.text_lengths[chosen],
+            self._rows[chosen],
+            {},
+        )
+        return part
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -56,9 +72,9 @@ class Utterances:
             with ThreadPoolExecutor(core_count()) as pool:
                 found.update(zip(missing, pool.map(self._compute, missing), strict=True))
         for index in missing:
-            if found[index].nbytes <= self._cache_room:
+            if found[index].nbytes <= self.cache_room:
                 self._cache[index] = found[index]
-                self._cache_room -= found[index].nbytes
+                self.cache_room -= found[index].nbytes
         return found
 
     def _compute(self, index: int) -> np.ndarray:
@@ -66,5 +82,6 @@ class Utterances:
         return log_mel(split.audio([within])[0]).astype(np.float16)
 
     def _locate(self, index: int) -> tuple[Split, int]:
-        which = int(self._starts.searchsorted(index, side="right")) - 1
-        return self._splits[which], index - int(self._starts[which])
+        row = int(self._rows[index])
+        which = int(self._starts.searchsorted(row, side="right")) - 1
+        return self._splits[which], row - int(self._starts[which])

@@ -121,7 +121,7 @@ class Aggregation:
         self, params: PyTree, local: LocalState, weight: Array
     ) -> tuple[PyTree, Tally]:
         """One client's term of the sum, of norm at most the sensitivity, and its tally."""
-        update = optax.tree.sub(widen(params), widen(local.params))
+        update = self.training.update(params, local)
         bounded, usable = enforce(self.clipping, update)
         real, size = local.steps > 0, global_norm(update).astype("float32")
         counted = real & usable

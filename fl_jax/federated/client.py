@@ -54,6 +54,10 @@ class LocalTraining:
 
         return jax.lax.fori_loop(0, client.step_mask.sum(), step, local)
 
+    def update(self, server_params: PyTree, local: LocalState) -> PyTree:
+        """Δ = start − end."""
+        return optax.tree.sub(widen(server_params), widen(local.params))
+
     def working_bytes(self, params: PyTree, client: Cohort, key: PRNGKeyArray) -> int:
         """An estimate of a step's memory: what its backward pass keeps, and copies of weights."""
 

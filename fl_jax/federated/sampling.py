@@ -52,7 +52,7 @@ class CohortSampler:
         self, noise: GaussianNoise, *, rounds: int, delta: float, accountant: str = "pld"
     ) -> "Guarantee":
         """The (ε, δ) of `rounds` rounds with this sampler's cohorts and that noise."""
-        from fl_jax.privacy.accounting import privacy_guarantee  # SciPy is slow to import.
+        from fl_jax.privacy.guarantee import privacy_guarantee  # SciPy is slow to import.
 
         if not isinstance(noise, GaussianNoise):
             raise ValueError("there is no ε without noise: pass the round's GaussianNoise")

@@ -17,6 +17,7 @@ class Purpose(enum.IntEnum):
     INITIAL_WEIGHTS = 5
     ROUNDS = 6
     PARTITION = 7
+    CANARIES = 8
 
 
 def generator(seed: int, purpose: Purpose, *indices: int) -> np.random.Generator:

@@ -1,23 +1,33 @@
-"""The (ε, δ) of a training run, from dp-accounting."""
+"""The (ε, δ) of training, from dp-accounting."""
 
 import contextlib
 import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import dp_accounting
 import numpy as np
-from dp_accounting import pld, rdp
+from dp_accounting import rdp
+from dp_accounting.pld import privacy_loss_distribution as pld
+from scipy.optimize import brentq
 
-from fl_jax.privacy.checks import require_choice, require_cohort, require_count, require_positive
+from fl_jax.privacy.checks import (
+    require_choice,
+    require_cohort,
+    require_count,
+    require_delta,
+    require_positive,
+)
 
 ADJACENCY = {"poisson": "add-remove", "fixed": "replace-one"}
 ACCOUNTANTS = ("pld", "rdp")
+LEAST_NOISE, MOST_NOISE = 1e-6, 1e6
 
 _MOST_ROUNDS = 10**7
-_MOST_GRID_POINTS = 200_000
+_MOST_GRID_POINTS = 50_000
+_LARGEST_PLD_EPSILON = 1e6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,57 +52,25 @@ class Guarantee:
     accountant: str
 
 
-def privacy_guarantee(
-    *,
-    population: int,
-    cohort_size: int,
-    rounds: int,
-    delta: float,
-    noise_multiplier: float,
-    sampling: str = "poisson",
-    accountant: str = "pld",
-) -> Guarantee:
-    """An upper bound on ε for `rounds` rounds.
-
-    PLD is the tighter accountant. Where it does not apply, would be too costly or comes out
-    larger, RDP answers instead, and the result says so.
-
-    >>> found = privacy_guarantee(
-    ...     population=10_000, cohort_size=100, rounds=1000, delta=1e-5, noise_multiplier=1.0)
-    >>> round(found.epsilon, 2), found.accountant
-    (1.83, 'pld')
-    """
-    require_cohort(population, cohort_size)
-    require_count("rounds", rounds, least=0)
-    require_positive("noise_multiplier", noise_multiplier)
-    require_choice("sampling", sampling, ADJACENCY)
-    require_choice("accountant", accountant, ACCOUNTANTS)
-    if not 0 < delta < 1:
-        raise ValueError(f"delta must lie between 0 and 1; got {delta}")
-    if rounds > _MOST_ROUNDS:
-        raise ValueError(f"rounds cannot exceed {_MOST_ROUNDS:,}; got {rounds:,}")
-    one_round = _Round(int(population), int(cohort_size), float(noise_multiplier), sampling)
-    epsilon = _rdp_epsilon(one_round, int(rounds), delta) if rounds else 0.0
-    if accountant == "pld" and epsilon > 0:
-        tighter = _pld_epsilon(one_round, int(rounds), delta, epsilon)
-        epsilon, accountant = min((tighter, "pld"), (epsilon, "rdp"))
-    return Guarantee(
-        epsilon=float(epsilon),
-        delta=delta,
-        noise_multiplier=one_round.noise_multiplier,
-        sigma=one_round.noise_multiplier / cohort_size,
-        sampling=sampling,
-        adjacency=ADJACENCY[sampling],
-        accountant=accountant,
-    )
-
-
 @dataclasses.dataclass(frozen=True)
-class _Round:
+class Mechanism:
+    """Rounds of the sampled Gaussian mechanism."""
+
     population: int
     cohort_size: int
     noise_multiplier: float
-    sampling: str
+    rounds: int
+    sampling: str = "poisson"
+
+    def __post_init__(self) -> None:
+        require_cohort(self.population, self.cohort_size)
+        require_count("rounds", self.rounds)
+        require_positive("noise_multiplier", self.noise_multiplier)
+        require_choice("sampling", self.sampling, ADJACENCY)
+        if self.rounds > _MOST_ROUNDS:
+            raise ValueError(f"rounds cannot exceed {_MOST_ROUNDS:,}; got {self.rounds:,}")
+        if self.noise_multiplier < LEAST_NOISE:
+            raise ValueError(f"noise_multiplier cannot be below {LEAST_NOISE:g}")
 
     @property
     def rate(self) -> float:
@@ -101,16 +79,46 @@ class _Round:
     @property
     def unit_noise(self) -> float:
         """The noise over the sum's sensitivity, which is 2C where a client can be replaced."""
-        return self.noise_multiplier / (2 if self.sampling == "fixed" else 1)
+        # Counting less noise than there is errs on the safe side, and keeps the sums in range.
+        return min(float(self.noise_multiplier), MOST_NOISE) / (
+            2 if self.sampling == "fixed" else 1
+        )
 
 
-def _rdp_epsilon(one_round: _Round, rounds: int, delta: float) -> float:
-    orders, divergences = _renyi_divergences(one_round)
-    return float(rdp.compute_epsilon(orders, rounds * divergences, delta)[0])
+def account(mechanisms: Sequence[Mechanism], delta: float, accountant: str = "pld") -> Guarantee:
+    """An upper bound on the ε of all the mechanisms together, labelled with the last one's noise.
+
+    PLD is the tighter accountant. Where it does not apply, would be too costly or comes out
+    larger, RDP answers instead, and the result says so.
+    """
+    require_choice("accountant", accountant, ACCOUNTANTS)
+    require_delta("delta", delta)
+    last = mechanisms[-1]
+    if any(mechanism.sampling != last.sampling for mechanism in mechanisms):
+        raise ValueError("Poisson and fixed-size cohorts differ in adjacency, and do not compose")
+    with _quiet():
+        epsilon = _rdp_epsilon(mechanisms, delta)
+        if accountant == "pld" and epsilon > 0:
+            tighter = _pld_epsilon(mechanisms, delta, epsilon)
+            epsilon, accountant = (tighter, "pld") if tighter <= epsilon else (epsilon, "rdp")
+    return Guarantee(
+        epsilon=float(epsilon),
+        delta=float(delta),
+        noise_multiplier=float(last.noise_multiplier),
+        sigma=float(last.noise_multiplier / last.cohort_size),
+        sampling=last.sampling,
+        adjacency=ADJACENCY[last.sampling],
+        accountant=accountant,
+    )
+
+
+def _rdp_epsilon(mechanisms: Sequence[Mechanism], delta: float) -> float:
+    total = sum(m.rounds * _renyi_divergences(dataclasses.replace(m, rounds=1)) for m in mechanisms)
+    return rdp.compute_epsilon(rdp.RdpAccountant().orders, total, delta)[0]
 
 
 @functools.lru_cache(maxsize=8)
-def _renyi_divergences(one_round: _Round) -> tuple[np.ndarray, np.ndarray]:
+def _renyi_divergences(one_round: Mechanism) -> np.ndarray:
     gaussian = dp_accounting.GaussianDpEvent(one_round.unit_noise)
     if one_round.sampling == "poisson":
         relation = dp_accounting.NeighboringRelation.ADD_OR_REMOVE_ONE
@@ -120,43 +128,56 @@ def _renyi_divergences(one_round: _Round) -> tuple[np.ndarray, np.ndarray]:
         event = dp_accounting.SampledWithoutReplacementDpEvent(
             one_round.population, one_round.cohort_size, gaussian
         )
-    with _quiet():
-        accountant = rdp.RdpAccountant(neighboring_relation=relation).compose(event)
+    accountant = rdp.RdpAccountant(neighboring_relation=relation).compose(event)
     # Rounding can take a tiny divergence to zero or below, which the library reads as ε = 0.
     divergences = np.where(accountant.rdp > 0, accountant.rdp, np.inf)
     # Sampling never makes a round less private than it is with every client.
-    unsampled = accountant.orders / (2 * one_round.unit_noise**2)
-    return accountant.orders, np.minimum(divergences, unsampled)
+    return np.minimum(divergences, accountant.orders / (2 * one_round.unit_noise**2))
 
 
-def _pld_epsilon(one_round: _Round, rounds: int, delta: float, upper_bound: float) -> float:
+def _pld_epsilon(mechanisms: Sequence[Mechanism], delta: float, upper_bound: float) -> float:
     """Infinite where PLD gives no figure that can be trusted."""
-    noise, rate = one_round.unit_noise, one_round.rate
-    if rate == 1:
+    if all(m.rate == 1 for m in mechanisms):
         # Gaussians compose to one Gaussian, whose ε has a closed form.
-        with _quiet():
-            return dp_accounting.get_epsilon_gaussian(noise / math.sqrt(rounds), delta)
-    # The library has no PLD for fixed-size cohorts; its FFT's rounding error would rival a tiny
-    # δ; and exp(-ε) underflows near ε = 700.
-    if one_round.sampling == "fixed" or delta < max(1e-12, rounds * 1e-15) or upper_bound > 500:
+        noise = sum(m.rounds / m.unit_noise**2 for m in mechanisms) ** -0.5
+        return dp_accounting.get_epsilon_gaussian(noise, delta)
+    # The library has no PLD for fixed-size cohorts, and its FFT's rounding rivals a tiny δ.
+    least_delta = max(1e-12, 1e-15 * sum(m.rounds for m in mechanisms))
+    if mechanisms[0].sampling == "fixed" or delta < least_delta:
         return math.inf
-    # A grid errs on the safe side, by little if it resolves both ε and one round's typical loss.
-    typical_loss = rate * math.sqrt(math.expm1(min(noise**-2, 50)))
-    widest_loss = math.log1p(rate * math.exp(min(10 / noise + noise**-2 / 2, 700))) + 2 * rate
-    grid = max(
-        min(upper_bound / 1000, typical_loss / 10),
-        max(widest_loss, upper_bound) / _MOST_GRID_POINTS,
-    )
-    composed = _loss_distribution(one_round, 2 ** math.floor(math.log2(grid))).self_compose(rounds)
-    return float(composed.get_epsilon_for_delta(delta))
+    if upper_bound > _LARGEST_PLD_EPSILON:
+        return math.inf
+    grid = _grid(mechanisms, upper_bound)
+    parts = (_one_round(m.unit_noise, m.rate, grid).self_compose(m.rounds) for m in mechanisms)
+    composed = functools.reduce(pld.PrivacyLossDistribution.compose, parts)
+
+    # The library's own inverse takes exp(-ε), which underflows near ε = 700.
+    def excess(epsilon: float) -> float:
+        return composed.get_delta_for_epsilon(epsilon) - delta
+
+    if excess(upper_bound) > 0:
+        return math.inf
+    tolerance = 1e-9 * upper_bound
+    return 0.0 if excess(0) <= 0 else brentq(excess, 0, upper_bound, xtol=tolerance) + 2 * tolerance
+
+
+def _grid(mechanisms: Sequence[Mechanism], upper_bound: float) -> float:
+    """Any grid errs on the safe side; by little, if it resolves ε and one round's typical loss."""
+    fine, span = min(upper_bound / 1000, 0.25), upper_bound / 4
+    for m in mechanisms:
+        noise = m.unit_noise
+        fine = min(fine, m.rate * math.sqrt(math.expm1(min(noise**-2, 50))) / 10)
+        # The loss ten standard deviations out, where the library cuts the tails.
+        reach = 10 / noise + noise**-2 / 2
+        span = max(span, 2 * np.logaddexp(np.log1p(-m.rate), math.log(m.rate) + reach))
+    # A power of two, so that nearby requests share one distribution.
+    return 2.0 ** math.floor(math.log2(max(fine, span / _MOST_GRID_POINTS)))
 
 
 @functools.lru_cache(maxsize=8)
-def _loss_distribution(
-    one_round: _Round, grid: float
-) -> pld.privacy_loss_distribution.PrivacyLossDistribution:
-    return pld.privacy_loss_distribution.from_gaussian_mechanism(
-        one_round.unit_noise, sampling_prob=one_round.rate, value_discretization_interval=grid
+def _one_round(noise: float, rate: float, grid: float) -> pld.PrivacyLossDistribution:
+    return pld.from_gaussian_mechanism(
+        noise, sampling_prob=rate, value_discretization_interval=grid
     )
 
 

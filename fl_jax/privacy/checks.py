@@ -28,3 +28,8 @@ def require_cohort(population: int, cohort_size: int) -> None:
         raise ValueError(
             f"cohort_size ({cohort_size:,}) cannot exceed the population ({population:,} clients)"
         )
+
+
+def require_delta(name: str, value: float) -> None:
+    if not 0 < value < 1:
+        raise ValueError(f"{name} must lie between 0 and 1; got {value}")

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 
-def rounded_up(epsilon: float) -> str:
-    """Three significant digits, never below the value: an ε that is rounded down is not true.
+def rounded_up(value: float, digits: int = 3) -> str:
+    """Never below the value: an ε, or the noise that it needs, is not true if rounded down.
 
     >>> rounded_up(7.991), rounded_up(8.0), rounded_up(0.012301)
     ('8', '8', '0.0124')
     """
-    context = decimal.Context(prec=3, rounding=decimal.ROUND_CEILING)
-    return f"{float(context.create_decimal(repr(epsilon))):g}"
+    context = decimal.Context(prec=digits, rounding=decimal.ROUND_CEILING)
+    return f"{float(context.create_decimal(format(value, '.15g'))):g}"
 
 
 def statement(guarantee: Mapping[str, Any]) -> str:
@@ -22,7 +22,8 @@ def statement(guarantee: Mapping[str, Any]) -> str:
     sampling = {"poisson": "Poisson", "fixed": "fixed-size"}[guarantee["sampling"]]
     return (
         f"ε = {rounded_up(guarantee['epsilon'])} at δ = {guarantee['delta']:g} "
-        f"(z = {guarantee['noise_multiplier']:.6g}, σ_DP = {guarantee['sigma']:.4g}, {sampling} "
-        f"cohorts, {guarantee['adjacency']} adjacency, "
+        f"(z = {rounded_up(guarantee['noise_multiplier'], 5)}, "
+        f"σ_DP = {rounded_up(guarantee['sigma'], 5)}, {sampling} cohorts, "
+        f"{guarantee['adjacency']} adjacency, "
         f"{guarantee['accountant'].upper()} accountant)"
     )

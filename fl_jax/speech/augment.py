@@ -3,10 +3,10 @@
 import dataclasses
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, UInt32
+from jaxtyping import Array, Bool, Float, UInt32
 
 from fl_jax.speech.batch import STRIDE, Timeline
-from fl_jax.speech.draws import derive, uniform
+from fl_jax.speech.draws import Seeds, derive, uniform
 from fl_jax.speech.features import MELS
 
 
@@ -39,6 +39,16 @@ class SpecAugment:
         low, high = ((x + timeline.starts[..., None] * STRIDE).reshape(rows, -1) for x in spans)
         times = _covered(low, high, positions * STRIDE).reshape(rows, positions, STRIDE)
         return bands[:, :, None] | times[..., None]
+
+
+def visible_features(
+    features: Array, timeline: Timeline, augment: SpecAugment, seeds: Seeds | None
+) -> Float[Array, "rows positions STRIDE MELS"]:
+    """Zeros the padding and, given the seeds of a training step, what SpecAugment masks."""
+    kept = timeline.real_frames()[..., None]
+    if seeds is not None:
+        kept &= ~augment.masked(seeds.augment, timeline)
+    return jnp.where(kept, features.reshape(len(features), -1, STRIDE, MELS), 0)
 
 
 def _spans(seeds: Array, count: int, widest: Array | int, size: Array | int) -> tuple[Array, Array]:

@@ -6,10 +6,9 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from fl_jax.speech.architecture import Architecture
-from fl_jax.speech.augment import SpecAugment
-from fl_jax.speech.batch import STRIDE, Timeline
+from fl_jax.speech.augment import SpecAugment, visible_features
+from fl_jax.speech.batch import Timeline
 from fl_jax.speech.draws import Seeds, derive, dropout, survives
-from fl_jax.speech.features import MELS
 from fl_jax.speech.layers import (
     Activations,
     Block,
@@ -45,11 +44,8 @@ class Recognizer(nnx.Module):
         """With a key it trains: SpecAugment, CAPE's shift, dropout and layer drop are on."""
         architecture, blocks = self.architecture, self.architecture.size.blocks
         seeds = None if key is None else Seeds.of(key, timeline)
-        features = features.reshape(len(features), -1, STRIDE, MELS).astype(architecture.dtype)
-        kept = timeline.real_frames()[..., None]
-        if seeds is not None:
-            kept &= ~self.augment.masked(seeds.augment, timeline)
-        x = self.front_end(jnp.where(kept, features, 0))
+        features = features.astype(architecture.dtype)
+        x = self.front_end(visible_features(features, timeline, self.augment, seeds))
         x = dropout(x, architecture.dropout, seeds and derive(seeds.dropout, blocks))
         x += position_encoding(architecture, timeline, seeds and seeds.shift)
         return self.head(self.norm(self._encode(x, timeline, seeds)))

@@ -20,6 +20,11 @@ class SpeechTask:
     def __init__(self, build: Callable[[nnx.Rngs], nnx.Module]) -> None:
         self._build = build
         self._graph, state = nnx.split(nnx.eval_shape(lambda: build(nnx.Rngs(0))))
+        if others := [path for path, x in nnx.to_flat_state(state) if not isinstance(x, nnx.Param)]:
+            raise ValueError(
+                f"{'.'.join(map(str, others[0]))} is not an nnx.Param. Running statistics would "
+                "bypass clipping, and randomness must come from the `key` argument."
+            )
         self.weight_shapes: PyTree = nnx.to_pure_dict(state)
 
     @property

@@ -1,9 +1,15 @@
-"""Text to CTC targets and back. Token 0 is always the blank."""
+"""Text to CTC targets and back. Token 0 is the blank, and `size` that of the model's head."""
 
 import dataclasses
-from collections.abc import Sequence
+import io
+import re
+from collections.abc import Iterable, Sequence
+from typing import Self
 
 import numpy as np
+import sentencepiece
+
+_MARKS = "-'"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +38,57 @@ class Characters:
 
     @property
     def _symbols(self) -> str:
-        return " -'" + self.letters
+        return f" {_MARKS}{self.letters}"
 
 
-Tokenizer = Characters
+class Subwords:
+    """The pieces of a sentencepiece model, moved up by one: its piece 0 is not the blank."""
+
+    def __init__(self, letters: str, model: bytes) -> None:
+        self.letters, self.model = letters, model
+        self._pieces = sentencepiece.SentencePieceProcessor()
+        try:
+            self._pieces.load_from_serialized_proto(model)
+        except RuntimeError as error:
+            raise ValueError("this is not a sentencepiece model") from error
+        if missing := [c for c in letters if self._pieces.piece_to_id(c) == self._pieces.unk_id()]:
+            raise ValueError(f"this model cannot spell the letters {''.join(missing)}")
+
+    @classmethod
+    def train(cls, letters: str, sentences: Iterable[str], pieces: int) -> Self:
+        """Byte-pair encoding of normalised text. Every letter gets a piece, used there or not."""
+        if pieces < (least := len(letters + _MARKS) + 2):
+            raise ValueError(f"{pieces} pieces cannot hold the alphabet: the least is {least}")
+        model = io.BytesIO()
+        try:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=iter([*sentences, *letters, *_MARKS]),
+                model_writer=model,
+                model_type="bpe",
+                vocab_size=pieces,
+                character_coverage=1.0,
+                normalization_rule_name="identity",
+                bos_id=-1,
+                eos_id=-1,
+                minloglevel=3,
+            )
+        except RuntimeError as error:
+            if most := re.search(r"<= (\d+)", str(error)):
+                problem = f"{pieces} pieces are too many for this text: the most is {most[1]}"
+                raise ValueError(problem) from error
+            raise
+        return cls(letters, model.getvalue())
+
+    @property
+    def size(self) -> int:
+        return 1 + self._pieces.get_piece_size()
+
+    def encode(self, text: str) -> np.ndarray:
+        return 1 + np.array(self._pieces.encode(text), np.int32)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        known = [int(t) - 1 for t in tokens if t and t - 1 != self._pieces.unk_id()]
+        return " ".join(self._pieces.decode(known).split())
+
+
+Tokenizer = Characters | Subwords

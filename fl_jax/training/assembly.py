@@ -1,7 +1,9 @@
 """Builds the model and the round from an experiment's settings."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,17 +12,22 @@ from jaxtyping import PyTree
 
 from fl_jax.data.cohorts import Planner, SpeechCohorts
 from fl_jax.data.utterances import Utterances
-from fl_jax.errors import UsageError
+from fl_jax.errors import UsageError, users_mistake
+from fl_jax.federated.central import central_training
 from fl_jax.federated.round import FederatedAveraging, federated_averaging
 from fl_jax.federated.schedule import LocalSchedule
 from fl_jax.federated.sharding import client_mesh, use_cpu_cores
 from fl_jax.privacy import clipping as rules
 from fl_jax.privacy.noise import GaussianNoise
+from fl_jax.speech.custom import CustomTask
 from fl_jax.speech.model import MOST_UNROLLED_BLOCKS, Recognizer
 from fl_jax.speech.task import SpeechTask
 from fl_jax.speech.tokenizer import Tokenizer
+from fl_jax.training import plugins
 from fl_jax.training.config import Clipping, Config
 from fl_jax.training.optimizers import build_optimizer, build_schedule
+
+_MOST_SLOTS = 32
 
 
 def build_mesh(devices: int | None) -> Mesh:
@@ -35,39 +42,63 @@ def build_mesh(devices: int | None) -> Mesh:
 
 
 def build_task(config: Config, tokens: int) -> SpeechTask:
-    return SpeechTask(functools.partial(Recognizer, config.model, config.augment, tokens))
+    model = config.model
+    if model.custom is None:
+        return SpeechTask(functools.partial(Recognizer, model, config.augment, tokens))
+    make = plugins.load("model.custom", model.custom, model.options, 2)
+    with users_mistake(f"model.custom={model.custom}: "):
+        return CustomTask(functools.partial(make, tokens), config.augment)
 
 
 def working_form(config: Config, task: SpeechTask, params: PyTree) -> PyTree:
-    """The weights as the round gets them: stacked, if the model is deep."""
-    return task.stacked(params) if config.model.size.blocks > MOST_UNROLLED_BLOCKS else params
+    """The weights as the round gets them: stacked, if deep and no user's code will see them."""
+    parts = (config.clipping.kind, config.client.optimizer, config.server.optimizer)
+    built_in = not (config.model.custom or any(map(plugins.is_import_path, parts)))
+    deep = config.model.size.blocks > MOST_UNROLLED_BLOCKS
+    return task.stacked(params) if built_in and deep else params
 
 
 def build_clipping(settings: Clipping) -> rules.Clipping | None:
-    if settings.kind == "none":
-        return None
-    if settings.kind == "global":
-        return rules.GlobalClip(settings.bound)
-    if settings.kind == "per_layer":
-        return rules.PerLayerClip(settings.bound, settings.split, settings.rule)
-    raise UsageError(f"clipping.kind must be none, global or per_layer; got {settings.kind}")
+    if plugins.is_import_path(settings.kind):
+        rule = plugins.load("clipping.kind", settings.kind, settings.options, 1)(settings.bound)
+        if not isinstance(rule, rules.Clipping):
+            raise UsageError(f"{settings.kind} must make a callable that has a `sensitivity`.")
+        return rule
+    built_in = {
+        "none": None,
+        "global": rules.GlobalClip(settings.bound),
+        "per_layer": rules.PerLayerClip(settings.bound, settings.split, settings.rule),
+    }
+    if settings.kind not in built_in or settings.options:
+        raise UsageError(
+            f"clipping.kind must be one of {', '.join(built_in)}, or an import path, which alone "
+            f"takes clipping.options; got {settings.kind}"
+        )
+    return built_in[settings.kind]
 
 
 def build_algorithm(
-    config: Config, task: SpeechTask, mesh: Mesh, noise: GaussianNoise | None
+    config: Config, task: SpeechTask, mesh: Mesh, noise_multiplier: float
 ) -> FederatedAveraging:
-    schedule = build_schedule(config.server, config.rounds)
+    server = build_optimizer("server", config.server, build_schedule(config.server, config.rounds))
+    shared: dict[str, Any] = {
+        "has_aux": True,
+        "mesh": mesh,
+        "clients_per_chunk": config.speed.clients_per_chunk,
+    }
+    if config.mode == "central":
+        return central_training(
+            task.loss, optimizer=server, batches_per_step=config.cohort_size, **shared
+        )
     return federated_averaging(
         task.loss,
-        has_aux=True,
         client_optimizer=build_optimizer("client", config.client, config.client.learning_rate),
-        server_optimizer=build_optimizer("server", config.server, schedule),
+        server_optimizer=server,
         clipping=build_clipping(config.clipping),
-        noise=noise,
+        noise=GaussianNoise(noise_multiplier) if noise_multiplier else None,
         cohort_size=config.cohort_size,
         proximal=config.client.proximal,
-        mesh=mesh,
-        clients_per_chunk=config.speed.clients_per_chunk,
+        **shared,
     )
 
 
@@ -79,6 +110,8 @@ def build_cohorts(
     mesh: Mesh,
 ) -> SpeechCohorts:
     client = config.client
+    if config.mode == "central":
+        client = dataclasses.replace(client, steps=1, epochs=None, shuffle=True, weight_cap=None)
     steps = client.steps or (None if client.epochs else 1)
     planner = Planner(
         utterances,
@@ -96,6 +129,7 @@ def build_cohorts(
         devices=mesh.size,
         clients_per_device=wave_clients_per_device(config, mesh),
         most_shapes=config.speed.shapes,
+        most_slots=1 if config.model.custom else _MOST_SLOTS,
         attention_length=4 * config.model.size.width,
     )
 

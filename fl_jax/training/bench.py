@@ -12,7 +12,6 @@ from fl_jax.data.cohorts import Usage, wave_width
 from fl_jax.errors import UsageError
 from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.waves import ClientPlan, lay_out
-from fl_jax.privacy.noise import GaussianNoise
 from fl_jax.speech.batch import Batch, Shape, position_count
 from fl_jax.training import assembly
 from fl_jax.training.config import Config
@@ -69,7 +68,7 @@ def bench(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """The median time of `rounds` rounds, after those that compile."""
     config = workload_config(name, overrides)
     mesh, task = assembly.build_mesh(config.devices), assembly.build_task(config, _TOKENS)
-    noise = GaussianNoise(config.privacy.noise_multiplier or 0)
+    noise = config.privacy.noise_multiplier or 0
     algorithm = assembly.build_algorithm(config, task, mesh, noise)
     state = algorithm.init(assembly.working_form(config, task, task.init(jax.random.key(0))))
     workload, steps = WORKLOADS[name], config.client.steps or 1

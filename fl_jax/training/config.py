@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from fl_jax.privacy.checks import require_count, require_positive
+from fl_jax.privacy.checks import require_cohort, require_count, require_delta, require_positive
 from fl_jax.speech.architecture import Architecture
 from fl_jax.speech.augment import SpecAugment
+
+NOISE_KEYS = ("noise_multiplier", "sigma", "epsilon")
 
 
 def _require(check: Any, section: object, *names: str, **options: Any) -> None:
@@ -42,6 +44,39 @@ class Splits:
 
 
 @dataclass(frozen=True)
+class Partition:
+    kind: Literal["speaker", "iid"] = "speaker"
+    public_share: float = 0.0
+    held_out_share: float = 0.1
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        _require(_require_fraction, self, "public_share", "held_out_share")
+        require_count("seed", self.seed, least=0)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    kind: Literal["auto", "characters", "sentencepiece"] = "auto"
+    pieces: int = 256
+    text: str | None = None
+    model: str | None = None
+
+    def __post_init__(self) -> None:
+        require_count("pieces", self.pieces)
+        if (self.text or self.model) and self.kind != "sentencepiece":
+            raise ValueError("text and tokenizer.model need tokenizer.kind=sentencepiece")
+        if self.text and self.model:
+            raise ValueError("text and tokenizer.model are both set: set one of them to null")
+
+
+@dataclass(frozen=True)
+class Model(Architecture):
+    custom: str | None = None
+    options: dict[str, Any] = field(default_factory=dict, hash=False)
+
+
+@dataclass(frozen=True)
 class Limits:
     seconds: float = 30.0
     tokens: int = 400
@@ -61,6 +96,7 @@ class Optimizer:
     epsilon: float | None = None
     weight_decay: float | None = None
     trust_coefficient: float | None = None
+    options: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         _require(require_positive, self, "clip_norm", "epsilon", "trust_coefficient")
@@ -115,6 +151,7 @@ class Clipping:
     bound: float = 0.01
     split: Literal["uniform", "dim"] = "uniform"
     rule: Literal["rescale", "cap"] = "rescale"
+    options: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require_positive("bound", self.bound)
@@ -123,17 +160,36 @@ class Clipping:
 @dataclass(frozen=True)
 class Privacy:
     noise_multiplier: float | None = None
+    sigma: float | None = None
+    epsilon: float | None = None
     delta: float = 1e-5
     accountant: Literal["pld", "rdp"] = "pld"
+    secret_seed: bool = False
 
     def __post_init__(self) -> None:
-        _require(require_positive, self, "noise_multiplier", or_zero=True)
-        if not 0 < self.delta < 1:
-            raise ValueError(f"delta must lie between 0 and 1; got {self.delta}")
+        _require(require_positive, self, "noise_multiplier", "sigma", or_zero=True)
+        _require(require_positive, self, "epsilon")
+        require_delta("delta", self.delta)
+        if len(given := [key for key in NOISE_KEYS if getattr(self, key) is not None]) > 1:
+            raise ValueError(f"{given[0]} and privacy.{given[1]} both set the noise: give only one")
 
     @property
     def noisy(self) -> bool:
-        return bool(self.noise_multiplier)
+        return any(getattr(self, key) for key in NOISE_KEYS)
+
+
+@dataclass(frozen=True)
+class Extrapolate:
+    population: int | None = None
+    cohort_size: int | None = None
+    delta: float | None = None
+
+    def __post_init__(self) -> None:
+        _require(require_delta, self, "delta")
+        if self.population is not None and self.cohort_size is not None:
+            require_cohort(self.population, self.cohort_size)
+        elif (self.population, self.cohort_size) != (None, None):
+            raise ValueError("population and extrapolate.cohort_size must be given together")
 
 
 @dataclass(frozen=True)
@@ -173,16 +229,21 @@ class Config:
     seed: int = 0
     devices: int | None = None
     init_from: str | None = None
+    new_head: bool = False
+    mode: Literal["federated", "central"] = "federated"
     sampling: Literal["auto", "poisson", "fixed"] = "auto"
     synthetic: Synthetic = field(default_factory=Synthetic)
     splits: Splits = field(default_factory=Splits)
+    partition: Partition = field(default_factory=Partition)
+    tokenizer: Tokens = field(default_factory=Tokens)
     limits: Limits = field(default_factory=Limits)
-    model: Architecture = field(default_factory=Architecture)
+    model: Model = field(default_factory=Model)
     augment: SpecAugment = field(default_factory=SpecAugment)
     client: Client = field(default_factory=Client)
     server: Server = field(default_factory=Server)
     clipping: Clipping = field(default_factory=Clipping)
     privacy: Privacy = field(default_factory=Privacy)
+    extrapolate: Extrapolate = field(default_factory=Extrapolate)
     evaluation: Evaluation = field(default_factory=Evaluation)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     speed: Speed = field(default_factory=Speed)
@@ -190,6 +251,8 @@ class Config:
     def __post_init__(self) -> None:
         _require(require_count, self, "rounds", "cohort_size", "devices")
         require_count("seed", self.seed, least=0)
+        if self.mode == "central" and (self.privacy.noisy or self.clipping.kind != "none"):
+            raise ValueError("mode=central has no clients to protect: turn noise and clipping off")
         if self.privacy.noisy and self.clipping.kind == "none":
             raise ValueError("noise needs clipping: set clipping.kind to global or per_layer")
 

@@ -15,11 +15,12 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fl_jax.errors import UsageError, users_mistake
-from fl_jax.training.config import Config
+from fl_jax.training.config import NOISE_KEYS, Config
 
 SHIPPED = Path(__file__).parents[1] / "experiments"
 
 _LONGEST_NAME = 120
+_ALTERNATIVES = (("client.steps", "client.epochs"), [f"privacy.{key}" for key in NOISE_KEYS])
 
 
 def shipped_names() -> list[str]:
@@ -52,7 +53,7 @@ def load_config(experiment: str | Path, overrides: Sequence[str] = ()) -> Config
     """The defaults, under the files that `experiment` extends, under it, under the overrides."""
     path = _find(str(experiment), Path())
     settings = _read(path, ())
-    settings += [("", *parse_override(override)) for override in overrides]
+    settings += _layer("", [parse_override(override) for override in overrides])
     config = build_config(settings)
     if config.out is None:
         name = str(experiment) if str(experiment) in shipped_names() else path.stem
@@ -114,7 +115,16 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> list[tuple[str, str, Any
         settings += _read(_find(str(parent), path.parent), (*extended_by, path.resolve()))
     sections = {key.partition(".")[0] for key in key_types() if "." in key}
     own = {key: value for key, value in content.items() if value is not None or key not in sections}
-    return settings + [(f"{path}: ", key, value) for key, value in flatten(own).items()]
+    return settings + _layer(f"{path}: ", flatten(own).items())
+
+
+def _layer(origin: str, pairs: Iterable[tuple[str, Any]]) -> list[tuple[str, str, Any]]:
+    """One file's settings, or the overrides. Setting one alternative unsets the others."""
+    given = dict(pairs)
+    for group in _ALTERNATIVES:
+        if any(given.get(key) is not None for key in group):
+            given = dict.fromkeys(group) | given
+    return [(origin, key, value) for key, value in given.items()]
 
 
 def parse_override(override: str) -> tuple[str, Any]:
@@ -148,7 +158,12 @@ def _suggestion(typed: str, known: Iterable[str]) -> str:
 
 def _run_name(experiment: str, overrides: Sequence[str]) -> str:
     settings = dict(override.partition("=")[::2] for override in overrides)
-    exact = ",".join([experiment, *(f"{key}={value}" for key, value in sorted(settings.items()))])
+    exact = ",".join(
+        [
+            experiment.replace("/", "_"),
+            *(f"{key}={value}" for key, value in sorted(settings.items())),
+        ]
+    )
     safe = re.sub(r"[^\w.,=+-]", "_", exact)
     if safe == exact and len(safe) <= _LONGEST_NAME:
         return safe

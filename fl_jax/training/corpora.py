@@ -1,11 +1,16 @@
-"""Finds an experiment's prepared corpus, and makes the synthetic one when it is missing."""
+"""Opens an experiment's corpus, and makes the synthetic one when it is missing."""
 
+import dataclasses
 import logging
 from pathlib import Path
+from typing import Any
 
 import filelock
 import platformdirs
 
+from fl_jax.data.partition import set_aside
+from fl_jax.data.utterances import Utterances
+from fl_jax.data_prep.corpus import read_report
 from fl_jax.data_prep.prepare import prepare
 from fl_jax.training.config import Config
 from fl_jax.training.progress import progress_bar
@@ -14,6 +19,50 @@ log = logging.getLogger(__name__)
 
 # Raise it when the synthesiser's output changes, so that no stale copy is used.
 _SYNTHETIC_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    """A prepared corpus, divided as an experiment says.
+
+    Attributes:
+      train: What this run trains on.
+      public: Speech that needs no protection: the public share, or all of a central run's.
+      held_out: Those of dev and test that were taken from the training speakers.
+    """
+
+    report: dict[str, Any]
+    train: Utterances
+    public: Utterances | None
+    dev: Utterances | None
+    test: Utterances
+    held_out: dict[str, Utterances]
+
+
+def open_corpus(config: Config) -> Corpus:
+    folder, splits, settings = corpus_folder(config), config.splits, config.partition
+    report, train = read_report(folder), Utterances.open(folder, splits.train)
+
+    held_out, count = {}, max(round(settings.held_out_share * len(train.speakers)), 1)
+    for name in ("test", "dev"):
+        if getattr(splits, name) == name and name not in report["splits"]:
+            held_out[name], train = set_aside(train, count, name, settings.seed)
+            log.info("The corpus has no %s split: holding out %d speakers.", name, count)
+    test = held_out.get("test") or Utterances.open(folder, [splits.test])
+    dev = (held_out.get("dev") or Utterances.open(folder, [splits.dev])) if splits.dev else None
+    if seen := set(test.speakers) & set(train.speakers):
+        log.warning("%d test speakers are training speakers too, which flatters WER.", len(seen))
+
+    public = None
+    if settings.public_share:
+        count = max(round(settings.public_share * len(train.speakers)), 1)
+        public, train = set_aside(train, count, "public", settings.seed)
+    if config.mode == "central":
+        train = public = public or train
+    train.cache_room = config.speed.cache_mb * 2**20
+    if dev:
+        dev.cache_room = train.cache_room // 8
+    return Corpus(report, train, public, dev, test, held_out)
 
 
 def corpus_folder(config: Config) -> Path:

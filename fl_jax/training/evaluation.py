@@ -38,10 +38,11 @@ class Transcripts:
             pairs[speaker].append(pair)
         return {s: Errors.count(*zip(*pairs[s], strict=True)).summary() for s in sorted(pairs)}
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path) -> Path:
         keys = ("speaker", "reference", "hypothesis")
         lines = (to_json(dict(zip(keys, row, strict=True))) + "\n" for row in self._rows())
         write_whole(path, "".join(lines))
+        return path
 
     def _rows(self) -> list[tuple[str, str, str]]:
         return list(zip(self.speakers, self.references, self.hypotheses, strict=True))

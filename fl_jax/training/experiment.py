@@ -1,68 +1,98 @@
 """All that an experiment's settings determine, built and checked before any file is written."""
 
-import dataclasses
+import secrets
 from collections.abc import Iterator
-from typing import Any
 
 from fl_jax.data import partition
 from fl_jax.data.cohorts import Usage
-from fl_jax.data.utterances import Utterances
-from fl_jax.data_prep.corpus import read_report
 from fl_jax.errors import users_mistake
 from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.round import ServerState
 from fl_jax.federated.sampling import CohortSampler
 from fl_jax.federated.seeds import Purpose, seed_key
-from fl_jax.privacy.accounting import ADJACENCY, Guarantee
-from fl_jax.privacy.noise import GaussianNoise
-from fl_jax.speech.tokenizer import Characters
-from fl_jax.training import assembly
+from fl_jax.privacy.checks import require_cohort
+from fl_jax.privacy.guarantee import warn_of_large_delta
+from fl_jax.speech.tokenizer import Subwords
+from fl_jax.training import assembly, seed_model
+from fl_jax.training.checkpoints import saved_rounds
+from fl_jax.training.compile_cache import use_compile_cache
 from fl_jax.training.config import Config
-from fl_jax.training.corpora import corpus_folder
+from fl_jax.training.corpora import open_corpus
 from fl_jax.training.decoding import Decoder
+from fl_jax.training.ledger import Ledger, Use
+from fl_jax.training.run_folder import RunFolder
+from fl_jax.training.tokenizers import load_tokenizer, new_tokenizer
+from fl_jax.training.trained import TrainedModel
 
 
 class Experiment:
-    def __init__(self, config: Config) -> None:
+    """An experiment that is ready to take rounds.
+
+    Args:
+      config: The settings.
+      folder: The run's folder. Once that has a checkpoint, the tokenizer and the ledger come from
+        there, so neither a seed model nor public text is needed again.
+    """
+
+    def __init__(self, config: Config, folder: RunFolder) -> None:
         self.config = config
+        use_compile_cache()
         self.mesh = assembly.build_mesh(config.devices)
-        folder, splits = corpus_folder(config), config.splits
-        self.corpus = read_report(folder)
-        cache_bytes = config.speed.cache_mb * 2**20
-        self.train = Utterances.open(folder, splits.train, cache_bytes)
-        self.dev = Utterances.open(folder, [splits.dev], cache_bytes // 8) if splits.dev else None
-        self.test = Utterances.open(folder, [splits.test])
-        self.clients = partition.by_speaker(self.train)
+        self.corpus = open_corpus(config)
+        train, central = self.corpus.train, config.mode == "central"
+        if central:
+            clients = partition.pooled(train, config.cohort_size)
+        elif config.partition.kind == "iid":
+            clients = partition.iid(train, config.partition.seed)
+        else:
+            clients = partition.by_speaker(train)
         with users_mistake():
-            self.sampler = CohortSampler(
-                len(self.clients),
-                config.cohort_size,
-                sampling=config.cohort_sampling,
-                seed=config.seed,
-            )
-        self.tokenizer = Characters(self.corpus["alphabet"])
+            require_cohort(len(clients), config.cohort_size)
+        if config.privacy.noisy:
+            warn_of_large_delta(config.privacy.delta, len(clients))
+
+        self._seed_model: TrainedModel | None = None
+        if saved_rounds(folder.checkpoints):
+            self.tokenizer, self.ledger = load_tokenizer(folder), Ledger.load(folder, config)
+        else:
+            self._begin()
+            if folder.record.exists():  # Killed before its first checkpoint.
+                self.ledger.lost_rounds = Ledger.load(folder, config).lost_rounds
         self.task = assembly.build_task(config, self.tokenizer.size)
-        multiplier = config.privacy.noise_multiplier
-        self.noise = GaussianNoise(multiplier) if multiplier else None
-        self.algorithm = assembly.build_algorithm(config, self.task, self.mesh, self.noise)
+        noise = self.ledger.noise_multiplier
+        self.algorithm = assembly.build_algorithm(config, self.task, self.mesh, noise)
         self.decoder = Decoder(self.task, self.tokenizer, self.mesh)
-        self.cohorts = assembly.build_cohorts(
-            config, self.train, self.clients, self.tokenizer, self.mesh
+        self.cohorts = assembly.build_cohorts(config, train, clients, self.tokenizer, self.mesh)
+
+        # A run and its seed model often share a `seed`. They must not share cohorts and noise.
+        seed = config.seed + (len(self.ledger.earlier) << 128)
+        if config.privacy.secret_seed:
+            seed = secrets.randbits(128)
+        self.key = seed_key(seed, Purpose.ROUNDS)
+        sampling = "fixed" if central else config.cohort_sampling
+        self._sampler = CohortSampler(
+            len(clients), config.cohort_size, sampling=sampling, seed=seed
         )
 
     def initial_state(self) -> ServerState:
         params = self.task.init(seed_key(self.config.seed, Purpose.INITIAL_WEIGHTS))
+        if self._seed_model:
+            params = seed_model.seeded_weights(self._seed_model, params, self.config.new_head)
         return self.algorithm.init(assembly.working_form(self.config, self.task, params))
 
     def waves(self, round_number: int, usage: Usage) -> Iterator[Cohort]:
-        return self.cohorts.waves(self.sampler.draw(round_number), round_number, usage)
+        return self.cohorts.waves(self._sampler.draw(round_number), round_number, usage)
 
-    def privacy(self, rounds: int) -> dict[str, Any]:
-        settings, sampling = self.config.privacy, self.sampler.sampling
-        if self.noise is None:
-            known = {"sampling": sampling, "adjacency": ADJACENCY[sampling], "reason": "no noise"}
-            return dict.fromkeys(field.name for field in dataclasses.fields(Guarantee)) | known
-        found = self.sampler.guarantee(
-            self.noise, rounds=rounds, delta=settings.delta, accountant=settings.accountant
-        )
-        return dataclasses.asdict(found)
+    def _begin(self) -> None:
+        config, corpus, earlier = self.config, self.corpus, []
+        if config.init_from:
+            seed = self._seed_model = TrainedModel(config.init_from)
+            seed_model.check_architecture(seed, config)
+            earlier = Ledger.load(seed.folder, seed.config).uses(seed.round)
+        if self._seed_model and not config.new_head:
+            self.tokenizer = seed_model.inherited_tokenizer(seed, config, corpus.report["alphabet"])
+        else:
+            self.tokenizer = new_tokenizer(config.tokenizer, corpus)
+            if isinstance(self.tokenizer, Subwords) and corpus.public:
+                earlier.append(Use(str(config.out), corpus.public.speakers, mechanism=None))
+        self.ledger = Ledger(config, corpus.train.speakers, earlier)

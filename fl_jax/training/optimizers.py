@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from fl_jax.errors import UsageError
 from fl_jax.privacy.layers import map_layers
+from fl_jax.training import plugins
 from fl_jax.training.config import Optimizer, Server
 
 
@@ -80,9 +81,14 @@ def build_optimizer(
     section: str, settings: Optimizer, learning_rate: optax.ScalarOrSchedule
 ) -> optax.GradientTransformation:
     """Settings that are not given keep optax's defaults; one that does not apply is refused."""
-    if (make := OPTIMIZERS.get(settings.optimizer.lower())) is None:
+    if plugins.is_import_path(settings.optimizer):
+        make = plugins.load(f"{section}.optimizer", settings.optimizer, settings.options, 1)
+    elif settings.optimizer.lower() in OPTIMIZERS and not settings.options:
+        make = OPTIMIZERS[settings.optimizer.lower()]
+    else:
         raise UsageError(
-            f"{section}.optimizer must be one of {', '.join(OPTIMIZERS)}; got {settings.optimizer}"
+            f"{section}.optimizer must be one of {', '.join(OPTIMIZERS)}, or an import path such "
+            f"as optax:lion, which alone takes {section}.options; got {settings.optimizer}"
         )
     options: dict[str, Any] = {}
     for key, name in _OPTAX_NAMES.items():

@@ -25,21 +25,35 @@ class RunFolder:
         self.summary = self.path / "summary.json"
         self.checkpoints = self.path / "checkpoints"
         self.hypotheses = self.path / "hypotheses"
+        self.tensorboard = self.path / "tensorboard"
+        self.tokenizer = self.path / "tokenizer.json"
+        self.subwords = self.path / "tokenizer.model"
+        self.ledger = self.path / "ledger.json"
         self._lock = self.path / ".lock"
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         """Holds the folder for this process. The system frees it however the process ends."""
+        created = [path for path in (self.path, *self.path.parents) if not path.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
         if not (self._lock.exists() or self.record.exists()) and any(self.path.iterdir()):
             raise UsageError(f"{self.path} holds files that are not a run's. Choose another `out`.")
+        lock = filelock.FileLock(self._lock, blocking=False)
         try:
-            with filelock.FileLock(self._lock, blocking=False):
-                yield
+            lock.acquire()
         except filelock.Timeout as error:
             raise UsageError(
                 f"Another run is using {self.path}. Stop it, or choose another `out`."
             ) from error
+        try:
+            yield
+        finally:
+            if list(self.path.iterdir()) == [self._lock]:  # A refused run leaves nothing behind.
+                self._lock.unlink()
+                with contextlib.suppress(OSError):
+                    for path in created:
+                        path.rmdir()
+            lock.release()
 
     def read_record(self) -> dict[str, Any]:
         try:

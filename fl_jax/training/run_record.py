@@ -11,9 +11,19 @@ from fl_jax.training.config import Config
 from fl_jax.training.config_files import flatten, load_config, to_yaml
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.run_folder import RunFolder, write_json, write_whole
+from fl_jax.training.tokenizers import save_tokenizer
 
 # These change where or how fast a run goes, or how often it is looked at, but not its weights.
-_FREE_KEYS = ("out", "data", "rounds", "devices", "evaluation", "checkpoint", "speed")
+_FREE_KEYS = (
+    "out",
+    "data",
+    "rounds",
+    "devices",
+    "extrapolate",
+    "evaluation",
+    "checkpoint",
+    "speed",
+)
 _PACKAGES = ("fl-jax", "jax", "jaxlib", "flax", "optax", "dp-accounting", "numpy")
 
 
@@ -39,7 +49,7 @@ def continued(folder: RunFolder, config: Config) -> Config:
 
 def write_start(folder: RunFolder, experiment: Experiment) -> None:
     """Writes run.json last: a run has begun once that exists."""
-    corpus = {key: experiment.corpus[key] for key in ("kind", "synthetic", "fingerprint")}
+    corpus = {key: experiment.corpus.report[key] for key in ("kind", "synthetic", "fingerprint")}
     record = folder.read_record() if folder.record.exists() else {}
     if record.setdefault("corpus", corpus) != corpus:
         raise UsageError(
@@ -50,6 +60,8 @@ def write_start(folder: RunFolder, experiment: Experiment) -> None:
     setting = _environment(experiment)
     if setting not in record.setdefault("environments", []):
         record["environments"].append(setting)
+    save_tokenizer(folder, experiment.tokenizer)
+    experiment.ledger.save(folder)
     write_whole(folder.config, to_yaml(experiment.config))
     write_json(folder.record, record)
 
@@ -60,12 +72,18 @@ def _resolved(config: Config, planned_rounds: int) -> Config:
     if server.decay == "cosine" and server.decay_period is None:
         period = max(planned_rounds - server.decay_start, 1)
         server = dataclasses.replace(server, decay_period=period)
-    paths: dict[str, Any] = {
-        key: str(Path(value).expanduser().resolve())
-        for key in ("data", "out", "init_from")
-        if (value := getattr(config, key)) is not None
-    }
-    return dataclasses.replace(config, server=server, sampling=config.cohort_sampling, **paths)
+    return dataclasses.replace(
+        _with_absolute(config, "data", "out", "init_from"),
+        server=server,
+        sampling=config.cohort_sampling,
+        tokenizer=_with_absolute(config.tokenizer, "text", "model"),
+    )
+
+
+def _with_absolute(section: Any, *keys: str) -> Any:
+    paths = {key: getattr(section, key) for key in keys}
+    absolute = {key: str(Path(path).expanduser().resolve()) for key, path in paths.items() if path}
+    return dataclasses.replace(section, **absolute)
 
 
 def _environment(experiment: Experiment) -> dict[str, Any]:

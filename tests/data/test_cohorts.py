@@ -19,10 +19,17 @@ TOKENIZER = Characters(ALPHABETS["en"])
 
 
 def make_cohorts(corpus, schedule, cache_bytes=0, **settings):
-    utterances = Utterances.open(corpus, ["train"], cache_bytes)
+    utterances = Utterances.open(corpus, ["train"])
+    utterances.cache_room = cache_bytes
     planner = Planner(utterances, partition.by_speaker(utterances), schedule, 0, **settings)
     return SpeechCohorts(
-        planner, TOKENIZER, devices=2, clients_per_device=4, most_shapes=4, attention_length=256
+        planner,
+        TOKENIZER,
+        devices=2,
+        clients_per_device=4,
+        most_shapes=4,
+        most_slots=32,
+        attention_length=256,
     )
 
 

@@ -22,7 +22,9 @@ def test_packing_places_every_utterance_once_within_the_row(seed):
 def test_a_rare_long_utterance_sets_nobody_elses_padding():
     positions = np.array([*np.random.default_rng(0).integers(20, 40, 400), 1000])
     sample = [[[Need(p, 5) for p in pair]] for pair in positions[:400].reshape(-1, 2)]
-    shapes = ShapeSet(sample, positions, np.full(401, 5), most=4, attention_length=256)
+    shapes = ShapeSet(
+        sample, positions, np.full(401, 5), most=4, most_slots=32, attention_length=256
+    )
     assert len(shapes.shapes) <= 4
     assert max(shapes.fit(client).positions for client in sample) < 100
     outlier = shapes.fit([[Need(1000, 5)] * 7])

@@ -4,7 +4,7 @@ import pytest
 from fl_jax.data_prep.text import ALPHABETS
 from fl_jax.speech.ctc import collapse
 from fl_jax.speech.error_rates import Errors
-from fl_jax.speech.tokenizer import Characters
+from fl_jax.speech.tokenizer import Characters, Subwords
 
 ENGLISH = Characters(ALPHABETS["en"])
 
@@ -33,3 +33,32 @@ def test_an_empty_reference_counts_insertions_and_an_empty_hypothesis_deletions(
     errors = Errors.count(["ab cd", "", "ef gh"], ["ab cd", "x", ""])
     assert (errors.wer, errors.cer) == (75, 60)
     assert Errors.count([""], [""]).wer == 0
+
+
+SENTENCES = ["the cat sat on the mat", "the dog sat on the cat"]
+
+
+def test_subwords_keep_clear_of_the_blank_and_within_the_head():
+    subwords = Subwords.train(ALPHABETS["de"], SENTENCES, pieces=40)
+    text = f"the cat's {ALPHABETS['de']} well-fed"
+    targets = subwords.encode(text)
+    assert subwords.size == 41
+    assert 0 < targets.min() <= targets.max() < 41
+    assert len(targets) <= len(text) + 2
+    assert subwords.decode([0, 1, *targets, 0]) == text
+
+
+def test_too_many_pieces_for_the_text_names_the_most_that_work():
+    with pytest.raises(ValueError, match=r"the most is \d+") as refusal:
+        Subwords.train(ALPHABETS["en"], SENTENCES, pieces=5000)
+    most = int(str(refusal.value).split()[-1])
+    assert Subwords.train(ALPHABETS["en"], SENTENCES, most).size == most + 1
+    with pytest.raises(ValueError, match="too many"):
+        Subwords.train(ALPHABETS["en"], SENTENCES, most + 1)
+
+
+def test_too_few_pieces_or_a_model_of_other_letters_is_refused():
+    with pytest.raises(ValueError, match="the least is 30"):
+        Subwords.train(ALPHABETS["en"], SENTENCES, pieces=29)
+    with pytest.raises(ValueError, match="ßäöü"):
+        Subwords(ALPHABETS["de"], Subwords.train(ALPHABETS["en"], SENTENCES, 30).model)

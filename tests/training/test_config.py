@@ -52,7 +52,7 @@ def test_the_default_folder_follows_the_overrides_but_not_their_order():
         ("clipping.split=size", "clipping.split.*uniform"),
         ("clipping.kind=none", "noise needs clipping"),
         ("model.width=30", "model.width"),
-        ("client.epochs=2", "client.steps and client.epochs"),
+        ("client.epochs=2 client.steps=2", "client.steps and client.epochs"),
         ("server.decay=step", "server.decay_period"),
         ("privacy.delta=1", "privacy.delta"),
         ("splits.train=[", "splits.train"),
@@ -60,7 +60,7 @@ def test_the_default_folder_follows_the_overrides_but_not_their_order():
 )
 def test_a_mistaken_override_is_named(override, message):
     with pytest.raises(UsageError, match=message):
-        load_config("lamb_perlayer", [override])
+        load_config("lamb_perlayer", override.split())
 
 
 @pytest.mark.parametrize(

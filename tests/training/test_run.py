@@ -2,20 +2,17 @@ import collections
 import json
 
 import dp_accounting
+import jax
 import jiwer
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from tensorboardX.proto.event_pb2 import Event
 
 import fl_jax
-from fl_jax.training.run import run
+from fl_jax import run
+from fl_jax.data_prep.corpus import read_report
 from tests.training.small_runs import lines, small, weights
-
-
-@pytest.fixture(scope="module")
-def finished(corpus, tmp_path_factory):
-    out = tmp_path_factory.mktemp("run")
-    return out, run("lamb_perlayer", small(corpus, out))
 
 
 def test_the_run_folder(finished, corpus):
@@ -58,3 +55,20 @@ def test_a_longer_run_learns_and_compiles_no_more(corpus, tmp_path, compilations
     counts = collections.Counter(compilations)
     assert [counts[f"jit({name})"] for name in ("_server_step", "add")] == [1, 1]
     assert (summary["privacy"]["epsilon"], summary["privacy"]["reason"]) == (None, "no noise")
+
+
+def test_tensorboard_gets_every_rounds_loss(finished):
+    (events,) = (finished[0] / "tensorboard").iterdir()
+    data, losses = events.read_bytes(), {}
+    while data:  # TFRecord: length, its checksum, the event, its checksum.
+        length = int.from_bytes(data[:8], "little")
+        event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
+        losses.update((event.step, v.simple_value) for v in event.summary.value if "loss" in v.tag)
+    assert losses == {line["round"]: line["loss"] for line in lines(finished[0] / "metrics.jsonl")}
+
+
+def test_a_run_records_its_versions_hardware_and_corpus(finished, corpus):
+    record = json.loads((finished[0] / "run.json").read_text())
+    (environment,) = record["environments"]
+    assert record["corpus"]["fingerprint"] == read_report(corpus)["fingerprint"]
+    assert (environment["packages"]["jax"], environment["devices"]) == (jax.__version__, 2)

@@ -1,0 +1,2 @@
+# On Common Voice French, from paper/common_voice_seed trained on the same `data`.
+extends: paper/common_voice_seeded

@@ -1,0 +1,4 @@
+# lamb_perlayer with subwords, learnt from the transcripts of a public 1% of the speakers.
+extends: lamb_perlayer
+partition: {public_share: 0.01}
+tokenizer: {kind: sentencepiece, pieces: 48}

@@ -1,0 +1,21 @@
+"""Keeps compiled programs on disk, so that only the first run of a model waits for them."""
+
+import contextlib
+
+import jax
+import platformdirs
+from jax.experimental.compilation_cache import compilation_cache
+
+_MOST_BYTES = 2 * 2**30
+
+
+def use_compile_cache() -> None:
+    """A cache that was set up through JAX's own settings is left as it is."""
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return
+    with contextlib.suppress(OSError):  # With no writable home, a run only starts more slowly.
+        folder = platformdirs.user_cache_path("fl-jax", ensure_exists=True) / "compiled"
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        compilation_cache.reset_cache()

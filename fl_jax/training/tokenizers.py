@@ -1,0 +1,51 @@
+"""Makes an experiment's tokenizer, and keeps it in the run folder."""
+
+import json
+from pathlib import Path
+
+from fl_jax.data_prep.text import spell
+from fl_jax.errors import UsageError, users_mistake
+from fl_jax.speech.tokenizer import Characters, Subwords, Tokenizer
+from fl_jax.training.config import Tokens
+from fl_jax.training.corpora import Corpus
+from fl_jax.training.run_folder import RunFolder, write_json, write_whole
+
+
+def new_tokenizer(settings: Tokens, corpus: Corpus) -> Tokenizer:
+    """A vocabulary is part of the model, and carries no noise: it is never fitted on clients."""
+    letters = corpus.report["alphabet"]
+    if settings.kind != "sentencepiece":
+        return Characters(letters)
+    if settings.model is not None:
+        with users_mistake(f"tokenizer.model={settings.model}: "):
+            return Subwords(letters, Path(settings.model).expanduser().read_bytes())
+    if settings.text is not None:
+        with users_mistake(f"tokenizer.text={settings.text} must be UTF-8: "):
+            lines = Path(settings.text).expanduser().read_text("utf-8-sig").splitlines()
+        sentences = [spell(line, letters) for line in lines]
+    elif corpus.public is not None:
+        sentences = [corpus.public.text(index) for index in range(len(corpus.public))]
+    else:
+        raise UsageError(
+            "Subwords need public text, since the clients' own would leak. Set tokenizer.text, "
+            "tokenizer.model or partition.public_share."
+        )
+    with users_mistake("tokenizer.pieces: "):
+        return Subwords.train(letters, sentences, settings.pieces)
+
+
+def save_tokenizer(folder: RunFolder, tokenizer: Tokenizer) -> None:
+    if isinstance(tokenizer, Subwords):
+        write_whole(folder.subwords, tokenizer.model)
+    write_json(folder.tokenizer, {"kind": kind_of(tokenizer), "letters": tokenizer.letters})
+
+
+def load_tokenizer(folder: RunFolder) -> Tokenizer:
+    stored = json.loads(folder.tokenizer.read_bytes())
+    if stored["kind"] == "characters":
+        return Characters(stored["letters"])
+    return Subwords(stored["letters"], folder.subwords.read_bytes())
+
+
+def kind_of(tokenizer: Tokenizer) -> str:
+    return "sentencepiece" if isinstance(tokenizer, Subwords) else "characters"
