@@ -7,13 +7,22 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from fl_jax.cli import bench, prepare, run
+from fl_jax.cli import audit, bench, evaluate, plan, prepare, privacy, run, transcribe
 from fl_jax.data_prep.errors import CorpusError
 from fl_jax.errors import UsageError
 from fl_jax.training.progress import console
 
 # Each has `add_arguments` and `main`, and imports what is slow to import only in `main`.
-COMMANDS = {"run": run, "prepare": prepare, "bench": bench}
+COMMANDS = {
+    "run": run,
+    "prepare": prepare,
+    "evaluate": evaluate,
+    "transcribe": transcribe,
+    "privacy": privacy,
+    "plan": plan,
+    "audit": audit,
+    "bench": bench,
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,17 +43,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log.handlers, log.propagate = [_ConsoleHandler()], False
     log.setLevel(logging.INFO)
     try:
-        _dispatch(sys.argv[1:] if arguments is None else list(arguments))
+        return _dispatch(sys.argv[1:] if arguments is None else list(arguments))
     except (UsageError, CorpusError, OSError) as error:
         print(f"fl-jax: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt as interrupt:
         print(f"fl-jax: {str(interrupt) or 'Interrupted.'}", file=sys.stderr)
         return 128 + getattr(interrupt, "signal_number", signal.SIGINT)
-    return 0
 
 
-def _dispatch(arguments: list[str]) -> None:
+def _dispatch(arguments: list[str]) -> int:
     parser = _Parser(
         prog="fl-jax", description="Private federated learning for speech recognition."
     )
@@ -55,7 +63,7 @@ def _dispatch(arguments: list[str]) -> None:
     if arguments and arguments[0] in COMMANDS:
         # Intermixed, so that flags may stand between a command's other arguments.
         parsed = subparsers.choices[arguments[0]].parse_intermixed_args(arguments[1:])
-        COMMANDS[arguments[0]].main(parsed)
-    else:
-        parser.parse_args(arguments)
-        parser.print_help()
+        return COMMANDS[arguments[0]].main(parsed) or 0
+    parser.parse_args(arguments)
+    parser.print_help()
+    return 0

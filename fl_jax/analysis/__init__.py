@@ -1,0 +1,1 @@
+"""Looks at privacy from outside a run: planning and auditing."""

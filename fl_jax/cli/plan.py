@@ -1,0 +1,74 @@
+"""Show ε over cohort size and population, for a noise level that a model bears."""
+
+import argparse
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from fl_jax.cli.numbers import count
+from fl_jax.cli.privacy import add_shared_arguments, settings
+from fl_jax.errors import UsageError, users_mistake
+from fl_jax.privacy.statement import rounded_up
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--sigma", type=float, help="σ_DP, the noise on the mean update over C")
+    parser.add_argument("--epsilon", type=float, help="also find the least population for this")
+    parser.add_argument("--populations", type=count, nargs="+", metavar="K")
+    parser.add_argument("--cohort-sizes", type=count, nargs="+", metavar="S")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="a PNG, PDF or SVG to write")
+    add_shared_arguments(parser)
+
+
+def main(arguments: argparse.Namespace) -> None:
+    from fl_jax.analysis.planning import Deployments, plot
+    from fl_jax.privacy.guarantee import warn_of_large_delta
+
+    given, target = settings(arguments, ("sigma", "rounds", "delta")), arguments.epsilon
+    with users_mistake():
+        deployments = Deployments(**given)
+        sizes = arguments.cohort_sizes or deployments.usual_cohort_sizes()
+        populations = arguments.populations or deployments.usual_populations()
+        table = deployments.table(populations, sizes)
+        if not table:
+            raise UsageError("Every cohort size exceeds every population.")
+        least = (
+            {} if target is None else {s: deployments.smallest_population(s, target) for s in sizes}
+        )
+        if arguments.plot:
+            plot(deployments, table, target, arguments.plot)
+    reached = {(found[0], size): found[1] for size, found in least.items() if found}
+    warn_of_large_delta(deployments.delta, max(population for population, _ in table | reached))
+    if arguments.json:
+        print(json.dumps({"table": _records(table), "smallest": _records(reached)}))
+        return
+
+    def cell(guarantee: Any) -> str:
+        mark = "*" * (guarantee.accountant != deployments.accountant)
+        return rounded_up(guarantee.epsilon) + mark
+
+    adjacency = next(iter(table.values())).adjacency
+    print(
+        f"ε at δ = {deployments.delta:g} for σ_DP = {deployments.sigma:g} and "
+        f"{deployments.rounds:,} rounds ({deployments.sampling} sampling, {adjacency} adjacency, "
+        f"{deployments.accountant.upper()} accountant; * is RDP instead)"
+    )
+    rows = [["cohort size", "z", *(f"K = {k:,}" for k in populations)]]
+    for size in sizes:
+        cells = (cell(table[k, size]) if (k, size) in table else "" for k in populations)
+        rows.append([f"{size:,}", f"{deployments.sigma * size:.3g}", *cells])
+    if target is not None:
+        rows[0].append(f"least K for ε ≤ {target:g}")
+        for row, found in zip(rows[1:], map(least.get, sizes), strict=True):
+            row.append(f"{found[0]:,}" if found else "unreachable")
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print(*map(str.rjust, row, widths), sep="  ")
+
+
+def _records(table: dict[tuple[int, int], Any]) -> list[dict[str, Any]]:
+    return [
+        {"population": population, "cohort_size": size, **dataclasses.asdict(guarantee)}
+        for (population, size), guarantee in table.items()
+    ]

@@ -1,0 +1,64 @@
+"""Compute ε from the noise, or the noise from a target ε."""
+
+import argparse
+import dataclasses
+import json
+from typing import Any
+
+from fl_jax.cli.numbers import count
+from fl_jax.errors import UsageError, users_mistake
+from fl_jax.privacy.statement import statement
+
+_NOISE = ("noise_multiplier", "sigma", "epsilon")
+_SETTING = ("population", "cohort_size", "rounds", "delta")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--population", type=count, metavar="K")
+    parser.add_argument("--cohort-size", type=count, metavar="S")
+    noise = parser.add_mutually_exclusive_group()
+    noise.add_argument("--noise-multiplier", type=float, metavar="Z")
+    noise.add_argument("--sigma", type=float, help="the paper's σ_DP = Z/S")
+    noise.add_argument("--epsilon", type=float, help="a target, for which to find the noise")
+    add_shared_arguments(parser)
+
+
+def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rounds", type=count, metavar="T")
+    parser.add_argument("--delta", type=float, metavar="D")
+    parser.add_argument("--sampling", choices=("poisson", "fixed"), help="(poisson)")
+    parser.add_argument("--accountant", choices=("pld", "rdp"), help="(pld)")
+    parser.add_argument("--run", help="a run folder, which gives the settings that are left out")
+    parser.add_argument("--json", action="store_true")
+
+
+def settings(arguments: argparse.Namespace, needed: tuple[str, ...]) -> dict[str, Any]:
+    """The needed settings, with the sampling and accountant: from the flags, or else the run."""
+    found: dict[str, Any] = {"sampling": "poisson", "accountant": "pld"}
+    if arguments.run:
+        from fl_jax.training.ledger import accounting_settings
+
+        found = accounting_settings(arguments.run)
+    found |= {key: value for key, value in vars(arguments).items() if value is not None}
+    if missing := [f"--{key.replace('_', '-')}" for key in needed if key not in found]:
+        raise UsageError(f"Give {', '.join(missing)}{'' if arguments.run else ', or --run'}.")
+    return {key: found[key] for key in (*needed, "sampling", "accountant")}
+
+
+def main(arguments: argparse.Namespace) -> None:
+    from fl_jax.privacy.guarantee import privacy_guarantee
+
+    noise = tuple(key for key in _NOISE if getattr(arguments, key) is not None)
+    flags = (*_NOISE, *_SETTING, "sampling", "accountant")
+    if arguments.run and all(getattr(arguments, key) is None for key in flags):
+        from fl_jax.training.ledger import own_guarantee
+
+        found, caveat = own_guarantee(arguments.run), ""
+    elif noise or arguments.run:
+        given = settings(arguments, (*_SETTING, *(noise or ("sigma",))))
+        with users_mistake():
+            found = dataclasses.asdict(privacy_guarantee(**given))
+        caveat = "not the run's own: " if arguments.run else ""
+    else:
+        raise UsageError("Give one of --noise-multiplier, --sigma and --epsilon.")
+    print(json.dumps(found) if arguments.json else caveat + statement(found))
