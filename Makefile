@@ -25,6 +25,7 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	@for workload in tiny small medium; do $(BIN)/fl-jax bench $$workload $(ARGS) || exit; done
+	@$(BIN)/fl-jax bench tiny --sweep $(ARGS)
 
 # Needs uv. Run it after a change to the requirements in setup.cfg.
 pins:

@@ -5,6 +5,7 @@ import jax
 import pytest
 
 from fl_jax.data_prep.prepare import prepare
+from fl_jax.data_prep.readers import synthetic
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
@@ -22,7 +23,9 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     folder = tmp_path_factory.mktemp("corpus") / "synthetic"
-    prepare("synthetic", folder, speakers=40)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(synthetic, "HELD_OUT_SPEAKERS", 20)
+        prepare("synthetic", folder, speakers=40)
     return folder
 
 

@@ -37,6 +37,8 @@ class Deployments:
 
     def smallest_population(self, cohort_size: int, epsilon: float) -> tuple[int, Guarantee] | None:
         """About the least K that meets the target, and its guarantee; None if 10¹⁰ does not."""
+        if (everyone := self.guarantee(cohort_size, cohort_size)).epsilon <= epsilon:
+            return cohort_size, everyone
         population, found = least_within(
             lambda k: self.guarantee(math.floor(k), cohort_size),
             epsilon,

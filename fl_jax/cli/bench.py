@@ -3,19 +3,25 @@
 import argparse
 import json
 
+_LINE = (
+    "{workload}: {seconds_per_round:.4g} s a round of {cohort_size:,} clients on {devices} × "
+    "{device_kind}, {share_of_limit:.0%} of the limit"
+)
+_ALONE = "; {parameters:,} parameters, {compile_seconds:.1f} s to compile"
+_SWEPT = "; {speed_up:.1f} × a plain loop, scaling efficiency {scaling_efficiency:.0%}"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("workload", help="tiny, small, medium or paper")
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+    parser.add_argument("--sweep", action="store_true", help="over cohort size and device count")
     parser.add_argument("--json", action="store_true")
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from fl_jax.training.bench import bench
+    from fl_jax.training.bench import bench, sweep
 
-    result = bench(arguments.workload, arguments.overrides)
-    line = (
-        "{workload}: {seconds_per_round:.4g} s a round, {compile_seconds:.1f} s to compile; "
-        "{parameters:,} parameters, {cohort_size:,} clients, {devices} × {device_kind}"
-    )
-    print(json.dumps(result) if arguments.json else line.format(**result))
+    setting = (arguments.workload, arguments.overrides)
+    line = _LINE + (_SWEPT if arguments.sweep else _ALONE)
+    for result in sweep(*setting) if arguments.sweep else [bench(*setting)]:
+        print(json.dumps(result) if arguments.json else line.format(**result), flush=True)

@@ -1,6 +1,10 @@
 """Train and test an experiment; the same command again resumes it."""
 
 import argparse
+import datetime
+from typing import Any
+
+from rich.filesize import decimal
 
 from fl_jax.privacy.statement import statement
 
@@ -8,23 +12,47 @@ from fl_jax.privacy.statement import statement
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("experiment", nargs="?", help="a shipped name or a YAML file; none to list")
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+    parser.add_argument("--dry-run", action="store_true", help="only show its cost and its ε")
 
 
 def main(arguments: argparse.Namespace) -> None:
-    if arguments.experiment is None:
-        from fl_jax.training.config_files import shipped_names
+    from fl_jax.training.config_files import shipped_names
 
+    if arguments.experiment is None:
         print(*shipped_names(), sep="\n")
         return
+    from fl_jax.training.dry_run import dry_run
+    from fl_jax.training.hosts import is_writer
     from fl_jax.training.run import run
 
-    summary = run(arguments.experiment, arguments.overrides)
+    start, describe = (dry_run, _costs) if arguments.dry_run else (run, _results)
+    found = start(arguments.experiment, arguments.overrides)
+    if is_writer():
+        print(*describe(found), *_privacy(found["privacy"]), sep="\n")
+
+
+def _results(summary: dict[str, Any]) -> list[str]:
     test, speech = summary["test"], " on synthetic speech" if summary["synthetic"] else ""
-    print(f"test WER {test['wer']:.1f}%, CER {test['cer']:.1f}%{speech}")
-    print(statement(summary["privacy"]))
-    if larger := summary["privacy"].get("extrapolated"):
-        print(
-            f"not this model's: {larger['population']:,} clients in cohorts of "
-            f"{larger['cohort_size']:,} would have {statement(larger)}"
-        )
-    print(summary["out"])
+    return [summary["out"], f"test WER {test['wer']:.1f}%, CER {test['cer']:.1f}%{speech}"]
+
+
+def _costs(found: dict[str, Any]) -> list[str]:
+    time = datetime.timedelta(seconds=round(found["seconds"]))
+    return [
+        f"parameters: {found['parameters']:,}",
+        f"memory per device: {decimal(found['memory_bytes_per_device'])}",
+        f"operations per round: {found['operations_per_round']:.3g}",
+        f"sent per client and round: {decimal(found['bytes_per_client'])} each way",
+        f"disk for checkpoints: {decimal(found['disk_bytes'])}",
+        f"time: roughly {time} on {found['devices']} × {found['device_kind']}",
+    ]
+
+
+def _privacy(own: dict[str, Any]) -> list[str]:
+    if not (larger := own.get("extrapolated")):
+        return [statement(own)]
+    return [
+        statement(own),
+        f"not this model's: {larger['population']:,} clients in cohorts of "
+        f"{larger['cohort_size']:,} would have {statement(larger)}",
+    ]

@@ -46,10 +46,8 @@ class Planner:
     max_tokens: int = 400
 
     def plan(self, client: int, round_number: int) -> ClientPlan:
-        rng, own = (
-            generator(self.seed, Purpose.SHUFFLING, round_number, client),
-            self.clients[client],
-        )
+        rng = generator(self.seed, Purpose.SHUFFLING, round_number, client)
+        own = self.clients[client]
         if self.schedule.steps and self.schedule.shuffle and self.weight_cap is None:
             # A few steps reach only the start of a shuffle, so a large client is spared the rest.
             reach = math.ceil(self.schedule.steps * self.schedule.batch_size * _MOST_CLIPS_A_UNIT)
@@ -100,7 +98,7 @@ class SpeechCohorts:
         self._devices, self._clients_per_device = devices, clients_per_device
         self._targets = functools.lru_cache(2**16)(self._encode)
         self._positions = position_count(self._utterances.frames)
-        sample = self._sample()
+        sample = self._sampled = self._sample()
         trainable = planner.trainable(np.arange(len(self._utterances)))
         self.shapes = ShapeSet(
             [self._needs(plan)[:MOST_STEPS_IN_WAVE] for plan in sample],
@@ -127,6 +125,18 @@ class SpeechCohorts:
                 yield from self._waves_of(waiting.pop(shape), shape)
         for shape, plans in waiting.items():
             yield from self._waves_of(plans, shape)
+        if not usage.computed_frames:
+            yield self.padding_wave(self.shapes.shapes[0])
+
+    def padding_wave(self, shape: Shape) -> Cohort:
+        return self._read(Layout([], self._width(shape), self._steps), shape)
+
+    def typical_work(self) -> list[tuple[int, Shape]]:
+        """The number of steps, and their shape, for each of a sample of clients."""
+        return [
+            (len(self._planner.plan(plan.client_id, 0).batches), self.shapes.fit(self._needs(plan)))
+            for plan in self._sampled
+        ]
 
     def _waves_of(self, plans: list[ClientPlan], shape: Shape) -> Iterator[Cohort]:
         width = self._width(shape)

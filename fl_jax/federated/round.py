@@ -1,13 +1,13 @@
 """Federated averaging with user-level differential privacy."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
-from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+from jaxtyping import PRNGKeyArray, PyTree
 
 from fl_jax.federated.aggregation import Aggregation, Tally, sum_rows
 from fl_jax.federated.client import LocalTraining, LossFn, refuse_running_statistics
@@ -26,7 +26,7 @@ class ServerState(NamedTuple):
 
     params: PyTree
     optimizer_state: optax.OptState
-    round: Int[Array, ""]
+    round: Any
 
 
 class FederatedAveraging:
@@ -67,7 +67,8 @@ class FederatedAveraging:
         """`round` for a cohort that comes in any number of waves, which may differ in shape.
 
         Only a few waves are in memory at a time. A client may take part once in a round: in one
-        wave, or in successive waves that are linked by `Cohort.continues`.
+        wave, or in successive waves that are linked by `Cohort.continues`. Under
+        `jax.distributed`, each process passes only its own clients, with their `client_ids`.
         """
         sums, tally = self._sum_waves(state.params, waves, self._jitted_training_key(state, key))
         return self._jitted_server_step(state, sums, tally, key)

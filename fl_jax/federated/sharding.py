@@ -44,6 +44,32 @@ def client_mesh(mesh: Mesh | None = None) -> Mesh:
     return Mesh(devices, ("clients",), axis_types=(AxisType.Auto,))
 
 
+def own_part(mesh: Mesh) -> Mesh:
+    """The devices of `mesh` that belong to this process."""
+    return client_mesh(mesh.local_mesh) if mesh.is_multi_process else mesh
+
+
+def own_copy(replicated: PyTree, mesh: Mesh) -> PyTree:
+    """Arrays that are replicated over `mesh`, as arrays on `own_part(mesh)`. Nothing is copied."""
+    if not mesh.is_multi_process:
+        return replicated
+    sharding = NamedSharding(own_part(mesh), REPLICATED)
+    return jax.tree.map(lambda x: _reassembled(x, x.shape, sharding), replicated)
+
+
+def joined_rows(own_rows: PyTree, mesh: Mesh) -> PyTree:
+    """Each process's [own devices, ...] as one [devices, ...] on `mesh`. Nothing is copied."""
+    if not mesh.is_multi_process:
+        return own_rows
+    own_rows, sharding = shard(own_rows, own_part(mesh)), NamedSharding(mesh, CLIENTS)
+    return jax.tree.map(lambda x: _reassembled(x, (mesh.size, *x.shape[1:]), sharding), own_rows)
+
+
+def _reassembled(x: jax.Array, shape: tuple[int, ...], sharding: NamedSharding) -> jax.Array:
+    parts = [part.data for part in x.addressable_shards]
+    return jax.make_array_from_single_device_arrays(shape, sharding, parts)
+
+
 def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
     return jax.device_put(tree, NamedSharding(mesh, REPLICATED))
 

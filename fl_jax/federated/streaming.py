@@ -11,16 +11,20 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from fl_jax.federated.aggregation import Aggregation, Tally
 from fl_jax.federated.cohort import Cohort
-from fl_jax.federated.sharding import jit_on
+from fl_jax.federated.sharding import jit_on, joined_rows, own_copy, own_part
 
 _WAVES_IN_FLIGHT = 3
 
 
 class WaveSummer:
-    """`Aggregation` over a stream of waves, compiled once for each shape of wave."""
+    """`Aggregation` over a stream of waves, compiled once for each shape of wave.
+
+    Waves run on this process's own devices, so processes need not agree on their number or shapes.
+    """
 
     def __init__(self, aggregation: Aggregation) -> None:
-        mesh = aggregation.mesh
+        self._mesh, mesh = aggregation.mesh, own_part(aggregation.mesh)
+        aggregation = dataclasses.replace(aggregation, mesh=mesh)
         self._zeros = jit_on(mesh, aggregation.zeros)
         self._add = jit_on(mesh, aggregation.add, donate_argnums=0)
         self._start = jit_on(mesh, aggregation.start)
@@ -32,6 +36,7 @@ class WaveSummer:
         self, params: PyTree, waves: Iterable[Cohort], key: PRNGKeyArray
     ) -> tuple[PyTree, Tally | None]:
         """Each device's sum of updates and its tally, which is None if there was no wave."""
+        params, key = own_copy((params, key), self._mesh)
         sums, total, started, position = self._zeros(params), None, None, 0
         in_flight: collections.deque[jax.Array] = collections.deque()
         for wave in waves:
@@ -60,4 +65,9 @@ class WaveSummer:
                 in_flight.popleft().block_until_ready()
         if started is not None:
             raise ValueError("the last wave of a round cannot have continues=True")
-        return sums, total
+        if total is None and self._mesh.is_multi_process:
+            raise ValueError("each process needs at least one wave, if only of padding")
+        if self._mesh.local_devices[0].platform == "cpu":
+            # XLA aborts when one CPU device waits 40 s for another in the all-reduce that follows.
+            jax.block_until_ready(sums)
+        return joined_rows((sums, total), self._mesh)

@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
@@ -55,12 +56,15 @@ def unstack(tree: PyTree) -> PyTree:
 
 
 def stack_like(like: PyTree, tree: PyTree) -> PyTree:
-    """Undoes `unstack`: `tree` with a stack wherever `like` has one, on the host."""
+    """Undoes `unstack`: `tree` with a stack wherever `like` has one."""
+
+    def stack(*layers: Array) -> Array:
+        return (jnp if isinstance(layers[0], jax.Array) else np).stack(layers)
 
     def gather(model: PyTree, node: PyTree) -> PyTree:
         if not _is_stack(model):
             return node
-        return Stack(jax.tree.map(lambda *layers: np.stack(layers), *map(node.get, sorted(node))))
+        return Stack(jax.tree.map(stack, *map(node.get, sorted(node))))
 
     return jax.tree.map(gather, like, tree, is_leaf=_is_stack)
 

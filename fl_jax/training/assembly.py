@@ -38,6 +38,8 @@ def build_mesh(devices: int | None) -> Mesh:
             f"devices={devices}, but JAX has {len(available)} ({available[0].device_kind}). "
             "Ask for fewer, or leave `devices` out."
         )
+    if devices and devices < len(available) and jax.process_count() > 1:
+        raise UsageError("A run on several processes uses all their devices: leave `devices` out.")
     return client_mesh(Mesh(np.array(available[:devices]), ("devices",)))
 
 
@@ -126,7 +128,7 @@ def build_cohorts(
     return SpeechCohorts(
         planner,
         tokenizer,
-        devices=mesh.size,
+        devices=len(mesh.local_devices),
         clients_per_device=wave_clients_per_device(config, mesh),
         most_shapes=config.speed.shapes,
         most_slots=1 if config.model.custom else _MOST_SLOTS,

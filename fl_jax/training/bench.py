@@ -1,6 +1,7 @@
 """Times the private round of `fl-jax run` on fixed workloads of random features."""
 
 import dataclasses
+import resource
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,11 +12,13 @@ import numpy as np
 from fl_jax.data.cohorts import Usage, wave_width
 from fl_jax.errors import UsageError
 from fl_jax.federated.cohort import Cohort
-from fl_jax.federated.waves import ClientPlan, lay_out
+from fl_jax.federated.waves import ClientPlan, Layout
 from fl_jax.speech.batch import Batch, Shape, position_count
 from fl_jax.training import assembly
 from fl_jax.training.config import Config
 from fl_jax.training.config_files import build_config, parse_override
+from fl_jax.training.cost import explained_failures, matmul_rate, step_operations
+from fl_jax.training.plain_loop import time_plain_round
 from fl_jax.training.rounds import take_rounds
 
 _TOKENS = 30
@@ -33,6 +36,37 @@ class Workload:
     labels: int
     dtype: str = "float32"
 
+    def config(self, overrides: Sequence[str]) -> Config:
+        settings = {
+            "rounds": 7,
+            "cohort_size": self.cohort_size,
+            "model.preset": self.preset,
+            "model.dropout": self.dropout,
+            "model.layer_drop": self.layer_drop,
+            "model.dtype": self.dtype,
+            "client.steps": self.steps,
+            "client.batch_size": self.batch_size,
+            "clipping.kind": "per_layer",
+            "privacy.noise_multiplier": 0.01,
+        }
+        return build_config(
+            ("", *pair) for pair in (*settings.items(), *map(parse_override, overrides))
+        )
+
+    def batches(self, config: Config, clients: int) -> Batch:
+        shape, rng = self.shape(config), np.random.default_rng(0)
+        batches = Batch.empty((clients, config.client.steps or 1), shape)
+        batches.features[...] = rng.standard_normal(batches.features.shape, np.float32)
+        batches.frames[...] = self.frames
+        batches.numbers[...] = np.arange(shape.rows)[:, None]
+        batches.labels[...] = rng.integers(1, _TOKENS, batches.labels.shape)
+        return batches
+
+    def shape(self, config: Config) -> Shape:
+        return Shape(
+            max(int(config.client.batch_size), 1), position_count(self.frames), 1, self.labels
+        )
+
 
 WORKLOADS = {
     "tiny": Workload("tiny", 0.1, 0.0, 128, steps=2, batch_size=2, frames=96, labels=6),
@@ -43,67 +77,69 @@ WORKLOADS = {
 }
 
 
-def workload_config(name: str, overrides: Sequence[str] = ()) -> Config:
-    if name not in WORKLOADS:
-        raise UsageError(f"There is no workload {name}. Choose from: {', '.join(WORKLOADS)}.")
-    workload = WORKLOADS[name]
-    settings = {
-        "rounds": 5,
-        "cohort_size": workload.cohort_size,
-        "model.preset": workload.preset,
-        "model.dropout": workload.dropout,
-        "model.layer_drop": workload.layer_drop,
-        "model.dtype": workload.dtype,
-        "client.steps": workload.steps,
-        "client.batch_size": workload.batch_size,
-        "clipping.kind": "per_layer",
-        "privacy.noise_multiplier": 0.01,
-    }
-    return build_config(
-        ("", *pair) for pair in (*settings.items(), *map(parse_override, overrides))
-    )
-
-
 def bench(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """The median time of `rounds` rounds, after those that compile."""
-    config = workload_config(name, overrides)
+    """The median time of `rounds` rounds, after one of a single client that compiles them."""
+    workload = _workload(name)
+    config = workload.config(overrides)
     mesh, task = assembly.build_mesh(config.devices), assembly.build_task(config, _TOKENS)
-    noise = config.privacy.noise_multiplier or 0
-    algorithm = assembly.build_algorithm(config, task, mesh, noise)
-    state = algorithm.init(assembly.working_form(config, task, task.init(jax.random.key(0))))
-    workload, steps = WORKLOADS[name], config.client.steps or 1
-    shape = Shape(
-        int(config.client.batch_size), position_count(workload.frames), 1, workload.labels
-    )
+    algorithm = assembly.build_algorithm(config, task, mesh, config.privacy.noise_multiplier or 0)
+    shape, steps = workload.shape(config), config.client.steps or 1
     width = wave_width(shape, steps, mesh.size, assembly.wave_clients_per_device(config, mesh))
-    batches = random_batches((width, steps), shape, workload.frames)
-    plans = [ClientPlan(client, [()] * steps, 1.0) for client in range(config.cohort_size)]
+    batches = workload.batches(config, width)
 
     def waves(round_number: int, usage: Usage) -> Iterator[Cohort]:
-        for layout in lay_out(plans, width=width, steps=steps, devices=mesh.size):
-            yield layout.cohort(batches)
+        clients = range(config.cohort_size if round_number else 1)
+        for first in clients[::width]:
+            plans = [ClientPlan(k, [()] * steps, 1.0) for k in clients[first : first + width]]
+            yield Layout(plans, width, steps).cohort(batches)
 
-    # Rounds overlap by one, so the first two share the compilation and the last is cut short.
-    rounds = take_rounds(algorithm, state, waves, jax.random.key(0), config.rounds + 3)
-    times = [finished.speed["seconds"] for finished in rounds]
-    seconds = statistics.median(times[2:-1])
-    steps_per_device = -(-config.cohort_size // mesh.size) * steps
+    with explained_failures(config):
+        key = jax.random.key(0)
+        state = algorithm.init(assembly.working_form(config, task, task.init(key)))
+        rounds = take_rounds(algorithm, state, waves, key, 1 + config.rounds)
+        del state
+        first, *times = (finished.speed["seconds"] for finished in rounds)
+    seconds, device = statistics.median(times), mesh.local_devices[0]
+    peak = (device.memory_stats() or {}).get("peak_bytes_in_use")
+    peak = peak or 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    operations = step_operations(config, task.parameter_count, shape.rows, shape.positions)
+    limit = config.cohort_size * steps * operations / matmul_rate(mesh, config.model.dtype)
+    clients_per_device = -(-config.cohort_size // mesh.size)
     return {
         "workload": name,
         "seconds_per_round": seconds,
-        "compile_seconds": max(sum(times) - seconds * len(times), 0),
+        "compile_seconds": max(first - seconds / clients_per_device, 0),
         "parameters": task.parameter_count,
-        "seconds_per_local_step": seconds / steps_per_device,
+        "seconds_per_local_step": seconds / clients_per_device / steps,
+        "share_of_limit": limit / seconds,
+        "peak_memory_bytes": peak,
         "cohort_size": config.cohort_size,
         "devices": mesh.size,
-        "device_kind": mesh.local_devices[0].device_kind,
+        "device_kind": device.device_kind,
     }
 
 
-def random_batches(leading: tuple[int, ...], shape: Shape, frames: int) -> Batch:
-    rng, batches = np.random.default_rng(0), Batch.empty(leading, shape)
-    batches.features[...] = rng.standard_normal(batches.features.shape, np.float32)
-    batches.frames[...] = frames
-    batches.numbers[...] = np.arange(shape.rows)[:, None]
-    batches.labels[...] = rng.integers(1, _TOKENS, batches.labels.shape)
-    return batches
+def sweep(name: str, overrides: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
+    """`bench` over cohort sizes and device counts, against one device and against a plain loop."""
+    workload = _workload(name)
+    config = workload.config(overrides)
+    most = assembly.build_mesh(config.devices).size
+    counts = sorted({min(2**power, most) for power in range(most.bit_length() + 1)})
+    task, batches = assembly.build_task(config, _TOKENS), workload.batches(config, 1)
+    for size in (config.cohort_size, 4 * config.cohort_size):
+        settings = [*overrides, f"cohort_size={size}"]
+        plain = time_plain_round(workload.config(settings), task, batches)
+        results = [bench(name, [*settings, f"devices={count}"]) for count in counts]
+        for result in results:
+            seconds = result["seconds_per_round"]
+            yield result | {
+                "plain_loop_seconds": plain,
+                "speed_up": plain / seconds,
+                "scaling_efficiency": results[0]["seconds_per_round"] / seconds / result["devices"],
+            }
+
+
+def _workload(name: str) -> Workload:
+    if name not in WORKLOADS:
+        raise UsageError(f"There is no workload {name}. Choose from: {', '.join(WORKLOADS)}.")
+    return WORKLOADS[name]

@@ -56,7 +56,7 @@ def read_state(folder: Path, like: ServerState) -> ServerState:
     stored = ServerState(
         from_named_leaves(plain.params, weights),
         jax.tree.unflatten(jax.tree.structure(plain.optimizer_state), in_order),
-        jax.numpy.int32(number),
+        np.array(number, np.int32),
     )
     return stack_like(like, stored)
 
@@ -124,7 +124,12 @@ def _read(path: Path) -> Arrays:
 
 
 def _checkpointer() -> ocp.Checkpointer:
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
+    """One that waits for no other process: every process holds the whole state."""
+    alone = ocp.options.MultiprocessingOptions(
+        primary_host=jax.process_index(), active_processes={jax.process_index()}
+    )
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
 def _checksum(arrays: Arrays) -> int:

@@ -221,6 +221,23 @@ class Speed:
 
 
 @dataclass(frozen=True)
+class Hosts:
+    coordinator: str | None = None
+    count: int | None = None
+    index: int | None = None
+    slurm: bool = False
+
+    def __post_init__(self) -> None:
+        given = [value is not None for value in (self.coordinator, self.count, self.index)]
+        if any(given) and not all(given) and not self.slurm:
+            raise ValueError("coordinator, hosts.count and hosts.index must be given together")
+        if self.coordinator is not None and not self.coordinator.rpartition(":")[2].isdecimal():
+            raise ValueError(f"coordinator must be ADDRESS:PORT; got {self.coordinator}")
+        if self.count is not None and self.index not in range(self.count):
+            raise ValueError(f"index must be at least 0 and below hosts.count; got {self.index}")
+
+
+@dataclass(frozen=True)
 class Config:
     data: str | None = None
     out: str | None = None
@@ -246,6 +263,7 @@ class Config:
     extrapolate: Extrapolate = field(default_factory=Extrapolate)
     evaluation: Evaluation = field(default_factory=Evaluation)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    hosts: Hosts = field(default_factory=Hosts)
     speed: Speed = field(default_factory=Speed)
 
     def __post_init__(self) -> None:

@@ -158,6 +158,8 @@ def _suggestion(typed: str, known: Iterable[str]) -> str:
 
 def _run_name(experiment: str, overrides: Sequence[str]) -> str:
     settings = dict(override.partition("=")[::2] for override in overrides)
+    # All of a run's processes must arrive at one name.
+    settings = {key: value for key, value in settings.items() if not key.startswith("hosts.")}
     exact = ",".join(
         [
             experiment.replace("/", "_"),

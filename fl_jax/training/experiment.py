@@ -3,6 +3,10 @@
 import secrets
 from collections.abc import Iterator
 
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
 from fl_jax.data import partition
 from fl_jax.data.cohorts import Usage
 from fl_jax.errors import users_mistake
@@ -13,7 +17,7 @@ from fl_jax.federated.seeds import Purpose, seed_key
 from fl_jax.privacy.checks import require_cohort
 from fl_jax.privacy.guarantee import warn_of_large_delta
 from fl_jax.speech.tokenizer import Subwords
-from fl_jax.training import assembly, seed_model
+from fl_jax.training import assembly, hosts, seed_model
 from fl_jax.training.checkpoints import saved_rounds
 from fl_jax.training.compile_cache import use_compile_cache
 from fl_jax.training.config import Config
@@ -46,6 +50,7 @@ class Experiment:
             clients = partition.iid(train, config.partition.seed)
         else:
             clients = partition.by_speaker(train)
+        self._client_sizes = np.array([train.samples[own].sum() for own in clients])
         with users_mistake():
             require_cohort(len(clients), config.cohort_size)
         if config.privacy.noisy:
@@ -67,7 +72,7 @@ class Experiment:
         # A run and its seed model often share a `seed`. They must not share cohorts and noise.
         seed = config.seed + (len(self.ledger.earlier) << 128)
         if config.privacy.secret_seed:
-            seed = secrets.randbits(128)
+            seed = hosts.gather(secrets.randbits(128))[0]
         self.key = seed_key(seed, Purpose.ROUNDS)
         sampling = "fixed" if central else config.cohort_sampling
         self._sampler = CohortSampler(
@@ -78,10 +83,21 @@ class Experiment:
         params = self.task.init(seed_key(self.config.seed, Purpose.INITIAL_WEIGHTS))
         if self._seed_model:
             params = seed_model.seeded_weights(self._seed_model, params, self.config.new_head)
-        return self.algorithm.init(assembly.working_form(self.config, self.task, params))
+        return self._state_of(params)
+
+    def state_shapes(self) -> ServerState:
+        """A state of zeros that takes no memory."""
+        shapes = jax.eval_shape(self._state_of, self.task.weight_shapes)
+        return jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
 
     def waves(self, round_number: int, usage: Usage) -> Iterator[Cohort]:
-        return self.cohorts.waves(self._sampler.draw(round_number), round_number, usage)
+        """This process's share of a cohort. In order of size, the shares are about equal work."""
+        cohort = self._sampler.draw(round_number)
+        by_size = cohort[np.argsort(self._client_sizes[cohort], kind="stable")]
+        return self.cohorts.waves(hosts.own_share(by_size), round_number, usage)
+
+    def _state_of(self, params: PyTree) -> ServerState:
+        return self.algorithm.init(assembly.working_form(self.config, self.task, params))
 
     def _begin(self) -> None:
         config, corpus, earlier = self.config, self.corpus, []

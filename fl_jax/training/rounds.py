@@ -1,4 +1,4 @@
-"""Takes rounds back to back: the host reads ahead, and looks at a round while the next one runs."""
+"""Takes rounds one after another, while a thread reads ahead and moves waves to the devices."""
 
 import dataclasses
 import time
@@ -11,14 +11,16 @@ from jaxtyping import PRNGKeyArray
 from fl_jax.data.cohorts import Usage
 from fl_jax.data.prefetch import Prefetcher
 from fl_jax.federated.cohort import Cohort
+from fl_jax.federated.metrics import RoundMetrics
 from fl_jax.federated.round import FederatedAveraging, ServerState
-from fl_jax.federated.sharding import shard
+from fl_jax.federated.sharding import own_part, shard
 from fl_jax.speech.features import FRAMES_PER_SECOND
+from fl_jax.training import hosts
 
-# (the round's number from 0, counts to fill in) -> its waves
+# (the round's number from 0, counts to fill in) -> this process's waves
 WaveSource = Callable[[int, Usage], Iterable[Cohort]]
 
-_WAVES_AHEAD = 6
+_WAVES_AHEAD = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,13 +41,13 @@ def take_rounds(
     last: int,
 ) -> Generator[Finished, None, None]:
     """Yields each round from `state`'s up to round `last`. Close it to stop early."""
-    first, usage, running = int(state.round), Usage(), None
+    first, usage, mesh = int(state.round), Usage(), own_part(algorithm.mesh)
 
     def stream() -> Iterator[Cohort | Usage]:
         for taken in range(first, last):
             usage = Usage()
             for wave in source(taken, usage):
-                yield shard(wave, algorithm.mesh)
+                yield shard(wave, mesh)
             yield usage
 
     def waves() -> Iterator[Cohort]:
@@ -55,31 +57,26 @@ def take_rounds(
         usage = item
 
     with Prefetcher(stream(), _WAVES_AHEAD) as items:
-        clock = time.perf_counter()
-        for number in range(first + 1, last + 2):
-            previous, waited = running, items.waited
-            if number <= last:
-                state, metrics = algorithm.stream_round(state, waves(), key)
-                running = (number, state, metrics, usage, items.waited - waited)
-            if previous is not None:
-                finished = _finish(*previous, since=clock)
-                clock = time.perf_counter()
-                yield finished
+        for number in range(first + 1, last + 1):
+            start, waited = time.perf_counter(), items.waited
+            state, metrics = jax.block_until_ready(algorithm.stream_round(state, waves(), key))
+            speed = {
+                "seconds": time.perf_counter() - start,
+                "waiting_seconds": items.waited - waited,
+            }
+            yield _finish(number, state, metrics, usage, speed)
 
 
 def _finish(
-    number: int, state: ServerState, metrics: Any, usage: Usage, waited: float, *, since: float
+    number: int, state: ServerState, metrics: RoundMetrics, usage: Usage, speed: dict[str, float]
 ) -> Finished:
     line = jax.tree.map(lambda x: x.item(), jax.device_get(metrics))._asdict()
-    seconds, aux = time.perf_counter() - since, line.pop("aux") or {}
-    frames = aux.get("frames", 0)
-    left_out = usage.left_out + int(aux.get("unaligned", 0))
-    speed = {
-        "round": number,
-        "seconds": seconds,
-        "waiting_seconds": waited,
-        "audio_seconds": frames / FRAMES_PER_SECOND,
+    aux = line.pop("aux")
+    usage = Usage(*map(sum, zip(*hosts.gather(dataclasses.astuple(usage)), strict=True)))
+    line["left_out"] = usage.left_out + int(aux["unaligned"])
+    speed |= {
+        "audio_seconds": aux["frames"] / FRAMES_PER_SECOND,
         "computed_seconds": usage.computed_frames / FRAMES_PER_SECOND,
-        "padding_share": 1 - frames / usage.computed_frames if usage.computed_frames else 0.0,
+        "padding_share": 1 - aux["frames"] / usage.computed_frames if usage.computed_frames else 0,
     }
-    return Finished(number, state, {"round": number, **line, "left_out": left_out}, speed)
+    return Finished(number, state, {"round": number, **line}, {"round": number, **speed})

@@ -1,7 +1,6 @@
 """Runs an experiment to its end, from its start or from its newest checkpoint."""
 
 import contextlib
-import functools
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,21 +9,19 @@ from typing import Any
 from fl_jax.errors import UsageError
 from fl_jax.federated.round import ServerState
 from fl_jax.federated.sharding import replicate
-from fl_jax.privacy.statement import rounded_up
-from fl_jax.training import run_record
-from fl_jax.training.checkpoints import CheckpointWriter, read_state, saved_rounds
+from fl_jax.training import hosts, run_record
+from fl_jax.training.checkpoints import read_state, saved_rounds
 from fl_jax.training.config_files import load_config
+from fl_jax.training.cost import explained_failures
 from fl_jax.training.evaluation import Transcripts
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.interrupts import Interrupted, deferred_signals
-from fl_jax.training.logs import Logs, speed_summary
-from fl_jax.training.progress import progress_bar
+from fl_jax.training.logs import speed_summary
+from fl_jax.training.recorder import recording
 from fl_jax.training.rounds import take_rounds
 from fl_jax.training.run_folder import RunFolder, read_lines, write_json
 
 log = logging.getLogger(__name__)
-
-_EPSILON_UPDATES = 50
 
 
 def run(experiment: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
@@ -38,61 +35,65 @@ def run(experiment: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]
       UsageError: A setting or a file is wrong.
     """
     config = load_config(experiment, overrides)
+    hosts.join(config.hosts, config.devices)
     folder = RunFolder(str(config.out))
-    with folder.claimed():
+    claim = folder.claimed() if hosts.is_writer() else contextlib.nullcontext()
+    with claim, explained_failures(config):
         setup = Experiment(run_record.continued(folder, config), folder)
-        state = setup.initial_state()
-        if saved_rounds(folder.checkpoints):
-            state = replicate(read_state(folder.checkpoints, state), setup.mesh)
-        resumed = int(state.round)
-        if resumed > config.rounds:
-            raise UsageError(
-                f"{folder.path} has taken {resumed} rounds, more than rounds={config.rounds}. "
-                "Raise `rounds`, or choose another `out`."
-            )
-        if config.privacy.secret_seed:
-            written = [line["round"] for line in read_lines(folder.metrics)]
-            setup.ledger.lost_rounds += max([resumed, *written]) - resumed
-        setup.ledger.check_target(config.rounds)
+        return _summarise(setup, folder, _train(setup, folder))
+
+
+def _train(setup: Experiment, folder: RunFolder) -> ServerState:
+    config, state = setup.config, _starting_state(setup, folder)
+    if (resumed := int(state.round)) == config.rounds:
+        return state
+    with contextlib.ExitStack() as stack:
+        signals, record = stack.enter_context(deferred_signals()), None
+        if hosts.is_writer():
+            folder.summary.unlink(missing_ok=True)
+            record = stack.enter_context(recording(setup, folder, resumed))
+        rounds = take_rounds(setup.algorithm, state, setup.waves, setup.key, config.rounds)
+        for finished in stack.enter_context(contextlib.closing(rounds)):
+            number, state = finished.number, finished.state
+            if number % config.evaluation.every == 0 and setup.corpus.dev:
+                scores = Transcripts.of(setup.corpus.dev, setup.decoder, state.params).scores()
+                finished.metrics.update(dev_wer=scores["wer"], dev_cer=scores["cer"])
+            signalled = max(hosts.gather(max(signals, default=0)))
+            if record:
+                record(finished, bool(signalled) or number == config.rounds)
+            if signalled:
+                raise Interrupted(signalled, f"Saved round {number}. The same command resumes.")
+    return state
+
+
+def _starting_state(setup: Experiment, folder: RunFolder) -> ServerState:
+    """Checks that the run may go on from there, and only then writes to its folder."""
+    config = setup.config
+    stored = (
+        read_state(folder.checkpoints, setup.state_shapes())
+        if saved_rounds(folder.checkpoints)
+        else None
+    )
+    resumed = 0 if stored is None else int(stored.round)
+    if resumed > config.rounds:
+        raise UsageError(
+            f"{folder.path} has taken {resumed} rounds, more than rounds={config.rounds}. "
+            "Raise `rounds`, or choose another `out`."
+        )
+    if config.privacy.secret_seed:
+        written = [line["round"] for line in read_lines(folder.metrics)]
+        setup.ledger.lost_rounds += max([resumed, *written]) - resumed
+    setup.ledger.check_target(config.rounds)
+    mine = [resumed, setup.corpus.report["fingerprint"], run_record.defining_settings(config)]
+    if any(other != mine for other in hosts.gather(mine)):
+        raise UsageError(
+            "The processes differ in their settings, corpus or checkpoints. Give all the same "
+            "command, and an `out` that all of them can read."
+        )
+    state = setup.initial_state() if stored is None else replicate(stored, setup.mesh)
+    if hosts.is_writer():
         run_record.write_start(folder, setup)
         log.info("%s", _introduction(setup, folder, resumed))
-        with Logs(folder, resumed) as logs:
-            if resumed < config.rounds:
-                folder.summary.unlink(missing_ok=True)
-                state = _train(setup, folder, logs, state)
-        return _summarise(setup, folder, state)
-
-
-def _train(setup: Experiment, folder: RunFolder, logs: Logs, state: ServerState) -> ServerState:
-    config, dev = setup.config, setup.corpus.dev
-    epsilon = functools.cache(lambda rounds: setup.ledger.guarantee(rounds)["epsilon"])
-    epsilon_step, wer = -(-config.rounds // _EPSILON_UPDATES), None
-    rounds = take_rounds(setup.algorithm, state, setup.waves, setup.key, config.rounds)
-    with (
-        deferred_signals() as signals,
-        CheckpointWriter(folder.checkpoints, config.checkpoint.keep, int(state.round)) as saver,
-        progress_bar("round") as update,
-        contextlib.closing(rounds),
-    ):
-        for finished in rounds:
-            number, state, line = finished.number, finished.state, finished.metrics
-            if number % config.evaluation.every == 0:
-                line["epsilon"] = epsilon(number)
-                if dev:
-                    scores = Transcripts.of(dev, setup.decoder, state.params).scores()
-                    wer = line["dev_wer"] = scores["wer"]
-                    line["dev_cer"] = scores["cer"]
-            stopping = bool(signals)
-            saving = number % config.checkpoint.every == 0 or number == config.rounds or stopping
-            # With a secret seed, the log is the record of which rounds were spent.
-            logs.append(line, finished.speed, durable=saving or config.privacy.secret_seed)
-            if saving:
-                saver.save(number, state)
-            # ε of a slightly later round bounds this one's, and needs computing less often.
-            ahead = min(-(-number // epsilon_step) * epsilon_step, config.rounds)
-            update(number, config.rounds, _status(line["loss"], wer, epsilon(ahead)))
-            if stopping:
-                raise Interrupted(signals[0], f"Saved round {number}. The same command resumes.")
     return state
 
 
@@ -108,11 +109,13 @@ def _summarise(setup: Experiment, folder: RunFolder, state: ServerState) -> dict
     for role, utterances in (("dev", corpus.dev), ("test", corpus.test)):
         if utterances:
             transcripts = Transcripts.of(utterances, setup.decoder, state.params)
-            transcripts.save(folder.hypotheses / f"{getattr(setup.config.splits, role)}.jsonl")
             summary[role] = transcripts.scores()
+            if hosts.is_writer():
+                transcripts.save(folder.hypotheses / f"{getattr(setup.config.splits, role)}.jsonl")
     summary["privacy"] = setup.ledger.summary(setup.config.rounds)
-    summary["speed"] = speed_summary(folder)
-    return write_json(folder.summary, summary)
+    if not hosts.is_writer():
+        return summary
+    return write_json(folder.summary, summary | {"speed": speed_summary(folder)})
 
 
 def _introduction(setup: Experiment, folder: RunFolder, resumed: int) -> str:
@@ -123,12 +126,3 @@ def _introduction(setup: Experiment, folder: RunFolder, resumed: int) -> str:
         f"{setup.mesh.size} × {setup.mesh.local_devices[0].device_kind}. "
         + (f"Resuming {folder.path} after round {resumed}." if resumed else "Compiling.")
     )
-
-
-def _status(loss: float, wer: float | None, epsilon: float | None) -> str:
-    parts = [
-        f"loss {loss:.2f}",
-        "" if wer is None else f"dev WER {wer:.1f}%",
-        "" if epsilon is None else f"ε ≤ {rounded_up(epsilon)}",
-    ]
-    return "  ".join(filter(None, parts))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fl_jax.errors import UsageError
-from fl_jax.training.config import Config
+from fl_jax.training.config import Config, Hosts
 from fl_jax.training.config_files import flatten, load_config, to_yaml
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.run_folder import RunFolder, write_json, write_whole
@@ -23,6 +23,8 @@ _FREE_KEYS = (
     "evaluation",
     "checkpoint",
     "speed",
+    "hosts",
+    "model.remat",
 )
 _PACKAGES = ("fl-jax", "jax", "jaxlib", "flax", "optax", "dp-accounting", "numpy")
 
@@ -33,11 +35,11 @@ def continued(folder: RunFolder, config: Config) -> Config:
         return _resolved(config, config.rounds)
     record = folder.read_record()
     config = _resolved(config, record["planned_rounds"])
-    before, now = (flatten(dataclasses.asdict(c)) for c in (load_config(folder.config), config))
+    before = defining_settings(load_config(folder.config))
     changes = [
         f"{key} was {before[key]} and is now {value}"
-        for key, value in now.items()
-        if value != before[key] and key.partition(".")[0] not in _FREE_KEYS
+        for key, value in defining_settings(config).items()
+        if value != before[key]
     ]
     if changes:
         raise UsageError(
@@ -45,6 +47,12 @@ def continued(folder: RunFolder, config: Config) -> Config:
             "Undo that to resume, or choose another `out`."
         )
     return config
+
+
+def defining_settings(config: Config) -> dict[str, Any]:
+    """The settings that make an experiment the one it is."""
+    settings = flatten(dataclasses.asdict(config))
+    return {key: value for key, value in settings.items() if not key.startswith(_FREE_KEYS)}
 
 
 def write_start(folder: RunFolder, experiment: Experiment) -> None:
@@ -75,6 +83,7 @@ def _resolved(config: Config, planned_rounds: int) -> Config:
     return dataclasses.replace(
         _with_absolute(config, "data", "out", "init_from"),
         server=server,
+        hosts=Hosts(),
         sampling=config.cohort_sampling,
         tokenizer=_with_absolute(config.tokenizer, "text", "model"),
     )

@@ -19,7 +19,7 @@ def test_a_first_run_prepares_synthetic_speech_and_prints_only_results(
     (tmp_path / "experiments/lamb_perlayer.yaml").write_text("not: ours")
     assert main(["run", "lamb_perlayer", *small("null", "null", "synthetic.speakers=12")]) == 0
     printed = capsys.readouterr()
-    scores, privacy, out = printed.out.splitlines()
+    out, scores, privacy = printed.out.splitlines()
     assert "on synthetic speech" in scores
     assert all(word in privacy for word in ("ε = ", "δ = 1e-05", "Poisson", "add-remove", "PLD"))
     assert (tmp_path / out / "summary.json").exists()

@@ -19,6 +19,24 @@ SMALL = [
     "server.decay=none",
 ]
 
+# Runs the command line, and signals itself just before the nth call of a function.
+SIGNALLED = """
+import itertools, os, pkgutil, sys
+from fl_jax.cli.main import main
+
+owner, name, nth, number, *arguments = sys.argv[1:]
+owner, calls = pkgutil.resolve_name(owner), itertools.count(1)
+function = getattr(owner, name)
+
+def signalled(*args, **kwargs):
+    if next(calls) == int(nth):
+        os.kill(os.getpid(), int(number))
+    return function(*args, **kwargs)
+
+setattr(owner, name, signalled)
+sys.exit(main(arguments))
+"""
+
 
 def small(corpus, out, *overrides):
     return [*SMALL, f"data={corpus}", f"out={out}", *overrides]

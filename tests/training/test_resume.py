@@ -11,25 +11,7 @@ from fl_jax import UsageError, run
 from fl_jax.training import checkpoints
 from fl_jax.training.config_files import load_config
 from fl_jax.training.run_folder import RunFolder
-from tests.training.small_runs import lines, small, weights
-
-# Runs the command line, and signals itself just before the nth call of a function.
-SIGNALLED = """
-import itertools, os, pkgutil, sys
-from fl_jax.cli.main import main
-
-owner, name, nth, number, *arguments = sys.argv[1:]
-owner, calls = pkgutil.resolve_name(owner), itertools.count(1)
-function = getattr(owner, name)
-
-def signalled(*args, **kwargs):
-    if next(calls) == int(nth):
-        os.kill(os.getpid(), int(number))
-    return function(*args, **kwargs)
-
-setattr(owner, name, signalled)
-sys.exit(main(arguments))
-"""
+from tests.training.small_runs import SIGNALLED, lines, small, weights
 
 
 def run_until(owner, name, nth, number, overrides):

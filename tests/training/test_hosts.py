@@ -1,0 +1,88 @@
+"""Two processes on loopback, with two CPU devices each."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import jax
+import pytest
+from numpy.testing import assert_allclose
+
+from fl_jax import UsageError
+from fl_jax.training import hosts
+from fl_jax.training.checkpoints import saved_rounds
+from fl_jax.training.config import Hosts
+from fl_jax.training.config_files import load_config
+from tests.training.small_runs import SIGNALLED, lines, small, weights
+
+
+def run_both(overrides, second=("-m", "fl_jax")):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    arguments = [
+        "run",
+        "lamb_perlayer",
+        *overrides,
+        "hosts.count=2",
+        f"hosts.coordinator={address}",
+    ]
+    processes = [
+        subprocess.Popen(
+            [sys.executable, *program, *arguments, f"hosts.index={index}"],
+            env=os.environ | {"JAX_COORDINATOR_BIND_ADDRESS": address},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for index, program in enumerate([("-m", "fl_jax"), second])
+    ]
+    try:
+        return [(*process.communicate(timeout=400), process.returncode) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def test_two_processes_outlive_a_kill_and_give_the_result_of_one(finished, corpus, tmp_path):
+    overrides = small(corpus, tmp_path, "devices=4")
+    killer = ("-c", SIGNALLED, "fl_jax.training.rounds", "_finish", "4", str(int(signal.SIGKILL)))
+    (out, _, survivor), (*_, killed) = run_both(overrides, killer)
+    assert (out, survivor != 0, killed) == ("", True, -signal.SIGKILL)
+    assert saved_rounds(tmp_path / "checkpoints") == [2]
+
+    first, second = run_both(overrides)
+    assert (first[2], second[2]) == (0, 0), first[1] + second[1]
+    assert (len(first[0].splitlines()), second[0]) == (3, "")
+    assert "Resuming" in first[1]
+    assert_allclose(weights(tmp_path), weights(finished[0]), atol=1e-4)
+    for ours, theirs in zip(
+        *(lines(f / "metrics.jsonl") for f in (tmp_path, finished[0])), strict=True
+    ):
+        assert ours == pytest.approx(theirs, rel=0.01)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert summary["privacy"] == finished[1]["privacy"]
+    assert summary["speed"]["padding_share"] == finished[1]["speed"]["padding_share"]
+
+
+def test_every_process_names_the_same_default_folder():
+    def out(index):
+        return load_config("central", ["hosts.coordinator=a:1", "hosts.count=2", index]).out
+
+    assert out("hosts.index=0") == out("hosts.index=1") == "runs/central"
+
+
+def test_slurm_is_left_to_jax_and_refused_outside_srun(monkeypatch):
+    calls = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *a, **options: calls.append(options))
+    monkeypatch.delenv("SLURM_STEP_NODELIST", raising=False)
+    with pytest.raises(UsageError, match="srun"):
+        hosts.join(Hosts(slurm=True), None)
+    monkeypatch.setenv("SLURM_STEP_NODELIST", "localhost")
+    monkeypatch.setenv("SLURM_NTASKS", "2")
+    monkeypatch.setattr(sys, "__stdout__", None)
+    hosts.join(Hosts(slurm=True), None)
+    assert [options["cluster_detection_method"] for options in calls] == ["slurm"]
