@@ -59,6 +59,8 @@ def main(arguments: argparse.Namespace) -> None:
         with users_mistake():
             found = dataclasses.asdict(privacy_guarantee(**given))
         caveat = "not the run's own: " if arguments.run else ""
+        if caveat:
+            found["caveat"] = "not the run's own: it ignores seed models, lost rounds and partition"
     else:
         raise UsageError("Give one of --noise-multiplier, --sigma and --epsilon.")
     print(json.dumps(found) if arguments.json else caveat + statement(found))

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from fl_jax.data.grouping import evened
 from fl_jax.data.packing import ClientNeeds, Need, ShapeSet, pack
 from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError
@@ -55,6 +56,8 @@ class Planner:
         own = self.trainable(own)
         sizes = self.utterances.samples[own] / SAMPLE_RATE if self.in_seconds else np.ones(len(own))
         batches = [own[batch].tolist() for batch in self.schedule.batches(sizes, rng)]
+        if self.schedule.shuffle:
+            batches = evened(batches, self.utterances.samples, not self.in_seconds, rng)
         return ClientPlan(client, batches, capped_weight(sizes.sum(), self.weight_cap))
 
     def trainable(self, indices: np.ndarray) -> np.ndarray:

@@ -11,9 +11,9 @@ import numpy as np
 
 from fl_jax.speech.batch import Shape
 
-_LENGTH_RATIO = 1.15
+_LENGTH_RATIO = 1.1
 # Another shape costs a compilation, so it has to save this share of the work.
-_LEAST_SAVING = 0.05
+_LEAST_SAVING = 0.02
 
 
 class Need(NamedTuple):

@@ -79,17 +79,16 @@ class ClientData:
         """The same cohort for `stream_round`, in waves of at most `width` clients.
 
         The default width is 256 for each device. Memory follows neither the size of the cohort
-        nor its longest client.
+        nor its longest client. Under `jax.distributed`, each process gets its own share.
         """
-        devices = jax.device_count()
+        devices = jax.local_device_count()
         if width is None:
             width = round_up(min(self._usual_width(), 256 * devices), devices)
         require_count("width", width)
         steps = self._schedule.steps or MOST_STEPS_IN_WAVE
-        plans = self._plans(round_number)
-        return map(
-            self._read, lay_out(plans, width=width, steps=steps, devices=min(devices, width))
-        )
+        plans = self._plans(round_number)[jax.process_index() :: jax.process_count()]
+        layouts = lay_out(plans, width=width, steps=steps, devices=min(devices, width))
+        return map(self._read, layouts if plans else [Layout([], width, steps)])
 
     def _usual_width(self) -> int:
         sampler = self._sampler

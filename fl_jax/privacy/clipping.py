@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, PyTree
 
+from fl_jax.errors import UsageError
 from fl_jax.privacy.checks import require_choice, require_positive
 from fl_jax.privacy.layers import layer_count, map_layers
 from fl_jax.privacy.norms import global_norm, layer_norms, widen
@@ -107,7 +108,7 @@ def enforce(clipping: Clipping | None, update: PyTree) -> tuple[PyTree, Bool[Arr
     if clipping is not None:
         clipped = clipping(update)
         if jax.tree.map(jnp.shape, clipped) != jax.tree.map(jnp.shape, update):
-            raise ValueError("a clipping rule must return the structure and shapes that it gets")
+            raise UsageError("a clipping rule must return the structure and shapes that it gets")
         # In units of the bound, plain squares suffice: what underflows is far inside the bound,
         # and what overflows is refused.
         update = widen(clipped)

@@ -40,6 +40,7 @@ class Architecture:
     layer_drop: float = 0.3
     dtype: Literal["float32", "bfloat16"] = "float32"
     remat: bool = False
+    attention: Literal["plain", "cudnn"] = "plain"
 
     def __post_init__(self) -> None:
         require_choice("preset", self.preset, SIZES)
@@ -48,6 +49,11 @@ class Architecture:
         if self.size.width % self.heads or self.size.width % 2:
             raise ValueError(
                 f"width must be even and a multiple of heads ({self.heads}); got {self.size.width}"
+            )
+        head_width = self.size.width // self.heads
+        if self.attention == "cudnn" and (self.dtype != "bfloat16" or head_width % 8):
+            raise ValueError(
+                "attention=cudnn needs bfloat16, and heads that are a multiple of 8 wide"
             )
         for name, rate in (("dropout", self.dropout), ("layer_drop", self.layer_drop)):
             if not 0 <= rate < 1:

@@ -72,26 +72,25 @@ def _forward_backward(log_probs: Array, real: Array, states: Array) -> tuple[Arr
 
 def _arrivals(emitted: Array, live: Array, states: Array, first_state: Array) -> Array:
     """The log-probability of all paths that arrive in each state, before it emits."""
-    state = jnp.arange(states.shape[1])[None]
-    may_skip = (states != BLANK) & (states != _shifted(states, 2, BLANK))
-    opening = (state == first_state[:, None]) | (state == first_state[:, None] + 1)
+    may_skip = (states != BLANK) & (states != _after_two(states, BLANK)[:, :-2])
 
-    def advance(arrived: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+    # The carry starts with two impossible states, so that its shifts are slices, which vectorise.
+    def advance(paths: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
         emitted, live = inputs
-        stay = arrived + emitted
-        move = _shifted(stay, 1, _IMPOSSIBLE)
-        skip = jnp.where(may_skip, _shifted(stay, 2, _IMPOSSIBLE), _IMPOSSIBLE)
+        stay, move = paths[:, 2:], paths[:, 1:-1]
+        skip = jnp.where(may_skip, paths[:, :-2], _IMPOSSIBLE)
         top = jnp.maximum(stay, jnp.maximum(move, skip))
-        total = top + jnp.log(jnp.exp(stay - top) + jnp.exp(move - top) + jnp.exp(skip - top))
-        return jnp.where(live[:, None], total, arrived), arrived
+        arrived = top + jnp.log(jnp.exp(stay - top) + jnp.exp(move - top) + jnp.exp(skip - top))
+        return _after_two(jnp.where(live[:, None], arrived + emitted, stay), _IMPOSSIBLE), arrived
 
-    start = jnp.where(opening, 0, _IMPOSSIBLE).astype(emitted.dtype)
-    _, arrivals = jax.lax.scan(advance, start, (emitted.swapaxes(0, 1), live.T))
+    is_first = jnp.arange(states.shape[1])[None] == first_state[:, None]
+    start = _after_two(jnp.where(is_first, 0, _IMPOSSIBLE).astype(emitted.dtype), _IMPOSSIBLE)
+    _, arrivals = jax.lax.scan(advance, start, (emitted.swapaxes(0, 1), live.T), unroll=4)
     return arrivals.swapaxes(0, 1)
 
 
-def _shifted(x: Array, by: int, fill: float) -> Array:
-    return jax.lax.pad(x, jnp.asarray(fill, x.dtype), [(0, 0, 0), (by, -by, 0)])
+def _after_two(x: Array, fill: float) -> Array:
+    return jnp.pad(x, [(0, 0), (2, 0)], constant_values=fill)
 
 
 _negative_log_likelihood.defvjp(

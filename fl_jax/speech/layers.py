@@ -1,12 +1,13 @@
 """The parts of the recogniser."""
 
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array, Bool, Float, UInt32
 
 from fl_jax.speech.architecture import Architecture
 from fl_jax.speech.batch import STRIDE, Timeline, position_count
@@ -16,6 +17,9 @@ from fl_jax.speech.features import FRAMES_PER_SECOND, MELS
 KERNEL = 7
 _CAPE_SHIFT_SECONDS = 30.0
 _CAPE_TOP_FREQUENCY = 30.0
+# Of x¹³, x¹¹, … x, in a polynomial that matches sin(2πx) on [−½, ½].
+_TURNS = np.linspace(-0.5, 0.5, 101)
+_SINE_COEFFICIENTS = np.polyfit(_TURNS, np.sin(2 * np.pi * _TURNS), 13)[::2].tolist()
 
 Activations = Float[Array, "rows positions width"]
 
@@ -70,20 +74,35 @@ class Block(nnx.Module):
 
     def _attend(self, x: Activations, timeline: Timeline, seeds: Array | None) -> Activations:
         heads = self.architecture.heads
-        query, key, value = self.qkv(x).reshape(*x.shape[:2], 3, heads, -1).transpose(2, 0, 3, 1, 4)
-        scores = jnp.einsum("rhqd,rhkd->rhqk", query, key, preferred_element_type="float32")
+        rate = 0 if seeds is None else self.architecture.dropout
+        parts = [part.reshape(*x.shape[:2], heads, -1) for part in jnp.split(self.qkv(x), 3, -1)]
         heard = timeline.real[:, None] & (timeline.slot[:, :, None] == timeline.slot[:, None])
+        if self.architecture.attention == "cudnn" and not rate:
+            return self.output(_fused_attention(parts, heard).reshape(x.shape))
+        query, key, value = (part.swapaxes(1, 2) for part in parts)
+        scores = jnp.einsum("rhqd,rhkd->rhqk", query, key, preferred_element_type="float32")
         weights = jax.nn.softmax(jnp.where(heard[:, None], scores * query.shape[-1] ** -0.5, -1e30))
         if seeds is not None:
             seeds = derive(seeds[:, None], jnp.arange(heads)[:, None])
-        offsets = timeline.offset[:, None, None]
-        weights = dropout(weights.astype(x.dtype), self.architecture.dropout, seeds, offsets)
+        weights = dropout(weights.astype(x.dtype), rate, seeds, timeline.offset[:, None, None])
         return self.output((weights @ value).swapaxes(1, 2).reshape(x.shape))
 
     def _mlp(self, x: Activations, seeds: Array | None) -> Activations:
         if seeds is not None:
             seeds = derive(seeds, self.architecture.heads)  # The heads have the indices below it.
         return self.down(dropout(jax.nn.relu(self.up(x)), self.architecture.dropout, seeds))
+
+
+def _fused_attention(parts: list[Array], heard: Bool[Array, "rows queries keys"]) -> Array:
+    """cuDNN's kernel, which needs an even length, and a key for every query."""
+    length = heard.shape[1]
+    extra = (0, length % 2)
+    query, key, value = (jnp.pad(part, [(0, 0), extra, (0, 0), (0, 0)]) for part in parts)
+    mask = jnp.pad(heard, [(0, 0), extra, extra]) | jnp.eye(length + length % 2, dtype=bool)[None]
+    mixed = jax.nn.dot_product_attention(
+        query, key, value, mask=mask[:, None], implementation="cudnn"
+    )
+    return mixed[:, :length]
 
 
 def position_encoding(
@@ -102,14 +121,17 @@ def position_encoding(
         origin = (1 - position_count(timeline.frames)) / 2
         if shift_seeds is not None:
             origin += (2 * uniform(shift_seeds, 1)[..., 0] - 1) * _CAPE_SHIFT_SECONDS / seconds
-    # sin(a + b) from a table of a, and one b for each utterance: sines are slow on a CPU.
-    steps = np.arange(timeline.slot.shape[1])[:, None] * frequencies
-    sin, cos = (jnp.asarray(f(steps), "float32")[timeline.offset] for f in (np.sin, np.cos))
-    phase = origin[..., None] * jnp.asarray(frequencies, "float32")[None, None]
-    phases = jax.lax.optimization_barrier((jnp.sin(phase), jnp.cos(phase)))
-    sin_phase, cos_phase = map(timeline.spread, phases)
-    waves = [sin * cos_phase + cos * sin_phase, cos * cos_phase - sin * sin_phase]
-    return jnp.concatenate(waves, axis=-1).astype(architecture.dtype)
+    turns = np.tile(frequencies, 2) / (2 * np.pi)
+    quarter_for_cosines = np.repeat([0, 0.25], width // 2)
+    times = (timeline.offset + timeline.spread(origin))[..., None]
+    phase = times * turns[None, None] + quarter_for_cosines[None, None]
+    return _sine_of_turns(phase).astype(architecture.dtype)
+
+
+def _sine_of_turns(turns: Array) -> Array:
+    """sin(2π·turns) to 10⁻⁶. On a CPU, `jnp.sin` is a scalar call that stalls its whole fusion."""
+    x = turns - jnp.round(turns)
+    return x * functools.reduce(lambda total, c: total * x * x + c, _SINE_COEFFICIENTS)
 
 
 def layer_norm(architecture: Architecture, rngs: nnx.Rngs) -> nnx.LayerNorm:

@@ -55,7 +55,7 @@ class Recognizer(nnx.Module):
         self.blocks = _stacked(self.blocks)
 
     def _encode(self, x: Activations, timeline: Timeline, seeds: Seeds | None) -> Activations:
-        layer_drop = self.architecture.layer_drop
+        layer_drop, remat = self.architecture.layer_drop, self.architecture.remat
 
         def run(x: Activations, block: Block, index: Array | int) -> Activations:
             def apply(x: Activations) -> Activations:
@@ -66,12 +66,14 @@ class Recognizer(nnx.Module):
             kept = survives(derive(seeds.layer_drop, index), layer_drop)
             return jax.lax.cond(kept, apply, lambda x: x, x)
 
-        if self.architecture.remat:
-            run = jax.checkpoint(run)
         if isinstance(self.blocks, nnx.List) and len(self.blocks) <= MOST_UNROLLED_BLOCKS:
             for index, block in enumerate(self.blocks):
-                x = run(x, block, index)
+                x = (jax.checkpoint(run) if remat else run)(x, block, index)
             return x
+        # A loop copies all that it keeps for the backward pass, for dropped blocks too. It is
+        # faster to keep only the products with weights, and compute the rest again.
+        policy = None if remat else jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+        run = jax.checkpoint(run, policy=policy, prevent_cse=False)
         inputs = (_stacked(self.blocks), jnp.arange(self.architecture.size.blocks))
         return jax.lax.scan(lambda x, inputs: (run(x, *inputs), None), x, inputs)[0]
 

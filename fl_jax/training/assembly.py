@@ -18,6 +18,7 @@ from fl_jax.federated.round import FederatedAveraging, federated_averaging
 from fl_jax.federated.schedule import LocalSchedule
 from fl_jax.federated.sharding import client_mesh, use_cpu_cores
 from fl_jax.privacy import clipping as rules
+from fl_jax.privacy.checks import require_positive
 from fl_jax.privacy.noise import GaussianNoise
 from fl_jax.speech.custom import CustomTask
 from fl_jax.speech.model import MOST_UNROLLED_BLOCKS, Recognizer
@@ -45,6 +46,8 @@ def build_mesh(devices: int | None) -> Mesh:
 
 def build_task(config: Config, tokens: int) -> SpeechTask:
     model = config.model
+    if model.attention == "cudnn" and jax.default_backend() != "gpu":
+        model = dataclasses.replace(model, attention="plain")
     if model.custom is None:
         return SpeechTask(functools.partial(Recognizer, model, config.augment, tokens))
     make = plugins.load("model.custom", model.custom, model.options, 2)
@@ -65,6 +68,8 @@ def build_clipping(settings: Clipping) -> rules.Clipping | None:
         rule = plugins.load("clipping.kind", settings.kind, settings.options, 1)(settings.bound)
         if not isinstance(rule, rules.Clipping):
             raise UsageError(f"{settings.kind} must make a callable that has a `sensitivity`.")
+        with users_mistake(f"{settings.kind}: "):
+            require_positive("sensitivity", rule.sensitivity)
         return rule
     built_in = {
         "none": None,
@@ -110,6 +115,7 @@ def build_cohorts(
     clients: Sequence[np.ndarray],
     tokenizer: Tokenizer,
     mesh: Mesh,
+    seed: int,
 ) -> SpeechCohorts:
     client = config.client
     if config.mode == "central":
@@ -119,7 +125,7 @@ def build_cohorts(
         utterances,
         clients,
         LocalSchedule(client.batch_size, steps, client.epochs, client.shuffle),
-        config.seed,
+        seed,
         in_seconds=client.unit == "seconds",
         weight_cap=client.weight_cap,
         max_seconds=config.limits.seconds,

@@ -43,6 +43,8 @@ def read_newest(folder: Path, *parts: str) -> tuple[int, list[Arrays]]:
     for number in reversed(rounds):
         try:
             return number, [_read(folder / str(number) / part) for part in parts]
+        except (MemoryError, PermissionError):
+            raise
         except Exception as error:  # Damage surfaces as any of a dozen errors.
             log.warning("Checkpoint %s is damaged (%.100s).", folder / str(number), repr(error))
     problem = "Every checkpoint in {} is damaged" if rounds else "{} holds no checkpoint yet"

@@ -212,7 +212,7 @@ class Checkpoint:
 @dataclass(frozen=True)
 class Speed:
     clients_per_chunk: int | None = None
-    shapes: int = 8
+    shapes: int = 10
     cache_mb: int = 1024
 
     def __post_init__(self) -> None:

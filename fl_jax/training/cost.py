@@ -61,7 +61,7 @@ def explained_failures(config: Config) -> Iterator[None]:
                 remedies.insert(0, "lower speed.clients_per_chunk (down to 1)")
             raise UsageError(
                 f"Out of memory. Try, in this order: {'; '.join(remedies)}.\n"
-                "`--dry-run` shows what a setting needs."
+                "To resume with another setting, give the same `out`. `--dry-run` shows the need."
             ) from error
         if "Gloo" in text or "NCCL" in text:
             raise UsageError(

@@ -22,6 +22,7 @@ def dry_run(experiment: str | Path, overrides: Sequence[str] = ()) -> dict[str, 
     hosts.join(config.hosts, config.devices)
     folder = RunFolder(str(config.out))
     setup = Experiment(run_record.continued(folder, config), folder)
+    setup.ledger.check(config.rounds)
     parameters, work = setup.task.parameter_count, setup.cohorts.typical_work()
     operations = config.cohort_size * np.mean(
         [steps * step_operations(config, parameters, *shape[:2]) for steps, shape in work]
@@ -29,6 +30,7 @@ def dry_run(experiment: str | Path, overrides: Sequence[str] = ()) -> dict[str, 
     state = setup.state_shapes()
     state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
     largest = setup.cohorts.padding_wave(setup.cohorts.shapes.shapes[-1])
+    largest = jax.tree.map(lambda x: x.repeat(jax.process_count(), axis=0), largest)
     memory = (
         jax.jit(setup.algorithm.round).lower(state, largest, setup.key).compile().memory_analysis()
     )

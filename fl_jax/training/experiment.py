@@ -9,13 +9,12 @@ from jaxtyping import PyTree
 
 from fl_jax.data import partition
 from fl_jax.data.cohorts import Usage
-from fl_jax.errors import users_mistake
+from fl_jax.errors import UsageError, users_mistake
 from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.round import ServerState
 from fl_jax.federated.sampling import CohortSampler
 from fl_jax.federated.seeds import Purpose, seed_key
 from fl_jax.privacy.checks import require_cohort
-from fl_jax.privacy.guarantee import warn_of_large_delta
 from fl_jax.speech.tokenizer import Subwords
 from fl_jax.training import assembly, hosts, seed_model
 from fl_jax.training.checkpoints import saved_rounds
@@ -53,30 +52,35 @@ class Experiment:
         self._client_sizes = np.array([train.samples[own].sum() for own in clients])
         with users_mistake():
             require_cohort(len(clients), config.cohort_size)
-        if config.privacy.noisy:
-            warn_of_large_delta(config.privacy.delta, len(clients))
 
         self._seed_model: TrainedModel | None = None
-        if saved_rounds(folder.checkpoints):
-            self.tokenizer, self.ledger = load_tokenizer(folder), Ledger.load(folder, config)
+        if not saved_rounds(folder.checkpoints):
+            earlier = self._begin()
         else:
-            self._begin()
-            if folder.record.exists():  # Killed before its first checkpoint.
-                self.ledger.lost_rounds = Ledger.load(folder, config).lost_rounds
+            self.tokenizer = load_tokenizer(folder)
+        if folder.has_begun():
+            self.ledger = Ledger.load(folder, config)
+            if self._seed_model and earlier != self.ledger.earlier:
+                raise UsageError(f"{config.init_from} has changed since this run began from it.")
+        else:
+            self.ledger = Ledger(config, train.speakers, earlier)
         self.task = assembly.build_task(config, self.tokenizer.size)
         noise = self.ledger.noise_multiplier
         self.algorithm = assembly.build_algorithm(config, self.task, self.mesh, noise)
         self.decoder = Decoder(self.task, self.tokenizer, self.mesh)
-        self.cohorts = assembly.build_cohorts(config, train, clients, self.tokenizer, self.mesh)
 
         # A run and its seed model often share a `seed`. They must not share cohorts and noise.
         seed = config.seed + (len(self.ledger.earlier) << 128)
         if config.privacy.secret_seed:
+            # The minibatches too: they follow a client's number, which other speakers shift.
             seed = hosts.gather(secrets.randbits(128))[0]
         self.key = seed_key(seed, Purpose.ROUNDS)
         sampling = "fixed" if central else config.cohort_sampling
         self._sampler = CohortSampler(
             len(clients), config.cohort_size, sampling=sampling, seed=seed
+        )
+        self.cohorts = assembly.build_cohorts(
+            config, train, clients, self.tokenizer, self.mesh, seed
         )
 
     def initial_state(self) -> ServerState:
@@ -99,7 +103,8 @@ class Experiment:
     def _state_of(self, params: PyTree) -> ServerState:
         return self.algorithm.init(assembly.working_form(self.config, self.task, params))
 
-    def _begin(self) -> None:
+    def _begin(self) -> list[Use]:
+        """Opens the seed model and makes the tokenizer. Returns whom those two have used."""
         config, corpus, earlier = self.config, self.corpus, []
         if config.init_from:
             seed = self._seed_model = TrainedModel(config.init_from)
@@ -111,4 +116,4 @@ class Experiment:
             self.tokenizer = new_tokenizer(config.tokenizer, corpus)
             if isinstance(self.tokenizer, Subwords) and corpus.public:
                 earlier.append(Use(str(config.out), corpus.public.speakers, mechanism=None))
-        self.ledger = Ledger(config, corpus.train.speakers, earlier)
+        return earlier

@@ -3,16 +3,21 @@
 import bisect
 import dataclasses
 import json
+import logging
 from collections.abc import Sequence
 from typing import Any, Self
 
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.privacy.accounting import ADJACENCY, Guarantee, Mechanism, account
 from fl_jax.privacy.calibration import calibrate
+from fl_jax.privacy.guarantee import warn_of_large_delta
 from fl_jax.privacy.statement import rounded_up
+from fl_jax.training.checkpoints import saved_rounds
 from fl_jax.training.config import Config
 from fl_jax.training.config_files import load_config
-from fl_jax.training.run_folder import RunFolder, read_lines, write_json
+from fl_jax.training.run_folder import RunFolder, write_json
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +27,7 @@ class Use:
     run: str
     speakers: list[str]
     mechanism: Mechanism | None
+    secret: bool = False
 
 
 class Ledger:
@@ -52,7 +58,7 @@ class Ledger:
     def load(cls, folder: RunFolder, config: Config) -> Self:
         stored = json.loads(folder.ledger.read_bytes())
         earlier = [
-            Use(use["run"], use["speakers"], use["mechanism"] and Mechanism(**use["mechanism"]))
+            Use(**use | {"mechanism": use["mechanism"] and Mechanism(**use["mechanism"])})
             for use in stored["earlier"]
         ]
         return cls(
@@ -72,7 +78,8 @@ class Ledger:
         """What a run that starts from this one's weights after `rounds` rounds inherits."""
         protected = self.noise_multiplier and self.config.partition.kind == "speaker"
         mechanism = self._mechanism(rounds, self.noise_multiplier) if protected else None
-        return [*self.earlier, Use(str(self.config.out), self.speakers, mechanism)]
+        own = Use(str(self.config.out), self.speakers, mechanism, self.config.privacy.secret_seed)
+        return [*self.earlier, own]
 
     def guarantee(self, rounds: int) -> dict[str, Any]:
         """The fields of a `Guarantee`. Where there is none, ε is None beside a `reason`."""
@@ -107,9 +114,15 @@ class Ledger:
             summary["extrapolated"] = dataclasses.asdict(found) | dataclasses.asdict(larger)
         return summary
 
-    def check_target(self, rounds: int) -> None:
+    def check(self, rounds: int) -> None:
+        """Refuses to go on to `rounds` if that cannot be accounted for, or passes the target."""
+        with users_mistake():
+            summary = self.summary(rounds)
+        _warn_of_large_deltas(summary, len(self.speakers))
+        if self.config.privacy.secret_seed and not all(use.secret for use in self._overlapping):
+            log.warning("A seed model used these speakers with a known `seed`, so known noise.")
         target = self.config.privacy.epsilon
-        if target is None or (epsilon := self.guarantee(rounds)["epsilon"]) <= target:
+        if target is None or (epsilon := summary["epsilon"]) <= target:
             return
         affordable = bisect.bisect(
             range(1, rounds), target, key=lambda n: self.guarantee(n)["epsilon"]
@@ -117,7 +130,7 @@ class Ledger:
         lost = f", counting {self.lost_rounds} lost in a kill" if self.lost_rounds else ""
         raise UsageError(
             f"rounds={rounds} would take ε to {rounded_up(epsilon)}{lost}, past privacy.epsilon="
-            f"{target:g}. The most that this run can take is rounds={affordable}."
+            f"{target:g}. The most that it can take is rounds={affordable} out={self.config.out}"
         )
 
     def _mechanism(self, rounds: int, noise_multiplier: float) -> Mechanism:
@@ -161,9 +174,11 @@ class Ledger:
 def own_guarantee(run: str) -> dict[str, Any]:
     """The guarantee of all that a run has written so far."""
     folder, ledger = _opened(run)
-    if not (rounds := len(read_lines(folder.metrics))):
+    if not (rounds := max([folder.last_logged_round(), *saved_rounds(folder.checkpoints)])):
         raise UsageError(f"{run} has not taken a round yet.")
-    return ledger.summary(rounds)
+    summary = ledger.summary(rounds)
+    _warn_of_large_deltas(summary, len(ledger.speakers))
+    return summary
 
 
 def accounting_settings(run: str) -> dict[str, Any]:
@@ -178,6 +193,13 @@ def accounting_settings(run: str) -> dict[str, Any]:
         "sampling": config.cohort_sampling,
         "accountant": config.privacy.accountant,
     } | ({"sigma": noise / config.cohort_size} if noise else {})
+
+
+def _warn_of_large_deltas(summary: dict[str, Any], population: int) -> None:
+    if summary["epsilon"] is not None:
+        warn_of_large_delta(summary["delta"], population)
+    if larger := summary.get("extrapolated"):
+        warn_of_large_delta(larger["delta"], larger["population"])
 
 
 def _opened(run: str) -> tuple[RunFolder, Ledger]:

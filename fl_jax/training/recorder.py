@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Callable, Iterator
 
 from fl_jax.privacy.statement import rounded_up
@@ -12,6 +13,8 @@ from fl_jax.training.progress import progress_bar
 from fl_jax.training.rounds import Finished
 from fl_jax.training.run_folder import RunFolder
 
+log = logging.getLogger(__name__)
+
 _EPSILON_UPDATES = 50
 
 # (a round, whether it is the last before a stop)
@@ -20,13 +23,22 @@ Record = Callable[[Finished, bool], None]
 
 @contextlib.contextmanager
 def recording(setup: Experiment, folder: RunFolder, resumed: int) -> Iterator[Record]:
-    config, wer = setup.config, None
+    config, wer, warned = setup.config, None, False
+    if resumed < config.rounds:
+        folder.summary.unlink(missing_ok=True)
     epsilon = functools.cache(lambda rounds: setup.ledger.guarantee(rounds)["epsilon"])
     epsilon_step = -(-config.rounds // _EPSILON_UPDATES)
 
     def record(finished: Finished, stopping: bool) -> None:
-        nonlocal wer
+        nonlocal wer, warned
         number, line = finished.number, finished.metrics
+        if line["non_finite"] and not warned:
+            warned = True
+            log.warning(
+                "Round %d: %d of %d updates were NaN or infinite, and added nothing. If that "
+                "goes on, lower the learning rates.",
+                *(line[key] for key in ("round", "non_finite", "clients")),
+            )
         if number % config.evaluation.every == 0:
             line["epsilon"], wer = epsilon(number), line.get("dev_wer")
         saving = stopping or number % config.checkpoint.every == 0

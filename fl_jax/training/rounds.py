@@ -1,6 +1,7 @@
 """Takes rounds one after another, while a thread reads ahead and moves waves to the devices."""
 
 import dataclasses
+import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
@@ -72,6 +73,8 @@ def _finish(
 ) -> Finished:
     line = jax.tree.map(lambda x: x.item(), jax.device_get(metrics))._asdict()
     aux = line.pop("aux")
+    if line["non_finite"] and not line["steps"]:
+        line["loss"] = math.nan
     usage = Usage(*map(sum, zip(*hosts.gather(dataclasses.astuple(usage)), strict=True)))
     line["left_out"] = usage.left_out + int(aux["unaligned"])
     speed |= {

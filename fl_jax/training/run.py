@@ -17,9 +17,10 @@ from fl_jax.training.evaluation import Transcripts
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.interrupts import Interrupted, deferred_signals
 from fl_jax.training.logs import speed_summary
+from fl_jax.training.optimizers import build_schedule
 from fl_jax.training.recorder import recording
 from fl_jax.training.rounds import take_rounds
-from fl_jax.training.run_folder import RunFolder, read_lines, write_json
+from fl_jax.training.run_folder import RunFolder, write_json
 
 log = logging.getLogger(__name__)
 
@@ -45,12 +46,10 @@ def run(experiment: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]
 
 def _train(setup: Experiment, folder: RunFolder) -> ServerState:
     config, state = setup.config, _starting_state(setup, folder)
-    if (resumed := int(state.round)) == config.rounds:
-        return state
+    resumed, signalled = int(state.round), 0
     with contextlib.ExitStack() as stack:
         signals, record = stack.enter_context(deferred_signals()), None
         if hosts.is_writer():
-            folder.summary.unlink(missing_ok=True)
             record = stack.enter_context(recording(setup, folder, resumed))
         rounds = take_rounds(setup.algorithm, state, setup.waves, setup.key, config.rounds)
         for finished in stack.enter_context(contextlib.closing(rounds)):
@@ -62,7 +61,10 @@ def _train(setup: Experiment, folder: RunFolder) -> ServerState:
             if record:
                 record(finished, bool(signalled) or number == config.rounds)
             if signalled:
-                raise Interrupted(signalled, f"Saved round {number}. The same command resumes.")
+                break
+    hosts.gather(None)  # A process that left before the save was done would abort the writer.
+    if signalled:
+        raise Interrupted(signalled, f"Saved round {number}. The same command resumes.")
     return state
 
 
@@ -81,9 +83,12 @@ def _starting_state(setup: Experiment, folder: RunFolder) -> ServerState:
             "Raise `rounds`, or choose another `out`."
         )
     if config.privacy.secret_seed:
-        written = [line["round"] for line in read_lines(folder.metrics)]
-        setup.ledger.lost_rounds += max([resumed, *written]) - resumed
-    setup.ledger.check_target(config.rounds)
+        setup.ledger.lost_rounds += max(folder.last_logged_round() - resumed, 0)
+    setup.ledger.check(config.rounds)
+    if config.server.learning_rate and not build_schedule(config.server, config.rounds)(
+        config.rounds - 1
+    ):
+        log.warning("The learning rate will have decayed to 0: the last rounds change nothing.")
     mine = [resumed, setup.corpus.report["fingerprint"], run_record.defining_settings(config)]
     if any(other != mine for other in hosts.gather(mine)):
         raise UsageError(

@@ -55,6 +55,17 @@ class RunFolder:
                         path.rmdir()
             lock.release()
 
+    def has_begun(self) -> bool:
+        """Whether a round was ever written. Until then, the settings are free to change."""
+        if not self.record.exists():
+            return False
+        self.read_record()
+        written = any(self.checkpoints.glob("[0-9]*")) or read_lines(self.metrics)
+        return bool(written or json.loads(self.ledger.read_bytes())["lost_rounds"])
+
+    def last_logged_round(self) -> int:
+        return max((line["round"] for line in read_lines(self.metrics)), default=0)
+
     def read_record(self) -> dict[str, Any]:
         try:
             record = json.loads(self.record.read_bytes())

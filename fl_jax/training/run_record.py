@@ -25,13 +25,14 @@ _FREE_KEYS = (
     "speed",
     "hosts",
     "model.remat",
+    "model.attention",
 )
 _PACKAGES = ("fl-jax", "jax", "jaxlib", "flax", "optax", "dp-accounting", "numpy")
 
 
 def continued(folder: RunFolder, config: Config) -> Config:
     """`config` with its open settings fixed, as they were at the start if the run has begun."""
-    if not folder.record.exists():
+    if not folder.has_begun():
         return _resolved(config, config.rounds)
     record = folder.read_record()
     config = _resolved(config, record["planned_rounds"])
@@ -56,9 +57,9 @@ def defining_settings(config: Config) -> dict[str, Any]:
 
 
 def write_start(folder: RunFolder, experiment: Experiment) -> None:
-    """Writes run.json last: a run has begun once that exists."""
+    """Writes run.json last, so that the other files are there whenever it is."""
     corpus = {key: experiment.corpus.report[key] for key in ("kind", "synthetic", "fingerprint")}
-    record = folder.read_record() if folder.record.exists() else {}
+    record = folder.read_record() if folder.has_begun() else {}
     if record.setdefault("corpus", corpus) != corpus:
         raise UsageError(
             f"{folder.path} was trained on another corpus than this `data`. "

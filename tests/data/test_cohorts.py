@@ -94,3 +94,22 @@ def test_weights_follow_the_amount_of_speech_up_to_the_cap(corpus):
     for wave in cohorts.waves(range(40), 0, Usage()):
         real = wave.step_mask.any(axis=1)
         assert list(wave.weights[real]) == list(np.minimum(counts[wave.client_ids[real]] / 4, 1))
+
+
+def test_a_speaker_of_many_hours_sets_nobody_elses_padding_or_memory(corpus):
+    utterances = Utterances.open(corpus, ["train"])
+    usual = partition.by_speaker(utterances)
+    talkative = np.tile(np.arange(len(utterances)), 10)
+    planner = Planner(utterances, [*usual, talkative], LocalSchedule(2, epochs=1), 0)
+    cohorts = SpeechCohorts(
+        planner,
+        TOKENIZER,
+        devices=2,
+        clients_per_device=4,
+        most_shapes=4,
+        most_slots=32,
+        attention_length=256,
+    )
+    waves = list(cohorts.waves(range(41), 0, Usage()))
+    assert max(wave.step_mask.shape for wave in waves) == (8, 16)
+    assert len(unpacked(waves)[40]) == len(talkative)

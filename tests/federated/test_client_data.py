@@ -1,5 +1,6 @@
 import collections
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -129,3 +130,16 @@ def test_a_cohort_past_the_usual_width_is_kept_whole():
 def test_clients_that_do_not_match_are_refused(clients, population, message):
     with pytest.raises(ValueError, match=message):
         fl_jax.ClientData(clients, fl_jax.CohortSampler(population, 1), batch_size=2, steps=1)
+
+
+def test_each_process_streams_its_own_share_of_the_cohort(monkeypatch):
+    data = fl_jax.ClientData(
+        ragged([2] * 9), fl_jax.CohortSampler(9, 2, sampling="fixed"), batch_size=2, steps=1
+    )
+    whole, shares = data.cohort(0), []
+    monkeypatch.setattr(jax, "process_count", lambda: 3)
+    for index in range(3):
+        monkeypatch.setattr(jax, "process_index", lambda index=index: index)
+        (wave,) = data.waves(0)
+        shares += list(wave.client_ids[wave.step_mask[:, 0]])
+    assert shares == list(whole.client_ids[whole.step_mask[:, 0]])

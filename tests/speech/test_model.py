@@ -74,6 +74,21 @@ def test_padding_and_packing_change_no_training_step():
     assert_allclose(flat(packed), flat(alone), rtol=1e-5, atol=2e-5)
 
 
+def test_fused_attention_gets_the_same_problem_as_plain_attention(monkeypatch):
+    if jax.default_backend() != "gpu":  # JAX's reference stands in for cuDNN's kernel.
+        attend = jax.nn.dot_product_attention
+        monkeypatch.setattr(
+            jax.nn, "dot_product_attention", lambda *a, mask, implementation: attend(*a, mask=mask)
+        )
+    a, b, c = make_clips(30, 62, 40)
+    batch, results = make_batch([[], [c, a], [b]], 25, slots=2, labels=9), []
+    for attention in ("plain", "cudnn"):
+        task = make_task(width=32, blocks=1, dtype="bfloat16", attention=attention)
+        gradient, _ = jax.jit(jax.grad(task.loss, has_aux=True))(task.init(KEY), batch, None)
+        results.append(flat(gradient))
+    assert np.linalg.norm(results[1] - results[0]) < 0.03 * np.linalg.norm(results[0])
+
+
 def test_the_gradient_matches_finite_differences():
     task, batch = make_task(layer_drop=0.0), make_batch([make_clips(30)], positions=10)
     params = task.init(KEY)
@@ -164,3 +179,10 @@ def test_specaugment_masks_have_uniform_widths_within_their_limits(frames, wides
     for widths, most in ((times.sum(axis=1), widest), (bands.sum(axis=1), 30)):
         assert (widths.min(), widths.max()) == (0, most)
         assert widths.mean() == pytest.approx(most / 2, rel=0.1)
+
+
+def test_position_encodings_are_sines_and_cosines_along_a_whole_row():
+    timeline = Timeline.of(make_batch([make_clips(300)], positions=100))
+    encoding = position_encoding(Architecture(width=16, positions="sinusoidal"), timeline, None)
+    angles = np.outer(np.arange(100), 10_000 ** (-np.arange(8) / 8))
+    assert_allclose(encoding[0], np.hstack([np.sin(angles), np.cos(angles)]), atol=2e-5)

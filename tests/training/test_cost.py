@@ -39,6 +39,8 @@ def test_running_out_of_memory_names_what_to_lower(corpus, tmp_path, monkeypatch
     monkeypatch.setattr(FederatedAveraging, "stream_round", too_large)
     assert main(["run", "lamb_perlayer", *small(corpus, tmp_path)]) == 2
     assert "lower speed.clients_per_chunk" in capsys.readouterr().err
+    assert main(["run", "lamb_perlayer", *small(corpus, tmp_path, "client.batch_size=1")]) == 2
+    assert "Out of memory" in capsys.readouterr().err  # Not "another experiment".
 
 
 def lowered_paper_round(platform, *overrides):

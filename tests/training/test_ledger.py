@@ -8,8 +8,12 @@ import pytest
 
 from fl_jax import UsageError, privacy_guarantee, run
 from fl_jax.cli.main import main
+from fl_jax.data.cohorts import Usage
 from fl_jax.training.config_files import load_config
-from fl_jax.training.ledger import Ledger
+from fl_jax.training.experiment import Experiment
+from fl_jax.training.ledger import Ledger, own_guarantee
+from fl_jax.training.run_folder import RunFolder
+from fl_jax.training.run_record import continued, write_start
 from tests.training.small_runs import lines, small, weights
 
 SETTING = {"population": 40, "cohort_size": 6, "delta": 1e-5}
@@ -108,3 +112,43 @@ def test_the_commands_take_their_settings_from_a_run(finished, capsys):
     assert printed("privacy --rounds 9")["epsilon"] == pytest.approx(epsilon(9))
     (cell,) = printed("plan --populations 40 --cohort-sizes 6")["table"]
     assert cell["epsilon"] == pytest.approx(epsilon(4))
+    assert "not the run's own" in printed("privacy --accountant rdp")["caveat"]
+
+
+def test_a_runs_epsilon_does_not_depend_on_its_log_being_whole(finished, tmp_path):
+    copy = shutil.copytree(finished[0], tmp_path / "copy")
+    for kept in (1, 0):
+        log = (finished[0] / "metrics.jsonl").read_text().splitlines(keepends=True)
+        (copy / "metrics.jsonl").write_text("".join(log[4 - kept :]))
+        assert own_guarantee(copy)["epsilon"] == epsilon(4)
+
+
+def test_a_secret_seed_hides_the_minibatches_too(corpus, tmp_path):
+    def first_wave(*overrides):
+        config = load_config("lamb_perlayer", small(corpus, tmp_path, *overrides))
+        cohorts = Experiment(config, RunFolder(tmp_path)).cohorts
+        return np.concatenate(
+            [wave.batches.frames for wave in cohorts.waves(range(40), 0, Usage())], None
+        )
+
+    assert np.array_equal(first_wave(), first_wave())
+    assert not np.array_equal(*(first_wave("privacy.secret_seed=true") for _ in range(2)))
+
+
+def test_rounds_lost_before_the_first_checkpoint_keep_their_noise(corpus, tmp_path):
+    overrides = small(corpus, tmp_path, "privacy.epsilon=3", "privacy.secret_seed=true")
+    folder = RunFolder(tmp_path)
+    config = continued(folder, load_config("lamb_perlayer", overrides))
+    write_start(folder, Experiment(config, folder))
+    folder.metrics.write_text('{"round": 1}\n')
+    with pytest.raises(UsageError, match=r"counting 1 lost.*rounds=3"):
+        run("lamb_perlayer", overrides)
+    privacy = run("lamb_perlayer", [*overrides, "rounds=3"])["privacy"]
+    assert (privacy["rounds_counted"], 2.97 <= privacy["epsilon"] <= 3) == (4, True)
+
+
+def test_what_cannot_be_accounted_for_is_refused_before_training(caplog):
+    with pytest.raises(UsageError, match="noise_multiplier"):
+        ledger("privacy.sigma=1e-12").check(4)
+    ledger("extrapolate.population=10000000", "extrapolate.cohort_size=100").check(4)
+    assert "above 1/K = 1e-07" in caplog.text

@@ -61,11 +61,14 @@ def test_more_rounds_extend_a_run(finished, corpus, tmp_path):
     assert_same_run(tmp_path, run(tmp_path / "config.yaml", ["rounds=4"]), finished)
 
 
-def test_an_extension_keeps_the_schedule_that_the_run_started_with(corpus, tmp_path):
-    cosine = small(corpus, tmp_path, "server.decay=cosine", "server.decay_start=0")
+def test_an_extension_keeps_the_schedule_that_the_run_started_with(corpus, tmp_path, caplog):
+    cosine = small(
+        corpus, tmp_path, "server.decay=cosine", "server.decay_start=0", "server.decay_factor=0"
+    )
     run("lamb_perlayer", [*cosine, "rounds=2"])
     at_the_end_of_the_decay = weights(tmp_path)
     run("lamb_perlayer", [*cosine, "rounds=3"])
+    assert "decayed to 0" in caplog.text
     assert load_config(tmp_path / "config.yaml").server.decay_period == 2
     assert_array_equal(weights(tmp_path), at_the_end_of_the_decay)
 
