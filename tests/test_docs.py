@@ -13,7 +13,7 @@ def example(page, number=0):
 
 
 def test_the_readmes_example_learns_the_mean():
-    assert example("README.md")["state"].params["mean"].tolist() == pytest.approx([3, 3], abs=0.1)
+    assert example("README.md")["state"].params.tolist() == pytest.approx([3, 3], abs=0.1)
 
 
 def test_the_example_of_a_clipping_rule():

@@ -14,7 +14,7 @@ from fl_jax.federated.client import LocalState, LocalTraining
 from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.sharding import default_chunk_width, on_each_device, side_by_side
 from fl_jax.privacy.clipping import Clipping, enforce
-from fl_jax.privacy.norms import global_norm, widen
+from fl_jax.privacy.norms import widen
 
 
 class Tally(NamedTuple):
@@ -122,8 +122,8 @@ class Aggregation:
     ) -> tuple[PyTree, Tally]:
         """One client's term of the sum, of norm at most the sensitivity, and its tally."""
         update = self.training.update(params, local)
-        bounded, usable = enforce(self.clipping, update)
-        real, size = local.steps > 0, global_norm(update).astype("float32")
+        bounded, usable, length = enforce(self.clipping, update)
+        real, size = local.steps > 0, length.astype("float32")
         counted = real & usable
         bound = jnp.inf if self.clipping is None else self.clipping.sensitivity
         sums = (local.steps, local.loss_sum, size, local.aux_sum)

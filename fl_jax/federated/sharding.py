@@ -25,8 +25,8 @@ def core_count() -> int:
 def use_cpu_cores(devices: int | None = None) -> None:
     """Makes each CPU core a JAX device, so that clients train side by side.
 
-    Call it before JAX first computes. After that it changes nothing; nor does it override a
-    device count that was set through JAX's own settings.
+    It works only before JAX first computes, and never overrides a device count that was set
+    through JAX's own settings. `federated_averaging` calls it too, which may be too late.
 
     Args:
       devices: How many CPU devices to make. The default is one for each core of this process.
@@ -40,6 +40,8 @@ def use_cpu_cores(devices: int | None = None) -> None:
 
 def client_mesh(mesh: Mesh | None = None) -> Mesh:
     """One automatic axis over the devices of `mesh`, whatever its own axes and their types."""
+    if mesh is None:
+        use_cpu_cores()
     devices = np.array(jax.devices()) if mesh is None else mesh.devices.ravel()
     return Mesh(devices, ("clients",), axis_types=(AxisType.Auto,))
 

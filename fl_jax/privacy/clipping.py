@@ -2,17 +2,17 @@
 
 import dataclasses
 import math
-from typing import Literal, Protocol, runtime_checkable
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from fl_jax.errors import UsageError
 from fl_jax.privacy.checks import require_choice, require_positive
 from fl_jax.privacy.layers import layer_count, map_layers
-from fl_jax.privacy.norms import global_norm, layer_norms, widen
+from fl_jax.privacy.norms import SMALLEST_PLAIN_NORM, combined, layer_norms, widen
 
 _LARGEST_FACTOR = 1e38
 
@@ -49,8 +49,10 @@ class GlobalClip:
         return self.bound
 
     def __call__(self, update: PyTree) -> PyTree:
-        factor = _shrinkage(global_norm(update), self.bound)
-        return jax.tree.map(lambda x: x * factor, widen(update))
+        return self._apply(widen(update), layer_norms(update))
+
+    def _apply(self, update: PyTree, norms: PyTree) -> PyTree:
+        return optax.tree.scale(_shrinkage(combined(norms), self.bound), update)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,9 +83,11 @@ class PerLayerClip:
         return self.bound
 
     def __call__(self, update: PyTree) -> PyTree:
-        update = widen(update)
+        return self._apply(widen(update), layer_norms(update))
+
+    def _apply(self, update: PyTree, norms: PyTree) -> PyTree:
         layers, size = layer_count(update), optax.tree.size(update)
-        too_long = global_norm(update) > self.bound
+        too_long = combined(norms) > self.bound
 
         def clip(layer: Array, length: Array) -> Array:
             share = layer.size / size if self.split == "dim" else 1 / layers
@@ -94,28 +98,41 @@ class PerLayerClip:
             to_bound = jnp.minimum(bound / jnp.where(length > 0, length, 1), _LARGEST_FACTOR)
             return layer * jnp.where(too_long, to_bound, 1)
 
-        return map_layers(clip, update, layer_norms(update))
+        return map_layers(clip, update, norms)
 
 
-def enforce(clipping: Clipping | None, update: PyTree) -> tuple[PyTree, Bool[Array, ""]]:
-    """Applies a rule without trusting it.
+class Enforced(NamedTuple):
+    """An update of norm at most the rule's sensitivity, up to float32 rounding.
 
-    Returns:
-      An update of norm at most `clipping.sensitivity`, up to float32 rounding, and whether it is
-      usable. It is zero and unusable if the rule's input or output holds NaN or infinity.
+    Attributes:
+      usable: False, and the update zero, if the rule's input or output held NaN or infinity.
+      length: The norm before clipping.
     """
-    usable = jnp.isfinite(global_norm(update))
+
+    update: PyTree
+    usable: Bool[Array, ""]
+    length: Float[Array, ""]
+
+
+def enforce(clipping: Clipping | None, update: PyTree) -> Enforced:
+    """Applies a rule without trusting it."""
+    update, norms = widen(update), layer_norms(update)
+    usable = jnp.isfinite(length := combined(norms))
     if clipping is not None:
-        clipped = clipping(update)
+        # The compiler does not merge two conditionals, so the built-in rules are handed the norms.
+        if type(clipping) is GlobalClip or type(clipping) is PerLayerClip:
+            clipped = clipping._apply(update, norms)
+        else:
+            clipped = widen(clipping(update))
         if jax.tree.map(jnp.shape, clipped) != jax.tree.map(jnp.shape, update):
             raise UsageError("a clipping rule must return the structure and shapes that it gets")
-        # In units of the bound, plain squares suffice: what underflows is far inside the bound,
-        # and what overflows is refused.
-        update = widen(clipped)
-        excess = optax.tree.norm(optax.tree.scale(1 / clipping.sensitivity, update))
-        usable &= jnp.isfinite(excess)
-        update = optax.tree.scale(_shrinkage(excess, 1), update)
-    return jax.tree.map(lambda x: jnp.where(usable, x, 0), update), usable
+        # Plain squares suffice here: what underflows is far inside the bound, in these units, and
+        # what overflows is refused.
+        unit = 1 if clipping.sensitivity > SMALLEST_PLAIN_NORM else clipping.sensitivity
+        found = optax.tree.norm(optax.tree.scale(1 / unit, clipped))
+        usable &= jnp.isfinite(found)
+        update = optax.tree.scale(_shrinkage(found, clipping.sensitivity / unit), clipped)
+    return Enforced(jax.tree.map(lambda x: jnp.where(usable, x, 0), update), usable, length)
 
 
 def _shrinkage(length: Array, bound: float) -> Array:

@@ -6,6 +6,9 @@ from jaxtyping import Array, Float, PyTree
 
 from fl_jax.privacy.layers import map_layers
 
+# Even 10¹⁰ squares that underflow float32 change a norm this large by under a part in 10⁸.
+SMALLEST_PLAIN_NORM = 1e-9
+
 
 def widen(tree: PyTree) -> PyTree:
     """Casts every leaf to float32, unless it is wider already."""
@@ -22,8 +25,17 @@ def norm(x: Array) -> Float[Array, ""]:
 
 
 def layer_norms(tree: PyTree) -> PyTree:
-    return map_layers(norm, tree)
+    """`norm` of each layer. Plain sums of squares are far quicker, and nearly always in range."""
+    tree = widen(tree)
+    plain = map_layers(lambda x: jnp.sqrt(jnp.sum(jnp.square(x))), tree)
+    in_range = jnp.all((_flat(plain) > SMALLEST_PLAIN_NORM) & jnp.isfinite(_flat(plain)))
+    return jax.lax.cond(in_range, lambda: plain, lambda: map_layers(norm, tree))
 
 
-def global_norm(tree: PyTree) -> Float[Array, ""]:
-    return norm(jnp.concatenate([x.ravel() for x in jax.tree.leaves(layer_norms(tree))]))
+def combined(norms: PyTree) -> Float[Array, ""]:
+    """The norm of a whole, from those of its layers."""
+    return norm(_flat(norms))
+
+
+def _flat(tree: PyTree) -> Array:
+    return jnp.concatenate([x.ravel() for x in jax.tree.leaves(tree)])

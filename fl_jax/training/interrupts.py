@@ -1,6 +1,7 @@
 """Lets a run save before SIGTERM or Ctrl-C ends it."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ def deferred_signals() -> Iterator[list[int]]:
         if received and number == signal.SIGINT:
             raise KeyboardInterrupt
         received.append(number)
+        os.write(2, b"\nStopping after this round, with a checkpoint.\n")
 
     before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
     try:

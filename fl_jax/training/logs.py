@@ -1,10 +1,14 @@
 """A run's logs: two JSON Lines files and TensorBoard's events."""
 
+import time
 from typing import Any, Self
 
-import tensorboardX
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.record_writer import RecordWriter
 
 from fl_jax.training.run_folder import RoundLog, RunFolder, read_lines
+
+_SECONDS_BETWEEN_FLUSHES = 10
 
 
 class Logs:
@@ -13,19 +17,26 @@ class Logs:
     def __init__(self, folder: RunFolder, resumed_round: int) -> None:
         self._metrics = RoundLog(folder.metrics, resumed_round)
         self._speed = RoundLog(folder.speed, resumed_round)
-        # Written anew from the other two: events that a killed run had buffered are lost.
-        for stale in folder.tensorboard.glob("events.out.tfevents.*"):
-            stale.unlink()
-        self._board = tensorboardX.FileWriter(str(folder.tensorboard), flush_secs=20)
-        for group, path in (("train", folder.metrics), ("speed", folder.speed)):
-            for line in read_lines(path):
-                self._plot(group, line)
+        folder.tensorboard.mkdir(exist_ok=True)
+        # Not SummaryWriter, whose thread would lose its buffer in a kill and hang on a full disk.
+        self._board = RecordWriter(str(folder.tensorboard / f"events.out.tfevents.{time.time()}"))
+        self._flushed = 0.0
+        self._emit(Event(file_version="brain.Event:2"))
+        # This tells TensorBoard to forget what earlier files hold from that step on.
+        self._emit(Event(step=resumed_round + 1, session_log=SessionLog(status=SessionLog.START)))
 
     def append(self, metrics: dict[str, Any], speed: dict[str, Any], *, durable: bool) -> None:
         self._metrics.append(metrics, durable=durable)
         self._speed.append(speed)
-        self._plot("train", metrics)
-        self._plot("speed", speed)
+        event = Event(step=metrics["round"])
+        for group, line in (("train", metrics), ("speed", speed)):
+            for key, value in line.items():
+                if key != "round" and value is not None:
+                    event.summary.value.add(tag=f"{group}/{key}", simple_value=value)
+        self._emit(event)
+        if durable or time.time() - self._flushed > _SECONDS_BETWEEN_FLUSHES:
+            self._board.flush()
+            self._flushed = time.time()
 
     def __enter__(self) -> Self:
         return self
@@ -33,12 +44,9 @@ class Logs:
     def __exit__(self, *exception: object) -> None:
         self._board.close()
 
-    def _plot(self, group: str, line: dict[str, Any]) -> None:
-        summary = tensorboardX.summary.Summary()
-        for key, value in line.items():
-            if key != "round" and value is not None:
-                summary.value.add(tag=f"{group}/{key}", simple_value=value)
-        self._board.add_summary(summary, line["round"])
+    def _emit(self, event: Event) -> None:
+        event.wall_time = time.time()
+        self._board.write(event.SerializeToString())
 
 
 def speed_summary(folder: RunFolder) -> dict[str, float]:

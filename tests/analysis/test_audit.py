@@ -1,7 +1,7 @@
 import json
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
@@ -13,6 +13,7 @@ from fl_jax.privacy.audit_bound import epsilon_lower_bound
 from tests.federated.problem import mesh_of
 
 BOUND, CLAIM = 0.01, 1.9931  # The exact ε of one Gaussian at z = 2 and δ = 1e-5.
+INTACT = (np.True_, np.float32(1))
 RULES = [fl_jax.GlobalClip(BOUND), fl_jax.PerLayerClip(BOUND)]
 
 
@@ -46,7 +47,7 @@ def test_the_real_round_leaks_no_more_than_it_claims(rule, devices):
 
 
 def no_clipping(monkeypatch):
-    monkeypatch.setattr(aggregation, "enforce", lambda rule, update: (update, jnp.array(True)))
+    monkeypatch.setattr(aggregation, "enforce", lambda rule, update: (update, *INTACT))
 
 
 def a_tenth_of_the_noise(monkeypatch):
@@ -56,7 +57,7 @@ def a_tenth_of_the_noise(monkeypatch):
 
 def each_layer_gets_the_whole_bound(monkeypatch):
     def enforce(rule, update):
-        return jax.tree.map(fl_jax.GlobalClip(BOUND), update), jnp.array(True)
+        return jax.tree.map(fl_jax.GlobalClip(BOUND), update), *INTACT
 
     monkeypatch.setattr(aggregation, "enforce", enforce)
 

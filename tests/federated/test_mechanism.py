@@ -81,7 +81,7 @@ def test_a_non_finite_client_adds_zero_and_is_counted(rule):
     algorithm = build(clipping=rule, clients_per_chunk=2)
     state, cohort = algorithm.init(make_params()), make_cohort()
     cohort.batches[1][5], cohort.batches[1][6] = np.nan, np.inf
-    after, metrics = algorithm.round(state, cohort, KEY)
+    after, metrics = jax.block_until_ready(algorithm.round(state, cohort, KEY))
     cohort.step_mask[5:] = False
     expected, clean = algorithm.round(state, cohort, KEY)
     assert_allclose(flat(after.params), flat(expected.params), atol=1e-7)

@@ -46,7 +46,7 @@ def test_zeros_stay_zeros(rule):
 def test_the_edges_of_float32_stay_within_the_bound(rule):
     for small in (1e-45, 1e-38, 1e-33):
         for large in (1.0, 1e37, 3e38):
-            result, _ = enforce(rule, [jnp.full(50, small), jnp.full(50, large)])
+            result = enforce(rule, [jnp.full(50, small), jnp.full(50, large)]).update
             assert np.linalg.norm(flat(result)) <= 1e-4 * (1 + 1e-6)
 
 
@@ -74,3 +74,13 @@ def test_an_unknown_split_or_rule_is_refused():
         fl_jax.PerLayerClip(1, split="size")
     with pytest.raises(ValueError, match="rescale, cap"):
         fl_jax.PerLayerClip(1, rule="clip")
+
+
+@pytest.mark.parametrize("bound", [1e-25, 1e-9, 1e-8, 1, 1e12])
+def test_a_lying_rule_is_held_to_a_bound_of_any_size(bound):
+    def rule(update):
+        return [jnp.full(10_000, bound)]
+
+    rule.sensitivity = bound
+    result = enforce(rule, [jnp.ones(10_000)]).update
+    assert np.linalg.norm(flat(result)) / bound == pytest.approx(1, rel=1e-5)

@@ -25,7 +25,14 @@ def every_split(make_corpus):
     )
 
 
-@pytest.mark.parametrize("name", shipped_names())
+# Some differ only in the corpus that they are meant for.
+DISTINCT = {
+    repr(load_config(name, [*SCALED_DOWN, "data=x", "out=x", "init_from=null"])): name
+    for name in shipped_names()
+}
+
+
+@pytest.mark.parametrize("name", DISTINCT.values())
 def test_every_shipped_experiment_takes_a_round(name, every_split, tmp_path):
     overrides = [*SCALED_DOWN, f"data={every_split}", f"out={tmp_path}", "init_from=null"]
     summary = run(name, [*overrides, "tokenizer.pieces=32"])
