@@ -1,7 +1,7 @@
 # Real speech from scratch, with server LAMB and per-layer clipping, and no noise.
 # Prepare it first: fl-jax prepare speech_commands --source PATH --out DIR
 data: ???
-rounds: 1200
+rounds: 1600
 cohort_size: 48
 model: {preset: tiny, dropout: 0.1, layer_drop: 0.0}
 augment: {frequency_masks: 1, frequency_width: 15, time_masks: 1}

@@ -31,6 +31,7 @@ class Recognizer(nnx.Module):
         self.architecture, self.augment = architecture, augment
         self.front_end = FrontEnd(architecture, rngs)
         blocks = (Block(architecture, rngs) for _ in range(architecture.size.blocks))
+        # `SpeechTask.stacked` puts one block here, whose tensors have a leading axis.
         self.blocks: nnx.List | Block = nnx.List(blocks)
         self.norm = layer_norm(architecture, rngs)
         self.head = biased_linear(architecture.size.width, tokens, architecture, rngs)
@@ -49,10 +50,6 @@ class Recognizer(nnx.Module):
         x = dropout(x, architecture.dropout, seeds and derive(seeds.dropout, blocks))
         x += position_encoding(architecture, timeline, seeds and seeds.shift)
         return self.head(self.norm(self._encode(x, timeline, seeds)))
-
-    def stack_blocks(self) -> None:
-        """Holds the blocks as one, whose tensors have a leading axis. See `SpeechTask.stacked`."""
-        self.blocks = _stacked(self.blocks)
 
     def _encode(self, x: Activations, timeline: Timeline, seeds: Seeds | None) -> Activations:
         layer_drop, remat = self.architecture.layer_drop, self.architecture.remat

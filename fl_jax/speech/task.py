@@ -43,12 +43,10 @@ class SpeechTask:
 
     @functools.cached_property
     def _stacked_graph(self) -> nnx.GraphDef:
-        def build() -> nnx.Module:
-            model: Any = self._build(nnx.Rngs(0))
-            model.stack_blocks()
-            return model
-
-        return nnx.graphdef(nnx.eval_shape(build))
+        """One block in place of the list. A graph holds no shapes, so it takes stacked tensors."""
+        model: Any = nnx.merge(self._graph, self.weight_shapes)
+        model.blocks = model.blocks[0]
+        return nnx.graphdef(model)
 
     def logits(
         self, params: PyTree, batch: Batch, key: PRNGKeyArray | None = None

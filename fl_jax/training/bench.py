@@ -1,5 +1,6 @@
 """Times the private round of `fl-jax run` on fixed workloads of random features."""
 
+import contextlib
 import dataclasses
 import resource
 import statistics
@@ -98,7 +99,8 @@ def bench(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
         state = algorithm.init(assembly.working_form(config, task, task.init(key)))
         rounds = take_rounds(algorithm, state, waves, key, 1 + config.rounds)
         del state
-        first, *times = (finished.speed["seconds"] for finished in rounds)
+        with _compile_spans() as spans:
+            _, *times = (finished.speed["seconds"] for finished in rounds)
     seconds, device = statistics.median(times), mesh.local_devices[0]
     peak = (device.memory_stats() or {}).get("peak_bytes_in_use")
     peak = peak or 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -108,7 +110,7 @@ def bench(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     return {
         "workload": name,
         "seconds_per_round": seconds,
-        "compile_seconds": max(first - seconds / clients_per_device, 0),
+        "compile_seconds": _covered_seconds(spans),
         "parameters": task.parameter_count,
         "seconds_per_local_step": seconds / clients_per_device / steps,
         "share_of_limit": limit / seconds,
@@ -137,6 +139,29 @@ def sweep(name: str, overrides: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
                 "speed_up": plain / seconds,
                 "scaling_efficiency": results[0]["seconds_per_round"] / seconds / result["devices"],
             }
+
+
+@contextlib.contextmanager
+def _compile_spans() -> Iterator[list[tuple[float, float]]]:
+    """When JAX traced, lowered and compiled. A slow first round also pays for touching memory."""
+    spans = []
+
+    def listen(event: str, start_time: float, end_time: float, **kwargs: Any) -> None:
+        if event.startswith("/jax/core/compile/"):
+            spans.append((start_time, end_time))
+
+    jax.monitoring.register_event_time_span_listener(listen)
+    try:
+        yield spans
+    finally:
+        jax.monitoring.unregister_event_time_span_listener(listen)
+
+
+def _covered_seconds(spans: list[tuple[float, float]]) -> float:
+    total = reached = 0.0
+    for start, end in sorted(spans):  # They nest.
+        total, reached = total + max(end - max(start, reached), 0), max(reached, end)
+    return total
 
 
 def _workload(name: str) -> Workload:

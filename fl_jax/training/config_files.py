@@ -16,10 +16,12 @@ from omegaconf.errors import OmegaConfBaseException
 
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.training.config import NOISE_KEYS, Config
+from fl_jax.training.plugins import is_import_path
 
 SHIPPED = Path(__file__).parents[1] / "experiments"
 
 _LONGEST_NAME = 120
+_NAMED_PARTS = ("model.preset", "clipping.kind", "client.optimizer", "server.optimizer")
 _ALTERNATIVES = (("client.steps", "client.epochs"), [f"privacy.{key}" for key in NOISE_KEYS])
 
 
@@ -66,10 +68,8 @@ def build_config(settings: Iterable[tuple[str, str, Any]]) -> Config:
     merged = OmegaConf.create(dataclasses.asdict(Config()))
     for origin, key, value in settings:
         _check_key(origin, key)
-        if typing.get_origin(key_types().get(key)) is list and isinstance(value, str):
-            value = [part.strip() for part in value.split(",")]
         with _explained(f"{origin}{key}: "):
-            OmegaConf.update(merged, key, value, merge=False)
+            OmegaConf.update(merged, key, _as_meant(key, value), merge=False)
             _typed(merged)
     if missing := sorted(OmegaConf.missing_keys(merged)):
         raise UsageError(f"This experiment needs a value for {missing[0]}: add {missing[0]}=...")
@@ -85,6 +85,17 @@ def build_config(settings: Iterable[tuple[str, str, Any]]) -> Config:
 
 def to_yaml(config: Config) -> str:
     return OmegaConf.to_yaml(dataclasses.asdict(config))
+
+
+def _as_meant(key: str, value: Any) -> Any:
+    """A list may be typed as a,b, and a keyword in any letter case."""
+    kind = typing.get_origin(key_types().get(key))
+    if not isinstance(value, str) or "${" in value:
+        return value
+    if kind is list:
+        return [part.strip() for part in value.split(",")]
+    is_keyword = kind is typing.Literal or (key in _NAMED_PARTS and not is_import_path(value))
+    return value.lower() if is_keyword else value
 
 
 def _typed(settings: DictConfig) -> Any:
@@ -109,6 +120,8 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> list[tuple[str, str, Any
         content = OmegaConf.to_container(OmegaConf.load(file))
     if not isinstance(content, dict):
         raise UsageError(f"{path} must hold `key: value` lines, not a list.")
+    if not content:
+        raise UsageError(f"{path} is empty. Give it settings, such as `extends: lamb_perlayer`.")
     parents = content.pop("extends", None) or []
     settings = []
     for parent in parents if isinstance(parents, list) else [parents]:

@@ -14,7 +14,7 @@ from fl_jax.training.experiment import Experiment
 from fl_jax.training.run_folder import RunFolder
 
 # About what `fl-jax bench` reaches; see docs/performance.md.
-_SHARE_OF_LIMIT = 0.3
+_SHARE_OF_LIMIT = 0.4
 
 
 def dry_run(experiment: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:

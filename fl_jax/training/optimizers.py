@@ -83,8 +83,8 @@ def build_optimizer(
     """Settings that are not given keep optax's defaults; one that does not apply is refused."""
     if plugins.is_import_path(settings.optimizer):
         make = plugins.load(f"{section}.optimizer", settings.optimizer, settings.options, 1)
-    elif settings.optimizer.lower() in OPTIMIZERS and not settings.options:
-        make = OPTIMIZERS[settings.optimizer.lower()]
+    elif settings.optimizer in OPTIMIZERS and not settings.options:
+        make = OPTIMIZERS[settings.optimizer]
     else:
         raise UsageError(
             f"{section}.optimizer must be one of {', '.join(OPTIMIZERS)}, or an import path such "

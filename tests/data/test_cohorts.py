@@ -18,10 +18,11 @@ from fl_jax.speech.tokenizer import Characters
 TOKENIZER = Characters(ALPHABETS["en"])
 
 
-def make_cohorts(corpus, schedule, cache_bytes=0, **settings):
+def make_cohorts(corpus, schedule, cache_bytes=0, more_clients=(), **settings):
     utterances = Utterances.open(corpus, ["train"])
     utterances.cache_room = cache_bytes
-    planner = Planner(utterances, partition.by_speaker(utterances), schedule, 0, **settings)
+    clients = [*partition.by_speaker(utterances), *more_clients]
+    planner = Planner(utterances, clients, schedule, 0, **settings)
     return SpeechCohorts(
         planner,
         TOKENIZER,
@@ -97,19 +98,8 @@ def test_weights_follow_the_amount_of_speech_up_to_the_cap(corpus):
 
 
 def test_a_speaker_of_many_hours_sets_nobody_elses_padding_or_memory(corpus):
-    utterances = Utterances.open(corpus, ["train"])
-    usual = partition.by_speaker(utterances)
-    talkative = np.tile(np.arange(len(utterances)), 10)
-    planner = Planner(utterances, [*usual, talkative], LocalSchedule(2, epochs=1), 0)
-    cohorts = SpeechCohorts(
-        planner,
-        TOKENIZER,
-        devices=2,
-        clients_per_device=4,
-        most_shapes=4,
-        most_slots=32,
-        attention_length=256,
-    )
+    talkative = np.tile(np.arange(len(fl_jax.load_corpus(corpus, "train"))), 10)
+    cohorts = make_cohorts(corpus, LocalSchedule(2, epochs=1), more_clients=[talkative])
     waves = list(cohorts.waves(range(41), 0, Usage()))
     assert max(wave.step_mask.shape for wave in waves) == (8, 16)
     assert len(unpacked(waves)[40]) == len(talkative)

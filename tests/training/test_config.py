@@ -25,6 +25,13 @@ def test_a_written_config_reads_back_however_it_was_saved(tmp_path, encoding):
     assert load_config(tmp_path / "c.yaml") == config
 
 
+def test_keywords_take_any_letter_case_and_import_paths_keep_theirs():
+    typed = ["clipping.split=Dim", "server.optimizer=LAMB", "client.optimizer=my:Lion"]
+    config = load_config("lamb_perlayer", typed)
+    assert (config.clipping.split, config.server.optimizer) == ("dim", "lamb")
+    assert config.client.optimizer == "my:Lion"
+
+
 def test_the_default_folder_follows_the_overrides_but_not_their_order():
     def out(*overrides):
         return Path(load_config("lamb_perlayer", overrides).out)
@@ -70,6 +77,7 @@ def test_a_mistaken_override_is_named(override, message):
         ("rounds: 2\nrounds: 3", "duplicate key"),
         ("rounds: 2: 3", "line 1"),
         ("- rounds", "not a list"),
+        ("", "is empty"),
         ("extends: bad.yaml", "extends itself"),
         ("extends: lamb_perlayr", "Did you mean lamb_perlayer"),
         ("extends: speech_commands", "add data="),
