@@ -57,6 +57,7 @@ class Experiment:
         if not saved_rounds(folder.checkpoints):
             earlier = self._begin()
         else:
+            folder.read_record()  # Refuses checkpoints that have lost their record.
             self.tokenizer = load_tokenizer(folder)
         if folder.has_begun():
             self.ledger = Ledger.load(folder, config)
