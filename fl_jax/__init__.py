@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fl_jax.errors import UsageError
 from fl_jax.federated.client_data import ClientData
 from fl_jax.federated.cohort import Cohort
+from fl_jax.federated.diagnostics import Diagnostics
 from fl_jax.federated.metrics import RoundMetrics
 from fl_jax.federated.round import FederatedAveraging, ServerState, federated_averaging
 from fl_jax.federated.sampling import CohortSampler
@@ -16,10 +17,12 @@ from fl_jax.privacy.noise import GaussianNoise
 if TYPE_CHECKING:
     from fl_jax.analysis.audit import Audit, audit
     from fl_jax.analysis.planning import Deployments
+    from fl_jax.analysis.report.page import report
+    from fl_jax.analysis.reported_run import run
+    from fl_jax.analysis.sweep import sweep
     from fl_jax.data_prep.corpus import load_corpus
     from fl_jax.privacy.accounting import Guarantee
     from fl_jax.privacy.guarantee import privacy_guarantee
-    from fl_jax.training.run import run
     from fl_jax.training.trained import evaluate, transcribe
 
 # Imported on first use, so that the round needs only JAX and optax.
@@ -31,7 +34,9 @@ _LAZY = {
     "load_corpus": "fl_jax.data_prep.corpus",
     "evaluate": "fl_jax.training.trained",
     "privacy_guarantee": "fl_jax.privacy.guarantee",
-    "run": "fl_jax.training.run",
+    "report": "fl_jax.analysis.report.page",
+    "run": "fl_jax.analysis.reported_run",
+    "sweep": "fl_jax.analysis.sweep",
     "transcribe": "fl_jax.training.trained",
 }
 
@@ -42,6 +47,7 @@ __all__ = [
     "Cohort",
     "CohortSampler",
     "Deployments",
+    "Diagnostics",
     "FederatedAveraging",
     "GaussianNoise",
     "GlobalClip",
@@ -55,7 +61,9 @@ __all__ = [
     "federated_averaging",
     "load_corpus",
     "privacy_guarantee",
+    "report",
     "run",
+    "sweep",
     "transcribe",
     "use_cpu_cores",
 ]

@@ -7,7 +7,18 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from fl_jax.cli import audit, bench, evaluate, plan, prepare, privacy, run, transcribe
+from fl_jax.cli import (
+    audit,
+    bench,
+    evaluate,
+    plan,
+    prepare,
+    privacy,
+    report,
+    run,
+    sweep,
+    transcribe,
+)
 from fl_jax.data_prep.errors import CorpusError
 from fl_jax.errors import UsageError
 from fl_jax.training.progress import console
@@ -15,6 +26,8 @@ from fl_jax.training.progress import console
 # Each has `add_arguments` and `main`, and imports what is slow to import only in `main`.
 COMMANDS = {
     "run": run,
+    "sweep": sweep,
+    "report": report,
     "prepare": prepare,
     "evaluate": evaluate,
     "transcribe": transcribe,

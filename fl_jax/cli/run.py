@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from fl_jax.privacy.statement import statement
+from fl_jax.privacy.statement import statements
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,14 +21,14 @@ def main(arguments: argparse.Namespace) -> None:
     if arguments.experiment is None:
         print(*shipped_names(), sep="\n")
         return
+    from fl_jax.analysis.reported_run import run
     from fl_jax.training.dry_run import dry_run
     from fl_jax.training.hosts import is_writer
-    from fl_jax.training.run import run
 
     start, describe = (dry_run, _costs) if arguments.dry_run else (run, _results)
     found = start(arguments.experiment, arguments.overrides)
     if is_writer():
-        print(*describe(found), *_privacy(found["privacy"]), sep="\n")
+        print(*describe(found), *statements(found["privacy"]), sep="\n")
 
 
 def _results(summary: dict[str, Any]) -> list[str]:
@@ -45,14 +45,4 @@ def _costs(found: dict[str, Any]) -> list[str]:
         f"sent per client and round: {decimal(found['bytes_per_client'])} each way",
         f"disk for checkpoints: {decimal(found['disk_bytes'])}",
         f"time: roughly {time} on {found['devices']} × {found['device_kind']}",
-    ]
-
-
-def _privacy(own: dict[str, Any]) -> list[str]:
-    if not (larger := own.get("extrapolated")):
-        return [statement(own)]
-    return [
-        statement(own),
-        f"not this model's: {larger['population']:,} clients in cohorts of "
-        f"{larger['cohort_size']:,} would have {statement(larger)}",
     ]

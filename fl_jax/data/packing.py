@@ -4,6 +4,7 @@ A shape changes no result: it only decides how much of the computation is paddin
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,9 +12,10 @@ import numpy as np
 
 from fl_jax.speech.batch import Shape
 
-_LENGTH_RATIO = 1.1
-# Another shape costs a compilation, so it has to save this share of the work.
-_LEAST_SAVING = 0.02
+_LENGTH_RATIO = 1.05
+# Another shape costs a compilation, so it has to save this share of the work: the second, and
+# smaller, while more than _MUCH_PADDING is padding.
+_LEAST_SAVING, _LEAST_SAVING_IF_WASTEFUL, _MUCH_PADDING = 0.02, 0.002, 0.2
 
 
 class Need(NamedTuple):
@@ -93,17 +95,23 @@ class ShapeSet:
         while len(self.shapes) < most:
             best = min(costs, key=lambda shape: np.minimum(spent, costs[shape]).sum())
             lower = np.minimum(spent, costs[best])
-            if lower.sum() > (1 - _LEAST_SAVING) * spent.sum():
+            wasteful = self._padding(sample) > _MUCH_PADDING
+            least = _LEAST_SAVING_IF_WASTEFUL if wasteful else _LEAST_SAVING
+            if lower.sum() > (1 - least) * spent.sum():
                 break
             self.shapes.append(best)
+            self.shapes.sort(key=self._cost)
             spent = lower
-        self.shapes.sort(key=self._cost)
 
     def fit(self, client: ClientNeeds) -> Shape:
         """The cheapest shape for a client. One that outgrows them all gets more rows."""
         larger = (self._largest._replace(rows=self._largest.rows << n) for n in range(1, 16))
         shapes = itertools.chain(self.shapes, larger)
         return next(shape for shape in shapes if rows_needed(client, shape) <= shape.rows)
+
+    def _padding(self, sample: Sequence[ClientNeeds]) -> float:
+        real = sum(need.positions for client in sample for step in client for need in step)
+        return 1 - real / sum(len(client) * math.prod(self.fit(client)[:2]) for client in sample)
 
     def _cost(self, shape: Shape) -> float:
         return shape.rows * shape.positions * (1 + shape.positions / self._attention_length)

@@ -72,7 +72,7 @@ class Utterances:
             with ThreadPoolExecutor(core_count()) as pool:
                 found.update(zip(missing, pool.map(self._compute, missing), strict=True))
         for index in missing:
-            if found[index].nbytes <= self.cache_room:
+            if index not in self._cache and found[index].nbytes <= self.cache_room:
                 self._cache[index] = found[index]
                 self.cache_room -= found[index].nbytes
         return found

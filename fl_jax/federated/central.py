@@ -1,5 +1,7 @@
 """Central training on the round's machinery, for baselines and seed models."""
 
+from collections.abc import Sequence
+
 import optax
 from jax.sharding import Mesh
 from jaxtyping import PyTree
@@ -26,9 +28,10 @@ def central_training(
     has_aux: bool = False,
     mesh: Mesh | None = None,
     clients_per_chunk: int | None = None,
+    freeze: Sequence[str] = (),
 ) -> FederatedAveraging:
     """Data-parallel training. A round is one step on the mean gradient of a cohort's batches."""
     keep_gradient = optax.chain(optax.trace(decay=1.0), optax.set_to_zero())
-    training = _Gradient(loss_fn, keep_gradient, has_aux, proximal=0.0)
+    training = _Gradient(loss_fn, keep_gradient, has_aux, proximal=0.0, freeze=tuple(freeze))
     aggregation = Aggregation(training, None, client_mesh(mesh), clients_per_chunk)
     return FederatedAveraging(aggregation, optimizer, None, batches_per_step)

@@ -10,12 +10,15 @@ import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from fl_jax.federated.cohort import Cohort
+from fl_jax.federated.freezing import trained_part, with_frozen
 from fl_jax.privacy.norms import widen
 
 LossFn = Callable[[PyTree, PyTree, PRNGKeyArray], Any]
 
 
 class LocalState(NamedTuple):
+    """A client between two steps. `params` holds only the trained tensors."""
+
     params: PyTree
     optimizer_state: optax.OptState
     steps: Int[Array, ""]
@@ -31,15 +34,18 @@ class LocalTraining:
     optimizer: optax.GradientTransformation
     has_aux: bool
     proximal: float
+    freeze: tuple[str, ...] = ()
+
+    def trained(self, params: PyTree) -> PyTree:
+        return trained_part(params, self.freeze)
 
     def start(self, params: PyTree, client: Cohort, key: PRNGKeyArray) -> LocalState:
         """The server's weights and a fresh optimizer."""
         _, aux = jax.eval_shape(self._loss, params, _batch(client, 0), key)
         refuse_running_statistics(aux, "the loss's metrics")
         aux_sum = widen(jax.tree.map(jnp.zeros_like, aux))
-        return LocalState(
-            params, self.optimizer.init(params), jnp.int32(0), jnp.float32(0), aux_sum
-        )
+        own = self.trained(params)
+        return LocalState(own, self.optimizer.init(own), jnp.int32(0), jnp.float32(0), aux_sum)
 
     def train(
         self, local: LocalState, server_params: PyTree, client: Cohort, key: PRNGKeyArray
@@ -56,7 +62,7 @@ class LocalTraining:
 
     def update(self, server_params: PyTree, local: LocalState) -> PyTree:
         """Δ = start − end."""
-        return optax.tree.sub(widen(server_params), widen(local.params))
+        return optax.tree.sub(widen(self.trained(server_params)), widen(local.params))
 
     def working_bytes(self, params: PyTree, client: Cohort, key: PRNGKeyArray) -> int:
         """An estimate of a step's memory: what its backward pass keeps, and copies of weights."""
@@ -73,10 +79,11 @@ class LocalTraining:
         self, local: LocalState, server_params: PyTree, batch: PyTree, key: PRNGKeyArray
     ) -> LocalState:
         def objective(params: PyTree) -> tuple[Array, tuple[Array, PyTree]]:
-            loss, aux = self._loss(params, batch, key)
+            loss, aux = self._loss(with_frozen(params, server_params), batch, key)
             if not self.proximal:
                 return loss, (loss, aux)
-            drift = optax.tree.norm(optax.tree.sub(params, server_params), squared=True)
+            start = self.trained(server_params)
+            drift = optax.tree.norm(optax.tree.sub(params, start), squared=True)
             return loss + self.proximal / 2 * drift, (loss, aux)
 
         (value, (loss, aux)), grad = jax.value_and_grad(objective, has_aux=True)(local.params)

@@ -1,6 +1,6 @@
 """Federated averaging with user-level differential privacy."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 from fl_jax.federated.aggregation import Aggregation, Tally, sum_rows
 from fl_jax.federated.client import LocalTraining, LossFn, refuse_running_statistics
 from fl_jax.federated.cohort import Cohort
+from fl_jax.federated.freezing import with_frozen
 from fl_jax.federated.metrics import RoundMetrics
 from fl_jax.federated.seeds import Purpose, round_key
 from fl_jax.federated.sharding import client_mesh, jit_on, keep_replicated, replicate
@@ -40,7 +41,7 @@ class FederatedAveraging:
         cohort_size: float,
     ) -> None:
         self.mesh = aggregation.mesh
-        self._aggregation, self._server_optimizer = aggregation, server_optimizer
+        self.aggregation, self._server_optimizer = aggregation, server_optimizer
         self._noise, self._cohort_size = noise, cohort_size
         self._sum_waves = WaveSummer(aggregation)
         self._jitted_round = jit_on(self.mesh, self._round)
@@ -70,37 +71,41 @@ class FederatedAveraging:
         wave, or in successive waves that are linked by `Cohort.continues`. Under
         `jax.distributed`, each process passes only its own clients, with their `client_ids`.
         """
-        sums, tally = self._sum_waves(state.params, waves, self._jitted_training_key(state, key))
+        training_key = self._jitted_training_key(state, key)
+        sums, tally, _ = self._sum_waves(state.params, waves, training_key)
         return self._jitted_server_step(state, sums, tally, key)
 
     def _round(
         self, state: ServerState, cohort: Cohort, key: PRNGKeyArray
     ) -> tuple[ServerState, RoundMetrics]:
         # Each client trains from the server's weights; its update is clipped and summed.
-        sums = self._aggregation.zeros(state.params)
-        sums, tally = self._aggregation.add(sums, state.params, cohort, _training_key(state, key))
-        return self._server_step(state, sums, tally, key)
+        sums = self.aggregation.zeros(state.params)
+        added = self.aggregation.add(sums, state.params, cohort, _training_key(state, key))
+        return self._server_step(state, added.sums, added.tally, key)
 
     def _server_step(
         self, state: ServerState, sums: PyTree, tally: Tally | None, key: PRNGKeyArray
     ) -> tuple[ServerState, RoundMetrics]:
         total, tally = sum_rows((sums, tally))
-        clipping = self._aggregation.clipping
+        trained = self.aggregation.training.trained(state.params)
+        updates, optimizer_state = self._server_optimizer.update(
+            self._noisy_mean(state, total, key), state.optimizer_state, trained
+        )
+        params = with_frozen(optax.apply_updates(trained, updates), state.params)
+        return self._settled(params, optimizer_state, state.round + 1), RoundMetrics.of(tally)
+
+    def _noisy_mean(self, state: ServerState, total: PyTree, key: PRNGKeyArray) -> PyTree:
+        clipping = self.aggregation.clipping
         if self._noise and clipping is not None:
             noise_key = round_key(key, Purpose.NOISE, state.round)
             total = self._noise.add_to(total, clipping.sensitivity, noise_key)
         # The divisor is public: the number of clients who turned up is not.
-        mean = jax.tree.map(
-            lambda x, p: (x / self._cohort_size).astype(p.dtype), total, state.params
-        )
-        updates, optimizer_state = self._server_optimizer.update(
-            mean, state.optimizer_state, state.params
-        )
-        params = optax.apply_updates(state.params, updates)
-        return self._settled(params, optimizer_state, state.round + 1), RoundMetrics.of(tally)
+        mean = jax.tree.map(lambda x: x / self._cohort_size, total)
+        return optax.tree.cast_like(mean, self.aggregation.training.trained(state.params))
 
     def _init(self, params: PyTree) -> ServerState:
-        return self._settled(params, self._server_optimizer.init(params), jnp.int32(0))
+        optimizer_state = self._server_optimizer.init(self.aggregation.training.trained(params))
+        return self._settled(params, optimizer_state, jnp.int32(0))
 
     def _settled(self, *fields: PyTree) -> ServerState:
         """A state whose types and placement are the same in every round, so none recompiles."""
@@ -120,6 +125,7 @@ def federated_averaging(
     proximal: float = 0.0,
     mesh: Mesh | None = None,
     clients_per_chunk: int | None = None,
+    freeze: Sequence[str] = (),
 ) -> FederatedAveraging:
     """Builds the round: the server optimizer steps on (Σ_k w_k·clip(Δ_k) + noise) / S.
 
@@ -138,6 +144,8 @@ def federated_averaging(
       mesh: The devices to shard clients over. The default is all of them.
       clients_per_chunk: How many clients one device trains at once. It changes speed and memory,
         not the result. The default suits the hardware.
+      freeze: Shell patterns of leaves' dotted names, such as "encoder.*". Those leaves get no
+        gradient, clipping budget, noise or optimizer state: rules and optimizers see None there.
     """
     require_positive("cohort_size", cohort_size)
     require_positive("proximal", proximal, or_zero=True)
@@ -154,7 +162,8 @@ def federated_averaging(
             raise TypeError(f"noise must be GaussianNoise(multiplier) or None; got {noise!r}")
         if clipping is None:
             raise ValueError("noise needs clipping, whose bound sets its scale: pass `clipping`")
-    training = LocalTraining(loss_fn, client_optimizer, has_aux, proximal)
+    patterns = (freeze,) if isinstance(freeze, str) else tuple(freeze)
+    training = LocalTraining(loss_fn, client_optimizer, has_aux, proximal, patterns)
     aggregation = Aggregation(training, clipping, client_mesh(mesh), clients_per_chunk)
     return FederatedAveraging(aggregation, server_optimizer, noise, cohort_size)
 

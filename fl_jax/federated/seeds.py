@@ -18,6 +18,7 @@ class Purpose(enum.IntEnum):
     ROUNDS = 6
     PARTITION = 7
     CANARIES = 8
+    SECOND_DRAW = 9
 
 
 def generator(seed: int, purpose: Purpose, *indices: int) -> np.random.Generator:

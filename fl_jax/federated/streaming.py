@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
-from fl_jax.federated.aggregation import Aggregation, Tally
+from fl_jax.federated.aggregation import Added, Aggregation
 from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.sharding import jit_on, joined_rows, own_copy, own_part
 
@@ -32,19 +32,18 @@ class WaveSummer:
         self._collect = jit_on(mesh, aggregation.collect, donate_argnums=0)
         self._add_tallies = jit_on(mesh, optax.tree.add)
 
-    def __call__(
-        self, params: PyTree, waves: Iterable[Cohort], key: PRNGKeyArray
-    ) -> tuple[PyTree, Tally | None]:
-        """Each device's sum of updates and its tally, which is None if there was no wave."""
+    def __call__(self, params: PyTree, waves: Iterable[Cohort], key: PRNGKeyArray) -> Added:
+        """The tally is None if there was no wave. Records come as (client_ids, records) by wave."""
         params, key = own_copy((params, key), self._mesh)
         sums, total, started, position = self._zeros(params), None, None, 0
         in_flight: collections.deque[jax.Array] = collections.deque()
+        records = []
         for wave in waves:
             continues, clients = wave.continues, len(wave.step_mask)
             ids = position + np.arange(clients) if wave.client_ids is None else wave.client_ids
             wave = dataclasses.replace(wave, client_ids=ids, continues=False)
             if started is None and not continues:
-                sums, tally = self._add(sums, params, wave, key)
+                sums, tally, found = self._add(sums, params, wave, key)
             else:
                 if started is None:
                     started, started_ids = self._start(params, wave, key), np.asarray(ids)
@@ -56,8 +55,10 @@ class WaveSummer:
                 started = self._advance(jax.block_until_ready(started), params, wave, key)
                 if continues:
                     continue
-                (sums, tally), started = self._collect(sums, params, started, wave), None
+                (sums, tally, found), started = self._collect(sums, params, started, wave), None
             position += clients
+            if found is not None:
+                records.append((ids, found))
             total = tally if total is None else self._add_tallies(total, tally)
             # Dispatch runs ahead of the devices; unchecked, every wave would sit in their memory.
             in_flight.append(tally.clients)
@@ -70,4 +71,5 @@ class WaveSummer:
         if self._mesh.local_devices[0].platform == "cpu":
             # XLA aborts when one CPU device waits 40 s for another in the all-reduce that follows.
             jax.block_until_ready(sums)
-        return joined_rows((sums, total), self._mesh)
+        sums, total = joined_rows((sums, total), self._mesh)
+        return Added(sums, total, records)

@@ -16,6 +16,11 @@ def require_count(name: str, value: int, *, least: int = 1) -> None:
         raise ValueError(f"{name} must be a whole number, {least} or more; got {value}")
 
 
+def require_fraction(name: str, value: float) -> None:
+    if not 0 <= value < 1:
+        raise ValueError(f"{name} must be at least 0 and below 1; got {value}")
+
+
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")

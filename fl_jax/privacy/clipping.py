@@ -1,18 +1,20 @@
 """Rules that bound how far one client's update can move the cohort's sum."""
 
+import abc
 import dataclasses
-import math
+from collections.abc import Mapping
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, PyTree
 
 from fl_jax.errors import UsageError
 from fl_jax.privacy.checks import require_choice, require_positive
-from fl_jax.privacy.layers import layer_count, map_layers
-from fl_jax.privacy.norms import SMALLEST_PLAIN_NORM, combined, layer_norms, widen
+from fl_jax.privacy.layers import layer_names, layer_sizes, matching, scale_layers
+from fl_jax.privacy.norms import SMALLEST_PLAIN_NORM, layer_norms, norm, widen
 
 _LARGEST_FACTOR = 1e38
 
@@ -32,12 +34,8 @@ class Clipping(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
-class GlobalClip:
-    """Scales an update Δ by min(1, C/‖Δ‖), where C is `bound`.
-
-    >>> GlobalClip(1.0)({"w": jnp.array([0.0, 4.0])})
-    {'w': Array([0., 1.], dtype=float32)}
-    """
+class _Scaling(abc.ABC):
+    """A rule that multiplies each layer by a factor, which follows from the layers' norms."""
 
     bound: float
 
@@ -49,14 +47,27 @@ class GlobalClip:
         return self.bound
 
     def __call__(self, update: PyTree) -> PyTree:
-        return self._apply(widen(update), layer_norms(update))
+        return scale_layers(self._factors(update, layer_norms(update)), widen(update))
 
-    def _apply(self, update: PyTree, norms: PyTree) -> PyTree:
-        return optax.tree.scale(_shrinkage(combined(norms), self.bound), update)
+    @abc.abstractmethod
+    def _factors(self, update: PyTree, norms: Float[Array, " layers"]) -> Float[Array, " layers"]:
+        raise NotImplementedError
 
 
 @dataclasses.dataclass(frozen=True)
-class PerLayerClip:
+class GlobalClip(_Scaling):
+    """Scales an update Δ by min(1, C/‖Δ‖), where C is `bound`.
+
+    >>> GlobalClip(1.0)({"w": jnp.array([0.0, 4.0])})
+    {'w': Array([0., 1.], dtype=float32)}
+    """
+
+    def _factors(self, update: PyTree, norms: Array) -> Array:
+        return jnp.full_like(norms, _shrinkage(norm(norms), self.bound))
+
+
+@dataclasses.dataclass(frozen=True)
+class PerLayerClip(_Scaling):
     """Gives each leaf h of an update its own bound C_h, with Σ C_h² = C².
 
     Attributes:
@@ -64,41 +75,40 @@ class PerLayerClip:
       split: "uniform" is C_h = C/√H for H leaves; "dim" is C_h = C·√(d_h/Σd) for sizes d.
       rule: "rescale" leaves Δ alone if ‖Δ‖ ≤ C, and otherwise scales each non-zero leaf, up or
         down, to norm C_h. "cap" scales each leaf by min(1, C_h/‖Δ_h‖).
+      budgets: {pattern: factor}, such as {"head.*": 2}. It multiplies the C_h of the leaves whose
+        dotted names fit, and then all are scaled back to Σ C_h² = C². The last match counts.
+        Budgets that come from the clients' data void ε.
 
     >>> PerLayerClip(2.0)([jnp.array(x) for x in (8.0, 0.5, -4.0, 0.0)])[:2]
     [Array(1., dtype=float32), Array(1., dtype=float32)]
     """
 
-    bound: float
     split: Literal["uniform", "dim"] = "uniform"
     rule: Literal["rescale", "cap"] = "rescale"
+    budgets: Mapping[str, float] = dataclasses.field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
-        require_positive("the clipping bound", self.bound)
+        super().__post_init__()
         require_choice("split", self.split, ("uniform", "dim"))
         require_choice("rule", self.rule, ("rescale", "cap"))
+        for pattern, factor in self.budgets.items():
+            require_positive(f"the budget of {pattern}", factor)
 
-    @property
-    def sensitivity(self) -> float:
-        return self.bound
+    def layer_bounds(self, update: PyTree) -> np.ndarray:
+        """Every C_h."""
+        names = layer_names(update)
+        given = {n: x for pattern, x in self.budgets.items() for n in matching(pattern, names)}
+        shares = np.array([given.get(name, 1.0) for name in names], float)
+        shares = shares / shares.max() * (layer_sizes(update) ** 0.5 if self.split == "dim" else 1)
+        return self.bound * shares / np.linalg.norm(shares)
 
-    def __call__(self, update: PyTree) -> PyTree:
-        return self._apply(widen(update), layer_norms(update))
-
-    def _apply(self, update: PyTree, norms: PyTree) -> PyTree:
-        layers, size = layer_count(update), optax.tree.size(update)
-        too_long = combined(norms) > self.bound
-
-        def clip(layer: Array, length: Array) -> Array:
-            share = layer.size / size if self.split == "dim" else 1 / layers
-            bound = self.bound * math.sqrt(share)
-            if self.rule == "cap":
-                return layer * _shrinkage(length, bound)
-            # A finite factor keeps a zero layer zero.
-            to_bound = jnp.minimum(bound / jnp.where(length > 0, length, 1), _LARGEST_FACTOR)
-            return layer * jnp.where(too_long, to_bound, 1)
-
-        return map_layers(clip, update, norms)
+    def _factors(self, update: PyTree, norms: Array) -> Array:
+        bounds = self.layer_bounds(update).astype(norms.dtype)
+        if self.rule == "cap":
+            return _shrinkage(norms, bounds)
+        # A finite factor keeps a zero layer zero.
+        to_bound = jnp.minimum(bounds / jnp.where(norms > 0, norms, 1), _LARGEST_FACTOR)
+        return jnp.where(norm(norms) > self.bound, to_bound, 1)
 
 
 class Enforced(NamedTuple):
@@ -117,13 +127,14 @@ class Enforced(NamedTuple):
 def enforce(clipping: Clipping | None, update: PyTree) -> Enforced:
     """Applies a rule without trusting it."""
     update, norms = widen(update), layer_norms(update)
-    usable = jnp.isfinite(length := combined(norms))
-    if clipping is not None:
-        # The compiler does not merge two conditionals, so the built-in rules are handed the norms.
-        if type(clipping) is GlobalClip or type(clipping) is PerLayerClip:
-            clipped = clipping._apply(update, norms)
-        else:
-            clipped = widen(clipping(update))
+    usable = jnp.isfinite(length := norm(norms))
+    if type(clipping) is GlobalClip or type(clipping) is PerLayerClip:
+        # Their result's norm follows from the factors, which saves two passes over the update.
+        factors = clipping._factors(update, norms)
+        factors *= _shrinkage(norm(factors * norms), clipping.bound)
+        update = scale_layers(factors, update)
+    elif clipping is not None:
+        clipped = widen(clipping(update))
         if jax.tree.map(jnp.shape, clipped) != jax.tree.map(jnp.shape, update):
             raise UsageError("a clipping rule must return the structure and shapes that it gets")
         # Plain squares suffice here: what underflows is far inside the bound, in these units, and
@@ -135,5 +146,5 @@ def enforce(clipping: Clipping | None, update: PyTree) -> Enforced:
     return Enforced(jax.tree.map(lambda x: jnp.where(usable, x, 0), update), usable, length)
 
 
-def _shrinkage(length: Array, bound: float) -> Array:
+def _shrinkage(length: Array, bound: float | np.ndarray) -> Array:
     return jnp.where(length > bound, bound / jnp.where(length > 0, length, 1), 1)

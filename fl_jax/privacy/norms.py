@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from fl_jax.privacy.layers import map_layers
+from fl_jax.privacy.layers import per_layer
 
 # Even 10¹⁰ squares that underflow float32 change a norm this large by under a part in 10⁸.
 SMALLEST_PLAIN_NORM = 1e-9
@@ -24,18 +24,9 @@ def norm(x: Array) -> Float[Array, ""]:
     return scale * jnp.sqrt(jnp.sum(jnp.square(x * (1 / scale))))
 
 
-def layer_norms(tree: PyTree) -> PyTree:
+def layer_norms(tree: PyTree) -> Float[Array, " layers"]:
     """`norm` of each layer. Plain sums of squares are far quicker, and nearly always in range."""
     tree = widen(tree)
-    plain = map_layers(lambda x: jnp.sqrt(jnp.sum(jnp.square(x))), tree)
-    in_range = jnp.all((_flat(plain) > SMALLEST_PLAIN_NORM) & jnp.isfinite(_flat(plain)))
-    return jax.lax.cond(in_range, lambda: plain, lambda: map_layers(norm, tree))
-
-
-def combined(norms: PyTree) -> Float[Array, ""]:
-    """The norm of a whole, from those of its layers."""
-    return norm(_flat(norms))
-
-
-def _flat(tree: PyTree) -> Array:
-    return jnp.concatenate([x.ravel() for x in jax.tree.leaves(tree)])
+    plain = jnp.sqrt(per_layer(lambda x: jnp.sum(jnp.square(x)), tree))
+    in_range = jnp.all((plain > SMALLEST_PLAIN_NORM) & jnp.isfinite(plain))
+    return jax.lax.cond(in_range, lambda: plain, lambda: per_layer(norm, tree))

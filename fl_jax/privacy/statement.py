@@ -27,3 +27,14 @@ def statement(guarantee: Mapping[str, Any]) -> str:
         f"{guarantee['adjacency']} adjacency, "
         f"{guarantee['accountant'].upper()} accountant)"
     )
+
+
+def statements(own: Mapping[str, Any]) -> list[str]:
+    """A run's own guarantee and, apart from it, any extrapolation."""
+    if not (larger := own.get("extrapolated")):
+        return [statement(own)]
+    return [
+        statement(own),
+        f"not this model's: {larger['population']:,} clients in cohorts of "
+        f"{larger['cohort_size']:,} would have {statement(larger)}",
+    ]

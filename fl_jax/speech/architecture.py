@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal, NamedTuple
 
-from fl_jax.privacy.checks import require_choice, require_count
+from fl_jax.privacy.checks import require_choice, require_count, require_fraction
 
 
 class Size(NamedTuple):
@@ -55,9 +55,8 @@ class Architecture:
             raise ValueError(
                 "attention=cudnn needs bfloat16, and heads that are a multiple of 8 wide"
             )
-        for name, rate in (("dropout", self.dropout), ("layer_drop", self.layer_drop)):
-            if not 0 <= rate < 1:
-                raise ValueError(f"{name} must be at least 0 and below 1; got {rate}")
+        require_fraction("dropout", self.dropout)
+        require_fraction("layer_drop", self.layer_drop)
 
     @property
     def size(self) -> Size:

@@ -1,5 +1,8 @@
 """The recogniser: a transformer encoder from log-mel features to CTC logits."""
 
+import itertools
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -23,12 +26,21 @@ MOST_UNROLLED_BLOCKS = 4
 
 
 class Recognizer(nnx.Module):
-    """Each tensor of each block is a leaf of its own, and so a layer to clipping and to LAMB."""
+    """Each tensor of each block is a leaf of its own, and so a layer to clipping and to LAMB.
+
+    A new loop begins at each block in `cuts`. A loop computes a gradient for all of its blocks or
+    for none, so blocks that are frozen differently belong in different loops.
+    """
 
     def __init__(
-        self, architecture: Architecture, augment: SpecAugment, tokens: int, rngs: nnx.Rngs
+        self,
+        architecture: Architecture,
+        augment: SpecAugment,
+        tokens: int,
+        rngs: nnx.Rngs,
+        cuts: Sequence[int] = (),
     ) -> None:
-        self.architecture, self.augment = architecture, augment
+        self.architecture, self.augment, self.cuts = architecture, augment, tuple(cuts)
         self.front_end = FrontEnd(architecture, rngs)
         blocks = (Block(architecture, rngs) for _ in range(architecture.size.blocks))
         # `SpeechTask.stacked` puts one block here, whose tensors have a leading axis.
@@ -71,11 +83,13 @@ class Recognizer(nnx.Module):
         # faster to keep only the products with weights, and compute the rest again.
         policy = None if remat else jax.checkpoint_policies.dots_with_no_batch_dims_saveable
         run = jax.checkpoint(run, policy=policy, prevent_cse=False)
-        inputs = (_stacked(self.blocks), jnp.arange(self.architecture.size.blocks))
-        return jax.lax.scan(lambda x, inputs: (run(x, *inputs), None), x, inputs)[0]
+        for start, end in itertools.pairwise((0, *self.cuts, self.architecture.size.blocks)):
+            inputs = (_stacked(self.blocks, range(start, end)), jnp.arange(start, end))
+            x, _ = jax.lax.scan(lambda x, inputs: (run(x, *inputs), None), x, inputs)
+        return x
 
 
-def _stacked(blocks: nnx.List | Block) -> Block:
+def _stacked(blocks: nnx.List | Block, indices: range) -> Block:
     if isinstance(blocks, Block):
         return blocks
-    return jax.tree.map(lambda *tensors: jnp.stack(tensors), *blocks)
+    return jax.tree.map(lambda *tensors: jnp.stack(tensors), *(blocks[i] for i in indices))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,11 +14,13 @@ from fl_jax.data.cohorts import Planner, SpeechCohorts
 from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.federated.central import central_training
+from fl_jax.federated.freezing import trained_part
 from fl_jax.federated.round import FederatedAveraging, federated_averaging
 from fl_jax.federated.schedule import LocalSchedule
 from fl_jax.federated.sharding import client_mesh, use_cpu_cores
 from fl_jax.privacy import clipping as rules
 from fl_jax.privacy.checks import require_positive
+from fl_jax.privacy.layers import layer_names
 from fl_jax.privacy.noise import GaussianNoise
 from fl_jax.speech.custom import CustomTask
 from fl_jax.speech.model import MOST_UNROLLED_BLOCKS, Recognizer
@@ -49,21 +51,33 @@ def build_task(config: Config, tokens: int) -> SpeechTask:
     if model.attention == "cudnn" and jax.default_backend() != "gpu":
         model = dataclasses.replace(model, attention="plain")
     if model.custom is None:
-        return SpeechTask(functools.partial(Recognizer, model, config.augment, tokens))
+        build = functools.partial(Recognizer, model, config.augment, tokens)
+        cuts = _changes_in_freezing(SpeechTask(build), config.freeze) if config.freeze else ()
+        return SpeechTask(functools.partial(build, cuts=cuts))
     make = plugins.load("model.custom", model.custom, model.options, 2)
     with users_mistake(f"model.custom={model.custom}: "):
         return CustomTask(functools.partial(make, tokens), config.augment)
 
 
+def _changes_in_freezing(task: SpeechTask, freeze: Sequence[str]) -> list[int]:
+    blocks = trained_part(task.weight_shapes, freeze)["blocks"]
+    return [
+        i for i in range(1, len(blocks)) if layer_names(blocks[i]) != layer_names(blocks[i - 1])
+    ]
+
+
 def working_form(config: Config, task: SpeechTask, params: PyTree) -> PyTree:
-    """The weights as the round gets them: stacked, if deep and no user's code will see them."""
+    """The weights as the round gets them: stacked if deep, whole, and unseen by users' code."""
     parts = (config.clipping.kind, config.client.optimizer, config.server.optimizer)
     built_in = not (config.model.custom or any(map(plugins.is_import_path, parts)))
     deep = config.model.size.blocks > MOST_UNROLLED_BLOCKS
-    return task.stacked(params) if built_in and deep else params
+    return task.stacked(params) if built_in and deep and not config.freeze else params
 
 
-def build_clipping(settings: Clipping) -> rules.Clipping | None:
+def build_clipping(
+    settings: Clipping, measured: Mapping[str, float] | None = None
+) -> rules.Clipping | None:
+    """`measured` holds the budgets of split=public."""
     if plugins.is_import_path(settings.kind):
         rule = plugins.load("clipping.kind", settings.kind, settings.options, 1)(settings.bound)
         if not isinstance(rule, rules.Clipping):
@@ -71,10 +85,13 @@ def build_clipping(settings: Clipping) -> rules.Clipping | None:
         with users_mistake(f"{settings.kind}: "):
             require_positive("sensitivity", rule.sensitivity)
         return rule
+    split = "uniform" if settings.split == "public" else settings.split
     built_in = {
         "none": None,
         "global": rules.GlobalClip(settings.bound),
-        "per_layer": rules.PerLayerClip(settings.bound, settings.split, settings.rule),
+        "per_layer": rules.PerLayerClip(
+            settings.bound, split, settings.rule, measured or settings.budgets
+        ),
     }
     if settings.kind not in built_in or settings.options:
         raise UsageError(
@@ -85,12 +102,17 @@ def build_clipping(settings: Clipping) -> rules.Clipping | None:
 
 
 def build_algorithm(
-    config: Config, task: SpeechTask, mesh: Mesh, noise_multiplier: float
+    config: Config,
+    task: SpeechTask,
+    mesh: Mesh,
+    noise_multiplier: float,
+    budgets: Mapping[str, float] | None = None,
 ) -> FederatedAveraging:
     server = build_optimizer("server", config.server, build_schedule(config.server, config.rounds))
     shared: dict[str, Any] = {
         "has_aux": True,
         "mesh": mesh,
+        "freeze": config.freeze,
         "clients_per_chunk": config.speed.clients_per_chunk,
     }
     if config.mode == "central":
@@ -101,7 +123,7 @@ def build_algorithm(
         task.loss,
         client_optimizer=build_optimizer("client", config.client, config.client.learning_rate),
         server_optimizer=server,
-        clipping=build_clipping(config.clipping),
+        clipping=build_clipping(config.clipping, budgets),
         noise=GaussianNoise(noise_multiplier) if noise_multiplier else None,
         cohort_size=config.cohort_size,
         proximal=config.client.proximal,

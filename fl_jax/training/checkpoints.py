@@ -14,7 +14,7 @@ from jaxtyping import PyTree
 
 from fl_jax.errors import UsageError
 from fl_jax.federated.round import ServerState
-from fl_jax.privacy.layers import stack_like, unstack
+from fl_jax.privacy.layers import dotted, stack_like, unstack
 
 Arrays = dict[str, np.ndarray]
 
@@ -23,10 +23,7 @@ log = logging.getLogger(__name__)
 
 def named_leaves(tree: PyTree) -> PyTree:
     """{"blocks.0.qkv.kernel": leaf, ...}, in the order of the tree's leaves."""
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+    return {dotted(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def from_named_leaves(like: PyTree, arrays: Arrays) -> PyTree:

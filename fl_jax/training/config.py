@@ -3,7 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from fl_jax.privacy.checks import require_cohort, require_count, require_delta, require_positive
+from fl_jax.privacy.checks import (
+    require_cohort,
+    require_count,
+    require_delta,
+    require_fraction,
+    require_positive,
+)
 from fl_jax.speech.architecture import Architecture
 from fl_jax.speech.augment import SpecAugment
 
@@ -15,11 +21,6 @@ def _require(check: Any, section: object, *names: str, **options: Any) -> None:
     for name in names:
         if (value := getattr(section, name)) is not None:
             check(name, value, **options)
-
-
-def _require_fraction(name: str, value: float) -> None:
-    if not 0 <= value < 1:
-        raise ValueError(f"{name} must be at least 0 and below 1; got {value}")
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Partition:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        _require(_require_fraction, self, "public_share", "held_out_share")
+        _require(require_fraction, self, "public_share", "held_out_share")
         require_count("seed", self.seed, least=0)
 
 
@@ -101,7 +102,7 @@ class Optimizer:
     def __post_init__(self) -> None:
         _require(require_positive, self, "clip_norm", "epsilon", "trust_coefficient")
         _require(require_positive, self, "learning_rate", "weight_decay", or_zero=True)
-        _require(_require_fraction, self, "momentum", "beta1", "beta2")
+        _require(require_fraction, self, "momentum", "beta1", "beta2")
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,7 @@ class Server(Optimizer):
         super().__post_init__()
         _require(require_count, self, "warmup_rounds", "decay_start", least=0)
         _require(require_count, self, "decay_period")
-        _require(_require_fraction, self, "decay_factor")
+        _require(require_fraction, self, "decay_factor")
         if self.decay in ("exponential", "step") and not (self.decay_period and self.decay_factor):
             raise ValueError(
                 f"decay={self.decay} needs server.decay_period and server.decay_factor"
@@ -149,12 +150,23 @@ class Server(Optimizer):
 class Clipping:
     kind: str = "none"
     bound: float = 0.01
-    split: Literal["uniform", "dim"] = "uniform"
+    split: Literal["uniform", "dim", "public"] = "uniform"
     rule: Literal["rescale", "cap"] = "rescale"
+    power: float = 0.5
+    budgets: dict[str, float] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require_positive("bound", self.bound)
+        require_positive("power", self.power, or_zero=True)
+        for pattern, factor in self.budgets.items():
+            require_positive(f"budgets of {pattern}", factor)
+        if self.budgets and self.kind != "per_layer":
+            raise ValueError("budgets need clipping.kind=per_layer")
+
+    @property
+    def measured(self) -> bool:
+        return self.kind == "per_layer" and self.split == "public"
 
 
 @dataclass(frozen=True)
@@ -201,6 +213,14 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
+class Diagnostics:
+    every: int | None = None
+
+    def __post_init__(self) -> None:
+        _require(require_count, self, "every")
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     every: int = 50
     keep: int = 2
@@ -212,7 +232,7 @@ class Checkpoint:
 @dataclass(frozen=True)
 class Speed:
     clients_per_chunk: int | None = None
-    shapes: int = 10
+    shapes: int = 11
     cache_mb: int = 1024
 
     def __post_init__(self) -> None:
@@ -247,6 +267,7 @@ class Config:
     devices: int | None = None
     init_from: str | None = None
     new_head: bool = False
+    freeze: list[str] = field(default_factory=list)
     mode: Literal["federated", "central"] = "federated"
     sampling: Literal["auto", "poisson", "fixed"] = "auto"
     synthetic: Synthetic = field(default_factory=Synthetic)
@@ -262,6 +283,7 @@ class Config:
     privacy: Privacy = field(default_factory=Privacy)
     extrapolate: Extrapolate = field(default_factory=Extrapolate)
     evaluation: Evaluation = field(default_factory=Evaluation)
+    diagnostics: Diagnostics = field(default_factory=Diagnostics)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     hosts: Hosts = field(default_factory=Hosts)
     speed: Speed = field(default_factory=Speed)
@@ -273,6 +295,8 @@ class Config:
             raise ValueError("mode=central has no clients to protect: turn noise and clipping off")
         if self.privacy.noisy and self.clipping.kind == "none":
             raise ValueError("noise needs clipping: set clipping.kind to global or per_layer")
+        if self.clipping.measured and not self.partition.public_share:
+            raise ValueError("clipping.split=public needs speakers: set partition.public_share")
 
     @property
     def cohort_sampling(self) -> Literal["poisson", "fixed"]:

@@ -19,16 +19,17 @@ from fl_jax.training.config import NOISE_KEYS, Config
 from fl_jax.training.plugins import is_import_path
 
 SHIPPED = Path(__file__).parents[1] / "experiments"
+STUDIES = SHIPPED / "studies"
 
 _LONGEST_NAME = 120
 _NAMED_PARTS = ("model.preset", "clipping.kind", "client.optimizer", "server.optimizer")
 _ALTERNATIVES = (("client.steps", "client.epochs"), [f"privacy.{key}" for key in NOISE_KEYS])
 
 
-def shipped_names() -> list[str]:
-    return sorted(
-        p.relative_to(SHIPPED).with_suffix("").as_posix() for p in SHIPPED.rglob("*.yaml")
-    )
+def shipped_names(folder: Path = SHIPPED) -> list[str]:
+    """The experiments or, given STUDIES, the studies."""
+    paths = (p for p in folder.rglob("*.yaml") if (STUDIES in p.parents) == (folder == STUDIES))
+    return sorted(path.relative_to(folder).with_suffix("").as_posix() for path in paths)
 
 
 def key_types(section: type = Config, prefix: str = "") -> dict[str, Any]:
@@ -53,13 +54,13 @@ def flatten(settings: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 def load_config(experiment: str | Path, overrides: Sequence[str] = ()) -> Config:
     """The defaults, under the files that `experiment` extends, under it, under the overrides."""
-    path = _find(str(experiment), Path())
+    path = find(str(experiment), Path())
     settings = _read(path, ())
     settings += _layer("", [parse_override(override) for override in overrides])
     config = build_config(settings)
     if config.out is None:
         name = str(experiment) if str(experiment) in shipped_names() else path.stem
-        config = dataclasses.replace(config, out=str(Path("runs", _run_name(name, overrides))))
+        config = dataclasses.replace(config, out=str(Path("runs", run_name(name, overrides))))
     return config
 
 
@@ -68,12 +69,12 @@ def build_config(settings: Iterable[tuple[str, str, Any]]) -> Config:
     merged = OmegaConf.create(dataclasses.asdict(Config()))
     for origin, key, value in settings:
         _check_key(origin, key)
-        with _explained(f"{origin}{key}: "):
+        with explained(f"{origin}{key}: "):
             OmegaConf.update(merged, key, _as_meant(key, value), merge=False)
             _typed(merged)
     if missing := sorted(OmegaConf.missing_keys(merged)):
         raise UsageError(f"This experiment needs a value for {missing[0]}: add {missing[0]}=...")
-    with _explained(""):
+    with explained(""):
         values = typing.cast(dict[str, Any], OmegaConf.to_container(_typed(merged), resolve=True))
     for name, kind in typing.get_type_hints(Config).items():
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):
@@ -102,30 +103,36 @@ def _typed(settings: DictConfig) -> Any:
     return OmegaConf.merge(OmegaConf.structured(Config), settings)
 
 
-def _find(name: str, folder: Path) -> Path:
+def find(name: str, folder: Path, shipped: Path = SHIPPED) -> Path:
     """A shipped name wins over a file, so a user's files of the same names change nothing."""
-    if name in shipped_names():
-        return SHIPPED / f"{name}.yaml"
+    if name in (names := shipped_names(shipped)):
+        return shipped / f"{name}.yaml"
     if (path := folder / Path(name).expanduser()).is_file():
         return path
-    advice = _suggestion(name, shipped_names()) or "`fl-jax run` lists the shipped names."
-    raise UsageError(f"{name} is neither a shipped experiment nor a YAML file. {advice}")
+    kind, command = ("study", "sweep") if shipped == STUDIES else ("experiment", "run")
+    advice = suggestion(name, names) or f"`fl-jax {command}` lists the shipped names."
+    raise UsageError(f"{name} is neither a shipped {kind} nor a YAML file. {advice}")
 
 
-def _read(path: Path, extended_by: tuple[Path, ...]) -> list[tuple[str, str, Any]]:
-    if path.resolve() in extended_by:
-        raise UsageError(f"{path} extends itself. Remove one `extends` from the circle.")
+def read_yaml(path: Path) -> dict[Any, Any]:
     # As bytes, so that YAML itself reads the byte-order mark.
-    with _explained(f"{path}: "), path.open("rb") as file:
+    with explained(f"{path}: "), path.open("rb") as file:
         content = OmegaConf.to_container(OmegaConf.load(file))
     if not isinstance(content, dict):
         raise UsageError(f"{path} must hold `key: value` lines, not a list.")
     if not content:
         raise UsageError(f"{path} is empty. Give it settings, such as `extends: lamb_perlayer`.")
+    return content
+
+
+def _read(path: Path, extended_by: tuple[Path, ...]) -> list[tuple[str, str, Any]]:
+    if path.resolve() in extended_by:
+        raise UsageError(f"{path} extends itself. Remove one `extends` from the circle.")
+    content = read_yaml(path)
     parents = content.pop("extends", None) or []
     settings = []
     for parent in parents if isinstance(parents, list) else [parents]:
-        settings += _read(_find(str(parent), path.parent), (*extended_by, path.resolve()))
+        settings += _read(find(str(parent), path.parent), (*extended_by, path.resolve()))
     sections = {key.partition(".")[0] for key in key_types() if "." in key}
     own = {key: value for key, value in content.items() if value is not None or key not in sections}
     return settings + _layer(f"{path}: ", flatten(own).items())
@@ -147,7 +154,7 @@ def parse_override(override: str) -> tuple[str, Any]:
     # A scalar stays text until its key's type converts it: to YAML, 007 is 7 and `no` is false.
     if key in key_types() and text not in ("", "null") and not text.startswith(("[", "{")):
         return key, text
-    with _explained(f"{key}: "):
+    with explained(f"{key}: "):
         return key, OmegaConf.to_container(OmegaConf.from_dotlist([f"v={text}"]))["v"]  # type: ignore[index, call-overload]
 
 
@@ -158,18 +165,16 @@ def _check_key(origin: str, key: str) -> None:
     if inside := [known for known in types if known.startswith(f"{key}.")]:
         raise UsageError(f"{origin}{key} is a section. Set one of its keys, such as {inside[0]}.")
     same_ending = [known for known in types if known.endswith(f".{key.rpartition('.')[2]}")]
-    advice = _suggestion(key, types) or (
-        same_ending and f"Did you mean {' or '.join(same_ending)}?"
-    )
+    advice = suggestion(key, types) or (same_ending and f"Did you mean {' or '.join(same_ending)}?")
     raise UsageError(f"{origin}Unknown key {key}. {advice or 'See docs/configuration.md.'}")
 
 
-def _suggestion(typed: str, known: Iterable[str]) -> str:
+def suggestion(typed: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(typed.lower(), list(known), n=1, cutoff=0.75)
     return f"Did you mean {close[0]}?" if close else ""
 
 
-def _run_name(experiment: str, overrides: Sequence[str]) -> str:
+def run_name(experiment: str, overrides: Sequence[str]) -> str:
     settings = dict(override.partition("=")[::2] for override in overrides)
     # All of a run's processes must arrive at one name.
     settings = {key: value for key, value in settings.items() if not key.startswith("hosts.")}
@@ -186,7 +191,7 @@ def _run_name(experiment: str, overrides: Sequence[str]) -> str:
 
 
 @contextlib.contextmanager
-def _explained(prefix: str) -> Iterator[None]:
+def explained(prefix: str) -> Iterator[None]:
     try:
         yield
     except OmegaConfBaseException as error:

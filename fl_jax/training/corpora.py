@@ -65,6 +65,20 @@ def open_corpus(config: Config) -> Corpus:
     return Corpus(report, train, public, dev, test, held_out)
 
 
+class LastCorpus:
+    """`open_corpus` for one run after another. Those that divide a corpus alike share features."""
+
+    def __init__(self) -> None:
+        self._last: tuple[object, Corpus] | None = None
+
+    def __call__(self, config: Config) -> Corpus:
+        keys = ("data", "synthetic", "splits", "partition", "mode", "speed")
+        division = [getattr(config, key) for key in keys]
+        if self._last is None or self._last[0] != division:
+            self._last = division, open_corpus(config)
+        return self._last[1]
+
+
 def corpus_folder(config: Config) -> Path:
     if config.data is not None:
         return Path(config.data).expanduser()

@@ -10,7 +10,9 @@ from jaxtyping import PyTree
 from fl_jax.data.utterances import Utterances
 from fl_jax.speech.error_rates import Errors
 from fl_jax.training.decoding import Decoder
-from fl_jax.training.run_folder import to_json, write_whole
+from fl_jax.training.run_folder import read_lines, to_json, write_whole
+
+_KEYS = ("speaker", "reference", "hypothesis")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,20 +31,24 @@ class Transcripts:
             decoder(params, utterances.frames.tolist(), utterances.features),
         )
 
+    @classmethod
+    def load(cls, path: Path) -> "Transcripts":
+        rows = read_lines(path)
+        return cls(*([row[key] for row in rows] for key in _KEYS))
+
     def scores(self) -> dict[str, Any]:
         return Errors.count(self.references, self.hypotheses).summary()
 
     def scores_by_speaker(self) -> dict[str, dict[str, Any]]:
         pairs = collections.defaultdict(list)
-        for speaker, *pair in self._rows():
-            pairs[speaker].append(pair)
+        for row in self.rows():
+            pairs[row["speaker"]].append((row["reference"], row["hypothesis"]))
         return {s: Errors.count(*zip(*pairs[s], strict=True)).summary() for s in sorted(pairs)}
 
     def save(self, path: Path) -> Path:
-        keys = ("speaker", "reference", "hypothesis")
-        lines = (to_json(dict(zip(keys, row, strict=True))) + "\n" for row in self._rows())
-        write_whole(path, "".join(lines))
+        write_whole(path, "".join(to_json(row) + "\n" for row in self.rows()))
         return path
 
-    def _rows(self) -> list[tuple[str, str, str]]:
-        return list(zip(self.speakers, self.references, self.hypotheses, strict=True))
+    def rows(self) -> list[dict[str, str]]:
+        columns = zip(self.speakers, self.references, self.hypotheses, strict=True)
+        return [dict(zip(_KEYS, row, strict=True)) for row in columns]

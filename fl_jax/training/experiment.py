@@ -1,7 +1,7 @@
 """All that an experiment's settings determine, built and checked before any file is written."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -11,19 +11,24 @@ from fl_jax.data import partition
 from fl_jax.data.cohorts import Usage
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.federated.cohort import Cohort
+from fl_jax.federated.diagnostics import Diagnostics
+from fl_jax.federated.freezing import trained_part
 from fl_jax.federated.round import ServerState
 from fl_jax.federated.sampling import CohortSampler
 from fl_jax.federated.seeds import Purpose, seed_key
 from fl_jax.privacy.checks import require_cohort
+from fl_jax.privacy.clipping import PerLayerClip
 from fl_jax.speech.tokenizer import Subwords
 from fl_jax.training import assembly, hosts, seed_model
+from fl_jax.training.budgets import measure_budgets
 from fl_jax.training.checkpoints import saved_rounds
 from fl_jax.training.compile_cache import use_compile_cache
 from fl_jax.training.config import Config
-from fl_jax.training.corpora import open_corpus
+from fl_jax.training.corpora import Corpus, open_corpus
 from fl_jax.training.decoding import Decoder
 from fl_jax.training.ledger import Ledger, Use
-from fl_jax.training.run_folder import RunFolder
+from fl_jax.training.optimizers import build_direction
+from fl_jax.training.run_folder import RunFolder, read_json
 from fl_jax.training.tokenizers import load_tokenizer, new_tokenizer
 from fl_jax.training.trained import TrainedModel
 
@@ -37,11 +42,13 @@ class Experiment:
         there, so neither a seed model nor public text is needed again.
     """
 
-    def __init__(self, config: Config, folder: RunFolder) -> None:
+    def __init__(
+        self, config: Config, folder: RunFolder, opener: Callable[[Config], Corpus] = open_corpus
+    ) -> None:
         self.config = config
         use_compile_cache()
         self.mesh = assembly.build_mesh(config.devices)
-        self.corpus = open_corpus(config)
+        self.corpus = opener(config)
         train, central = self.corpus.train, config.mode == "central"
         if central:
             clients = partition.pooled(train, config.cohort_size)
@@ -66,8 +73,11 @@ class Experiment:
         else:
             self.ledger = Ledger(config, train.speakers, earlier)
         self.task = assembly.build_task(config, self.tokenizer.size)
-        noise = self.ledger.noise_multiplier
-        self.algorithm = assembly.build_algorithm(config, self.task, self.mesh, noise)
+        noise, self.budgets = self.ledger.noise_multiplier, self._measured_budgets(folder)
+        self.algorithm = assembly.build_algorithm(config, self.task, self.mesh, noise, self.budgets)
+        self._diagnostics = Diagnostics(
+            self.algorithm, rounds=config.rounds, direction=build_direction(config.server)
+        )
         self.decoder = Decoder(self.task, self.tokenizer, self.mesh)
 
         # A run and its seed model often share a `seed`. They must not share cohorts and noise.
@@ -85,36 +95,61 @@ class Experiment:
         )
 
     def initial_state(self) -> ServerState:
-        params = self.task.init(seed_key(self.config.seed, Purpose.INITIAL_WEIGHTS))
-        if self._seed_model:
-            params = seed_model.seeded_weights(self._seed_model, params, self.config.new_head)
-        return self._state_of(params)
+        return self._state_of(self._initial_weights())
 
     def state_shapes(self) -> ServerState:
         """A state of zeros that takes no memory."""
         shapes = jax.eval_shape(self._state_of, self.task.weight_shapes)
         return jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
 
-    def waves(self, round_number: int, usage: Usage) -> Iterator[Cohort]:
-        """This process's share of a cohort. In order of size, the shares are about equal work."""
+    def waves(self, round_number: int, usage: Usage, draw: int = 0) -> Iterator[Cohort]:
+        """This process's share of a cohort. In order of size, the shares are about equal work.
+
+        Each `draw` gives the same clients other minibatches.
+        """
         cohort = self._sampler.draw(round_number)
         by_size = cohort[np.argsort(self._client_sizes[cohort], kind="stable")]
-        return self.cohorts.waves(hosts.own_share(by_size), round_number, usage)
+        return self.cohorts.waves(hosts.own_share(by_size), round_number + (draw << 31), usage)
+
+    def diagnose(self, state: ServerState) -> dict[str, dict[str, float]]:
+        """The diagnostics of the round that follows `state`."""
+        cohort, redrawn = (self.waves(int(state.round), Usage(), draw) for draw in (0, 1))
+        return self._diagnostics(state, cohort, self.key, redrawn)
+
+    def _initial_weights(self) -> PyTree:
+        params = self.task.init(seed_key(self.config.seed, Purpose.INITIAL_WEIGHTS))
+        if self._seed_model:
+            return seed_model.seeded_weights(self._seed_model, params, self.config.new_head)
+        return params
+
+    def _measured_budgets(self, folder: RunFolder) -> dict[str, float] | None:
+        """Those of clipping.split=public. It refuses patterns that match nothing, too."""
+        config, public = self.config, self.corpus.public
+        trained = trained_part(self.task.weight_shapes, config.freeze)
+        PerLayerClip(1.0, budgets=config.clipping.budgets).layer_bounds(trained)
+        if not (config.clipping.measured and public):
+            return None
+        if folder.has_begun():
+            return read_json(folder.budgets)["budgets"]
+        weights = self._initial_weights()
+        return measure_budgets(config, public, self.task, self.tokenizer, self.mesh, weights)
 
     def _state_of(self, params: PyTree) -> ServerState:
         return self.algorithm.init(assembly.working_form(self.config, self.task, params))
 
     def _begin(self) -> list[Use]:
-        """Opens the seed model and makes the tokenizer. Returns whom those two have used."""
+        """Opens the seed model and makes the tokenizer. Returns whom those and the budgets use."""
         config, corpus, earlier = self.config, self.corpus, []
         if config.init_from:
             seed = self._seed_model = TrainedModel(config.init_from)
             seed_model.check_architecture(seed, config)
             earlier = Ledger.load(seed.folder, seed.config).uses(seed.round)
+        uses_public = config.clipping.measured
         if self._seed_model and not config.new_head:
             self.tokenizer = seed_model.inherited_tokenizer(seed, config, corpus.report["alphabet"])
         else:
             self.tokenizer = new_tokenizer(config.tokenizer, corpus)
-            if isinstance(self.tokenizer, Subwords) and corpus.public:
-                earlier.append(Use(str(config.out), corpus.public.speakers, mechanism=None))
+            uses_public |= isinstance(self.tokenizer, Subwords)
+        if uses_public and corpus.public:
+            earlier.append(Use(str(config.out), corpus.public.speakers, mechanism=None))
         return earlier

@@ -1,11 +1,12 @@
-"""A run's logs: two JSON Lines files and TensorBoard's events."""
+"""A run's logs: JSON Lines files and TensorBoard's events."""
 
 import time
-from typing import Any, Self
+from typing import Self
 
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import RecordWriter
 
+from fl_jax.training.rounds import Finished
 from fl_jax.training.run_folder import RoundLog, RunFolder, read_lines
 
 _SECONDS_BETWEEN_FLUSHES = 10
@@ -17,6 +18,7 @@ class Logs:
     def __init__(self, folder: RunFolder, resumed_round: int) -> None:
         self._metrics = RoundLog(folder.metrics, resumed_round)
         self._speed = RoundLog(folder.speed, resumed_round)
+        self._diagnostics = RoundLog(folder.diagnostics, resumed_round)
         folder.tensorboard.mkdir(exist_ok=True)
         # Not SummaryWriter, whose thread would lose its buffer in a kill and hang on a full disk.
         self._board = RecordWriter(str(folder.tensorboard / f"events.out.tfevents.{time.time()}"))
@@ -25,9 +27,13 @@ class Logs:
         # This tells TensorBoard to forget what earlier files hold from that step on.
         self._emit(Event(step=resumed_round + 1, session_log=SessionLog(status=SessionLog.START)))
 
-    def append(self, metrics: dict[str, Any], speed: dict[str, Any], *, durable: bool) -> None:
+    def append(self, finished: Finished, *, durable: bool) -> None:
+        metrics, speed = finished.metrics, finished.speed
         self._metrics.append(metrics, durable=durable)
         self._speed.append(speed)
+        if finished.layers:
+            line = {"round": finished.number, "layers": finished.layers}
+            self._diagnostics.append(line, durable=durable)
         event = Event(step=metrics["round"])
         for group, line in (("train", metrics), ("speed", speed)):
             for key, value in line.items():

@@ -1,12 +1,13 @@
 """Optimizers and learning-rate schedules from their settings."""
 
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from fl_jax.errors import UsageError
 from fl_jax.privacy.layers import map_layers
@@ -20,12 +21,13 @@ def lamb(
     b2: float = 0.999,
     eps: float = 1e-6,
     weight_decay: float = 0.0,
+    scaled: bool = True,
 ) -> optax.GradientTransformation:
     """`optax.lamb`, with a trust ratio for each layer of a stack too."""
     return optax.chain(
         optax.scale_by_adam(b1, b2, eps),
         optax.add_decayed_weights(weight_decay),
-        _scale_by_trust_ratio(0.0),
+        _scale_by_trust_ratio(0.0) if scaled else optax.identity(),
         optax.scale_by_learning_rate(learning_rate),
     )
 
@@ -78,13 +80,16 @@ _OPTAX_NAMES = {
 
 
 def build_optimizer(
-    section: str, settings: Optimizer, learning_rate: optax.ScalarOrSchedule
+    section: str,
+    settings: Optimizer,
+    learning_rate: optax.ScalarOrSchedule,
+    built_in: Mapping[str, Callable[..., optax.GradientTransformation]] = OPTIMIZERS,
 ) -> optax.GradientTransformation:
     """Settings that are not given keep optax's defaults; one that does not apply is refused."""
     if plugins.is_import_path(settings.optimizer):
         make = plugins.load(f"{section}.optimizer", settings.optimizer, settings.options, 1)
     elif settings.optimizer in OPTIMIZERS and not settings.options:
-        make = OPTIMIZERS[settings.optimizer]
+        make = built_in[settings.optimizer]
     else:
         raise UsageError(
             f"{section}.optimizer must be one of {', '.join(OPTIMIZERS)}, or an import path such "
@@ -101,6 +106,20 @@ def build_optimizer(
     if settings.clip_norm is None:
         return optimizer
     return optax.chain(optax.clip_by_global_norm(settings.clip_norm), optimizer)
+
+
+def build_direction(server: Server) -> optax.GradientTransformation:
+    """Gives the u of the trust ratio ‖θ‖/‖u‖, from the state of the server's optimizer."""
+    if server.optimizer == "lars":
+        return optax.stateless(lambda mean, params: _lars_direction(server, mean, params))
+    unscaled = OPTIMIZERS | {"lamb": functools.partial(lamb, scaled=False)}
+    return build_optimizer("server", server, optax.constant_schedule(1.0), unscaled)
+
+
+def _lars_direction(server: Server, mean: PyTree, params: PyTree) -> PyTree:
+    if server.clip_norm:
+        mean = optax.projections.projection_l2_ball(mean, server.clip_norm)
+    return optax.tree.add_scale(mean, server.weight_decay or 0.0, params)
 
 
 def build_schedule(server: Server, rounds: int) -> optax.Schedule:

@@ -43,7 +43,7 @@ def recording(setup: Experiment, folder: RunFolder, resumed: int) -> Iterator[Re
             line["epsilon"], wer = epsilon(number), line.get("dev_wer")
         saving = stopping or number % config.checkpoint.every == 0
         # With a secret seed, the log is the record of which rounds were spent.
-        logs.append(line, finished.speed, durable=saving or config.privacy.secret_seed)
+        logs.append(finished, durable=saving or config.privacy.secret_seed)
         if saving:
             checkpoints.save(number, finished.state)
         # ε of a slightly later round bounds this one's, and needs computing less often.

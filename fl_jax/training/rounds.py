@@ -11,6 +11,7 @@ from jaxtyping import PRNGKeyArray
 
 from fl_jax.data.cohorts import Usage
 from fl_jax.data.prefetch import Prefetcher
+from fl_jax.federated.aggregation import idle_steps
 from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.metrics import RoundMetrics
 from fl_jax.federated.round import FederatedAveraging, ServerState
@@ -26,12 +27,13 @@ _WAVES_AHEAD = 8
 
 @dataclasses.dataclass(frozen=True)
 class Finished:
-    """The state after `number` rounds, and the last one's lines for the two logs."""
+    """The state after `number` rounds, and the last one's lines for the logs."""
 
     number: int
     state: ServerState
     metrics: dict[str, Any]
     speed: dict[str, Any]
+    layers: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
 
 
 def take_rounds(
@@ -44,10 +46,19 @@ def take_rounds(
     """Yields each round from `state`'s up to round `last`. Close it to stop early."""
     first, usage, mesh = int(state.round), Usage(), own_part(algorithm.mesh)
 
+    weights, widths = jax.eval_shape(lambda: state.params), {}
+
+    def idle_frames(wave: Cohort) -> int:
+        if (shape := wave.batches.features.shape) not in widths:
+            share = jax.tree.map(lambda x: x[: len(x) // mesh.size], wave)
+            widths[shape] = algorithm.aggregation.chunk_width(weights, share, key)
+        return idle_steps(wave.step_mask, mesh.size, widths[shape]) * math.prod(shape[2:4])
+
     def stream() -> Iterator[Cohort | Usage]:
         for taken in range(first, last):
             usage = Usage()
             for wave in source(taken, usage):
+                usage.computed_frames += idle_frames(wave)
                 yield shard(wave, mesh)
             yield usage
 

@@ -2,8 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 from fl_jax.errors import UsageError
@@ -11,7 +10,8 @@ from fl_jax.federated.round import ServerState
 from fl_jax.federated.sharding import replicate
 from fl_jax.training import hosts, run_record
 from fl_jax.training.checkpoints import read_state, saved_rounds
-from fl_jax.training.config_files import load_config
+from fl_jax.training.config import Config
+from fl_jax.training.corpora import Corpus, open_corpus
 from fl_jax.training.cost import explained_failures
 from fl_jax.training.evaluation import Transcripts
 from fl_jax.training.experiment import Experiment
@@ -25,22 +25,15 @@ from fl_jax.training.run_folder import RunFolder, write_json
 log = logging.getLogger(__name__)
 
 
-def run(experiment: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """Trains, tests, and returns the contents of the run's summary.json. Call it again to resume.
-
-    Args:
-      experiment: A shipped name or a YAML file.
-      overrides: Settings such as "rounds=10".
-
-    Raises:
-      UsageError: A setting or a file is wrong.
-    """
-    config = load_config(experiment, overrides)
+def train_and_test(
+    config: Config, opener: Callable[[Config], Corpus] = open_corpus
+) -> dict[str, Any]:
+    """Returns the contents of the run's summary.json."""
     hosts.join(config.hosts, config.devices)
     folder = RunFolder(str(config.out))
     claim = folder.claimed() if hosts.is_writer() else contextlib.nullcontext()
     with claim, explained_failures(config):
-        setup = Experiment(run_record.continued(folder, config), folder)
+        setup = Experiment(run_record.continued(folder, config), folder, opener)
         return _summarise(setup, folder, _train(setup, folder))
 
 
@@ -53,6 +46,8 @@ def _train(setup: Experiment, folder: RunFolder) -> ServerState:
             record = stack.enter_context(recording(setup, folder, resumed))
         rounds = take_rounds(setup.algorithm, state, setup.waves, setup.key, config.rounds)
         for finished in stack.enter_context(contextlib.closing(rounds)):
+            if config.diagnostics.every and finished.number % config.diagnostics.every == 0:
+                finished.layers.update(setup.diagnose(state))
             number, state = finished.number, finished.state
             if number % config.evaluation.every == 0 and setup.corpus.dev:
                 scores = Transcripts.of(setup.corpus.dev, setup.decoder, state.params).scores()

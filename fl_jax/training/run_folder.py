@@ -22,6 +22,8 @@ class RunFolder:
         self.record = self.path / "run.json"
         self.metrics = self.path / "metrics.jsonl"
         self.speed = self.path / "speed.jsonl"
+        self.diagnostics = self.path / "diagnostics.jsonl"
+        self.budgets = self.path / "budgets.json"
         self.summary = self.path / "summary.json"
         self.checkpoints = self.path / "checkpoints"
         self.hypotheses = self.path / "hypotheses"
@@ -68,18 +70,27 @@ class RunFolder:
 
     def read_record(self) -> dict[str, Any]:
         try:
-            record = json.loads(self.record.read_bytes())
-        except (OSError, ValueError) as error:
+            return read_json(self.record)
+        except (OSError, json.JSONDecodeError, UnicodeDecodeError) as error:
             raise UsageError(
                 f"{self.path} is not a run folder: its run.json is missing or unreadable. "
                 "Give the folder that `fl-jax run` wrote."
             ) from error
-        if record["format_version"] > FORMAT_VERSION:
-            raise UsageError(
-                f"{self.path} has format {record['format_version']}, and this fl-jax reads up to "
-                f"{FORMAT_VERSION}. Upgrade fl-jax."
-            )
-        return record
+
+    def read_summary(self) -> dict[str, Any] | None:
+        """None until the run has finished."""
+        return read_json(self.summary) if self.summary.exists() else None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """What `write_json` wrote."""
+    content = json.loads(path.read_bytes())
+    if content["format_version"] > FORMAT_VERSION:
+        raise UsageError(
+            f"{path.parent} has format {content['format_version']}, and this fl-jax reads up to "
+            f"{FORMAT_VERSION}. Upgrade fl-jax."
+        )
+    return content
 
 
 def write_whole(path: Path, content: str | bytes) -> None:

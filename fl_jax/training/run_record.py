@@ -21,6 +21,7 @@ _FREE_KEYS = (
     "devices",
     "extrapolate",
     "evaluation",
+    "diagnostics",
     "checkpoint",
     "speed",
     "hosts",
@@ -71,6 +72,8 @@ def write_start(folder: RunFolder, experiment: Experiment) -> None:
         record["environments"].append(setting)
     save_tokenizer(folder, experiment.tokenizer)
     experiment.ledger.save(folder)
+    if experiment.budgets:
+        write_json(folder.budgets, {"budgets": experiment.budgets})
     write_whole(folder.config, to_yaml(experiment.config))
     write_json(folder.record, record)
 

@@ -84,3 +84,16 @@ def test_a_lying_rule_is_held_to_a_bound_of_any_size(bound):
     rule.sensitivity = bound
     result = enforce(rule, [jnp.ones(10_000)]).update
     assert np.linalg.norm(flat(result)) / bound == pytest.approx(1, rel=1e-5)
+
+
+def test_budgets_multiply_the_split_and_keep_the_bound():
+    update = {"a": {"x": jnp.ones(4), "y": jnp.ones(1)}, "b": jnp.ones(9)}
+    rule = fl_jax.PerLayerClip(0.5, "dim", budgets={"a.*": 3, "a.y": 2})
+    norms = [np.linalg.norm(x) for x in jax.tree.leaves(enforce(rule, update).update)]
+    np.testing.assert_allclose(norms, 0.5 * np.array([6, 2, 3]) / 7, rtol=1e-6)
+
+
+@pytest.mark.parametrize("budgets", [{"a": 0}, {"a": float("nan")}, {"c*": 1}])
+def test_a_budget_must_be_positive_and_match_a_layer(budgets):
+    with pytest.raises(ValueError, match=r"above zero|matches no"):
+        fl_jax.PerLayerClip(1.0, budgets=budgets)({"a": jnp.ones(2)})

@@ -1,0 +1,116 @@
+"""The runs of a study: their order, their folders and what each waits for."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fl_jax.analysis.study import Arm, Settings, Stage, Study, as_override
+from fl_jax.errors import UsageError, users_mistake
+from fl_jax.training import run_record
+from fl_jax.training.config import Config
+from fl_jax.training.config_files import load_config, run_name
+from fl_jax.training.run_folder import RunFolder
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """One run. `candidate` is its point of `tune`; None stands for the one that dev will choose."""
+
+    study: Study
+    stage_name: str
+    arm: Arm
+    seed: int
+    candidate: Arm | None
+
+    @property
+    def stage(self) -> Stage:
+        return self.study.stages[self.stage_name]
+
+    def __str__(self) -> str:
+        return " ".join([self.stage_name, *self._labels(self.candidate or {})])
+
+    def needs(self) -> list["Cell"]:
+        """The cells that must have been run before this one's settings are known."""
+        seed = self._seed_model()
+        return (seed.trials() if seed else []) + (self.trials() if self.candidate is None else [])
+
+    def trials(self) -> list["Cell"]:
+        """The runs among which this cell's arm chooses."""
+        first = self.stage.seeds[0]
+        points = self.stage.candidates(self.arm)
+        return [dataclasses.replace(self, seed=first, candidate=point) for point in points]
+
+    def best_trial(self) -> "Cell | None":
+        """The one with the lowest dev WER, of those that have finished."""
+        finished = [(cell, found) for cell in self.trials() if (found := cell.summary())]
+        scored = [(found.get("dev", {}).get("wer", 0), cell) for cell, found in finished]
+        return min(scored, key=lambda pair: pair[0])[1] if scored else None
+
+    def settled(self) -> "Cell | None":
+        """This cell with its candidate, if that is known yet."""
+        if self.candidate is not None:
+            return self
+        best = self.best_trial()
+        return best and dataclasses.replace(self, candidate=best.candidate)
+
+    @property
+    def folder(self) -> Path:
+        first, *others = self._labels(self.candidate or {})
+        return self.study.out / self.stage_name / run_name(first, others).lstrip(".")
+
+    def config(self) -> Config:
+        if not (source := self._seed_model()):
+            return self._config({})
+        if not (best := source.best_trial()):
+            raise UsageError(f"Its seed model, {source}, has not finished.")
+        return self._config({"init_from": str(best.folder)})
+
+    def check(self) -> Config:
+        """Refuses wrong settings before anything has been trained."""
+        with users_mistake(f"{self}: "):
+            if {"seed", "out"} & self.stage.overrides(self.arm, self.candidate or {}).keys():
+                raise ValueError("the study sets each run's `seed` and `out`. Give `seeds`.")
+            seeded = {"init_from": self.stage.init_from} if self.stage.init_from else {}
+            config = self._config(seeded)
+            if len(self.trials()) > 1 and not config.splits.dev:
+                raise ValueError("`tune` chooses on dev: set splits.dev.")
+            return config
+
+    def summary(self) -> dict[str, Any] | None:
+        """The run's summary.json, if it has finished."""
+        return RunFolder(self.folder).read_summary()
+
+    def is_done(self) -> bool:
+        """It refuses a folder that holds a run with other settings."""
+        if not (summary := self.summary()):
+            return False
+        config = run_record.continued(RunFolder(self.folder), self.config())
+        return summary["rounds"] == config.rounds
+
+    def _config(self, seeded: Settings) -> Config:
+        own = {"seed": self.seed, "out": str(self.folder)}
+        settings = self.stage.overrides(self.arm, self.candidate or {}) | seeded | own
+        return load_config(self.stage.extends, [as_override(*pair) for pair in settings.items()])
+
+    def _seed_model(self) -> "Cell | None":
+        if not (name := self.stage.init_from):
+            return None
+        stage = self.study.stages[name]
+        arm = {axis: self.arm[axis] for axis in stage.grid}
+        return Cell(self.study, name, arm, stage.seeds[0], None)
+
+    def _labels(self, candidate: Arm) -> list[str]:
+        labels = self.arm | candidate | {"seed": self.seed}
+        return [f"{axis}={label}" for axis, label in labels.items()]
+
+
+def cells(study: Study) -> Iterator[Cell]:
+    """Stage by stage: every arm's trials under the first seed, then the other seeds."""
+    for name, stage in study.stages.items():
+        for arm in stage.arms():
+            yield from Cell(study, name, arm, stage.seeds[0], None).trials()
+        for seed in stage.seeds[1:]:
+            for arm in stage.arms():
+                only, *others = stage.candidates(arm)
+                yield Cell(study, name, arm, seed, None if others else only)

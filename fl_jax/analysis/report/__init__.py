@@ -1,0 +1,1 @@
+"""One HTML page for a run, several runs or a study."""

@@ -1,0 +1,40 @@
+"""Run a grid of experiments and tabulate it; the same command again resumes it."""
+
+import argparse
+import sys
+
+from rich.console import Console
+from rich.table import Table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("study", nargs="?", help="a shipped name or a YAML file; none to list")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="[STAGE:]key=value")
+    parser.add_argument("--list", action="store_true", help="only number its runs")
+    parser.add_argument("--cell", type=int, metavar="N", help="take run N and what it needs")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    from fl_jax.analysis.cells import cells
+    from fl_jax.analysis.study import load_study
+    from fl_jax.analysis.sweep import sweep
+    from fl_jax.analysis.tables import by_stage
+    from fl_jax.training.config_files import STUDIES, shipped_names
+
+    if arguments.study is None:
+        print(*shipped_names(STUDIES), sep="\n")
+        return 0
+    if arguments.list:
+        for number, cell in enumerate(cells(load_study(arguments.study, arguments.overrides))):
+            print(number, cell)
+        return 0
+    found = sweep(arguments.study, arguments.overrides, cell=arguments.cell)
+    print(found["out"])
+    for stage, rows in by_stage(found["arms"]).items():
+        table = Table(*rows[0], title=stage, title_justify="left", box=None)
+        for row in rows:
+            table.add_row(*row.values())
+        Console(markup=False, highlight=False, emoji=False, width=1000).print("", table)
+    if failures := found["failures"]:
+        print(f"fl-jax: {len(failures)} runs failed. The same command retries.", file=sys.stderr)
+    return 1 if failures else 0

@@ -1,0 +1,131 @@
+"""What happens in each layer during a round. docs/method.md defines every figure."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import optax
+from jaxtyping import PRNGKeyArray, PyTree
+
+from fl_jax.federated.cohort import Cohort
+from fl_jax.federated.measuring import Measured, MeasuringRound
+from fl_jax.federated.round import FederatedAveraging, ServerState
+from fl_jax.federated.seeds import Purpose, round_key
+from fl_jax.privacy.checks import require_count
+from fl_jax.privacy.clipping import PerLayerClip
+from fl_jax.privacy.layers import layer_names, layer_sizes
+
+Columns = dict[str, np.ndarray]
+
+# A layer that lost less than this share of its norm was only rounded.
+_ROUNDING = 1e-5
+
+
+class Diagnostics:
+    """Per-layer figures of an algorithm's rounds. They carry no noise, so ε does not cover them.
+
+    Args:
+      algorithm: From `federated_averaging`.
+      rounds: The bound's T.
+      direction: Gives the trust ratio's u from the noisy mean update and the server optimizer's
+        state: that optimizer at rate 1, without its own trust ratio. By default u is the mean.
+    """
+
+    def __init__(
+        self,
+        algorithm: FederatedAveraging,
+        *,
+        rounds: int,
+        direction: optax.GradientTransformation | None = None,
+    ) -> None:
+        require_count("rounds", rounds)
+        self._round = MeasuringRound(algorithm, direction or optax.identity())
+        self._rounds = rounds
+
+    def __call__(
+        self,
+        state: ServerState,
+        cohort: Cohort | Iterable[Cohort],
+        key: PRNGKeyArray,
+        redrawn: Cohort | Iterable[Cohort] | None = None,
+    ) -> dict[str, dict[str, float]]:
+        """{layer: {figure: value}} for the round that these arguments make; {} without clients.
+
+        A figure that is not defined, such as the signal-to-noise ratio without noise, is NaN.
+
+        Args:
+          state, cohort, key: As for `round`, or for `stream_round`.
+          redrawn: The same clients, by `client_ids`, with other minibatches. Ψ needs it.
+        """
+        first = second = self._round(state, _waves(cohort), key)
+        if not len(first.client_ids):
+            return {}
+        if redrawn is not None:
+            second = self._round(state, _waves(redrawn), round_key(key, Purpose.SECOND_DRAW, 0))
+        trained = self._round.trained(state.params)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            found = _spread(first) | self._scales(first, trained) | _psi(first, second)
+            found |= self._terms(found, first.clients.steps.mean())
+        return {
+            name: {figure: values[layer].item() for figure, values in found.items()}
+            for layer, name in enumerate(layer_names(trained))
+        }
+
+    def _scales(self, measured: Measured, trained: PyTree) -> Columns:
+        clipping, server, sizes = self._round.clipping, measured.server, layer_sizes(trained)
+        bound = np.nan if clipping is None else clipping.sensitivity
+        if isinstance(clipping, PerLayerClip):
+            bounds = clipping.layer_bounds(trained)
+        else:  # The share of C that the layer takes of its own accord.
+            squares = np.mean(measured.clients.clipped**2, axis=0)
+            bounds = bound * np.sqrt(squares / squares.sum())
+        noise = self._round.noise_multiplier * bound * np.sqrt(sizes)
+        return {
+            "size": sizes,
+            "bound": bounds,
+            "weight_norm": server.weights,
+            "signal_norm": server.signal / self._round.cohort_size,
+            "noise_norm": noise / self._round.cohort_size,
+            "signal_to_noise": np.where(noise > 0, server.signal / noise, np.nan),
+            "trust_ratio": np.where(server.direction > 0, server.weights, np.nan).astype(float)
+            / server.direction,
+        }
+
+    def _terms(self, found: Columns, steps: float) -> Columns:
+        bias = steps / self._rounds * (found["largest_gradient_norm"] / found["bound"]) ** 2
+        trust = found["trust_ratio"] ** 2
+        return {
+            "dp_noise_term": trust * found["noise_norm"] ** 2,
+            "clipping_bias_term": bias,
+            "variance_term": bias * trust * (found["psi_intra"] + found["psi_inter"]),
+        }
+
+
+def _spread(measured: Measured) -> Columns:
+    clients = measured.clients
+    factors = np.where(clients.update > 0, clients.clipped / clients.update, 1)
+    return {
+        "gradient_norm": clients.gradient.mean(axis=0),
+        "gradient_norm_std": clients.gradient.std(axis=0),
+        "largest_gradient_norm": clients.largest_gradient.max(axis=0),
+        "update_norm": clients.update.mean(axis=0),
+        "update_norm_std": clients.update.std(axis=0),
+        "clipped_share": np.mean(factors < 1 - _ROUNDING, axis=0),
+        "clipping_factor": factors.mean(axis=0),
+    }
+
+
+def _psi(first: Measured, second: Measured) -> Columns:
+    """One-way analysis of variance of ‖G‖, with two draws for each client."""
+    shared, i, j = np.intersect1d(first.client_ids, second.client_ids, return_indices=True)
+    intra = inter = np.full(len(first.server.weights), np.nan)
+    if second is not first and len(shared):
+        draws = np.stack([first.clients.gradient_sum[i], second.clients.gradient_sum[j]])
+        intra = draws.var(axis=0, ddof=1).mean(axis=0)
+        if len(shared) > 1:
+            # The mean of two draws still holds half of the variance within a client.
+            inter = np.maximum(draws.mean(axis=0).var(axis=0, ddof=1) - intra / 2, 0)
+    return {"psi_intra": intra, "psi_inter": inter}
+
+
+def _waves(cohort: Cohort | Iterable[Cohort]) -> Iterable[Cohort]:
+    return [cohort] if isinstance(cohort, Cohort) else cohort

@@ -1,0 +1,51 @@
+"""Per-layer clipping budgets, measured on the public speakers."""
+
+import dataclasses
+
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import PyTree
+
+from fl_jax.data import partition
+from fl_jax.data.cohorts import Usage
+from fl_jax.data.utterances import Utterances
+from fl_jax.errors import UsageError
+from fl_jax.federated.diagnostics import Diagnostics
+from fl_jax.federated.freezing import trained_part
+from fl_jax.federated.seeds import Purpose, generator, seed_key
+from fl_jax.privacy.clipping import PerLayerClip
+from fl_jax.speech.task import SpeechTask
+from fl_jax.speech.tokenizer import Tokenizer
+from fl_jax.training import assembly, hosts
+from fl_jax.training.config import Clipping, Config
+
+_MOST_SPEAKERS = 256
+# A layer that the public speech happens not to move must still be able to learn.
+_LEAST_SHARE = 1e-3
+
+
+def measure_budgets(
+    config: Config,
+    public: Utterances,
+    task: SpeechTask,
+    tokenizer: Tokenizer,
+    mesh: Mesh,
+    params: PyTree,
+) -> dict[str, float]:
+    """C_h ∝ M_h^power, where M_h is the mean gradient norm in public clients' local training."""
+    plain = dataclasses.replace(config, clipping=Clipping(kind="global"))
+    algorithm = assembly.build_algorithm(plain, task, mesh, noise_multiplier=0)
+    state = algorithm.init(assembly.working_form(config, task, params))
+    clients = partition.by_speaker(public)
+    chosen = generator(config.seed, Purpose.SAMPLING).permutation(len(clients))[:_MOST_SPEAKERS]
+    cohorts = assembly.build_cohorts(config, public, clients, tokenizer, mesh, config.seed)
+    waves = cohorts.waves(hosts.own_share(chosen), 0, Usage())
+    layers = Diagnostics(algorithm, rounds=1)(state, waves, seed_key(config.seed, Purpose.ROUNDS))
+    norms = np.array([layer["gradient_norm"] for layer in layers.values()])
+    if not norms.any():
+        raise UsageError("clipping.split=public found no finite gradient on the public speakers.")
+    shares = np.maximum((norms / norms.max()) ** config.clipping.power, _LEAST_SHARE)
+    settings, trained = config.clipping, trained_part(state.params, config.freeze)
+    shares *= PerLayerClip(1.0, budgets=settings.budgets).layer_bounds(trained)
+    bounds = settings.bound * shares / np.linalg.norm(shares)
+    return dict(zip(layers, bounds.tolist(), strict=True))

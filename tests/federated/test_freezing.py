@@ -1,0 +1,65 @@
+import jax
+import jax.extend
+import numpy as np
+import optax
+import pytest
+
+import fl_jax
+from fl_jax.speech.batch import Batch, Shape
+from fl_jax.training import assembly
+from fl_jax.training.config_files import load_config
+from tests.federated.problem import KEY, build, loss, make_cohort, make_params
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_frozen_tensor_is_a_constant_of_the_loss(streamed):
+    params, cohort = make_params(), make_cohort()
+    options = {
+        "clipping": fl_jax.PerLayerClip(0.1, "dim"),
+        "noise": fl_jax.GaussianNoise(1.0),
+        "server_optimizer": optax.lamb(0.1, weight_decay=0.1),
+        "proximal": 0.1,
+    }
+    frozen = build(freeze=["hid*"], **options)
+    take = frozen.stream_round if streamed else frozen.round
+    state, _ = take(frozen.init(params), [cohort] if streamed else cohort, KEY)
+
+    constant = {"hidden": params.pop("hidden")}
+    without = build(lambda p, batch, key: loss(p | constant, batch, key), **options)
+    expected, _ = without.round(without.init(params), cohort, KEY)
+    np.testing.assert_array_equal(state.params["hidden"], constant["hidden"])
+    for name in params:
+        np.testing.assert_allclose(state.params[name], expected.params[name], rtol=1e-5)
+    assert optax.tree.size(state.optimizer_state) == optax.tree.size(expected.optimizer_state)
+
+
+@pytest.mark.parametrize(
+    ("freeze", "message"), [(["hiden"], "matches no.*hidden"), ("*", "nothing to train")]
+)
+def test_a_pattern_must_freeze_something_but_not_everything(freeze, message):
+    with pytest.raises(fl_jax.UsageError, match=message):
+        build(freeze=freeze).init(make_params())
+
+
+def products(jaxpr):
+    """How many matrix products a program runs."""
+    inner = (
+        equation.params.get("length", 1) * products(part)
+        for equation in jaxpr.eqns
+        for part in jax.extend.core.jaxprs_in_params(equation.params)
+    )
+    return sum(inner) + sum(equation.primitive.name == "dot_general" for equation in jaxpr.eqns)
+
+
+def test_frozen_blocks_of_a_deep_model_take_no_gradient_work():
+    def work(blocks, freeze):
+        settings = [f"model.blocks={blocks}", "model.width=8", f"freeze={freeze}"]
+        config = load_config("lamb_perlayer", settings)
+        task, mesh = assembly.build_task(config, 5), assembly.build_mesh(1)
+        algorithm = assembly.build_algorithm(config, task, mesh, 0)
+        cohort = fl_jax.Cohort(Batch.empty((1, 1), Shape(1, 8, 1, 2)), np.ones((1, 1), bool))
+        state = jax.eval_shape(algorithm.init, task.weight_shapes)
+        return products(jax.make_jaxpr(algorithm.round)(state, cohort, KEY).jaxpr)
+
+    # A block's forward pass has four products with weights, and two in attention.
+    assert work(7, "front_end.*,blocks.[0-5].*") - work(5, "front_end.*,blocks.[0-3].*") == 2 * 6
