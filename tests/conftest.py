@@ -49,3 +49,9 @@ def _plain_logging():
     yield
     log = logging.getLogger("fl_jax")
     log.handlers, log.propagate = [], True
+
+
+@pytest.fixture(autouse=True)
+def _no_report_of_each_run(monkeypatch):
+    """Drawing takes as long as a small run. Session fixtures and subprocesses still do it."""
+    monkeypatch.setattr("fl_jax.analysis.reported_run.report", lambda out: out)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import jax
 
 from fl_jax.analysis import tables
 from fl_jax.analysis.cells import Cell, cells
@@ -37,9 +36,10 @@ def sweep(
     chosen = list(cells(loaded))
     if cell is not None and cell not in range(len(chosen)):
         raise UsageError(f"This study's cells are 0 to {len(chosen) - 1}; got {cell}.")
-    for data in {each.check().data for each in chosen if each.candidate is not None} - {None}:
-        read_report(str(data))
     worker, chosen = _Worker(), chosen if cell is None else [chosen[cell]]
+    trials = {str(trial): trial for each in chosen for trial in each.trials()}
+    for data in {trial.check().data for trial in trials.values()} - {None}:
+        read_report(str(data))
     # What another process holds is passed over at first, and waited for at the end.
     for wait in (False, True):
         for each in chosen:
@@ -80,7 +80,6 @@ class _Worker:
                 run_and_report(cell.config(), self._opener)
         except Exception as error:  # Whatever ends one run, the others are still wanted.
             self._fail(cell, str(error) if isinstance(error, UsageError) else repr(error))
-        jax.clear_caches()
 
     def _fail(self, cell: Cell, reason: str) -> None:
         self.failures[str(cell)] = reason

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import difflib
+import functools
 import hashlib
 import re
 import typing
@@ -32,6 +33,7 @@ def shipped_names(folder: Path = SHIPPED) -> list[str]:
     return sorted(path.relative_to(folder).with_suffix("").as_posix() for path in paths)
 
 
+@functools.cache
 def key_types(section: type = Config, prefix: str = "") -> dict[str, Any]:
     """Every dotted key, with its type."""
     types: dict[str, Any] = {}
@@ -66,12 +68,11 @@ def load_config(experiment: str | Path, overrides: Sequence[str] = ()) -> Config
 
 def build_config(settings: Iterable[tuple[str, str, Any]]) -> Config:
     """Applies each (origin, key, value) to the defaults, in order. The origin prefixes errors."""
-    merged = OmegaConf.create(dataclasses.asdict(Config()))
-    for origin, key, value in settings:
-        _check_key(origin, key)
-        with explained(f"{origin}{key}: "):
-            OmegaConf.update(merged, key, _as_meant(key, value), merge=False)
-            _typed(merged)
+    settings = list(settings)
+    try:
+        merged = _merged(settings, check_each=False)
+    except UsageError:  # Checking after each setting is slow, but finds the one to blame.
+        merged = _merged(settings, check_each=True)
     if missing := sorted(OmegaConf.missing_keys(merged)):
         raise UsageError(f"This experiment needs a value for {missing[0]}: add {missing[0]}=...")
     with explained(""):
@@ -86,6 +87,17 @@ def build_config(settings: Iterable[tuple[str, str, Any]]) -> Config:
 
 def to_yaml(config: Config) -> str:
     return OmegaConf.to_yaml(dataclasses.asdict(config))
+
+
+def _merged(settings: Sequence[tuple[str, str, Any]], check_each: bool) -> DictConfig:
+    merged = OmegaConf.create(dataclasses.asdict(Config()))
+    for number, (origin, key, value) in enumerate(settings, 1):
+        _check_key(origin, key)
+        with explained(f"{origin}{key}: "):
+            OmegaConf.update(merged, key, _as_meant(key, value), merge=False)
+            if check_each or number == len(settings):
+                _typed(merged)
+    return merged
 
 
 def _as_meant(key: str, value: Any) -> Any:
