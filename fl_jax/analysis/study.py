@@ -45,11 +45,11 @@ class Stage:
         return _points(self.grid)
 
     def candidates(self, arm: Arm) -> list[Arm]:
-        return _points(self._tuned(arm))
+        return _points(self.tuned(arm))
 
     def overrides(self, arm: Arm, candidate: Arm) -> Settings:
         settings = dict(self.settings)
-        for grid, point in ((self.grid, arm), (self._tuned(arm), candidate)):
+        for grid, point in ((self.grid, arm), (self.tuned(arm), candidate)):
             for axis, label in point.items():
                 settings |= _choices(axis, grid[axis])[label]
         return {key: value for key, value in settings.items() if not key.startswith("tune.")}
@@ -58,7 +58,20 @@ class Stage:
         fits = (p for p in self.published if all(_label(p.get(a)) == arm[a] for a in arm))
         return next((float(entry["wer"]) for entry in fits), None)
 
-    def _tuned(self, arm: Arm) -> dict[str, Any]:
+    def tunes(self, key: str) -> bool:
+        arms = (own for axis in self.grid.items() for own in _choices(*axis).values())
+        return key in self.tune or any(f"tune.{key}" in settings for settings in arms)
+
+    def retune(self, key: str, values: list[Any]) -> None:
+        """Every arm gets these values, also one that had its own."""
+        self.tune[key] = values
+        for axis, choices in self.grid.items():
+            if isinstance(choices, Mapping):
+                self.grid[axis] = choices = _choices(axis, choices)
+                for settings in choices.values():
+                    settings.pop(f"tune.{key}", None)
+
+    def tuned(self, arm: Arm) -> dict[str, Any]:
         """An arm's own `tune` replaces the stage's values for those keys."""
         own = (_choices(axis, self.grid[axis])[label].items() for axis, label in arm.items())
         pairs = itertools.chain.from_iterable(own)
@@ -132,8 +145,8 @@ def _apply(override: str, stages: dict[str, Stage]) -> None:
         elif key == "init_from":
             if stage.init_from or only or len(stages) == 1:
                 stage.init_from, stage.settings[key] = None, value
-        elif key in stage.tune:
-            stage.tune[key] = values
+        elif stage.tunes(key):
+            stage.retune(key, values)
         elif key in stage.grid:
             stage.grid[key] = _narrowed(key, stage.grid[key], values)
         elif key in key_types() or not any(key in other.grid for other in stages.values()):

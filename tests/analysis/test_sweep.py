@@ -159,3 +159,11 @@ def test_the_papers_table_has_its_published_values():
     published = [stage.published_wer(arm) for arm in stage.arms()]
     assert published[6:9] == [31.1, 21.2, 20.4]
     assert published.count(None) == 2
+
+
+def test_a_shipped_study_moves_to_the_papers_scale():
+    given = ["main:extends=paper/dp_global", "data=x", "init_from=y", "seeds=0", "clipping=dim"]
+    study = load_study("clipping_noise", [*given, "privacy.sigma=3e-6", "server.learning_rate=1,2"])
+    configs = [cell.check() for cell in cells(study)]
+    assert {(c.model.preset, c.privacy.sigma) for c in configs} == {("baseline", 3e-6)}
+    assert [c.server.learning_rate for c in configs] == [1, 2, 1, 2]

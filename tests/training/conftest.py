@@ -13,7 +13,7 @@ from tests.training.small_runs import small
 def finished(corpus, tmp_path_factory):
     """A small private run's folder, and its summary. Tests that change it take a copy."""
     out = tmp_path_factory.mktemp("run")
-    return out, fl_jax.run("lamb_perlayer", small(corpus, out))
+    return out, fl_jax.run("lamb_perlayer", small(corpus, out, "diagnostics.every=2"))
 
 
 @pytest.fixture(scope="session")

@@ -54,7 +54,7 @@ def test_two_processes_outlive_a_kill_and_give_the_result_of_one(finished, corpu
     assert (out, survivor != 0, killed) == ("", True, -signal.SIGKILL)
     assert saved_rounds(tmp_path / "checkpoints") == [2]
 
-    first, second = run_both(overrides)
+    first, second = run_both([*overrides, "diagnostics.every=4"])
     assert (first[2], second[2]) == (0, 0), first[1] + second[1]
     assert (len(first[0].splitlines()), second[0]) == (3, "")
     assert "Resuming" in first[1]
@@ -63,6 +63,8 @@ def test_two_processes_outlive_a_kill_and_give_the_result_of_one(finished, corpu
         *(lines(f / "metrics.jsonl") for f in (tmp_path, finished[0])), strict=True
     ):
         assert ours == pytest.approx(theirs, rel=0.01)
+    ours, theirs = (lines(f / "diagnostics.jsonl")[-1]["layers"] for f in (tmp_path, finished[0]))
+    assert ours["head.kernel"] == pytest.approx(theirs["head.kernel"], rel=0.02)
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert summary["privacy"] == finished[1]["privacy"]
     assert summary["speed"]["padding_share"] == finished[1]["speed"]["padding_share"]

@@ -14,12 +14,12 @@ from tests.training.small_runs import lines, small, weights
 def test_diagnostics_change_no_result_and_describe_the_round_that_was_taken(
     finished, corpus, tmp_path
 ):
-    plain, _ = finished
-    fl_jax.run("lamb_perlayer", small(corpus, tmp_path, "diagnostics.every=2"))
-    np.testing.assert_array_equal(weights(tmp_path), weights(plain))
-    assert lines(tmp_path / "metrics.jsonl") == lines(plain / "metrics.jsonl")
+    (diagnosed, _), plain = finished, tmp_path
+    fl_jax.run("lamb_perlayer", small(corpus, plain))
+    np.testing.assert_array_equal(weights(diagnosed), weights(plain))
+    assert lines(diagnosed / "metrics.jsonl") == lines(plain / "metrics.jsonl")
     assert lines(plain / "diagnostics.jsonl") == []
-    found = lines(tmp_path / "diagnostics.jsonl")
+    found = lines(diagnosed / "diagnostics.jsonl")
     assert [line["round"] for line in found] == [2, 4]
     layers = found[1]["layers"].values()
     assert all(value is not None for layer in layers for value in layer.values())

@@ -1,7 +1,10 @@
 import pytest
 
 from fl_jax import run
+from fl_jax.data.cohorts import Usage
 from fl_jax.training.config_files import load_config, shipped_names
+from fl_jax.training.experiment import Experiment
+from fl_jax.training.run_folder import RunFolder
 from tests.training.small_runs import lines
 
 LIBRISPEECH = ["train-clean-100", "train-clean-360", "train-other-500", "dev-other", "test-other"]
@@ -25,17 +28,26 @@ def every_split(make_corpus):
     )
 
 
-# Some differ only in the corpus that they are meant for.
-DISTINCT = {
-    repr(load_config(name, [*SCALED_DOWN, "data=x", "out=x", "init_from=null"])): name
-    for name in shipped_names()
-}
+def scaled_down(data, out):
+    return [*SCALED_DOWN, f"data={data}", f"out={out}", "init_from=null", "tokenizer.pieces=32"]
 
 
-@pytest.mark.parametrize("name", DISTINCT.values())
-def test_every_shipped_experiment_takes_a_round(name, every_split, tmp_path):
-    overrides = [*SCALED_DOWN, f"data={every_split}", f"out={tmp_path}", "init_from=null"]
-    summary = run(name, [*overrides, "tokenizer.pieces=32"])
+def parts(name):
+    config = load_config(name, scaled_down("x", "x"))
+    clipping, model = config.clipping.kind != "none", config.model.dtype
+    return config.mode, clipping, model, config.tokenizer.kind, bool(config.freeze)
+
+
+@pytest.mark.parametrize("name", shipped_names())
+def test_every_shipped_experiment_is_ready_to_train(name, every_split, tmp_path):
+    setup = Experiment(load_config(name, scaled_down(every_split, tmp_path)), RunFolder(tmp_path))
+    assert sum(wave.step_mask.any(axis=1).sum() for wave in setup.waves(0, Usage())) == 4
+
+
+# The others differ from these in numbers and names only, and each round costs a compilation.
+@pytest.mark.parametrize("name", {parts(name): name for name in shipped_names()}.values())
+def test_every_kind_of_shipped_experiment_takes_a_round(name, every_split, tmp_path):
+    summary = run(name, scaled_down(every_split, tmp_path))
     (line,) = lines(tmp_path / "metrics.jsonl")
     assert (summary["rounds"], line["clients"], line["non_finite"]) == (1, 4, 0)
     assert line["loss"] > 0
