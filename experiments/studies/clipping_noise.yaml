@@ -8,8 +8,8 @@ stages:
     settings: {sampling: poisson}
     grid:
       optimizer:
-        lamb: {server.optimizer: lamb, tune.server.learning_rate: [0.005, 0.015, 0.045]}
-        adam: {server.optimizer: adam, tune.server.learning_rate: [0.0007, 0.002, 0.006]}
+        lamb: {server.optimizer: lamb, tune.server.learning_rate: [0.0017, 0.005, 0.015, 0.045, 0.135]}
+        adam: {server.optimizer: adam, tune.server.learning_rate: [0.002, 0.006, 0.018, 0.054]}
       privacy.sigma: [0, 0.003, 0.01]
       clipping:
         global: {clipping.kind: global, diagnostics.every: 80}

@@ -7,9 +7,9 @@ stages:
     grid:
       optimizer: &optimizers
         lamb: {server.optimizer: lamb, tune.server.learning_rate: [0.01, 0.03, 0.09]}
-        adam: {server.optimizer: adam, tune.server.learning_rate: [0.002, 0.006, 0.018]}
+        adam: {server.optimizer: adam, tune.server.learning_rate: [0.002, 0.006, 0.018, 0.054]}
         lars: {server.optimizer: lars, tune.server.learning_rate: [3, 9, 27]}
-        sgd: {server.optimizer: sgd, tune.server.learning_rate: [1, 3, 9]}
+        sgd: {server.optimizer: sgd, tune.server.learning_rate: [3, 9, 27, 81]}
   seeded:
     extends: small/seeded
     init_from: seed

@@ -209,4 +209,5 @@ def explained(prefix: str) -> Iterator[None]:
     except OmegaConfBaseException as error:
         raise UsageError(prefix + str(error).splitlines()[0]) from error
     except (yaml.YAMLError, OSError) as error:
-        raise UsageError(prefix + " ".join(str(error).split())) from error
+        advice = ". Put a pattern that begins with * in quotes." if "alias" in str(error) else ""
+        raise UsageError(prefix + " ".join(str(error).split()) + advice) from error

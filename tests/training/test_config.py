@@ -63,6 +63,8 @@ def test_the_default_folder_follows_the_overrides_but_not_their_order():
         ("server.decay=step", "server.decay_period"),
         ("privacy.delta=1", "privacy.delta"),
         ("splits.train=[", "splits.train"),
+        ("freeze=[head.*,*.up.*]", "freeze.*begins with . in quotes"),
+        ("clipping.budgets={*norm*:2}", "budgets.*begins with . in quotes"),
     ],
 )
 def test_a_mistaken_override_is_named(override, message):
