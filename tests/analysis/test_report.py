@@ -70,6 +70,10 @@ def test_the_figures_plot_the_runs_own_numbers(study):
     (noise,) = outcomes.wer_against_noise(groups)
     for series in noise.figure.axes[0].containers:
         assert list(series[0].get_ydata()) == [wer[z, series.get_label()] for z in (1, 2)]
+    (epsilon,) = outcomes.wer_against_epsilon(groups)
+    for tick in epsilon.figure.axes[0].get_xticklabels():
+        assert tick.get_position()[0] in {group.privacy["epsilon"] for group in groups}
+        assert float(tick.get_text()) >= tick.get_position()[0]
     (gain,) = layers.gain_against_heterogeneity(groups)
     points = [series[0].get_xydata()[0] for series in gain.figure.axes[0].containers]
     assert [y for _, y in points] == [wer[z, "global"] - wer[z, "dim"] for z in (1, 2)]

@@ -73,7 +73,12 @@ class Group:
         settings = self.config.clipping
         if settings.kind != "per_layer":
             return settings.kind
-        return settings.split + (", cap" if settings.rule == "cap" else "")
+        details = {
+            f"power {settings.power:g}": settings.split == "public",
+            "cap": settings.rule == "cap",
+            **{f"{pattern} × {factor:g}": True for pattern, factor in settings.budgets.items()},
+        }
+        return ", ".join([settings.split, *(text for text, shown in details.items() if shown)])
 
     @functools.cached_property
     def wers(self) -> np.ndarray:

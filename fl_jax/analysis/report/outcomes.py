@@ -11,6 +11,7 @@ from scipy import stats
 
 from fl_jax.analysis.report.drawing import Plot, panels, plain_number, wrapped
 from fl_jax.analysis.report.groups import Group, grouped, shared_labels
+from fl_jax.privacy.statement import rounded_up
 
 _MOST_POINTS = 200
 _SPREAD = "Points are means over seeds, and bars their standard deviation."
@@ -91,8 +92,8 @@ def wer_against_epsilon(groups: Sequence[Group]) -> Iterator[Plot]:
         for series in grouped(members, lambda group: repr(group.config.clipping)).values():
             _draw_wers(ax, [g.privacy["epsilon"] for g in series], series, series[0].clipping)
         ax.set_xscale("log")
-        ax.set_xticks(sorted({float(f"{group.privacy['epsilon']:.2g}") for group in members}))
-        ax.xaxis.set_major_formatter(plain_number)
+        ticks = {rounded_up(g.privacy["epsilon"]): g.privacy["epsilon"] for g in members}
+        ax.set_xticks(list(ticks.values()), list(ticks))
         ax.xaxis.set_minor_formatter(NullFormatter())
         _finish(ax, members, f"the model's own ε, at δ = {members[0].privacy['delta']:g}")
     yield Plot("wer_against_epsilon", "WER against ε", _SPREAD, figure)
