@@ -7,6 +7,8 @@ import pytest
 from fl_jax.data_prep.prepare import prepare
 from fl_jax.data_prep.readers import synthetic
 
+# Tests compile much and run little. The programs that they start inherit this.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 jax.config.update("jax_numpy_rank_promotion", "raise")

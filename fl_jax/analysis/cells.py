@@ -1,16 +1,17 @@
 """The runs of a study: their order, their folders and what each waits for."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fl_jax.analysis.study import Arm, Settings, Stage, Study, as_override
+from fl_jax.analysis.study import MOST_RUNS, Arm, Settings, Stage, Study, as_override
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.training import run_record
 from fl_jax.training.config import Config
 from fl_jax.training.config_files import load_config, run_name
-from fl_jax.training.run_folder import RunFolder
+from fl_jax.training.run_folder import RunFolder, read_json
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,11 +61,7 @@ class Cell:
         return self.study.out / self.stage_name / run_name(first, others).lstrip(".")
 
     def config(self) -> Config:
-        if not (source := self._seed_model()):
-            return self._config({})
-        if not (best := source.best_trial()):
-            raise UsageError(f"Its seed model, {source}, has not finished.")
-        return self._config({"init_from": str(best.folder)})
+        return load_config(self.stage.extends, self._overrides(self._start()))
 
     def check(self) -> Config:
         """Refuses wrong settings before anything has been trained."""
@@ -72,26 +69,41 @@ class Cell:
             if {"seed", "out"} & self.stage.overrides(self.arm, self.candidate or {}).keys():
                 raise ValueError("the study sets each run's `seed` and `out`. Give `seeds`.")
             seeded = {"init_from": self.stage.init_from} if self.stage.init_from else {}
-            config = self._config(seeded)
+            config = load_config(self.stage.extends, self._overrides(seeded))
             if len(self.trials()) > 1 and not config.splits.dev:
                 raise ValueError("`tune` chooses on dev: set splits.dev.")
             return config
 
     def summary(self) -> dict[str, Any] | None:
-        """The run's summary.json, if it has finished."""
-        return RunFolder(self.folder).read_summary()
+        """The run's summary.json, if it has finished as the study now describes it."""
+        folder = RunFolder(self.folder)
+        if not (found := folder.read_summary()):
+            return None
+        try:
+            overrides, written = self._overrides(self._start()), folder.summary.stat().st_mtime_ns
+            finished = _has_finished(self.study, self.stage_name, overrides, written)
+        except UsageError:  # Running the cell reports it.
+            return None
+        return found if finished else None
 
-    def is_done(self) -> bool:
-        """It refuses a folder that holds a run with other settings."""
-        if not (summary := self.summary()):
-            return False
-        config = run_record.continued(RunFolder(self.folder), self.config())
-        return summary["rounds"] == config.rounds
+    def _start(self) -> Settings:
+        """The `init_from` of a stage that has a seed model."""
+        if not (source := self._seed_model()):
+            return {}
+        if not (best := source.best_trial()):
+            raise UsageError(f"Its seed model, {source}, has not finished.")
+        folder, now = RunFolder(self.folder), read_json(RunFolder(best.folder).summary)["rounds"]
+        if folder.record.exists() and (then := folder.read_record().get("seed_round", now)) != now:
+            raise UsageError(
+                f"It began from round {then} of its seed model, which has now taken {now}. "
+                "Choose another `out`."
+            )
+        return {"init_from": str(best.folder)}
 
-    def _config(self, seeded: Settings) -> Config:
+    def _overrides(self, seeded: Settings) -> tuple[str, ...]:
         own = {"seed": self.seed, "out": str(self.folder)}
         settings = self.stage.overrides(self.arm, self.candidate or {}) | seeded | own
-        return load_config(self.stage.extends, [as_override(*pair) for pair in settings.items()])
+        return tuple(as_override(*pair) for pair in settings.items())
 
     def _seed_model(self) -> "Cell | None":
         if not (name := self.stage.init_from):
@@ -103,6 +115,13 @@ class Cell:
     def _labels(self, candidate: Arm) -> list[str]:
         labels = self.arm | candidate | {"seed": self.seed}
         return [f"{axis}={label}" for axis, label in labels.items()]
+
+
+@functools.lru_cache(MOST_RUNS)
+def _has_finished(study: Study, stage: str, overrides: tuple[str, ...], written: int) -> bool:
+    """Configs are slow to load, so an answer stands until the summary is `written` again."""
+    config = load_config(study.stages[stage].extends, overrides)
+    return run_record.has_finished(RunFolder(str(config.out)), config)
 
 
 def cells(study: Study) -> Iterator[Cell]:

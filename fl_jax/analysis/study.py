@@ -13,9 +13,15 @@ from omegaconf import OmegaConf
 
 from fl_jax.errors import UsageError
 from fl_jax.training import config_files
-from fl_jax.training.config_files import STUDIES, explained, flatten, key_types, parse_override
+from fl_jax.training.config_files import STUDIES, exclusive, explained, flatten, parse_override
 
 MOST_RUNS = 10_000
+
+# An axis is a column of the tables, beside these.
+_COLUMNS = re.compile(
+    r"stage|seeds?|chosen|status|folder|diverged|unfinished|published|wer|epsilon|delta|ε|δ"
+    r"|(dev|test|published)[_ ](wer|cer|WER)(_std)?|extrapolated[_ ].*"
+)
 
 # {axis: label}
 Arm = dict[str, str]
@@ -51,7 +57,7 @@ class Stage:
         settings = dict(self.settings)
         for grid, point in ((self.grid, arm), (self.tuned(arm), candidate)):
             for axis, label in point.items():
-                settings |= _choices(axis, grid[axis])[label]
+                settings |= exclusive(_choices(axis, grid[axis])[label])
         return {key: value for key, value in settings.items() if not key.startswith("tune.")}
 
     def published_wer(self, arm: Arm) -> float | None:
@@ -78,7 +84,7 @@ class Stage:
         return self.tune | {k.removeprefix("tune."): v for k, v in pairs if k.startswith("tune.")}
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Study:
     name: str
     out: Path
@@ -125,7 +131,7 @@ def _stage(path: Path, name: str, shared: Settings, own: Settings) -> Stage:
         checked = OmegaConf.merge(OmegaConf.structured(Stage), given)
         stage = Stage(**OmegaConf.to_container(checked))  # type: ignore[arg-type]
     stage.extends = str(config_files.find(stage.extends, path.parent))
-    stage.settings = flatten(shared.get("settings") or {}) | flatten(stage.settings)
+    stage.settings = flatten(shared.get("settings") or {}) | exclusive(flatten(stage.settings))
     return stage
 
 
@@ -135,7 +141,8 @@ def _apply(override: str, stages: dict[str, Stage]) -> None:
         raise UsageError(f"There is no stage {only}. This study has: {', '.join(stages)}.")
     key, value = parse_override(override)
     values = value if isinstance(value, list) else [x.strip() for x in str(value).split(",")]
-    for stage in [stages[only]] if only else stages.values():
+    varying = [stage for stage in stages.values() if stage.tunes(key) or key in stage.grid]
+    for stage in [stages[only]] if only else varying or stages.values():
         if key == "extends":
             stage.extends = str(config_files.find(str(value), Path()))
         elif key == "seeds":
@@ -149,8 +156,8 @@ def _apply(override: str, stages: dict[str, Stage]) -> None:
             stage.retune(key, values)
         elif key in stage.grid:
             stage.grid[key] = _narrowed(key, stage.grid[key], values)
-        elif key in key_types() or not any(key in other.grid for other in stages.values()):
-            stage.settings[key] = value
+        else:
+            stage.settings |= exclusive({key: value})
 
 
 def _narrowed(axis: str, choices: Any, values: list[Any]) -> Any:
@@ -180,6 +187,7 @@ def _check(stages: dict[str, Stage]) -> None:
         )
         if (runs := runs + arms * (points + len(stage.seeds) - 1)) > MOST_RUNS:
             raise UsageError(f"This study has over {MOST_RUNS:,} runs. Split it.")
+        _check_axes(name, stage)
         if stage.init_from is None:
             continue
         if stage.init_from not in list(stages)[:position]:
@@ -194,6 +202,15 @@ def _check(stages: dict[str, Stage]) -> None:
                     f"Stage {name} must have the axes of {stage.init_from} "
                     f"({', '.join(seed.grid)}), with labels that it has too."
                 )
+
+
+def _check_axes(name: str, stage: Stage) -> None:
+    for axis in (*stage.grid, *stage.tune):
+        if _COLUMNS.fullmatch(axis):
+            advice = " Give `seeds` to repeat each arm." if axis.startswith("seed") else ""
+            raise UsageError(f"Rename the axis {axis}: the tables have such a column.{advice}")
+    if both := [axis for axis in stage.grid if stage.tunes(axis)]:
+        raise UsageError(f"Stage {name} has {both[0]} in both `grid` and `tune`. Keep one.")
 
 
 def _points(grid: Mapping[str, Any]) -> list[Arm]:

@@ -12,7 +12,7 @@ from fl_jax.analysis import tables
 from fl_jax.analysis.cells import Cell, cells
 from fl_jax.analysis.report.page import report
 from fl_jax.analysis.reported_run import run_and_report
-from fl_jax.analysis.study import load_study
+from fl_jax.analysis.study import Study, load_study
 from fl_jax.data_prep.corpus import read_report
 from fl_jax.errors import UsageError
 from fl_jax.training.corpora import LastCorpus
@@ -45,13 +45,17 @@ def sweep(
         for each in chosen:
             with contextlib.suppress(filelock.Timeout):
                 worker.finish(each, wait)
-    with filelock.FileLock(loaded.out / ".tables.lock"):
+    with _tables_lock(loaded):
         found = tables.write(loaded)
         # The cells of a job array leave the page to the last of them.
         complete = not any(arm["unfinished"] for arm in found["arms"])
         if any(arm["seeds"] for arm in found["arms"]) and (cell is None or complete):
             log.info("Wrote %s", report(loaded.out))
     return found | {"failures": worker.failures}
+
+
+def _tables_lock(study: Study) -> filelock.BaseFileLock:
+    return filelock.FileLock(study.out / ".tables.lock")
 
 
 class _Worker:
@@ -75,7 +79,9 @@ class _Worker:
 
     def _run(self, cell: Cell) -> None:
         try:
-            if not cell.is_done():
+            if not cell.summary():
+                with _tables_lock(cell.study):  # So that `fl-jax report` can show the runs so far.
+                    tables.write(cell.study)
                 log.info("%s", cell)
                 run_and_report(cell.config(), self._opener)
         except Exception as error:  # Whatever ends one run, the others are still wanted.

@@ -17,7 +17,10 @@ _LATEX = str.maketrans(
     {c: f"\\{c}" for c in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": "$<$", ">": "$>$", "|": "$|$", "±": r"$\pm$", "ε": r"$\varepsilon$"}
+    | {"δ": r"$\delta$"}
 )
+_OWN = ("epsilon", "delta")
+_EXTRAPOLATED = {f"extrapolated_{key}": key for key in (*_OWN, "population", "cohort_size")}
 
 
 def write(study: Study) -> dict[str, Any]:
@@ -58,21 +61,21 @@ def _run(cell: Cell) -> Row:
         "seed": cell.seed,
         "chosen": bool(best and best.candidate == cell.candidate),
         "status": "unfinished",
-        **dict.fromkeys(("dev_wer", "test_wer", "test_cer", "epsilon", "extrapolated_epsilon")),
+        **dict.fromkeys(("dev_wer", "test_wer", "test_cer", *_OWN, *_EXTRAPOLATED)),
         "folder": summary and cell.folder.relative_to(cell.study.out).as_posix(),
     }
     if not summary:
         return row
     diverged = read_lines(RunFolder(cell.folder).metrics)[-1]["loss"] is None
     # Test scores of the points that dev turned down would only tempt a choice on test.
-    test = summary["test"] if row["chosen"] else {}
+    test, privacy = summary["test"] if row["chosen"] else {}, summary["privacy"]
     return row | {
         "status": "diverged" if diverged else "finished",
         "dev_wer": summary.get("dev", {}).get("wer"),
         "test_wer": test.get("wer"),
         "test_cer": test.get("cer"),
-        "epsilon": summary["privacy"]["epsilon"],
-        "extrapolated_epsilon": summary["privacy"].get("extrapolated", {}).get("epsilon"),
+        **{key: privacy[key] for key in _OWN},
+        **{column: privacy.get("extrapolated", {}).get(k) for column, k in _EXTRAPOLATED.items()},
     }
 
 
@@ -89,7 +92,7 @@ def _arm(runs: Sequence[Row]) -> Row:
         values = [run[key] for run in counted if run[key] is not None]
         row[key] = statistics.mean(values) if values else None
         row[f"{key}_std"] = statistics.stdev(values) if len(values) > 1 else None
-    for key in ("epsilon", "extrapolated_epsilon"):
+    for key in (*_OWN, *_EXTRAPOLATED):
         values = [run[key] for run in counted]
         row[key] = max(values) if values and None not in values else None
     return row
@@ -100,8 +103,11 @@ def _readable(arm: Row) -> dict[str, str]:
         values = (arm.get(key), arm.get(f"{key}_std"))
         return " ± ".join(f"{value:.1f}" for value in values if value is not None)
 
-    def epsilon(key: str) -> str:
-        return "" if arm[key] is None else rounded_up(arm[key])
+    def extrapolated() -> str:
+        epsilon, delta, clients, cohort = (arm.get(column) for column in _EXTRAPOLATED)
+        if epsilon is None:
+            return ""
+        return f"{rounded_up(epsilon)} at δ = {delta:g}, for {cohort:,} of {clients:,} clients"
 
     return {
         **arm["arm"],
@@ -109,8 +115,9 @@ def _readable(arm: Row) -> dict[str, str]:
         "dev WER": score("dev_wer"),
         "test WER": score("test_wer"),
         "published": score("published_wer"),
-        "ε": epsilon("epsilon"),
-        "extrapolated ε": epsilon("extrapolated_epsilon"),
+        "ε": "" if arm["epsilon"] is None else rounded_up(arm["epsilon"]),
+        "δ": "" if arm.get("delta") is None else f"{arm['delta']:g}",
+        "extrapolated ε": extrapolated(),
         "seeds": str(arm["seeds"]),
         **{key: str(arm[key] or "") for key in ("diverged", "unfinished")},
     }

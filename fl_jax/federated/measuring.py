@@ -66,8 +66,8 @@ class MeasuringRound:
         self._algorithm, self._direction = algorithm, direction
         aggregation = algorithm.aggregation
         self.clipping, self.trained = aggregation.clipping, aggregation.training.trained
-        self.noise_multiplier = algorithm._noise.multiplier if algorithm._noise else 0.0
-        self.cohort_size = algorithm._cohort_size
+        self.noise_multiplier = algorithm.noise.multiplier if algorithm.noise else 0.0
+        self.cohort_size = algorithm.cohort_size
         watched = optax.chain(_watch_gradients(), aggregation.training.optimizer)
         training = dataclasses.replace(aggregation.training, optimizer=watched)
         self._sum_waves = WaveSummer(
@@ -76,14 +76,14 @@ class MeasuringRound:
         self._jitted_server_norms = jit_on(algorithm.mesh, self._server_norms)
 
     def __call__(self, state: ServerState, waves: Iterable[Cohort], key: PRNGKeyArray) -> Measured:
-        training_key = self._algorithm._jitted_training_key(state, key)
+        training_key = self._algorithm.training_key(state, key)
         added = self._sum_waves(state.params, waves, training_key)
         server = jax.device_get(self._jitted_server_norms(state, added.sums, key))
         return Measured(*self._by_client(added, len(server.weights)), server)
 
     def _server_norms(self, state: ServerState, sums: PyTree, key: PRNGKeyArray) -> ServerNorms:
         total, weights = sum_rows(sums), self.trained(state.params)
-        mean = self._algorithm._noisy_mean(state, total, key)
+        mean = self._algorithm.noisy_mean(state, total, key)
         direction, _ = self._direction.update(mean, state.optimizer_state, weights)
         return ServerNorms(*map(layer_norms, (weights, total, direction)))
 

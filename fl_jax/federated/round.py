@@ -42,10 +42,10 @@ class FederatedAveraging:
     ) -> None:
         self.mesh = aggregation.mesh
         self.aggregation, self._server_optimizer = aggregation, server_optimizer
-        self._noise, self._cohort_size = noise, cohort_size
+        self.noise, self.cohort_size = noise, cohort_size
         self._sum_waves = WaveSummer(aggregation)
         self._jitted_round = jit_on(self.mesh, self._round)
-        self._jitted_training_key = jit_on(self.mesh, _training_key)
+        self.training_key = jit_on(self.mesh, _training_key)
         self._jitted_server_step = jit_on(self.mesh, self._server_step)
 
     def init(self, params: PyTree) -> ServerState:
@@ -71,7 +71,7 @@ class FederatedAveraging:
         wave, or in successive waves that are linked by `Cohort.continues`. Under
         `jax.distributed`, each process passes only its own clients, with their `client_ids`.
         """
-        training_key = self._jitted_training_key(state, key)
+        training_key = self.training_key(state, key)
         sums, tally, _ = self._sum_waves(state.params, waves, training_key)
         return self._jitted_server_step(state, sums, tally, key)
 
@@ -89,18 +89,19 @@ class FederatedAveraging:
         total, tally = sum_rows((sums, tally))
         trained = self.aggregation.training.trained(state.params)
         updates, optimizer_state = self._server_optimizer.update(
-            self._noisy_mean(state, total, key), state.optimizer_state, trained
+            self.noisy_mean(state, total, key), state.optimizer_state, trained
         )
         params = with_frozen(optax.apply_updates(trained, updates), state.params)
         return self._settled(params, optimizer_state, state.round + 1), RoundMetrics.of(tally)
 
-    def _noisy_mean(self, state: ServerState, total: PyTree, key: PRNGKeyArray) -> PyTree:
+    def noisy_mean(self, state: ServerState, total: PyTree, key: PRNGKeyArray) -> PyTree:
+        """What the server optimizer gets, from the sum of the clipped updates."""
         clipping = self.aggregation.clipping
-        if self._noise and clipping is not None:
+        if self.noise and clipping is not None:
             noise_key = round_key(key, Purpose.NOISE, state.round)
-            total = self._noise.add_to(total, clipping.sensitivity, noise_key)
+            total = self.noise.add_to(total, clipping.sensitivity, noise_key)
         # The divisor is public: the number of clients who turned up is not.
-        mean = jax.tree.map(lambda x: x / self._cohort_size, total)
+        mean = jax.tree.map(lambda x: x / self.cohort_size, total)
         return optax.tree.cast_like(mean, self.aggregation.training.trained(state.params))
 
     def _init(self, params: PyTree) -> ServerState:

@@ -71,12 +71,15 @@ def build_config(settings: Iterable[tuple[str, str, Any]]) -> Config:
     settings = list(settings)
     try:
         merged = _merged(settings, check_each=False)
+        with explained(""):
+            typed = _typed(merged)
     except UsageError:  # Checking after each setting is slow, but finds the one to blame.
         merged = _merged(settings, check_each=True)
+        typed = _typed(merged)
     if missing := sorted(OmegaConf.missing_keys(merged)):
         raise UsageError(f"This experiment needs a value for {missing[0]}: add {missing[0]}=...")
     with explained(""):
-        values = typing.cast(dict[str, Any], OmegaConf.to_container(_typed(merged), resolve=True))
+        values = typing.cast(dict[str, Any], OmegaConf.to_container(typed, resolve=True))
     for name, kind in typing.get_type_hints(Config).items():
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):
             with users_mistake(f"{name}."):
@@ -91,11 +94,11 @@ def to_yaml(config: Config) -> str:
 
 def _merged(settings: Sequence[tuple[str, str, Any]], check_each: bool) -> DictConfig:
     merged = OmegaConf.create(dataclasses.asdict(Config()))
-    for number, (origin, key, value) in enumerate(settings, 1):
+    for origin, key, value in settings:
         _check_key(origin, key)
         with explained(f"{origin}{key}: "):
             OmegaConf.update(merged, key, _as_meant(key, value), merge=False)
-            if check_each or number == len(settings):
+            if check_each:
                 _typed(merged)
     return merged
 
@@ -112,7 +115,12 @@ def _as_meant(key: str, value: Any) -> Any:
 
 
 def _typed(settings: DictConfig) -> Any:
-    return OmegaConf.merge(OmegaConf.structured(Config), settings)
+    return OmegaConf.merge(_schema(), settings)
+
+
+@functools.cache
+def _schema() -> Any:
+    return OmegaConf.structured(Config)
 
 
 def find(name: str, folder: Path, shipped: Path = SHIPPED) -> Path:
@@ -150,13 +158,22 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> list[tuple[str, str, Any
     return settings + _layer(f"{path}: ", flatten(own).items())
 
 
-def _layer(origin: str, pairs: Iterable[tuple[str, Any]]) -> list[tuple[str, str, Any]]:
-    """One file's settings, or the overrides. Setting one alternative unsets the others."""
-    given = dict(pairs)
+def exclusive(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings to lay over others: setting one alternative unsets the rest.
+
+    >>> exclusive({"client.epochs": 1})
+    {'client.steps': None, 'client.epochs': 1}
+    """
+    given = dict(settings)
     for group in _ALTERNATIVES:
         if any(given.get(key) is not None for key in group):
             given = dict.fromkeys(group) | given
-    return [(origin, key, value) for key, value in given.items()]
+    return given
+
+
+def _layer(origin: str, pairs: Iterable[tuple[str, Any]]) -> list[tuple[str, str, Any]]:
+    """One file's settings, or the overrides."""
+    return [(origin, key, value) for key, value in exclusive(dict(pairs)).items()]
 
 
 def parse_override(override: str) -> tuple[str, Any]:

@@ -60,7 +60,7 @@ class Experiment:
         with users_mistake():
             require_cohort(len(clients), config.cohort_size)
 
-        self._seed_model: TrainedModel | None = None
+        self.seed_model: TrainedModel | None = None
         if not saved_rounds(folder.checkpoints):
             earlier = self._begin()
         else:
@@ -68,7 +68,7 @@ class Experiment:
             self.tokenizer = load_tokenizer(folder)
         if folder.has_begun():
             self.ledger = Ledger.load(folder, config)
-            if self._seed_model and earlier != self.ledger.earlier:
+            if self.seed_model and earlier != self.ledger.earlier:
                 raise UsageError(f"{config.init_from} has changed since this run began from it.")
         else:
             self.ledger = Ledger(config, train.speakers, earlier)
@@ -118,8 +118,8 @@ class Experiment:
 
     def _initial_weights(self) -> PyTree:
         params = self.task.init(seed_key(self.config.seed, Purpose.INITIAL_WEIGHTS))
-        if self._seed_model:
-            return seed_model.seeded_weights(self._seed_model, params, self.config.new_head)
+        if self.seed_model:
+            return seed_model.seeded_weights(self.seed_model, params, self.config.new_head)
         return params
 
     def _measured_budgets(self, folder: RunFolder) -> dict[str, float] | None:
@@ -141,11 +141,11 @@ class Experiment:
         """Opens the seed model and makes the tokenizer. Returns whom those and the budgets use."""
         config, corpus, earlier = self.config, self.corpus, []
         if config.init_from:
-            seed = self._seed_model = TrainedModel(config.init_from)
+            seed = self.seed_model = TrainedModel(config.init_from)
             seed_model.check_architecture(seed, config)
             earlier = Ledger.load(seed.folder, seed.config).uses(seed.round)
         uses_public = config.clipping.measured
-        if self._seed_model and not config.new_head:
+        if self.seed_model and not config.new_head:
             self.tokenizer = seed_model.inherited_tokenizer(seed, config, corpus.report["alphabet"])
         else:
             self.tokenizer = new_tokenizer(config.tokenizer, corpus)

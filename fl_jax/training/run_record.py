@@ -6,9 +6,11 @@ import platform
 from pathlib import Path
 from typing import Any
 
+from fl_jax.data_prep.corpus import read_report
 from fl_jax.errors import UsageError
 from fl_jax.training.config import Config, Hosts
 from fl_jax.training.config_files import flatten, load_config, to_yaml
+from fl_jax.training.corpora import corpus_folder
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.run_folder import RunFolder, write_json, write_whole
 from fl_jax.training.tokenizers import save_tokenizer
@@ -51,6 +53,22 @@ def continued(folder: RunFolder, config: Config) -> Config:
     return config
 
 
+def has_finished(folder: RunFolder, config: Config) -> bool:
+    """Whether the folder's summary is the one that `config` would end with."""
+    if not (summary := folder.read_summary()):
+        return False
+    try:
+        continued(folder, config)
+    except UsageError:
+        return False
+    corpus = read_report(corpus_folder(config))
+    return (
+        summary["rounds"] == config.rounds
+        and load_config(folder.config).extrapolate == config.extrapolate
+        and folder.read_record()["corpus"]["fingerprint"] == corpus["fingerprint"]
+    )
+
+
 def defining_settings(config: Config) -> dict[str, Any]:
     """The settings that make an experiment the one it is."""
     settings = flatten(dataclasses.asdict(config))
@@ -67,6 +85,8 @@ def write_start(folder: RunFolder, experiment: Experiment) -> None:
             "Give that corpus to resume, or choose another `out`."
         )
     record.setdefault("planned_rounds", experiment.config.rounds)
+    if experiment.seed_model:
+        record.setdefault("seed_round", experiment.seed_model.round)
     setting = _environment(experiment)
     if setting not in record.setdefault("environments", []):
         record["environments"].append(setting)

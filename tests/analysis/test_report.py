@@ -1,4 +1,5 @@
 import base64
+import dataclasses
 import html
 import json
 import re
@@ -8,8 +9,10 @@ import numpy as np
 import pytest
 
 import fl_jax
+from fl_jax.analysis.cells import cells
 from fl_jax.analysis.report import layers, outcomes
-from fl_jax.analysis.report.groups import load_groups
+from fl_jax.analysis.report.groups import Group, load_groups
+from fl_jax.analysis.study import load_study
 from fl_jax.cli.main import main
 from fl_jax.privacy.statement import statement
 from tests.training.small_runs import SMALL, lines
@@ -31,12 +34,15 @@ stages:
 """
 
 
+def arguments(corpus, out):
+    return [*SMALL, f"data={corpus}", "partition.public_share=0.2", f"out={out}"]
+
+
 @pytest.fixture(scope="module")
 def study(corpus, tmp_path_factory):
     folder = tmp_path_factory.mktemp("study")
     (folder / "study.yaml").write_text(STUDY)
-    given = [*SMALL, f"data={corpus}", "partition.public_share=0.2", f"out={folder / 'out'}"]
-    assert not fl_jax.sweep(folder / "study.yaml", given)["failures"]
+    assert not fl_jax.sweep(folder / "study.yaml", arguments(corpus, folder / "out"))["failures"]
     return folder / "out"
 
 
@@ -98,7 +104,52 @@ def test_several_runs_finished_or_not_share_a_page(study, tmp_path, capsys):
     assert main(["report", str(tmp_path / "nothing")]) == 2
 
 
-def test_a_study_refuses_to_count_runs_with_other_settings(study, corpus):
-    given = [*SMALL, f"data={corpus}", "partition.public_share=0.2", f"out={study}"]
-    found = fl_jax.sweep(study.parent / "study.yaml", [*given, "main:client.steps=3"], cell=1)
-    assert "client.steps was 2 and is now 3" in "".join(found["failures"].values())
+def test_runs_that_differ_only_in_their_bound_are_told_apart(study):
+    groups, _ = load_groups([study])
+    for group in groups[1:]:
+        if group.clipping == "dim":
+            clipping = dataclasses.replace(group.config.clipping, kind="global", bound=7)
+            group.runs[0].config = dataclasses.replace(group.config, clipping=clipping)
+    (noise,) = outcomes.wer_against_noise(groups)
+    labels = [series.get_label() for series in noise.figure.axes[0].containers]
+    assert labels == [f"global, C = {groups[1].config.clipping.bound:g}", "global, C = 7"]
+
+
+def test_groups_of_several_studies_and_stages_have_names_of_their_own(study, tmp_path):
+    groups, _ = load_groups([study, shutil.copytree(study, tmp_path / "out")])
+    assert len({group.name for group in groups}) == len(groups) == 10
+
+
+def test_a_run_without_a_guarantee_speaks_for_its_group(study):
+    (seed, private, *_), _ = load_groups([study])
+    assert Group([*private.runs, *seed.runs], "", {}).privacy["epsilon"] is None
+
+
+@pytest.mark.parametrize(
+    ("change", "finished"),
+    [
+        ("main:evaluation.every=3", 5),
+        ("main:client.steps=3", 1),
+        ("main:rounds=5", 1),
+        ("main:extrapolate.population=9999 main:extrapolate.cohort_size=99", 1),
+        ("main:data={other}", 1),
+        ("seed:rounds=5", 0),
+    ],
+)
+def test_only_runs_as_the_study_describes_them_count(change, finished, study, corpus, tmp_path):
+    report = json.loads((corpus / "report.json").read_bytes())
+    (tmp_path / "report.json").write_text(json.dumps(report | {"fingerprint": "another"}))
+    given = [*arguments(corpus, study), *change.format(other=tmp_path).split()]
+    found = cells(load_study(study.parent / "study.yaml", given))
+    assert sum(bool(cell.summary()) for cell in found) == finished
+
+
+def test_a_study_says_why_it_cannot_use_a_folder(study, corpus):
+    def failures(change):
+        given = [*arguments(corpus, study), change]
+        found = fl_jax.sweep(study.parent / "study.yaml", given, cell=1)
+        assert [arm["seeds"] for arm in found["arms"]] == [1, 0, 0, 0, 0]
+        return "".join(found["failures"].values())
+
+    assert "client.steps was 2 and is now 3" in failures("main:client.steps=3")
+    assert "round 4 of its seed model, which has now taken 5" in failures("seed:rounds=5")

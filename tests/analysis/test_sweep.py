@@ -1,15 +1,18 @@
 """The sweep's bookkeeping, with a formula in place of training. test_report.py trains a study."""
 
 import csv
+import importlib
 import re
 import statistics
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 import fl_jax
 from fl_jax.analysis.cells import cells
 from fl_jax.analysis.study import load_study
+from fl_jax.analysis.tables import by_stage
 from fl_jax.cli.main import main
 from fl_jax.training.config_files import STUDIES, shipped_names
 from fl_jax.training.run_folder import RunFolder, write_json
@@ -26,6 +29,8 @@ stages:
     tune: {server.learning_rate: [1, 2, 4]}
     published: [{size: wide, cohort_size: 4, wer: 12.5}]
 """
+LARGER = {"epsilon": 4.2, "delta": 1e-9, "population": 7000, "cohort_size": 200}
+PRIVACY = {"epsilon": 1.234, "delta": 0.001, "extrapolated": LARGER}
 
 
 @pytest.fixture
@@ -38,12 +43,13 @@ def trained(monkeypatch, tmp_path):
         if config.rounds == 13 and config.cohort_size == 4 and config.seed == 1:
             raise FloatingPointError("overflow")
         folder, rate = RunFolder(config.out), config.server.learning_rate
-        scores = {"dev": {"wer": abs(rate - config.cohort_size)}, "privacy": {"epsilon": 1.234}}
+        scores = {"dev": {"wer": abs(rate - config.cohort_size)}, "privacy": PRIVACY}
         test = {"wer": 10 * rate + config.seed**2, "cer": 0}
         write_json(folder.summary, scores | {"rounds": config.rounds, "test": test})
         folder.metrics.write_text(f'{{"loss": {"null" if rate == 9 else 1}}}\n')
 
     monkeypatch.setattr("fl_jax.analysis.sweep.run_and_report", train)
+    monkeypatch.setattr("fl_jax.analysis.cells._has_finished", lambda *cell: True)
     monkeypatch.setattr("fl_jax.analysis.sweep.report", lambda out: out)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "study.yaml").write_text(STUDY)
@@ -72,7 +78,8 @@ def test_each_arm_chooses_on_dev_and_reports_its_seeds(trained, tmp_path):
         (r["chosen"] == "True") == bool(r["test_wer"]) for r in table(tmp_path / "x/runs.csv")
     )
     latex = (tmp_path / "x/results.tex").read_text()
-    assert r"wide & 4 & 4 & 0.0 $\pm$ 0.0 & 41.7 $\pm$ 2.1 & 12.5 & 1.24 & 3 \\" in latex
+    assert r"wide & 4 & 4 & 0.0 $\pm$ 0.0 & 41.7 $\pm$ 2.1 & 12.5 & 1.24 & 0.001 &" in latex
+    assert r"4.2 at $\delta$ = 1e-09, for 200 of 7,000 clients & 3 \\" in latex
     assert r"cohort\_size" in latex
 
 
@@ -112,6 +119,39 @@ def test_a_given_seed_model_replaces_the_seed_stage(trained):
     ] * 3
 
 
+def test_the_tables_follow_a_study_that_is_interrupted(trained, monkeypatch, tmp_path):
+    def interrupt(config, opener):
+        if len(trained) == 2:
+            raise KeyboardInterrupt
+        train(config, opener)
+
+    train = (module := importlib.import_module("fl_jax.analysis.sweep")).run_and_report
+    monkeypatch.setattr(module, "run_and_report", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        fl_jax.sweep("study.yaml", ["out=x"])
+    assert [row["seeds"] for row in table(tmp_path / "x/results.csv")] == [*"110000"]
+
+
+def test_no_axis_can_hide_a_column(trained, tmp_path):
+    found = fl_jax.sweep("study.yaml", ["out=x", "seeds=0", "size=wide"])
+    columns = {*table(tmp_path / "x/runs.csv")[0], *table(tmp_path / "x/results.csv")[0]}
+    columns |= {*by_stage(found["arms"])["main"][0]}
+    for axis in columns - {"size", "cohort_size", "server.learning_rate"}:
+        (tmp_path / "study.yaml").write_text(f"extends: central\ngrid:\n  {axis}: {{a: }}", "utf-8")
+        with pytest.raises(fl_jax.UsageError, match=f"Rename the axis {axis}"):
+            load_study("study.yaml")
+
+
+def test_a_later_form_of_a_setting_replaces_an_earlier_one(trained, tmp_path):
+    (tmp_path / "study.yaml").write_text(
+        "extends: lamb_perlayer\nsettings: {privacy.sigma: 0.1, client.steps: 3}\n"
+        "stages: {main: {settings: {client.epochs: 2}, grid: {x: {a: , b: {client.steps: 5}}}}}"
+    )
+    fl_jax.sweep("study.yaml", ["privacy.epsilon=8"])
+    assert [(c.client.steps, c.client.epochs) for c in trained] == [(None, 2), (5, None)]
+    assert {(c.privacy.sigma, c.privacy.epsilon) for c in trained} == {(None, 8)}
+
+
 def test_labels_stay_text(trained, tmp_path):
     labels = "{'=1+1': {}, '../a & b': {}, '.. a & b': {}, é: {}}"
     (tmp_path / "study.yaml").write_text(f"extends: central\ngrid: {{x: {labels}}}", "utf-8")
@@ -132,6 +172,7 @@ def test_labels_stay_text(trained, tmp_path):
         ("extends: central\ngrid: {rounds: []}", "list of values"),
         ("extends: central\ngrid: {server: {beta1: [0.5]}}", "dotted key"),
         ("extends: central\ngrid: {seed: [1, 2]}", "Give `seeds`"),
+        ("extends: central\ngrid: {rounds: [1]}\ntune: {rounds: [2]}", "both `grid` and `tune`"),
         ("extends: central\nseeds: [1, 1]", "seeds` that differ"),
         ("extends: central\ninit_from: later", "earlier stage"),
         ("extends: central\nsettings: {splits.dev: null}\ntune: {rounds: [1, 2]}", "on dev"),
@@ -159,6 +200,15 @@ def test_the_papers_table_has_its_published_values():
     published = [stage.published_wer(arm) for arm in stage.arms()]
     assert published[6:9] == [31.1, 21.2, 20.4]
     assert published.count(None) == 2
+
+
+def test_the_manuals_commands_are_valid():
+    manual = (Path(__file__).parents[2] / "docs/studies.md").read_text("utf-8").replace("\\\n", "")
+    commands = re.findall(r"^fl-jax sweep (\w+) ([^#\n]+)", manual, re.MULTILINE)
+    assert len(commands) == 3
+    for name, overrides in commands:
+        first, *_, last = cells(load_study(name, [*overrides.split(), "seeds=0"]))
+        assert first.check() != last.check()
 
 
 def test_a_shipped_study_moves_to_the_papers_scale():

@@ -4,6 +4,8 @@ import collections
 import dataclasses
 import functools
 import json
+import math
+import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -47,6 +49,7 @@ class Group:
       section: A study's stage, or else the mode.
       labels: What tells this group from the others.
       tuned: Keys that dev chose, in which groups may differ and still be compared.
+      source: Its study and stage, where the report has several.
     """
 
     runs: list[Run]
@@ -54,10 +57,11 @@ class Group:
     labels: dict[str, str]
     tuned: Sequence[str] = ()
     in_study: bool = False
+    source: str = ""
 
     @property
     def name(self) -> str:
-        return describe(self.labels) or self.section
+        return ": ".join(filter(None, (self.source, describe(self.labels)))) or self.section
 
     @property
     def config(self) -> Config:
@@ -66,7 +70,8 @@ class Group:
     @property
     def privacy(self) -> dict[str, Any]:
         """Of the run that has spent the most."""
-        return max((run.privacy for run in self.runs), key=lambda own: own["epsilon"] or 0)
+        each = (run.privacy for run in self.runs)
+        return max(each, key=lambda own: math.inf if own["epsilon"] is None else own["epsilon"])
 
     @property
     def clipping(self) -> str:
@@ -124,8 +129,10 @@ class Group:
 
 
 def load_groups(paths: Sequence[Path]) -> tuple[list[Group], list[dict[str, Any]]]:
-    """The groups in some run and study folders, and each study's study.json."""
+    """The groups in some run and study folders, and each study's study.json with a `title`."""
     studies = {path: read_json(path / "study.json") for path in paths if is_study(path)}
+    for path, study in studies.items():
+        study["title"] = os.path.relpath(path, os.path.commonpath(paths)) if len(paths) > 1 else ""
     groups = [group for path, study in studies.items() for group in _of_study(path, study)]
     groups += _of_runs([Run(path) for path in paths if path not in studies])
     if not groups:
@@ -156,6 +163,7 @@ def shared_labels(groups: Sequence[Group]) -> str:
 
 def _of_study(folder: Path, study: dict[str, Any]) -> list[Group]:
     counted = (run for run in study["runs"] if run["chosen"] and run["folder"])
+    staged = len({run["stage"] for run in study["runs"]}) > 1
     return [
         Group(
             [Run(folder / run["folder"]) for run in runs],
@@ -163,14 +171,15 @@ def _of_study(folder: Path, study: dict[str, Any]) -> list[Group]:
             runs[0]["arm"],
             list(runs[0]["tuned"]),
             in_study=True,
+            source=f"{study['title']} {stage if staged else ''}".strip(),
         )
         for (stage, _), runs in grouped(counted, lambda r: (r["stage"], str(r["arm"]))).items()
     ]
 
 
 def _of_runs(runs: Sequence[Run]) -> list[Group]:
-    groups = []
-    for mode, alike in grouped(runs, lambda run: run.config.mode).items():
+    groups, modes = [], grouped(runs, lambda run: run.config.mode)
+    for mode, alike in modes.items():
         settings = [run.settings for run in alike]
         differing = [
             key for key in settings[0] if any(s[key] != settings[0][key] for s in settings)
@@ -182,5 +191,5 @@ def _of_runs(runs: Sequence[Run]) -> list[Group]:
                 labels["init_from"] = Path(own["init_from"]).name
             # A long list of differences says less than the folder's name.
             short = labels if len(labels) <= 3 else {"run": same[0].folder.path.resolve().name}
-            groups.append(Group(same, mode, short))
+            groups.append(Group(same, mode, short, source=mode if len(modes) > 1 else ""))
     return groups

@@ -70,9 +70,8 @@ def wer_against_noise(groups: Sequence[Group]) -> Iterator[Plot]:
     for ax, members in zip(axes, sets, strict=True):
         # Levels stand evenly, since 0 has no place on a log scale.
         levels = sorted({group.privacy["sigma"] for group in members})
-        for series in grouped(members, lambda group: repr(group.config.clipping)).values():
-            places = [levels.index(group.privacy["sigma"]) for group in series]
-            _draw_wers(ax, places, series, series[0].clipping)
+        for label, series in _by_clipping(members).items():
+            _draw_wers(ax, [levels.index(g.privacy["sigma"]) for g in series], series, label)
         ax.set_xticks(range(len(levels)), map(plain_number, levels))
         _finish(ax, members, "σ_DP")
         if ax is not axes[0]:
@@ -89,8 +88,8 @@ def wer_against_epsilon(groups: Sequence[Group]) -> Iterator[Plot]:
     sets = grouped(private, lambda group: group.apart_from(*ignored)).values()
     figure, axes = panels(len(sets), 2)
     for ax, members in zip(axes, sets, strict=True):
-        for series in grouped(members, lambda group: repr(group.config.clipping)).values():
-            _draw_wers(ax, [g.privacy["epsilon"] for g in series], series, series[0].clipping)
+        for label, series in _by_clipping(members).items():
+            _draw_wers(ax, [g.privacy["epsilon"] for g in series], series, label)
         ax.set_xscale("log")
         ticks = {rounded_up(g.privacy["epsilon"]): g.privacy["epsilon"] for g in members}
         ax.set_xticks(list(ticks.values()), list(ticks))
@@ -125,6 +124,13 @@ def _curve(group: Group, key: str) -> tuple[list[float], list[float]]:
             bins[(line["round"] - 1) // width].append((line["round"], line[key]))
     means = [np.mean(bins[index], axis=0) for index in sorted(bins)]
     return [mean[0] for mean in means], [mean[1] for mean in means]
+
+
+def _by_clipping(groups: Sequence[Group]) -> dict[str, list[Group]]:
+    """A series for each rule, and for each C that dev did not choose."""
+    bounds = {g: g.config.clipping.bound for g in groups if "clipping.bound" not in g.tuned}
+    shown = bounds if len(set(bounds.values())) > 1 else {}
+    return grouped(groups, lambda g: g.clipping + (f", C = {shown[g]:g}" if g in shown else ""))
 
 
 def _draw_wers(ax: Axes, places: Sequence[float], series: Sequence[Group], label: str) -> None:

@@ -88,7 +88,11 @@ def _saved(plot: Plot, folder: Path) -> dict[str, str]:
 
 def _results(groups: Sequence[Group], studies: Sequence[dict[str, Any]]) -> list[Any]:
     """(heading, rows) for each table."""
-    found = [table for study in studies for table in tables.by_stage(study["arms"]).items()]
+    found = [
+        (f"{study['title']} {stage}".strip(), table)
+        for study in studies
+        for stage, table in tables.by_stage(study["arms"]).items()
+    ]
     rows = [_result(run) for group in groups for run in group.runs if not group.in_study]
     return [*found, ("", rows)] if rows else found
 
@@ -107,9 +111,16 @@ def _result(run: Run) -> dict[str, str]:
 
 def _privacy(groups: Sequence[Group]) -> list[dict[str, str]]:
     return [
-        {"runs": group.name, "each model's guarantee": "; ".join(statements(group.privacy))}
+        {"runs": group.name, "each model's guarantee": _guarantee(group.privacy)}
         for group in groups
     ]
+
+
+def _guarantee(privacy: dict[str, Any]) -> str:
+    own, *others = statements(privacy)
+    if earlier := privacy.get("composed_with"):
+        own += f", with what {', '.join(Path(run).name for run in earlier)} spent"
+    return "; ".join([own, *others])
 
 
 def _diagnostics(group: Group) -> dict[str, str]:
