@@ -1,4 +1,4 @@
-# What the small-scale studies vary: a 53k-parameter model on Speech Commands, in under a minute.
+# What the small-scale studies vary: a 54k-parameter model on Speech Commands, in under a minute.
 data: ???
 rounds: 300
 cohort_size: 24
