@@ -115,6 +115,17 @@ def test_runs_that_differ_only_in_their_bound_are_told_apart(study):
     assert labels == [f"global, C = {groups[1].config.clipping.bound:g}", "global, C = 7"]
 
 
+def test_a_users_rule_gets_a_series_for_each_of_its_options(study):
+    groups, _ = load_groups([study])
+    for group in groups[1:]:
+        options = {"top": 1 if group.clipping == "global" else 2}
+        clipping = dataclasses.replace(group.config.clipping, kind="mine:Rule", options=options)
+        group.runs[0].config = dataclasses.replace(group.config, clipping=clipping)
+    (noise,) = outcomes.wer_against_noise(groups)
+    labels = [series.get_label() for series in noise.figure.axes[0].containers]
+    assert labels == ["mine:Rule, top=1", "mine:Rule, top=2"]
+
+
 def test_groups_of_several_studies_and_stages_have_names_of_their_own(study, tmp_path):
     groups, _ = load_groups([study, shutil.copytree(study, tmp_path / "out")])
     assert len({group.name for group in groups}) == len(groups) == 10

@@ -77,7 +77,7 @@ class Group:
     def clipping(self) -> str:
         settings = self.config.clipping
         if settings.kind != "per_layer":
-            return settings.kind
+            return ", ".join(filter(None, (settings.kind, describe(settings.options))))
         details = {
             f"power {settings.power:g}": settings.split == "public",
             "cap": settings.rule == "cap",
