@@ -8,35 +8,35 @@ from fl_jax.federated.client_data import ClientData
 from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.diagnostics import Diagnostics
 from fl_jax.federated.metrics import RoundMetrics
+from fl_jax.federated.placement import use_cpu_cores
 from fl_jax.federated.round import FederatedAveraging, ServerState, federated_averaging
-from fl_jax.federated.sampling import CohortSampler
-from fl_jax.federated.sharding import use_cpu_cores
 from fl_jax.privacy.clipping import Clipping, GlobalClip, PerLayerClip
 from fl_jax.privacy.noise import GaussianNoise
+from fl_jax.privacy.sampling import CohortSampler
 
 if TYPE_CHECKING:
-    from fl_jax.analysis.audit import Audit, audit
-    from fl_jax.analysis.planning import Deployments
-    from fl_jax.analysis.report.page import report
-    from fl_jax.analysis.reported_run import run
-    from fl_jax.analysis.sweep import sweep
     from fl_jax.data_prep.corpus import load_corpus
     from fl_jax.privacy.accounting import Guarantee
     from fl_jax.privacy.guarantee import privacy_guarantee
+    from fl_jax.reports.page import report
+    from fl_jax.reports.reported_run import run
+    from fl_jax.studies.audit import Audit, audit
+    from fl_jax.studies.planning import Deployments
+    from fl_jax.studies.sweep import sweep
     from fl_jax.training.trained import evaluate, transcribe
 
 # Imported on first use, so that the round needs only JAX and optax.
 _LAZY = {
-    "Audit": "fl_jax.analysis.audit",
-    "Deployments": "fl_jax.analysis.planning",
-    "audit": "fl_jax.analysis.audit",
+    "Audit": "fl_jax.studies.audit",
+    "Deployments": "fl_jax.studies.planning",
+    "audit": "fl_jax.studies.audit",
     "Guarantee": "fl_jax.privacy.accounting",
     "load_corpus": "fl_jax.data_prep.corpus",
     "evaluate": "fl_jax.training.trained",
     "privacy_guarantee": "fl_jax.privacy.guarantee",
-    "report": "fl_jax.analysis.report.page",
-    "run": "fl_jax.analysis.reported_run",
-    "sweep": "fl_jax.analysis.sweep",
+    "report": "fl_jax.reports.page",
+    "run": "fl_jax.reports.reported_run",
+    "sweep": "fl_jax.studies.sweep",
     "transcribe": "fl_jax.training.trained",
 }
 

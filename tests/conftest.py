@@ -1,11 +1,16 @@
+import csv
 import logging
 import os
 
 import jax
+import numpy as np
 import pytest
+import soundfile
 
+import fl_jax
 from fl_jax.data_prep.prepare import prepare
 from fl_jax.data_prep.readers import synthetic
+from tests.small_runs import small
 
 # Tests compile much and run little. The programs that they start inherit this.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
@@ -29,6 +34,32 @@ def corpus(tmp_path_factory):
         patch.setattr(synthetic, "HELD_OUT_SPEAKERS", 20)
         prepare("synthetic", folder, speakers=40)
     return folder
+
+
+@pytest.fixture(scope="session")
+def finished(corpus, tmp_path_factory):
+    """A small private run's folder, and its summary. Tests that change it take a copy."""
+    out = tmp_path_factory.mktemp("run")
+    return out, fl_jax.run("lamb_perlayer", small(corpus, out, "diagnostics.every=2"))
+
+
+@pytest.fixture(scope="session")
+def make_corpus(tmp_path_factory):
+    """Prepares rows of (split, speaker, text, seconds), whose audio is noise."""
+
+    def make(rows, **options):
+        folder, rng = tmp_path_factory.mktemp("manifest"), np.random.default_rng(0)
+        with (folder / "rows.csv").open("w", encoding="utf-8") as file:
+            csv.writer(file).writerow(["audio", "split", "speaker", "text"])
+            for number, (*cells, seconds) in enumerate(rows):
+                soundfile.write(
+                    folder / f"{number}.wav", rng.normal(0, 0.1, int(16000 * seconds)), 16000
+                )
+                csv.writer(file).writerow([f"{number}.wav", *cells])
+        prepare("manifest", folder / "prepared", source=folder / "rows.csv", **options)
+        return folder / "prepared"
+
+    return make
 
 
 @pytest.fixture
@@ -56,4 +87,4 @@ def _plain_logging():
 @pytest.fixture(autouse=True)
 def _no_report_of_each_run(monkeypatch):
     """Drawing takes as long as a small run. Session fixtures and subprocesses still do it."""
-    monkeypatch.setattr("fl_jax.analysis.reported_run.report", lambda out: out)
+    monkeypatch.setattr("fl_jax.reports.reported_run.report", lambda out: out)

@@ -25,12 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from fl_jax.analysis.audit import audit, own_round
+    from fl_jax.checks import require_count
+    from fl_jax.config.settings import Clipping
     from fl_jax.privacy.accounting import Mechanism, account
-    from fl_jax.privacy.checks import require_count
     from fl_jax.privacy.noise import GaussianNoise
+    from fl_jax.studies.audit import audit, own_round
     from fl_jax.training import assembly
-    from fl_jax.training.config import Clipping
 
     with users_mistake():
         if arguments.devices is not None:

@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from fl_jax.analysis.planning import Deployments, plot
     from fl_jax.privacy.guarantee import warn_of_large_delta
+    from fl_jax.studies.planning import Deployments, plot
 
     given, target = settings(arguments, ("sigma", "rounds", "delta")), arguments.epsilon
     with users_mistake():

@@ -36,7 +36,7 @@ def settings(arguments: argparse.Namespace, needed: tuple[str, ...]) -> dict[str
     """The needed settings, with the sampling and accountant: from the flags, or else the run."""
     found: dict[str, Any] = {"sampling": "poisson", "accountant": "pld"}
     if arguments.run:
-        from fl_jax.training.ledger import accounting_settings
+        from fl_jax.runs.ledger import accounting_settings
 
         found = accounting_settings(arguments.run)
     found |= {key: value for key, value in vars(arguments).items() if value is not None}
@@ -51,7 +51,7 @@ def main(arguments: argparse.Namespace) -> None:
     noise = tuple(key for key in _NOISE if getattr(arguments, key) is not None)
     flags = (*_NOISE, *_SETTING, "sampling", "accountant")
     if arguments.run and all(getattr(arguments, key) is None for key in flags):
-        from fl_jax.training.ledger import own_guarantee
+        from fl_jax.runs.ledger import own_guarantee
 
         found, caveat = own_guarantee(arguments.run), ""
     elif noise or arguments.run:

@@ -9,6 +9,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from fl_jax.analysis.report.page import report
+    from fl_jax.reports.page import report
 
     print(report(arguments.runs, arguments.out))

@@ -16,14 +16,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from fl_jax.training.config_files import shipped_names
+    from fl_jax.config.files import shipped_names
 
     if arguments.experiment is None:
         print(*shipped_names(), sep="\n")
         return
-    from fl_jax.analysis.reported_run import run
-    from fl_jax.training.dry_run import dry_run
-    from fl_jax.training.hosts import is_writer
+    from fl_jax.bench.dry_run import dry_run
+    from fl_jax.federated.processes import is_writer
+    from fl_jax.reports.reported_run import run
 
     start, describe = (dry_run, _costs) if arguments.dry_run else (run, _results)
     found = start(arguments.experiment, arguments.overrides)

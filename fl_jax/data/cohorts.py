@@ -15,8 +15,8 @@ from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError
 from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.schedule import LocalSchedule, capped_weight
-from fl_jax.federated.seeds import Purpose, generator
 from fl_jax.federated.waves import MOST_STEPS_IN_WAVE, ClientPlan, Layout, lay_out
+from fl_jax.privacy.seeds import Purpose, generator
 from fl_jax.speech.batch import STRIDE, Batch, Shape, position_count
 from fl_jax.speech.ctc import positions_needed
 from fl_jax.speech.features import MELS, SAMPLE_RATE

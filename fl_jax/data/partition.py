@@ -7,7 +7,7 @@ import numpy as np
 
 from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError
-from fl_jax.federated.seeds import Purpose, generator
+from fl_jax.privacy.seeds import Purpose, generator
 
 
 def set_aside(

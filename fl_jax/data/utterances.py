@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from fl_jax.data_prep.corpus import Split, load_corpus
-from fl_jax.federated.sharding import core_count
+from fl_jax.federated.placement import core_count
 from fl_jax.speech.features import frame_count, log_mel
 
 

@@ -14,9 +14,9 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fl_jax.federated.client import LocalState, LocalTraining
 from fl_jax.federated.cohort import Cohort
-from fl_jax.federated.sharding import default_chunk_width, on_each_device, side_by_side
+from fl_jax.federated.placement import default_chunk_width, on_each_device, side_by_side
 from fl_jax.privacy.clipping import Clipping, Enforced, enforce
-from fl_jax.privacy.norms import widen
+from fl_jax.trees.norms import widen
 
 
 class Tally(NamedTuple):

@@ -8,9 +8,9 @@ from jaxtyping import PyTree
 
 from fl_jax.federated.aggregation import Aggregation
 from fl_jax.federated.client import LocalState, LocalTraining, LossFn
+from fl_jax.federated.placement import client_mesh
 from fl_jax.federated.round import FederatedAveraging
-from fl_jax.federated.sharding import client_mesh
-from fl_jax.privacy.norms import widen
+from fl_jax.trees.norms import widen
 
 
 class _Gradient(LocalTraining):

@@ -10,8 +10,8 @@ import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from fl_jax.federated.cohort import Cohort
-from fl_jax.federated.freezing import trained_part, with_frozen
-from fl_jax.privacy.norms import widen
+from fl_jax.trees.norms import widen
+from fl_jax.trees.parts import trained_part, with_frozen
 
 LossFn = Callable[[PyTree, PyTree, PRNGKeyArray], Any]
 

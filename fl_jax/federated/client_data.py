@@ -7,12 +7,12 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from fl_jax.checks import require_count, require_positive
 from fl_jax.federated.cohort import Cohort
-from fl_jax.federated.sampling import CohortSampler
 from fl_jax.federated.schedule import LocalSchedule, capped_weight
-from fl_jax.federated.seeds import Purpose, generator
 from fl_jax.federated.waves import MOST_STEPS_IN_WAVE, ClientPlan, Layout, lay_out, round_up
-from fl_jax.privacy.checks import require_count, require_positive
+from fl_jax.privacy.sampling import CohortSampler
+from fl_jax.privacy.seeds import Purpose, generator
 
 
 class ClientData:

@@ -6,13 +6,13 @@ import numpy as np
 import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
+from fl_jax.checks import require_count
 from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.measuring import Measured, MeasuringRound
 from fl_jax.federated.round import FederatedAveraging, ServerState
-from fl_jax.federated.seeds import Purpose, round_key
-from fl_jax.privacy.checks import require_count
 from fl_jax.privacy.clipping import PerLayerClip
-from fl_jax.privacy.layers import layer_names, layer_sizes
+from fl_jax.privacy.seeds import Purpose, round_key
+from fl_jax.trees.layers import layer_names, layer_sizes
 
 Columns = dict[str, np.ndarray]
 

@@ -14,12 +14,12 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from fl_jax.federated.aggregation import Added, sum_rows
 from fl_jax.federated.client import LocalState
 from fl_jax.federated.cohort import Cohort
+from fl_jax.federated.placement import jit_on
 from fl_jax.federated.round import FederatedAveraging, ServerState
-from fl_jax.federated.sharding import jit_on
 from fl_jax.federated.streaming import WaveSummer
 from fl_jax.privacy.clipping import Enforced
-from fl_jax.privacy.layers import layer_names
-from fl_jax.privacy.norms import layer_norms, widen
+from fl_jax.trees.layers import layer_names
+from fl_jax.trees.norms import layer_norms, widen
 
 
 class ClientNorms(NamedTuple):

@@ -9,17 +9,17 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray, PyTree
 
+from fl_jax.checks import require_count, require_positive
 from fl_jax.federated.aggregation import Aggregation, Tally, sum_rows
 from fl_jax.federated.client import LocalTraining, LossFn, refuse_running_statistics
 from fl_jax.federated.cohort import Cohort
-from fl_jax.federated.freezing import with_frozen
 from fl_jax.federated.metrics import RoundMetrics
-from fl_jax.federated.seeds import Purpose, round_key
-from fl_jax.federated.sharding import client_mesh, jit_on, keep_replicated, replicate
+from fl_jax.federated.placement import client_mesh, jit_on, keep_replicated, replicate
 from fl_jax.federated.streaming import WaveSummer
-from fl_jax.privacy.checks import require_count, require_positive
 from fl_jax.privacy.clipping import Clipping
 from fl_jax.privacy.noise import GaussianNoise
+from fl_jax.privacy.seeds import Purpose, round_key
+from fl_jax.trees.parts import with_frozen
 
 
 class ServerState(NamedTuple):

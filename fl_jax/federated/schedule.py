@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fl_jax.privacy.checks import require_count, require_positive
+from fl_jax.checks import require_count, require_positive
 
 
 @dataclasses.dataclass(frozen=True)

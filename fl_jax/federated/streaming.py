@@ -11,7 +11,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from fl_jax.federated.aggregation import Added, Aggregation
 from fl_jax.federated.cohort import Cohort
-from fl_jax.federated.sharding import jit_on, joined_rows, own_copy, own_part
+from fl_jax.federated.placement import jit_on, joined_rows, own_copy, own_part
 
 _WAVES_IN_FLIGHT = 3
 

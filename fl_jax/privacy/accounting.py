@@ -13,7 +13,7 @@ from dp_accounting import rdp
 from dp_accounting.pld import privacy_loss_distribution as pld
 from scipy.optimize import brentq
 
-from fl_jax.privacy.checks import (
+from fl_jax.checks import (
     require_choice,
     require_cohort,
     require_count,

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
+from fl_jax.checks import require_positive
 from fl_jax.privacy.accounting import LEAST_NOISE, MOST_NOISE, Guarantee, Mechanism, account
-from fl_jax.privacy.checks import require_positive
 
 _TOLERANCE = 0.003
 

@@ -11,10 +11,10 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, PyTree
 
+from fl_jax.checks import require_choice, require_positive
 from fl_jax.errors import UsageError
-from fl_jax.privacy.checks import require_choice, require_positive
-from fl_jax.privacy.layers import layer_names, layer_sizes, matching, scale_layers
-from fl_jax.privacy.norms import SMALLEST_PLAIN_NORM, layer_norms, norm, widen
+from fl_jax.trees.layers import layer_names, layer_sizes, matching, scale_layers
+from fl_jax.trees.norms import SMALLEST_PLAIN_NORM, layer_norms, norm, widen
 
 _LARGEST_FACTOR = 1e38
 

@@ -2,9 +2,9 @@
 
 import logging
 
+from fl_jax.checks import require_positive
 from fl_jax.privacy.accounting import Guarantee, Mechanism, account
 from fl_jax.privacy.calibration import calibrate
-from fl_jax.privacy.checks import require_positive
 
 log = logging.getLogger(__name__)
 

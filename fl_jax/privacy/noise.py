@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
-from fl_jax.privacy.checks import require_positive
+from fl_jax.checks import require_positive
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,25 +10,25 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
+from fl_jax.checks import require_positive
+from fl_jax.config import plugins
+from fl_jax.config.settings import Clipping, Config
 from fl_jax.data.cohorts import Planner, SpeechCohorts
 from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.federated.central import central_training
-from fl_jax.federated.freezing import trained_part
+from fl_jax.federated.placement import client_mesh, use_cpu_cores
 from fl_jax.federated.round import FederatedAveraging, federated_averaging
 from fl_jax.federated.schedule import LocalSchedule
-from fl_jax.federated.sharding import client_mesh, use_cpu_cores
+from fl_jax.models.ctc_model import SpeechTask
+from fl_jax.models.custom import CustomTask
+from fl_jax.models.recognizer.network import MOST_UNROLLED_BLOCKS, Recognizer
 from fl_jax.privacy import clipping as rules
-from fl_jax.privacy.checks import require_positive
-from fl_jax.privacy.layers import layer_names
 from fl_jax.privacy.noise import GaussianNoise
-from fl_jax.speech.custom import CustomTask
-from fl_jax.speech.model import MOST_UNROLLED_BLOCKS, Recognizer
-from fl_jax.speech.task import SpeechTask
 from fl_jax.speech.tokenizer import Tokenizer
-from fl_jax.training import plugins
-from fl_jax.training.config import Clipping, Config
 from fl_jax.training.optimizers import build_optimizer, build_schedule
+from fl_jax.trees.layers import layer_names
+from fl_jax.trees.parts import trained_part
 
 _MOST_SLOTS = 32
 

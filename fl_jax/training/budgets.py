@@ -6,18 +6,19 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
+from fl_jax.config.settings import Clipping, Config
 from fl_jax.data import partition
 from fl_jax.data.cohorts import Usage
 from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError
+from fl_jax.federated import processes as hosts
 from fl_jax.federated.diagnostics import Diagnostics
-from fl_jax.federated.freezing import trained_part
-from fl_jax.federated.seeds import Purpose, generator, seed_key
+from fl_jax.models.ctc_model import SpeechTask
 from fl_jax.privacy.clipping import PerLayerClip
-from fl_jax.speech.task import SpeechTask
+from fl_jax.privacy.seeds import Purpose, generator, seed_key
 from fl_jax.speech.tokenizer import Tokenizer
-from fl_jax.training import assembly, hosts
-from fl_jax.training.config import Clipping, Config
+from fl_jax.training import assembly
+from fl_jax.trees.parts import trained_part
 
 _MOST_SPEAKERS = 256
 # A layer that the public speech happens not to move must still be able to learn.

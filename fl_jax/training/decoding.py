@@ -7,12 +7,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from fl_jax.federated.sharding import jit_on, on_each_device, own_copy, own_part, shard
+from fl_jax.federated import processes as hosts
+from fl_jax.federated.placement import jit_on, on_each_device, own_copy, own_part, shard
+from fl_jax.models.ctc_model import SpeechTask
 from fl_jax.speech.batch import STRIDE, Batch, Shape, position_count
 from fl_jax.speech.ctc import collapse
-from fl_jax.speech.task import SpeechTask
 from fl_jax.speech.tokenizer import Tokenizer
-from fl_jax.training import hosts
 
 # Attention's memory grows with the square of a row, so audio past 61 s is decoded in pieces.
 _LONGEST_ROW = 2048

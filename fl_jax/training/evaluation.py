@@ -8,9 +8,9 @@ from typing import Any
 from jaxtyping import PyTree
 
 from fl_jax.data.utterances import Utterances
+from fl_jax.runs.folder import read_lines, to_json, write_whole
 from fl_jax.speech.error_rates import Errors
 from fl_jax.training.decoding import Decoder
-from fl_jax.training.run_folder import read_lines, to_json, write_whole
 
 _KEYS = ("speaker", "reference", "hypothesis")
 

@@ -7,30 +7,32 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from fl_jax.checks import require_cohort
+from fl_jax.config.settings import Config
 from fl_jax.data import partition
 from fl_jax.data.cohorts import Usage
 from fl_jax.errors import UsageError, users_mistake
+from fl_jax.federated import processes as hosts
 from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.diagnostics import Diagnostics
-from fl_jax.federated.freezing import trained_part
 from fl_jax.federated.round import ServerState
-from fl_jax.federated.sampling import CohortSampler
-from fl_jax.federated.seeds import Purpose, seed_key
-from fl_jax.privacy.checks import require_cohort
 from fl_jax.privacy.clipping import PerLayerClip
+from fl_jax.privacy.sampling import CohortSampler
+from fl_jax.privacy.seeds import Purpose, seed_key
+from fl_jax.runs.checkpoints import saved_rounds
+from fl_jax.runs.folder import RunFolder, read_json
+from fl_jax.runs.ledger import Ledger, Use
 from fl_jax.speech.tokenizer import Subwords
-from fl_jax.training import assembly, hosts, seed_model
+from fl_jax.training import assembly
+from fl_jax.training import starting_model as seed_model
 from fl_jax.training.budgets import measure_budgets
-from fl_jax.training.checkpoints import saved_rounds
 from fl_jax.training.compile_cache import use_compile_cache
-from fl_jax.training.config import Config
 from fl_jax.training.corpora import Corpus, open_corpus
 from fl_jax.training.decoding import Decoder
-from fl_jax.training.ledger import Ledger, Use
 from fl_jax.training.optimizers import build_direction
-from fl_jax.training.run_folder import RunFolder, read_json
 from fl_jax.training.tokenizers import load_tokenizer, new_tokenizer
 from fl_jax.training.trained import TrainedModel
+from fl_jax.trees.parts import trained_part
 
 
 class Experiment:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PyTree
 
+from fl_jax.config import plugins
+from fl_jax.config.settings import Optimizer, Server
 from fl_jax.errors import UsageError
-from fl_jax.privacy.layers import map_layers
-from fl_jax.training import plugins
-from fl_jax.training.config import Optimizer, Server
+from fl_jax.trees.layers import map_layers
 
 
 def lamb(

@@ -6,12 +6,12 @@ import logging
 from collections.abc import Callable, Iterator
 
 from fl_jax.privacy.statement import rounded_up
-from fl_jax.training.checkpoints import CheckpointWriter
+from fl_jax.runs.checkpoints import CheckpointWriter
+from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.logs import Logs
 from fl_jax.training.experiment import Experiment
-from fl_jax.training.logs import Logs
 from fl_jax.training.progress import progress_bar
 from fl_jax.training.rounds import Finished
-from fl_jax.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

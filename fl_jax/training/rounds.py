@@ -11,13 +11,13 @@ from jaxtyping import PRNGKeyArray
 
 from fl_jax.data.cohorts import Usage
 from fl_jax.data.prefetch import Prefetcher
+from fl_jax.federated import processes as hosts
 from fl_jax.federated.aggregation import idle_steps
 from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.metrics import RoundMetrics
+from fl_jax.federated.placement import own_part, shard
 from fl_jax.federated.round import FederatedAveraging, ServerState
-from fl_jax.federated.sharding import own_part, shard
 from fl_jax.speech.features import FRAMES_PER_SECOND
-from fl_jax.training import hosts
 
 # (the round's number from 0, counts to fill in) -> this process's waves
 WaveSource = Callable[[int, Usage], Iterable[Cohort]]

@@ -5,22 +5,23 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from fl_jax.bench.cost import explained_failures
+from fl_jax.config.settings import Config
 from fl_jax.errors import UsageError
+from fl_jax.federated import processes as hosts
+from fl_jax.federated.placement import replicate
 from fl_jax.federated.round import ServerState
-from fl_jax.federated.sharding import replicate
-from fl_jax.training import hosts, run_record
-from fl_jax.training.checkpoints import read_state, saved_rounds
-from fl_jax.training.config import Config
+from fl_jax.runs.checkpoints import read_state, saved_rounds
+from fl_jax.runs.folder import RunFolder, write_json
+from fl_jax.runs.logs import speed_summary
+from fl_jax.training import run_record
 from fl_jax.training.corpora import Corpus, open_corpus
-from fl_jax.training.cost import explained_failures
 from fl_jax.training.evaluation import Transcripts
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.interrupts import Interrupted, deferred_signals
-from fl_jax.training.logs import speed_summary
 from fl_jax.training.optimizers import build_schedule
 from fl_jax.training.recorder import recording
 from fl_jax.training.rounds import take_rounds
-from fl_jax.training.run_folder import RunFolder, write_json
 
 log = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ import platform
 from pathlib import Path
 from typing import Any
 
+from fl_jax.config.files import flatten, load_config, to_yaml
+from fl_jax.config.settings import Config, Hosts
 from fl_jax.data_prep.corpus import read_report
 from fl_jax.errors import UsageError
-from fl_jax.training.config import Config, Hosts
-from fl_jax.training.config_files import flatten, load_config, to_yaml
+from fl_jax.runs.folder import RunFolder, write_json, write_whole
 from fl_jax.training.corpora import corpus_folder
 from fl_jax.training.experiment import Experiment
-from fl_jax.training.run_folder import RunFolder, write_json, write_whole
 from fl_jax.training.tokenizers import save_tokenizer
 
 # These change where or how fast a run goes, or how often it is looked at, but not its weights.

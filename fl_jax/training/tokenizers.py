@@ -3,12 +3,12 @@
 import json
 from pathlib import Path
 
+from fl_jax.config.settings import Tokens
 from fl_jax.data_prep.text import spell
 from fl_jax.errors import UsageError, users_mistake
+from fl_jax.runs.folder import RunFolder, write_json, write_whole
 from fl_jax.speech.tokenizer import Characters, Subwords, Tokenizer
-from fl_jax.training.config import Tokens
 from fl_jax.training.corpora import Corpus
-from fl_jax.training.run_folder import RunFolder, write_json, write_whole
 
 
 def new_tokenizer(settings: Tokens, corpus: Corpus) -> Tokenizer:

@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 from jaxtyping import PyTree
 
+from fl_jax.config.files import load_config
 from fl_jax.data.utterances import Utterances
 from fl_jax.data_prep.audio import read_audio
 from fl_jax.data_prep.corpus import read_report
-from fl_jax.federated.sharding import replicate
+from fl_jax.federated.placement import replicate
+from fl_jax.runs.checkpoints import from_named_leaves, read_newest
+from fl_jax.runs.folder import RunFolder
 from fl_jax.speech.features import log_mel
 from fl_jax.training import assembly
-from fl_jax.training.checkpoints import from_named_leaves, read_newest
 from fl_jax.training.compile_cache import use_compile_cache
-from fl_jax.training.config_files import load_config
 from fl_jax.training.corpora import corpus_folder, open_corpus
 from fl_jax.training.decoding import Decoder
 from fl_jax.training.evaluation import Transcripts
-from fl_jax.training.run_folder import RunFolder
 from fl_jax.training.tokenizers import load_tokenizer
 
 log = logging.getLogger(__name__)

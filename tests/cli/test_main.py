@@ -3,7 +3,7 @@ import json
 import pytest
 
 from fl_jax.cli.main import main
-from tests.training.small_runs import small
+from tests.small_runs import small
 
 
 def test_run_lists_the_shipped_names(capsys):

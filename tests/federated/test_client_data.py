@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import fl_jax
 from fl_jax.federated.schedule import LocalSchedule
-from fl_jax.federated.seeds import Purpose, seed_key
+from fl_jax.privacy.seeds import Purpose, seed_key
 from tests.federated.problem import KEY, build, flat, make_params, movement, noisy_loss
 
 SIZES = [0, 1, 2, 3, 5, 8, 13, 150, 4, 4, 70, 1]

@@ -5,9 +5,9 @@ import optax
 import pytest
 
 import fl_jax
+from fl_jax.config.files import load_config
 from fl_jax.speech.batch import Batch, Shape
 from fl_jax.training import assembly
-from fl_jax.training.config_files import load_config
 from tests.federated.problem import KEY, build, loss, make_cohort, make_params
 
 

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import fl_jax
 from fl_jax.privacy.clipping import enforce
-from fl_jax.privacy.layers import Stack, stack_like, unstack
+from fl_jax.trees.layers import Stack, stack_like, unstack
 from tests.federated.problem import clipped, flat, rules
 
 each_rule = pytest.mark.parametrize("rule", rules(1e-4), ids=str)

@@ -10,7 +10,7 @@ import yaml
 
 import fl_jax
 from fl_jax.cli.main import main
-from tests.training.small_runs import lines
+from tests.small_runs import lines
 
 STORED = Path(__file__).parent / "stored"
 EXPECTED = json.loads((STORED / "expected.json").read_text())

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from fl_jax import UsageError
+from fl_jax.config.files import load_config
 from fl_jax.data import partition
-from fl_jax.training.config_files import load_config
 from fl_jax.training.corpora import open_corpus
 from fl_jax.training.tokenizers import new_tokenizer
 

@@ -6,7 +6,7 @@ from fl_jax.speech.ctc import collapse
 from fl_jax.speech.tokenizer import Characters
 from fl_jax.training.assembly import build_mesh
 from fl_jax.training.decoding import Decoder
-from tests.speech.clips import make_batch, make_clips, make_task
+from tests.models.clips import make_batch, make_clips, make_task
 
 
 def test_every_utterance_is_transcribed_as_it_would_be_alone():

@@ -12,11 +12,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 from fl_jax import UsageError
-from fl_jax.training import hosts
-from fl_jax.training.checkpoints import saved_rounds
-from fl_jax.training.config import Hosts
-from fl_jax.training.config_files import load_config
-from tests.training.small_runs import SIGNALLED, lines, small, weights
+from fl_jax.config.files import load_config
+from fl_jax.config.settings import Hosts
+from fl_jax.federated import processes as hosts
+from fl_jax.runs.checkpoints import saved_rounds
+from tests.small_runs import SIGNALLED, lines, small, weights
 
 
 def run_both(overrides, second=("-m", "fl_jax")):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import fl_jax
-from fl_jax.training.checkpoints import read_newest
-from tests.training.small_runs import lines, small, weights
+from fl_jax.runs.checkpoints import read_newest
+from tests.small_runs import lines, small, weights
 
 
 def test_diagnostics_change_no_result_and_describe_the_round_that_was_taken(

@@ -6,10 +6,10 @@ import optax
 import pytest
 from numpy.testing import assert_allclose
 
+from fl_jax.config.settings import Server
 from fl_jax.errors import UsageError
-from fl_jax.privacy.layers import Stack, unstack
-from fl_jax.training.config import Server
 from fl_jax.training.optimizers import OPTIMIZERS, build_optimizer, build_schedule
+from fl_jax.trees.layers import Stack, unstack
 from tests.federated.problem import flat
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from fl_jax import UsageError, evaluate, run
-from fl_jax.training.checkpoints import read_newest
-from tests.training.small_runs import small
+from fl_jax.runs.checkpoints import read_newest
+from tests.small_runs import small
 
 PAGE = (Path(__file__).parents[2] / "docs/python.md").read_text()
 

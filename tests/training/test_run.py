@@ -12,7 +12,7 @@ from tensorboardX.proto.event_pb2 import Event
 import fl_jax
 from fl_jax import run
 from fl_jax.data_prep.corpus import read_report
-from tests.training.small_runs import lines, small, weights
+from tests.small_runs import lines, small, weights
 
 
 def test_the_run_folder(finished, corpus):

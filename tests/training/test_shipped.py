@@ -1,11 +1,11 @@
 import pytest
 
 from fl_jax import run
+from fl_jax.config.files import load_config, shipped_names
 from fl_jax.data.cohorts import Usage
-from fl_jax.training.config_files import load_config, shipped_names
+from fl_jax.runs.folder import RunFolder
 from fl_jax.training.experiment import Experiment
-from fl_jax.training.run_folder import RunFolder
-from tests.training.small_runs import lines
+from tests.small_runs import lines
 
 LIBRISPEECH = ["train-clean-100", "train-clean-360", "train-other-500", "dev-other", "test-other"]
 SCALED_DOWN = [

@@ -9,7 +9,7 @@ import soundfile
 
 import fl_jax
 from fl_jax.cli.main import main
-from tests.training.small_runs import lines, small
+from tests.small_runs import lines, small
 
 
 def test_evaluate_repeats_the_runs_score_and_splits_it_by_speaker(finished, tmp_path, capsys):

@@ -1,1 +1,0 @@
-"""Looks at privacy from outside a run: planning and auditing."""

@@ -1,0 +1,1 @@
+"""Timed workloads, and estimates of what an experiment costs."""

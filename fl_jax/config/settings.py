@@ -1,0 +1,305 @@
+"""The settings of an experiment. docs/configuration.md describes each key."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from fl_jax.checks import (
+    require_cohort,
+    require_count,
+    require_delta,
+    require_fraction,
+    require_positive,
+)
+from fl_jax.models.recognizer.architecture import Architecture
+from fl_jax.speech.augment import SpecAugment
+
+NOISE_KEYS = ("noise_multiplier", "sigma", "epsilon")
+
+
+def _require(check: Any, section: object, *names: str, **options: Any) -> None:
+    """Applies a check to those of a section's keys that are set."""
+    for name in names:
+        if (value := getattr(section, name)) is not None:
+            check(name, value, **options)
+
+
+@dataclass(frozen=True)
+class Synthetic:
+    speakers: int = 10_000
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_count("speakers", self.speakers)
+        require_count("seed", self.seed, least=0)
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: list[str] = field(default_factory=lambda: ["train"])
+    dev: str | None = "dev"
+    test: str = "test"
+
+    def __post_init__(self) -> None:
+        if not self.train:
+            raise ValueError("train must name at least one split")
+
+
+@dataclass(frozen=True)
+class Partition:
+    kind: Literal["speaker", "iid"] = "speaker"
+    public_share: float = 0.0
+    held_out_share: float = 0.1
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        _require(require_fraction, self, "public_share", "held_out_share")
+        require_count("seed", self.seed, least=0)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    kind: Literal["auto", "characters", "sentencepiece"] = "auto"
+    pieces: int = 256
+    text: str | None = None
+    model: str | None = None
+
+    def __post_init__(self) -> None:
+        require_count("pieces", self.pieces)
+        if (self.text or self.model) and self.kind != "sentencepiece":
+            raise ValueError("text and tokenizer.model need tokenizer.kind=sentencepiece")
+        if self.text and self.model:
+            raise ValueError("text and tokenizer.model are both set: set one of them to null")
+
+
+@dataclass(frozen=True)
+class Model(Architecture):
+    custom: str | None = None
+    options: dict[str, Any] = field(default_factory=dict, hash=False)
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float = 30.0
+    tokens: int = 400
+
+    def __post_init__(self) -> None:
+        _require(require_positive, self, "seconds", "tokens")
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    optimizer: str = "sgd"
+    learning_rate: float = 0.2
+    clip_norm: float | None = None
+    momentum: float | None = None
+    beta1: float | None = None
+    beta2: float | None = None
+    epsilon: float | None = None
+    weight_decay: float | None = None
+    trust_coefficient: float | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        _require(require_positive, self, "clip_norm", "epsilon", "trust_coefficient")
+        _require(require_positive, self, "learning_rate", "weight_decay", or_zero=True)
+        _require(require_fraction, self, "momentum", "beta1", "beta2")
+
+
+@dataclass(frozen=True)
+class Client(Optimizer):
+    clip_norm: float | None = 1.0
+    steps: int | None = None
+    epochs: int | None = None
+    batch_size: float = 8
+    unit: Literal["utterances", "seconds"] = "utterances"
+    shuffle: bool = True
+    proximal: float = 0.0
+    weight_cap: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require(require_count, self, "steps", "epochs")
+        _require(require_positive, self, "batch_size", "weight_cap")
+        require_positive("proximal", self.proximal, or_zero=True)
+        if self.steps and self.epochs:
+            raise ValueError("steps and client.epochs are both set: set one of them to null")
+
+
+@dataclass(frozen=True)
+class Server(Optimizer):
+    optimizer: str = "lamb"
+    learning_rate: float = 0.002
+    warmup_rounds: int = 0
+    decay: Literal["none", "exponential", "step", "cosine"] = "none"
+    decay_start: int = 0
+    decay_period: int | None = None
+    decay_factor: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require(require_count, self, "warmup_rounds", "decay_start", least=0)
+        _require(require_count, self, "decay_period")
+        _require(require_fraction, self, "decay_factor")
+        if self.decay in ("exponential", "step") and not (self.decay_period and self.decay_factor):
+            raise ValueError(
+                f"decay={self.decay} needs server.decay_period and server.decay_factor"
+            )
+
+
+@dataclass(frozen=True)
+class Clipping:
+    kind: str = "none"
+    bound: float = 0.01
+    split: Literal["uniform", "dim", "public"] = "uniform"
+    rule: Literal["rescale", "cap"] = "rescale"
+    power: float = 0.5
+    budgets: dict[str, float] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        require_positive("bound", self.bound)
+        require_positive("power", self.power, or_zero=True)
+        for pattern, factor in self.budgets.items():
+            require_positive(f"budgets of {pattern}", factor)
+        if self.budgets and self.kind != "per_layer":
+            raise ValueError("budgets need clipping.kind=per_layer")
+
+    @property
+    def measured(self) -> bool:
+        return self.kind == "per_layer" and self.split == "public"
+
+
+@dataclass(frozen=True)
+class Privacy:
+    noise_multiplier: float | None = None
+    sigma: float | None = None
+    epsilon: float | None = None
+    delta: float = 1e-5
+    accountant: Literal["pld", "rdp"] = "pld"
+    secret_seed: bool = False
+
+    def __post_init__(self) -> None:
+        _require(require_positive, self, "noise_multiplier", "sigma", or_zero=True)
+        _require(require_positive, self, "epsilon")
+        require_delta("delta", self.delta)
+        if len(given := [key for key in NOISE_KEYS if getattr(self, key) is not None]) > 1:
+            raise ValueError(f"{given[0]} and privacy.{given[1]} both set the noise: give only one")
+
+    @property
+    def noisy(self) -> bool:
+        return any(getattr(self, key) for key in NOISE_KEYS)
+
+
+@dataclass(frozen=True)
+class Extrapolate:
+    population: int | None = None
+    cohort_size: int | None = None
+    delta: float | None = None
+
+    def __post_init__(self) -> None:
+        _require(require_delta, self, "delta")
+        if self.population is not None and self.cohort_size is not None:
+            require_cohort(self.population, self.cohort_size)
+        elif (self.population, self.cohort_size) != (None, None):
+            raise ValueError("population and extrapolate.cohort_size must be given together")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    every: int = 50
+
+    def __post_init__(self) -> None:
+        require_count("every", self.every)
+
+
+@dataclass(frozen=True)
+class Diagnostics:
+    every: int | None = None
+
+    def __post_init__(self) -> None:
+        _require(require_count, self, "every")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    every: int = 50
+    keep: int = 2
+
+    def __post_init__(self) -> None:
+        _require(require_count, self, "every", "keep")
+
+
+@dataclass(frozen=True)
+class Speed:
+    clients_per_chunk: int | None = None
+    shapes: int = 11
+    cache_mb: int = 1024
+
+    def __post_init__(self) -> None:
+        _require(require_count, self, "clients_per_chunk", "shapes")
+        require_count("cache_mb", self.cache_mb, least=0)
+
+
+@dataclass(frozen=True)
+class Hosts:
+    coordinator: str | None = None
+    count: int | None = None
+    index: int | None = None
+    slurm: bool = False
+
+    def __post_init__(self) -> None:
+        given = [value is not None for value in (self.coordinator, self.count, self.index)]
+        if any(given) and not all(given) and not self.slurm:
+            raise ValueError("coordinator, hosts.count and hosts.index must be given together")
+        if self.coordinator is not None and not self.coordinator.rpartition(":")[2].isdecimal():
+            raise ValueError(f"coordinator must be ADDRESS:PORT; got {self.coordinator}")
+        if self.count is not None and self.index not in range(self.count):
+            raise ValueError(f"index must be at least 0 and below hosts.count; got {self.index}")
+
+
+@dataclass(frozen=True)
+class Config:
+    data: str | None = None
+    out: str | None = None
+    rounds: int = 100
+    cohort_size: int = 32
+    seed: int = 0
+    devices: int | None = None
+    init_from: str | None = None
+    new_head: bool = False
+    freeze: list[str] = field(default_factory=list)
+    mode: Literal["federated", "central"] = "federated"
+    sampling: Literal["auto", "poisson", "fixed"] = "auto"
+    synthetic: Synthetic = field(default_factory=Synthetic)
+    splits: Splits = field(default_factory=Splits)
+    partition: Partition = field(default_factory=Partition)
+    tokenizer: Tokens = field(default_factory=Tokens)
+    limits: Limits = field(default_factory=Limits)
+    model: Model = field(default_factory=Model)
+    augment: SpecAugment = field(default_factory=SpecAugment)
+    client: Client = field(default_factory=Client)
+    server: Server = field(default_factory=Server)
+    clipping: Clipping = field(default_factory=Clipping)
+    privacy: Privacy = field(default_factory=Privacy)
+    extrapolate: Extrapolate = field(default_factory=Extrapolate)
+    evaluation: Evaluation = field(default_factory=Evaluation)
+    diagnostics: Diagnostics = field(default_factory=Diagnostics)
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    hosts: Hosts = field(default_factory=Hosts)
+    speed: Speed = field(default_factory=Speed)
+
+    def __post_init__(self) -> None:
+        _require(require_count, self, "rounds", "cohort_size", "devices")
+        require_count("seed", self.seed, least=0)
+        if self.mode == "central" and (self.privacy.noisy or self.clipping.kind != "none"):
+            raise ValueError("mode=central has no clients to protect: turn noise and clipping off")
+        if self.privacy.noisy and self.clipping.kind == "none":
+            raise ValueError("noise needs clipping: set clipping.kind to global or per_layer")
+        if self.clipping.measured and not self.partition.public_share:
+            raise ValueError("clipping.split=public needs speakers: set partition.public_share")
+
+    @property
+    def cohort_sampling(self) -> Literal["poisson", "fixed"]:
+        if self.sampling == "auto":
+            return "poisson" if self.privacy.noisy else "fixed"
+        return self.sampling

@@ -1,0 +1,1 @@
+"""Speech models, as pure functions of a pytree of weights."""

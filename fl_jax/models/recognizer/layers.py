@@ -1,0 +1,174 @@
+"""The parts of the recogniser."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Bool, Float, UInt32
+
+from fl_jax.models.recognizer.architecture import Architecture
+from fl_jax.speech.batch import STRIDE, Timeline, position_count
+from fl_jax.speech.draws import derive, dropout, uniform
+from fl_jax.speech.features import FRAMES_PER_SECOND, MELS
+
+KERNEL = 7
+_CAPE_SHIFT_SECONDS = 30.0
+_CAPE_TOP_FREQUENCY = 30.0
+# Of x¹³, x¹¹, … x, in a polynomial that matches sin(2πx) on [−½, ½].
+_TURNS = np.linspace(-0.5, 0.5, 101)
+_SINE_COEFFICIENTS = np.polyfit(_TURNS, np.sin(2 * np.pi * _TURNS), 13)[::2].tolist()
+
+Activations = Float[Array, "rows positions width"]
+
+
+class FrontEnd(nnx.Module):
+    """A convolution of kernel 7 and stride 3, then a gated linear unit."""
+
+    def __init__(self, architecture: Architecture, rngs: nnx.Rngs) -> None:
+        self.conv = biased_linear(KERNEL * MELS, 2 * architecture.size.width, architecture, rngs)
+
+    def __call__(self, features: Float[Array, "rows positions STRIDE MELS"]) -> Activations:
+        # A matrix product over patches: vmapped over clients, lax.conv becomes a slow grouped one.
+        x = jnp.pad(features.reshape(*features.shape[:2], -1), [(0, 0), (1, 1), (0, 0)])
+        patches = jnp.concatenate([x[:, :-2], x[:, 1:-1], x[:, 2:, :MELS]], axis=-1)
+        return jax.nn.glu(self.conv(patches))
+
+
+class Block(nnx.Module):
+    """Self-attention within each utterance, then a ReLU MLP."""
+
+    def __init__(self, architecture: Architecture, rngs: nnx.Rngs) -> None:
+        def linear(inputs: int, outputs: int) -> nnx.Linear:
+            return nnx.Linear(
+                inputs,
+                outputs,
+                use_bias=False,
+                kernel_init=_uniform_within(inputs**-0.5),
+                dtype=architecture.dtype,
+                dot_general=_dense,
+                rngs=rngs,
+            )
+
+        _, width, mlp = architecture.size
+        self.architecture = architecture
+        self.attention_norm = layer_norm(architecture, rngs)
+        self.qkv, self.output = linear(width, 3 * width), linear(width, width)
+        self.mlp_norm = layer_norm(architecture, rngs)
+        self.up, self.down = linear(width, mlp), linear(mlp, width)
+
+    def __call__(
+        self, x: Activations, timeline: Timeline, seeds: UInt32[Array, "rows positions"] | None
+    ) -> Activations:
+        x = self._residual(x, self.attention_norm, lambda x: self._attend(x, timeline, seeds))
+        return self._residual(x, self.mlp_norm, lambda x: self._mlp(x, seeds))
+
+    def _residual(
+        self, x: Activations, norm: nnx.LayerNorm, branch: Callable[[Activations], Activations]
+    ) -> Activations:
+        if self.architecture.layer_norm == "pre":
+            return x + branch(norm(x))
+        return norm(x + branch(x))
+
+    def _attend(self, x: Activations, timeline: Timeline, seeds: Array | None) -> Activations:
+        heads = self.architecture.heads
+        rate = 0 if seeds is None else self.architecture.dropout
+        parts = [part.reshape(*x.shape[:2], heads, -1) for part in jnp.split(self.qkv(x), 3, -1)]
+        heard = timeline.real[:, None] & (timeline.slot[:, :, None] == timeline.slot[:, None])
+        if self.architecture.attention == "cudnn" and not rate:
+            return self.output(_fused_attention(parts, heard).reshape(x.shape))
+        query, key, value = (part.swapaxes(1, 2) for part in parts)
+        scores = jnp.einsum("rhqd,rhkd->rhqk", query, key, preferred_element_type="float32")
+        weights = jax.nn.softmax(jnp.where(heard[:, None], scores * query.shape[-1] ** -0.5, -1e30))
+        if seeds is not None:
+            seeds = derive(seeds[:, None], jnp.arange(heads)[:, None])
+        weights = dropout(weights.astype(x.dtype), rate, seeds, timeline.offset[:, None, None])
+        return self.output((weights @ value).swapaxes(1, 2).reshape(x.shape))
+
+    def _mlp(self, x: Activations, seeds: Array | None) -> Activations:
+        if seeds is not None:
+            seeds = derive(seeds, self.architecture.heads)  # The heads have the indices below it.
+        return self.down(dropout(jax.nn.relu(self.up(x)), self.architecture.dropout, seeds))
+
+
+def _fused_attention(parts: list[Array], heard: Bool[Array, "rows queries keys"]) -> Array:
+    """cuDNN's kernel, which needs an even length, and a key for every query."""
+    length = heard.shape[1]
+    extra = (0, length % 2)
+    query, key, value = (jnp.pad(part, [(0, 0), extra, (0, 0), (0, 0)]) for part in parts)
+    mask = jnp.pad(heard, [(0, 0), extra, extra]) | jnp.eye(length + length % 2, dtype=bool)[None]
+    mixed = jax.nn.dot_product_attention(
+        query, key, value, mask=mask[:, None], implementation="cudnn"
+    )
+    return mixed[:, :length]
+
+
+def position_encoding(
+    architecture: Architecture, timeline: Timeline, shift_seeds: Array | None
+) -> Activations:
+    """Sines, then cosines, of each position's index or, for CAPE, of its time.
+
+    CAPE's times are in seconds, centred on the utterance, and in training shifted by one draw.
+    """
+    width = architecture.size.width
+    frequencies = 10_000.0 ** (-np.arange(0, width, 2) / width)
+    origin = jnp.zeros(timeline.frames.shape, "float32")
+    if architecture.positions == "cape":
+        seconds = STRIDE / FRAMES_PER_SECOND
+        frequencies *= _CAPE_TOP_FREQUENCY * seconds
+        origin = (1 - position_count(timeline.frames)) / 2
+        if shift_seeds is not None:
+            origin += (2 * uniform(shift_seeds, 1)[..., 0] - 1) * _CAPE_SHIFT_SECONDS / seconds
+    turns = np.tile(frequencies, 2) / (2 * np.pi)
+    quarter_for_cosines = np.repeat([0, 0.25], width // 2)
+    times = (timeline.offset + timeline.spread(origin))[..., None]
+    phase = times * turns[None, None] + quarter_for_cosines[None, None]
+    return _sine_of_turns(phase).astype(architecture.dtype)
+
+
+def _sine_of_turns(turns: Array) -> Array:
+    """sin(2π·turns) to 10⁻⁶. On a CPU, `jnp.sin` is a scalar call that stalls its whole fusion."""
+    x = turns - jnp.round(turns)
+    return x * functools.reduce(lambda total, c: total * x * x + c, _SINE_COEFFICIENTS)
+
+
+def layer_norm(architecture: Architecture, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    return nnx.LayerNorm(architecture.size.width, epsilon=1e-5, dtype=architecture.dtype, rngs=rngs)
+
+
+def biased_linear(
+    inputs: int, outputs: int, architecture: Architecture, rngs: nnx.Rngs
+) -> nnx.Linear:
+    return nnx.Linear(
+        inputs,
+        outputs,
+        kernel_init=nnx.initializers.lecun_uniform(),
+        bias_init=_uniform_within(inputs**-0.5),
+        dtype=architecture.dtype,
+        dot_general=_dense,
+        rngs=rngs,
+    )
+
+
+def _dense(x: Array, kernel: Array, *dimensions: object, **options: object) -> Array:
+    return _matmul(x.reshape(-1, len(kernel)), kernel).reshape(*x.shape[:-1], -1)
+
+
+@jax.custom_vjp
+def _matmul(x: Array, kernel: Array) -> Array:
+    return x @ kernel
+
+
+def _matmul_backward(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    # JAX's own rule transposes the kernel's gradient, which costs a CPU a strided copy of dy.
+    x, kernel = inputs
+    return dy @ kernel.T, jax.lax.dot_general(x, dy, (((0,), (0,)), ((), ())))
+
+
+_matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _matmul_backward)
+
+
+def _uniform_within(limit: float) -> nnx.Initializer:
+    return lambda key, shape, dtype: jax.random.uniform(key, shape, dtype, -limit, limit)

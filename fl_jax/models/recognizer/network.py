@@ -1,0 +1,95 @@
+"""The recogniser: a transformer encoder from log-mel features to CTC logits."""
+
+import itertools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from fl_jax.models.recognizer.architecture import Architecture
+from fl_jax.models.recognizer.layers import (
+    Activations,
+    Block,
+    FrontEnd,
+    biased_linear,
+    layer_norm,
+    position_encoding,
+)
+from fl_jax.speech.augment import SpecAugment, visible_features
+from fl_jax.speech.batch import Timeline
+from fl_jax.speech.draws import Seeds, derive, dropout, survives
+
+# Deeper models run their blocks in a loop, which compiles once but copies more.
+MOST_UNROLLED_BLOCKS = 4
+
+
+class Recognizer(nnx.Module):
+    """Each tensor of each block is a leaf of its own, and so a layer to clipping and to LAMB.
+
+    A new loop begins at each block in `cuts`. A loop computes a gradient for all of its blocks or
+    for none, so blocks that are frozen differently belong in different loops.
+    """
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        augment: SpecAugment,
+        tokens: int,
+        rngs: nnx.Rngs,
+        cuts: Sequence[int] = (),
+    ) -> None:
+        self.architecture, self.augment, self.cuts = architecture, augment, tuple(cuts)
+        self.front_end = FrontEnd(architecture, rngs)
+        blocks = (Block(architecture, rngs) for _ in range(architecture.size.blocks))
+        # `SpeechTask.stacked` puts one block here, whose tensors have a leading axis.
+        self.blocks: nnx.List | Block = nnx.List(blocks)
+        self.norm = layer_norm(architecture, rngs)
+        self.head = biased_linear(architecture.size.width, tokens, architecture, rngs)
+
+    def __call__(
+        self,
+        features: Float[Array, "rows frames mels"],
+        timeline: Timeline,
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "rows positions tokens"]:
+        """With a key it trains: SpecAugment, CAPE's shift, dropout and layer drop are on."""
+        architecture, blocks = self.architecture, self.architecture.size.blocks
+        seeds = None if key is None else Seeds.of(key, timeline)
+        features = features.astype(architecture.dtype)
+        x = self.front_end(visible_features(features, timeline, self.augment, seeds))
+        x = dropout(x, architecture.dropout, seeds and derive(seeds.dropout, blocks))
+        x += position_encoding(architecture, timeline, seeds and seeds.shift)
+        return self.head(self.norm(self._encode(x, timeline, seeds)))
+
+    def _encode(self, x: Activations, timeline: Timeline, seeds: Seeds | None) -> Activations:
+        layer_drop, remat = self.architecture.layer_drop, self.architecture.remat
+
+        def run(x: Activations, block: Block, index: Array | int) -> Activations:
+            def apply(x: Activations) -> Activations:
+                return block(x, timeline, seeds and derive(seeds.dropout, index))
+
+            if seeds is None or not layer_drop:
+                return apply(x)
+            kept = survives(derive(seeds.layer_drop, index), layer_drop)
+            return jax.lax.cond(kept, apply, lambda x: x, x)
+
+        if isinstance(self.blocks, nnx.List) and len(self.blocks) <= MOST_UNROLLED_BLOCKS:
+            for index, block in enumerate(self.blocks):
+                x = (jax.checkpoint(run) if remat else run)(x, block, index)
+            return x
+        # A loop copies all that it keeps for the backward pass, for dropped blocks too. It is
+        # faster to keep only the products with weights, and compute the rest again.
+        policy = None if remat else jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+        run = jax.checkpoint(run, policy=policy, prevent_cse=False)
+        for start, end in itertools.pairwise((0, *self.cuts, self.architecture.size.blocks)):
+            inputs = (_stacked(self.blocks, range(start, end)), jnp.arange(start, end))
+            x, _ = jax.lax.scan(lambda x, inputs: (run(x, *inputs), None), x, inputs)
+        return x
+
+
+def _stacked(blocks: nnx.List | Block, indices: range) -> Block:
+    if isinstance(blocks, Block):
+        return blocks
+    return jax.tree.map(lambda *tensors: jnp.stack(tensors), *(blocks[i] for i in indices))

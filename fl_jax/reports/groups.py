@@ -1,0 +1,195 @@
+"""The runs that a report shows, grouped so that only their seeds differ."""
+
+import collections
+import dataclasses
+import functools
+import json
+import math
+import os
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fl_jax.config.files import load_config
+from fl_jax.config.settings import Config
+from fl_jax.errors import UsageError
+from fl_jax.runs.folder import RunFolder, read_json, read_lines
+from fl_jax.runs.ledger import own_guarantee
+from fl_jax.training.evaluation import Transcripts
+from fl_jax.training.run_record import defining_settings
+
+
+class Run:
+    def __init__(self, path: Path) -> None:
+        self.folder = RunFolder(path)
+        self.corpus = self.folder.read_record()["corpus"]
+        self.config = load_config(self.folder.config)
+        self.metrics = read_lines(self.folder.metrics)
+        self.summary = self.folder.read_summary()
+        self.privacy = self.summary["privacy"] if self.summary else own_guarantee(str(path))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        own = {"rounds": self.config.rounds, "corpus": self.corpus["fingerprint"][:8]}
+        return {k: v for k, v in defining_settings(self.config).items() if k != "seed"} | own
+
+    @functools.cached_property
+    def transcripts(self) -> Transcripts | None:
+        path = self.folder.hypotheses / f"{self.config.splits.test}.jsonl"
+        return Transcripts.load(path) if self.summary and path.exists() else None
+
+
+@dataclasses.dataclass(eq=False)
+class Group:
+    """Runs with the same settings.
+
+    Attributes:
+      section: A study's stage, or else the mode.
+      labels: What tells this group from the others.
+      tuned: Keys that dev chose, in which groups may differ and still be compared.
+      source: Its study and stage, where the report has several.
+    """
+
+    runs: list[Run]
+    section: str
+    labels: dict[str, str]
+    tuned: Sequence[str] = ()
+    in_study: bool = False
+    source: str = ""
+
+    @property
+    def name(self) -> str:
+        return ": ".join(filter(None, (self.source, describe(self.labels)))) or self.section
+
+    @property
+    def config(self) -> Config:
+        return self.runs[0].config
+
+    @property
+    def privacy(self) -> dict[str, Any]:
+        """Of the run that has spent the most."""
+        each = (run.privacy for run in self.runs)
+        return max(each, key=lambda own: math.inf if own["epsilon"] is None else own["epsilon"])
+
+    @property
+    def clipping(self) -> str:
+        settings = self.config.clipping
+        if settings.kind != "per_layer":
+            return ", ".join(filter(None, (settings.kind, describe(settings.options))))
+        details = {
+            f"power {settings.power:g}": settings.split == "public",
+            "cap": settings.rule == "cap",
+            **{f"{pattern} × {factor:g}": True for pattern, factor in settings.budgets.items()},
+        }
+        return ", ".join([settings.split, *(text for text, shown in details.items() if shown)])
+
+    @functools.cached_property
+    def wers(self) -> np.ndarray:
+        return np.array([run.summary["test"]["wer"] for run in self.runs if run.summary])
+
+    @property
+    def spread(self) -> float:
+        return self.wers.std(ddof=1) if len(self.wers) > 1 else 0.0
+
+    @functools.cached_property
+    def layers(self) -> dict[str, np.ma.MaskedArray]:
+        """{figure: its mean over seeds and rounds in each of `layer_names`}"""
+        rows = [[line[name] for name in self.layer_names] for line in self._diagnostics]
+        return {
+            figure: np.ma.masked_invalid(
+                np.array([[layer[figure] for layer in row] for row in rows], float)
+            ).mean(axis=0)
+            for figure in (rows[0][0] if rows else ())
+        }
+
+    @property
+    def layer_names(self) -> list[str]:
+        return list(self._diagnostics[0]) if self._diagnostics else []
+
+    @functools.cached_property
+    def _diagnostics(self) -> list[dict[str, Any]]:
+        return [line["layers"] for run in self.runs for line in read_lines(run.folder.diagnostics)]
+
+    def seed_wer(self) -> float | None:
+        """The seed model's test WER, if that was measured on the same speech."""
+        seed = RunFolder(self.config.init_from) if self.config.init_from else None
+        if not (seed and (summary := seed.read_summary())):
+            return None
+        theirs, ours = Run(seed.path), self.runs[0]
+        same = (theirs.corpus, theirs.config.splits.test) == (ours.corpus, ours.config.splits.test)
+        return summary["test"]["wer"] if same else None
+
+    def apart_from(self, *prefixes: str) -> str:
+        """Equal for the groups that differ only in such keys."""
+        ignored = (*prefixes, *self.tuned)
+        kept = {k: v for k, v in self.runs[0].settings.items() if not k.startswith(ignored)}
+        return json.dumps([self.section, kept])
+
+
+def load_groups(paths: Sequence[Path]) -> tuple[list[Group], list[dict[str, Any]]]:
+    """The groups in some run and study folders, and each study's study.json with a `title`."""
+    studies = {path: read_json(path / "study.json") for path in paths if is_study(path)}
+    for path, study in studies.items():
+        study["title"] = os.path.relpath(path, os.path.commonpath(paths)) if len(paths) > 1 else ""
+    groups = [group for path, study in studies.items() for group in _of_study(path, study)]
+    groups += _of_runs([Run(path) for path in paths if path not in studies])
+    if not groups:
+        raise UsageError("No run of this study has finished yet.")
+    return groups, list(studies.values())
+
+
+def is_study(path: Path) -> bool:
+    return (path / "study.json").exists()
+
+
+def grouped(items: Iterable[Any], key: Callable[[Any], Hashable]) -> dict[Any, list[Any]]:
+    found = collections.defaultdict(list)
+    for item in items:
+        found[key(item)].append(item)
+    return found
+
+
+def describe(labels: dict[str, str]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in labels.items())
+
+
+def shared_labels(groups: Sequence[Group]) -> str:
+    first = groups[0].labels
+    shared = {k: v for k, v in first.items() if all(g.labels.get(k) == v for g in groups)}
+    return describe(shared) or groups[0].section
+
+
+def _of_study(folder: Path, study: dict[str, Any]) -> list[Group]:
+    counted = (run for run in study["runs"] if run["chosen"] and run["folder"])
+    staged = len({run["stage"] for run in study["runs"]}) > 1
+    return [
+        Group(
+            [Run(folder / run["folder"]) for run in runs],
+            stage,
+            runs[0]["arm"],
+            list(runs[0]["tuned"]),
+            in_study=True,
+            source=f"{study['title']} {stage if staged else ''}".strip(),
+        )
+        for (stage, _), runs in grouped(counted, lambda r: (r["stage"], str(r["arm"]))).items()
+    ]
+
+
+def _of_runs(runs: Sequence[Run]) -> list[Group]:
+    groups, modes = [], grouped(runs, lambda run: run.config.mode)
+    for mode, alike in modes.items():
+        settings = [run.settings for run in alike]
+        differing = [
+            key for key in settings[0] if any(s[key] != settings[0][key] for s in settings)
+        ]
+        for same in grouped(alike, lambda run: json.dumps(run.settings)).values():
+            own = same[0].settings
+            labels = {key: str(own[key]) for key in differing}
+            if own["init_from"] and "init_from" in labels:
+                labels["init_from"] = Path(own["init_from"]).name
+            # A long list of differences says less than the folder's name.
+            short = labels if len(labels) <= 3 else {"run": same[0].folder.path.resolve().name}
+            groups.append(Group(same, mode, short, source=mode if len(modes) > 1 else ""))
+    return groups

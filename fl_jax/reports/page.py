@@ -1,0 +1,143 @@
+"""Writes report.html, which holds its own figures, and the figures as PNG and PDF."""
+
+import base64
+import io
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib
+import numpy as np
+
+from fl_jax.errors import UsageError
+from fl_jax.privacy.statement import statements
+from fl_jax.reports import layers, outcomes
+from fl_jax.reports.drawing import STYLE, Plot, plain_number
+from fl_jax.reports.groups import Group, Run, load_groups
+from fl_jax.runs.folder import write_whole
+from fl_jax.studies import tables
+
+_MOST_IN_DETAIL = 4
+_SAMPLES = 6
+
+
+def report(runs: str | Path | Sequence[str | Path], out: str | Path | None = None) -> Path:
+    """Writes report.html and figures/, and returns the page's path.
+
+    Args:
+      runs: Folders of runs, finished or not, or of studies.
+      out: A folder. The default is the run's or study's own or, for several, runs/report.
+    """
+    given = [runs] if isinstance(runs, str | Path) else runs
+    paths = list(dict.fromkeys(Path(path).expanduser().resolve() for path in given))
+    if not paths:
+        raise UsageError("A report needs the folder of a run or of a study.")
+    groups, studies = load_groups(paths)
+    folder = Path(out or (given[0] if len(paths) == 1 else "runs/report")).expanduser()
+    with matplotlib.rc_context(STYLE):
+        figures = [_saved(plot, folder / "figures") for plot in _plots(groups)]
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    page = templates.get_template("page.html").render(
+        title=", ".join(path.name for path in paths) if len(paths) < 4 else f"{len(paths)} runs",
+        results=_results(groups, studies),
+        privacy=_privacy(groups),
+        synthetic=any(group.runs[0].corpus["synthetic"] for group in groups),
+        known_seed=any(g.privacy["epsilon"] and not g.config.privacy.secret_seed for g in groups),
+        figures=figures,
+        diagnostics=[_diagnostics(group) for group in groups if group.layers],
+        most_in_detail=_MOST_IN_DETAIL,
+        samples={g.name: rows for g in _some(groups) if (rows := _samples(g))},
+    )
+    write_whole(folder / "report.html", page)
+    return folder / "report.html"
+
+
+def _plots(groups: Sequence[Group]) -> Iterator[Plot]:
+    yield from outcomes.wer_against_noise(groups)
+    yield from outcomes.wer_against_epsilon(groups)
+    yield from outcomes.learning_curves(groups)
+    yield from outcomes.wer_by_speaker(groups)
+    yield from layers.gain_against_heterogeneity(groups)
+    diagnosed = _some([group for group in groups if group.layers])
+    for number, group in enumerate(diagnosed, 1):
+        suffix = f"_{number}" if len(diagnosed) > 1 else ""
+        yield layers.layer_maps(group, suffix)
+        yield from layers.bound_terms(group, suffix)
+
+
+def _some(groups: Sequence[Group]) -> list[Group]:
+    """A few, evenly from the first to the last."""
+    places = np.linspace(0, len(groups) - 1, min(len(groups), _MOST_IN_DETAIL))
+    return [groups[round(place)] for place in places]
+
+
+def _saved(plot: Plot, folder: Path) -> dict[str, str]:
+    files = {"png": io.BytesIO(), "pdf": io.BytesIO()}
+    for kind, file in files.items():
+        plot.figure.savefig(file, format=kind)
+        plot.figure.set_layout_engine("none")  # Once is enough, and it takes most of the time.
+        write_whole(folder / f"{plot.name}.{kind}", file.getvalue())
+    png = base64.b64encode(files["png"].getvalue()).decode()
+    return {"name": plot.name, "title": plot.title, "caption": plot.caption, "png": png}
+
+
+def _results(groups: Sequence[Group], studies: Sequence[dict[str, Any]]) -> list[Any]:
+    """(heading, rows) for each table."""
+    found = [
+        (f"{study['title']} {stage}".strip(), table)
+        for study in studies
+        for stage, table in tables.by_stage(study["arms"]).items()
+    ]
+    rows = [_result(run) for group in groups for run in group.runs if not group.in_study]
+    return [*found, ("", rows)] if rows else found
+
+
+def _result(run: Run) -> dict[str, str]:
+    summary = run.summary or {}
+    row = {
+        "run": run.folder.path.name,
+        "rounds": f"{run.folder.last_logged_round()} of {run.config.rounds}",
+        "parameters": f"{summary['parameters']:,}" if summary else "",
+    }
+    for split, rate in (("dev", "wer"), ("test", "wer"), ("test", "cer")):
+        row[f"{split} {rate.upper()}"] = f"{summary[split][rate]:.1f}" if split in summary else ""
+    return row
+
+
+def _privacy(groups: Sequence[Group]) -> list[dict[str, str]]:
+    return [
+        {"runs": group.name, "each model's guarantee": _guarantee(group.privacy)}
+        for group in groups
+    ]
+
+
+def _guarantee(privacy: dict[str, Any]) -> str:
+    own, *others = statements(privacy)
+    if earlier := privacy.get("composed_with"):
+        own += f", with what {', '.join(Path(run).name for run in earlier)} spent"
+    return "; ".join([own, *others])
+
+
+def _diagnostics(group: Group) -> dict[str, str]:
+    figures = {title: group.layers[key].sum() for key, title in layers.TERMS.items()} | {
+        "imbalance between layers": layers.layer_imbalance(group),
+        "share of Ψ between clients": layers.client_heterogeneity(group),
+    }
+    numbers = {key: plain_number(float(np.ma.filled(x, np.nan))) for key, x in figures.items()}
+    return {"runs": group.name, **numbers}
+
+
+def _samples(group: Group) -> list[dict[str, str]]:
+    """Random utterances of the first seed: some that it got wrong, and as many that it did not."""
+    if not (heard := group.runs[0].transcripts):
+        return []
+    rows = heard.rows()
+    shuffled = [rows[index] for index in np.random.default_rng(0).permutation(len(rows))]
+    wrong = [row for row in shuffled if row["reference"] != row["hypothesis"]]
+    right = [row for row in shuffled if row["reference"] == row["hypothesis"]]
+    return wrong[:_SAMPLES] + right[:_SAMPLES]

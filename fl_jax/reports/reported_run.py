@@ -1,0 +1,37 @@
+"""A run as users start it: training, testing, and then its report."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from fl_jax.config.files import load_config
+from fl_jax.config.settings import Config
+from fl_jax.federated.processes import is_writer
+from fl_jax.reports.page import report
+from fl_jax.training.corpora import Corpus, open_corpus
+from fl_jax.training.run import train_and_test
+
+log = logging.getLogger(__name__)
+
+
+def run(experiment: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """Trains, tests, and returns the contents of the run's summary.json. Call it again to resume.
+
+    Args:
+      experiment: A shipped name or a YAML file.
+      overrides: Settings such as "rounds=10".
+
+    Raises:
+      UsageError: A setting or a file is wrong.
+    """
+    return run_and_report(load_config(experiment, overrides))
+
+
+def run_and_report(
+    config: Config, opener: Callable[[Config], Corpus] = open_corpus
+) -> dict[str, Any]:
+    summary = train_and_test(config, opener)
+    if is_writer():
+        log.info("Wrote %s", report(summary["out"]))
+    return summary

@@ -1,0 +1,69 @@
+"""A run's logs: JSON Lines files and TensorBoard's events."""
+
+import time
+from typing import Self
+
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.record_writer import RecordWriter
+
+from fl_jax.runs.folder import RoundLog, RunFolder, read_lines
+from fl_jax.training.rounds import Finished
+
+_SECONDS_BETWEEN_FLUSHES = 10
+
+
+class Logs:
+    """Opening them drops the rounds that a resumed run takes again."""
+
+    def __init__(self, folder: RunFolder, resumed_round: int) -> None:
+        self._metrics = RoundLog(folder.metrics, resumed_round)
+        self._speed = RoundLog(folder.speed, resumed_round)
+        self._diagnostics = RoundLog(folder.diagnostics, resumed_round)
+        folder.tensorboard.mkdir(exist_ok=True)
+        # Not SummaryWriter, whose thread would lose its buffer in a kill and hang on a full disk.
+        self._board = RecordWriter(str(folder.tensorboard / f"events.out.tfevents.{time.time()}"))
+        self._flushed = 0.0
+        self._emit(Event(file_version="brain.Event:2"))
+        # This tells TensorBoard to forget what earlier files hold from that step on.
+        self._emit(Event(step=resumed_round + 1, session_log=SessionLog(status=SessionLog.START)))
+
+    def append(self, finished: Finished, *, durable: bool) -> None:
+        metrics, speed = finished.metrics, finished.speed
+        self._metrics.append(metrics, durable=durable)
+        self._speed.append(speed)
+        if finished.layers:
+            line = {"round": finished.number, "layers": finished.layers}
+            self._diagnostics.append(line, durable=durable)
+        event = Event(step=metrics["round"])
+        for group, line in (("train", metrics), ("speed", speed)):
+            for key, value in line.items():
+                if key != "round" and value is not None:
+                    event.summary.value.add(tag=f"{group}/{key}", simple_value=value)
+        self._emit(event)
+        if durable or time.time() - self._flushed > _SECONDS_BETWEEN_FLUSHES:
+            self._board.flush()
+            self._flushed = time.time()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._board.close()
+
+    def _emit(self, event: Event) -> None:
+        event.wall_time = time.time()
+        self._board.write(event.SerializeToString())
+
+
+def speed_summary(folder: RunFolder) -> dict[str, float]:
+    lines = read_lines(folder.speed)
+    seconds, waiting, audio, computed = (
+        sum(line[key] for line in lines)
+        for key in ("seconds", "waiting_seconds", "audio_seconds", "computed_seconds")
+    )
+    return {
+        "seconds": seconds,
+        "audio_seconds_per_second": audio / seconds if seconds else 0.0,
+        "waiting_share": waiting / seconds if seconds else 0.0,
+        "padding_share": 1 - audio / computed if computed else 0.0,
+    }

@@ -1,0 +1,1 @@
+"""Sweeps over settings, planning a deployment, and the audit."""

@@ -1,0 +1,135 @@
+"""The runs of a study: their order, their folders and what each waits for."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fl_jax.config.files import load_config, run_name
+from fl_jax.config.settings import Config
+from fl_jax.errors import UsageError, users_mistake
+from fl_jax.runs.folder import RunFolder, read_json
+from fl_jax.studies.study import MOST_RUNS, Arm, Settings, Stage, Study, as_override
+from fl_jax.training import run_record
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """One run. `candidate` is its point of `tune`; None stands for the one that dev will choose."""
+
+    study: Study
+    stage_name: str
+    arm: Arm
+    seed: int
+    candidate: Arm | None
+
+    @property
+    def stage(self) -> Stage:
+        return self.study.stages[self.stage_name]
+
+    def __str__(self) -> str:
+        return " ".join([self.stage_name, *self._labels(self.candidate or {})])
+
+    def needs(self) -> list["Cell"]:
+        """The cells that must have been run before this one's settings are known."""
+        seed = self._seed_model()
+        return (seed.trials() if seed else []) + (self.trials() if self.candidate is None else [])
+
+    def trials(self) -> list["Cell"]:
+        """The runs among which this cell's arm chooses."""
+        first = self.stage.seeds[0]
+        points = self.stage.candidates(self.arm)
+        return [dataclasses.replace(self, seed=first, candidate=point) for point in points]
+
+    def best_trial(self) -> "Cell | None":
+        """The one with the lowest dev WER, of those that have finished."""
+        finished = [(cell, found) for cell in self.trials() if (found := cell.summary())]
+        scored = [(found.get("dev", {}).get("wer", 0), cell) for cell, found in finished]
+        return min(scored, key=lambda pair: pair[0])[1] if scored else None
+
+    def settled(self) -> "Cell | None":
+        """This cell with its candidate, if that is known yet."""
+        if self.candidate is not None:
+            return self
+        best = self.best_trial()
+        return best and dataclasses.replace(self, candidate=best.candidate)
+
+    @property
+    def folder(self) -> Path:
+        first, *others = self._labels(self.candidate or {})
+        return self.study.out / self.stage_name / run_name(first, others).lstrip(".")
+
+    def config(self) -> Config:
+        return load_config(self.stage.extends, self._overrides(self._start()))
+
+    def check(self) -> Config:
+        """Refuses wrong settings before anything has been trained."""
+        with users_mistake(f"{self}: "):
+            if {"seed", "out"} & self.stage.overrides(self.arm, self.candidate or {}).keys():
+                raise ValueError("the study sets each run's `seed` and `out`. Give `seeds`.")
+            seeded = {"init_from": self.stage.init_from} if self.stage.init_from else {}
+            config = load_config(self.stage.extends, self._overrides(seeded))
+            if len(self.trials()) > 1 and not config.splits.dev:
+                raise ValueError("`tune` chooses on dev: set splits.dev.")
+            return config
+
+    def summary(self) -> dict[str, Any] | None:
+        """The run's summary.json, if it has finished as the study now describes it."""
+        folder = RunFolder(self.folder)
+        if not (found := folder.read_summary()):
+            return None
+        try:
+            overrides, written = self._overrides(self._start()), folder.summary.stat().st_mtime_ns
+            finished = _has_finished(self.study, self.stage_name, overrides, written)
+        except UsageError:  # Running the cell reports it.
+            return None
+        return found if finished else None
+
+    def _start(self) -> Settings:
+        """The `init_from` of a stage that has a seed model."""
+        if not (source := self._seed_model()):
+            return {}
+        if not (best := source.best_trial()):
+            raise UsageError(f"Its seed model, {source}, has not finished.")
+        folder, now = RunFolder(self.folder), read_json(RunFolder(best.folder).summary)["rounds"]
+        if folder.record.exists() and (then := folder.read_record().get("seed_round", now)) != now:
+            raise UsageError(
+                f"It began from round {then} of its seed model, which has now taken {now}. "
+                "Choose another `out`."
+            )
+        return {"init_from": str(best.folder)}
+
+    def _overrides(self, seeded: Settings) -> tuple[str, ...]:
+        own = {"seed": self.seed, "out": str(self.folder)}
+        settings = self.stage.overrides(self.arm, self.candidate or {}) | seeded | own
+        return tuple(as_override(*pair) for pair in settings.items())
+
+    def _seed_model(self) -> "Cell | None":
+        if not (name := self.stage.init_from):
+            return None
+        stage = self.study.stages[name]
+        arm = {axis: self.arm[axis] for axis in stage.grid}
+        return Cell(self.study, name, arm, stage.seeds[0], None)
+
+    def _labels(self, candidate: Arm) -> list[str]:
+        labels = self.arm | candidate | {"seed": self.seed}
+        return [f"{axis}={label}" for axis, label in labels.items()]
+
+
+@functools.lru_cache(MOST_RUNS)
+def _has_finished(study: Study, stage: str, overrides: tuple[str, ...], written: int) -> bool:
+    """Configs are slow to load, so an answer stands until the summary is `written` again."""
+    config = load_config(study.stages[stage].extends, overrides)
+    return run_record.has_finished(RunFolder(str(config.out)), config)
+
+
+def cells(study: Study) -> Iterator[Cell]:
+    """Stage by stage: every arm's trials under the first seed, then the other seeds."""
+    for name, stage in study.stages.items():
+        for arm in stage.arms():
+            yield from Cell(study, name, arm, stage.seeds[0], None).trials()
+        for seed in stage.seeds[1:]:
+            for arm in stage.arms():
+                only, *others = stage.candidates(arm)
+                yield Cell(study, name, arm, seed, None if others else only)

@@ -1,0 +1,86 @@
+"""How large a deployment must be for a noise level σ_DP to give a useful ε."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from fl_jax.checks import require_positive
+from fl_jax.privacy.accounting import Guarantee, Mechanism, account
+from fl_jax.privacy.calibration import least_within
+
+LARGEST_POPULATION = 10**10
+
+
+@dataclasses.dataclass(frozen=True)
+class Deployments:
+    """Deployments that share σ_DP, and so the model's quality: a cohort of S gets z = σ_DP·S."""
+
+    sigma: float
+    rounds: int
+    delta: float
+    sampling: str = "poisson"
+    accountant: str = "pld"
+
+    def __post_init__(self) -> None:
+        require_positive("sigma", self.sigma)
+
+    def guarantee(self, population: int, cohort_size: int) -> Guarantee:
+        z = self.sigma * cohort_size
+        mechanism = Mechanism(population, cohort_size, z, self.rounds, self.sampling)
+        return account([mechanism], self.delta, self.accountant)
+
+    def table(
+        self, populations: Sequence[int], cohort_sizes: Sequence[int]
+    ) -> dict[tuple[int, int], Guarantee]:
+        return {(k, s): self.guarantee(k, s) for s in cohort_sizes for k in populations if s <= k}
+
+    def smallest_population(self, cohort_size: int, epsilon: float) -> tuple[int, Guarantee] | None:
+        """About the least K that meets the target, and its guarantee; None if 10¹⁰ does not."""
+        if (everyone := self.guarantee(cohort_size, cohort_size)).epsilon <= epsilon:
+            return cohort_size, everyone
+        population, found = least_within(
+            lambda k: self.guarantee(math.floor(k), cohort_size),
+            epsilon,
+            cohort_size,
+            max(LARGEST_POPULATION, cohort_size),
+        )
+        return (math.floor(population), found) if found.epsilon <= epsilon else None
+
+    def usual_cohort_sizes(self) -> list[int]:
+        """Those with z from 0.5 to 8, which span useless ε to diminishing returns."""
+        return sorted({max(round(z / self.sigma), 1) for z in (0.5, 1, 2, 4, 8)})
+
+    def usual_populations(self) -> list[int]:
+        """Powers of ten around √T/σ_DP, where a large cohort's ε is of order one."""
+        middle = round(math.log10(math.sqrt(max(self.rounds, 1)) / self.sigma))
+        return sorted({10 ** max(power, 1) for power in range(middle - 1, middle + 3)})
+
+
+def plot(
+    deployments: Deployments,
+    table: dict[tuple[int, int], Guarantee],
+    target: float | None,
+    path: Path,
+) -> None:
+    from matplotlib.figure import Figure  # Slow to import, and only this needs it.
+
+    figure = Figure(figsize=(7, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for size in sorted({s for _, s in table}):
+        populations = sorted(k for k, s in table if s == size)
+        epsilons = [table[k, size].epsilon for k in populations]
+        axes.loglog(populations, epsilons, marker="o", label=f"S = {size:,}")
+    if target is not None:
+        axes.axhline(target, color="0.4", linestyle="--", label=f"target ε = {target:g}")
+    found = list(table.values())
+    accountants = " or ".join(sorted({guarantee.accountant.upper() for guarantee in found}))
+    axes.set(xlabel="population K", ylabel=f"ε at δ = {deployments.delta:g}")
+    axes.set_title(
+        f"σ_DP = {deployments.sigma:g}, {deployments.rounds:,} rounds; {deployments.sampling} "
+        f"sampling, {found[0].adjacency} adjacency, {accountants}",
+        fontsize=10,
+    )
+    axes.grid(alpha=0.3)
+    axes.legend(title="cohort size")
+    figure.savefig(path, dpi=150)

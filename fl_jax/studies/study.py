@@ -1,0 +1,238 @@
+"""Reads a study: stages, each a grid of settings and seeds. docs/studies.md has the format."""
+
+import dataclasses
+import itertools
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from fl_jax.config import files as config_files
+from fl_jax.config.files import STUDIES, exclusive, explained, flatten, parse_override
+from fl_jax.errors import UsageError
+
+MOST_RUNS = 10_000
+
+# An axis is a column of the tables, beside these.
+_COLUMNS = re.compile(
+    r"stage|seeds?|chosen|status|folder|diverged|unfinished|published|wer|epsilon|delta|ε|δ"
+    r"|(dev|test|published)[_ ](wer|cer|WER)(_std)?|extrapolated[_ ].*"
+)
+
+# {axis: label}
+Arm = dict[str, str]
+Settings = dict[str, Any]
+
+
+@dataclasses.dataclass
+class Stage:
+    """A grid over one experiment.
+
+    Attributes:
+      init_from: An earlier stage. Each arm starts from the arm of it that has the same labels.
+      grid: {key: [values]}, or {axis: {label: settings}}.
+      tune: A grid too. Each arm takes the point with the lowest dev WER under the first seed.
+      published: Test WERs to print beside ours: the labels of an arm, and `wer`.
+    """
+
+    extends: str = "???"
+    init_from: str | None = None
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    grid: dict[str, Any] = dataclasses.field(default_factory=dict)
+    tune: dict[str, Any] = dataclasses.field(default_factory=dict)
+    seeds: list[int] = dataclasses.field(default_factory=lambda: [0])
+    published: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    def arms(self) -> list[Arm]:
+        return _points(self.grid)
+
+    def candidates(self, arm: Arm) -> list[Arm]:
+        return _points(self.tuned(arm))
+
+    def overrides(self, arm: Arm, candidate: Arm) -> Settings:
+        settings = dict(self.settings)
+        for grid, point in ((self.grid, arm), (self.tuned(arm), candidate)):
+            for axis, label in point.items():
+                settings |= exclusive(_choices(axis, grid[axis])[label])
+        return {key: value for key, value in settings.items() if not key.startswith("tune.")}
+
+    def published_wer(self, arm: Arm) -> float | None:
+        fits = (p for p in self.published if all(_label(p.get(a)) == arm[a] for a in arm))
+        return next((float(entry["wer"]) for entry in fits), None)
+
+    def tunes(self, key: str) -> bool:
+        arms = (own for axis in self.grid.items() for own in _choices(*axis).values())
+        return key in self.tune or any(f"tune.{key}" in settings for settings in arms)
+
+    def retune(self, key: str, values: list[Any]) -> None:
+        """Every arm gets these values, also one that had its own."""
+        self.tune[key] = values
+        for axis, choices in self.grid.items():
+            if isinstance(choices, Mapping):
+                self.grid[axis] = choices = _choices(axis, choices)
+                for settings in choices.values():
+                    settings.pop(f"tune.{key}", None)
+
+    def tuned(self, arm: Arm) -> dict[str, Any]:
+        """An arm's own `tune` replaces the stage's values for those keys."""
+        own = (_choices(axis, self.grid[axis])[label].items() for axis, label in arm.items())
+        pairs = itertools.chain.from_iterable(own)
+        return self.tune | {k.removeprefix("tune."): v for k, v in pairs if k.startswith("tune.")}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Study:
+    name: str
+    out: Path
+    stages: dict[str, Stage]
+
+
+def load_study(study: str | Path, overrides: Sequence[str] = ()) -> Study:
+    """Overrides are key=value for every stage, or STAGE:key=value for one."""
+    path = config_files.find(str(study), Path(), STUDIES)
+    content = config_files.read_yaml(path)
+    listed = content.pop("stages", None) or {"main": {}}
+    if not isinstance(listed, dict) or not all(isinstance(own, dict) for own in listed.values()):
+        raise UsageError(f"{path}: `stages` must map each stage's name to its keys.")
+    stages = {str(name): _stage(path, str(name), content, own) for name, own in listed.items()}
+    seeding, out = _seed_stages(stages), None
+    for override in overrides:
+        if override.startswith("out="):
+            out = override.removeprefix("out=")
+        else:
+            _apply(override, stages)
+    # A stage that only made a seed model is not needed once `init_from` names a run.
+    stages = {name: stages[name] for name in stages if name not in seeding - _seed_stages(stages)}
+    _check(stages)
+    name = str(study) if path.is_relative_to(STUDIES) else path.stem
+    out = out or str(Path("runs", "studies", config_files.run_name(name, overrides)))
+    return Study(name, Path(out).expanduser(), stages)
+
+
+def as_override(key: str, value: Any) -> str:
+    return f"{key}={value if isinstance(value, str) else json.dumps(value)}"
+
+
+def _stage(path: Path, name: str, shared: Settings, own: Settings) -> Stage:
+    if not re.fullmatch(r"[\w-]+", name):
+        raise UsageError(f"{path}: a stage's name may hold letters, digits, _ and -; got {name!r}")
+    given = {key: value for key, value in (shared | own).items() if value is not None}
+    known = [field.name for field in dataclasses.fields(Stage)]
+    if unknown := [key for key in given if key not in known]:
+        advice = config_files.suggestion(str(unknown[0]), known) or "A run's go under `settings`."
+        raise UsageError(f"{path}: Unknown key {unknown[0]}. {advice}")
+    if "extends" not in given:
+        raise UsageError(f"{path}: stage {name} needs `extends`, the experiment that it varies.")
+    with explained(f"{path}: "):
+        checked = OmegaConf.merge(OmegaConf.structured(Stage), given)
+        stage = Stage(**OmegaConf.to_container(checked))  # type: ignore[arg-type]
+    stage.extends = str(config_files.find(stage.extends, path.parent))
+    stage.settings = flatten(shared.get("settings") or {}) | exclusive(flatten(stage.settings))
+    return stage
+
+
+def _apply(override: str, stages: dict[str, Stage]) -> None:
+    only, override = re.fullmatch(r"(?:([\w-]+):)?(.*)", override, re.DOTALL).groups()  # type: ignore[union-attr]
+    if only and only not in stages:
+        raise UsageError(f"There is no stage {only}. This study has: {', '.join(stages)}.")
+    key, value = parse_override(override)
+    values = value if isinstance(value, list) else [x.strip() for x in str(value).split(",")]
+    varying = [stage for stage in stages.values() if stage.tunes(key) or key in stage.grid]
+    for stage in [stages[only]] if only else varying or stages.values():
+        if key == "extends":
+            stage.extends = str(config_files.find(str(value), Path()))
+        elif key == "seeds":
+            if not all(str(seed).isdecimal() for seed in values):
+                raise UsageError(f"seeds must be whole numbers, as in seeds=0,1,2; got {value}")
+            stage.seeds = [int(seed) for seed in values]
+        elif key == "init_from":
+            if stage.init_from or only or len(stages) == 1:
+                stage.init_from, stage.settings[key] = None, value
+        elif stage.tunes(key):
+            stage.retune(key, values)
+        elif key in stage.grid:
+            stage.grid[key] = _narrowed(key, stage.grid[key], values)
+        else:
+            stage.settings |= exclusive({key: value})
+
+
+def _narrowed(axis: str, choices: Any, values: list[Any]) -> Any:
+    """New values for a key, or some of the labels of an axis."""
+    if not isinstance(choices, Mapping):
+        return values
+    choices = _choices(axis, choices)
+    if unknown := [label for label in map(_label, values) if label not in choices]:
+        raise UsageError(f"{axis} has no {unknown[0]}. Choose from: {', '.join(choices)}.")
+    return {label: choices[label] for label in map(_label, values)}
+
+
+def _seed_stages(stages: dict[str, Stage]) -> set[str]:
+    return {stage.init_from for stage in stages.values() if stage.init_from}
+
+
+def _check(stages: dict[str, Stage]) -> None:
+    runs = 0
+    for position, (name, stage) in enumerate(stages.items()):
+        if not stage.seeds or len(set(stage.seeds)) < len(stage.seeds):
+            raise UsageError(f"Stage {name} needs `seeds` that differ; got {stage.seeds}.")
+        if not all(isinstance(entry.get("wer"), int | float) for entry in stage.published):
+            raise UsageError(f"Each entry of `published` in stage {name} needs a number `wer`.")
+        arms, points = (
+            math.prod(len(_choices(*axis)) for axis in grid.items())
+            for grid in (stage.grid, stage.tune)
+        )
+        if (runs := runs + arms * (points + len(stage.seeds) - 1)) > MOST_RUNS:
+            raise UsageError(f"This study has over {MOST_RUNS:,} runs. Split it.")
+        _check_axes(name, stage)
+        if stage.init_from is None:
+            continue
+        if stage.init_from not in list(stages)[:position]:
+            raise UsageError(
+                f"init_from of stage {name} must name an earlier stage; got {stage.init_from}. "
+                "A run folder goes under `settings`."
+            )
+        seed = stages[stage.init_from]
+        for arm in stage.arms():
+            if {axis: arm.get(axis) for axis in seed.grid} not in seed.arms():
+                raise UsageError(
+                    f"Stage {name} must have the axes of {stage.init_from} "
+                    f"({', '.join(seed.grid)}), with labels that it has too."
+                )
+
+
+def _check_axes(name: str, stage: Stage) -> None:
+    for axis in (*stage.grid, *stage.tune):
+        if _COLUMNS.fullmatch(axis):
+            advice = " Give `seeds` to repeat each arm." if axis.startswith("seed") else ""
+            raise UsageError(f"Rename the axis {axis}: the tables have such a column.{advice}")
+    if both := [axis for axis in stage.grid if stage.tunes(axis)]:
+        raise UsageError(f"Stage {name} has {both[0]} in both `grid` and `tune`. Keep one.")
+
+
+def _points(grid: Mapping[str, Any]) -> list[Arm]:
+    labels = (_choices(axis, choices) for axis, choices in grid.items())
+    return [dict(zip(grid, point, strict=True)) for point in itertools.product(*labels)]
+
+
+def _choices(axis: str, choices: Any) -> dict[str, Settings]:
+    if isinstance(choices, Mapping):
+        if choices and all(isinstance(own or {}, Mapping) for own in choices.values()):
+            return {_label(label): flatten(own or {}) for label, own in choices.items()}
+    elif choices != []:
+        values = choices if isinstance(choices, list) else [choices]
+        return {_label(value): {axis: value} for value in values}
+    raise UsageError(
+        f"The axis {axis} must be a dotted key with a list of values, or map labels to settings."
+    )
+
+
+def _label(value: Any) -> str:
+    """One spelling for a value, whether it came from YAML or was typed."""
+    try:
+        return json.dumps(value) if isinstance(value, bool) else f"{float(value):.12g}"
+    except (TypeError, ValueError):
+        return value if isinstance(value, str) else json.dumps(value)

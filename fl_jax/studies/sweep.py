@@ -1,0 +1,92 @@
+"""Runs a study. Any number of processes may work on one at the same time."""
+
+import contextlib
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from fl_jax.data_prep.corpus import read_report
+from fl_jax.errors import UsageError
+from fl_jax.reports.page import report
+from fl_jax.reports.reported_run import run_and_report
+from fl_jax.studies import tables
+from fl_jax.studies.cells import Cell, cells
+from fl_jax.studies.study import Study, load_study
+from fl_jax.training.corpora import LastCorpus
+
+log = logging.getLogger(__name__)
+
+
+def sweep(
+    study: str | Path, overrides: Sequence[str] = (), *, cell: int | None = None
+) -> dict[str, Any]:
+    """Takes a study's unfinished runs, writes its tables and report, and returns its study.json.
+
+    A run that fails is listed under "failures", and is tried again by the next call.
+
+    Args:
+      study: A shipped name or a YAML file.
+      overrides: Such as "data=DIR", or "seed:rounds=10" for one stage.
+      cell: Take only this run, counted from 0, and whatever it needs.
+    """
+    loaded = load_study(study, overrides)
+    chosen = list(cells(loaded))
+    if cell is not None and cell not in range(len(chosen)):
+        raise UsageError(f"This study's cells are 0 to {len(chosen) - 1}; got {cell}.")
+    worker, chosen = _Worker(), chosen if cell is None else [chosen[cell]]
+    trials = {str(trial): trial for each in chosen for trial in each.trials()}
+    for data in {trial.check().data for trial in trials.values()} - {None}:
+        read_report(str(data))
+    # What another process holds is passed over at first, and waited for at the end.
+    for wait in (False, True):
+        for each in chosen:
+            with contextlib.suppress(filelock.Timeout):
+                worker.finish(each, wait)
+    with _tables_lock(loaded):
+        found = tables.write(loaded)
+        # The cells of a job array leave the page to the last of them.
+        complete = not any(arm["unfinished"] for arm in found["arms"])
+        if any(arm["seeds"] for arm in found["arms"]) and (cell is None or complete):
+            log.info("Wrote %s", report(loaded.out))
+    return found | {"failures": worker.failures}
+
+
+def _tables_lock(study: Study) -> filelock.BaseFileLock:
+    return filelock.FileLock(study.out / ".tables.lock")
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.failures: dict[str, str] = {}
+        self._seen: set[str] = set()
+        self._opener = LastCorpus()
+
+    def finish(self, cell: Cell, wait: bool) -> None:
+        if str(cell) in self._seen:
+            return
+        for needed in cell.needs():
+            self.finish(needed, wait)
+        if not (settled := cell.settled()):
+            self._fail(cell, "No run of this arm has finished, so dev chose none.")
+        else:
+            lock = settled.folder.with_name(f".{settled.folder.name}.lock")
+            with filelock.FileLock(lock, blocking=wait):
+                self._run(settled)
+        self._seen.add(str(cell))
+
+    def _run(self, cell: Cell) -> None:
+        try:
+            if not cell.summary():
+                with _tables_lock(cell.study):  # So that `fl-jax report` can show the runs so far.
+                    tables.write(cell.study)
+                log.info("%s", cell)
+                run_and_report(cell.config(), self._opener)
+        except Exception as error:  # Whatever ends one run, the others are still wanted.
+            self._fail(cell, str(error) if isinstance(error, UsageError) else repr(error))
+
+    def _fail(self, cell: Cell, reason: str) -> None:
+        self.failures[str(cell)] = reason
+        log.warning("%s failed: %s", cell, reason)

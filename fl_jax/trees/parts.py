@@ -1,0 +1,25 @@
+"""Tensors that a round leaves as they are."""
+
+from collections.abc import Sequence
+
+import jax
+from jaxtyping import PyTree
+
+from fl_jax.errors import UsageError
+from fl_jax.trees.layers import dotted, layer_names, matching
+
+
+def trained_part(params: PyTree, freeze: Sequence[str]) -> PyTree:
+    """`params` with None for each leaf whose dotted name fits one of the patterns."""
+    if not freeze:
+        return params
+    names = layer_names(params)
+    frozen = {name for pattern in freeze for name in matching(pattern, names)}
+    if frozen.issuperset(names):
+        raise UsageError("freeze matches every tensor, which leaves nothing to train.")
+    return jax.tree.map_with_path(lambda path, x: None if dotted(path) in frozen else x, params)
+
+
+def with_frozen(trained: PyTree, params: PyTree) -> PyTree:
+    """Undoes `trained_part`, with the frozen leaves of `params`."""
+    return jax.tree.map(lambda old, new: old if new is None else new, params, trained)

@@ -1,0 +1,63 @@
+import jax
+import numpy as np
+import pytest
+
+from fl_jax import Cohort, FederatedAveraging
+from fl_jax.bench.cost import step_operations
+from fl_jax.bench.dry_run import dry_run
+from fl_jax.bench.timing import WORKLOADS
+from fl_jax.cli.main import main
+from fl_jax.training import assembly
+from tests.small_runs import small
+
+
+def test_operations_match_the_compilers_count():
+    workload = WORKLOADS["small"]
+    config = workload.config(["model.width=256", "model.blocks=2"])
+    task = assembly.build_task(config, 30)
+    batch = jax.tree.map(lambda x: x[0, 0], workload.batches(config, 1))
+    step = jax.jit(jax.grad(task.loss, has_aux=True)).lower(task.weight_shapes, batch, None)
+    found = step_operations(config, task.parameter_count, rows=8, positions=32)
+    assert found == pytest.approx(step.cost_analysis()["flops"], rel=0.02)
+
+
+def test_a_dry_run_foretells_the_run_and_writes_nothing(finished, corpus, tmp_path):
+    found, summary = dry_run("lamb_perlayer", small(corpus, tmp_path / "run")), finished[1]
+    assert list(tmp_path.iterdir()) == []
+    assert (found["parameters"], found["privacy"]) == (summary["parameters"], summary["privacy"])
+    weights = found["bytes_per_client"]
+    assert weights == 4 * summary["parameters"]
+    assert 6 * weights < found["memory_bytes_per_device"]  # Weights and two moments, twice.
+    stored = sum(path.stat().st_size for path in (finished[0] / "checkpoints").rglob("d/*"))
+    assert stored < found["disk_bytes"] < 2 * stored
+
+
+def test_running_out_of_memory_names_what_to_lower(corpus, tmp_path, monkeypatch, capsys):
+    def too_large(*arguments):
+        return jax.jit(lambda x: jax.numpy.arange(2**25)[:, None] + x)(np.ones((1, 2**22), "f"))
+
+    monkeypatch.setattr(FederatedAveraging, "stream_round", too_large)
+    assert main(["run", "lamb_perlayer", *small(corpus, tmp_path)]) == 2
+    assert "lower speed.clients_per_chunk" in capsys.readouterr().err
+    assert main(["run", "lamb_perlayer", *small(corpus, tmp_path, "client.batch_size=1")]) == 2
+    assert "Out of memory" in capsys.readouterr().err  # Not "another experiment".
+
+
+def lowered_paper_round(platform, *overrides):
+    workload = WORKLOADS["paper"]
+    config = workload.config(["client.batch_size=1", *overrides])
+    task = assembly.build_task(config, 30)
+    algorithm = assembly.build_algorithm(config, task, assembly.build_mesh(4), 0.01)
+    state = jax.eval_shape(
+        lambda params: algorithm.init(assembly.working_form(config, task, params)),
+        task.weight_shapes,
+    )
+    cohort = Cohort(workload.batches(config, 4), np.ones((4, 10), bool))
+    traced = jax.jit(algorithm.round).trace(state, cohort, jax.random.key(0))
+    return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+def test_the_papers_round_lowers_for_cuda_and_tpu_and_does_not_grow_with_depth():
+    shallow = lowered_paper_round("cuda", "model.blocks=12")
+    assert "bf16" in lowered_paper_round("tpu", "model.remat=true")
+    assert lowered_paper_round("cuda").count("\n") == shallow.count("\n")

@@ -1,0 +1,188 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import scipy.special
+from numpy.testing import assert_allclose
+
+from fl_jax.models.recognizer.architecture import Architecture
+from fl_jax.models.recognizer.layers import position_encoding
+from fl_jax.speech.augment import SpecAugment
+from fl_jax.speech.batch import Timeline
+from fl_jax.speech.draws import derive
+from fl_jax.trees.layers import unstack
+from tests.federated.problem import flat
+from tests.models.clips import make_batch, make_clips, make_task
+
+KEY = jax.random.key(0)
+
+
+def plain_recogniser(params, features, layer_norm, positions):
+    """One unpadded utterance, in float64."""
+    params, width = jax.tree.map(lambda x: np.asarray(x, float), params), 16
+
+    def normed(p, x):
+        centred = x - x.mean(axis=-1, keepdims=True)
+        return centred / np.sqrt(x.var(axis=-1, keepdims=True) + 1e-5) * p["scale"] + p["bias"]
+
+    def attend(p, x):
+        q, k, v = (np.split(part, 4, 1) for part in np.split(x @ p["qkv"]["kernel"], 3, 1))
+        heads = [scipy.special.softmax(q[h] @ k[h].T / 2, axis=1) @ v[h] for h in range(4)]
+        return np.hstack(heads) @ p["output"]["kernel"]
+
+    def mlp(p, x):
+        return np.maximum(x @ p["up"]["kernel"], 0) @ p["down"]["kernel"]
+
+    conv, padded = params["front_end"]["conv"], np.pad(features.astype(float), [(3, 3), (0, 0)])
+    x = np.array([padded[t : t + 7].ravel() for t in range(0, len(features), 3)])
+    x = x @ conv["kernel"] + conv["bias"]
+    x = x[:, :width] * scipy.special.expit(x[:, width:])
+    index = np.arange(len(x))
+    times = 30 * 0.03 * (index - index.mean()) if positions == "cape" else index
+    angles = np.outer(times, 10_000 ** (-2 * np.arange(width // 2) / width))
+    x = x + np.hstack([np.sin(angles), np.cos(angles)])
+    for block in params["blocks"].values():
+        for norm, branch in ((block["attention_norm"], attend), (block["mlp_norm"], mlp)):
+            if layer_norm == "pre":
+                x = x + branch(block, normed(norm, x))
+            else:
+                x = normed(norm, x + branch(block, x))
+    return normed(params["norm"], x) @ params["head"]["kernel"] + params["head"]["bias"]
+
+
+@pytest.mark.parametrize(
+    ("layer_norm", "positions", "blocks"), [("pre", "cape", 2), ("post", "sinusoidal", 5)]
+)
+def test_padded_and_packed_clips_give_the_logits_of_a_plain_model(layer_norm, positions, blocks):
+    task = make_task(layer_norm=layer_norm, positions=positions, blocks=blocks)
+    params = optax.tree.add_scale(task.init(KEY), 0.1, optax.tree.random_like(KEY, task.init(KEY)))
+    a, b, c, d = clips = make_clips(30, 31, 1, 50)
+    batch = make_batch([[a, b, c], [d], []], positions=30, slots=3, labels=11)
+    batch.features[batch.features == 0] = np.nan
+    logits, timeline = jax.jit(task.logits)(params, batch)
+    expected = [plain_recogniser(params, clip[0], layer_norm, positions) for clip in clips]
+    assert_allclose(np.asarray(logits)[np.asarray(timeline.real)], np.vstack(expected), atol=5e-5)
+
+
+def test_padding_and_packing_change_no_training_step():
+    task = make_task(layer_drop=0.0)
+    step = jax.jit(jax.value_and_grad(task.loss, has_aux=True))
+    a, b, c = make_clips(30, 62, 40)
+    alone = step(task.init(KEY), make_batch([[a], [b], [c]], positions=21), KEY)
+    packed = step(task.init(KEY), make_batch([[], [c, a], [b]], 33, slots=2, labels=9), KEY)
+    assert_allclose(flat(packed), flat(alone), rtol=1e-5, atol=2e-5)
+
+
+def test_fused_attention_gets_the_same_problem_as_plain_attention(monkeypatch):
+    if jax.default_backend() != "gpu":  # JAX's reference stands in for cuDNN's kernel.
+        attend = jax.nn.dot_product_attention
+        monkeypatch.setattr(
+            jax.nn, "dot_product_attention", lambda *a, mask, implementation: attend(*a, mask=mask)
+        )
+    a, b, c = make_clips(30, 62, 40)
+    batch, results = make_batch([[], [c, a], [b]], 25, slots=2, labels=9), []
+    for attention in ("plain", "cudnn"):
+        task = make_task(width=32, blocks=1, dtype="bfloat16", attention=attention)
+        gradient, _ = jax.jit(jax.grad(task.loss, has_aux=True))(task.init(KEY), batch, None)
+        results.append(flat(gradient))
+    assert np.linalg.norm(results[1] - results[0]) < 0.03 * np.linalg.norm(results[0])
+
+
+def test_the_gradient_matches_finite_differences():
+    task, batch = make_task(layer_drop=0.0), make_batch([make_clips(30)], positions=10)
+    params = task.init(KEY)
+    loss = jax.jit(lambda params: task.loss(params, batch, KEY)[0])
+    gradient = jax.grad(loss)(params)
+    direction = optax.tree.scale(1 / optax.tree.norm(gradient), gradient)
+    ahead, behind = (loss(optax.tree.add_scale(params, h, direction)) for h in (1e-3, -1e-3))
+    assert (ahead - behind) / 2e-3 == pytest.approx(float(optax.tree.norm(gradient)), rel=0.01)
+
+
+def test_stacking_and_rematerialisation_change_no_training_step():
+    batch = make_batch([[clip] for clip in make_clips(30, 20)], positions=10)
+    plain, lean = make_task(blocks=4), make_task(blocks=4, remat=True)
+    params = plain.init(KEY)
+    expected, _ = jax.jit(jax.grad(plain.loss, has_aux=True))(params, batch, KEY)
+    found, _ = jax.jit(jax.grad(lean.loss, has_aux=True))(lean.stacked(params), batch, KEY)
+    assert_allclose(flat(unstack(found)), flat(expected), atol=2e-5)
+
+
+def test_layer_drop_skips_whole_blocks_at_its_rate():
+    task, batch = make_task(blocks=6, layer_drop=0.3), make_batch([make_clips(30)], positions=10)
+    params = task.init(KEY)
+    gradient = jax.jit(jax.grad(lambda params, key: task.loss(params, batch, key)[0]))
+    steps = [gradient(params, key)["blocks"].values() for key in jax.random.split(KEY, 300)]
+    dropped = np.array([[not flat(block).any() for block in blocks] for blocks in steps])
+    assert_allclose(dropped.mean(axis=0), 0.3, atol=0.08)
+    assert_allclose(np.corrcoef(dropped.T), np.eye(6), atol=0.2)
+
+
+def test_an_utterance_with_no_alignment_is_left_out_and_counted():
+    task, (clip, short) = make_task(), make_clips(30, 6)
+    params, loss = task.init(KEY), jax.jit(task.loss)
+    both, metrics = loss(params, make_batch([[clip], [short]], positions=10), None)
+    alone, _ = loss(params, make_batch([[clip], []], positions=10), None)
+    assert (both, metrics["unaligned"]) == (alone, 1)
+
+
+def test_bfloat16_computes_like_float32_with_float32_weights():
+    batch, results = make_batch([make_clips(60)], positions=20), []
+    for dtype in ("float32", "bfloat16"):
+        task = make_task(dtype=dtype)
+        gradient, _ = jax.jit(jax.grad(task.loss, has_aux=True))(task.init(KEY), batch, KEY)
+        assert {leaf.dtype for leaf in jax.tree.leaves(gradient)} == {jnp.dtype("float32")}
+        results.append(flat(gradient))
+    assert 0 < np.linalg.norm(results[1] - results[0]) < 0.05 * np.linalg.norm(results[0])
+
+
+@pytest.mark.parametrize(
+    ("preset", "published"),
+    {"narrow": 114e6, "shallow": 114e6, "baseline": 255e6, "wide": 450e6, "deep": 510e6}.items(),
+)
+def test_the_papers_sizes_show_one_leaf_for_each_tensor_of_a_block(preset, published):
+    task = make_task(preset=preset, width=None, blocks=None)
+    assert task.parameter_count == pytest.approx(published, rel=0.02)
+    leaves = jax.tree.leaves(task.weight_shapes)
+    assert len(leaves) == 8 * Architecture(preset).size.blocks + 6
+    assert max(leaf.ndim for leaf in leaves) == 2
+
+
+def test_initial_weights_fill_their_ranges():
+    params = make_task(width=128).init(KEY)
+    conv = params["front_end"]["conv"]
+    limits = [
+        (params["blocks"][0]["down"]["kernel"], 512**-0.5),
+        (params["head"]["kernel"], (3 / 128) ** 0.5),
+        (conv["kernel"], (3 / 560) ** 0.5),
+        (conv["bias"], 560**-0.5),
+    ]
+    for tensor, limit in limits:
+        assert 0.95 * limit < np.abs(tensor).max() <= limit
+
+
+def test_cape_shifts_each_utterance_by_up_to_thirty_seconds():
+    timeline = Timeline.of(make_batch([make_clips(3)] * 2000, positions=1))
+    seeds = derive(jnp.uint32(0), jnp.arange(2000)[:, None])
+    encoding = position_encoding(Architecture(width=16), timeline, seeds)[:, 0]
+    seconds = np.arctan2(encoding[:, 7], encoding[:, 15]) / (30 * 10_000 ** (-14 / 16))
+    assert_allclose(np.quantile(seconds, [0, 0.25, 0.5, 0.75, 1]), [-30, -15, 0, 15, 30], atol=1.5)
+
+
+@pytest.mark.parametrize(("frames", "widest"), [(90, 9), (900, 50)])
+def test_specaugment_masks_have_uniform_widths_within_their_limits(frames, widest):
+    timeline = Timeline.of(make_batch([make_clips(frames)] * 600, positions=310))
+    seeds = derive(jnp.uint32(0), jnp.arange(600)[:, None])
+    masked = np.asarray(SpecAugment(1, 30, 1, 50, 0.1).masked(seeds, timeline)).reshape(600, -1, 80)
+    times, bands = masked.all(axis=2), masked.all(axis=1)
+    assert not times[:, frames:].any()
+    for widths, most in ((times.sum(axis=1), widest), (bands.sum(axis=1), 30)):
+        assert (widths.min(), widths.max()) == (0, most)
+        assert widths.mean() == pytest.approx(most / 2, rel=0.1)
+
+
+def test_position_encodings_are_sines_and_cosines_along_a_whole_row():
+    timeline = Timeline.of(make_batch([make_clips(300)], positions=100))
+    encoding = position_encoding(Architecture(width=16, positions="sinusoidal"), timeline, None)
+    angles = np.outer(np.arange(100), 10_000 ** (-np.arange(8) / 8))
+    assert_allclose(encoding[0], np.hstack([np.sin(angles), np.cos(angles)]), atol=2e-5)

@@ -1,0 +1,166 @@
+import base64
+import dataclasses
+import html
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+import fl_jax
+from fl_jax.cli.main import main
+from fl_jax.privacy.statement import statement
+from fl_jax.reports import layers, outcomes
+from fl_jax.reports.groups import Group, load_groups
+from fl_jax.studies.cells import cells
+from fl_jax.studies.study import load_study
+from tests.small_runs import SMALL, lines
+
+HOSTILE = "<script>$x^{"
+STUDY = f"""
+extends: lamb_perlayer
+stages:
+  seed:
+    extends: central
+    settings: {{rounds: 2, cohort_size: 2}}
+  main:
+    init_from: seed
+    grid:
+      privacy.noise_multiplier: [1, 2]
+      clipping:
+        global: {{clipping.kind: global, diagnostics.every: 4}}
+        "{HOSTILE}": {{}}
+"""
+
+
+def arguments(corpus, out):
+    return [*SMALL, f"data={corpus}", "partition.public_share=0.2", f"out={out}"]
+
+
+@pytest.fixture(scope="module")
+def study(corpus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("study")
+    (folder / "study.yaml").write_text(STUDY)
+    assert not fl_jax.sweep(folder / "study.yaml", arguments(corpus, folder / "out"))["failures"]
+    return folder / "out"
+
+
+def test_a_study_gets_one_page_that_holds_all_its_figures(study):
+    page = (study / "report.html").read_text("utf-8")
+    names = {path.stem for path in study.glob("figures/*.pdf")}
+    assert names == {
+        *("wer_against_noise", "wer_against_epsilon", "learning_seed", "learning_main"),
+        *("wer_by_speaker", "gain", "layers_1", "layers_2", "bound_1", "bound_2"),
+    }
+    for name in names:
+        assert base64.b64encode((study / f"figures/{name}.png").read_bytes()).decode() in page
+    assert not re.search(r'(src|href)="(?!data:|#)', page)
+    assert "<script" not in page
+    assert HOSTILE in html.unescape(page)
+
+
+def test_every_run_writes_its_own_page_with_its_guarantee_and_transcripts(study):
+    runs = list(study.glob("*/*/summary.json"))
+    assert len(runs) == 5
+    for summary in runs:
+        page = html.unescape(summary.with_name("report.html").read_text("utf-8"))
+        assert statement(json.loads(summary.read_bytes())["privacy"]) in page
+        references = {row["reference"] for row in lines(summary.parent / "hypotheses/test.jsonl")}
+        assert any(f"<td>{text}</td>" in page for text in references)
+
+
+def test_the_figures_plot_the_runs_own_numbers(study):
+    groups, _ = load_groups([study])
+    wer = {(g.privacy["noise_multiplier"], g.clipping): g.wers[0] for g in groups[1:]}
+    (noise,) = outcomes.wer_against_noise(groups)
+    for series in noise.figure.axes[0].containers:
+        assert list(series[0].get_ydata()) == [wer[z, series.get_label()] for z in (1, 2)]
+    (epsilon,) = outcomes.wer_against_epsilon(groups)
+    for tick in epsilon.figure.axes[0].get_xticklabels():
+        assert tick.get_position()[0] in {group.privacy["epsilon"] for group in groups}
+        assert float(tick.get_text()) >= tick.get_position()[0]
+    (gain,) = layers.gain_against_heterogeneity(groups)
+    points = [series[0].get_xydata()[0] for series in gain.figure.axes[0].containers]
+    assert [y for _, y in points] == [wer[z, "global"] - wer[z, "dim"] for z in (1, 2)]
+    (line,) = lines(groups[1].runs[0].folder.diagnostics)
+    per_weight = [x["update_norm"] / x["size"] ** 0.5 for x in line["layers"].values()]
+    assert points[0][0] == pytest.approx(np.log10(per_weight).std())
+
+
+def test_the_interval_resamples_speakers_not_words():
+    """100 speakers get all of 50 words wrong, and 400 none: the standard error is √(0.16/500)."""
+    speakers = outcomes.Speakers(np.repeat([50, 0], [100, 400]), np.full(500, 50))
+    assert speakers.interval() == pytest.approx((20 - 3.5, 20 + 3.5), abs=0.4)
+
+
+def test_several_runs_finished_or_not_share_a_page(study, tmp_path, capsys):
+    first, second, *_ = sorted(study.glob("main/*/summary.json"))
+    unfinished = shutil.copytree(second.parent, tmp_path / "unfinished")
+    (unfinished / "summary.json").unlink()
+    assert main(["report", str(first.parent), str(unfinished), "--out", str(tmp_path)]) == 0
+    assert capsys.readouterr().out == f"{tmp_path / 'report.html'}\n"
+    assert "<td>unfinished</td><td>4 of 4</td>" in (tmp_path / "report.html").read_text("utf-8")
+    assert main(["report", str(tmp_path / "nothing")]) == 2
+
+
+def test_runs_that_differ_only_in_their_bound_are_told_apart(study):
+    groups, _ = load_groups([study])
+    for group in groups[1:]:
+        if group.clipping == "dim":
+            clipping = dataclasses.replace(group.config.clipping, kind="global", bound=7)
+            group.runs[0].config = dataclasses.replace(group.config, clipping=clipping)
+    (noise,) = outcomes.wer_against_noise(groups)
+    labels = [series.get_label() for series in noise.figure.axes[0].containers]
+    assert labels == [f"global, C = {groups[1].config.clipping.bound:g}", "global, C = 7"]
+
+
+def test_a_users_rule_gets_a_series_for_each_of_its_options(study):
+    groups, _ = load_groups([study])
+    for group in groups[1:]:
+        options = {"top": 1 if group.clipping == "global" else 2}
+        clipping = dataclasses.replace(group.config.clipping, kind="mine:Rule", options=options)
+        group.runs[0].config = dataclasses.replace(group.config, clipping=clipping)
+    (noise,) = outcomes.wer_against_noise(groups)
+    labels = [series.get_label() for series in noise.figure.axes[0].containers]
+    assert labels == ["mine:Rule, top=1", "mine:Rule, top=2"]
+
+
+def test_groups_of_several_studies_and_stages_have_names_of_their_own(study, tmp_path):
+    groups, _ = load_groups([study, shutil.copytree(study, tmp_path / "out")])
+    assert len({group.name for group in groups}) == len(groups) == 10
+
+
+def test_a_run_without_a_guarantee_speaks_for_its_group(study):
+    (seed, private, *_), _ = load_groups([study])
+    assert Group([*private.runs, *seed.runs], "", {}).privacy["epsilon"] is None
+
+
+@pytest.mark.parametrize(
+    ("change", "finished"),
+    [
+        ("main:evaluation.every=3", 5),
+        ("main:client.steps=3", 1),
+        ("main:rounds=5", 1),
+        ("main:extrapolate.population=9999 main:extrapolate.cohort_size=99", 1),
+        ("main:data={other}", 1),
+        ("seed:rounds=5", 0),
+    ],
+)
+def test_only_runs_as_the_study_describes_them_count(change, finished, study, corpus, tmp_path):
+    report = json.loads((corpus / "report.json").read_bytes())
+    (tmp_path / "report.json").write_text(json.dumps(report | {"fingerprint": "another"}))
+    given = [*arguments(corpus, study), *change.format(other=tmp_path).split()]
+    found = cells(load_study(study.parent / "study.yaml", given))
+    assert sum(bool(cell.summary()) for cell in found) == finished
+
+
+def test_a_study_says_why_it_cannot_use_a_folder(study, corpus):
+    def failures(change):
+        given = [*arguments(corpus, study), change]
+        found = fl_jax.sweep(study.parent / "study.yaml", given, cell=1)
+        assert [arm["seeds"] for arm in found["arms"]] == [1, 0, 0, 0, 0]
+        return "".join(found["failures"].values())
+
+    assert "client.steps was 2 and is now 3" in failures("main:client.steps=3")
+    assert "round 4 of its seed model, which has now taken 5" in failures("seed:rounds=5")

@@ -1,0 +1,154 @@
+"""A run's own ε, however the run came about."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from fl_jax import UsageError, privacy_guarantee, run
+from fl_jax.cli.main import main
+from fl_jax.config.files import load_config
+from fl_jax.data.cohorts import Usage
+from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.ledger import Ledger, own_guarantee
+from fl_jax.training.experiment import Experiment
+from fl_jax.training.run_record import continued, write_start
+from tests.small_runs import lines, small, weights
+
+SETTING = {"population": 40, "cohort_size": 6, "delta": 1e-5}
+SPEAKERS = [f"s{n}" for n in range(40)]
+
+
+def epsilon(rounds, z=0.61):
+    return privacy_guarantee(**SETTING, rounds=rounds, noise_multiplier=z).epsilon
+
+
+def ledger(*overrides, earlier=(), speakers=SPEAKERS):
+    config = load_config("lamb_perlayer", ["cohort_size=6", "rounds=4", *overrides])
+    return Ledger(config, speakers, earlier)
+
+
+def test_the_noise_is_given_in_one_way():
+    assert ledger("privacy.sigma=0.5").noise_multiplier == 3
+    assert 1.98 <= epsilon(4, ledger("privacy.epsilon=2").noise_multiplier) <= 2
+    with pytest.raises(UsageError, match="only one"):
+        ledger("privacy.sigma=0.5", "privacy.epsilon=2")
+
+
+def test_an_extrapolation_stands_apart_from_the_models_own():
+    larger = [
+        "extrapolate.population=6950600",
+        "extrapolate.cohort_size=204800",
+        "extrapolate.delta=1e-9",
+    ]
+    summary = ledger("privacy.sigma=1e-5", *larger).summary(2006)
+    assert summary["extrapolated"]["epsilon"] == pytest.approx(4.217, rel=0.01)
+    assert summary["epsilon"] > 1e6
+
+
+def test_iid_clients_have_no_epsilon_and_give_their_heirs_none():
+    iid = ledger("partition.kind=iid")
+    assert (iid.summary(4)["epsilon"], "IID" in iid.summary(4)["reason"]) == (None, True)
+    assert ledger(earlier=iid.uses(4)).guarantee(4)["epsilon"] is None
+    with pytest.raises(UsageError, match=r"cannot be met.*IID"):
+        ledger("partition.kind=iid", "privacy.epsilon=2")
+
+
+def test_spending_is_composed_through_every_generation_that_shares_a_speaker():
+    first = ledger()
+    strangers = ledger(earlier=first.uses(3), speakers=[f"other{n}" for n in range(40)])
+    assert strangers.guarantee(4)["epsilon"] == epsilon(4)
+    third = ledger(earlier=strangers.uses(4))
+    assert third.guarantee(4)["epsilon"] == pytest.approx(epsilon(7), rel=1e-4)
+
+
+def test_a_target_covers_the_seeds_spending_or_is_refused():
+    spent = ledger().uses(3)
+    alone, after = (ledger("privacy.epsilon=9", earlier=earlier) for earlier in ((), spent))
+    assert after.noise_multiplier > alone.noise_multiplier
+    assert 8.91 <= after.guarantee(4)["epsilon"] <= 9
+    with pytest.raises(UsageError, match="unreachable"):
+        ledger("privacy.epsilon=1", earlier=spent)
+
+
+def test_a_seed_with_another_adjacency_withdraws_the_claim():
+    found = ledger(earlier=ledger("sampling=fixed").uses(3)).guarantee(4)
+    assert (found["epsilon"], "adjacency" in found["reason"]) == (None, True)
+
+
+def test_a_run_from_a_private_seed_composes_it_and_draws_other_cohorts(finished, corpus, tmp_path):
+    summary = run("lamb_perlayer", small(corpus, tmp_path, f"init_from={finished[0]}"))
+    assert summary["privacy"]["epsilon"] == pytest.approx(epsilon(8), rel=1e-4)
+    ours, theirs = (lines(out / "metrics.jsonl") for out in (tmp_path, finished[0]))
+    assert [line["clients"] for line in ours] != [line["clients"] for line in theirs]
+
+
+def test_an_extension_past_the_target_is_refused(corpus, tmp_path):
+    overrides = small(corpus, tmp_path, "privacy.epsilon=3")
+    assert 2.97 <= run("lamb_perlayer", overrides)["privacy"]["epsilon"] <= 3
+    with pytest.raises(UsageError, match=r"past privacy\.epsilon=3.*rounds=4"):
+        run("lamb_perlayer", [*overrides, "rounds=5"])
+
+
+def test_a_secret_seed_is_never_replayed_and_every_written_round_counts(corpus, tmp_path):
+    overrides = small(corpus, tmp_path, "privacy.secret_seed=true")
+    assert run("lamb_perlayer", overrides)["privacy"]["epsilon"] == epsilon(4)
+    for counted in (6, 8):
+        before = weights(tmp_path)
+        shutil.rmtree(tmp_path / "checkpoints/4")  # As if killed before that save.
+        privacy = run("lamb_perlayer", overrides)["privacy"]
+        assert (privacy["rounds_counted"], privacy["epsilon"]) == (counted, epsilon(counted))
+        assert not np.allclose(weights(tmp_path), before, atol=1e-4)
+    assert run("lamb_perlayer", overrides)["privacy"] == privacy
+
+
+def test_the_commands_take_their_settings_from_a_run(finished, capsys):
+    def printed(arguments):
+        assert main([*arguments.split(), "--run", str(finished[0]), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    assert printed("privacy") == finished[1]["privacy"]
+    assert printed("privacy --rounds 9")["epsilon"] == pytest.approx(epsilon(9))
+    (cell,) = printed("plan --populations 40 --cohort-sizes 6")["table"]
+    assert cell["epsilon"] == pytest.approx(epsilon(4))
+    assert "not the run's own" in printed("privacy --accountant rdp")["caveat"]
+
+
+def test_a_runs_epsilon_does_not_depend_on_its_log_being_whole(finished, tmp_path):
+    copy = shutil.copytree(finished[0], tmp_path / "copy")
+    for kept in (1, 0):
+        log = (finished[0] / "metrics.jsonl").read_text().splitlines(keepends=True)
+        (copy / "metrics.jsonl").write_text("".join(log[4 - kept :]))
+        assert own_guarantee(copy)["epsilon"] == epsilon(4)
+
+
+def test_a_secret_seed_hides_the_minibatches_too(corpus, tmp_path):
+    def first_wave(*overrides):
+        config = load_config("lamb_perlayer", small(corpus, tmp_path, *overrides))
+        cohorts = Experiment(config, RunFolder(tmp_path)).cohorts
+        return np.concatenate(
+            [wave.batches.frames for wave in cohorts.waves(range(40), 0, Usage())], None
+        )
+
+    assert np.array_equal(first_wave(), first_wave())
+    assert not np.array_equal(*(first_wave("privacy.secret_seed=true") for _ in range(2)))
+
+
+def test_rounds_lost_before_the_first_checkpoint_keep_their_noise(corpus, tmp_path):
+    overrides = small(corpus, tmp_path, "privacy.epsilon=3", "privacy.secret_seed=true")
+    folder = RunFolder(tmp_path)
+    config = continued(folder, load_config("lamb_perlayer", overrides))
+    write_start(folder, Experiment(config, folder))
+    folder.metrics.write_text('{"round": 1}\n')
+    with pytest.raises(UsageError, match=r"counting 1 lost.*rounds=3"):
+        run("lamb_perlayer", overrides)
+    privacy = run("lamb_perlayer", [*overrides, "rounds=3"])["privacy"]
+    assert (privacy["rounds_counted"], 2.97 <= privacy["epsilon"] <= 3) == (4, True)
+
+
+def test_what_cannot_be_accounted_for_is_refused_before_training(caplog):
+    with pytest.raises(UsageError, match="noise_multiplier"):
+        ledger("privacy.sigma=1e-12").check(4)
+    ledger("extrapolate.population=10000000", "extrapolate.cohort_size=100").check(4)
+    assert "above 1/K = 1e-07" in caplog.text

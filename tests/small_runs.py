@@ -1,0 +1,51 @@
+"""An experiment that takes seconds."""
+
+import json
+
+import numpy as np
+
+from fl_jax.runs.checkpoints import read_newest
+
+SMALL = [
+    "rounds=4",
+    "cohort_size=6",
+    "devices=2",
+    "model.width=16",
+    "model.blocks=1",
+    "model.dropout=0.1",
+    "speed.shapes=1",
+    "evaluation.every=2",
+    "checkpoint.every=2",
+    "server.decay=none",
+]
+
+# Runs the command line, and signals itself just before the nth call of a function.
+SIGNALLED = """
+import itertools, os, pkgutil, sys
+from fl_jax.cli.main import main
+
+owner, name, nth, number, *arguments = sys.argv[1:]
+owner, calls = pkgutil.resolve_name(owner), itertools.count(1)
+function = getattr(owner, name)
+
+def signalled(*args, **kwargs):
+    if next(calls) == int(nth):
+        os.kill(os.getpid(), int(number))
+    return function(*args, **kwargs)
+
+setattr(owner, name, signalled)
+sys.exit(main(arguments))
+"""
+
+
+def small(corpus, out, *overrides):
+    return [*SMALL, f"data={corpus}", f"out={out}", *overrides]
+
+
+def weights(out):
+    _, (arrays,) = read_newest(out / "checkpoints", "weights")
+    return np.concatenate([arrays[name].ravel() for name in sorted(arrays)])
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
