@@ -4,14 +4,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from fl_jax.errors import UsageError
+from fl_jax.federated.builder import federated_averaging
 from fl_jax.federated.client_data import ClientData
 from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.diagnostics import Diagnostics
 from fl_jax.federated.metrics import RoundMetrics
-from fl_jax.federated.placement import use_cpu_cores
-from fl_jax.federated.round import FederatedAveraging, ServerState, federated_averaging
+from fl_jax.federated.processes import use_cpu_cores
+from fl_jax.federated.round import FederatedAveraging
+from fl_jax.federated.server import ServerState
 from fl_jax.privacy.clipping import Clipping, GlobalClip, PerLayerClip
 from fl_jax.privacy.noise import GaussianNoise
+from fl_jax.privacy.plan import PrivacyPlan
 from fl_jax.privacy.sampling import CohortSampler
 
 if TYPE_CHECKING:
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
     from fl_jax.studies.planning import Deployments
     from fl_jax.studies.sweep import sweep
     from fl_jax.training.trained import evaluate, transcribe
+
+__version__ = "0.2.0"
 
 # Imported on first use, so that the round needs only JAX and optax.
 _LAZY = {
@@ -53,6 +58,7 @@ __all__ = [
     "GlobalClip",
     "Guarantee",
     "PerLayerClip",
+    "PrivacyPlan",
     "RoundMetrics",
     "ServerState",
     "UsageError",

@@ -1,4 +1,4 @@
-"""Checks on the numbers that a guarantee rests on. NaN passes none of them."""
+"""Checks on the numbers that users give. NaN passes none of them."""
 
 import math
 import numbers
@@ -11,9 +11,11 @@ def require_positive(name: str, value: float, *, or_zero: bool = False) -> None:
         raise ValueError(f"{name} must be a finite number, {wanted}; got {value}")
 
 
-def require_count(name: str, value: int, *, least: int = 1) -> None:
+def require_count(name: str, value: int, *, least: int = 1, most: int | None = None) -> None:
     if not isinstance(value, numbers.Integral) or value < least:
         raise ValueError(f"{name} must be a whole number, {least} or more; got {value}")
+    if most is not None and value > most:
+        raise ValueError(f"{name} cannot exceed {most:,}; got {value:,}")
 
 
 def require_fraction(name: str, value: float) -> None:

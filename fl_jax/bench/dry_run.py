@@ -1,5 +1,6 @@
 """What an experiment would cost and guarantee, found without training or writing anything."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,26 +8,28 @@ from typing import Any
 import jax
 import numpy as np
 
-from fl_jax.bench.cost import matmul_rate, step_operations
-from fl_jax.config.files import load_config
-from fl_jax.federated import processes as hosts
+from fl_jax.bench.cost import matmul_rate
+from fl_jax.federated import processes
+from fl_jax.models.speech_model import parameter_count
+from fl_jax.runs.checkpoints import saved_rounds
 from fl_jax.runs.folder import RunFolder
-from fl_jax.training import run_record
+from fl_jax.training import accounts, run_settings
 from fl_jax.training.experiment import Experiment
+from fl_jax.training.run import checked_ledger
 
 # About what `fl-jax bench` reaches; see docs/performance.md.
 _SHARE_OF_LIMIT = 0.4
 
 
 def dry_run(experiment: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    config = load_config(experiment, overrides)
-    hosts.join(config.hosts, config.devices)
+    config = run_settings.load_experiment(experiment, overrides)
+    processes.join(**dataclasses.asdict(config.hosts), devices=config.devices)
     folder = RunFolder(str(config.out))
-    setup = Experiment(run_record.continued(folder, config), folder)
-    setup.ledger.check(config.rounds)
-    parameters, work = setup.task.parameter_count, setup.cohorts.typical_work()
+    setup = Experiment(run_settings.continued(folder, config), folder)
+    ledger = checked_ledger(setup, resumed=max(saved_rounds(folder.checkpoints), default=0))
+    parameters, work = parameter_count(setup.model), setup.cohorts.typical_work()
     operations = config.cohort_size * np.mean(
-        [steps * step_operations(config, parameters, *shape[:2]) for steps, shape in work]
+        [steps * setup.model.step_operations(shape.rows, shape.positions) for steps, shape in work]
     )
     state = setup.state_shapes()
     state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
@@ -35,11 +38,11 @@ def dry_run(experiment: str | Path, overrides: Sequence[str] = ()) -> dict[str, 
     memory = (
         jax.jit(setup.algorithm.round).lower(state, largest, setup.key).compile().memory_analysis()
     )
-    rate = _SHARE_OF_LIMIT * matmul_rate(setup.mesh, config.model.dtype)
+    rate = _SHARE_OF_LIMIT * matmul_rate(setup.placement, config.model.dtype)
     return {
         "parameters": parameters,
-        "devices": setup.mesh.size,
-        "device_kind": setup.mesh.local_devices[0].device_kind,
+        "devices": setup.placement.size,
+        "device_kind": setup.placement.device.device_kind,
         "memory_bytes_per_device": sum(
             getattr(memory, f"{part}_size_in_bytes") for part in ("argument", "temp", "output")
         ),
@@ -47,5 +50,5 @@ def dry_run(experiment: str | Path, overrides: Sequence[str] = ()) -> dict[str, 
         "bytes_per_client": 4 * parameters,
         "disk_bytes": (config.checkpoint.keep + 1) * state_bytes,
         "seconds": config.rounds * float(operations) / rate,
-        "privacy": setup.ledger.summary(config.rounds),
+        "privacy": accounts.privacy_summary(ledger.through(config.rounds), config.extrapolate),
     }

@@ -6,36 +6,37 @@ import jax
 import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
+from fl_jax.bench.workloads import plan_of
 from fl_jax.config.settings import Config
-from fl_jax.models.ctc_model import SpeechTask
-from fl_jax.privacy.clipping import enforce
-from fl_jax.privacy.noise import GaussianNoise
+from fl_jax.models.speech_model import SpeechModel
+from fl_jax.privacy.enforcement import enforce
+from fl_jax.privacy.plan import aggregator_of
 from fl_jax.speech.batch import Batch
-from fl_jax.training.assembly import build_clipping
 from fl_jax.training.optimizers import build_optimizer
 
 
-def time_plain_round(config: Config, task: SpeechTask, batches: Batch) -> float:
+def time_plain_round(config: Config, model: SpeechModel, batches: Batch) -> float:
     """Seconds for a round after compilation, in which every client has the first of `batches`."""
     client = build_optimizer("client", config.client, config.client.learning_rate)
     server = build_optimizer("server", config.server, config.server.learning_rate)
-    clipping = build_clipping(config.clipping)
-    noise = GaussianNoise(config.privacy.noise_multiplier or 0)
+    aggregator = aggregator_of(plan_of(config))
 
     @jax.jit
     def step(params: PyTree, state: PyTree, batch: Batch, key: PRNGKeyArray) -> PyTree:
         key, next_key = jax.random.split(key)
-        gradient, _ = jax.grad(task.loss, has_aux=True)(params, batch, key)
+        gradient, _ = jax.grad(model.loss, has_aux=True)(params, batch, key)
         updates, state = client.update(gradient, state, params)
         return optax.apply_updates(params, updates), state, next_key
 
     @jax.jit
-    def add(total: PyTree, start: PyTree, end: PyTree) -> PyTree:
-        return optax.tree.add(total, enforce(clipping, optax.tree.sub(start, end))[0])
+    def add(total: PyTree, start: PyTree, end: PyTree, key: PRNGKeyArray) -> PyTree:
+        update = optax.tree.sub(start, end)
+        encoded = aggregator.encode(update, None, key)
+        return optax.tree.add(total, enforce(update, encoded, aggregator.bound).update)
 
     @jax.jit
     def server_step(params: PyTree, total: PyTree, key: PRNGKeyArray) -> PyTree:
-        total = noise.add_to(total, config.clipping.bound, key)
+        total, _ = aggregator.release(total, None, key)
         mean = optax.tree.scale(1 / config.cohort_size, total)
         return optax.apply_updates(params, server.update(mean, server.init(params), params)[0])
 
@@ -46,10 +47,10 @@ def time_plain_round(config: Config, task: SpeechTask, batches: Batch) -> float:
             local, state = params, client.init(params)
             for batch in zip(*(part[0] for part in batches), strict=True):
                 local, state, key = step(local, state, Batch(*batch), key)
-            total = add(total, params, local)
+            total = add(total, params, local, key)
         jax.block_until_ready(server_step(params, total, key))
         return time.perf_counter() - start
 
-    params = task.init(jax.random.key(0))
+    params = model.init(jax.random.key(0))
     timed(1)
     return sorted(timed(config.cohort_size) for _ in range(3))[1]

@@ -27,7 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     from fl_jax.checks import require_count
     from fl_jax.config.settings import Clipping
-    from fl_jax.privacy.accounting import Mechanism, account
+    from fl_jax.federated.placement import Placement
+    from fl_jax.privacy.accounting import account
+    from fl_jax.privacy.mechanism import Mechanism
     from fl_jax.privacy.noise import GaussianNoise
     from fl_jax.studies.audit import audit, own_round
     from fl_jax.training import assembly
@@ -35,7 +37,7 @@ def main(arguments: argparse.Namespace) -> int:
     with users_mistake():
         if arguments.devices is not None:
             require_count("devices", arguments.devices)
-        mesh = assembly.build_mesh(arguments.devices)
+        mesh = Placement.on_first(arguments.devices).mesh
         rule = Clipping(arguments.clipping, split=arguments.split, rule=arguments.rule)
         if (clipping := assembly.build_clipping(rule)) is None:
             raise ValueError("without clipping there is no claim to audit")
@@ -55,7 +57,7 @@ def main(arguments: argparse.Namespace) -> int:
         print(json.dumps(result | {"claim": dataclasses.asdict(claim)}))
     else:
         print(
-            f"claimed: {statement(dataclasses.asdict(claim))}, for one round with every client\n"
+            f"claimed: {statement(dataclasses.asdict(claim))}, and one round with every client\n"
             f"audited: ε ≥ {math.floor(100 * found.lower_bound) / 100} with "
             f"{100 * found.confidence:g}% confidence ({found.right} of {found.guesses} guesses "
             f"right); this audit can show at most {found.largest_bound:.2f}\n"

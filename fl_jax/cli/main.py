@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from fl_jax import __version__
 from fl_jax.cli import (
     audit,
     bench,
@@ -69,6 +70,7 @@ def _dispatch(arguments: list[str]) -> int:
     parser = _Parser(
         prog="fl-jax", description="Private federated learning for speech recognition."
     )
+    parser.add_argument("--version", action="version", version=f"fl-jax {__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, command in COMMANDS.items():
         summary = (command.__doc__ or "").splitlines()[0]

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from fl_jax.cli.numbers import count
-from fl_jax.cli.privacy import add_shared_arguments, settings
+from fl_jax.cli.privacy import CAVEAT, add_shared_arguments, settings
 from fl_jax.errors import UsageError, users_mistake
-from fl_jax.privacy.statement import rounded_up
+from fl_jax.privacy.statement import delta_text, rounded_up
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +41,8 @@ def main(arguments: argparse.Namespace) -> None:
     reached = {(found[0], size): found[1] for size, found in least.items() if found}
     warn_of_large_delta(deployments.delta, max(population for population, _ in table | reached))
     if arguments.json:
-        print(json.dumps({"table": _records(table), "smallest": _records(reached)}))
+        caveat = {"caveat": CAVEAT} if arguments.run else {}
+        print(json.dumps({"table": _records(table), "smallest": _records(reached)} | caveat))
         return
 
     def cell(guarantee: Any) -> str:
@@ -50,14 +51,17 @@ def main(arguments: argparse.Namespace) -> None:
 
     adjacency = next(iter(table.values())).adjacency
     print(
-        f"ε at δ = {deployments.delta:g} for σ_DP = {deployments.sigma:g} and "
+        f"ε at δ = {delta_text(deployments.delta)} for "
+        f"σ_DP = {rounded_up(deployments.sigma, 6)} and "
         f"{deployments.rounds:,} rounds ({deployments.sampling} sampling, {adjacency} adjacency, "
-        f"{deployments.accountant.upper()} accountant; * is RDP instead)"
+        f"{deployments.accountant.upper()} accountant; * is RDP instead); it assumes a secret seed"
     )
+    if arguments.run:
+        print(CAVEAT)
     rows = [["cohort size", "z", *(f"K = {k:,}" for k in populations)]]
     for size in sizes:
         cells = (cell(table[k, size]) if (k, size) in table else "" for k in populations)
-        rows.append([f"{size:,}", f"{deployments.sigma * size:.3g}", *cells])
+        rows.append([f"{size:,}", rounded_up(deployments.sigma * size), *cells])
     if target is not None:
         rows[0].append(f"least K for ε ≤ {target:g}")
         for row, found in zip(rows[1:], map(least.get, sizes), strict=True):

@@ -9,6 +9,8 @@ from fl_jax.cli.numbers import count
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.privacy.statement import statement
 
+CAVEAT = "not the run's own: it ignores starting models, lost rounds and partition"
+
 _NOISE = ("noise_multiplier", "sigma", "epsilon")
 _SETTING = ("population", "cohort_size", "rounds", "delta")
 
@@ -36,9 +38,9 @@ def settings(arguments: argparse.Namespace, needed: tuple[str, ...]) -> dict[str
     """The needed settings, with the sampling and accountant: from the flags, or else the run."""
     found: dict[str, Any] = {"sampling": "poisson", "accountant": "pld"}
     if arguments.run:
-        from fl_jax.runs.ledger import accounting_settings
+        from fl_jax.training.stored_run import StoredRun
 
-        found = accounting_settings(arguments.run)
+        found = StoredRun(arguments.run).accounting_settings()
     found |= {key: value for key, value in vars(arguments).items() if value is not None}
     if missing := [f"--{key.replace('_', '-')}" for key in needed if key not in found]:
         raise UsageError(f"Give {', '.join(missing)}{'' if arguments.run else ', or --run'}.")
@@ -51,16 +53,16 @@ def main(arguments: argparse.Namespace) -> None:
     noise = tuple(key for key in _NOISE if getattr(arguments, key) is not None)
     flags = (*_NOISE, *_SETTING, "sampling", "accountant")
     if arguments.run and all(getattr(arguments, key) is None for key in flags):
-        from fl_jax.runs.ledger import own_guarantee
+        from fl_jax.training.stored_run import StoredRun
 
-        found, caveat = own_guarantee(arguments.run), ""
+        found, caveat = StoredRun(arguments.run).privacy(), ""
     elif noise or arguments.run:
         given = settings(arguments, (*_SETTING, *(noise or ("sigma",))))
         with users_mistake():
             found = dataclasses.asdict(privacy_guarantee(**given))
         caveat = "not the run's own: " if arguments.run else ""
         if caveat:
-            found["caveat"] = "not the run's own: it ignores seed models, lost rounds and partition"
+            found["caveat"] = CAVEAT
     else:
         raise UsageError("Give one of --noise-multiplier, --sigma and --epsilon.")
     print(json.dumps(found) if arguments.json else caveat + statement(found))

@@ -15,6 +15,13 @@ from fl_jax.speech.augment import SpecAugment
 
 NOISE_KEYS = ("noise_multiplier", "sigma", "epsilon")
 
+# Limits that docs/configuration.md states. A round's number has 32 bits.
+_MOST_ROUNDS = 2**31 - 1
+_MOST_CLIENTS = 10**7
+_MOST_STEPS = 100_000
+_MOST_DEVICES = 2**16
+_MOST_PIECES = _MOST_SYNTHETIC_SPEAKERS = 10**6
+
 
 def _require(check: Any, section: object, *names: str, **options: Any) -> None:
     """Applies a check to those of a section's keys that are set."""
@@ -29,7 +36,7 @@ class Synthetic:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        require_count("speakers", self.speakers)
+        require_count("speakers", self.speakers, most=_MOST_SYNTHETIC_SPEAKERS)
         require_count("seed", self.seed, least=0)
 
 
@@ -64,7 +71,7 @@ class Tokens:
     model: str | None = None
 
     def __post_init__(self) -> None:
-        require_count("pieces", self.pieces)
+        require_count("pieces", self.pieces, most=_MOST_PIECES)
         if (self.text or self.model) and self.kind != "sentencepiece":
             raise ValueError("text and tokenizer.model need tokenizer.kind=sentencepiece")
         if self.text and self.model:
@@ -118,7 +125,7 @@ class Client(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require(require_count, self, "steps", "epochs")
+        _require(require_count, self, "steps", "epochs", most=_MOST_STEPS)
         _require(require_positive, self, "batch_size", "weight_cap")
         require_positive("proximal", self.proximal, or_zero=True)
         if self.steps and self.epochs:
@@ -137,8 +144,8 @@ class Server(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require(require_count, self, "warmup_rounds", "decay_start", least=0)
-        _require(require_count, self, "decay_period")
+        _require(require_count, self, "warmup_rounds", "decay_start", least=0, most=_MOST_ROUNDS)
+        _require(require_count, self, "decay_period", most=_MOST_ROUNDS)
         _require(require_fraction, self, "decay_factor")
         if self.decay in ("exponential", "step") and not (self.decay_period and self.decay_factor):
             raise ValueError(
@@ -289,7 +296,9 @@ class Config:
     speed: Speed = field(default_factory=Speed)
 
     def __post_init__(self) -> None:
-        _require(require_count, self, "rounds", "cohort_size", "devices")
+        require_count("rounds", self.rounds, most=_MOST_ROUNDS)
+        require_count("cohort_size", self.cohort_size, most=_MOST_CLIENTS)
+        _require(require_count, self, "devices", most=_MOST_DEVICES)
         require_count("seed", self.seed, least=0)
         if self.mode == "central" and (self.privacy.noisy or self.clipping.kind != "none"):
             raise ValueError("mode=central has no clients to protect: turn noise and clipping off")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 
-def evened(
+def balance_batches(
     batches: list[list[int]], lengths: np.ndarray, keep_counts: bool, rng: np.random.Generator
 ) -> list[list[int]]:
     """The same utterances in as many batches, none of which is longer than the longest was.

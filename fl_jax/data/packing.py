@@ -18,26 +18,26 @@ _LENGTH_RATIO = 1.05
 _LEAST_SAVING, _LEAST_SAVING_IF_WASTEFUL, _MUCH_PADDING = 0.02, 0.002, 0.2
 
 
-class Need(NamedTuple):
+class UtteranceSize(NamedTuple):
     """The room that one utterance takes."""
 
     positions: int
     labels: int
 
 
-# The needs of each utterance in each of a client's steps.
-ClientNeeds = Sequence[Sequence[Need]]
+# The size of each utterance in each of a client's steps.
+ClientSizes = Sequence[Sequence[UtteranceSize]]
 
 
-def pack(needs: Sequence[Need], shape: Shape) -> list[list[int]] | None:
-    """Rows of indices into `needs`, first fit from the longest; None if one fits no row.
+def pack(sizes: Sequence[UtteranceSize], shape: Shape) -> list[list[int]] | None:
+    """Rows of indices into `sizes`, first fit from the longest; None if one fits no row.
 
     There may be more rows than `shape.rows`.
     """
     rows: list[list[int]] = []
     room: list[list[int]] = []
-    for index in sorted(range(len(needs)), key=needs.__getitem__, reverse=True):
-        positions, labels = needs[index]
+    for index in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
+        positions, labels = sizes[index]
         if positions > shape.positions or labels > shape.labels:
             return None
         for row, left in zip(rows, room, strict=True):
@@ -52,9 +52,9 @@ def pack(needs: Sequence[Need], shape: Shape) -> list[list[int]] | None:
     return rows
 
 
-def rows_needed(client: ClientNeeds, shape: Shape) -> float:
+def rows_needed(client: ClientSizes, shape: Shape) -> float:
     """The rows of this shape's kind that the client's largest step takes, or infinity."""
-    packings = (pack(needs, shape) for needs in client)
+    packings = (pack(sizes, shape) for sizes in client)
     return max(np.inf if rows is None else len(rows) for rows in packings)
 
 
@@ -63,7 +63,7 @@ class ShapeSet:
 
     Args:
       sample: Typical clients.
-      positions, labels: The needs of every utterance that a client could bring.
+      positions, labels: The sizes of every utterance that a client could bring.
       most: A limit on the number of shapes.
       most_slots: A limit on the utterances in a row; 1 turns packing off.
       attention_length: The length of a row at which attention costs as much as all the rest.
@@ -71,13 +71,13 @@ class ShapeSet:
 
     def __init__(
         self,
-        sample: Sequence[ClientNeeds],
+        sample: Sequence[ClientSizes],
         positions: np.ndarray,
         labels: np.ndarray,
         *,
         most: int,
         most_slots: int,
-        attention_length: int,
+        attention_length: float,
     ) -> None:
         self._attention_length = attention_length
         kinds = _row_kinds(sample, positions, labels, most_slots)
@@ -103,14 +103,14 @@ class ShapeSet:
             self.shapes.sort(key=self._cost)
             spent = lower
 
-    def fit(self, client: ClientNeeds) -> Shape:
+    def fit(self, client: ClientSizes) -> Shape:
         """The cheapest shape for a client. One that outgrows them all gets more rows."""
         larger = (self._largest._replace(rows=self._largest.rows << n) for n in range(1, 16))
         shapes = itertools.chain(self.shapes, larger)
         return next(shape for shape in shapes if rows_needed(client, shape) <= shape.rows)
 
-    def _padding(self, sample: Sequence[ClientNeeds]) -> float:
-        real = sum(need.positions for client in sample for step in client for need in step)
+    def _padding(self, sample: Sequence[ClientSizes]) -> float:
+        real = sum(size.positions for client in sample for step in client for size in step)
         return 1 - real / sum(len(client) * math.prod(self.fit(client)[:2]) for client in sample)
 
     def _cost(self, shape: Shape) -> float:
@@ -118,13 +118,13 @@ class ShapeSet:
 
 
 def _row_kinds(
-    sample: Sequence[ClientNeeds], positions: np.ndarray, labels: np.ndarray, most_slots: int
+    sample: Sequence[ClientSizes], positions: np.ndarray, labels: np.ndarray, most_slots: int
 ) -> list[Shape]:
     """Rows from the shortest utterance's length to the longest's, each with what it can hold."""
     longest, shortest = int(positions.max()), int(positions.min())
     count = 1 + int(np.log(longest / shortest) / np.log(_LENGTH_RATIO))
     lengths = np.unique(np.ceil(longest / _LENGTH_RATIO ** np.arange(-1, count)).astype(int))
-    widest_batch = max(len(needs) for client in sample for needs in client)
+    widest_batch = max(len(sizes) for client in sample for sizes in client)
     label_rate = 1.25 * labels.sum() / positions.sum()
     kinds = []
     for length in lengths.tolist():

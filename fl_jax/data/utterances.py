@@ -9,8 +9,8 @@ from typing import Self
 import numpy as np
 
 from fl_jax.data_prep.corpus import Split, load_corpus
-from fl_jax.federated.placement import core_count
-from fl_jax.speech.features import frame_count, log_mel
+from fl_jax.federated.processes import core_count
+from fl_jax.speech.front_end import FrontEnd
 
 
 class Utterances:
@@ -19,7 +19,7 @@ class Utterances:
     Attributes:
       speakers: The speakers' names, sorted.
       speaker_index: For each utterance, its speaker's position in `speakers`.
-      samples, frames, text_lengths: For each utterance, its lengths.
+      samples, text_lengths: For each utterance, its lengths.
       cache_room: The bytes of features that may still be kept in memory.
     """
 
@@ -33,8 +33,7 @@ class Utterances:
         )
         self.samples = np.concatenate([split.samples for split in splits])
         self.text_lengths = np.concatenate([split.text_lengths for split in splits])
-        self.frames = frame_count(self.samples)
-        self._cache: dict[int, np.ndarray] = {}
+        self._cache: dict[FrontEnd, dict[int, np.ndarray]] = {}
         self._rows = np.arange(len(self.samples))
         self.cache_room = 0
 
@@ -46,12 +45,8 @@ class Utterances:
         part = copy.copy(self)
         present, part.speaker_index = np.unique(self.speaker_index[chosen], return_inverse=True)
         part.speakers = [self.speakers[index] for index in present]
-        part.samples, part.frames = self.samples[chosen], self.frames[chosen]
-        part.text_lengths, part._rows, part._cache = (
-            self.text_lengths[chosen],
-            self._rows[chosen],
-            {},
-        )
+        part.samples, part.text_lengths = self.samples[chosen], self.text_lengths[chosen]
+        part._rows, part._cache = self._rows[chosen], {}
         return part
 
     def __len__(self) -> int:
@@ -61,25 +56,26 @@ class Utterances:
         split, within = self._locate(index)
         return split.text(within)
 
-    def features(self, indices: Iterable[int]) -> dict[int, np.ndarray]:
-        """Log-mel features in float16, each computed once, on every core.
+    def features(self, front_end: FrontEnd, indices: Iterable[int]) -> dict[int, np.ndarray]:
+        """Each is computed once, on every core.
 
         The cache keeps what it meets first. Clients are drawn uniformly, so evicting gains nothing.
         """
-        wanted = dict.fromkeys(indices)
-        found = {index: self._cache[index] for index in wanted if index in self._cache}
+        wanted, cache = dict.fromkeys(indices), self._cache.setdefault(front_end, {})
+        found = {index: cache[index] for index in wanted if index in cache}
         if missing := [index for index in wanted if index not in found]:
             with ThreadPoolExecutor(core_count()) as pool:
-                found.update(zip(missing, pool.map(self._compute, missing), strict=True))
-        for index in missing:
-            if index not in self._cache and found[index].nbytes <= self.cache_room:
-                self._cache[index] = found[index]
+                computed = pool.map(lambda index: front_end(self._audio(index)), missing)
+                found.update(zip(missing, computed, strict=True))
+        for index in missing if front_end.cacheable else ():
+            if index not in cache and found[index].nbytes <= self.cache_room:
+                cache[index] = found[index]
                 self.cache_room -= found[index].nbytes
         return found
 
-    def _compute(self, index: int) -> np.ndarray:
+    def _audio(self, index: int) -> np.ndarray:
         split, within = self._locate(index)
-        return log_mel(split.audio([within])[0]).astype(np.float16)
+        return split.audio([within])[0]
 
     def _locate(self, index: int) -> tuple[Split, int]:
         row = int(self._rows[index])

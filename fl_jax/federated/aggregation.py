@@ -1,170 +1,204 @@
 """Sums the clipped updates of a cohort: over devices, over chunks, and side by side in a chunk."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from fl_jax.federated.client import LocalState, LocalTraining
+from fl_jax.federated.client import LocalState, LocalTraining, encoding_key
 from fl_jax.federated.cohort import Cohort
-from fl_jax.federated.placement import default_chunk_width, on_each_device, side_by_side
-from fl_jax.privacy.clipping import Clipping, Enforced, enforce
+from fl_jax.federated.metrics import Tally
+from fl_jax.federated.placement import Placement
+from fl_jax.privacy.aggregator import Aggregator
+from fl_jax.privacy.enforcement import Enforced, enforce
 from fl_jax.trees.norms import widen
 
 
-class Tally(NamedTuple):
-    """Sums over clients, from which a round's metrics come."""
+class Broadcast(NamedTuple):
+    """What the server sends to every client of a round."""
 
-    clients: Array
-    non_finite: Array
-    clipped: Array
-    steps: Array
-    loss: Array
-    update_norm: Array
-    aux: PyTree
+    params: PyTree
+    aggregator_state: PyTree
+    key: PRNGKeyArray
 
 
-class Added(NamedTuple):
-    """Each device's sum of updates and its tally, and what was observed of each client."""
+class Contribution(NamedTuple):
+    """What one client, or several together, bring to a round.
 
-    sums: PyTree
-    tally: Tally | None
+    Attributes:
+      update: The sum of their weighted and bounded updates.
+      tally: The sums behind the round's metrics.
+      records: What `Aggregation.observe` made of each of them.
+    """
+
+    update: PyTree
+    tally: Tally
     records: PyTree
+
+
+def _observe_nothing(local: LocalState, update: PyTree, enforced: Enforced) -> None:
+    return None
 
 
 @dataclasses.dataclass(frozen=True)
 class Aggregation:
     """Adds clients to a running sum of updates.
 
-    Each device keeps its own sum, as one row of a [devices, ...] array, so that adding clients
-    needs no communication. Summing those rows is the round's one all-reduce.
+    Each device keeps its own sum and tally, as one row of [devices, ...] arrays, so that adding
+    clients needs no communication. Summing those rows is the round's one all-reduce.
 
     Attributes:
-      observe: (a client's last state, its update, that clipped) -> what to record of the client.
+      observe: (a client's last state, its update, that bounded) -> what to record of the client.
     """
 
     training: LocalTraining
-    clipping: Clipping | None
-    mesh: Mesh
+    aggregator: Aggregator
+    placement: Placement
     clients_per_chunk: int | None
-    observe: Callable[[LocalState, PyTree, Enforced], PyTree] | None = None
+    observe: Callable[[LocalState, PyTree, Enforced], PyTree] = _observe_nothing
 
     def zeros(self, params: PyTree) -> PyTree:
-        zeros = on_each_device(lambda p: _as_row(optax.tree.zeros_like(widen(p))), self.mesh)
-        return zeros(self.training.trained(params))
+        """Each device's sum, before any client."""
 
-    def add(self, sums: PyTree, params: PyTree, cohort: Cohort, key: PRNGKeyArray) -> Added:
+        def on_device(trained: PyTree) -> PyTree:
+            return _as_row(optax.tree.zeros_like(widen(trained)))
+
+        return self.placement.on_each_device(on_device)(self.training.trained(params))
+
+    def add(self, sums: PyTree, sent: Broadcast, cohort: Cohort) -> Contribution:
         """Trains the cohort's clients and adds their updates. Memory follows the chunk."""
 
-        def on_device(shared: PyTree, own_sum: PyTree, cohort: Cohort) -> PyTree:
-            total, tally, records = self._add_chunks(_first(own_sum), cohort, *shared)
-            return Added(_as_row(total), _as_row(tally), records)
+        def on_device(sent: Broadcast, own_sum: PyTree, cohort: Cohort) -> Contribution:
+            total = self._add_chunks(_first(own_sum), sent, cohort)
+            return Contribution(_as_row(total.update), _as_row(total.tally), total.records)
 
-        return on_each_device(on_device, self.mesh)((params, key), sums, self._dealt(cohort))
+        return self.placement.on_each_device(on_device)(sent, sums, self._dealt(cohort))
 
-    def start(self, params: PyTree, cohort: Cohort, key: PRNGKeyArray) -> LocalState:
+    def start(self, sent: Broadcast, cohort: Cohort) -> LocalState:
         """Fresh states for clients whose steps span several waves."""
 
-        def on_device(shared: PyTree, cohort: Cohort) -> LocalState:
-            params, key = shared
-            return side_by_side(lambda client: self.training.start(params, client, key), cohort)
+        def on_device(sent: Broadcast, cohort: Cohort) -> LocalState:
+            def start(client: Cohort) -> LocalState:
+                return self.training.start(sent.params, client, sent.key)
 
-        return on_each_device(on_device, self.mesh)((params, key), self._dealt(cohort))
+            return _side_by_side(start, cohort)
 
-    def advance(
-        self, states: LocalState, params: PyTree, cohort: Cohort, key: PRNGKeyArray
-    ) -> LocalState:
+        return self.placement.on_each_device(on_device)(sent, self._dealt(cohort))
+
+    def advance(self, states: LocalState, sent: Broadcast, cohort: Cohort) -> LocalState:
         """Takes the started clients through one more wave of steps."""
 
-        def on_device(shared: PyTree, states: LocalState, cohort: Cohort) -> LocalState:
-            params, key = shared
-            return side_by_side(
-                lambda local, client: self.training.train(local, params, client, key),
-                states,
-                cohort,
-            )
+        def on_device(sent: Broadcast, states: LocalState, cohort: Cohort) -> LocalState:
+            def train(local: LocalState, client: Cohort) -> LocalState:
+                return self.training.train(local, sent.params, client, sent.key)
 
-        return on_each_device(on_device, self.mesh)((params, key), states, self._dealt(cohort))
+            return _side_by_side(train, states, cohort)
 
-    def collect(self, sums: PyTree, params: PyTree, states: LocalState, cohort: Cohort) -> Added:
+        return self.placement.on_each_device(on_device)(sent, states, self._dealt(cohort))
+
+    def collect(
+        self, sums: PyTree, sent: Broadcast, states: LocalState, cohort: Cohort
+    ) -> Contribution:
         """Adds the updates of the started clients, whose last wave was `cohort`."""
 
-        def on_device(params: PyTree, own_sum: PyTree, *clients: PyTree) -> PyTree:
-            *parts, records = side_by_side(functools.partial(self._contribution, params), *clients)
-            update, tally = sum_rows(parts)
-            return Added(_as_row(optax.tree.add(_first(own_sum), update)), _as_row(tally), records)
+        def on_device(
+            sent: Broadcast, own_sum: PyTree, states: LocalState, cohort: Cohort
+        ) -> Contribution:
+            def finish(local: LocalState, client: Cohort) -> Contribution:
+                return self._contribution(sent, local, client)
 
-        weights = self._dealt(cohort).weights
-        return on_each_device(on_device, self.mesh)(params, sums, states, weights)
+            each = _side_by_side(finish, states, cohort)
+            update = optax.tree.add(_first(own_sum), sum_rows(each.update))
+            return Contribution(_as_row(update), _as_row(sum_rows(each.tally)), each.records)
+
+        return self.placement.on_each_device(on_device)(sent, sums, states, self._dealt(cohort))
 
     def chunk_width(self, params: PyTree, cohort: Cohort, key: PRNGKeyArray) -> int:
         """How many clients a device trains at once, given its share of a cohort."""
         clients = len(cohort.step_mask)
         if self.clients_per_chunk:
             return min(self.clients_per_chunk, clients)
-        widest = default_chunk_width(
-            self.mesh, lambda: self.training.working_bytes(params, _first(cohort), key)
+        widest = self.placement.default_chunk_width(
+            lambda: self.training.working_bytes(params, _first(cohort), key)
         )
         chunks = -(-clients // widest)
         return -(-clients // chunks)
 
-    def _add_chunks(
-        self, total: PyTree, cohort: Cohort, params: PyTree, key: PRNGKeyArray
-    ) -> tuple[PyTree, Tally, PyTree]:
+    def _add_chunks(self, own_sum: PyTree, sent: Broadcast, cohort: Cohort) -> Contribution:
+        """One device's clients, a chunk at a time."""
+        chex.assert_equal_shape_prefix(jax.tree.leaves(cohort), 1)
         clients = len(cohort.step_mask)
-        width = self.chunk_width(params, cohort, key)
+        width = self.chunk_width(sent.params, cohort, sent.key)
         # Longest first: clients of like length share a chunk, and the padding is never reached.
         steps = cohort.step_mask.sum(axis=1)
         order = jnp.pad(jnp.argsort(-steps), (0, -clients % width), constant_values=clients)
         chunks = order.reshape(-1, width)
+        start = self.training.start(sent.params, _first(cohort), sent.key)
 
-        def one_client(index: Array) -> tuple[PyTree, Tally, PyTree]:
+        def one_client(index: Array) -> Contribution:
             client = jax.tree.map(lambda x: x.at[index].get(mode="clip"), cohort)
             client = dataclasses.replace(client, step_mask=client.step_mask & (index < clients))
-            local = self.training.train(start, params, client, key)
-            return self._contribution(params, local, client.weights)
+            local = self.training.train(start, sent.params, client, sent.key)
+            return self._contribution(sent, local, client)
 
-        def add_chunk(i: Array, carry: PyTree) -> PyTree:
-            *parts, found = side_by_side(one_client, chunks[i])
-            *sums, records = carry
-            records = jax.tree.map(lambda x, y: x.at[chunks[i]].set(y, mode="drop"), records, found)
-            return *optax.tree.add(sums, sum_rows(parts)), records
+        def add_chunk(number: Array, total: Contribution) -> Contribution:
+            def store(records: Array, of_chunk: Array) -> Array:
+                return records.at[chunks[number]].set(of_chunk, mode="drop")
 
-        start = self.training.start(params, _first(cohort), key)
-        no_count, no_sum = jnp.int32(0), jnp.float32(0)
-        nothing = Tally(no_count, no_count, no_count, no_count, no_sum, no_sum, start.aux_sum)
+            each = _side_by_side(one_client, chunks[number])
+            return Contribution(
+                update=optax.tree.add(total.update, sum_rows(each.update)),
+                tally=optax.tree.add(total.tally, sum_rows(each.tally)),
+                records=jax.tree.map(store, total.records, each.records),
+            )
+
+        records = self._blank_records(sent, start, cohort)
+        before = Contribution(own_sum, Tally.zero(start.aux_sum), records)
         real_chunks = -(-jnp.count_nonzero(steps) // width)
-        record = self.observe and jax.eval_shape(self._contribution, params, start, 1.0)[2]
-        records = jax.tree.map(lambda x: jnp.zeros((clients, *x.shape), x.dtype), record)
-        return jax.lax.fori_loop(0, real_chunks, add_chunk, (total, nothing, records))
+        return jax.lax.fori_loop(0, real_chunks, add_chunk, before)
 
-    def _contribution(
-        self, params: PyTree, local: LocalState, weight: Array
-    ) -> tuple[PyTree, Tally, PyTree]:
-        """One client's term of the sum, of norm at most the sensitivity, its tally and record."""
-        update = self.training.update(params, local)
-        bounded, usable, length = enforced = enforce(self.clipping, update)
-        real, size = local.steps > 0, length.astype("float32")
-        counted = real & usable
-        bound = jnp.inf if self.clipping is None else self.clipping.sensitivity
-        sums = (local.steps, local.loss_sum, size, local.aux_sum)
+    def _contribution(self, sent: Broadcast, local: LocalState, client: Cohort) -> Contribution:
+        """A trained client's part. Its update is within the bound, whatever `encode` does."""
+        update, bound = self.training.update(sent.params, local), self.aggregator.bound
+        key = encoding_key(sent.key, client)
+        encoded = self.aggregator.encode(update, sent.aggregator_state, key)
+        enforced = enforce(update, encoded, bound)
+
+        is_real = local.steps > 0
+        is_counted = is_real & enforced.usable
+        length = enforced.length.astype("float32")
+        is_clipped = is_counted & (length > (jnp.inf if bound is None else bound))
+
+        def if_counted(value: Array) -> Array:
+            return jnp.where(is_counted, value, 0)
+
         tally = Tally(
-            *(flag.astype("int32") for flag in (real, real & ~usable, counted & (size > bound))),
-            *jax.tree.map(lambda x: jnp.where(counted, x, 0), sums),
+            clients=is_real.astype("int32"),
+            non_finite=(is_real & ~enforced.usable).astype("int32"),
+            clipped=is_clipped.astype("int32"),
+            steps=if_counted(local.steps),
+            loss=if_counted(local.loss_sum),
+            update_norm=if_counted(length),
+            aux=jax.tree.map(if_counted, local.aux_sum),
         )
-        weight = jnp.where(real, weight, 0)
-        term = jax.tree.map(lambda x, like: (weight * x).astype(like.dtype), bounded, update)
-        return term, tally, self.observe and self.observe(local, update, enforced)
+        weight = jnp.where(is_real, client.weights, 0)
+        weighted = optax.tree.cast_like(optax.tree.scale(weight, enforced.update), update)
+        return Contribution(weighted, tally, self.observe(local, update, enforced))
+
+    def _blank_records(self, sent: Broadcast, start: LocalState, cohort: Cohort) -> PyTree:
+        if self.observe is _observe_nothing:  # Spares tracing a client twice.
+            return None
+        one = jax.eval_shape(self._contribution, sent, start, _first(cohort)).records
+        return jax.tree.map(lambda x: jnp.zeros((len(cohort.step_mask), *x.shape), x.dtype), one)
 
     def _dealt(self, cohort: Cohort) -> Cohort:
-        return cohort.completed().padded(self.mesh.size)
+        return cohort.completed().padded(self.placement.size)
 
 
 def idle_steps(step_mask: np.ndarray, devices: int, width: int) -> int:
@@ -175,6 +209,13 @@ def idle_steps(step_mask: np.ndarray, devices: int, width: int) -> int:
 
 def sum_rows(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x.sum(axis=0, dtype=x.dtype), tree)
+
+
+def _side_by_side(function: Callable[..., PyTree], *clients: PyTree) -> PyTree:
+    """`vmap`, but for a lone client: vmapped, a `lax.cond` would compute both its branches."""
+    if len(jax.tree.leaves(clients)[0]) > 1:
+        return jax.vmap(function)(*clients)
+    return _as_row(function(*_first(clients)))
 
 
 def _first(tree: PyTree) -> PyTree:

@@ -1,4 +1,4 @@
-"""Central training on the round's machinery, for baselines and seed models."""
+"""Central training on the round's machinery, for baselines and starting models."""
 
 from collections.abc import Sequence
 
@@ -8,8 +8,9 @@ from jaxtyping import PyTree
 
 from fl_jax.federated.aggregation import Aggregation
 from fl_jax.federated.client import LocalState, LocalTraining, LossFn
-from fl_jax.federated.placement import client_mesh
+from fl_jax.federated.placement import Placement
 from fl_jax.federated.round import FederatedAveraging
+from fl_jax.privacy.aggregator import GaussianSum
 from fl_jax.trees.norms import widen
 
 
@@ -33,5 +34,5 @@ def central_training(
     """Data-parallel training. A round is one step on the mean gradient of a cohort's batches."""
     keep_gradient = optax.chain(optax.trace(decay=1.0), optax.set_to_zero())
     training = _Gradient(loss_fn, keep_gradient, has_aux, proximal=0.0, freeze=tuple(freeze))
-    aggregation = Aggregation(training, None, client_mesh(mesh), clients_per_chunk)
-    return FederatedAveraging(aggregation, optimizer, None, batches_per_step)
+    aggregation = Aggregation(training, GaussianSum(), Placement.over(mesh), clients_per_chunk)
+    return FederatedAveraging(aggregation, optimizer, batches_per_step)

@@ -17,7 +17,11 @@ LossFn = Callable[[PyTree, PyTree, PRNGKeyArray], Any]
 
 
 class LocalState(NamedTuple):
-    """A client between two steps. `params` holds only the trained tensors."""
+    """A client between two steps.
+
+    `params` holds only the trained tensors, in float32 at least: in half precision, a small step
+    would round to nothing. The loss still gets each in the server's type.
+    """
 
     params: PyTree
     optimizer_state: optax.OptState
@@ -44,7 +48,7 @@ class LocalTraining:
         _, aux = jax.eval_shape(self._loss, params, _batch(client, 0), key)
         refuse_running_statistics(aux, "the loss's metrics")
         aux_sum = widen(jax.tree.map(jnp.zeros_like, aux))
-        own = self.trained(params)
+        own = widen(self.trained(params))
         return LocalState(own, self.optimizer.init(own), jnp.int32(0), jnp.float32(0), aux_sum)
 
     def train(
@@ -62,15 +66,18 @@ class LocalTraining:
 
     def update(self, server_params: PyTree, local: LocalState) -> PyTree:
         """Δ = start − end."""
-        return optax.tree.sub(widen(self.trained(server_params)), widen(local.params))
+        return optax.tree.sub(widen(self.trained(server_params)), local.params)
 
     def working_bytes(self, params: PyTree, client: Cohort, key: PRNGKeyArray) -> int:
         """An estimate of a step's memory: what its backward pass keeps, and copies of weights."""
 
         def kept(params: PyTree, client: Cohort) -> PyTree:
-            batch = _batch(client, 0)
-            _, backward, _ = jax.vjp(lambda p: self._loss(p, batch, key), params, has_aux=True)
-            return backward, self.optimizer.init(params), [params] * 3
+            def loss(own: PyTree) -> tuple[Array, PyTree]:
+                return self._loss(_for_loss(own, params), _batch(client, 0), key)
+
+            own = widen(self.trained(params))
+            _, backward, _ = jax.vjp(loss, own, has_aux=True)
+            return backward, self.optimizer.init(own), [own] * 3
 
         arrays = jax.tree.leaves(jax.eval_shape(kept, params, client))
         return sum(array.size * array.dtype.itemsize for array in arrays)
@@ -79,7 +86,7 @@ class LocalTraining:
         self, local: LocalState, server_params: PyTree, batch: PyTree, key: PRNGKeyArray
     ) -> LocalState:
         def objective(params: PyTree) -> tuple[Array, tuple[Array, PyTree]]:
-            loss, aux = self._loss(with_frozen(params, server_params), batch, key)
+            loss, aux = self._loss(_for_loss(params, server_params), batch, key)
             if not self.proximal:
                 return loss, (loss, aux)
             start = self.trained(server_params)
@@ -117,6 +124,11 @@ class LocalTraining:
         return jnp.asarray(loss), aux
 
 
+def encoding_key(key: PRNGKeyArray, client: Cohort) -> PRNGKeyArray:
+    """The client's key for the aggregator: that of a step which no client reaches."""
+    return jax.random.fold_in(jax.random.fold_in(key, client.client_ids), jnp.uint32(2**32 - 1))
+
+
 def refuse_running_statistics(tree: PyTree, where: str) -> None:
     """Refuses the state that BatchNorm keeps in Flax Linen or NNX."""
 
@@ -125,11 +137,21 @@ def refuse_running_statistics(tree: PyTree, where: str) -> None:
 
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_batch_stat):
         name = jax.tree_util.keystr(path)
-        if is_batch_stat(node) or "batch_stats" in name:
+        if jax.tree.leaves(node) and (is_batch_stat(node) or "batch_stats" in name):
             raise ValueError(
                 f"{name} in {where} is a BatchNorm running statistic. Such state follows the "
-                "clients' data without passing through clipping: use LayerNorm or GroupNorm."
+                "clients' data without passing through clipping: use LayerNorm or GroupNorm, or "
+                "freeze statistics that came from public data."
             )
+
+
+def _for_loss(own: PyTree, server_params: PyTree) -> PyTree:
+    """All the weights, in the server's types."""
+
+    def cast(server: Array, local: Array) -> Array:
+        return local if local.dtype == server.dtype else local.astype(server.dtype)
+
+    return jax.tree.map(cast, server_params, with_frozen(own, server_params))
 
 
 def _batch(client: Cohort, step: Array | int) -> PyTree:

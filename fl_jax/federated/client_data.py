@@ -1,5 +1,6 @@
 """Cohorts from ragged per-client arrays."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
@@ -116,7 +117,8 @@ class ClientData:
             own = jax.tree.leaves(self._clients[plan.client_id])
             for target, source in zip(jax.tree.leaves(examples), own, strict=True):
                 target[position, : len(rows)] = np.asarray(source)[rows]
-        return layout.cohort((examples, mask) if self._with_mask else examples)
+        cohort = layout.cohort((examples, mask) if self._with_mask else examples)
+        return dataclasses.replace(cohort, drawn_by=self._sampler)
 
 
 def _example_types(clients: Sequence[PyTree]) -> PyTree:

@@ -1,14 +1,22 @@
 """The data of one round's clients."""
 
 import dataclasses
+import functools
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
+from fl_jax.privacy.sampling import CohortSampler
 
-@jax.tree_util.register_dataclass
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["batches", "step_mask", "client_ids", "weights"],
+    meta_fields=["continues"],
+    drop_fields=["drawn_by"],
+)
 @dataclasses.dataclass(frozen=True)
 class Cohort:
     """Every minibatch that some clients train on: a whole cohort, or one wave of a streamed one.
@@ -21,6 +29,7 @@ class Cohort:
         default is the client's position in the cohort.
       weights: [clients], clamped to [0, 1] and applied after clipping. The default is 1.
       continues: In a streamed round, the next wave holds further steps of these same clients.
+      drawn_by: The sampler, if known, for the round to check against its plan.
     """
 
     batches: PyTree
@@ -28,7 +37,8 @@ class Cohort:
     _: dataclasses.KW_ONLY
     client_ids: Any = None
     weights: Any = None
-    continues: bool = dataclasses.field(default=False, metadata={"static": True})
+    continues: bool = False
+    drawn_by: CohortSampler | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def completed(self) -> Self:
         """Checks shapes, fills in the defaults and clamps the weights."""

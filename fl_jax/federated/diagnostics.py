@@ -9,8 +9,8 @@ from jaxtyping import PRNGKeyArray, PyTree
 from fl_jax.checks import require_count
 from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.measuring import Measured, MeasuringRound
-from fl_jax.federated.round import FederatedAveraging, ServerState
-from fl_jax.privacy.clipping import PerLayerClip
+from fl_jax.federated.round import FederatedAveraging
+from fl_jax.federated.server import ServerState
 from fl_jax.privacy.seeds import Purpose, round_key
 from fl_jax.trees.layers import layer_names, layer_sizes
 
@@ -39,7 +39,7 @@ class Diagnostics:
     ) -> None:
         require_count("rounds", rounds)
         self._round = MeasuringRound(algorithm, direction or optax.identity())
-        self._rounds = rounds
+        self._algorithm, self._rounds = algorithm, rounds
 
     def __call__(
         self,
@@ -61,7 +61,7 @@ class Diagnostics:
             return {}
         if redrawn is not None:
             second = self._round(state, _waves(redrawn), round_key(key, Purpose.SECOND_DRAW, 0))
-        trained = self._round.trained(state.params)
+        trained = self._algorithm.aggregation.training.trained(state.params)
         with np.errstate(divide="ignore", invalid="ignore"):
             found = _spread(first) | self._scales(first, trained) | _psi(first, second)
             found |= self._terms(found, first.clients.steps.mean())
@@ -71,20 +71,20 @@ class Diagnostics:
         }
 
     def _scales(self, measured: Measured, trained: PyTree) -> Columns:
-        clipping, server, sizes = self._round.clipping, measured.server, layer_sizes(trained)
-        bound = np.nan if clipping is None else clipping.sensitivity
-        if isinstance(clipping, PerLayerClip):
-            bounds = clipping.layer_bounds(trained)
-        else:  # The share of C that the layer takes of its own accord.
+        aggregator = self._algorithm.aggregation.aggregator
+        server, sizes = measured.server, layer_sizes(trained)
+        bound = np.nan if aggregator.bound is None else aggregator.bound
+        if (bounds := aggregator.layer_bounds(trained)) is None:
+            # The share of C that the layer takes of its own accord.
             squares = np.mean(measured.clients.clipped**2, axis=0)
             bounds = bound * np.sqrt(squares / squares.sum())
-        noise = self._round.noise_multiplier * bound * np.sqrt(sizes)
+        noise = aggregator.noise_multiplier * bound * np.sqrt(sizes)
         return {
             "size": sizes,
             "bound": bounds,
             "weight_norm": server.weights,
-            "signal_norm": server.signal / self._round.cohort_size,
-            "noise_norm": noise / self._round.cohort_size,
+            "signal_norm": server.signal / self._algorithm.cohort_size,
+            "noise_norm": noise / self._algorithm.cohort_size,
             "signal_to_noise": np.where(noise > 0, server.signal / noise, np.nan),
             "trust_ratio": np.where(server.direction > 0, server.weights, np.nan).astype(float)
             / server.direction,

@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.experimental import multihost_utils
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from fl_jax.federated.aggregation import Added, sum_rows
+from fl_jax.federated.aggregation import sum_rows
 from fl_jax.federated.client import LocalState
 from fl_jax.federated.cohort import Cohort
-from fl_jax.federated.placement import jit_on
-from fl_jax.federated.round import FederatedAveraging, ServerState
-from fl_jax.federated.streaming import WaveSummer
-from fl_jax.privacy.clipping import Enforced
+from fl_jax.federated.metrics import RoundMetrics, Tally
+from fl_jax.federated.round import FederatedAveraging
+from fl_jax.federated.server import Memory, ServerOptimizer, ServerState
+from fl_jax.federated.streaming import SummedWaves, WaveSummer
+from fl_jax.privacy.enforcement import Enforced
 from fl_jax.trees.layers import layer_names
 from fl_jax.trees.norms import layer_norms, widen
 
@@ -63,39 +63,40 @@ class MeasuringRound:
     def __init__(
         self, algorithm: FederatedAveraging, direction: optax.GradientTransformation
     ) -> None:
-        self._algorithm, self._direction = algorithm, direction
-        aggregation = algorithm.aggregation
-        self.clipping, self.trained = aggregation.clipping, aggregation.training.trained
-        self.noise_multiplier = algorithm.noise.multiplier if algorithm.noise else 0.0
-        self.cohort_size = algorithm.cohort_size
+        self._algorithm, aggregation = algorithm, algorithm.aggregation
+        self._direction = ServerOptimizer(direction, is_private=False)
+        self._placement, self._trained = aggregation.placement, aggregation.training.trained
         watched = optax.chain(_watch_gradients(), aggregation.training.optimizer)
         training = dataclasses.replace(aggregation.training, optimizer=watched)
         self._sum_waves = WaveSummer(
             dataclasses.replace(aggregation, training=training, observe=_client_norms)
         )
-        self._jitted_server_norms = jit_on(algorithm.mesh, self._server_norms)
+        self._jitted_server_norms = self._placement.jit(self._server_norms)
 
     def __call__(self, state: ServerState, waves: Iterable[Cohort], key: PRNGKeyArray) -> Measured:
-        training_key = self._algorithm.training_key(state, key)
-        added = self._sum_waves(state.params, waves, training_key)
-        server = jax.device_get(self._jitted_server_norms(state, added.sums, key))
-        return Measured(*self._by_client(added, len(server.weights)), server)
+        summed = self._sum_waves(self._algorithm.broadcast(state, key), waves)
+        server = jax.device_get(self._jitted_server_norms(state, summed.sums, summed.tally, key))
+        ids, clients = self._by_client(summed, len(server.weights))
+        return Measured(ids, clients, server)
 
-    def _server_norms(self, state: ServerState, sums: PyTree, key: PRNGKeyArray) -> ServerNorms:
-        total, weights = sum_rows(sums), self.trained(state.params)
+    def _server_norms(
+        self, state: ServerState, sums: PyTree, tally: Tally | None, key: PRNGKeyArray
+    ) -> ServerNorms:
+        total, weights = sum_rows(sums), widen(self._trained(state.params))
         mean = self._algorithm.noisy_mean(state, total, key)
-        direction, _ = self._direction.update(mean, state.optimizer_state, weights)
-        return ServerNorms(*map(layer_norms, (weights, total, direction)))
+        metrics = RoundMetrics.of(sum_rows(tally))
+        direction, _ = self._direction.updates(mean, Memory.of(state).optimizer, weights, metrics)
+        return ServerNorms(layer_norms(weights), layer_norms(total), layer_norms(direction))
 
-    def _by_client(self, added: Added, layers: int) -> tuple[np.ndarray, ClientNorms]:
+    def _by_client(self, summed: SummedWaves, layers: int) -> tuple[np.ndarray, ClientNorms]:
         # One client of padding, so that no process has an empty list.
         parts = [(np.zeros(1, "uint32"), ClientNorms(np.zeros(1, int), *np.zeros((5, 1, layers))))]
-        for ids, norms in jax.device_get(added.records):
+        for ids, norms in jax.device_get(summed.records):
             rows = len(norms.steps)  # More than the ids, where the devices needed padding.
             parts.append((np.resize(np.asarray(ids, "uint32"), rows), norms))
         found = jax.tree.map(lambda *rows: np.concatenate(rows), *parts)
-        if self._algorithm.mesh.is_multi_process:
-            found = jax.tree.map(_from_every_process, found)
+        if self._placement.is_multi_process:
+            found = jax.tree.map(self._placement.gather_rows, found)
         ids, norms = found
         counted = np.flatnonzero(norms.steps)
         in_order = counted[np.argsort(ids[counted], kind="stable")]
@@ -124,15 +125,10 @@ def _watch_gradients() -> optax.GradientTransformation:
 def _client_norms(local: LocalState, update: PyTree, enforced: Enforced) -> ClientNorms:
     seen, _ = local.optimizer_state
     return ClientNorms(
-        jnp.where(enforced.usable, local.steps, 0),
-        seen.norm_sum / jnp.maximum(local.steps, 1),
-        seen.largest_norm,
-        *map(layer_norms, (seen.total, update, enforced.update)),
+        steps=jnp.where(enforced.usable, local.steps, 0),
+        gradient=seen.norm_sum / jnp.maximum(local.steps, 1),
+        largest_gradient=seen.largest_norm,
+        gradient_sum=layer_norms(seen.total),
+        update=layer_norms(update),
+        clipped=layer_norms(enforced.update),
     )
-
-
-def _from_every_process(rows: np.ndarray) -> np.ndarray:
-    most = int(multihost_utils.process_allgather(np.int32(len(rows))).max())
-    padded = np.zeros((1 << most.bit_length(), *rows.shape[1:]), rows.dtype)
-    padded[: len(rows)] = rows
-    return multihost_utils.process_allgather(padded, tiled=True)

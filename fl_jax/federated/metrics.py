@@ -2,10 +2,34 @@
 
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from fl_jax.federated.aggregation import Tally
+
+class Tally(NamedTuple):
+    """Sums over clients, from which a round's metrics come."""
+
+    clients: Array
+    non_finite: Array
+    clipped: Array
+    steps: Array
+    loss: Array
+    update_norm: Array
+    aux: PyTree
+
+    @classmethod
+    def zero(cls, aux: PyTree = None) -> Self:
+        """The tally of no clients. `aux` has the shapes and types of the loss's metrics."""
+        return cls(
+            clients=jnp.int32(0),
+            non_finite=jnp.int32(0),
+            clipped=jnp.int32(0),
+            steps=jnp.int32(0),
+            loss=jnp.float32(0),
+            update_norm=jnp.float32(0),
+            aux=jax.tree.map(jnp.zeros_like, aux),
+        )
 
 
 class RoundMetrics(NamedTuple):
@@ -34,7 +58,7 @@ class RoundMetrics(NamedTuple):
     @classmethod
     def of(cls, tally: Tally | None) -> Self:
         if tally is None:
-            tally = Tally(*[jnp.int32(0)] * 6, aux=None)  # type: ignore[misc]
+            tally = Tally.zero()
         return cls(
             loss=tally.loss / jnp.maximum(tally.steps, 1),
             steps=tally.steps,

@@ -1,140 +1,183 @@
-"""Where clients run: the devices, and how many clients one device trains at once."""
+"""Where a round runs: the devices, the processes that own them, and how arrays get there."""
 
-import contextlib
-import os
+import dataclasses
+import functools
+import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-CLIENTS = PartitionSpec("clients")
-REPLICATED = PartitionSpec()
+from fl_jax.errors import UsageError
+from fl_jax.federated import processes
+
+_CLIENTS = PartitionSpec("clients")
+_REPLICATED = PartitionSpec()
 
 _WIDEST_CHUNK = 256
 _CHUNK_MEMORY_SHARE = 0.25
 
 
-def core_count() -> int:
-    """The cores that this process may use, which under a scheduler are not all the machine's."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Devices along one automatic axis, over which clients are dealt out."""
 
+    mesh: Mesh
 
-def use_cpu_cores(devices: int | None = None) -> None:
-    """Makes each CPU core a JAX device, so that clients train side by side.
+    @classmethod
+    def over(cls, mesh: Mesh | None = None) -> Self:
+        """The devices of `mesh`, whatever its own axes and their types. The default is all."""
+        if mesh is None:
+            processes.use_cpu_cores()
+        devices = np.array(jax.devices()) if mesh is None else mesh.devices.ravel()
+        return cls(Mesh(devices, ("clients",), axis_types=(AxisType.Auto,)))
 
-    It works only before JAX first computes, and never overrides a device count that was set
-    through JAX's own settings. `federated_averaging` calls it too, which may be too late.
+    @classmethod
+    def on_first(cls, devices: int | None) -> Self:
+        """That many devices, or all."""
+        processes.use_cpu_cores(devices)
+        available = jax.devices()
+        if devices and devices > len(available):
+            raise UsageError(
+                f"devices={devices}, but JAX has {len(available)} ({available[0].device_kind}). "
+                "Ask for fewer, or leave `devices` out."
+            )
+        if devices and devices < len(available) and jax.process_count() > 1:
+            raise UsageError(
+                "A run on several processes uses all their devices: leave `devices` out."
+            )
+        return cls.over(Mesh(np.array(available[:devices]), ("devices",)))
 
-    Args:
-      devices: How many CPU devices to make. The default is one for each core of this process.
-    """
-    flags = os.environ.get("XLA_FLAGS", "")
-    if jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in flags:
-        return
-    with contextlib.suppress(RuntimeError):  # JAX has started.
-        jax.config.update("jax_num_cpu_devices", devices or core_count())
+    # The devices
 
+    @property
+    def size(self) -> int:
+        return self.mesh.size
 
-def client_mesh(mesh: Mesh | None = None) -> Mesh:
-    """One automatic axis over the devices of `mesh`, whatever its own axes and their types."""
-    if mesh is None:
-        use_cpu_cores()
-    devices = np.array(jax.devices()) if mesh is None else mesh.devices.ravel()
-    return Mesh(devices, ("clients",), axis_types=(AxisType.Auto,))
+    @property
+    def device(self) -> Any:
+        """One of this process's devices. They are all alike."""
+        return self.mesh.local_devices[0]
 
+    @property
+    def is_cpu(self) -> bool:
+        return self.device.platform == "cpu"
 
-def own_part(mesh: Mesh) -> Mesh:
-    """The devices of `mesh` that belong to this process."""
-    return client_mesh(mesh.local_mesh) if mesh.is_multi_process else mesh
+    def default_chunk_width(self, client_bytes: Callable[[], int]) -> int:
+        """One client at a time on a CPU, whose cache holds no more; elsewhere as many as fit."""
+        if self.is_cpu:
+            return 1
+        room = _CHUNK_MEMORY_SHARE * (self.device.memory_stats() or {}).get("bytes_limit", 0)
+        return int(np.clip(room // client_bytes(), 1, _WIDEST_CHUNK))
 
+    # The processes
 
-def own_copy(replicated: PyTree, mesh: Mesh) -> PyTree:
-    """Arrays that are replicated over `mesh`, as arrays on `own_part(mesh)`. Nothing is copied."""
-    if not mesh.is_multi_process:
-        return replicated
-    sharding = NamedSharding(own_part(mesh), REPLICATED)
-    return jax.tree.map(lambda x: _reassembled(x, x.shape, sharding), replicated)
+    @property
+    def is_multi_process(self) -> bool:
+        return self.mesh.is_multi_process
 
+    @property
+    def is_writer(self) -> bool:
+        return processes.is_writer()
 
-def joined_rows(own_rows: PyTree, mesh: Mesh) -> PyTree:
-    """Each process's [own devices, ...] as one [devices, ...] on `mesh`. Nothing is copied."""
-    if not mesh.is_multi_process:
-        return own_rows
-    own_rows, sharding = shard(own_rows, own_part(mesh)), NamedSharding(mesh, CLIENTS)
-    return jax.tree.map(lambda x: _reassembled(x, (mesh.size, *x.shape[1:]), sharding), own_rows)
+    @functools.cached_property
+    def local(self) -> "Placement":
+        """The devices that belong to this process."""
+        return Placement.over(self.mesh.local_mesh) if self.is_multi_process else self
+
+    def own_share(self, items: Any) -> Any:
+        """This process's part of a sequence."""
+        return items[jax.process_index() :: jax.process_count()]
+
+    def gather(self, value: Any) -> list[Any]:
+        """Each process's value, which JSON must be able to hold. Every process has to call it."""
+        if jax.process_count() == 1:
+            return [value]
+        text = np.frombuffer(json.dumps(value).encode().ljust(64), np.uint8)
+        texts = self.gather_rows(text).reshape(jax.process_count(), -1)
+        return [json.loads(row.tobytes().rstrip(b"\0")) for row in texts]
+
+    def gather_rows(self, rows: np.ndarray) -> np.ndarray:
+        """Every process's rows, each followed by rows of zeros. Every process has to call it."""
+        most = int(multihost_utils.process_allgather(np.int32(len(rows))).max())
+        # A power of two, since each length is compiled.
+        padded = np.zeros((1 << most.bit_length(), *rows.shape[1:]), rows.dtype)
+        padded[: len(rows)] = rows
+        return multihost_utils.process_allgather(padded, tiled=True)
+
+    # Arrays
+
+    def replicate(self, tree: PyTree) -> PyTree:
+        return jax.device_put(tree, NamedSharding(self.mesh, _REPLICATED))
+
+    def keep_replicated(self, tree: PyTree) -> PyTree:
+        """`replicate`, inside a jitted function."""
+        return jax.lax.with_sharding_constraint(tree, NamedSharding(self.mesh, _REPLICATED))
+
+    def shard(self, tree: PyTree) -> PyTree:
+        """Deals the leading axis of every leaf out over the devices."""
+        return jax.device_put(tree, NamedSharding(self.mesh, _CLIENTS))
+
+    def local_copy(self, replicated: PyTree) -> PyTree:
+        """Replicated arrays, as arrays on `local`. Nothing is copied."""
+        if not self.is_multi_process:
+            return replicated
+        sharding = NamedSharding(self.local.mesh, _REPLICATED)
+        return jax.tree.map(lambda x: _reassembled(x, x.shape, sharding), replicated)
+
+    def joined_rows(self, own_rows: PyTree) -> PyTree:
+        """Each process's [own devices, ...] as one [devices, ...]. Nothing is copied."""
+        if not self.is_multi_process:
+            return own_rows
+        sharding = NamedSharding(self.mesh, _CLIENTS)
+        return jax.tree.map(
+            lambda x: _reassembled(x, (self.size, *x.shape[1:]), sharding),
+            self.local.shard(own_rows),
+        )
+
+    # Functions
+
+    def jit(self, function: Callable[..., PyTree], **options: Any) -> Callable[..., PyTree]:
+        """`jax.jit` here, also where the caller's arrays or current mesh belong elsewhere."""
+        jitted = jax.jit(function, **options)
+
+        def call(*args: PyTree) -> PyTree:
+            with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+                return jitted(*jax.tree.map(self._moved_here, args))
+
+        return call
+
+    def on_each_device(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        """Runs `function(shared, *own)` on every device, with its slice of each of `own`."""
+
+        def run(shared: PyTree, *own: PyTree) -> PyTree:
+            # With check_vma=True, JAX sums the gradient of replicated weights over the devices,
+            # which would mix clients before they are clipped.
+            return jax.shard_map(
+                function,
+                mesh=self.mesh,
+                in_specs=(_REPLICATED, *[_CLIENTS] * len(own)),
+                out_specs=_CLIENTS,
+                check_vma=False,
+            )(shared, *own)
+
+        return run
+
+    def _moved_here(self, x: Any) -> Any:
+        if isinstance(x, jax.core.Tracer):
+            own = jax.typeof(x).sharding.mesh
+            return x if own.empty or own == self.mesh.abstract_mesh else self.replicate(x)
+        is_placed = isinstance(x, jax.Array) and x.committed
+        if not is_placed or getattr(x.sharding, "mesh", None) == self.mesh:
+            return x
+        keep_sharded = not x.is_fully_replicated and len(x) % self.size == 0
+        return self.shard(x) if keep_sharded else self.replicate(x)
 
 
 def _reassembled(x: jax.Array, shape: tuple[int, ...], sharding: NamedSharding) -> jax.Array:
     parts = [part.data for part in x.addressable_shards]
     return jax.make_array_from_single_device_arrays(shape, sharding, parts)
-
-
-def replicate(tree: PyTree, mesh: Mesh) -> PyTree:
-    return jax.device_put(tree, NamedSharding(mesh, REPLICATED))
-
-
-def keep_replicated(tree: PyTree, mesh: Mesh) -> PyTree:
-    """`replicate`, inside a jitted function."""
-    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, REPLICATED))
-
-
-def shard(tree: PyTree, mesh: Mesh) -> PyTree:
-    """Deals the leading axis of every leaf out over the devices."""
-    return jax.device_put(tree, NamedSharding(mesh, CLIENTS))
-
-
-def jit_on(mesh: Mesh, function: Callable[..., PyTree], **options: Any) -> Callable[..., PyTree]:
-    """`jax.jit` on `mesh`, also where the caller's arrays or current mesh belong to another."""
-    jitted = jax.jit(function, **options)
-
-    def call(*args: PyTree) -> PyTree:
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            return jitted(*jax.tree.map(lambda x: _moved_to(mesh, x), args))
-
-    return call
-
-
-def _moved_to(mesh: Mesh, x: Any) -> Any:
-    if isinstance(x, jax.core.Tracer):
-        own = jax.typeof(x).sharding.mesh
-        return x if own.empty or own == mesh.abstract_mesh else replicate(x, mesh)
-    if not (isinstance(x, jax.Array) and x.committed) or getattr(x.sharding, "mesh", None) == mesh:
-        return x
-    keep_sharded = not x.is_fully_replicated and len(x) % mesh.size == 0
-    return shard(x, mesh) if keep_sharded else replicate(x, mesh)
-
-
-def on_each_device(function: Callable[..., PyTree], mesh: Mesh) -> Callable[..., PyTree]:
-    """Runs `function(shared, *own)` on every device, with its slice of each of `own`."""
-
-    def run(shared: PyTree, *own: PyTree) -> PyTree:
-        # With check_vma=True, JAX sums the gradient of replicated weights over the devices,
-        # which would mix clients before they are clipped.
-        return jax.shard_map(
-            function,
-            mesh=mesh,
-            in_specs=(REPLICATED, *[CLIENTS] * len(own)),
-            out_specs=CLIENTS,
-            check_vma=False,
-        )(shared, *own)
-
-    return run
-
-
-def side_by_side(function: Callable[..., PyTree], *clients: PyTree) -> PyTree:
-    """`vmap`, but for a lone client: vmapped, a `lax.cond` would compute both its branches."""
-    if len(jax.tree.leaves(clients)[0]) > 1:
-        return jax.vmap(function)(*clients)
-    return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], clients)))
-
-
-def default_chunk_width(mesh: Mesh, client_bytes: Callable[[], int]) -> int:
-    """One client at a time on a CPU, whose cache holds no more; elsewhere as many as fit."""
-    device = mesh.local_devices[0]
-    if device.platform == "cpu":
-        return 1
-    room = _CHUNK_MEMORY_SHARE * (device.memory_stats() or {}).get("bytes_limit", 0)
-    return int(np.clip(room // client_bytes(), 1, _WIDEST_CHUNK))

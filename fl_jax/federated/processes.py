@@ -1,38 +1,63 @@
-"""One run on several processes, through `jax.distributed`."""
+"""What must be settled before JAX first computes: CPU devices, and the other processes."""
 
-import json
+import contextlib
 import os
 import sys
-from typing import Any
 
 import jax
-import numpy as np
-from jax.experimental import multihost_utils
 
-from fl_jax.config.settings import Hosts
 from fl_jax.errors import UsageError, users_mistake
-from fl_jax.federated.placement import use_cpu_cores
 
 _SECONDS_TO_MISS_A_PEER = 45
+# Each has threads of its own, and a mistyped count would hang the machine.
+_MOST_CPU_DEVICES = 1024
 
 
-def join(hosts: Hosts, devices: int | None) -> None:
-    """Waits for the other processes. It must come before JAX first computes."""
-    if not (hosts.slurm or hosts.coordinator) or jax.distributed.is_initialized():
+def core_count() -> int:
+    """The cores that this process may use, which under a scheduler are not all the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def use_cpu_cores(devices: int | None = None) -> None:
+    """Makes each CPU core a JAX device, so that clients train side by side.
+
+    It works only before JAX first computes, and never overrides a device count that was set
+    through JAX's own settings. `federated_averaging` calls it too, which may be too late.
+
+    Args:
+      devices: How many CPU devices to make. The default is one for each core of this process.
+    """
+    flags = os.environ.get("XLA_FLAGS", "")
+    if jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in flags:
         return
-    if hosts.slurm and "SLURM_STEP_NODELIST" not in os.environ:
+    with contextlib.suppress(RuntimeError):  # JAX has started.
+        jax.config.update("jax_num_cpu_devices", min(devices or core_count(), _MOST_CPU_DEVICES))
+
+
+def join(
+    *,
+    coordinator: str | None = None,
+    count: int | None = None,
+    index: int | None = None,
+    slurm: bool = False,
+    devices: int | None = None,
+) -> None:
+    """Waits for the other processes of a run, if it has any. `devices` counts those of all."""
+    if not (slurm or coordinator) or jax.distributed.is_initialized():
+        return
+    if slurm and "SLURM_STEP_NODELIST" not in os.environ:
         raise UsageError("hosts.slurm=true works only in a task that `srun` started.")
-    count = int(os.environ["SLURM_NTASKS"]) if hosts.slurm else hosts.count or 1
-    if devices and devices % count:
-        raise UsageError(f"devices={devices} counts those of all {count} processes, evenly.")
-    use_cpu_cores(devices and devices // count)
+    processes = int(os.environ["SLURM_NTASKS"]) if slurm else count or 1
+    if devices and devices % processes:
+        raise UsageError(f"devices={devices} counts those of all {processes} processes, evenly.")
+    use_cpu_cores(devices // processes if devices else None)
     _keep_standard_output_for_results()
     with users_mistake("hosts: "):
         jax.distributed.initialize(
-            hosts.coordinator,
-            hosts.count,
-            hosts.index,
-            cluster_detection_method="slurm" if hosts.slurm else "deactivate",
+            coordinator,
+            count,
+            index,
+            cluster_detection_method="slurm" if slurm else "deactivate",
             heartbeat_timeout_seconds=_SECONDS_TO_MISS_A_PEER,
             shutdown_timeout_seconds=_SECONDS_TO_MISS_A_PEER,
         )
@@ -41,21 +66,6 @@ def join(hosts: Hosts, devices: int | None) -> None:
 def is_writer() -> bool:
     """Only the first process writes files, progress and results. Asking does not start JAX."""
     return not jax.distributed.is_initialized() or jax.process_index() == 0
-
-
-def own_share(items: Any) -> Any:
-    return items[jax.process_index() :: jax.process_count()]
-
-
-def gather(value: Any) -> list[Any]:
-    """Each process's value, which JSON must be able to hold. Every process has to call it."""
-    if jax.process_count() == 1:
-        return [value]
-    text = json.dumps(value).encode()
-    longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
-    # A power of two, since each length is compiled.
-    padded = np.frombuffer(text.ljust(1 << max(longest, 64).bit_length()), np.uint8)
-    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
 
 
 def _keep_standard_output_for_results() -> None:

@@ -1,33 +1,26 @@
 """Federated averaging with user-level differential privacy."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
-from jaxtyping import PRNGKeyArray, PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from fl_jax.checks import require_count, require_positive
-from fl_jax.federated.aggregation import Aggregation, Tally, sum_rows
-from fl_jax.federated.client import LocalTraining, LossFn, refuse_running_statistics
+from fl_jax.federated import guards
+from fl_jax.federated.aggregation import Aggregation, Broadcast, sum_rows
+from fl_jax.federated.client import refuse_running_statistics
 from fl_jax.federated.cohort import Cohort
-from fl_jax.federated.metrics import RoundMetrics
-from fl_jax.federated.placement import client_mesh, jit_on, keep_replicated, replicate
+from fl_jax.federated.metrics import RoundMetrics, Tally
+from fl_jax.federated.server import Memory, ServerOptimizer, ServerState
 from fl_jax.federated.streaming import WaveSummer
-from fl_jax.privacy.clipping import Clipping
 from fl_jax.privacy.noise import GaussianNoise
+from fl_jax.privacy.plan import PrivacyPlan
 from fl_jax.privacy.seeds import Purpose, round_key
+from fl_jax.trees.norms import widen
 from fl_jax.trees.parts import with_frozen
-
-
-class ServerState(NamedTuple):
-    """The model, the server optimizer's state, and the number of rounds taken."""
-
-    params: PyTree
-    optimizer_state: optax.OptState
-    round: Any
 
 
 class FederatedAveraging:
@@ -37,22 +30,52 @@ class FederatedAveraging:
         self,
         aggregation: Aggregation,
         server_optimizer: optax.GradientTransformation,
-        noise: GaussianNoise | None,
         cohort_size: float,
+        plan: PrivacyPlan | None = None,
     ) -> None:
-        self.mesh = aggregation.mesh
-        self.aggregation, self._server_optimizer = aggregation, server_optimizer
-        self.noise, self.cohort_size = noise, cohort_size
+        self.aggregation, self._cohort_size, self._plan = aggregation, cohort_size, plan
+        self._placement, self._aggregator = aggregation.placement, aggregation.aggregator
+        self._is_noisy = self._aggregator.noise_multiplier > 0
+        self._server = ServerOptimizer(server_optimizer, is_private=self._is_noisy)
         self._sum_waves = WaveSummer(aggregation)
-        self._jitted_round = jit_on(self.mesh, self._round)
-        self.training_key = jit_on(self.mesh, _training_key)
-        self._jitted_server_step = jit_on(self.mesh, self._server_step)
+        self._jitted_round = self._placement.jit(self._round)
+        self._jitted_server_step = self._placement.jit(self._server_step)
+        self.training_key = self._placement.jit(_training_key)
+
+    @property
+    def mesh(self) -> Mesh:
+        return self._placement.mesh
+
+    @property
+    def cohort_size(self) -> float:
+        return self._cohort_size
+
+    @property
+    def noise(self) -> GaussianNoise | None:
+        return getattr(self._aggregator, "noise", None)
+
+    @property
+    def plan(self) -> PrivacyPlan | None:
+        """The plan that it was built from, if any."""
+        return self._plan
 
     def init(self, params: PyTree) -> ServerState:
-        """The state before the first round. No round changes or invalidates its arguments."""
-        _check_params(params)
-        params = replicate(params, self.mesh)
-        return jit_on(self.mesh, self._init)(params)
+        """The state before the first round. No round changes or invalidates its arguments.
+
+        The round count starts at 0, and with it a key's noise. To go on from weights that the key
+        has trained, use `next_phase`.
+        """
+        state = self._begin(params, jnp.int32(0))
+        guards.note_fresh(state)
+        return state
+
+    def next_phase(self, state: ServerState) -> ServerState:
+        """The weights of `state`, which may be another algorithm's, with a fresh optimizer.
+
+        The round count goes on, so the same key keeps giving fresh noise. Draw each cohort with
+        that count too, and give `guarantee` the rounds of all phases.
+        """
+        return self._begin(state.params, state.round)
 
     def round(
         self, state: ServerState, cohort: Cohort, key: PRNGKeyArray
@@ -60,7 +83,8 @@ class FederatedAveraging:
         """One round, as one jitted call. The same key gives fresh randomness in every round."""
         if cohort.continues:
             raise ValueError("a cohort with continues=True belongs in stream_round")
-        return self._jitted_round(state, cohort, key)
+        self._check_key(state, key)
+        return self._jitted_round(state, self._checked(cohort), key)
 
     def stream_round(
         self, state: ServerState, waves: Iterable[Cohort], key: PRNGKeyArray
@@ -71,115 +95,89 @@ class FederatedAveraging:
         wave, or in successive waves that are linked by `Cohort.continues`. Under
         `jax.distributed`, each process passes only its own clients, with their `client_ids`.
         """
-        training_key = self.training_key(state, key)
-        sums, tally, _ = self._sum_waves(state.params, waves, training_key)
-        return self._jitted_server_step(state, sums, tally, key)
+        self._check_key(state, key)
+        checked: Iterator[Cohort] = map(self._checked, waves)
+        summed = self._sum_waves(self.broadcast(state, key), checked)
+        return self._jitted_server_step(state, summed.sums, summed.tally, key)
+
+    def broadcast(self, state: ServerState, key: PRNGKeyArray) -> Broadcast:
+        """What the clients of the next round get."""
+        return Broadcast(state.params, Memory.of(state).aggregator, self.training_key(state, key))
+
+    def noisy_mean(self, state: ServerState, total: PyTree, key: PRNGKeyArray) -> PyTree:
+        """What the server optimizer gets, from the sum of the clipped updates."""
+        mean, _ = self._release(state, total, key)
+        return mean
 
     def _round(
         self, state: ServerState, cohort: Cohort, key: PRNGKeyArray
     ) -> tuple[ServerState, RoundMetrics]:
         # Each client trains from the server's weights; its update is clipped and summed.
         sums = self.aggregation.zeros(state.params)
-        added = self.aggregation.add(sums, state.params, cohort, _training_key(state, key))
-        return self._server_step(state, added.sums, added.tally, key)
+        added = self.aggregation.add(sums, self.broadcast(state, key), cohort)
+        return self._server_step(state, added.update, added.tally, key)
 
     def _server_step(
         self, state: ServerState, sums: PyTree, tally: Tally | None, key: PRNGKeyArray
     ) -> tuple[ServerState, RoundMetrics]:
-        total, tally = sum_rows((sums, tally))
-        trained = self.aggregation.training.trained(state.params)
-        updates, optimizer_state = self._server_optimizer.update(
-            self.noisy_mean(state, total, key), state.optimizer_state, trained
-        )
-        params = with_frozen(optax.apply_updates(trained, updates), state.params)
-        return self._settled(params, optimizer_state, state.round + 1), RoundMetrics.of(tally)
+        # The devices' sums become one, which gets its noise once.
+        metrics = RoundMetrics.of(sum_rows(tally))
+        mean, aggregator_state = self._release(state, sum_rows(sums), key)
 
-    def noisy_mean(self, state: ServerState, total: PyTree, key: PRNGKeyArray) -> PyTree:
-        """What the server optimizer gets, from the sum of the clipped updates."""
-        clipping = self.aggregation.clipping
-        if self.noise and clipping is not None:
-            noise_key = round_key(key, Purpose.NOISE, state.round)
-            total = self.noise.add_to(total, clipping.sensitivity, noise_key)
+        # The optimizer takes that mean for a gradient.
+        weights = self.aggregation.training.trained(state.params)
+        weights, memory = self._server.step(weights, Memory.of(state), mean, metrics)
+        memory = memory._replace(aggregator=aggregator_state)
+        return self._state(with_frozen(weights, state.params), memory, state.round + 1), metrics
+
+    def _release(
+        self, state: ServerState, total: PyTree, key: PRNGKeyArray
+    ) -> tuple[PyTree, PyTree]:
+        """The noisy mean update, and the aggregator's next state."""
+        weights = widen(self.aggregation.training.trained(state.params))
+        noise_key = round_key(key, Purpose.NOISE, state.round)
+        total, after = self._aggregator.release(total, Memory.of(state).aggregator, noise_key)
+        chex.assert_trees_all_equal_shapes(total, weights)
         # The divisor is public: the number of clients who turned up is not.
-        mean = jax.tree.map(lambda x: x / self.cohort_size, total)
-        return optax.tree.cast_like(mean, self.aggregation.training.trained(state.params))
+        mean = jax.tree.map(lambda x: x / self._cohort_size, total)
+        return optax.tree.cast_like(mean, weights), after
 
-    def _init(self, params: PyTree) -> ServerState:
-        optimizer_state = self._server_optimizer.init(self.aggregation.training.trained(params))
-        return self._settled(params, optimizer_state, jnp.int32(0))
+    def _begin(self, params: PyTree, rounds_taken: Array) -> ServerState:
+        if not jax.tree.leaves(params):
+            raise ValueError("params holds no arrays")
+        _check_trained(self.aggregation.training.trained(params))
+        return self._placement.jit(self._init)(self._placement.replicate(params), rounds_taken)
 
-    def _settled(self, *fields: PyTree) -> ServerState:
+    def _init(self, params: PyTree, rounds_taken: Array) -> ServerState:
+        weights = self.aggregation.training.trained(params)
+        memory = self._server.init(weights)
+        memory = memory._replace(aggregator=self._aggregator.init(widen(weights)))
+        return self._state(params, memory, rounds_taken)
+
+    def _state(self, params: PyTree, memory: Memory, rounds_taken: Array) -> ServerState:
         """A state whose types and placement are the same in every round, so none recompiles."""
-        typed = jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), fields)
-        return ServerState(*keep_replicated(typed, self.mesh))
+        state = ServerState(params, memory.packed(), rounds_taken)
+        strongly_typed = jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), state)
+        return self._placement.keep_replicated(strongly_typed)
 
+    def _checked(self, cohort: Cohort) -> Cohort:
+        guards.check_sampler(cohort, self._plan, self._cohort_size, self._is_noisy)
+        return cohort
 
-def federated_averaging(
-    loss_fn: LossFn,
-    *,
-    client_optimizer: optax.GradientTransformation,
-    server_optimizer: optax.GradientTransformation,
-    cohort_size: float,
-    clipping: Clipping | None = None,
-    noise: GaussianNoise | None = None,
-    has_aux: bool = False,
-    proximal: float = 0.0,
-    mesh: Mesh | None = None,
-    clients_per_chunk: int | None = None,
-    freeze: Sequence[str] = (),
-) -> FederatedAveraging:
-    """Builds the round: the server optimizer steps on (Σ_k w_k·clip(Δ_k) + noise) / S.
-
-    Δ_k is client k's weights at the start of local training minus those at its end. Adding or
-    removing one client moves the sum by at most `clipping.sensitivity`, whatever its data.
-
-    Args:
-      loss_fn: (params, batch, key) -> scalar. A layer is a leaf of `params`.
-      client_optimizer: Started afresh for each client. Local gradient clipping is part of it.
-      server_optimizer: Gets the mean update as its gradient, so `optax.sgd(1.0)` is FedAvg.
-      cohort_size: The divisor S, whoever turned up.
-      clipping: `GlobalClip`, `PerLayerClip`, or a rule of your own that follows `Clipping`.
-      noise: Needs `clipping`.
-      has_aux: `loss_fn` returns (loss, metrics), and the round sums those metrics.
-      proximal: FedProx's μ: (μ/2)·‖θ − θ_server‖² joins the local loss.
-      mesh: The devices to shard clients over. The default is all of them.
-      clients_per_chunk: How many clients one device trains at once. It changes speed and memory,
-        not the result. The default suits the hardware.
-      freeze: Shell patterns of leaves' dotted names, such as "encoder.*". Those leaves get no
-        gradient, clipping budget, noise or optimizer state: rules and optimizers see None there.
-    """
-    require_positive("cohort_size", cohort_size)
-    require_positive("proximal", proximal, or_zero=True)
-    if clients_per_chunk is not None:
-        require_count("clients_per_chunk", clients_per_chunk)
-    if clipping is not None:
-        if not isinstance(clipping, Clipping):
-            raise TypeError(
-                "clipping must be callable and have a `sensitivity`, as GlobalClip does"
-            )
-        require_positive("the clipping rule's sensitivity", clipping.sensitivity)
-    if noise is not None:
-        if not isinstance(noise, GaussianNoise):
-            raise TypeError(f"noise must be GaussianNoise(multiplier) or None; got {noise!r}")
-        if clipping is None:
-            raise ValueError("noise needs clipping, whose bound sets its scale: pass `clipping`")
-    patterns = (freeze,) if isinstance(freeze, str) else tuple(freeze)
-    training = LocalTraining(loss_fn, client_optimizer, has_aux, proximal, patterns)
-    aggregation = Aggregation(training, clipping, client_mesh(mesh), clients_per_chunk)
-    return FederatedAveraging(aggregation, server_optimizer, noise, cohort_size)
+    def _check_key(self, state: ServerState, key: PRNGKeyArray) -> None:
+        if self._is_noisy:
+            guards.warn_of_replay(state, key)
 
 
 def _training_key(state: ServerState, key: PRNGKeyArray) -> PRNGKeyArray:
     return round_key(key, Purpose.LOCAL_TRAINING, state.round)
 
 
-def _check_params(params: PyTree) -> None:
-    refuse_running_statistics(params, "params")
-    if not jax.tree.leaves(params):
-        raise ValueError("params holds no arrays")
-    for path, leaf in jax.tree.leaves_with_path(params):
+def _check_trained(weights: PyTree) -> None:
+    refuse_running_statistics(weights, "params")
+    for path, leaf in jax.tree.leaves_with_path(weights):
         if not jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
             raise ValueError(
                 f"params{jax.tree_util.keystr(path)} is {jnp.result_type(leaf)}. Every leaf must "
-                "be a trainable float: other state would bypass clipping."
+                "be a trainable float, or be named in `freeze`: other state would bypass clipping."
             )

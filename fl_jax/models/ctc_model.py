@@ -1,24 +1,26 @@
-"""The recogniser as pure functions of a plain pytree of weights, which is what the round takes."""
+"""What CTC models that are written in Flax NNX share."""
 
-import functools
+import abc
 from collections.abc import Callable
-from typing import Any
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from fl_jax.speech.batch import Batch, Timeline
-from fl_jax.speech.ctc import ctc_loss
-from fl_jax.trees.layers import Stack, stack_like, unwrap
+from fl_jax.speech.ctc import collapse, ctc_loss
+from fl_jax.speech.front_end import FrontEnd
+from fl_jax.speech.tokenizer import Tokenizer
 
 
-class SpeechTask:
-    """Wraps `build(rngs)`, which makes a module that is called like `Recognizer`."""
+class CtcModel(abc.ABC):
+    """The weights, loss and decoding of a `SpeechModel`, given `build(rngs)` and its `logits`."""
 
-    def __init__(self, build: Callable[[nnx.Rngs], nnx.Module]) -> None:
-        self._build = build
+    def __init__(
+        self, build: Callable[[nnx.Rngs], nnx.Module], front_end: FrontEnd, tokenizer: Tokenizer
+    ) -> None:
+        self._build, self.front_end, self.tokenizer = build, front_end, tokenizer
         self._graph, state = nnx.split(nnx.eval_shape(lambda: build(nnx.Rngs(0))))
         if others := [path for path, x in nnx.to_flat_state(state) if not isinstance(x, nnx.Param)]:
             raise ValueError(
@@ -27,44 +29,34 @@ class SpeechTask:
             )
         self.weight_shapes: PyTree = nnx.to_pure_dict(state)
 
-    @property
-    def parameter_count(self) -> int:
-        return sum(leaf.size for leaf in jax.tree.leaves(self.weight_shapes))
+    @abc.abstractmethod
+    def logits(
+        self, params: PyTree, batch: Batch, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "rows positions tokens"]:
+        """With a key it trains."""
 
     def init(self, key: PRNGKeyArray) -> PyTree:
         return nnx.to_pure_dict(nnx.state(self._build(nnx.Rngs(key))))
 
-    def stacked(self, params: PyTree) -> PyTree:
-        """A `Recognizer`'s weights with its blocks as a `Stack`, which the methods here take too.
-
-        Only clipping rules and optimizers that go through `map_layers` may be given this form.
-        """
-        return stack_like({**params, "blocks": Stack(None)}, params)
-
-    @functools.cached_property
-    def _stacked_graph(self) -> nnx.GraphDef:
-        """One block in place of the list. A graph holds no shapes, so it takes stacked tensors."""
-        model: Any = nnx.merge(self._graph, self.weight_shapes)
-        model.blocks = model.blocks[0]
-        return nnx.graphdef(model)
-
-    def logits(
-        self, params: PyTree, batch: Batch, key: PRNGKeyArray | None = None
-    ) -> tuple[Array, Timeline]:
-        timeline = Timeline.of(batch)
-        graph = self._stacked_graph if isinstance(params.get("blocks"), Stack) else self._graph
-        return nnx.merge(graph, unwrap(params))(batch.features, timeline, key), timeline
+    def for_round(self, params: PyTree) -> PyTree:
+        return params
 
     def loss(
         self, params: PyTree, batch: Batch, key: PRNGKeyArray | None
     ) -> tuple[Array, dict[str, Array]]:
         """The mean CTC loss of an utterance. Those with no alignment are left out and counted."""
-        logits, timeline = self.logits(params, batch, key)
-        losses, aligned = ctc_loss(logits, timeline.real, batch.labels)
+        logits, real = self.logits(params, batch, key), self.timeline(batch).real
+        losses, aligned = ctc_loss(logits, real, batch.labels, self.tokenizer.blank)
         in_row = jnp.count_nonzero(batch.frames, axis=1)
         counted = jnp.where(aligned, in_row, 0).sum()
         metrics = {"unaligned": in_row.sum() - counted, "frames": batch.frames.sum()}
         return losses.sum() / jnp.maximum(counted, 1), metrics
 
     def best_tokens(self, params: PyTree, batch: Batch) -> Int[Array, "rows positions"]:
-        return self.logits(params, batch)[0].argmax(axis=-1)
+        return self.logits(params, batch).argmax(axis=-1)
+
+    def transcript(self, best_tokens: np.ndarray) -> str:
+        return self.tokenizer.decode(collapse(best_tokens, self.tokenizer.blank))
+
+    def timeline(self, batch: Batch) -> Timeline:
+        return Timeline.of(batch, self.front_end.stride)

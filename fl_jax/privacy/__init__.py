@@ -1,1 +1,1 @@
-"""Clipping, noise and accounting, for any pytree."""
+"""The privacy plan and its parts: sampling, clipping, noise and accounting, for any pytree."""

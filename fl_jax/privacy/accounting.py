@@ -13,19 +13,11 @@ from dp_accounting import rdp
 from dp_accounting.pld import privacy_loss_distribution as pld
 from scipy.optimize import brentq
 
-from fl_jax.checks import (
-    require_choice,
-    require_cohort,
-    require_count,
-    require_delta,
-    require_positive,
-)
+from fl_jax.checks import require_choice, require_delta
+from fl_jax.privacy.mechanism import ADJACENCY, Mechanism
 
-ADJACENCY = {"poisson": "add-remove", "fixed": "replace-one"}
 ACCOUNTANTS = ("pld", "rdp")
-LEAST_NOISE, MOST_NOISE = 1e-6, 1e6
 
-_MOST_ROUNDS = 10**7
 _MOST_GRID_POINTS = 50_000
 _LARGEST_PLD_EPSILON = 1e6
 
@@ -50,39 +42,6 @@ class Guarantee:
     sampling: str
     adjacency: str
     accountant: str
-
-
-@dataclasses.dataclass(frozen=True)
-class Mechanism:
-    """Rounds of the sampled Gaussian mechanism."""
-
-    population: int
-    cohort_size: int
-    noise_multiplier: float
-    rounds: int
-    sampling: str = "poisson"
-
-    def __post_init__(self) -> None:
-        require_cohort(self.population, self.cohort_size)
-        require_count("rounds", self.rounds)
-        require_positive("noise_multiplier", self.noise_multiplier)
-        require_choice("sampling", self.sampling, ADJACENCY)
-        if self.rounds > _MOST_ROUNDS:
-            raise ValueError(f"rounds cannot exceed {_MOST_ROUNDS:,}; got {self.rounds:,}")
-        if self.noise_multiplier < LEAST_NOISE:
-            raise ValueError(f"noise_multiplier cannot be below {LEAST_NOISE:g}")
-
-    @property
-    def rate(self) -> float:
-        return self.cohort_size / self.population
-
-    @property
-    def unit_noise(self) -> float:
-        """The noise over the sum's sensitivity, which is 2C where a client can be replaced."""
-        # Counting less noise than there is errs on the safe side, and keeps the sums in range.
-        return min(float(self.noise_multiplier), MOST_NOISE) / (
-            2 if self.sampling == "fixed" else 1
-        )
 
 
 def account(mechanisms: Sequence[Mechanism], delta: float, accountant: str = "pld") -> Guarantee:

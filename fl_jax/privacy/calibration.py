@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from fl_jax.checks import require_positive
-from fl_jax.privacy.accounting import LEAST_NOISE, MOST_NOISE, Guarantee, Mechanism, account
+from fl_jax.privacy.accounting import Guarantee, account
+from fl_jax.privacy.mechanism import LEAST_NOISE, MOST_NOISE, Mechanism
 
 _TOLERANCE = 0.003
 

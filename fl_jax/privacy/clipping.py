@@ -2,19 +2,18 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Mapping
-from typing import Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Literal, Protocol, runtime_checkable
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from fl_jax.checks import require_choice, require_positive
-from fl_jax.errors import UsageError
+from fl_jax.privacy.enforcement import Rescaling, shrinkage
 from fl_jax.trees.layers import layer_names, layer_sizes, matching, scale_layers
-from fl_jax.trees.norms import SMALLEST_PLAIN_NORM, layer_norms, norm, widen
+from fl_jax.trees.norms import layer_norms, norm, widen
 
 _LARGEST_FACTOR = 1e38
 
@@ -63,7 +62,7 @@ class GlobalClip(_Scaling):
     """
 
     def _factors(self, update: PyTree, norms: Array) -> Array:
-        return jnp.full_like(norms, _shrinkage(norm(norms), self.bound))
+        return jnp.full_like(norms, shrinkage(norm(norms), self.bound))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,46 +104,14 @@ class PerLayerClip(_Scaling):
     def _factors(self, update: PyTree, norms: Array) -> Array:
         bounds = self.layer_bounds(update).astype(norms.dtype)
         if self.rule == "cap":
-            return _shrinkage(norms, bounds)
+            return shrinkage(norms, bounds)
         # A finite factor keeps a zero layer zero.
         to_bound = jnp.minimum(bounds / jnp.where(norms > 0, norms, 1), _LARGEST_FACTOR)
         return jnp.where(norm(norms) > self.bound, to_bound, 1)
 
 
-class Enforced(NamedTuple):
-    """An update of norm at most the rule's sensitivity, up to float32 rounding.
-
-    Attributes:
-      usable: False, and the update zero, if the rule's input or output held NaN or infinity.
-      length: The norm before clipping.
-    """
-
-    update: PyTree
-    usable: Bool[Array, ""]
-    length: Float[Array, ""]
-
-
-def enforce(clipping: Clipping | None, update: PyTree) -> Enforced:
-    """Applies a rule without trusting it."""
-    update, norms = widen(update), layer_norms(update)
-    usable = jnp.isfinite(length := norm(norms))
-    if type(clipping) is GlobalClip or type(clipping) is PerLayerClip:
-        # Their result's norm follows from the factors, which saves two passes over the update.
-        factors = clipping._factors(update, norms)
-        factors *= _shrinkage(norm(factors * norms), clipping.bound)
-        update = scale_layers(factors, update)
-    elif clipping is not None:
-        clipped = widen(clipping(update))
-        if jax.tree.map(jnp.shape, clipped) != jax.tree.map(jnp.shape, update):
-            raise UsageError("a clipping rule must return the structure and shapes that it gets")
-        # Plain squares suffice here: what underflows is far inside the bound, in these units, and
-        # what overflows is refused.
-        unit = 1 if clipping.sensitivity > SMALLEST_PLAIN_NORM else clipping.sensitivity
-        found = optax.tree.norm(optax.tree.scale(1 / unit, clipped))
-        usable &= jnp.isfinite(found)
-        update = optax.tree.scale(_shrinkage(found, clipping.sensitivity / unit), clipped)
-    return Enforced(jax.tree.map(lambda x: jnp.where(usable, x, 0), update), usable, length)
-
-
-def _shrinkage(length: Array, bound: float | np.ndarray) -> Array:
-    return jnp.where(length > bound, bound / jnp.where(length > 0, length, 1), 1)
+def encoded(rule: Clipping, update: PyTree) -> PyTree | Rescaling:
+    """`rule(update)`, or only its factors if all that it does is to scale layers."""
+    if isinstance(rule, _Scaling) and type(rule).__call__ is _Scaling.__call__:
+        return Rescaling(functools.partial(rule._factors, update))
+    return rule(update)

@@ -3,8 +3,9 @@
 import logging
 
 from fl_jax.checks import require_positive
-from fl_jax.privacy.accounting import Guarantee, Mechanism, account
+from fl_jax.privacy.accounting import Guarantee, account
 from fl_jax.privacy.calibration import calibrate
+from fl_jax.privacy.mechanism import Mechanism
 
 log = logging.getLogger(__name__)
 

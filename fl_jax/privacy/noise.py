@@ -32,3 +32,19 @@ class GaussianNoise:
             for leaf, end in zip(leaves, ends, strict=True)
         ]
         return jax.tree.unflatten(structure, noisy)
+
+
+def is_accountable(noise: object) -> bool:
+    """Whether it is this module's code that adds the noise. No other's ε is known."""
+    adds = getattr(getattr(noise, "add_to", None), "__func__", None)
+    return isinstance(noise, GaussianNoise) and adds is GaussianNoise.add_to
+
+
+def require_accountable(noise: object) -> None:
+    if not isinstance(noise, GaussianNoise):
+        raise ValueError("there is no ε without noise: pass the round's GaussianNoise")
+    if not is_accountable(noise):
+        raise ValueError(
+            f"{type(noise).__name__} replaces add_to, so its ε is unknown: only the noise that "
+            "GaussianNoise itself adds is accounted"
+        )

@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from fl_jax.checks import require_choice, require_cohort, require_count
-from fl_jax.privacy.noise import GaussianNoise
+from fl_jax.privacy.noise import GaussianNoise, require_accountable
 from fl_jax.privacy.seeds import Purpose, generator
 
 if TYPE_CHECKING:
     from fl_jax.privacy.accounting import Guarantee
+
+_MOST_CHECKED_ROUNDS = 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,8 +56,10 @@ class CohortSampler:
         """The (ε, δ) of `rounds` rounds with this sampler's cohorts and that noise."""
         from fl_jax.privacy.guarantee import privacy_guarantee  # SciPy is slow to import.
 
-        if not isinstance(noise, GaussianNoise):
-            raise ValueError("there is no ε without noise: pass the round's GaussianNoise")
+        require_accountable(noise)
+        if type(self) is not CohortSampler:
+            require_count("rounds", rounds)
+            self._require_own_draws(min(rounds, _MOST_CHECKED_ROUNDS))
         return privacy_guarantee(
             population=self.population,
             cohort_size=self.cohort_size,
@@ -65,3 +69,12 @@ class CohortSampler:
             sampling=self.sampling,
             accountant=accountant,
         )
+
+    def _require_own_draws(self, rounds: int) -> None:
+        """A subclass may watch the draws, but one that changes them has another ε."""
+        for number in range(rounds):
+            if not np.array_equal(self.draw(number), CohortSampler.draw(self, number)):
+                raise ValueError(
+                    f"{type(self).__name__} draws other cohorts than CohortSampler does, so its ε "
+                    "is unknown"
+                )

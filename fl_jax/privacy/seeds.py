@@ -21,6 +21,11 @@ class Purpose(enum.IntEnum):
     SECOND_DRAW = 9
 
 
+def run_seed(seed: int, generation: int) -> int:
+    """A run and its starting model often share a `seed`. They must not share cohorts and noise."""
+    return seed + (generation << 128)
+
+
 def generator(seed: int, purpose: Purpose, *indices: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, *indices)))
 

@@ -15,18 +15,36 @@ def rounded_up(value: float, digits: int = 3) -> str:
     return f"{float(context.create_decimal(format(value, '.15g'))):g}"
 
 
+def delta_text(value: float) -> str:
+    """A δ is not true if rounded down either.
+
+    >>> delta_text(1e-5), delta_text(1 / 69_506_000)
+    ('1e-05', '1.43873e-08')
+    """
+    return rounded_up(value, 6)
+
+
 def statement(guarantee: Mapping[str, Any]) -> str:
     """The fields of a `Guarantee` as one line, or the reason why there is no ε."""
     if guarantee["epsilon"] is None:
         return f"no ε: {guarantee['reason']}"
     sampling = {"poisson": "Poisson", "fixed": "fixed-size"}[guarantee["sampling"]]
     return (
-        f"ε = {rounded_up(guarantee['epsilon'])} at δ = {guarantee['delta']:g} "
+        f"ε = {rounded_up(guarantee['epsilon'])} at δ = {delta_text(guarantee['delta'])} "
         f"(z = {rounded_up(guarantee['noise_multiplier'], 5)}, "
         f"σ_DP = {rounded_up(guarantee['sigma'], 5)}, {sampling} cohorts, "
         f"{guarantee['adjacency']} adjacency, "
-        f"{guarantee['accountant'].upper()} accountant)"
+        f"{guarantee['accountant'].upper()} accountant); {seed_note(guarantee)}"
     )
+
+
+def seed_note(guarantee: Mapping[str, Any]) -> str:
+    """Whoever knows the seed knows the noise, so an ε is never stated without this."""
+    if "secret_seed" not in guarantee:
+        return "it assumes a secret seed"
+    if guarantee["secret_seed"]:
+        return "secret seed"
+    return "known seed, which reveals the noise: a model for release needs privacy.secret_seed=true"
 
 
 def statements(own: Mapping[str, Any]) -> list[str]:

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import json
+import logging
 import math
 import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -12,23 +13,34 @@ from typing import Any
 
 import numpy as np
 
-from fl_jax.config.files import load_config
 from fl_jax.config.settings import Config
 from fl_jax.errors import UsageError
-from fl_jax.runs.folder import RunFolder, read_json, read_lines
-from fl_jax.runs.ledger import own_guarantee
+from fl_jax.runs.files import DamagedFile, read_json, read_lines
+from fl_jax.runs.folder import RunFolder
+from fl_jax.training.accounts import privacy_summary
 from fl_jax.training.evaluation import Transcripts
-from fl_jax.training.run_record import defining_settings
+from fl_jax.training.run_settings import defining_settings
+from fl_jax.training.stored_run import StoredRun
+
+log = logging.getLogger(__name__)
 
 
-class Run:
+class Run(StoredRun):
     def __init__(self, path: Path) -> None:
-        self.folder = RunFolder(path)
-        self.corpus = self.folder.read_record()["corpus"]
-        self.config = load_config(self.folder.config)
-        self.metrics = read_lines(self.folder.metrics)
+        super().__init__(path)
+        self.corpus = self.record["corpus"]
+        self.metrics = read_lines(self.folder.metrics, "round")
         self.summary = self.folder.read_summary()
-        self.privacy = self.summary["privacy"] if self.summary else own_guarantee(str(path))
+
+    @functools.cached_property
+    def guarantee(self) -> dict[str, Any]:
+        """While the run goes on, that of its last round: the page must not fall behind it."""
+        ledger = self.ledger
+        if not self.summary and self.folder.is_claimed():
+            ledger = ledger.through(self.config.rounds)
+        if not ledger.rounds + ledger.lost_rounds:
+            raise UsageError(f"{self.folder.path} has not taken a round yet.")
+        return privacy_summary(ledger, self.config.extrapolate)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -38,7 +50,13 @@ class Run:
     @functools.cached_property
     def transcripts(self) -> Transcripts | None:
         path = self.folder.hypotheses / f"{self.config.splits.test}.jsonl"
-        return Transcripts.load(path) if self.summary and path.exists() else None
+        if not (self.summary and path.exists()):
+            return None
+        heard = Transcripts.load(path)
+        if len(heard.speakers) != self.summary["test"]["utterances"]:
+            log.warning("%s", DamagedFile(path, "`fl-jax evaluate` writes it again."))
+            return None
+        return heard
 
 
 @dataclasses.dataclass(eq=False)
@@ -70,7 +88,7 @@ class Group:
     @property
     def privacy(self) -> dict[str, Any]:
         """Of the run that has spent the most."""
-        each = (run.privacy for run in self.runs)
+        each = (run.guarantee for run in self.runs)
         return max(each, key=lambda own: math.inf if own["epsilon"] is None else own["epsilon"])
 
     @property
@@ -110,14 +128,18 @@ class Group:
 
     @functools.cached_property
     def _diagnostics(self) -> list[dict[str, Any]]:
-        return [line["layers"] for run in self.runs for line in read_lines(run.folder.diagnostics)]
+        return [
+            line["layers"]
+            for run in self.runs
+            for line in read_lines(run.folder.diagnostics, "layers")
+        ]
 
-    def seed_wer(self) -> float | None:
-        """The seed model's test WER, if that was measured on the same speech."""
-        seed = RunFolder(self.config.init_from) if self.config.init_from else None
-        if not (seed and (summary := seed.read_summary())):
+    def starting_wer(self) -> float | None:
+        """The starting model's test WER, if that was measured on the same speech."""
+        start = RunFolder(self.config.init_from) if self.config.init_from else None
+        if not (start and (summary := start.read_summary())):
             return None
-        theirs, ours = Run(seed.path), self.runs[0]
+        theirs, ours = Run(start.path), self.runs[0]
         same = (theirs.corpus, theirs.config.splits.test) == (ours.corpus, ours.config.splits.test)
         return summary["test"]["wer"] if same else None
 
@@ -130,7 +152,9 @@ class Group:
 
 def load_groups(paths: Sequence[Path]) -> tuple[list[Group], list[dict[str, Any]]]:
     """The groups in some run and study folders, and each study's study.json with a `title`."""
-    studies = {path: read_json(path / "study.json") for path in paths if is_study(path)}
+    studies = {
+        path: read_json(path / "study.json", "arms", "runs") for path in paths if is_study(path)
+    }
     for path, study in studies.items():
         study["title"] = os.path.relpath(path, os.path.commonpath(paths)) if len(paths) > 1 else ""
     groups = [group for path, study in studies.items() for group in _of_study(path, study)]
@@ -164,8 +188,9 @@ def shared_labels(groups: Sequence[Group]) -> str:
 def _of_study(folder: Path, study: dict[str, Any]) -> list[Group]:
     counted = (run for run in study["runs"] if run["chosen"] and run["folder"])
     staged = len({run["stage"] for run in study["runs"]}) > 1
-    return [
-        Group(
+    arms, groups = {(arm["stage"], str(arm["arm"])): arm for arm in study["arms"]}, []
+    for (stage, labels), runs in grouped(counted, lambda r: (r["stage"], str(r["arm"]))).items():
+        group = Group(
             [Run(folder / run["folder"]) for run in runs],
             stage,
             runs[0]["arm"],
@@ -173,8 +198,13 @@ def _of_study(folder: Path, study: dict[str, Any]) -> list[Group]:
             in_study=True,
             source=f"{study['title']} {stage if staged else ''}".strip(),
         )
-        for (stage, _), runs in grouped(counted, lambda r: (r["stage"], str(r["arm"]))).items()
-    ]
+        # A run may have been extended since the study wrote its tables.
+        privacy = group.privacy
+        arms[stage, labels] |= {
+            key: privacy.get(key) for key in ("epsilon", "delta", "secret_seed")
+        }
+        groups.append(group)
+    return groups
 
 
 def _of_runs(runs: Sequence[Run]) -> list[Group]:

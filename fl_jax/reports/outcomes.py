@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import NullFormatter
 from scipy import stats
 
-from fl_jax.privacy.statement import rounded_up
+from fl_jax.privacy.statement import delta_text, rounded_up
 from fl_jax.reports.drawing import Plot, panels, plain_number, wrapped
 from fl_jax.reports.groups import Group, grouped, shared_labels
 
@@ -82,7 +82,7 @@ def wer_against_noise(groups: Sequence[Group]) -> Iterator[Plot]:
 
 def wer_against_epsilon(groups: Sequence[Group]) -> Iterator[Plot]:
     private = [group for group in groups if len(group.wers) and group.privacy["epsilon"]]
-    if len(private) + any(group.seed_wer() for group in private) < 2:
+    if len(private) + any(group.starting_wer() for group in private) < 2:
         return
     ignored = ("clipping.", "privacy.noise_multiplier", "privacy.sigma", "privacy.epsilon")
     sets = grouped(private, lambda group: group.apart_from(*ignored)).values()
@@ -94,7 +94,9 @@ def wer_against_epsilon(groups: Sequence[Group]) -> Iterator[Plot]:
         ticks = {rounded_up(g.privacy["epsilon"]): g.privacy["epsilon"] for g in members}
         ax.set_xticks(list(ticks.values()), list(ticks))
         ax.xaxis.set_minor_formatter(NullFormatter())
-        _finish(ax, members, f"the model's own ε, at δ = {members[0].privacy['delta']:g}")
+        seed = "secret" if all(group.privacy["secret_seed"] for group in members) else "known"
+        delta = delta_text(members[0].privacy["delta"])
+        _finish(ax, members, f"the model's own ε, at δ = {delta}, with a {seed} seed")
     yield Plot("wer_against_epsilon", "WER against ε", _SPREAD, figure)
 
 
@@ -139,7 +141,7 @@ def _draw_wers(ax: Axes, places: Sequence[float], series: Sequence[Group], label
 
 
 def _finish(ax: Axes, members: Sequence[Group], x_label: str) -> None:
-    if (seed := members[0].seed_wer()) is not None:
-        ax.axhline(seed, color="grey", linestyle="--", linewidth=1, label="the seed model")
+    if (start := members[0].starting_wer()) is not None:
+        ax.axhline(start, color="grey", linestyle="--", linewidth=1, label="starting model")
     ax.set(xlabel=x_label, ylabel="test WER, %", title=wrapped(shared_labels(members)))
     ax.legend()

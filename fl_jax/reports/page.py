@@ -12,11 +12,10 @@ import numpy as np
 
 from fl_jax.errors import UsageError
 from fl_jax.privacy.statement import statements
-from fl_jax.reports import layers, outcomes
+from fl_jax.reports import layers, outcomes, tables
 from fl_jax.reports.drawing import STYLE, Plot, plain_number
 from fl_jax.reports.groups import Group, Run, load_groups
-from fl_jax.runs.folder import write_whole
-from fl_jax.studies import tables
+from fl_jax.runs.files import write_whole
 
 _MOST_IN_DETAIL = 4
 _SAMPLES = 6
@@ -47,7 +46,7 @@ def report(runs: str | Path | Sequence[str | Path], out: str | Path | None = Non
         results=_results(groups, studies),
         privacy=_privacy(groups),
         synthetic=any(group.runs[0].corpus["synthetic"] for group in groups),
-        known_seed=any(g.privacy["epsilon"] and not g.config.privacy.secret_seed for g in groups),
+        known_seed=any(g.privacy["epsilon"] and not g.privacy["secret_seed"] for g in groups),
         figures=figures,
         diagnostics=[_diagnostics(group) for group in groups if group.layers],
         most_in_detail=_MOST_IN_DETAIL,

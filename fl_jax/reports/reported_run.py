@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from fl_jax.config.files import load_config
 from fl_jax.config.settings import Config
 from fl_jax.federated.processes import is_writer
 from fl_jax.reports.page import report
 from fl_jax.training.corpora import Corpus, open_corpus
 from fl_jax.training.run import train_and_test
+from fl_jax.training.run_settings import load_experiment
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ def run(experiment: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]
     Raises:
       UsageError: A setting or a file is wrong.
     """
-    return run_and_report(load_config(experiment, overrides))
+    return run_and_report(load_experiment(experiment, overrides))
 
 
 def run_and_report(

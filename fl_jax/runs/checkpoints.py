@@ -5,7 +5,7 @@ import shutil
 import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -13,25 +13,21 @@ import orbax.checkpoint as ocp
 from jaxtyping import PyTree
 
 from fl_jax.errors import UsageError
-from fl_jax.federated.round import ServerState
-from fl_jax.trees.layers import dotted, stack_like, unstack
+from fl_jax.federated.server import ServerState
+from fl_jax.trees.layers import from_named_leaves, named_leaves
+from fl_jax.trees.stacks import stack_like, unstack
 
 Arrays = dict[str, np.ndarray]
 
 log = logging.getLogger(__name__)
 
 
-def named_leaves(tree: PyTree) -> PyTree:
-    """{"blocks.0.qkv.kernel": leaf, ...}, in the order of the tree's leaves."""
-    return {dotted(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-
-
-def from_named_leaves(like: PyTree, arrays: Arrays) -> PyTree:
-    return jax.tree.unflatten(jax.tree.structure(like), map(arrays.get, named_leaves(like)))
-
-
 def saved_rounds(folder: Path) -> list[int]:
     return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
+
+
+def ledger_path(folder: Path, number: int) -> Path:
+    return folder / str(number) / "ledger" / "metadata"
 
 
 def read_newest(folder: Path, *parts: str) -> tuple[int, list[Arrays]]:
@@ -51,6 +47,13 @@ def read_newest(folder: Path, *parts: str) -> tuple[int, list[Arrays]]:
 def read_state(folder: Path, like: ServerState) -> ServerState:
     number, (weights, optimizer) = read_newest(folder, "weights", "optimizer")
     plain = unstack(like)
+    shapes = {name: np.shape(leaf) for name, leaf in named_leaves(plain.params).items()}
+    is_same_model = shapes == {name: array.shape for name, array in weights.items()}
+    if not is_same_model or len(optimizer) != len(jax.tree.leaves(plain.optimizer_state)):
+        raise UsageError(
+            f"{folder / str(number)} holds another model or optimizer than the settings `model`, "
+            "`freeze` and `server` describe. Put them back as they were, or choose another `out`."
+        )
     in_order = [optimizer[str(position)] for position in range(len(optimizer))]
     stored = ServerState(
         from_named_leaves(plain.params, weights),
@@ -64,7 +67,8 @@ class CheckpointWriter:
     """Saves on a thread. A checkpoint appears whole, and only then are older ones removed."""
 
     def __init__(self, folder: Path, keep: int, resumed_round: int) -> None:
-        self._folder, self._keep = folder.resolve(), keep
+        self._folder = folder.resolve()
+        self._folder.mkdir(exist_ok=True)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
         # Anything past the round that a run resumed from has failed to open.
@@ -72,10 +76,12 @@ class CheckpointWriter:
             if number > resumed_round:
                 shutil.rmtree(folder / f"{number}.damaged", ignore_errors=True)
                 (folder / str(number)).rename(folder / f"{number}.damaged")
+        self._remove_unfinished()
+        self._manager = _Manager(self._folder, options=_manager_options(keep))
 
-    def save(self, number: int, state: ServerState) -> None:
+    def save(self, number: int, state: ServerState, ledger: dict[str, Any]) -> None:
         self.wait()
-        self._pending = self._thread.submit(self._write, number, state)
+        self._pending = self._thread.submit(self._write, number, state, ledger)
 
     def wait(self) -> None:
         pending, self._pending = self._pending, None
@@ -86,52 +92,71 @@ class CheckpointWriter:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._thread:
+        with self._manager, self._thread:
             self.wait()
 
-    def _write(self, number: int, state: ServerState) -> None:
-        scratch = self._folder / "incomplete"
-        shutil.rmtree(scratch, ignore_errors=True)
+    def _write(self, number: int, state: ServerState, ledger: dict[str, Any]) -> None:
         state = unstack(state)
         # By position: the names of optax's state classes are not ours to keep stable.
         optimizer = named_leaves(jax.tree.leaves(state.optimizer_state))
+        parts = ocp.args.Composite(
+            weights=_to_save(named_leaves(state.params)),
+            optimizer=_to_save(optimizer),
+            ledger=ocp.args.JsonSave(ledger),
+        )
         try:
-            _write(scratch / "weights", named_leaves(state.params))
-            _write(scratch / "optimizer", optimizer)
+            self._manager.save(number, args=parts, force=True)
         except Exception as error:
-            shutil.rmtree(scratch, ignore_errors=True)
+            self._remove_unfinished()
             raise UsageError(
                 f"Cannot save a checkpoint in {self._folder}: {error!s:.200}\nEarlier ones are "
                 "intact. Make room on the disk, then run the same command to resume."
             ) from error
-        scratch.rename(self._folder / str(number))
-        for old in saved_rounds(self._folder)[: -self._keep]:
-            # Renamed first, so that a kill leaves no half of a checkpoint under a round's name.
-            shutil.rmtree((self._folder / str(old)).rename(scratch))
+
+    def _remove_unfinished(self) -> None:
+        """Orbax's own clean-up would take a checkpoint of format 1 for an unfinished one."""
+        for path in (*self._folder.glob("*.orbax-checkpoint-tmp*"), self._folder / "incomplete"):
+            shutil.rmtree(path, ignore_errors=True)
 
 
-def _write(path: Path, arrays: PyTree) -> None:
+class _Manager(ocp.CheckpointManager):
+    def reached_preemption(self, step: int) -> bool:
+        """The run watches for signals itself, and only one of its processes gets here."""
+        return False
+
+
+def _manager_options(keep: int) -> ocp.CheckpointManagerOptions:
+    return ocp.CheckpointManagerOptions(
+        preservation_policy=ocp.checkpoint_managers.LatestN(keep),
+        # Orbax's own threads wait for every process. The writer's thread takes their place.
+        enable_async_checkpointing=False,
+        multiprocessing_options=_alone(),
+        create=False,
+        save_root_metadata=False,
+        lightweight_initialize=True,
+    )
+
+
+def _alone() -> ocp.options.MultiprocessingOptions:
+    """Waits for no other process: every process holds the whole state."""
+    own = jax.process_index()
+    return ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
+
+
+def _to_save(arrays: PyTree) -> ocp.args.PyTreeSave:
     arrays = {name: np.asarray(array) for name, array in arrays.items()}
-    _checkpointer().save(path, {"checksum": np.array(_checksum(arrays)), "arrays": arrays})
+    return ocp.args.PyTreeSave({"checksum": np.array(checksum(arrays)), "arrays": arrays})
 
 
 def _read(path: Path) -> Arrays:
-    stored = _checkpointer().restore(path.resolve())
-    if _checksum(stored["arrays"]) != stored["checksum"]:
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=_alone())
+    stored = ocp.Checkpointer(handler, multiprocessing_options=_alone()).restore(path.resolve())
+    if checksum(stored["arrays"]) != stored["checksum"]:
         raise ValueError("its checksum is wrong")
     return stored["arrays"]
 
 
-def _checkpointer() -> ocp.Checkpointer:
-    """One that waits for no other process: every process holds the whole state."""
-    alone = ocp.options.MultiprocessingOptions(
-        primary_host=jax.process_index(), active_processes={jax.process_index()}
-    )
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
-
-
-def _checksum(arrays: Arrays) -> int:
+def checksum(arrays: Arrays) -> int:
     """Orbax checks its index but not the arrays' bytes."""
     checksum = 0
     for name in sorted(arrays):

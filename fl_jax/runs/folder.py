@@ -1,9 +1,7 @@
 """The files of a run. docs/runs.md describes them."""
 
 import contextlib
-import json
-import math
-import os
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,8 +9,9 @@ from typing import Any
 import filelock
 
 from fl_jax.errors import UsageError
+from fl_jax.runs.files import DamagedFile, read_json, read_lines
 
-FORMAT_VERSION = 1
+log = logging.getLogger(__name__)
 
 
 class RunFolder:
@@ -38,7 +37,8 @@ class RunFolder:
         """Holds the folder for this process. The system frees it however the process ends."""
         created = [path for path in (self.path, *self.path.parents) if not path.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
-        if not (self._lock.exists() or self.record.exists()) and any(self.path.iterdir()):
+        is_a_runs = any(path.exists() for path in (self._lock, self.record, self.ledger))
+        if not is_a_runs and any(self.path.iterdir()):
             raise UsageError(f"{self.path} holds files that are not a run's. Choose another `out`.")
         lock = filelock.FileLock(self._lock, blocking=False)
         try:
@@ -57,21 +57,34 @@ class RunFolder:
                         path.rmdir()
             lock.release()
 
+    def is_claimed(self) -> bool:
+        """Whether a run is going on in it, or may be."""
+        try:
+            with filelock.FileLock(self._lock, blocking=False):
+                return False
+        except OSError:
+            return True
+
     def has_begun(self) -> bool:
         """Whether a round was ever written. Until then, the settings are free to change."""
-        if not self.record.exists():
+        has_checkpoint = any(self.checkpoints.glob("[0-9]*"))
+        if not (has_checkpoint or self.record.exists()):
             return False
         self.read_record()
-        written = any(self.checkpoints.glob("[0-9]*")) or read_lines(self.metrics)
-        return bool(written or json.loads(self.ledger.read_bytes())["lost_rounds"])
+        if has_checkpoint or self.last_logged_round():
+            return True
+        stored = read_json(self.ledger, "lost_rounds")
+        return bool(stored["lost_rounds"] or stored.get("rounds"))
 
     def last_logged_round(self) -> int:
-        return max((line["round"] for line in read_lines(self.metrics)), default=0)
+        return max((line["round"] for line in read_lines(self.metrics, "round")), default=0)
 
     def read_record(self) -> dict[str, Any]:
         try:
-            return read_json(self.record)
-        except (OSError, json.JSONDecodeError, UnicodeDecodeError) as error:
+            return read_json(self.record, "corpus", "planned_rounds")
+        except DamagedFile as error:
+            if self.ledger.exists() or self.checkpoints.exists():
+                raise
             raise UsageError(
                 f"{self.path} is not a run folder: its run.json is missing or unreadable. "
                 "Give the folder that `fl-jax run` wrote."
@@ -79,66 +92,21 @@ class RunFolder:
 
     def read_summary(self) -> dict[str, Any] | None:
         """None until the run has finished."""
-        return read_json(self.summary) if self.summary.exists() else None
+        if not self.summary.exists():
+            return None
+        try:
+            return read_json(self.summary, "rounds", "test", "privacy")
+        except DamagedFile as error:
+            log.warning("%s", DamagedFile(error.path, "Running the experiment writes it again."))
+            return None
+
+    def withdraw_results(self) -> None:
+        """Removes each file that states an ε, before a round makes it too small."""
+        self.summary.unlink(missing_ok=True)
+        withdraw_report(self.path)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """What `write_json` wrote."""
-    content = json.loads(path.read_bytes())
-    if content["format_version"] > FORMAT_VERSION:
-        raise UsageError(
-            f"{path.parent} has format {content['format_version']}, and this fl-jax reads up to "
-            f"{FORMAT_VERSION}. Upgrade fl-jax."
-        )
-    return content
-
-
-def write_whole(path: Path, content: str | bytes) -> None:
-    """A kill or a full disk leaves the old file or the new one, never a part."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.incomplete")
-    with scratch.open("wb") as file:
-        file.write(content.encode() if isinstance(content, str) else content)
-        file.flush()
-        os.fsync(file.fileno())
-    scratch.replace(path)
-
-
-def write_json(path: Path, content: dict[str, Any]) -> dict[str, Any]:
-    """Writes `content` with the format's version, and returns what it wrote."""
-    content = {"format_version": FORMAT_VERSION, **content}
-    write_whole(path, to_json(content, indent=2) + "\n")
-    return content
-
-
-def to_json(content: Any, indent: int | None = None) -> str:
-    """Strict JSON, in which NaN and infinity become null."""
-
-    def finite(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: finite(item) for key, item in value.items()}
-        return None if isinstance(value, float) and not math.isfinite(value) else value
-
-    return json.dumps(finite(content), indent=indent, ensure_ascii=False)
-
-
-class RoundLog:
-    """A JSON line for each round. Opening it drops the rounds that a resumed run takes again."""
-
-    def __init__(self, path: Path, resumed_round: int) -> None:
-        self._path = path
-        kept = [line for line in read_lines(path) if line["round"] <= resumed_round]
-        write_whole(path, "".join(to_json(line) + "\n" for line in kept))
-
-    def append(self, line: dict[str, Any], *, durable: bool = False) -> None:
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(to_json(line) + "\n")
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-
-
-def read_lines(path: Path) -> list[dict[str, Any]]:
-    """The whole lines of a JSON Lines file: a kill may have cut the last one short."""
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines]
+def withdraw_report(folder: Path) -> None:
+    """Removes the page, and the figures with an ε in them."""
+    for path in (folder / "report.html", *folder.glob("figures/wer_against_epsilon.*")):
+        path.unlink(missing_ok=True)

@@ -1,208 +1,187 @@
-"""A run's own ε: what it spent, and what its seed models had spent on the same speakers."""
+"""The record of the rounds that a run has taken. Every ε of a run is read from it."""
 
 import bisect
 import dataclasses
-import json
-import logging
-from collections.abc import Sequence
+import functools
 from typing import Any, Self
 
-from fl_jax.config.files import load_config
-from fl_jax.config.settings import Config
 from fl_jax.errors import UsageError, users_mistake
-from fl_jax.privacy.accounting import ADJACENCY, Guarantee, Mechanism, account
+from fl_jax.privacy.accounting import Guarantee, account
 from fl_jax.privacy.calibration import calibrate
-from fl_jax.privacy.guarantee import warn_of_large_delta
+from fl_jax.privacy.mechanism import ADJACENCY, MOST_NOISE, Mechanism, Terms
 from fl_jax.privacy.statement import rounded_up
-from fl_jax.runs.checkpoints import saved_rounds
-from fl_jax.runs.folder import RunFolder, write_json
+from fl_jax.runs.lineage import Lineage, SpeakerUse
 
-log = logging.getLogger(__name__)
+IID = "under an IID partition, one speaker feeds many clients"
+
+# A calibrated run ends within 1% of its target, so less than that is no budget to train on.
+_SPENT_SHARE = 0.99
+_KEY_OF_TERM = {
+    "population": "the number of clients",
+    "bound": "clipping.bound",
+    "noise_multiplier": "privacy.noise_multiplier",
+}
+
+_account = functools.lru_cache(maxsize=1024)(account)
 
 
 @dataclasses.dataclass(frozen=True)
-class Use:
-    """Speakers who shaped a model or its tokenizer, through `mechanism` or in the clear."""
-
-    run: str
-    speakers: list[str]
-    mechanism: Mechanism | None
-    secret: bool = False
-
-
 class Ledger:
-    """The account of one run.
+    """What a run has spent. Only its two counts of rounds ever change, and their sum only grows.
 
     Attributes:
-      earlier: Every use of speakers before this run's first round.
-      noise_multiplier: Fixed at the start, and kept when the run is extended. 0 is no noise.
+      terms: The mechanism of every round, taken from the plan that the round was built with.
+      speakers_are_clients: False under an IID partition.
+      target: The ε that the run may not pass.
+      secret_seed: The noise and the cohorts came from the system's entropy.
+      inherited: What the starting models spent on the same speakers.
+      composed_with: Those models' folders.
+      inherited_secret: All of them had secret seeds.
+      inherited_void: Why they leave this run no ε, if they do not.
+      rounds: The furthest round that has been written out.
       lost_rounds: Rounds that were written out, lost in a kill, and taken again with other noise.
+      contradiction: For a run of format 1 alone: how its records disagree with its config.yaml.
     """
 
-    def __init__(
-        self,
-        config: Config,
-        speakers: list[str],
-        earlier: Sequence[Use],
-        noise_multiplier: float | None = None,
-        lost_rounds: int = 0,
-    ) -> None:
-        self.config, self.speakers = config, speakers
-        self.earlier, self.lost_rounds = list(earlier), lost_rounds
-        own = set(speakers)
-        self._overlapping = [use for use in earlier if not own.isdisjoint(use.speakers)]
-        self._spent = [use.mechanism for use in self._overlapping if use.mechanism]
-        self.noise_multiplier = self._noise() if noise_multiplier is None else noise_multiplier
+    terms: Terms
+    delta: float
+    accountant: str = "pld"
+    target: float | None = None
+    speakers_are_clients: bool = True
+    secret_seed: bool = False
+    inherited: tuple[Mechanism, ...] = ()
+    composed_with: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    inherited_secret: bool = True
+    inherited_void: str | None = None
+    rounds: int = 0
+    lost_rounds: int = 0
+    contradiction: str | None = None
 
-    @classmethod
-    def load(cls, folder: RunFolder, config: Config) -> Self:
-        stored = json.loads(folder.ledger.read_bytes())
-        earlier = [
-            Use(**use | {"mechanism": use["mechanism"] and Mechanism(**use["mechanism"])})
-            for use in stored["earlier"]
-        ]
-        return cls(
-            config, stored["speakers"], earlier, stored["noise_multiplier"], stored["lost_rounds"]
+    def after(self, lineage: Lineage) -> Self:
+        """With what the starting models have spent."""
+        uses = lineage.overlapping()
+        return dataclasses.replace(
+            self,
+            inherited=tuple(use.mechanism for use in uses if use.mechanism),
+            composed_with=tuple(use.run for use in uses),
+            inherited_secret=all(use.secret for use in uses),
+            inherited_void=lineage.reason_for_no_epsilon(self.terms.sampling),
         )
 
-    def save(self, folder: RunFolder) -> None:
-        content = {
-            "noise_multiplier": self.noise_multiplier,
-            "lost_rounds": self.lost_rounds,
-            "speakers": self.speakers,
-            "earlier": [dataclasses.asdict(use) for use in self.earlier],
-        }
-        write_json(folder.ledger, content)
+    def through(self, round_number: int) -> Self:
+        """Once that round has been written out."""
+        return dataclasses.replace(self, rounds=max(self.rounds, round_number))
 
-    def uses(self, rounds: int) -> list[Use]:
-        """What a run that starts from this one's weights after `rounds` rounds inherits."""
-        protected = self.noise_multiplier and self.config.partition.kind == "speaker"
-        mechanism = self._mechanism(rounds, self.noise_multiplier) if protected else None
-        own = Use(str(self.config.out), self.speakers, mechanism, self.config.privacy.secret_seed)
-        return [*self.earlier, own]
+    def resumed_at(self, round_number: int) -> Self:
+        """A known seed repeats the later rounds as they were. A secret one spends them again."""
+        if not self.secret_seed:
+            return self.through(round_number)
+        lost = self.lost_rounds + max(self.rounds - round_number, 0)
+        return dataclasses.replace(self, rounds=round_number, lost_rounds=lost)
+
+    def with_terms(self, terms: Terms) -> Self:
+        """Refuses to go on with another mechanism than that of the rounds taken."""
+        for name, then in dataclasses.asdict(self.terms).items():
+            now = getattr(terms, name)
+            # Format 1 did not record the bound.
+            if self.terms.noise_multiplier and then is not None and now != then:
+                raise UsageError(
+                    f"This run took its rounds with {_KEY_OF_TERM.get(name, name)} at {then}, and "
+                    f"it is now {now}.\nUndo that to resume, or choose another `out`."
+                )
+        return dataclasses.replace(self, terms=terms)
+
+    def is_same_run(self, other: "Ledger") -> bool:
+        return dataclasses.replace(other, rounds=self.rounds, lost_rounds=self.lost_rounds) == self
+
+    def use_of(self, speakers: list[str], run: str, rounds: int) -> SpeakerUse:
+        """What a run inherits that starts from this one's weights after `rounds` rounds."""
+        is_private = self.terms.noise_multiplier > 0 and self.speakers_are_clients
+        if not is_private or self.contradiction:
+            return SpeakerUse(run, speakers, None, self.secret_seed)
+        mechanism = self.terms.mechanism(rounds + self.lost_rounds)
+        return SpeakerUse(run, speakers, mechanism, self.secret_seed)
 
     def guarantee(self, rounds: int) -> dict[str, Any]:
-        """The fields of a `Guarantee`. Where there is none, ε is None beside a `reason`."""
-        settings, sampling = self.config.privacy, self.config.cohort_sampling
-        if reason := self._reason_for_none():
+        """The fields of a `Guarantee`, for the weights after that round.
+
+        `secret_seed` says whether it holds against someone who knows the settings. Where there is
+        no guarantee, ε is None beside a `reason`.
+        """
+        terms = self.terms
+        if reason := self._reason_for_none() if terms.noise_multiplier else "no noise":
             return dict.fromkeys(field.name for field in dataclasses.fields(Guarantee)) | {
-                "noise_multiplier": self.noise_multiplier,
-                "sigma": self.noise_multiplier / self.config.cohort_size,
-                "sampling": sampling,
-                "adjacency": ADJACENCY[sampling],
+                "noise_multiplier": terms.noise_multiplier,
+                "sigma": terms.noise_multiplier / terms.cohort_size,
+                "sampling": terms.sampling,
+                "adjacency": ADJACENCY[terms.sampling],
                 "reason": reason,
             }
-        mechanisms = [*self._spent, self._mechanism(rounds, self.noise_multiplier)]
-        return dataclasses.asdict(account(mechanisms, settings.delta, settings.accountant))
+        mechanisms = (*self.inherited, terms.mechanism(rounds + self.lost_rounds))
+        found = dataclasses.asdict(_account(mechanisms, self.delta, self.accountant))
+        return found | {"secret_seed": self.secret_seed and self.inherited_secret}
 
-    def summary(self, rounds: int) -> dict[str, Any]:
-        """`guarantee`, with what it includes, and apart from it any extrapolation."""
-        summary, deployment = self.guarantee(rounds), self.config.extrapolate
-        if summary["epsilon"] is None:
-            return summary
-        summary["rounds_counted"] = rounds + self.lost_rounds
-        summary["composed_with"] = [use.run for use in self._overlapping]
-        if deployment.population and deployment.cohort_size:
-            larger = Mechanism(
-                deployment.population,
-                deployment.cohort_size,
-                summary["sigma"] * deployment.cohort_size,
-                rounds,
+    def summary(self) -> dict[str, Any]:
+        """The guarantee of all that has been written out, with what it includes."""
+        found = self.guarantee(self.rounds)
+        if found["epsilon"] is None:
+            return found
+        return found | {
+            "rounds_counted": self.rounds + self.lost_rounds,
+            "composed_with": list(self.composed_with),
+        }
+
+    def extrapolated(
+        self, population: int, cohort_size: int, delta: float | None
+    ) -> dict[str, Any]:
+        """The guarantee of as many rounds, at the same σ_DP, in a larger Poisson deployment."""
+        sigma = self.terms.noise_multiplier / self.terms.cohort_size
+        larger = Mechanism(population, cohort_size, sigma * cohort_size, self.rounds)
+        found = _account((larger,), delta or self.delta, self.accountant)
+        return dataclasses.asdict(found) | dataclasses.asdict(larger)
+
+    def noise_for(self, target: float, rounds: int) -> float:
+        """About the least multiplier with which `rounds` rounds stay within `target`."""
+        if reason := self._reason_for_none():
+            raise UsageError(f"privacy.epsilon cannot be met: {reason}.")
+        spent = (
+            _account(self.inherited, self.delta, self.accountant).epsilon if self.inherited else 0
+        )
+        if spent >= _SPENT_SHARE * target:
+            raise UsageError(
+                f"privacy.epsilon={target:g} is unreachable: the starting model has already spent "
+                f"ε = {rounded_up(spent)} on these speakers. A target covers both, so raise it."
             )
-            delta = deployment.delta or summary["delta"]
-            found = account([larger], delta, self.config.privacy.accountant)
-            summary["extrapolated"] = dataclasses.asdict(found) | dataclasses.asdict(larger)
-        return summary
 
-    def check(self, rounds: int) -> None:
+        def mechanisms(z: float) -> list[Mechanism]:
+            terms = dataclasses.replace(self.terms, noise_multiplier=z)
+            return [*self.inherited, terms.mechanism(rounds)]
+
+        with users_mistake("privacy."):
+            z = calibrate(mechanisms, target, self.delta, self.accountant).noise_multiplier
+        if z >= MOST_NOISE:
+            raise UsageError(
+                f"privacy.epsilon={target:g} needs a noise multiplier of {MOST_NOISE:g}, with "
+                "which nothing is learnt. Raise it."
+            )
+        return z
+
+    def check(self, rounds: int, out: str) -> None:
         """Refuses to go on to `rounds` if that cannot be accounted for, or passes the target."""
         with users_mistake():
-            summary = self.summary(rounds)
-        _warn_of_large_deltas(summary, len(self.speakers))
-        if self.config.privacy.secret_seed and not all(use.secret for use in self._overlapping):
-            log.warning("A seed model used these speakers with a known `seed`, so known noise.")
-        target = self.config.privacy.epsilon
-        if target is None or (epsilon := summary["epsilon"]) <= target:
+            epsilon = self.through(rounds).summary()["epsilon"]
+        if self.target is None or epsilon is None or epsilon <= self.target:
             return
         affordable = bisect.bisect(
-            range(1, rounds), target, key=lambda n: self.guarantee(n)["epsilon"]
+            range(1, rounds), self.target, key=lambda n: self.guarantee(n)["epsilon"]
         )
         lost = f", counting {self.lost_rounds} lost in a kill" if self.lost_rounds else ""
         raise UsageError(
             f"rounds={rounds} would take ε to {rounded_up(epsilon)}{lost}, past privacy.epsilon="
-            f"{target:g}. The most that it can take is rounds={affordable} out={self.config.out}"
+            f"{self.target:g}. The most that it can take is rounds={affordable} out={out}"
         )
-
-    def _mechanism(self, rounds: int, noise_multiplier: float) -> Mechanism:
-        return Mechanism(
-            len(self.speakers),
-            self.config.cohort_size,
-            noise_multiplier,
-            rounds + self.lost_rounds,
-            self.config.cohort_sampling,
-        )
-
-    def _noise(self) -> float:
-        config, settings = self.config, self.config.privacy
-        if settings.epsilon is None:
-            return settings.noise_multiplier or (settings.sigma or 0.0) * config.cohort_size
-        if reason := self._reason_for_none():
-            raise UsageError(f"privacy.epsilon cannot be met: {reason}.")
-        with users_mistake("privacy."):
-            return calibrate(
-                lambda z: [*self._spent, self._mechanism(config.rounds, z)],
-                settings.epsilon,
-                settings.delta,
-                settings.accountant,
-            ).noise_multiplier
 
     def _reason_for_none(self) -> str | None:
-        if not self.config.privacy.noisy:
-            return "no noise"
-        if self.config.partition.kind == "iid":
-            return "under an IID partition, one speaker feeds many clients"
-        for use in self._overlapping:
-            shared = len(set(use.speakers) & set(self.speakers))
-            seed = f"the seed {use.run} used {shared:,} of these speakers"
-            if use.mechanism is None:
-                return f"{seed} without a guarantee"
-            if use.mechanism.sampling != self.config.cohort_sampling:
-                return f"{seed} with {use.mechanism.sampling} cohorts, whose adjacency differs"
-        return None
-
-
-def own_guarantee(run: str) -> dict[str, Any]:
-    """The guarantee of all that a run has written so far."""
-    folder, ledger = _opened(run)
-    if not (rounds := max([folder.last_logged_round(), *saved_rounds(folder.checkpoints)])):
-        raise UsageError(f"{run} has not taken a round yet.")
-    summary = ledger.summary(rounds)
-    _warn_of_large_deltas(summary, len(ledger.speakers))
-    return summary
-
-
-def accounting_settings(run: str) -> dict[str, Any]:
-    """A run's settings, under the names that `privacy_guarantee` gives them."""
-    _, ledger = _opened(run)
-    config, noise = ledger.config, ledger.noise_multiplier
-    return {
-        "population": len(ledger.speakers),
-        "cohort_size": config.cohort_size,
-        "rounds": config.rounds,
-        "delta": config.privacy.delta,
-        "sampling": config.cohort_sampling,
-        "accountant": config.privacy.accountant,
-    } | ({"sigma": noise / config.cohort_size} if noise else {})
-
-
-def _warn_of_large_deltas(summary: dict[str, Any], population: int) -> None:
-    if summary["epsilon"] is not None:
-        warn_of_large_delta(summary["delta"], population)
-    if larger := summary.get("extrapolated"):
-        warn_of_large_delta(larger["delta"], larger["population"])
-
-
-def _opened(run: str) -> tuple[RunFolder, Ledger]:
-    folder = RunFolder(run)
-    folder.read_record()
-    return folder, Ledger.load(folder, load_config(folder.config))
+        if not self.speakers_are_clients:
+            return IID
+        return self.contradiction or self.inherited_void

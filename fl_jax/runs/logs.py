@@ -1,13 +1,13 @@
 """A run's logs: JSON Lines files and TensorBoard's events."""
 
 import time
-from typing import Self
+from typing import Any, Self
 
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import RecordWriter
 
-from fl_jax.runs.folder import RoundLog, RunFolder, read_lines
-from fl_jax.training.rounds import Finished
+from fl_jax.runs.files import RoundLog, read_lines
+from fl_jax.runs.folder import RunFolder
 
 _SECONDS_BETWEEN_FLUSHES = 10
 
@@ -27,12 +27,18 @@ class Logs:
         # This tells TensorBoard to forget what earlier files hold from that step on.
         self._emit(Event(step=resumed_round + 1, session_log=SessionLog(status=SessionLog.START)))
 
-    def append(self, finished: Finished, *, durable: bool) -> None:
-        metrics, speed = finished.metrics, finished.speed
+    def append(
+        self,
+        metrics: dict[str, Any],
+        speed: dict[str, Any],
+        layers: dict[str, dict[str, float]],
+        *,
+        durable: bool,
+    ) -> None:
         self._metrics.append(metrics, durable=durable)
         self._speed.append(speed)
-        if finished.layers:
-            line = {"round": finished.number, "layers": finished.layers}
+        if layers:
+            line = {"round": metrics["round"], "layers": layers}
             self._diagnostics.append(line, durable=durable)
         event = Event(step=metrics["round"])
         for group, line in (("train", metrics), ("speed", speed)):
@@ -56,11 +62,9 @@ class Logs:
 
 
 def speed_summary(folder: RunFolder) -> dict[str, float]:
-    lines = read_lines(folder.speed)
-    seconds, waiting, audio, computed = (
-        sum(line[key] for line in lines)
-        for key in ("seconds", "waiting_seconds", "audio_seconds", "computed_seconds")
-    )
+    keys = ("seconds", "waiting_seconds", "audio_seconds", "computed_seconds")
+    lines = read_lines(folder.speed, *keys)
+    seconds, waiting, audio, computed = (sum(line[key] for line in lines) for key in keys)
     return {
         "seconds": seconds,
         "audio_seconds_per_second": audio / seconds if seconds else 0.0,

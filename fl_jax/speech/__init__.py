@@ -1,1 +1,1 @@
-"""The recogniser: features, augmentation, the model, CTC, tokens and error rates."""
+"""What speech models share: front ends, batches, augmentation, CTC, tokens and error rates."""

@@ -5,9 +5,9 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, UInt32
 
-from fl_jax.speech.batch import STRIDE, Timeline
+from fl_jax.speech.batch import Timeline
 from fl_jax.speech.draws import Seeds, derive, uniform
-from fl_jax.speech.features import MELS
+from fl_jax.speech.log_mel import MELS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,27 +28,27 @@ class SpecAugment:
 
     def masked(
         self, seeds: UInt32[Array, "rows slots"], timeline: Timeline
-    ) -> Bool[Array, "rows positions STRIDE MELS"]:
-        rows, positions = timeline.slot.shape
+    ) -> Bool[Array, "rows positions stride MELS"]:
+        (rows, positions), stride = timeline.slot.shape, timeline.stride
         low, high = _spans(derive(seeds, 0), self.frequency_masks, self.frequency_width, MELS)
         bands = timeline.spread(_covered(low, high, MELS))
 
         frames = timeline.frames[..., None]
         widest = jnp.minimum(self.time_width, jnp.floor(self.time_share * frames))
         spans = _spans(derive(seeds, 1), self.time_masks, widest, frames)
-        low, high = ((x + timeline.starts[..., None] * STRIDE).reshape(rows, -1) for x in spans)
-        times = _covered(low, high, positions * STRIDE).reshape(rows, positions, STRIDE)
+        low, high = ((x + timeline.starts[..., None] * stride).reshape(rows, -1) for x in spans)
+        times = _covered(low, high, positions * stride).reshape(rows, positions, stride)
         return bands[:, :, None] | times[..., None]
 
 
 def visible_features(
     features: Array, timeline: Timeline, augment: SpecAugment, seeds: Seeds | None
-) -> Float[Array, "rows positions STRIDE MELS"]:
+) -> Float[Array, "rows positions stride MELS"]:
     """Zeros the padding and, given the seeds of a training step, what SpecAugment masks."""
     kept = timeline.real_frames()[..., None]
     if seeds is not None:
         kept &= ~augment.masked(seeds.augment, timeline)
-    return jnp.where(kept, features.reshape(len(features), -1, STRIDE, MELS), 0)
+    return jnp.where(kept, features.reshape(len(features), -1, timeline.stride, MELS), 0)
 
 
 def _spans(seeds: Array, count: int, widest: Array | int, size: Array | int) -> tuple[Array, Array]:

@@ -1,8 +1,8 @@
 """A batch of utterances, in rows that each hold one utterance or several end to end.
 
-The model's front end turns every `STRIDE` frames into one position. In a row, each utterance
+A model turns every `stride` frames into one position. In a row, each utterance
 starts on a new position, and one silent position separates it from the next, which is as far as
-the front end's kernel reaches.
+the first convolution of a model that packs may reach.
 """
 
 from collections.abc import Sequence
@@ -12,15 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from fl_jax.speech.features import MELS
+from fl_jax.speech.front_end import FrontEnd, position_count
 
-STRIDE = 3
-BLANK = 0
 SEPARATOR = -1
-
-
-def position_count(frames: Any) -> Any:
-    return (frames + STRIDE - 1) // STRIDE
+NO_LABEL = -2
 
 
 class Shape(NamedTuple):
@@ -36,11 +31,11 @@ class Batch(NamedTuple):
     """Arrays of one `Shape`, behind any leading axes.
 
     Attributes:
-      features: [rows, positions × STRIDE, MELS].
+      features: [rows, positions × stride, channels].
       frames: [rows, slots]: the length of each utterance in a row, then zeros.
       numbers: [rows, slots]: each utterance's number in the batch. Its randomness follows that,
         wherever packing puts it.
-      labels: [rows, labels]: the row's targets with SEPARATOR between them, then BLANK.
+      labels: [rows, labels]: the row's targets with SEPARATOR between them, then NO_LABEL.
     """
 
     features: Any
@@ -49,17 +44,20 @@ class Batch(NamedTuple):
     labels: Any
 
     @classmethod
-    def empty(cls, leading: tuple[int, ...], shape: Shape) -> Self:
-        rows = (*leading, shape.rows)
+    def empty(cls, leading: tuple[int, ...], shape: Shape, front_end: FrontEnd) -> Self:
+        rows, frames = (*leading, shape.rows), shape.positions * front_end.stride
         return cls(
-            np.zeros((*rows, shape.positions * STRIDE, MELS), np.float16),
-            np.zeros((*rows, shape.slots), np.int32),
-            np.zeros((*rows, shape.slots), np.int32),
-            np.zeros((*rows, shape.labels), np.int32),
+            features=np.zeros((*rows, frames, front_end.channels), front_end.dtype),
+            frames=np.zeros((*rows, shape.slots), np.int32),
+            numbers=np.zeros((*rows, shape.slots), np.int32),
+            labels=np.full((*rows, shape.labels), NO_LABEL, np.int32),
         )
 
     def fill(
-        self, row: tuple[int, ...], utterances: Sequence[tuple[np.ndarray, np.ndarray, int]]
+        self,
+        row: tuple[int, ...],
+        utterances: Sequence[tuple[np.ndarray, np.ndarray, int]],
+        stride: int,
     ) -> None:
         """Writes each (features, targets, number) into one row of an empty batch."""
         frame = label = 0
@@ -69,7 +67,7 @@ class Batch(NamedTuple):
             self.features[row][frame : frame + len(features)] = features
             self.frames[row][slot], self.numbers[row][slot] = len(features), number
             self.labels[row][label : label + len(targets)] = targets
-            frame += (position_count(len(features)) + 1) * STRIDE
+            frame += (position_count(len(features), stride) + 1) * stride
             label += len(targets) + 1
 
 
@@ -82,23 +80,25 @@ class Timeline(NamedTuple):
     slot: Int[Array, "rows positions"]
     offset: Int[Array, "rows positions"]
     real: Bool[Array, "rows positions"]
+    stride: int
 
     @classmethod
-    def of(cls, batch: Batch) -> Self:
+    def of(cls, batch: Batch, stride: int) -> Self:
         frames, numbers = jnp.asarray(batch.frames), jnp.asarray(batch.numbers)
-        lengths = position_count(frames)
+        lengths = position_count(frames, stride)
         starts = jnp.cumsum(lengths + 1, axis=1) - (lengths + 1)
-        position = jnp.arange(batch.features.shape[1] // STRIDE)[None]
+        position = jnp.arange(batch.features.shape[1] // stride)[None]
         slot = (position[..., None] >= starts[:, None]).sum(axis=-1) - 1
         offset = position - _by_slot(starts, slot)
-        return cls(frames, numbers, starts, slot, offset, offset < _by_slot(lengths, slot))
+        real = offset < _by_slot(lengths, slot)
+        return cls(frames, numbers, starts, slot, offset, real, stride)
 
     def spread(self, values: Array) -> Array:
         """From [rows, slots, ...] to [rows, positions, ...]."""
         return _by_slot(values, self.slot)
 
-    def real_frames(self) -> Bool[Array, "rows positions STRIDE"]:
-        frame = self.offset[..., None] * STRIDE + jnp.arange(STRIDE)[None, None]
+    def real_frames(self) -> Bool[Array, "rows positions stride"]:
+        frame = self.offset[..., None] * self.stride + jnp.arange(self.stride)[None, None]
         return frame < self.spread(self.frames)[..., None]
 
 

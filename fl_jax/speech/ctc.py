@@ -1,13 +1,15 @@
 """Connectionist temporal classification: the loss, with its own gradient, and greedy decoding."""
 
+import functools
 import itertools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from fl_jax.speech.batch import BLANK, SEPARATOR
+from fl_jax.speech.batch import NO_LABEL, SEPARATOR
 
 _IMPOSSIBLE = -1e30
 
@@ -21,35 +23,41 @@ def ctc_loss(
     logits: Float[Array, "rows positions tokens"],
     real: Bool[Array, "rows positions"],
     labels: Int[Array, "rows labels"],
+    blank: int,
 ) -> tuple[Float[Array, " rows"], Bool[Array, " rows"]]:
     """Each row's −log p(labels | logits), and whether any alignment exists.
 
     A row with none has loss 0 and gradient 0. A row of several utterances is aligned as one, in
     which the gaps between them, and nothing else, emit SEPARATOR: its loss is the sum of theirs.
     """
+    chex.assert_shape(real, logits.shape[:2])
+    chex.assert_shape(labels, (len(logits), None))
+    labels = jnp.where(labels == NO_LABEL, blank, labels)
     log_probs = jax.nn.log_softmax(logits.astype(jnp.promote_types(logits.dtype, "float32")))
-    states = jnp.full((len(labels), 2 * labels.shape[1] + 1), BLANK).at[:, 1::2].set(labels)
-    loss = _negative_log_likelihood(log_probs, real, states)
+    states = jnp.full((len(labels), 2 * labels.shape[1] + 1), blank).at[:, 1::2].set(labels)
+    loss = _negative_log_likelihood(blank, log_probs, real, states)
     aligned = ~(loss > -_IMPOSSIBLE / 2)  # NaN is a fault to report, not a missing alignment.
     return jnp.where(aligned, loss, 0), aligned
 
 
-def collapse(best_tokens: np.ndarray) -> list[int]:
+def collapse(best_tokens: np.ndarray, blank: int) -> list[int]:
     """Greedy decoding of each position's best token: merges repeats, then drops blanks."""
-    return [token for token, _ in itertools.groupby(best_tokens.tolist()) if token != BLANK]
+    return [token for token, _ in itertools.groupby(best_tokens.tolist()) if token != blank]
 
 
-@jax.custom_vjp
-def _negative_log_likelihood(log_probs: Array, real: Array, states: Array) -> Array:
-    return _forward_backward(log_probs, real, states)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _negative_log_likelihood(blank: int, log_probs: Array, real: Array, states: Array) -> Array:
+    return _forward_backward(blank, log_probs, real, states)[0]
 
 
-def _forward_backward(log_probs: Array, real: Array, states: Array) -> tuple[Array, Array]:
+def _forward_backward(
+    blank: int, log_probs: Array, real: Array, states: Array
+) -> tuple[Array, Array]:
     """The loss and its gradient, which is minus each token's posterior at each position."""
     rows, positions, tokens = log_probs.shape
     position = jnp.arange(positions)[None]
     live = position <= jnp.max(jnp.where(real, position, -1), axis=1, keepdims=True)
-    last_state = 2 * jnp.count_nonzero(states, axis=1)
+    last_state = 2 * jnp.count_nonzero(states != blank, axis=1)
 
     token_of_state = jax.nn.one_hot(states, tokens, dtype=log_probs.dtype)
     emitted = jnp.einsum("rpt,rst->rps", log_probs, token_of_state, precision="highest")
@@ -62,6 +70,7 @@ def _forward_backward(log_probs: Array, real: Array, states: Array) -> tuple[Arr
         jnp.concatenate([live, live[:, ::-1]]),
         jnp.concatenate([states, states[:, ::-1]]),
         jnp.concatenate([jnp.zeros_like(last_state), states.shape[1] - 1 - last_state]),
+        blank,
     )
     through = arriving[:rows] + emitted + arriving[rows:, ::-1, ::-1]
     no_input = jnp.where(last_state == 0, 0, -_IMPOSSIBLE)
@@ -70,9 +79,9 @@ def _forward_backward(log_probs: Array, real: Array, states: Array) -> tuple[Arr
     return loss, -jnp.einsum("rps,rst->rpt", posterior, token_of_state, precision="highest")
 
 
-def _arrivals(emitted: Array, live: Array, states: Array, first_state: Array) -> Array:
+def _arrivals(emitted: Array, live: Array, states: Array, first_state: Array, blank: int) -> Array:
     """The log-probability of all paths that arrive in each state, before it emits."""
-    may_skip = (states != BLANK) & (states != _after_two(states, BLANK)[:, :-2])
+    may_skip = (states != blank) & (states != _after_two(states, blank)[:, :-2])
 
     # The carry starts with two impossible states, so that its shifts are slices, which vectorise.
     def advance(paths: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -94,5 +103,5 @@ def _after_two(x: Array, fill: float) -> Array:
 
 
 _negative_log_likelihood.defvjp(
-    _forward_backward, lambda gradient, scale: (gradient * scale[:, None, None], None, None)
+    _forward_backward, lambda blank, gradient, scale: (gradient * scale[:, None, None], None, None)
 )

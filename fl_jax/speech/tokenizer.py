@@ -1,15 +1,32 @@
-"""Text to CTC targets and back. Token 0 is the blank, and `size` that of the model's head."""
+"""Text to CTC targets and back."""
 
 import dataclasses
 import io
 import re
 from collections.abc import Iterable, Sequence
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 import sentencepiece
 
 _MARKS = "-'"
+
+
+class Tokenizer(Protocol):
+    @property
+    def letters(self) -> str:
+        """The alphabet that it can write."""
+
+    @property
+    def size(self) -> int:
+        """The number of tokens with the blank, and so the size of the model's head."""
+
+    @property
+    def blank(self) -> int: ...
+
+    def encode(self, text: str) -> np.ndarray: ...
+
+    def decode(self, tokens: Sequence[int]) -> str: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +38,7 @@ class Characters:
     """
 
     letters: str
+    blank = 0
 
     @property
     def size(self) -> int:
@@ -43,6 +61,8 @@ class Characters:
 
 class Subwords:
     """The pieces of a sentencepiece model, moved up by one: its piece 0 is not the blank."""
+
+    blank = 0
 
     def __init__(self, letters: str, model: bytes) -> None:
         self.letters, self.model = letters, model
@@ -89,6 +109,3 @@ class Subwords:
     def decode(self, tokens: Sequence[int]) -> str:
         known = [int(t) - 1 for t in tokens if t and t - 1 != self._pieces.unk_id()]
         return " ".join(self._pieces.decode(known).split())
-
-
-Tokenizer = Characters | Subwords

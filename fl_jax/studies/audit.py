@@ -12,9 +12,9 @@ from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fl_jax.checks import require_count, require_delta, require_positive
+from fl_jax.federated.builder import federated_averaging
 from fl_jax.federated.client import LossFn
 from fl_jax.federated.cohort import Cohort
-from fl_jax.federated.round import federated_averaging
 from fl_jax.privacy.audit_bound import epsilon_lower_bound
 from fl_jax.privacy.clipping import Clipping
 from fl_jax.privacy.noise import GaussianNoise

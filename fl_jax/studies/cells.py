@@ -9,9 +9,10 @@ from typing import Any
 from fl_jax.config.files import load_config, run_name
 from fl_jax.config.settings import Config
 from fl_jax.errors import UsageError, users_mistake
-from fl_jax.runs.folder import RunFolder, read_json
+from fl_jax.runs.files import read_json
+from fl_jax.runs.folder import RunFolder
 from fl_jax.studies.study import MOST_RUNS, Arm, Settings, Stage, Study, as_override
-from fl_jax.training import run_record
+from fl_jax.training import run_settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +34,9 @@ class Cell:
 
     def needs(self) -> list["Cell"]:
         """The cells that must have been run before this one's settings are known."""
-        seed = self._seed_model()
-        return (seed.trials() if seed else []) + (self.trials() if self.candidate is None else [])
+        start = self._starting_model()
+        own = self.trials() if self.candidate is None else []
+        return start.trials() + own if start else own
 
     def trials(self) -> list["Cell"]:
         """The runs among which this cell's arm chooses."""
@@ -68,8 +70,8 @@ class Cell:
         with users_mistake(f"{self}: "):
             if {"seed", "out"} & self.stage.overrides(self.arm, self.candidate or {}).keys():
                 raise ValueError("the study sets each run's `seed` and `out`. Give `seeds`.")
-            seeded = {"init_from": self.stage.init_from} if self.stage.init_from else {}
-            config = load_config(self.stage.extends, self._overrides(seeded))
+            start = {"init_from": self.stage.init_from} if self.stage.init_from else {}
+            config = load_config(self.stage.extends, self._overrides(start))
             if len(self.trials()) > 1 and not config.splits.dev:
                 raise ValueError("`tune` chooses on dev: set splits.dev.")
             return config
@@ -87,25 +89,25 @@ class Cell:
         return found if finished else None
 
     def _start(self) -> Settings:
-        """The `init_from` of a stage that has a seed model."""
-        if not (source := self._seed_model()):
+        """The `init_from` of a stage that has a starting model."""
+        if not (source := self._starting_model()):
             return {}
         if not (best := source.best_trial()):
-            raise UsageError(f"Its seed model, {source}, has not finished.")
+            raise UsageError(f"Its starting model, {source}, has not finished.")
         folder, now = RunFolder(self.folder), read_json(RunFolder(best.folder).summary)["rounds"]
         if folder.record.exists() and (then := folder.read_record().get("seed_round", now)) != now:
             raise UsageError(
-                f"It began from round {then} of its seed model, which has now taken {now}. "
+                f"It began from round {then} of its starting model, which has now taken {now}. "
                 "Choose another `out`."
             )
         return {"init_from": str(best.folder)}
 
-    def _overrides(self, seeded: Settings) -> tuple[str, ...]:
+    def _overrides(self, start: Settings) -> tuple[str, ...]:
         own = {"seed": self.seed, "out": str(self.folder)}
-        settings = self.stage.overrides(self.arm, self.candidate or {}) | seeded | own
+        settings = self.stage.overrides(self.arm, self.candidate or {}) | start | own
         return tuple(as_override(*pair) for pair in settings.items())
 
-    def _seed_model(self) -> "Cell | None":
+    def _starting_model(self) -> "Cell | None":
         if not (name := self.stage.init_from):
             return None
         stage = self.study.stages[name]
@@ -121,7 +123,7 @@ class Cell:
 def _has_finished(study: Study, stage: str, overrides: tuple[str, ...], written: int) -> bool:
     """Configs are slow to load, so an answer stands until the summary is `written` again."""
     config = load_config(study.stages[stage].extends, overrides)
-    return run_record.has_finished(RunFolder(str(config.out)), config)
+    return run_settings.has_finished(RunFolder(str(config.out)), config)
 
 
 def cells(study: Study) -> Iterator[Cell]:

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fl_jax.checks import require_positive
-from fl_jax.privacy.accounting import Guarantee, Mechanism, account
+from fl_jax.privacy.accounting import Guarantee, account
 from fl_jax.privacy.calibration import least_within
+from fl_jax.privacy.mechanism import Mechanism
+from fl_jax.privacy.statement import delta_text, rounded_up
 
 LARGEST_POPULATION = 10**10
 
@@ -75,10 +77,13 @@ def plot(
         axes.axhline(target, color="0.4", linestyle="--", label=f"target ε = {target:g}")
     found = list(table.values())
     accountants = " or ".join(sorted({guarantee.accountant.upper() for guarantee in found}))
-    axes.set(xlabel="population K", ylabel=f"ε at δ = {deployments.delta:g}")
+    axes.set(
+        xlabel="population K",
+        ylabel=f"ε at δ = {delta_text(deployments.delta)}, with a secret seed",
+    )
     axes.set_title(
-        f"σ_DP = {deployments.sigma:g}, {deployments.rounds:,} rounds; {deployments.sampling} "
-        f"sampling, {found[0].adjacency} adjacency, {accountants}",
+        f"σ_DP = {rounded_up(deployments.sigma, 6)}, {deployments.rounds:,} rounds; "
+        f"{deployments.sampling} sampling, {found[0].adjacency} adjacency, {accountants}",
         fontsize=10,
     )
     axes.grid(alpha=0.3)

@@ -12,7 +12,9 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from fl_jax.config import files as config_files
-from fl_jax.config.files import STUDIES, exclusive, explained, flatten, parse_override
+from fl_jax.config.files import STUDIES, parse_override
+from fl_jax.config.keys import exclusive, flatten, suggestion
+from fl_jax.config.yaml_text import explained, read_yaml
 from fl_jax.errors import UsageError
 
 MOST_RUNS = 10_000
@@ -94,19 +96,20 @@ class Study:
 def load_study(study: str | Path, overrides: Sequence[str] = ()) -> Study:
     """Overrides are key=value for every stage, or STAGE:key=value for one."""
     path = config_files.find(str(study), Path(), STUDIES)
-    content = config_files.read_yaml(path)
+    content = read_yaml(path)
     listed = content.pop("stages", None) or {"main": {}}
     if not isinstance(listed, dict) or not all(isinstance(own, dict) for own in listed.values()):
         raise UsageError(f"{path}: `stages` must map each stage's name to its keys.")
     stages = {str(name): _stage(path, str(name), content, own) for name, own in listed.items()}
-    seeding, out = _seed_stages(stages), None
+    starting, out = _starting_stages(stages), None
     for override in overrides:
         if override.startswith("out="):
             out = override.removeprefix("out=")
         else:
             _apply(override, stages)
-    # A stage that only made a seed model is not needed once `init_from` names a run.
-    stages = {name: stages[name] for name in stages if name not in seeding - _seed_stages(stages)}
+    # A stage that only made a starting model is not needed once `init_from` names a run.
+    unneeded = starting - _starting_stages(stages)
+    stages = {name: stage for name, stage in stages.items() if name not in unneeded}
     _check(stages)
     name = str(study) if path.is_relative_to(STUDIES) else path.stem
     out = out or str(Path("runs", "studies", config_files.run_name(name, overrides)))
@@ -123,7 +126,7 @@ def _stage(path: Path, name: str, shared: Settings, own: Settings) -> Stage:
     given = {key: value for key, value in (shared | own).items() if value is not None}
     known = [field.name for field in dataclasses.fields(Stage)]
     if unknown := [key for key in given if key not in known]:
-        advice = config_files.suggestion(str(unknown[0]), known) or "A run's go under `settings`."
+        advice = suggestion(str(unknown[0]), known) or "A run's go under `settings`."
         raise UsageError(f"{path}: Unknown key {unknown[0]}. {advice}")
     if "extends" not in given:
         raise UsageError(f"{path}: stage {name} needs `extends`, the experiment that it varies.")
@@ -170,7 +173,7 @@ def _narrowed(axis: str, choices: Any, values: list[Any]) -> Any:
     return {label: choices[label] for label in map(_label, values)}
 
 
-def _seed_stages(stages: dict[str, Stage]) -> set[str]:
+def _starting_stages(stages: dict[str, Stage]) -> set[str]:
     return {stage.init_from for stage in stages.values() if stage.init_from}
 
 
@@ -195,12 +198,12 @@ def _check(stages: dict[str, Stage]) -> None:
                 f"init_from of stage {name} must name an earlier stage; got {stage.init_from}. "
                 "A run folder goes under `settings`."
             )
-        seed = stages[stage.init_from]
+        start = stages[stage.init_from]
         for arm in stage.arms():
-            if {axis: arm.get(axis) for axis in seed.grid} not in seed.arms():
+            if {axis: arm.get(axis) for axis in start.grid} not in start.arms():
                 raise UsageError(
                     f"Stage {name} must have the axes of {stage.init_from} "
-                    f"({', '.join(seed.grid)}), with labels that it has too."
+                    f"({', '.join(start.grid)}), with labels that it has too."
                 )
 
 

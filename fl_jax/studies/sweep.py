@@ -12,6 +12,7 @@ from fl_jax.data_prep.corpus import read_report
 from fl_jax.errors import UsageError
 from fl_jax.reports.page import report
 from fl_jax.reports.reported_run import run_and_report
+from fl_jax.runs.folder import withdraw_report
 from fl_jax.studies import tables
 from fl_jax.studies.cells import Cell, cells
 from fl_jax.studies.study import Study, load_study
@@ -82,6 +83,7 @@ class _Worker:
             if not cell.summary():
                 with _tables_lock(cell.study):  # So that `fl-jax report` can show the runs so far.
                     tables.write(cell.study)
+                    withdraw_report(cell.study.out)
                 log.info("%s", cell)
                 run_and_report(cell.config(), self._opener)
         except Exception as error:  # Whatever ends one run, the others are still wanted.

@@ -1,1 +1,1 @@
-"""Experiments: their settings, the training loop, evaluation and the run folder."""
+"""From settings to parts; the training loop; evaluation."""

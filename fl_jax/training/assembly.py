@@ -1,77 +1,48 @@
-"""Builds the model and the round from an experiment's settings."""
+"""Turns each section of the settings into its part. No part is given more than its section."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-import jax
 import numpy as np
-from jax.sharding import Mesh
-from jaxtyping import PyTree
 
 from fl_jax.checks import require_positive
 from fl_jax.config import plugins
 from fl_jax.config.settings import Clipping, Config
-from fl_jax.data.cohorts import Planner, SpeechCohorts
+from fl_jax.data.cohorts import SpeechCohorts
+from fl_jax.data.planner import Planner
 from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError, users_mistake
+from fl_jax.federated.builder import federated_averaging
 from fl_jax.federated.central import central_training
-from fl_jax.federated.placement import client_mesh, use_cpu_cores
-from fl_jax.federated.round import FederatedAveraging, federated_averaging
+from fl_jax.federated.placement import Placement
+from fl_jax.federated.round import FederatedAveraging
 from fl_jax.federated.schedule import LocalSchedule
-from fl_jax.models.ctc_model import SpeechTask
-from fl_jax.models.custom import CustomTask
-from fl_jax.models.recognizer.network import MOST_UNROLLED_BLOCKS, Recognizer
+from fl_jax.models.custom import CustomModel
+from fl_jax.models.recognizer.model import RecognizerModel
+from fl_jax.models.speech_model import SpeechModel
 from fl_jax.privacy import clipping as rules
 from fl_jax.privacy.noise import GaussianNoise
+from fl_jax.privacy.plan import PrivacyPlan
 from fl_jax.speech.tokenizer import Tokenizer
 from fl_jax.training.optimizers import build_optimizer, build_schedule
-from fl_jax.trees.layers import layer_names
-from fl_jax.trees.parts import trained_part
-
-_MOST_SLOTS = 32
 
 
-def build_mesh(devices: int | None) -> Mesh:
-    use_cpu_cores(devices)
-    available = jax.devices()
-    if devices and devices > len(available):
-        raise UsageError(
-            f"devices={devices}, but JAX has {len(available)} ({available[0].device_kind}). "
-            "Ask for fewer, or leave `devices` out."
-        )
-    if devices and devices < len(available) and jax.process_count() > 1:
-        raise UsageError("A run on several processes uses all their devices: leave `devices` out.")
-    return client_mesh(Mesh(np.array(available[:devices]), ("devices",)))
-
-
-def build_task(config: Config, tokens: int) -> SpeechTask:
-    model = config.model
-    if model.attention == "cudnn" and jax.default_backend() != "gpu":
-        model = dataclasses.replace(model, attention="plain")
-    if model.custom is None:
-        build = functools.partial(Recognizer, model, config.augment, tokens)
-        cuts = _changes_in_freezing(SpeechTask(build), config.freeze) if config.freeze else ()
-        return SpeechTask(functools.partial(build, cuts=cuts))
-    make = plugins.load("model.custom", model.custom, model.options, 2)
-    with users_mistake(f"model.custom={model.custom}: "):
-        return CustomTask(functools.partial(make, tokens), config.augment)
-
-
-def _changes_in_freezing(task: SpeechTask, freeze: Sequence[str]) -> list[int]:
-    blocks = trained_part(task.weight_shapes, freeze)["blocks"]
-    return [
-        i for i in range(1, len(blocks)) if layer_names(blocks[i]) != layer_names(blocks[i - 1])
-    ]
-
-
-def working_form(config: Config, task: SpeechTask, params: PyTree) -> PyTree:
-    """The weights as the round gets them: stacked if deep, whole, and unseen by users' code."""
-    parts = (config.clipping.kind, config.client.optimizer, config.server.optimizer)
-    built_in = not (config.model.custom or any(map(plugins.is_import_path, parts)))
-    deep = config.model.size.blocks > MOST_UNROLLED_BLOCKS
-    return task.stacked(params) if built_in and deep and not config.freeze else params
+def build_model(config: Config, tokenizer: Tokenizer, placement: Placement) -> SpeechModel:
+    settings = config.model
+    if settings.custom is not None:
+        make = plugins.load("model.custom", settings.custom, settings.options, 2)
+        with users_mistake(f"model.custom={settings.custom}: "):
+            return CustomModel(make, config.augment, tokenizer, 4 * settings.size.width)
+    if settings.attention == "cudnn" and placement.device.platform != "gpu":
+        settings = dataclasses.replace(settings, attention="plain")
+    see_weights = (config.clipping.kind, config.client.optimizer, config.server.optimizer)
+    return RecognizerModel(
+        settings,
+        config.augment,
+        tokenizer,
+        freeze=config.freeze,
+        leaf_for_each_layer=any(map(plugins.is_import_path, see_weights)),
+    )
 
 
 def build_clipping(
@@ -101,33 +72,39 @@ def build_clipping(
     return built_in[settings.kind]
 
 
+def build_plan(
+    config: Config, population: int, clipping: rules.Clipping | None, noise_multiplier: float
+) -> PrivacyPlan:
+    """The one place where a run's noise is made."""
+    noise = GaussianNoise(noise_multiplier) if noise_multiplier else None
+    sampling = "fixed" if config.mode == "central" else config.cohort_sampling
+    return PrivacyPlan(population, config.cohort_size, clipping, noise, sampling)
+
+
 def build_algorithm(
-    config: Config,
-    task: SpeechTask,
-    mesh: Mesh,
-    noise_multiplier: float,
-    budgets: Mapping[str, float] | None = None,
+    config: Config, model: SpeechModel, placement: Placement, plan: PrivacyPlan
 ) -> FederatedAveraging:
     server = build_optimizer("server", config.server, build_schedule(config.server, config.rounds))
-    shared: dict[str, Any] = {
-        "has_aux": True,
-        "mesh": mesh,
-        "freeze": config.freeze,
-        "clients_per_chunk": config.speed.clients_per_chunk,
-    }
     if config.mode == "central":
         return central_training(
-            task.loss, optimizer=server, batches_per_step=config.cohort_size, **shared
+            model.loss,
+            optimizer=server,
+            batches_per_step=plan.cohort_size,
+            has_aux=True,
+            mesh=placement.mesh,
+            clients_per_chunk=config.speed.clients_per_chunk,
+            freeze=config.freeze,
         )
     return federated_averaging(
-        task.loss,
+        model.loss,
+        plan=plan,
         client_optimizer=build_optimizer("client", config.client, config.client.learning_rate),
         server_optimizer=server,
-        clipping=build_clipping(config.clipping, budgets),
-        noise=GaussianNoise(noise_multiplier) if noise_multiplier else None,
-        cohort_size=config.cohort_size,
         proximal=config.client.proximal,
-        **shared,
+        has_aux=True,
+        mesh=placement.mesh,
+        clients_per_chunk=config.speed.clients_per_chunk,
+        freeze=config.freeze,
     )
 
 
@@ -135,8 +112,8 @@ def build_cohorts(
     config: Config,
     utterances: Utterances,
     clients: Sequence[np.ndarray],
-    tokenizer: Tokenizer,
-    mesh: Mesh,
+    model: SpeechModel,
+    placement: Placement,
     seed: int,
 ) -> SpeechCohorts:
     client = config.client
@@ -155,18 +132,14 @@ def build_cohorts(
     )
     return SpeechCohorts(
         planner,
-        tokenizer,
-        devices=len(mesh.local_devices),
-        clients_per_device=wave_clients_per_device(config, mesh),
+        model,
+        devices=placement.local.size,
+        clients_per_device=wave_clients_per_device(config, placement),
         most_shapes=config.speed.shapes,
-        most_slots=1 if config.model.custom else _MOST_SLOTS,
-        attention_length=4 * config.model.size.width,
     )
 
 
-def wave_clients_per_device(config: Config, mesh: Mesh) -> int:
+def wave_clients_per_device(config: Config, placement: Placement) -> int:
     """A CPU takes clients one by one, so short waves lose nothing, and hold less padding."""
-    widest = 64 if mesh.local_devices[0].platform == "cpu" else 1024
-    return min(
-        max(widest, config.speed.clients_per_chunk or 1), -(-config.cohort_size // mesh.size)
-    )
+    widest = max(64 if placement.is_cpu else 1024, config.speed.clients_per_chunk or 1)
+    return min(widest, -(-config.cohort_size // placement.size))

@@ -1,22 +1,19 @@
 """Per-layer clipping budgets, measured on the public speakers."""
 
-import dataclasses
-
 import numpy as np
-from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from fl_jax.config.settings import Clipping, Config
+from fl_jax.config.settings import Config
 from fl_jax.data import partition
-from fl_jax.data.cohorts import Usage
+from fl_jax.data.cohorts import WaveCounts
 from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError
-from fl_jax.federated import processes as hosts
 from fl_jax.federated.diagnostics import Diagnostics
-from fl_jax.models.ctc_model import SpeechTask
-from fl_jax.privacy.clipping import PerLayerClip
+from fl_jax.federated.placement import Placement
+from fl_jax.models.speech_model import SpeechModel
+from fl_jax.privacy.clipping import GlobalClip, PerLayerClip
+from fl_jax.privacy.plan import PrivacyPlan
 from fl_jax.privacy.seeds import Purpose, generator, seed_key
-from fl_jax.speech.tokenizer import Tokenizer
 from fl_jax.training import assembly
 from fl_jax.trees.parts import trained_part
 
@@ -28,19 +25,18 @@ _LEAST_SHARE = 1e-3
 def measure_budgets(
     config: Config,
     public: Utterances,
-    task: SpeechTask,
-    tokenizer: Tokenizer,
-    mesh: Mesh,
+    model: SpeechModel,
+    placement: Placement,
     params: PyTree,
 ) -> dict[str, float]:
     """C_h ∝ M_h^power, where M_h is the mean gradient norm in public clients' local training."""
-    plain = dataclasses.replace(config, clipping=Clipping(kind="global"))
-    algorithm = assembly.build_algorithm(plain, task, mesh, noise_multiplier=0)
-    state = algorithm.init(assembly.working_form(config, task, params))
     clients = partition.by_speaker(public)
+    everyone = PrivacyPlan(len(clients), len(clients), GlobalClip(config.clipping.bound))
+    algorithm = assembly.build_algorithm(config, model, placement, everyone)
+    state = algorithm.init(model.for_round(params))
     chosen = generator(config.seed, Purpose.SAMPLING).permutation(len(clients))[:_MOST_SPEAKERS]
-    cohorts = assembly.build_cohorts(config, public, clients, tokenizer, mesh, config.seed)
-    waves = cohorts.waves(hosts.own_share(chosen), 0, Usage())
+    cohorts = assembly.build_cohorts(config, public, clients, model, placement, config.seed)
+    waves = cohorts.waves(placement.own_share(chosen), 0, WaveCounts())
     layers = Diagnostics(algorithm, rounds=1)(state, waves, seed_key(config.seed, Purpose.ROUNDS))
     norms = np.array([layer["gradient_norm"] for layer in layers.values()])
     if not norms.any():

@@ -38,6 +38,11 @@ class Corpus:
     test: Utterances
     held_out: dict[str, Utterances]
 
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What a run records of it."""
+        return {key: self.report[key] for key in ("kind", "synthetic", "fingerprint")}
+
 
 def open_corpus(config: Config) -> Corpus:
     folder, splits, settings = corpus_folder(config), config.splits, config.partition

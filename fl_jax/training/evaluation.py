@@ -2,13 +2,14 @@
 
 import collections
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any
 
 from jaxtyping import PyTree
 
 from fl_jax.data.utterances import Utterances
-from fl_jax.runs.folder import read_lines, to_json, write_whole
+from fl_jax.runs.files import read_lines, to_json, write_whole
 from fl_jax.speech.error_rates import Errors
 from fl_jax.training.decoding import Decoder
 
@@ -25,15 +26,17 @@ class Transcripts:
 
     @classmethod
     def of(cls, utterances: Utterances, decoder: Decoder, params: PyTree) -> "Transcripts":
+        front_end = decoder.front_end
+        frames = front_end.frame_count(utterances.samples).tolist()
         return cls(
             [utterances.speakers[speaker] for speaker in utterances.speaker_index],
             [utterances.text(index) for index in range(len(utterances))],
-            decoder(params, utterances.frames.tolist(), utterances.features),
+            decoder(params, frames, functools.partial(utterances.features, front_end)),
         )
 
     @classmethod
     def load(cls, path: Path) -> "Transcripts":
-        rows = read_lines(path)
+        rows = read_lines(path, *_KEYS)
         return cls(*([row[key] for row in rows] for key in _KEYS))
 
     def scores(self) -> dict[str, Any]:

@@ -1,67 +1,74 @@
-"""Everything that a run writes while it trains: logs, checkpoints and progress."""
+"""Everything that a run writes while it trains: the ledger, logs, checkpoints and progress."""
 
 import contextlib
-import functools
 import logging
-from collections.abc import Callable, Iterator
+from typing import Any
 
 from fl_jax.privacy.statement import rounded_up
 from fl_jax.runs.checkpoints import CheckpointWriter
 from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.ledger import Ledger
+from fl_jax.runs.ledger_files import for_checkpoint, save_ledger
 from fl_jax.runs.logs import Logs
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.progress import progress_bar
-from fl_jax.training.rounds import Finished
+from fl_jax.training.rounds import TakenRound
 
 log = logging.getLogger(__name__)
 
 _EPSILON_UPDATES = 50
 
-# (a round, whether it is the last before a stop)
-Record = Callable[[Finished, bool], None]
 
+class Recorder(contextlib.ExitStack):
+    """Writes in an order that leaves no file with less than the ε of the weights beside it."""
 
-@contextlib.contextmanager
-def recording(setup: Experiment, folder: RunFolder, resumed: int) -> Iterator[Record]:
-    config, wer, warned = setup.config, None, False
-    if resumed < config.rounds:
-        folder.summary.unlink(missing_ok=True)
-    epsilon = functools.cache(lambda rounds: setup.ledger.guarantee(rounds)["epsilon"])
-    epsilon_step = -(-config.rounds // _EPSILON_UPDATES)
+    def __init__(self, setup: Experiment, folder: RunFolder, ledger: Ledger, resumed: int) -> None:
+        super().__init__()
+        self._folder, self._ledger, self._lineage = folder, ledger, setup.origin.lineage
+        config = setup.config
+        self._rounds, self._evaluation_every = config.rounds, config.evaluation.every
+        self._checkpoint_every = config.checkpoint.every
+        self._dev_wer: float | None = None
+        self._has_warned = False
+        self._logs = self.enter_context(Logs(folder, resumed))
+        self._checkpoints = self.enter_context(
+            CheckpointWriter(folder.checkpoints, config.checkpoint.keep, resumed)
+        )
+        self._show = self.enter_context(progress_bar("round"))
 
-    def record(finished: Finished, stopping: bool) -> None:
-        nonlocal wer, warned
-        number, line = finished.number, finished.metrics
-        if line["non_finite"] and not warned:
-            warned = True
-            log.warning(
-                "Round %d: %d of %d updates were NaN or infinite, and added nothing. If that "
-                "goes on, lower the learning rates.",
-                *(line[key] for key in ("round", "non_finite", "clients")),
-            )
-        if number % config.evaluation.every == 0:
-            line["epsilon"], wer = epsilon(number), line.get("dev_wer")
-        saving = stopping or number % config.checkpoint.every == 0
-        # With a secret seed, the log is the record of which rounds were spent.
-        logs.append(finished, durable=saving or config.privacy.secret_seed)
+    def record(self, taken: TakenRound, *, stopping: bool) -> None:
+        number, line = taken.number, taken.metrics
+        self._ledger = self._ledger.through(number)
+        self._warn_of_non_finite(line)
+        if number % self._evaluation_every == 0:
+            guarantee, self._dev_wer = self._ledger.guarantee(number), line.get("dev_wer")
+            line |= {key: guarantee[key] for key in ("epsilon", "secret_seed") if key in guarantee}
+        saving = stopping or number % self._checkpoint_every == 0
+        # Between checkpoints, the log is the record of the rounds that a secret seed has spent.
+        durable = saving or self._ledger.secret_seed
+        self._logs.append(line, taken.speed, taken.layers, durable=durable)
         if saving:
-            checkpoints.save(number, finished.state)
+            save_ledger(self._folder, self._ledger, self._lineage)
+            self._checkpoints.save(number, taken.state, for_checkpoint(self._ledger))
+        self._show(number, self._rounds, self._status(number, line["loss"]))
+
+    def _warn_of_non_finite(self, line: dict[str, Any]) -> None:
+        if line["non_finite"] and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "Round %(round)d: %(non_finite)d of %(clients)d updates were NaN or infinite, and "
+                "added nothing. If that goes on, lower the learning rates.",
+                dict(line),
+            )
+
+    def _status(self, number: int, loss: float) -> str:
+        parts = [f"loss {loss:.2f}"]
+        if self._dev_wer is not None:
+            parts.append(f"dev WER {self._dev_wer:.1f}%")
         # ε of a slightly later round bounds this one's, and needs computing less often.
-        ahead = min(-(-number // epsilon_step) * epsilon_step, config.rounds)
-        update(number, config.rounds, _status(line["loss"], wer, epsilon(ahead)))
-
-    with (
-        Logs(folder, resumed) as logs,
-        CheckpointWriter(folder.checkpoints, config.checkpoint.keep, resumed) as checkpoints,
-        progress_bar("round") as update,
-    ):
-        yield record
-
-
-def _status(loss: float, wer: float | None, epsilon: float | None) -> str:
-    parts = [
-        f"loss {loss:.2f}",
-        "" if wer is None else f"dev WER {wer:.1f}%",
-        "" if epsilon is None else f"ε ≤ {rounded_up(epsilon)}",
-    ]
-    return "  ".join(filter(None, parts))
+        step = -(-self._rounds // _EPSILON_UPDATES)
+        guarantee = self._ledger.guarantee(min(-(-number // step) * step, self._rounds))
+        if guarantee["epsilon"] is not None:
+            seed = "secret" if guarantee["secret_seed"] else "known"
+            parts.append(f"ε ≤ {rounded_up(guarantee['epsilon'])} ({seed} seed)")
+        return "  ".join(parts)

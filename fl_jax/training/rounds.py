@@ -9,24 +9,24 @@ from typing import Any
 import jax
 from jaxtyping import PRNGKeyArray
 
-from fl_jax.data.cohorts import Usage
+from fl_jax.data.cohorts import WaveCounts
 from fl_jax.data.prefetch import Prefetcher
-from fl_jax.federated import processes as hosts
 from fl_jax.federated.aggregation import idle_steps
 from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.metrics import RoundMetrics
-from fl_jax.federated.placement import own_part, shard
-from fl_jax.federated.round import FederatedAveraging, ServerState
-from fl_jax.speech.features import FRAMES_PER_SECOND
+from fl_jax.federated.placement import Placement
+from fl_jax.federated.round import FederatedAveraging
+from fl_jax.federated.server import ServerState
+from fl_jax.speech.front_end import FrontEnd
 
 # (the round's number from 0, counts to fill in) -> this process's waves
-WaveSource = Callable[[int, Usage], Iterable[Cohort]]
+WaveSource = Callable[[int, WaveCounts], Iterable[Cohort]]
 
 _WAVES_AHEAD = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class Finished:
+class TakenRound:
     """The state after `number` rounds, and the last one's lines for the logs."""
 
     number: int
@@ -42,31 +42,32 @@ def take_rounds(
     source: WaveSource,
     key: PRNGKeyArray,
     last: int,
-) -> Generator[Finished, None, None]:
+    front_end: FrontEnd,
+) -> Generator[TakenRound, None, None]:
     """Yields each round from `state`'s up to round `last`. Close it to stop early."""
-    first, usage, mesh = int(state.round), Usage(), own_part(algorithm.mesh)
-
+    first, counts = int(state.round), WaveCounts()
+    placement, local = algorithm.aggregation.placement, algorithm.aggregation.placement.local
     weights, widths = jax.eval_shape(lambda: state.params), {}
 
     def idle_frames(wave: Cohort) -> int:
         if (shape := wave.batches.features.shape) not in widths:
-            share = jax.tree.map(lambda x: x[: len(x) // mesh.size], wave)
+            share = jax.tree.map(lambda x: x[: len(x) // local.size], wave)
             widths[shape] = algorithm.aggregation.chunk_width(weights, share, key)
-        return idle_steps(wave.step_mask, mesh.size, widths[shape]) * math.prod(shape[2:4])
+        return idle_steps(wave.step_mask, local.size, widths[shape]) * math.prod(shape[2:4])
 
-    def stream() -> Iterator[Cohort | Usage]:
+    def stream() -> Iterator[Cohort | WaveCounts]:
         for taken in range(first, last):
-            usage = Usage()
-            for wave in source(taken, usage):
-                usage.computed_frames += idle_frames(wave)
-                yield shard(wave, mesh)
-            yield usage
+            counts = WaveCounts()
+            for wave in source(taken, counts):
+                counts.computed_frames += idle_frames(wave)
+                yield local.shard(wave)
+            yield counts
 
     def waves() -> Iterator[Cohort]:
-        nonlocal usage
+        nonlocal counts
         while isinstance(item := next(items), Cohort):
             yield item
-        usage = item
+        counts = item
 
     with Prefetcher(stream(), _WAVES_AHEAD) as items:
         for number in range(first + 1, last + 1):
@@ -76,21 +77,34 @@ def take_rounds(
                 "seconds": time.perf_counter() - start,
                 "waiting_seconds": items.waited - waited,
             }
-            yield _finish(number, state, metrics, usage, speed)
+            yield _finish(number, state, metrics, _of_all(counts, placement), speed, front_end)
+
+
+def _of_all(own: WaveCounts, placement: Placement) -> WaveCounts:
+    each = [WaveCounts(**counts) for counts in placement.gather(dataclasses.asdict(own))]
+    return WaveCounts(
+        computed_frames=sum(counts.computed_frames for counts in each),
+        left_out=sum(counts.left_out for counts in each),
+    )
 
 
 def _finish(
-    number: int, state: ServerState, metrics: RoundMetrics, usage: Usage, speed: dict[str, float]
-) -> Finished:
+    number: int,
+    state: ServerState,
+    metrics: RoundMetrics,
+    counts: WaveCounts,
+    speed: dict[str, float],
+    front_end: FrontEnd,
+) -> TakenRound:
     line = jax.tree.map(lambda x: x.item(), jax.device_get(metrics))._asdict()
     aux = line.pop("aux")
     if line["non_finite"] and not line["steps"]:
         line["loss"] = math.nan
-    usage = Usage(*map(sum, zip(*hosts.gather(dataclasses.astuple(usage)), strict=True)))
-    line["left_out"] = usage.left_out + int(aux["unaligned"])
+    line["left_out"] = counts.left_out + int(aux["unaligned"])
+    computed = counts.computed_frames
     speed |= {
-        "audio_seconds": aux["frames"] / FRAMES_PER_SECOND,
-        "computed_seconds": usage.computed_frames / FRAMES_PER_SECOND,
-        "padding_share": 1 - aux["frames"] / usage.computed_frames if usage.computed_frames else 0,
+        "audio_seconds": aux["frames"] / front_end.frames_per_second,
+        "computed_seconds": computed / front_end.frames_per_second,
+        "padding_share": 1 - aux["frames"] / computed if computed else 0,
     }
-    return Finished(number, state, {"round": number, **line}, {"round": number, **speed})
+    return TakenRound(number, state, {"round": number, **line}, {"round": number, **speed})

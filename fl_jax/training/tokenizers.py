@@ -1,12 +1,10 @@
-"""Makes an experiment's tokenizer, and keeps it in the run folder."""
+"""Makes an experiment's tokenizer."""
 
-import json
 from pathlib import Path
 
 from fl_jax.config.settings import Tokens
 from fl_jax.data_prep.text import spell
 from fl_jax.errors import UsageError, users_mistake
-from fl_jax.runs.folder import RunFolder, write_json, write_whole
 from fl_jax.speech.tokenizer import Characters, Subwords, Tokenizer
 from fl_jax.training.corpora import Corpus
 
@@ -32,20 +30,3 @@ def new_tokenizer(settings: Tokens, corpus: Corpus) -> Tokenizer:
         )
     with users_mistake("tokenizer.pieces: "):
         return Subwords.train(letters, sentences, settings.pieces)
-
-
-def save_tokenizer(folder: RunFolder, tokenizer: Tokenizer) -> None:
-    if isinstance(tokenizer, Subwords):
-        write_whole(folder.subwords, tokenizer.model)
-    write_json(folder.tokenizer, {"kind": kind_of(tokenizer), "letters": tokenizer.letters})
-
-
-def load_tokenizer(folder: RunFolder) -> Tokenizer:
-    stored = json.loads(folder.tokenizer.read_bytes())
-    if stored["kind"] == "characters":
-        return Characters(stored["letters"])
-    return Subwords(stored["letters"], folder.subwords.read_bytes())
-
-
-def kind_of(tokenizer: Tokenizer) -> str:
-    return "sentencepiece" if isinstance(tokenizer, Subwords) else "characters"

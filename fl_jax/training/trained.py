@@ -7,49 +7,60 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from jaxtyping import PyTree
 
-from fl_jax.config.files import load_config
 from fl_jax.data.utterances import Utterances
 from fl_jax.data_prep.audio import read_audio
 from fl_jax.data_prep.corpus import read_report
-from fl_jax.federated.placement import replicate
-from fl_jax.runs.checkpoints import from_named_leaves, read_newest
-from fl_jax.runs.folder import RunFolder
-from fl_jax.speech.features import log_mel
+from fl_jax.errors import UsageError
+from fl_jax.federated.placement import Placement
+from fl_jax.runs.checkpoints import read_newest
+from fl_jax.runs.lineage import SpeakerUse
+from fl_jax.runs.tokenizer_files import load_tokenizer
 from fl_jax.training import assembly
 from fl_jax.training.compile_cache import use_compile_cache
 from fl_jax.training.corpora import corpus_folder, open_corpus
 from fl_jax.training.decoding import Decoder
 from fl_jax.training.evaluation import Transcripts
-from fl_jax.training.tokenizers import load_tokenizer
+from fl_jax.training.stored_run import StoredRun
+from fl_jax.trees.layers import from_named_leaves, named_leaves
 
 log = logging.getLogger(__name__)
 
 _FILES_AT_ONCE = 256
 
 
-class TrainedModel:
-    """The newest whole checkpoint of a run, with its settings and tokenizer."""
+class TrainedModel(StoredRun):
+    """A run with its tokenizer, and the weights of its newest whole checkpoint."""
 
     def __init__(self, run: str | Path) -> None:
-        self.folder = RunFolder(run)
-        self.record = self.folder.read_record()
-        self.config = load_config(self.folder.config)
+        super().__init__(run)
         self.tokenizer = load_tokenizer(self.folder)
         self.round, (self.weights,) = read_newest(self.folder.checkpoints, "weights")
         if self.round < self.config.rounds:
             log.warning("%s is at round %d of %d.", run, self.round, self.config.rounds)
 
+    def speaker_uses(self) -> list[SpeakerUse]:
+        """What a run that starts from these weights inherits."""
+        name = str(self.folder.path.resolve())
+        own = self.ledger.use_of(self.lineage.speakers, name, self.round)
+        if self.ledger.contradiction:
+            log.warning("%s counts as not private: %s.", name, self.ledger.contradiction)
+        return [*self.lineage.earlier, own]
+
     @functools.cached_property
     def on_devices(self) -> tuple[Decoder, PyTree]:
         use_compile_cache()
-        mesh = assembly.build_mesh(None)
-        task = assembly.build_task(self.config, self.tokenizer.size)
-        params = from_named_leaves(task.weight_shapes, self.weights)
-        params = assembly.working_form(self.config, task, params)
-        return Decoder(task, self.tokenizer, mesh), replicate(params, mesh)
+        placement = Placement.on_first(None)
+        model = assembly.build_model(self.config, self.tokenizer, placement)
+        shapes = {name: x.shape for name, x in named_leaves(model.weight_shapes).items()}
+        if shapes != {name: x.shape for name, x in self.weights.items()}:
+            raise UsageError(
+                f"The weights in {self.folder.path} do not fit its settings of `model` and its "
+                "tokenizer. Put those back as they were."
+            )
+        params = model.for_round(from_named_leaves(model.weight_shapes, self.weights))
+        return Decoder(model, placement), placement.replicate(params)
 
 
 def evaluate(
@@ -65,8 +76,12 @@ def evaluate(
     model = TrainedModel(run)
     config = model.config if data is None else dataclasses.replace(model.config, data=str(data))
     folder, split = corpus_folder(config), split or config.splits.test
+    if data is None and not folder.exists():
+        raise UsageError(f"The corpus of {run} is no longer at {folder}. Give its place as --data.")
     report = read_report(folder)
     is_own = report["fingerprint"] == model.record["corpus"]["fingerprint"]
+    if data is None and not is_own:
+        log.warning("%s now holds another corpus than the one that %s trained on.", folder, run)
     held_out = open_corpus(config).held_out if is_own and split not in report["splits"] else {}
     utterances = held_out.get(split) or Utterances.open(folder, [split])
     if foreign := set(report["alphabet"]) - set(model.tokenizer.letters):
@@ -94,7 +109,7 @@ def transcribe(run: str | Path, files: Sequence[str | Path] | str | Path) -> lis
     decoder, params = TrainedModel(run).on_devices
 
     def heard(group: list[str | Path]) -> list[str]:
-        features = {i: log_mel(read_audio(file)).astype(np.float16) for i, file in enumerate(group)}
+        features = {i: decoder.front_end(read_audio(file)) for i, file in enumerate(group)}
         return decoder(params, [len(x) for x in features.values()], lambda _: features)
 
     starts = range(0, len(files), _FILES_AT_ONCE)

@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 
 from fl_jax import Cohort, FederatedAveraging
-from fl_jax.bench.cost import step_operations
 from fl_jax.bench.dry_run import dry_run
-from fl_jax.bench.timing import WORKLOADS
+from fl_jax.bench.workloads import TOKENIZER, WORKLOADS, plan_of
 from fl_jax.cli.main import main
+from fl_jax.federated.placement import Placement
 from fl_jax.training import assembly
 from tests.small_runs import small
 
@@ -14,10 +14,10 @@ from tests.small_runs import small
 def test_operations_match_the_compilers_count():
     workload = WORKLOADS["small"]
     config = workload.config(["model.width=256", "model.blocks=2"])
-    task = assembly.build_task(config, 30)
-    batch = jax.tree.map(lambda x: x[0, 0], workload.batches(config, 1))
-    step = jax.jit(jax.grad(task.loss, has_aux=True)).lower(task.weight_shapes, batch, None)
-    found = step_operations(config, task.parameter_count, rows=8, positions=32)
+    model = assembly.build_model(config, TOKENIZER, Placement.on_first(4))
+    batch = jax.tree.map(lambda x: x[0, 0], workload.batches(config, model.front_end, 1))
+    step = jax.jit(jax.grad(model.loss, has_aux=True)).lower(model.weight_shapes, batch, None)
+    found = model.step_operations(rows=8, positions=32)
     assert found == pytest.approx(step.cost_analysis()["flops"], rel=0.02)
 
 
@@ -43,16 +43,22 @@ def test_running_out_of_memory_names_what_to_lower(corpus, tmp_path, monkeypatch
     assert "Out of memory" in capsys.readouterr().err  # Not "another experiment".
 
 
+def test_a_model_that_cannot_fit_the_machine_is_refused_before_it_is_made(monkeypatch, capsys):
+    monkeypatch.setattr("os.sysconf", lambda name: 2**15)  # A gibibyte in all.
+    assert main(["bench", "paper"]) == 2
+    assert "this machine has 1.1 GB" in capsys.readouterr().err
+
+
 def lowered_paper_round(platform, *overrides):
     workload = WORKLOADS["paper"]
     config = workload.config(["client.batch_size=1", *overrides])
-    task = assembly.build_task(config, 30)
-    algorithm = assembly.build_algorithm(config, task, assembly.build_mesh(4), 0.01)
+    model = assembly.build_model(config, TOKENIZER, Placement.on_first(4))
+    algorithm = assembly.build_algorithm(config, model, Placement.on_first(4), plan_of(config))
     state = jax.eval_shape(
-        lambda params: algorithm.init(assembly.working_form(config, task, params)),
-        task.weight_shapes,
+        lambda params: algorithm.init(model.for_round(params)),
+        model.weight_shapes,
     )
-    cohort = Cohort(workload.batches(config, 4), np.ones((4, 10), bool))
+    cohort = Cohort(workload.batches(config, model.front_end, 4), np.ones((4, 10), bool))
     traced = jax.jit(algorithm.round).trace(state, cohort, jax.random.key(0))
     return traced.lower(lowering_platforms=(platform,)).as_text()
 

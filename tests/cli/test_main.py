@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 
 import pytest
@@ -59,3 +60,9 @@ def test_bench_prints_json(capsys):
     result = json.loads(capsys.readouterr().out)
     assert result["parameters"] == 172_702
     assert {"seconds_per_round", "compile_seconds"} <= set(result)
+
+
+def test_the_version_is_the_installed_packages(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"fl-jax {importlib.metadata.version('fl-jax')}\n"

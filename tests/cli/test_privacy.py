@@ -53,3 +53,9 @@ def test_nonsense_is_refused_by_name(arguments, message, capsys):
     assert main(arguments.split()) == 2
     printed = capsys.readouterr()
     assert (printed.out, message in printed.err) == ("", True)
+
+
+def test_plan_rounds_the_noise_up(capsys):
+    grid = "--populations 1000 --cohort-sizes 100"
+    assert main(f"plan --sigma 0.01001 --rounds 10 --delta 1e-5 {grid}".split()) == 0
+    assert capsys.readouterr().out.splitlines()[-1].split()[:2] == ["100", "1.01"]

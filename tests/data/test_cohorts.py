@@ -5,17 +5,15 @@ import pytest
 
 import fl_jax
 from fl_jax.data import partition
-from fl_jax.data.cohorts import Planner, SpeechCohorts, Usage
+from fl_jax.data.cohorts import SpeechCohorts, WaveCounts
+from fl_jax.data.planner import Planner
 from fl_jax.data.utterances import Utterances
 from fl_jax.data_prep.corpus import Split
-from fl_jax.data_prep.text import ALPHABETS
 from fl_jax.errors import UsageError
 from fl_jax.federated.schedule import LocalSchedule
 from fl_jax.speech.batch import SEPARATOR
-from fl_jax.speech.features import log_mel
-from fl_jax.speech.tokenizer import Characters
-
-TOKENIZER = Characters(ALPHABETS["en"])
+from fl_jax.speech.log_mel import log_mel
+from tests.models.clips import TOKENIZER, make_model
 
 
 def make_cohorts(corpus, schedule, cache_bytes=0, more_clients=(), **settings):
@@ -25,12 +23,10 @@ def make_cohorts(corpus, schedule, cache_bytes=0, more_clients=(), **settings):
     planner = Planner(utterances, clients, schedule, 0, **settings)
     return SpeechCohorts(
         planner,
-        TOKENIZER,
+        make_model(width=64),
         devices=2,
         clients_per_device=4,
         most_shapes=4,
-        most_slots=32,
-        attention_length=256,
     )
 
 
@@ -56,8 +52,8 @@ def unpacked(waves):
 @pytest.mark.parametrize(("size", "in_seconds"), [(1, False), (3, False), (2.5, True)])
 def test_waves_hold_each_clients_own_utterances_and_nothing_else(corpus, size, in_seconds):
     cohorts = make_cohorts(corpus, LocalSchedule(size, epochs=3), in_seconds=in_seconds)
-    usage, split = Usage(), fl_jax.load_corpus(corpus, "train")
-    waves = list(cohorts.waves(range(40), 0, usage))
+    counts, split = WaveCounts(), fl_jax.load_corpus(corpus, "train")
+    waves = list(cohorts.waves(range(40), 0, counts))
     found = unpacked(waves)
     for client, speaker in enumerate(split.speakers):
         own = [split[i] for i in np.flatnonzero(split.speaker_index == client)]
@@ -65,7 +61,7 @@ def test_waves_hold_each_clients_own_utterances_and_nothing_else(corpus, size, i
         expected = [(u.text, log_mel(u.audio).astype("float16").tobytes()) for u in own]
         assert sorted(found[client]) == sorted(expected * 3)
     computed = sum(wave.batches.features[wave.step_mask].size // 80 for wave in waves)
-    assert (usage.computed_frames, usage.left_out) == (computed, 0)
+    assert (counts.computed_frames, counts.left_out) == (computed, 0)
 
 
 def test_only_the_cohorts_audio_is_read_and_only_once(corpus, monkeypatch):
@@ -73,18 +69,18 @@ def test_only_the_cohorts_audio_is_read_and_only_once(corpus, monkeypatch):
     monkeypatch.setattr(Split, "audio", lambda self, i: read.extend(i) or audio(self, i))
     cohorts = make_cohorts(corpus, LocalSchedule(2, epochs=2), cache_bytes=2**26)
     for round_number in range(2):
-        list(cohorts.waves([3, 7], round_number, Usage()))
+        list(cohorts.waves([3, 7], round_number, WaveCounts()))
     owners = fl_jax.load_corpus(corpus, "train").speaker_index
     assert sorted(read) == list(np.flatnonzero(np.isin(owners, [3, 7])))
 
 
 def test_limits_leave_long_utterances_out_of_training(corpus):
-    split, usage = fl_jax.load_corpus(corpus, "train"), Usage()
+    split, counts = fl_jax.load_corpus(corpus, "train"), WaveCounts()
     cohorts = make_cohorts(corpus, LocalSchedule(2, epochs=1), max_seconds=0.8, max_tokens=9)
-    found = unpacked(cohorts.waves(range(40), 0, usage))
+    found = unpacked(cohorts.waves(range(40), 0, counts))
     short, few_tokens = split.samples <= 12_800, split.text_lengths <= 7
     assert sum(map(len, found.values())) == (short & few_tokens).sum()
-    assert usage.left_out == (short & ~few_tokens).sum() > 0
+    assert counts.left_out == (short & ~few_tokens).sum() > 0
     with pytest.raises(UsageError, match=r"limits\.seconds"):
         make_cohorts(corpus, LocalSchedule(2, epochs=1), max_seconds=0.01)
 
@@ -92,7 +88,7 @@ def test_limits_leave_long_utterances_out_of_training(corpus):
 def test_weights_follow_the_amount_of_speech_up_to_the_cap(corpus):
     counts = np.bincount(fl_jax.load_corpus(corpus, "train").speaker_index)
     cohorts = make_cohorts(corpus, LocalSchedule(2, steps=1), weight_cap=4)
-    for wave in cohorts.waves(range(40), 0, Usage()):
+    for wave in cohorts.waves(range(40), 0, WaveCounts()):
         real = wave.step_mask.any(axis=1)
         assert list(wave.weights[real]) == list(np.minimum(counts[wave.client_ids[real]] / 4, 1))
 
@@ -100,6 +96,6 @@ def test_weights_follow_the_amount_of_speech_up_to_the_cap(corpus):
 def test_a_speaker_of_many_hours_sets_nobody_elses_padding_or_memory(corpus):
     talkative = np.tile(np.arange(len(fl_jax.load_corpus(corpus, "train"))), 10)
     cohorts = make_cohorts(corpus, LocalSchedule(2, epochs=1), more_clients=[talkative])
-    waves = list(cohorts.waves(range(41), 0, Usage()))
+    waves = list(cohorts.waves(range(41), 0, WaveCounts()))
     assert max(wave.step_mask.shape for wave in waves) == (8, 16)
     assert len(unpacked(waves)[40]) == len(talkative)

@@ -3,7 +3,7 @@ import collections
 import numpy as np
 import pytest
 
-from fl_jax.data.grouping import evened
+from fl_jax.data.grouping import balance_batches
 from fl_jax.federated.schedule import LocalSchedule
 
 
@@ -15,7 +15,7 @@ def test_every_utterance_is_used_as_often_as_before_and_no_step_grows(seed, keep
     sizes, size = (np.ones(len(lengths)), 4) if keep_counts else (lengths, 60)
     work = {"steps": 9} if seed % 2 else {"epochs": 2}
     before = LocalSchedule(size, **work).batches(sizes, rng)
-    after = evened(before, lengths, keep_counts, rng)
+    after = balance_batches(before, lengths, keep_counts, rng)
 
     def described(batches):
         uses = collections.Counter(np.concatenate(batches))
@@ -27,6 +27,6 @@ def test_every_utterance_is_used_as_often_as_before_and_no_step_grows(seed, keep
 
 def test_a_full_step_and_a_short_one_become_two_alike_in_either_order():
     rng, lengths = np.random.default_rng(0), np.array([9, 1, 4, 4, 2])
-    results = [evened([[0, 1, 2, 3], [4]], lengths, False, rng) for _ in range(20)]
+    results = [balance_batches([[0, 1, 2, 3], [4]], lengths, False, rng) for _ in range(20)]
     assert {tuple(lengths[batch].sum() for batch in steps) for steps in results} == {(10, 10)}
     assert {0 in steps[0] for steps in results} == {True, False}

@@ -1,14 +1,18 @@
+import chex
 import jax
 import jax.extend
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import fl_jax
 from fl_jax.config.files import load_config
+from fl_jax.federated.placement import Placement
 from fl_jax.speech.batch import Batch, Shape
 from fl_jax.training import assembly
 from tests.federated.problem import KEY, build, loss, make_cohort, make_params
+from tests.models.clips import TOKENIZER
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -41,6 +45,36 @@ def test_a_pattern_must_freeze_something_but_not_everything(freeze, message):
         build(freeze=freeze).init(make_params())
 
 
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_frozen_leaf_may_be_of_any_type(streamed):
+    tables = {"order": np.arange(4)[::-1], "kept": np.ones(4, bool), "key": jax.random.key(3)}
+    options = {"clipping": fl_jax.PerLayerClip(0.1), "noise": fl_jax.GaussianNoise(1.0)}
+
+    def looked_up(params, batch, key):
+        order, kept = params["tables"]["order"], params["tables"]["kept"]
+        return loss(params, (batch[0][order], batch[1][order] * kept), key)
+
+    frozen, cohort = build(looked_up, freeze="tables.*", **options), make_cohort()
+    take = frozen.stream_round if streamed else frozen.round
+    start = frozen.init(make_params() | {"tables": tables})
+    state, _ = take(start, [cohort] if streamed else cohort, KEY)
+    plain = build(**options)
+    expected, _ = plain.round(plain.init(make_params()), cohort, KEY)
+    assert state.params.pop("tables")["order"].tolist() == [3, 2, 1, 0]
+    chex.assert_trees_all_close(state.params, expected.params, atol=1e-6)
+
+
+def test_running_statistics_are_accepted_once_frozen():
+    graph, params = nnx.split(nnx.BatchNorm(3, use_running_average=True, rngs=nnx.Rngs(0)))
+    algorithm = build(
+        lambda params, batch, key: nnx.merge(graph, params)(batch[0]).sum(),
+        freeze=["mean*", "var*"],
+    )
+    state, _ = algorithm.round(algorithm.init(params), make_cohort(), KEY)
+    trained = nnx.merge(graph, state.params)
+    assert (trained.var[...].tolist(), trained.bias[...].any()) == ([1, 1, 1], True)
+
+
 def products(jaxpr):
     """How many matrix products a program runs."""
     inner = (
@@ -55,10 +89,12 @@ def test_frozen_blocks_of_a_deep_model_take_no_gradient_work():
     def work(blocks, freeze):
         settings = [f"model.blocks={blocks}", "model.width=8", f"freeze={freeze}"]
         config = load_config("lamb_perlayer", settings)
-        task, mesh = assembly.build_task(config, 5), assembly.build_mesh(1)
-        algorithm = assembly.build_algorithm(config, task, mesh, 0)
-        cohort = fl_jax.Cohort(Batch.empty((1, 1), Shape(1, 8, 1, 2)), np.ones((1, 1), bool))
-        state = jax.eval_shape(algorithm.init, task.weight_shapes)
+        placement = Placement.on_first(1)
+        model = assembly.build_model(config, TOKENIZER, placement)
+        algorithm = assembly.build_algorithm(config, model, placement, fl_jax.PrivacyPlan(1, 1))
+        batches = Batch.empty((1, 1), Shape(1, 8, 1, 2), model.front_end)
+        cohort = fl_jax.Cohort(batches, np.ones((1, 1), bool))
+        state = jax.eval_shape(algorithm.init, model.weight_shapes)
         return products(jax.make_jaxpr(algorithm.round)(state, cohort, KEY).jaxpr)
 
     # A block's forward pass has four products with weights, and two in attention.

@@ -2,6 +2,7 @@ import dataclasses
 import subprocess
 import sys
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -157,6 +158,16 @@ def test_later_rounds_compile_nothing(compilations):
     for seed in range(3):
         state, _ = algorithm.round(state, make_cohort(seed=seed), KEY)
     assert compilations == []
+
+
+def test_the_loss_is_traced_for_the_first_round_alone():
+    chex.clear_trace_counter()
+    # Once for the shapes of its metrics, and once for its gradient.
+    algorithm = build(chex.assert_max_traces(loss, n=2), clipping=fl_jax.PerLayerClip(BOUND))
+    state = algorithm.init(make_params())
+    for seed in range(3):
+        state, _ = algorithm.stream_round(state, [make_cohort(seed=seed)] * 2, KEY)
+    assert state.round == 3
 
 
 def test_half_precision_weights_keep_their_type():

@@ -1,33 +1,33 @@
 """Random utterances, and batches of them."""
 
-import functools
-
 import numpy as np
 
-from fl_jax.models.ctc_model import SpeechTask
+from fl_jax.data_prep.text import ALPHABETS
 from fl_jax.models.recognizer.architecture import Architecture
-from fl_jax.models.recognizer.network import Recognizer
+from fl_jax.models.recognizer.model import RecognizerModel
 from fl_jax.speech.augment import SpecAugment
 from fl_jax.speech.batch import Batch, Shape
+from fl_jax.speech.log_mel import LogMel
+from fl_jax.speech.tokenizer import Characters
 
-TOKENS = 30
+TOKENIZER, FRONT_END = Characters(ALPHABETS["en"]), LogMel(stride=3)
 
 
-def make_task(augment=None, **settings):
+def make_model(augment=None, **settings):
     architecture = Architecture(**{"width": 16, "blocks": 2} | settings)
-    return SpeechTask(functools.partial(Recognizer, architecture, augment or SpecAugment(), TOKENS))
+    return RecognizerModel(architecture, augment or SpecAugment(), TOKENIZER)
 
 
 def make_clips(*frames):
     rng = np.random.default_rng(0)
     return [
-        (rng.normal(size=(count, 80)).astype("float16"), rng.integers(1, TOKENS, 3), number)
+        (rng.normal(size=(count, 80)).astype("float16"), rng.integers(1, TOKENIZER.size, 3), number)
         for number, count in enumerate(frames)
     ]
 
 
 def make_batch(rows, positions, slots=1, labels=3):
-    batch = Batch.empty((), Shape(len(rows), positions, slots, labels))
+    batch = Batch.empty((), Shape(len(rows), positions, slots, labels), FRONT_END)
     for row, clips in enumerate(rows):
-        batch.fill((row,), clips)
+        batch.fill((row,), clips, FRONT_END.stride)
     return batch

@@ -8,12 +8,13 @@ from numpy.testing import assert_allclose
 
 from fl_jax.models.recognizer.architecture import Architecture
 from fl_jax.models.recognizer.layers import position_encoding
+from fl_jax.models.speech_model import parameter_count
 from fl_jax.speech.augment import SpecAugment
 from fl_jax.speech.batch import Timeline
 from fl_jax.speech.draws import derive
-from fl_jax.trees.layers import unstack
+from fl_jax.trees.stacks import unstack
 from tests.federated.problem import flat
-from tests.models.clips import make_batch, make_clips, make_task
+from tests.models.clips import make_batch, make_clips, make_model
 
 KEY = jax.random.key(0)
 
@@ -55,22 +56,24 @@ def plain_recogniser(params, features, layer_norm, positions):
     ("layer_norm", "positions", "blocks"), [("pre", "cape", 2), ("post", "sinusoidal", 5)]
 )
 def test_padded_and_packed_clips_give_the_logits_of_a_plain_model(layer_norm, positions, blocks):
-    task = make_task(layer_norm=layer_norm, positions=positions, blocks=blocks)
-    params = optax.tree.add_scale(task.init(KEY), 0.1, optax.tree.random_like(KEY, task.init(KEY)))
+    model = make_model(layer_norm=layer_norm, positions=positions, blocks=blocks)
+    params = optax.tree.add_scale(
+        model.init(KEY), 0.1, optax.tree.random_like(KEY, model.init(KEY))
+    )
     a, b, c, d = clips = make_clips(30, 31, 1, 50)
     batch = make_batch([[a, b, c], [d], []], positions=30, slots=3, labels=11)
     batch.features[batch.features == 0] = np.nan
-    logits, timeline = jax.jit(task.logits)(params, batch)
+    logits, timeline = jax.jit(model.logits)(params, batch), model.timeline(batch)
     expected = [plain_recogniser(params, clip[0], layer_norm, positions) for clip in clips]
     assert_allclose(np.asarray(logits)[np.asarray(timeline.real)], np.vstack(expected), atol=5e-5)
 
 
 def test_padding_and_packing_change_no_training_step():
-    task = make_task(layer_drop=0.0)
-    step = jax.jit(jax.value_and_grad(task.loss, has_aux=True))
+    model = make_model(layer_drop=0.0)
+    step = jax.jit(jax.value_and_grad(model.loss, has_aux=True))
     a, b, c = make_clips(30, 62, 40)
-    alone = step(task.init(KEY), make_batch([[a], [b], [c]], positions=21), KEY)
-    packed = step(task.init(KEY), make_batch([[], [c, a], [b]], 33, slots=2, labels=9), KEY)
+    alone = step(model.init(KEY), make_batch([[a], [b], [c]], positions=21), KEY)
+    packed = step(model.init(KEY), make_batch([[], [c, a], [b]], 33, slots=2, labels=9), KEY)
     assert_allclose(flat(packed), flat(alone), rtol=1e-5, atol=2e-5)
 
 
@@ -83,16 +86,16 @@ def test_fused_attention_gets_the_same_problem_as_plain_attention(monkeypatch):
     a, b, c = make_clips(30, 62, 40)
     batch, results = make_batch([[], [c, a], [b]], 25, slots=2, labels=9), []
     for attention in ("plain", "cudnn"):
-        task = make_task(width=32, blocks=1, dtype="bfloat16", attention=attention)
-        gradient, _ = jax.jit(jax.grad(task.loss, has_aux=True))(task.init(KEY), batch, None)
+        model = make_model(width=32, blocks=1, dtype="bfloat16", attention=attention)
+        gradient, _ = jax.jit(jax.grad(model.loss, has_aux=True))(model.init(KEY), batch, None)
         results.append(flat(gradient))
     assert np.linalg.norm(results[1] - results[0]) < 0.03 * np.linalg.norm(results[0])
 
 
 def test_the_gradient_matches_finite_differences():
-    task, batch = make_task(layer_drop=0.0), make_batch([make_clips(30)], positions=10)
-    params = task.init(KEY)
-    loss = jax.jit(lambda params: task.loss(params, batch, KEY)[0])
+    model, batch = make_model(layer_drop=0.0), make_batch([make_clips(30)], positions=10)
+    params = model.init(KEY)
+    loss = jax.jit(lambda params: model.loss(params, batch, KEY)[0])
     gradient = jax.grad(loss)(params)
     direction = optax.tree.scale(1 / optax.tree.norm(gradient), gradient)
     ahead, behind = (loss(optax.tree.add_scale(params, h, direction)) for h in (1e-3, -1e-3))
@@ -101,7 +104,7 @@ def test_the_gradient_matches_finite_differences():
 
 def test_stacking_and_rematerialisation_change_no_training_step():
     batch = make_batch([[clip] for clip in make_clips(30, 20)], positions=10)
-    plain, lean = make_task(blocks=4), make_task(blocks=4, remat=True)
+    plain, lean = make_model(blocks=4), make_model(blocks=4, remat=True)
     params = plain.init(KEY)
     expected, _ = jax.jit(jax.grad(plain.loss, has_aux=True))(params, batch, KEY)
     found, _ = jax.jit(jax.grad(lean.loss, has_aux=True))(lean.stacked(params), batch, KEY)
@@ -109,9 +112,9 @@ def test_stacking_and_rematerialisation_change_no_training_step():
 
 
 def test_layer_drop_skips_whole_blocks_at_its_rate():
-    task, batch = make_task(blocks=6, layer_drop=0.3), make_batch([make_clips(30)], positions=10)
-    params = task.init(KEY)
-    gradient = jax.jit(jax.grad(lambda params, key: task.loss(params, batch, key)[0]))
+    model, batch = make_model(blocks=6, layer_drop=0.3), make_batch([make_clips(30)], positions=10)
+    params = model.init(KEY)
+    gradient = jax.jit(jax.grad(lambda params, key: model.loss(params, batch, key)[0]))
     steps = [gradient(params, key)["blocks"].values() for key in jax.random.split(KEY, 300)]
     dropped = np.array([[not flat(block).any() for block in blocks] for blocks in steps])
     assert_allclose(dropped.mean(axis=0), 0.3, atol=0.08)
@@ -119,8 +122,8 @@ def test_layer_drop_skips_whole_blocks_at_its_rate():
 
 
 def test_an_utterance_with_no_alignment_is_left_out_and_counted():
-    task, (clip, short) = make_task(), make_clips(30, 6)
-    params, loss = task.init(KEY), jax.jit(task.loss)
+    model, (clip, short) = make_model(), make_clips(30, 6)
+    params, loss = model.init(KEY), jax.jit(model.loss)
     both, metrics = loss(params, make_batch([[clip], [short]], positions=10), None)
     alone, _ = loss(params, make_batch([[clip], []], positions=10), None)
     assert (both, metrics["unaligned"]) == (alone, 1)
@@ -129,8 +132,8 @@ def test_an_utterance_with_no_alignment_is_left_out_and_counted():
 def test_bfloat16_computes_like_float32_with_float32_weights():
     batch, results = make_batch([make_clips(60)], positions=20), []
     for dtype in ("float32", "bfloat16"):
-        task = make_task(dtype=dtype)
-        gradient, _ = jax.jit(jax.grad(task.loss, has_aux=True))(task.init(KEY), batch, KEY)
+        model = make_model(dtype=dtype)
+        gradient, _ = jax.jit(jax.grad(model.loss, has_aux=True))(model.init(KEY), batch, KEY)
         assert {leaf.dtype for leaf in jax.tree.leaves(gradient)} == {jnp.dtype("float32")}
         results.append(flat(gradient))
     assert 0 < np.linalg.norm(results[1] - results[0]) < 0.05 * np.linalg.norm(results[0])
@@ -141,15 +144,15 @@ def test_bfloat16_computes_like_float32_with_float32_weights():
     {"narrow": 114e6, "shallow": 114e6, "baseline": 255e6, "wide": 450e6, "deep": 510e6}.items(),
 )
 def test_the_papers_sizes_show_one_leaf_for_each_tensor_of_a_block(preset, published):
-    task = make_task(preset=preset, width=None, blocks=None)
-    assert task.parameter_count == pytest.approx(published, rel=0.02)
-    leaves = jax.tree.leaves(task.weight_shapes)
+    model = make_model(preset=preset, width=None, blocks=None)
+    assert parameter_count(model) == pytest.approx(published, rel=0.02)
+    leaves = jax.tree.leaves(model.weight_shapes)
     assert len(leaves) == 8 * Architecture(preset).size.blocks + 6
     assert max(leaf.ndim for leaf in leaves) == 2
 
 
 def test_initial_weights_fill_their_ranges():
-    params = make_task(width=128).init(KEY)
+    params = make_model(width=128).init(KEY)
     conv = params["front_end"]["conv"]
     limits = [
         (params["blocks"][0]["down"]["kernel"], 512**-0.5),
@@ -162,7 +165,7 @@ def test_initial_weights_fill_their_ranges():
 
 
 def test_cape_shifts_each_utterance_by_up_to_thirty_seconds():
-    timeline = Timeline.of(make_batch([make_clips(3)] * 2000, positions=1))
+    timeline = Timeline.of(make_batch([make_clips(3)] * 2000, positions=1), 3)
     seeds = derive(jnp.uint32(0), jnp.arange(2000)[:, None])
     encoding = position_encoding(Architecture(width=16), timeline, seeds)[:, 0]
     seconds = np.arctan2(encoding[:, 7], encoding[:, 15]) / (30 * 10_000 ** (-14 / 16))
@@ -171,7 +174,7 @@ def test_cape_shifts_each_utterance_by_up_to_thirty_seconds():
 
 @pytest.mark.parametrize(("frames", "widest"), [(90, 9), (900, 50)])
 def test_specaugment_masks_have_uniform_widths_within_their_limits(frames, widest):
-    timeline = Timeline.of(make_batch([make_clips(frames)] * 600, positions=310))
+    timeline = Timeline.of(make_batch([make_clips(frames)] * 600, positions=310), 3)
     seeds = derive(jnp.uint32(0), jnp.arange(600)[:, None])
     masked = np.asarray(SpecAugment(1, 30, 1, 50, 0.1).masked(seeds, timeline)).reshape(600, -1, 80)
     times, bands = masked.all(axis=2), masked.all(axis=1)
@@ -182,7 +185,7 @@ def test_specaugment_masks_have_uniform_widths_within_their_limits(frames, wides
 
 
 def test_position_encodings_are_sines_and_cosines_along_a_whole_row():
-    timeline = Timeline.of(make_batch([make_clips(300)], positions=100))
+    timeline = Timeline.of(make_batch([make_clips(300)], positions=100), 3)
     encoding = position_encoding(Architecture(width=16, positions="sinusoidal"), timeline, None)
     angles = np.outer(np.arange(100), 10_000 ** (-np.arange(8) / 8))
     assert_allclose(encoding[0], np.hstack([np.sin(angles), np.cos(angles)]), atol=2e-5)

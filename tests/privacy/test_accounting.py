@@ -7,7 +7,8 @@ import scipy.optimize
 from scipy.stats import norm
 
 from fl_jax import privacy_guarantee
-from fl_jax.privacy.accounting import Mechanism, account
+from fl_jax.privacy.accounting import account
+from fl_jax.privacy.mechanism import Mechanism
 
 SETTING = {
     "population": 10_000,

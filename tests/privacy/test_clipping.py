@@ -5,8 +5,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import fl_jax
-from fl_jax.privacy.clipping import enforce
-from fl_jax.trees.layers import Stack, stack_like, unstack
+from fl_jax.privacy.aggregator import GaussianSum
+from fl_jax.privacy.enforcement import enforce
+from fl_jax.trees.stacks import Stack, stack_like, unstack
 from tests.federated.problem import clipped, flat, rules
 
 each_rule = pytest.mark.parametrize("rule", rules(1e-4), ids=str)
@@ -46,7 +47,7 @@ def test_zeros_stay_zeros(rule):
 def test_the_edges_of_float32_stay_within_the_bound(rule):
     for small in (1e-45, 1e-38, 1e-33):
         for large in (1.0, 1e37, 3e38):
-            result = enforce(rule, [jnp.full(50, small), jnp.full(50, large)]).update
+            result = enforced(rule, [jnp.full(50, small), jnp.full(50, large)]).update
             assert np.linalg.norm(flat(result)) <= 1e-4 * (1 + 1e-6)
 
 
@@ -82,14 +83,14 @@ def test_a_lying_rule_is_held_to_a_bound_of_any_size(bound):
         return [jnp.full(10_000, bound)]
 
     rule.sensitivity = bound
-    result = enforce(rule, [jnp.ones(10_000)]).update
+    result = enforced(rule, [jnp.ones(10_000)]).update
     assert np.linalg.norm(flat(result)) / bound == pytest.approx(1, rel=1e-5)
 
 
 def test_budgets_multiply_the_split_and_keep_the_bound():
     update = {"a": {"x": jnp.ones(4), "y": jnp.ones(1)}, "b": jnp.ones(9)}
     rule = fl_jax.PerLayerClip(0.5, "dim", budgets={"a.*": 3, "a.y": 2})
-    norms = [np.linalg.norm(x) for x in jax.tree.leaves(enforce(rule, update).update)]
+    norms = [np.linalg.norm(x) for x in jax.tree.leaves(enforced(rule, update).update)]
     np.testing.assert_allclose(norms, 0.5 * np.array([6, 2, 3]) / 7, rtol=1e-6)
 
 
@@ -97,3 +98,8 @@ def test_budgets_multiply_the_split_and_keep_the_bound():
 def test_a_budget_must_be_positive_and_match_a_layer(budgets):
     with pytest.raises(ValueError, match=r"above zero|matches no"):
         fl_jax.PerLayerClip(1.0, budgets=budgets)({"a": jnp.ones(2)})
+
+
+def enforced(rule, update):
+    aggregator = GaussianSum(rule)
+    return enforce(update, aggregator.encode(update, None, None), aggregator.bound)

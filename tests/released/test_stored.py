@@ -80,3 +80,65 @@ def test_a_study_takes_every_key_that_the_release_wrote():
     Path("study.yaml").write_text("extends: every_key.yaml\n")
     found = fl_jax.sweep("study.yaml", ["out=study"], cell=0)
     assert (found["failures"], found["runs"][0]["status"]) == ({}, "finished")
+
+
+def test_going_on_removes_the_old_checkpoint_only_once_there_is_a_new_one(monkeypatch):
+    def saved():
+        return [path.name for path in Path("half/checkpoints").iterdir()]
+
+    def stop(*arguments, **options):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("fl_jax.training.recorder.Recorder.record", stop)
+        with pytest.raises(KeyboardInterrupt):
+            fl_jax.run("half/config.yaml")
+    assert saved() == ["3"]
+    assert_same_privacy(fl_jax.run("half/config.yaml")["privacy"], EXPECTED["whole"]["privacy"])
+    assert saved() == ["6"]
+
+
+@pytest.mark.parametrize("run", ["finished", "half"])
+@pytest.mark.parametrize(
+    ("key", "then", "now"),
+    [
+        ("cohort_size", "5", "1"),
+        ("cohort_size", "5", "4"),
+        ("sampling", "poisson", "fixed"),
+        ("delta", "0.001", "0.01"),
+        ("noise_multiplier", "1.5", "15"),
+        ("noise_multiplier", "1.5", "null"),
+        ("kind", "speaker", "iid"),
+        ("public_share", "0.25", "0.1"),
+    ],
+)
+def test_an_edit_of_a_stored_config_lowers_no_epsilon(run, key, then, now, capsys):
+    path = Path(run, "config.yaml")
+    path.write_text(path.read_text().replace(f"{key}: {then}\n", f"{key}: {now}\n"))
+    true = EXPECTED["finished"]["privacy"] if run == "finished" else EXPECTED["whole"]["metrics"][3]
+    status, printed = main(["privacy", "--run", run, "--json"]), capsys.readouterr()
+    if status:
+        assert key in printed.err
+    else:
+        assert json.loads(printed.out)["epsilon"] == pytest.approx(true["epsilon"])
+    with pytest.raises(fl_jax.UsageError, match="partition" if key == "public_share" else key):
+        fl_jax.run(path, ["rounds=7"])
+
+
+def test_a_stored_run_with_no_epsilon_in_its_log_is_known_by_its_cohorts(capsys):
+    logged = lines(Path("half/metrics.jsonl"))
+    bare = ({key: line[key] for key in ("round", "clients")} for line in logged)
+    Path("half/metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in bare))
+    config, original = Path("half/config.yaml"), Path("half/config.yaml").read_text()
+    assert main(["privacy", "--run", "half"]) == 0
+    for then, now in (("cohort_size: 5", "cohort_size: 3"), ("seed: false", "seed: true")):
+        config.write_text(original.replace(then, now))
+        assert main(["privacy", "--run", "half"]) == 2
+        assert "other cohorts" in capsys.readouterr().err
+
+
+def test_a_stored_config_that_was_cut_short_is_not_filled_with_defaults():
+    path = Path("half/config.yaml")
+    path.write_text(path.read_text().partition("privacy:")[0])
+    with pytest.raises(fl_jax.UsageError, match=r"config\.yaml is damaged"):
+        fl_jax.evaluate("half")

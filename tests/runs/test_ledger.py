@@ -1,19 +1,28 @@
 """A run's own ε, however the run came about."""
 
+import dataclasses
 import json
 import shutil
 
 import numpy as np
 import pytest
 
+import fl_jax
 from fl_jax import UsageError, privacy_guarantee, run
 from fl_jax.cli.main import main
 from fl_jax.config.files import load_config
-from fl_jax.data.cohorts import Usage
+from fl_jax.config.settings import Extrapolate
+from fl_jax.data.cohorts import WaveCounts
+from fl_jax.privacy.mechanism import Terms
+from fl_jax.privacy.statement import rounded_up
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.ledger import Ledger, own_guarantee
+from fl_jax.runs.lineage import Lineage
+from fl_jax.training import accounts
 from fl_jax.training.experiment import Experiment
-from fl_jax.training.run_record import continued, write_start
+from fl_jax.training.recorder import Recorder
+from fl_jax.training.run_record import write_start
+from fl_jax.training.run_settings import continued
+from fl_jax.training.stored_run import StoredRun
 from tests.small_runs import lines, small, weights
 
 SETTING = {"population": 40, "cohort_size": 6, "delta": 1e-5}
@@ -25,59 +34,109 @@ def epsilon(rounds, z=0.61):
 
 
 def ledger(*overrides, earlier=(), speakers=SPEAKERS):
-    config = load_config("lamb_perlayer", ["cohort_size=6", "rounds=4", *overrides])
-    return Ledger(config, speakers, earlier)
+    config = load_config("lamb_perlayer", overrides)
+    noiseless = Terms(40, 6, config.cohort_sampling, 0.01, 0)
+    blank = accounts.blank_ledger(config, noiseless, Lineage(speakers, list(earlier)))
+    z = accounts.noise_multiplier(config.privacy, blank, rounds=4)
+    return blank.with_terms(dataclasses.replace(noiseless, noise_multiplier=z))
+
+
+def uses(ledger, rounds, speakers=SPEAKERS):
+    return [ledger.use_of(speakers, "start", rounds)]
 
 
 def test_the_noise_is_given_in_one_way():
-    assert ledger("privacy.sigma=0.5").noise_multiplier == 3
-    assert 1.98 <= epsilon(4, ledger("privacy.epsilon=2").noise_multiplier) <= 2
+    assert ledger("privacy.sigma=0.5").terms.noise_multiplier == 3
+    assert 1.98 <= epsilon(4, ledger("privacy.epsilon=2").terms.noise_multiplier) <= 2
     with pytest.raises(UsageError, match="only one"):
         ledger("privacy.sigma=0.5", "privacy.epsilon=2")
 
 
 def test_an_extrapolation_stands_apart_from_the_models_own():
-    larger = [
-        "extrapolate.population=6950600",
-        "extrapolate.cohort_size=204800",
-        "extrapolate.delta=1e-9",
-    ]
-    summary = ledger("privacy.sigma=1e-5", *larger).summary(2006)
+    larger = Extrapolate(population=6_950_600, cohort_size=204_800, delta=1e-9)
+    summary = accounts.privacy_summary(ledger("privacy.sigma=1e-5").through(2006), larger)
     assert summary["extrapolated"]["epsilon"] == pytest.approx(4.217, rel=0.01)
     assert summary["epsilon"] > 1e6
 
 
 def test_iid_clients_have_no_epsilon_and_give_their_heirs_none():
     iid = ledger("partition.kind=iid")
-    assert (iid.summary(4)["epsilon"], "IID" in iid.summary(4)["reason"]) == (None, True)
-    assert ledger(earlier=iid.uses(4)).guarantee(4)["epsilon"] is None
+    assert (iid.guarantee(4)["epsilon"], "IID" in iid.guarantee(4)["reason"]) == (None, True)
+    assert ledger(earlier=uses(iid, 4)).guarantee(4)["epsilon"] is None
     with pytest.raises(UsageError, match=r"cannot be met.*IID"):
         ledger("partition.kind=iid", "privacy.epsilon=2")
 
 
 def test_spending_is_composed_through_every_generation_that_shares_a_speaker():
-    first = ledger()
-    strangers = ledger(earlier=first.uses(3), speakers=[f"other{n}" for n in range(40)])
+    first, others = uses(ledger(), 3), [f"other{n}" for n in range(40)]
+    strangers = ledger(earlier=first, speakers=others)
     assert strangers.guarantee(4)["epsilon"] == epsilon(4)
-    third = ledger(earlier=strangers.uses(4))
+    third = ledger(earlier=first + uses(strangers, 4, others))
     assert third.guarantee(4)["epsilon"] == pytest.approx(epsilon(7), rel=1e-4)
 
 
-def test_a_target_covers_the_seeds_spending_or_is_refused():
-    spent = ledger().uses(3)
+def test_a_target_covers_the_starting_models_spending_or_is_refused():
+    spent = uses(ledger(), 3)
     alone, after = (ledger("privacy.epsilon=9", earlier=earlier) for earlier in ((), spent))
-    assert after.noise_multiplier > alone.noise_multiplier
+    assert after.terms.noise_multiplier > alone.terms.noise_multiplier
     assert 8.91 <= after.guarantee(4)["epsilon"] <= 9
     with pytest.raises(UsageError, match="unreachable"):
         ledger("privacy.epsilon=1", earlier=spent)
+    with pytest.raises(UsageError, match="has already spent ε = 3"):
+        ledger("privacy.epsilon=3", earlier=uses(ledger("privacy.epsilon=3"), 4))
 
 
-def test_a_seed_with_another_adjacency_withdraws_the_claim():
-    found = ledger(earlier=ledger("sampling=fixed").uses(3)).guarantee(4)
+def test_a_starting_model_with_another_adjacency_withdraws_the_claim():
+    found = ledger(earlier=uses(ledger("sampling=fixed"), 3)).guarantee(4)
     assert (found["epsilon"], "adjacency" in found["reason"]) == (None, True)
 
 
-def test_a_run_from_a_private_seed_composes_it_and_draws_other_cohorts(finished, corpus, tmp_path):
+def test_a_seed_is_secret_only_if_every_composed_runs_was():
+    known, secret = ledger(), ledger("privacy.secret_seed=true")
+    for start, expected in ((known, False), (secret, True)):
+        heir = ledger("privacy.secret_seed=true", earlier=uses(start, 3))
+        assert heir.guarantee(4)["secret_seed"] is expected
+
+
+def test_every_statement_of_a_known_seeds_epsilon_says_so(finished, corpus, tmp_path, capsys):
+    out = shutil.copytree(finished[0], tmp_path / "copy")
+    assert main(["run", "lamb_perlayer", *small(corpus, out, "rounds=5")]) == 0
+    assert main(["privacy", "--run", str(out)]) == 0
+    printed = capsys.readouterr()
+    stated = [line for line in (printed.out + printed.err).splitlines() if "ε" in line]
+    assert (len(stated), all("known seed" in line for line in stated)) == (3, True)
+    assert finished[1]["privacy"]["secret_seed"] is False
+    assert lines(out / "metrics.jsonl")[1]["secret_seed"] is False
+
+
+def test_an_extension_withdraws_every_smaller_epsilon_first(
+    finished, corpus, tmp_path, monkeypatch
+):
+    out = shutil.copytree(finished[0], tmp_path / "copy")
+    fl_jax.report(out)
+
+    def stop(recorder, taken, stopping):
+        assert f"ε = {rounded_up(epsilon(9))}" in fl_jax.report(out, tmp_path).read_text()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Recorder, "record", stop)
+    with pytest.raises(KeyboardInterrupt):
+        run("lamb_perlayer", small(corpus, out, "rounds=9"))
+    assert not any((out / name).exists() for name in ("summary.json", "report.html"))
+
+
+def test_a_checkpoint_holds_its_ledger_but_no_speakers_name(finished, corpus):
+    text = (finished[0] / "checkpoints/2/ledger/metadata").read_text()
+    stored = json.loads(text)
+    assert (stored["rounds"], stored["terms"]) == (
+        2,
+        {"population": 40, "cohort_size": 6}
+        | {"sampling": "poisson", "bound": 0.01, "noise_multiplier": 0.61},
+    )
+    assert not any(name in text for name in fl_jax.load_corpus(corpus, "train").speakers)
+
+
+def test_a_run_from_a_private_model_composes_it_and_draws_other_cohorts(finished, corpus, tmp_path):
     summary = run("lamb_perlayer", small(corpus, tmp_path, f"init_from={finished[0]}"))
     assert summary["privacy"]["epsilon"] == pytest.approx(epsilon(8), rel=1e-4)
     ours, theirs = (lines(out / "metrics.jsonl") for out in (tmp_path, finished[0]))
@@ -120,7 +179,7 @@ def test_a_runs_epsilon_does_not_depend_on_its_log_being_whole(finished, tmp_pat
     for kept in (1, 0):
         log = (finished[0] / "metrics.jsonl").read_text().splitlines(keepends=True)
         (copy / "metrics.jsonl").write_text("".join(log[4 - kept :]))
-        assert own_guarantee(copy)["epsilon"] == epsilon(4)
+        assert StoredRun(copy).privacy()["epsilon"] == epsilon(4)
 
 
 def test_a_secret_seed_hides_the_minibatches_too(corpus, tmp_path):
@@ -128,7 +187,7 @@ def test_a_secret_seed_hides_the_minibatches_too(corpus, tmp_path):
         config = load_config("lamb_perlayer", small(corpus, tmp_path, *overrides))
         cohorts = Experiment(config, RunFolder(tmp_path)).cohorts
         return np.concatenate(
-            [wave.batches.frames for wave in cohorts.waves(range(40), 0, Usage())], None
+            [wave.batches.frames for wave in cohorts.waves(range(40), 0, WaveCounts())], None
         )
 
     assert np.array_equal(first_wave(), first_wave())
@@ -139,7 +198,8 @@ def test_rounds_lost_before_the_first_checkpoint_keep_their_noise(corpus, tmp_pa
     overrides = small(corpus, tmp_path, "privacy.epsilon=3", "privacy.secret_seed=true")
     folder = RunFolder(tmp_path)
     config = continued(folder, load_config("lamb_perlayer", overrides))
-    write_start(folder, Experiment(config, folder))
+    setup = Experiment(config, folder)
+    write_start(folder, setup, setup.ledger)
     folder.metrics.write_text('{"round": 1}\n')
     with pytest.raises(UsageError, match=r"counting 1 lost.*rounds=3"):
         run("lamb_perlayer", overrides)
@@ -149,6 +209,6 @@ def test_rounds_lost_before_the_first_checkpoint_keep_their_noise(corpus, tmp_pa
 
 def test_what_cannot_be_accounted_for_is_refused_before_training(caplog):
     with pytest.raises(UsageError, match="noise_multiplier"):
-        ledger("privacy.sigma=1e-12").check(4)
-    ledger("extrapolate.population=10000000", "extrapolate.cohort_size=100").check(4)
+        ledger("privacy.sigma=1e-12").check(4, "out")
+    accounts.warn_of_weak_points(ledger().through(4), Extrapolate(10_000_000, 100))
     assert "above 1/K = 1e-07" in caplog.text

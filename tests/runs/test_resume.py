@@ -1,4 +1,5 @@
 import errno
+import pkgutil
 import shutil
 import signal
 import subprocess
@@ -12,6 +13,8 @@ from fl_jax.config.files import load_config
 from fl_jax.runs import checkpoints
 from fl_jax.runs.folder import RunFolder
 from tests.small_runs import SIGNALLED, lines, small, weights
+
+ORBAX_CHECKPOINTER = "orbax.checkpoint:CompositeCheckpointHandler"
 
 
 def run_until(owner, name, nth, number, overrides):
@@ -34,8 +37,8 @@ def copy(finished, tmp_path):
 def test_a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(finished, corpus, tmp_path):
     overrides = small(corpus, tmp_path, "checkpoint.keep=1")
     moments = [
-        ("fl_jax.runs.checkpoints", "_write", 2),  # Between the parts of the first save.
-        ("fl_jax.runs.checkpoints", "_write", 4),  # The same in the second.
+        ("fl_jax.runs.checkpoints", "_to_save", 2),  # As the first save begins.
+        (ORBAX_CHECKPOINTER, "finalize", 2),  # In the second, when all is written.
     ]
     for moment, saved in zip(moments, ([], [2]), strict=True):
         assert run_until(*moment, signal.SIGKILL, overrides).returncode == -signal.SIGKILL
@@ -111,11 +114,10 @@ def test_a_damaged_newest_checkpoint_costs_no_earlier_one(finished, copy, corpus
 
 
 def test_a_full_disk_costs_no_earlier_checkpoint(finished, copy, corpus, monkeypatch):
-    def full(path, arrays):
-        path.mkdir(parents=True)
+    def full(handler, directory):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(checkpoints, "_write", full)
+    monkeypatch.setattr(pkgutil.resolve_name(ORBAX_CHECKPOINTER), "finalize", full)
     with pytest.raises(UsageError, match="No space left"):
         run("lamb_perlayer", small(corpus, copy, "rounds=6", "checkpoint.keep=1"))
     assert sorted(path.name for path in (copy / "checkpoints").iterdir()) == ["2", "4"]

@@ -7,14 +7,14 @@ import optax
 import pytest
 from numpy.testing import assert_allclose
 
-from fl_jax.speech.batch import SEPARATOR
+from fl_jax.speech.batch import NO_LABEL, SEPARATOR
 from fl_jax.speech.ctc import collapse, ctc_loss, positions_needed
 
 
 @jax.jit
 def loss_and_gradient(logits, real, labels):
-    total = lambda x: ctc_loss(x, real, labels)[0].sum()  # noqa: E731
-    return *ctc_loss(logits, real, labels), jax.grad(total)(logits)
+    total = lambda x: ctc_loss(x, real, labels, 0)[0].sum()  # noqa: E731
+    return *ctc_loss(logits, real, labels, 0), jax.grad(total)(logits)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -39,7 +39,7 @@ def test_every_short_target_against_a_sum_over_all_paths():
     probabilities = np.asarray(jax.nn.softmax(logits), float)
     mass = {}
     for path in itertools.product(range(3), repeat=4):
-        heard = tuple(collapse(np.array(path)))
+        heard = tuple(collapse(np.array(path), 0))
         mass[heard] = mass.get(heard, 0) + probabilities[range(4), path].prod()
     for target in (t for n in range(5) for t in itertools.product((1, 2), repeat=n)):
         labels = np.array([[*target, *[0] * (4 - len(target))]])
@@ -69,5 +69,14 @@ def test_a_packed_row_is_the_sum_of_its_utterances():
 
 
 def test_nan_logits_are_not_hidden():
-    loss, _ = ctc_loss(jnp.full((1, 4, 3), jnp.nan), jnp.ones((1, 4), bool), jnp.array([[1]]))
+    loss, _ = ctc_loss(jnp.full((1, 4, 3), jnp.nan), jnp.ones((1, 4), bool), jnp.array([[1]]), 0)
     assert np.isnan(loss[0])
+
+
+def test_any_token_may_be_the_blank():
+    logits = np.random.default_rng(0).normal(size=(2, 12, 4)).astype("float32")
+    labels, real = np.array([[0, 0, 2], [1, 0, NO_LABEL]]), np.ones((2, 12), bool)
+    with jax.numpy_rank_promotion("allow"):
+        expected = optax.ctc_loss(logits, 1.0 - real, labels, 1.0 * (labels < 0), blank_id=3)
+    assert_allclose(ctc_loss(logits, real, labels, blank=3)[0], expected, rtol=1e-5)
+    assert collapse(np.array([0, 0, 3, 0, 1, 3]), blank=3) == [0, 0, 1]

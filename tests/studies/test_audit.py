@@ -9,6 +9,7 @@ import fl_jax
 from fl_jax.cli.main import main
 from fl_jax.federated import aggregation
 from fl_jax.privacy.audit_bound import epsilon_lower_bound
+from fl_jax.privacy.enforcement import Enforced
 from fl_jax.studies.audit import own_round
 from tests.federated.problem import mesh_of
 
@@ -47,7 +48,7 @@ def test_the_real_round_leaks_no_more_than_it_claims(rule, devices):
 
 
 def no_clipping(monkeypatch):
-    monkeypatch.setattr(aggregation, "enforce", lambda rule, update: (update, *INTACT))
+    monkeypatch.setattr(aggregation, "enforce", lambda update, *_: Enforced(update, *INTACT))
 
 
 def a_tenth_of_the_noise(monkeypatch):
@@ -56,8 +57,8 @@ def a_tenth_of_the_noise(monkeypatch):
 
 
 def each_layer_gets_the_whole_bound(monkeypatch):
-    def enforce(rule, update):
-        return jax.tree.map(fl_jax.GlobalClip(BOUND), update), *INTACT
+    def enforce(update, encoded, bound):
+        return Enforced(jax.tree.map(fl_jax.GlobalClip(BOUND), update), *INTACT)
 
     monkeypatch.setattr(aggregation, "enforce", enforce)
 

@@ -12,10 +12,11 @@ import pytest
 import fl_jax
 from fl_jax.cli.main import main
 from fl_jax.config.files import STUDIES, shipped_names
-from fl_jax.runs.folder import RunFolder, write_json
+from fl_jax.reports.tables import by_stage
+from fl_jax.runs.files import write_json
+from fl_jax.runs.folder import RunFolder
 from fl_jax.studies.cells import cells
 from fl_jax.studies.study import load_study
-from fl_jax.studies.tables import by_stage
 
 STUDY = """
 extends: lamb_perlayer
@@ -48,6 +49,7 @@ def trained(monkeypatch, tmp_path):
         write_json(folder.summary, scores | {"rounds": config.rounds, "test": test})
         folder.metrics.write_text(f'{{"loss": {"null" if rate == 9 else 1}}}\n')
 
+    monkeypatch.setattr("fl_jax.studies.tables._privacy", summarised_privacy)
     monkeypatch.setattr("fl_jax.studies.sweep.run_and_report", train)
     monkeypatch.setattr("fl_jax.studies.cells._has_finished", lambda *cell: True)
     monkeypatch.setattr("fl_jax.studies.sweep.report", lambda out: out)
@@ -217,3 +219,8 @@ def test_a_shipped_study_moves_to_the_papers_scale():
     configs = [cell.check() for cell in cells(study)]
     assert {(c.model.preset, c.privacy.sigma) for c in configs} == {("baseline", 3e-6)}
     assert [c.server.learning_rate for c in configs] == [1, 2, 1, 2]
+
+
+def summarised_privacy(run, written):
+    """For the runs of `trained`, which have no ledger."""
+    return RunFolder(run).read_summary()["privacy"]

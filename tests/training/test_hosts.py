@@ -13,8 +13,7 @@ from numpy.testing import assert_allclose
 
 from fl_jax import UsageError
 from fl_jax.config.files import load_config
-from fl_jax.config.settings import Hosts
-from fl_jax.federated import processes as hosts
+from fl_jax.federated import processes
 from fl_jax.runs.checkpoints import saved_rounds
 from tests.small_runs import SIGNALLED, lines, small, weights
 
@@ -30,7 +29,7 @@ def run_both(overrides, second=("-m", "fl_jax")):
         "hosts.count=2",
         f"hosts.coordinator={address}",
     ]
-    processes = [
+    started = [
         subprocess.Popen(
             [sys.executable, *program, *arguments, f"hosts.index={index}"],
             env=os.environ | {"JAX_COORDINATOR_BIND_ADDRESS": address},
@@ -41,9 +40,9 @@ def run_both(overrides, second=("-m", "fl_jax")):
         for index, program in enumerate([("-m", "fl_jax"), second])
     ]
     try:
-        return [(*process.communicate(timeout=400), process.returncode) for process in processes]
+        return [(*process.communicate(timeout=400), process.returncode) for process in started]
     finally:
-        for process in processes:
+        for process in started:
             process.kill()
 
 
@@ -82,9 +81,9 @@ def test_slurm_is_left_to_jax_and_refused_outside_srun(monkeypatch):
     monkeypatch.setattr(jax.distributed, "initialize", lambda *a, **options: calls.append(options))
     monkeypatch.delenv("SLURM_STEP_NODELIST", raising=False)
     with pytest.raises(UsageError, match="srun"):
-        hosts.join(Hosts(slurm=True), None)
+        processes.join(slurm=True)
     monkeypatch.setenv("SLURM_STEP_NODELIST", "localhost")
     monkeypatch.setenv("SLURM_NTASKS", "2")
     monkeypatch.setattr(sys, "__stdout__", None)
-    hosts.join(Hosts(slurm=True), None)
+    processes.join(slurm=True)
     assert [options["cluster_detection_method"] for options in calls] == ["slurm"]

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from fl_jax.config.settings import Server
 from fl_jax.errors import UsageError
 from fl_jax.training.optimizers import OPTIMIZERS, build_optimizer, build_schedule
-from fl_jax.trees.layers import Stack, unstack
+from fl_jax.trees.stacks import Stack, unstack
 from tests.federated.problem import flat
 
 

@@ -60,3 +60,16 @@ def test_the_docs_model_with_a_users_rule_and_optimizer(corpus, tmp_path, monkey
 def test_a_name_that_cannot_be_used_is_explained(corpus, tmp_path, overrides, message):
     with pytest.raises(UsageError, match=message):
         run("lamb_perlayer", small(corpus, tmp_path, *overrides))
+
+
+def test_a_model_that_sees_its_padding_gets_no_noise_and_so_no_epsilon(
+    corpus, tmp_path, monkeypatch
+):
+    model = re.search(r"```python\n(# my_model.py.*?)```", PAGE, re.DOTALL)[1]
+    leaky = model.replace("features.reshape", "(features - features.mean()).reshape")
+    (tmp_path / "leaky.py").write_text(leaky)
+    monkeypatch.syspath_prepend(tmp_path)
+    own = small(corpus, tmp_path / "run", "model.custom=leaky:Framewise", "model.options.width=8")
+    with pytest.raises(UsageError, match="change with the padding"):
+        run("lamb_perlayer", own)
+    assert not (tmp_path / "run").exists()

@@ -2,7 +2,7 @@ import pytest
 
 from fl_jax import run
 from fl_jax.config.files import load_config, shipped_names
-from fl_jax.data.cohorts import Usage
+from fl_jax.data.cohorts import WaveCounts
 from fl_jax.runs.folder import RunFolder
 from fl_jax.training.experiment import Experiment
 from tests.small_runs import lines
@@ -41,7 +41,7 @@ def parts(name):
 @pytest.mark.parametrize("name", shipped_names())
 def test_every_shipped_experiment_is_ready_to_train(name, every_split, tmp_path):
     setup = Experiment(load_config(name, scaled_down(every_split, tmp_path)), RunFolder(tmp_path))
-    assert sum(wave.step_mask.any(axis=1).sum() for wave in setup.waves(0, Usage())) == 4
+    assert sum(wave.step_mask.any(axis=1).sum() for wave in setup.waves(0, WaveCounts())) == 4
 
 
 # The others differ from these in numbers and names only, and each round costs a compilation.

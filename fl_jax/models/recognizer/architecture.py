@@ -23,6 +23,9 @@ SIZES = {
     "wide": Size(36, 1024, 4096),
     "deep": Size(72, 768, 3072),
 }
+LARGEST = Size(blocks=1000, width=2**15, mlp=2**17)
+# Every device holds the whole model several times over, so a larger one fits none that is made.
+MOST_PARAMETERS = 10**10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,8 +47,15 @@ class Architecture:
 
     def __post_init__(self) -> None:
         require_choice("preset", self.preset, SIZES)
-        for name, count in (*self.size._asdict().items(), ("heads", self.heads)):
-            require_count(name, count)
+        for name, count in self.size._asdict().items():
+            require_count(name, count, most=getattr(LARGEST, name))
+        require_count("heads", self.heads)
+        blocks, width, mlp = self.size
+        if (parameters := blocks * (4 * width**2 + 2 * width * mlp)) > MOST_PARAMETERS:
+            raise ValueError(
+                f"blocks, model.width and model.mlp give {parameters:,} parameters, and the limit "
+                f"is {MOST_PARAMETERS:,}"
+            )
         if self.size.width % self.heads or self.size.width % 2:
             raise ValueError(
                 f"width must be even and a multiple of heads ({self.heads}); got {self.size.width}"

@@ -10,11 +10,12 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, UInt32
 
 from fl_jax.models.recognizer.architecture import Architecture
-from fl_jax.speech.batch import STRIDE, Timeline, position_count
+from fl_jax.speech.batch import Timeline
 from fl_jax.speech.draws import derive, dropout, uniform
-from fl_jax.speech.features import FRAMES_PER_SECOND, MELS
+from fl_jax.speech.front_end import position_count
+from fl_jax.speech.log_mel import FRAMES_PER_SECOND, MELS
 
-KERNEL = 7
+KERNEL, STRIDE = 7, 3
 _CAPE_SHIFT_SECONDS = 30.0
 _CAPE_TOP_FREQUENCY = 30.0
 # Of x¹³, x¹¹, … x, in a polynomial that matches sin(2πx) on [−½, ½].
@@ -24,7 +25,7 @@ _SINE_COEFFICIENTS = np.polyfit(_TURNS, np.sin(2 * np.pi * _TURNS), 13)[::2].tol
 Activations = Float[Array, "rows positions width"]
 
 
-class FrontEnd(nnx.Module):
+class Subsampling(nnx.Module):
     """A convolution of kernel 7 and stride 3, then a gated linear unit."""
 
     def __init__(self, architecture: Architecture, rngs: nnx.Rngs) -> None:
@@ -118,7 +119,7 @@ def position_encoding(
     if architecture.positions == "cape":
         seconds = STRIDE / FRAMES_PER_SECOND
         frequencies *= _CAPE_TOP_FREQUENCY * seconds
-        origin = (1 - position_count(timeline.frames)) / 2
+        origin = (1 - position_count(timeline.frames, STRIDE)) / 2
         if shift_seeds is not None:
             origin += (2 * uniform(shift_seeds, 1)[..., 0] - 1) * _CAPE_SHIFT_SECONDS / seconds
     turns = np.tile(frequencies, 2) / (2 * np.pi)

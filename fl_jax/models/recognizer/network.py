@@ -12,7 +12,7 @@ from fl_jax.models.recognizer.architecture import Architecture
 from fl_jax.models.recognizer.layers import (
     Activations,
     Block,
-    FrontEnd,
+    Subsampling,
     biased_linear,
     layer_norm,
     position_encoding,
@@ -41,9 +41,9 @@ class Recognizer(nnx.Module):
         cuts: Sequence[int] = (),
     ) -> None:
         self.architecture, self.augment, self.cuts = architecture, augment, tuple(cuts)
-        self.front_end = FrontEnd(architecture, rngs)
+        self.front_end = Subsampling(architecture, rngs)
         blocks = (Block(architecture, rngs) for _ in range(architecture.size.blocks))
-        # `SpeechTask.stacked` puts one block here, whose tensors have a leading axis.
+        # `RecognizerModel.stacked` puts one block here, whose tensors have a leading axis.
         self.blocks: nnx.List | Block = nnx.List(blocks)
         self.norm = layer_norm(architecture, rngs)
         self.head = biased_linear(architecture.size.width, tokens, architecture, rngs)
@@ -59,8 +59,8 @@ class Recognizer(nnx.Module):
         seeds = None if key is None else Seeds.of(key, timeline)
         features = features.astype(architecture.dtype)
         x = self.front_end(visible_features(features, timeline, self.augment, seeds))
-        x = dropout(x, architecture.dropout, seeds and derive(seeds.dropout, blocks))
-        x += position_encoding(architecture, timeline, seeds and seeds.shift)
+        x = dropout(x, architecture.dropout, _dropout_seeds(seeds, blocks))
+        x += position_encoding(architecture, timeline, None if seeds is None else seeds.shift)
         return self.head(self.norm(self._encode(x, timeline, seeds)))
 
     def _encode(self, x: Activations, timeline: Timeline, seeds: Seeds | None) -> Activations:
@@ -68,7 +68,7 @@ class Recognizer(nnx.Module):
 
         def run(x: Activations, block: Block, index: Array | int) -> Activations:
             def apply(x: Activations) -> Activations:
-                return block(x, timeline, seeds and derive(seeds.dropout, index))
+                return block(x, timeline, _dropout_seeds(seeds, index))
 
             if seeds is None or not layer_drop:
                 return apply(x)
@@ -87,6 +87,10 @@ class Recognizer(nnx.Module):
             inputs = (_stacked(self.blocks, range(start, end)), jnp.arange(start, end))
             x, _ = jax.lax.scan(lambda x, inputs: (run(x, *inputs), None), x, inputs)
         return x
+
+
+def _dropout_seeds(seeds: Seeds | None, place: Array | int) -> Array | None:
+    return None if seeds is None else derive(seeds.dropout, place)
 
 
 def _stacked(blocks: nnx.List | Block, indices: range) -> Block:

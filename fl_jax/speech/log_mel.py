@@ -4,6 +4,7 @@ They are computed on the host, one utterance at a time: no padding can reach the
 length needs compiling, and every step that uses an utterance shares one computation.
 """
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -11,7 +12,8 @@ import scipy.fft
 import scipy.sparse
 from jaxtyping import Float
 
-SAMPLE_RATE = 16_000
+from fl_jax.speech.front_end import SAMPLE_RATE
+
 MELS = 80
 WINDOW, HOP, FFT_SIZE = 400, 160, 512
 FRAMES_PER_SECOND = SAMPLE_RATE // HOP
@@ -20,9 +22,22 @@ FRAMES_PER_SECOND = SAMPLE_RATE // HOP
 _POWER_FLOOR = 1e-8
 
 
-def frame_count(samples: np.ndarray | int) -> np.ndarray:
-    """Audio that is shorter than one window still gives a frame."""
-    return 1 + np.maximum(samples - WINDOW, 0) // HOP
+@dataclasses.dataclass(frozen=True)
+class LogMel:
+    """`log_mel` as a `FrontEnd`, for a model with one position for every `stride` frames."""
+
+    stride: int
+    channels = MELS
+    dtype = np.dtype("float16")
+    frames_per_second = FRAMES_PER_SECOND
+    cacheable = True
+
+    def frame_count(self, samples: np.ndarray | int) -> np.ndarray:
+        """Audio that is shorter than one window still gives a frame."""
+        return 1 + np.maximum(samples - WINDOW, 0) // HOP
+
+    def __call__(self, audio: Float[np.ndarray, " samples"]) -> Float[np.ndarray, "frames mels"]:
+        return log_mel(audio).astype(self.dtype)
 
 
 def log_mel(audio: Float[np.ndarray, " samples"]) -> Float[np.ndarray, "frames mels"]:

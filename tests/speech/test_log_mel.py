@@ -3,7 +3,7 @@ import pytest
 import scipy.signal
 from numpy.testing import assert_allclose
 
-from fl_jax.speech.features import frame_count, log_mel
+from fl_jax.speech.log_mel import LogMel, log_mel
 
 
 def test_features_equal_a_spectrogram_through_mel_triangles():
@@ -22,5 +22,5 @@ def test_features_equal_a_spectrogram_through_mel_triangles():
 @pytest.mark.parametrize("samples", [1, 399, 400, 559, 560, 16000])
 def test_any_length_of_silence_gives_finite_frames(samples):
     features = log_mel(np.zeros(samples))
-    assert features.shape == (frame_count(samples), 80)
+    assert features.shape == (LogMel(3).frame_count(samples), 80)
     assert np.abs(features).max() < 0.01

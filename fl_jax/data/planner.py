@@ -1,0 +1,53 @@
+"""Which utterances a client trains on in a round, and in which steps."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from fl_jax.data.grouping import balance_batches
+from fl_jax.data.utterances import Utterances
+from fl_jax.federated.schedule import LocalSchedule, capped_weight
+from fl_jax.federated.waves import ClientPlan
+from fl_jax.privacy.seeds import Purpose, generator
+from fl_jax.speech.front_end import SAMPLE_RATE
+
+_MOST_CLIPS_A_UNIT = 50
+
+
+@dataclasses.dataclass(frozen=True)
+class Planner:
+    """Decides what each client trains on, from the corpus's index alone.
+
+    Attributes:
+      clients: Each client's utterances.
+      in_seconds: Batch sizes and the weight cap are in seconds of audio, not in utterances.
+      max_seconds, max_tokens: Longer utterances are left out of training.
+    """
+
+    utterances: Utterances
+    clients: Sequence[np.ndarray]
+    schedule: LocalSchedule
+    seed: int
+    in_seconds: bool = False
+    weight_cap: float | None = None
+    max_seconds: float = 30.0
+    max_tokens: int = 400
+
+    def plan(self, client: int, round_number: int) -> ClientPlan:
+        rng = generator(self.seed, Purpose.SHUFFLING, round_number, client)
+        own = self.clients[client]
+        if self.schedule.steps and self.schedule.shuffle and self.weight_cap is None:
+            # A few steps reach only the start of a shuffle, so a large client is spared the rest.
+            reach = math.ceil(self.schedule.steps * self.schedule.batch_size * _MOST_CLIPS_A_UNIT)
+            own = rng.choice(own, reach, replace=False) if len(own) > reach else own
+        own = self.trainable(own)
+        sizes = self.utterances.samples[own] / SAMPLE_RATE if self.in_seconds else np.ones(len(own))
+        batches = [own[batch].tolist() for batch in self.schedule.batches(sizes, rng)]
+        if self.schedule.shuffle:
+            batches = balance_batches(batches, self.utterances.samples, not self.in_seconds, rng)
+        return ClientPlan(client, batches, capped_weight(sizes.sum(), self.weight_cap))
+
+    def trainable(self, indices: np.ndarray) -> np.ndarray:
+        return indices[self.utterances.samples[indices] <= self.max_seconds * SAMPLE_RATE]

@@ -1,0 +1,71 @@
+"""Builds a round from a user's loss, optimizers and privacy plan."""
+
+from collections.abc import Sequence
+
+import optax
+from jax.sharding import Mesh
+
+from fl_jax.checks import require_count, require_positive
+from fl_jax.federated.aggregation import Aggregation
+from fl_jax.federated.client import LocalTraining, LossFn
+from fl_jax.federated.placement import Placement
+from fl_jax.federated.round import FederatedAveraging
+from fl_jax.privacy.aggregator import GaussianSum
+from fl_jax.privacy.clipping import Clipping
+from fl_jax.privacy.noise import GaussianNoise
+from fl_jax.privacy.plan import PrivacyPlan, aggregator_of
+
+
+def federated_averaging(
+    loss_fn: LossFn,
+    *,
+    client_optimizer: optax.GradientTransformation,
+    server_optimizer: optax.GradientTransformation,
+    plan: PrivacyPlan | None = None,
+    cohort_size: float | None = None,
+    clipping: Clipping | None = None,
+    noise: GaussianNoise | None = None,
+    has_aux: bool = False,
+    proximal: float = 0.0,
+    mesh: Mesh | None = None,
+    clients_per_chunk: int | None = None,
+    freeze: Sequence[str] = (),
+) -> FederatedAveraging:
+    """Builds the round: the server optimizer steps on (Σ_k w_k·clip(Δ_k) + noise) / S.
+
+    Δ_k is client k's weights at the start of local training minus those at its end. Adding or
+    removing one client moves the sum by at most `clipping.sensitivity`, whatever its data.
+
+    Args:
+      loss_fn: (params, batch, key) -> scalar. A layer is a leaf of `params`.
+      client_optimizer: Started afresh for each client. Local gradient clipping is part of it.
+      server_optimizer: Gets the mean update as its gradient, so `optax.sgd(1.0)` is FedAvg.
+      plan: Gives `cohort_size`, `clipping` and `noise`, and the sampler and ε that go with them.
+      cohort_size: The divisor S, whoever turned up.
+      clipping: `GlobalClip`, `PerLayerClip`, or a rule of your own that follows `Clipping`.
+      noise: Needs `clipping`.
+      has_aux: `loss_fn` returns (loss, metrics), and the round sums those metrics.
+      proximal: FedProx's μ: (μ/2)·‖θ − θ_server‖² joins the local loss.
+      mesh: The devices to shard clients over. The default is all of them.
+      clients_per_chunk: How many clients one device trains at once. It changes speed and memory,
+        not the result. The default suits the hardware.
+      freeze: Shell patterns of leaves' dotted names, such as "encoder.*". Those leaves get no
+        gradient, clipping budget, noise or optimizer state: rules and optimizers see None there.
+        They may be of any type.
+    """
+    if plan is not None:
+        if any(part is not None for part in (cohort_size, clipping, noise)):
+            raise ValueError("the plan sets cohort_size, clipping and noise: give it or those")
+        cohort_size, aggregator = plan.cohort_size, aggregator_of(plan)
+    elif cohort_size is None:
+        raise TypeError("federated_averaging needs a `plan`, or else a `cohort_size`")
+    else:
+        require_positive("cohort_size", cohort_size)
+        aggregator = GaussianSum(clipping, noise)
+    require_positive("proximal", proximal, or_zero=True)
+    if clients_per_chunk is not None:
+        require_count("clients_per_chunk", clients_per_chunk)
+    patterns = (freeze,) if isinstance(freeze, str) else tuple(freeze)
+    training = LocalTraining(loss_fn, client_optimizer, has_aux, proximal, patterns)
+    aggregation = Aggregation(training, aggregator, Placement.over(mesh), clients_per_chunk)
+    return FederatedAveraging(aggregation, server_optimizer, cohort_size, plan)

@@ -1,0 +1,89 @@
+"""The paper's recogniser as a `SpeechModel`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from fl_jax.models.ctc_model import CtcModel
+from fl_jax.models.recognizer.architecture import Architecture
+from fl_jax.models.recognizer.layers import KERNEL, STRIDE
+from fl_jax.models.recognizer.network import MOST_UNROLLED_BLOCKS, Recognizer
+from fl_jax.models.speech_model import parameter_count
+from fl_jax.speech.augment import SpecAugment
+from fl_jax.speech.batch import Batch
+from fl_jax.speech.log_mel import MELS, LogMel
+from fl_jax.speech.tokenizer import Tokenizer
+from fl_jax.trees.layers import layer_names
+from fl_jax.trees.parts import trained_part
+from fl_jax.trees.stacks import Stack, is_stack, stack_like, unwrap
+
+
+class RecognizerModel(CtcModel):
+    """A deep one always loops over its blocks. Where it can, it also holds them stacked.
+
+    Args:
+      freeze: Patterns of the layers that will not be trained.
+      leaf_for_each_layer: A user's clipping rule or optimizer will see the weights, and would take
+        a stack for one layer.
+    """
+
+    packs_rows = True
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        augment: SpecAugment,
+        tokenizer: Tokenizer,
+        *,
+        freeze: Sequence[str] = (),
+        leaf_for_each_layer: bool = False,
+    ) -> None:
+        build = functools.partial(Recognizer, architecture, augment, tokenizer.size)
+        cuts = _changes_in_freezing(build, freeze) if freeze else []
+        super().__init__(functools.partial(build, cuts=cuts), LogMel(STRIDE), tokenizer)
+        self._architecture, self.attention_length = architecture, 4 * architecture.size.width
+        is_deep = architecture.size.blocks > MOST_UNROLLED_BLOCKS
+        self._holds_stack = is_deep and not freeze and not leaf_for_each_layer
+
+    def for_round(self, params: PyTree) -> PyTree:
+        return self.stacked(params) if self._holds_stack else params
+
+    def stacked(self, params: PyTree) -> PyTree:
+        return stack_like({**params, "blocks": Stack(None)}, params)
+
+    def logits(
+        self, params: PyTree, batch: Batch, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "rows positions tokens"]:
+        graph = self._stacked_graph if is_stack(params["blocks"]) else self._graph
+        return nnx.merge(graph, unwrap(params))(batch.features, self.timeline(batch), key)
+
+    def step_operations(self, rows: int, positions: int) -> float:
+        """Dropped blocks do not count."""
+        blocks, width, mlp = self._architecture.size
+        convolution, block = KERNEL * MELS * 2 * width, 4 * width**2 + 2 * width * mlp
+        rest = parameter_count(self) - convolution - blocks * block
+        kept = blocks * (1 - self._architecture.layer_drop) * (block + 2 * positions * width)
+        # Forward, and backward to weights and to inputs; the features need no gradient.
+        return rows * positions * (4 * convolution + 6 * (kept + rest))
+
+    def require_independence_of_padding(self) -> None:
+        """It is built that way, and its tests hold it to that."""
+
+    @functools.cached_property
+    def _stacked_graph(self) -> nnx.GraphDef:
+        """One block in place of the list. A graph holds no shapes, so it takes stacked tensors."""
+        model: Any = nnx.merge(self._graph, self.weight_shapes)
+        model.blocks = model.blocks[0]
+        return nnx.graphdef(model)
+
+
+def _changes_in_freezing(build: Any, freeze: Sequence[str]) -> list[int]:
+    """The blocks whose frozen tensors are other than those of the block before."""
+    shapes = nnx.to_pure_dict(nnx.state(nnx.eval_shape(lambda: build(nnx.Rngs(0)))))
+    blocks = trained_part(shapes, freeze)["blocks"]
+    return [
+        i for i in range(1, len(blocks)) if layer_names(blocks[i]) != layer_names(blocks[i - 1])
+    ]

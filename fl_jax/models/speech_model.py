@@ -1,0 +1,60 @@
+"""What training, decoding and planning need of a model."""
+
+from typing import Protocol
+
+import jax
+import numpy as np
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+
+from fl_jax.speech.batch import Batch
+from fl_jax.speech.front_end import FrontEnd
+from fl_jax.speech.tokenizer import Tokenizer
+
+
+class SpeechModel(Protocol):
+    """A recogniser as pure functions of a pytree of weights, which is what the round takes."""
+
+    @property
+    def front_end(self) -> FrontEnd: ...
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def weight_shapes(self) -> PyTree:
+        """The weights as checkpoints name them, with a leaf for each layer."""
+
+    @property
+    def packs_rows(self) -> bool:
+        """Whether a row of a batch may hold several utterances."""
+
+    @property
+    def attention_length(self) -> float:
+        """The length of a row at which attention costs as much as all the rest."""
+
+    def init(self, key: PRNGKeyArray) -> PyTree:
+        """Random weights, like `weight_shapes`."""
+
+    def for_round(self, params: PyTree) -> PyTree:
+        """The same weights, arranged as the model computes best. Its methods take either form."""
+
+    def loss(
+        self, params: PyTree, batch: Batch, key: PRNGKeyArray | None
+    ) -> tuple[Array, dict[str, Array]]:
+        """An utterance's mean loss, and counts of the `frames` and of utterances `unaligned`."""
+
+    def best_tokens(self, params: PyTree, batch: Batch) -> Int[Array, "rows positions"]:
+        """Decoding's part on the device."""
+
+    def transcript(self, best_tokens: np.ndarray) -> str:
+        """Decoding's part on the host, for one utterance."""
+
+    def step_operations(self, rows: int, positions: int) -> float:
+        """The floating-point operations in the matrix products of one local step."""
+
+    def require_independence_of_padding(self) -> None:
+        """Refuses a model that would void ε: a batch's padding follows other speakers."""
+
+
+def parameter_count(model: SpeechModel) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(model.weight_shapes))

@@ -1,0 +1,102 @@
+"""Reads and writes a run's JSON, so that neither a kill nor damage passes unnoticed."""
+
+import json
+import logging
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from fl_jax.errors import UsageError
+
+FORMAT_VERSION = 2
+
+log = logging.getLogger(__name__)
+
+
+class DamagedFile(UsageError):
+    """A file of a run that is missing, cut short, or not what the run wrote."""
+
+    def __init__(self, path: Path, remedy: str = "Restore it from a copy.") -> None:
+        super().__init__(f"{path} is {'damaged' if path.exists() else 'missing'}. {remedy}")
+        self.path = path
+
+
+def read_json(path: Path, *keys: str) -> dict[str, Any]:
+    """What `write_json` wrote, which must have these keys."""
+    try:
+        content = json.loads(path.read_bytes())
+        is_newer = content["format_version"] > FORMAT_VERSION
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
+        raise DamagedFile(path) from error
+    if is_newer:
+        raise UsageError(
+            f"{path.parent} has format {content['format_version']}, and this fl-jax reads up to "
+            f"{FORMAT_VERSION}. Upgrade fl-jax."
+        )
+    if not content.keys() >= set(keys):
+        raise DamagedFile(path)
+    return content
+
+
+def write_whole(path: Path, content: str | bytes) -> None:
+    """A kill or a full disk leaves the old file or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.incomplete")
+    with scratch.open("wb") as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+        file.flush()
+        os.fsync(file.fileno())
+    scratch.replace(path)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> dict[str, Any]:
+    """Writes `content` with the format's version, and returns what it wrote."""
+    content = {"format_version": FORMAT_VERSION, **content}
+    write_whole(path, to_json(content, indent=2) + "\n")
+    return content
+
+
+def to_json(content: Any, indent: int | None = None) -> str:
+    """Strict JSON, in which NaN and infinity become null."""
+
+    def finite(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: finite(item) for key, item in value.items()}
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(finite(content), indent=indent, ensure_ascii=False)
+
+
+class RoundLog:
+    """A JSON line for each round. Opening it drops the rounds that a resumed run takes again."""
+
+    def __init__(self, path: Path, resumed_round: int) -> None:
+        self._path = path
+        kept = [line for line in read_lines(path, "round") if line["round"] <= resumed_round]
+        write_whole(path, "".join(to_json(line) + "\n" for line in kept))
+
+    def append(self, line: dict[str, Any], *, durable: bool = False) -> None:
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(to_json(line) + "\n")
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+
+
+def read_lines(path: Path, *keys: str) -> list[dict[str, Any]]:
+    """The whole lines of a JSON Lines file, which have these keys.
+
+    A kill may have cut the last one short. Any other that cannot be read draws a warning.
+    """
+    lines, whole = path.read_bytes().split(b"\n")[:-1] if path.exists() else [], []
+    for line in filter(bytes.strip, lines):
+        try:
+            content = json.loads(line)
+        except ValueError:
+            content = None
+        if isinstance(content, dict) and content.keys() >= set(keys):
+            whole.append(content)
+        else:
+            log.warning("%s has a damaged line, which is left out.", path)
+    return whole

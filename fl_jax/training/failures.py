@@ -1,0 +1,59 @@
+"""Remedies for what the hardware does to a run."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import jax
+from rich.filesize import decimal
+
+from fl_jax.config.settings import Config
+from fl_jax.errors import UsageError
+from fl_jax.federated.placement import Placement
+from fl_jax.models.speech_model import SpeechModel, parameter_count
+
+# In float32: the weights before and after a round, at the very least.
+_LEAST_BYTES_PER_WEIGHT = 8
+
+
+def require_room(model: SpeechModel, placement: Placement) -> None:
+    """A CPU that runs out of memory raises no error: it swaps, or the system kills the run."""
+    if not placement.is_cpu:
+        return
+    parameters = parameter_count(model)
+    needed = _LEAST_BYTES_PER_WEIGHT * parameters * placement.local.size
+    if needed > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
+        raise UsageError(
+            f"{parameters:,} parameters on {placement.local.size} CPU devices need more than "
+            f"{decimal(needed)} of memory, and this machine has {decimal(memory)}.\n"
+            "Choose a smaller `model`, or fewer `devices`."
+        )
+
+
+@contextlib.contextmanager
+def explained_failures(config: Config) -> Iterator[None]:
+    """Turns running out of memory, and losing another process, into a remedy."""
+    try:
+        yield
+    except (MemoryError, jax.errors.JaxRuntimeError, ValueError) as error:
+        text = str(error)
+        if (
+            isinstance(error, MemoryError)
+            or "RESOURCE_EXHAUSTED" in text
+            or "Out of memory" in text
+        ):
+            remedies = ["lower client.batch_size"]
+            if not config.model.remat:
+                remedies.insert(0, "set model.remat=true")
+            if config.speed.clients_per_chunk != 1:
+                remedies.insert(0, "lower speed.clients_per_chunk (down to 1)")
+            raise UsageError(
+                f"Out of memory. Try, in this order: {'; '.join(remedies)}.\n"
+                "To resume with another setting, give the same `out`. `--dry-run` shows the need."
+            ) from error
+        if "Gloo" in text or "NCCL" in text:
+            raise UsageError(
+                f"Lost touch with another process ({text.splitlines()[0]:.150}).\n"
+                "Start every process again with the same command to resume."
+            ) from error
+        raise

@@ -1,0 +1,168 @@
+"""A run as its folder records it, wherever that folder now lies."""
+
+import dataclasses
+import functools
+import logging
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from fl_jax.config.files import load_config
+from fl_jax.config.settings import Config
+from fl_jax.config.values import from_yaml, to_settings
+from fl_jax.config.yaml_text import read_yaml
+from fl_jax.errors import UsageError, users_mistake
+from fl_jax.privacy.mechanism import Terms
+from fl_jax.privacy.seeds import run_seed
+from fl_jax.runs import format1, ledger_files
+from fl_jax.runs.files import DamagedFile
+from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.ledger import Ledger
+from fl_jax.runs.lineage import Lineage
+from fl_jax.training import accounts
+
+log = logging.getLogger(__name__)
+
+
+class StoredRun:
+    """Users edit config.yaml, so the settings come from run.json and every ε from the ledger."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.folder = RunFolder(path)
+        self.record = self.folder.read_record()
+
+    @functools.cached_property
+    def recorded(self) -> Config:
+        """The settings with which the run last began or resumed."""
+        if "config" in self.record:
+            return from_yaml("\n".join(self.record["config"]), f"{self.folder.record}: ")
+        # Format 1 has only config.yaml, of which `speed` is the last section.
+        if not self.folder.config.exists() or not read_yaml(self.folder.config).get("speed"):
+            raise DamagedFile(self.folder.config)
+        return load_config(self.folder.config)
+
+    @functools.cached_property
+    def config(self) -> Config:
+        """`recorded`, with `data` and `extrapolate` as config.yaml has them, and moved paths."""
+        config = self.recorded
+        if "config" in self.record and self._config_file_differs():
+            try:
+                edited = load_config(self.folder.config)
+            except UsageError as error:
+                log.warning("Using the settings in %s. %s", self.folder.record, error)
+            else:
+                data = edited.data or config.data
+                config = dataclasses.replace(config, data=data, extrapolate=edited.extrapolate)
+        return self.with_paths_followed(config)
+
+    def with_paths_followed(self, config: Config) -> Config:
+        """A recorded path that is gone is looked for as if it had moved with the run."""
+
+        def followed(path: str | None) -> str | None:
+            if path is None or path not in self._recorded_paths() or Path(path).exists():
+                return path
+            return self.moved_along(path) if Path(self.moved_along(path)).exists() else path
+
+        tokens = config.tokenizer
+        return dataclasses.replace(
+            config,
+            data=followed(config.data),
+            init_from=followed(config.init_from),
+            tokenizer=dataclasses.replace(
+                tokens, text=followed(tokens.text), model=followed(tokens.model)
+            ),
+        )
+
+    def moved_along(self, path: str) -> str:
+        from_run = os.path.relpath(path, str(self.recorded.out))
+        return str((self.folder.path.resolve() / from_run).resolve())
+
+    @functools.cached_property
+    def lineage(self) -> Lineage:
+        return ledger_files.read_stored(self.folder)[1]
+
+    @functools.cached_property
+    def ledger(self) -> Ledger:
+        """With every round that has been written out so far."""
+        try:
+            content, lineage = ledger_files.read_stored(self.folder)
+        except DamagedFile as error:
+            if (ledger := next(ledger_files.checkpoint_copies(self.folder), None)) is None:
+                raise
+            log.warning("%s Until then, ε is read from the newest checkpoint.", error)
+        else:
+            is_format1 = content["format_version"] == 1
+            ledger = (
+                self._migrated(content, lineage) if is_format1 else ledger_files.from_json(content)
+            )
+        return ledger_files.caught_up(ledger, self.folder)
+
+    def require_consistent(self) -> None:
+        if reason := self.ledger.contradiction:
+            raise UsageError(f"{self.folder.path}: {reason}.\nPut that setting back as it was.")
+
+    def privacy(self) -> dict[str, Any]:
+        """The guarantee of all that the run has written so far."""
+        self.require_consistent()
+        if not self.ledger.rounds + self.ledger.lost_rounds:
+            raise UsageError(f"{self.folder.path} has not taken a round yet.")
+        accounts.warn_of_weak_points(self.ledger, self.config.extrapolate)
+        return accounts.privacy_summary(self.ledger, self.config.extrapolate)
+
+    def accounting_settings(self) -> dict[str, Any]:
+        """The run's settings, under the names that `privacy_guarantee` gives them."""
+        self.require_consistent()
+        ledger, terms = self.ledger, self.ledger.terms
+        found = {
+            "population": len(self.lineage.speakers),
+            "cohort_size": terms.cohort_size,
+            "rounds": max(self.recorded.rounds, ledger.rounds),
+            "delta": ledger.delta,
+            "sampling": terms.sampling,
+            "accountant": ledger.accountant,
+        }
+        if terms.noise_multiplier:
+            found["sigma"] = terms.noise_multiplier / terms.cohort_size
+        return found
+
+    def settings_as_taken(self) -> dict[str, Any]:
+        """Every dotted key. Where the ledger knows a value, that is the ledger's."""
+        settings, ledger, terms = to_settings(self.recorded), self.ledger, self.ledger.terms
+        z, sigma = terms.noise_multiplier, terms.noise_multiplier / terms.cohort_size
+        noise = self.recorded.privacy
+        if noise.sigma is not None and not math.isclose(noise.sigma, sigma):
+            settings["privacy.sigma"] = sigma
+        elif noise.noise_multiplier is not None or noise.noisy != bool(z):
+            settings["privacy.noise_multiplier"] = z
+        if not z:
+            return settings
+        return settings | {
+            "cohort_size": terms.cohort_size,
+            "sampling": terms.sampling,
+            "partition.kind": "speaker" if ledger.speakers_are_clients else "iid",
+            "privacy.epsilon": ledger.target,
+            "privacy.delta": ledger.delta,
+            "privacy.accountant": ledger.accountant,
+            "privacy.secret_seed": ledger.secret_seed,
+        }
+
+    def _migrated(self, content: dict[str, Any], lineage: Lineage) -> Ledger:
+        config, population = self.recorded, len(lineage.speakers)
+        z = content["noise_multiplier"]
+        terms = Terms(population, config.cohort_size, config.cohort_sampling, None, z)
+        claimed = dataclasses.replace(
+            accounts.blank_ledger(config, terms, lineage), lost_rounds=content["lost_rounds"]
+        )
+        seed = run_seed(config.seed, generation=len(lineage.earlier))
+        with users_mistake(f"{self.folder.path}: "):
+            return format1.migrated(claimed, lineage, self.folder, seed)
+
+    def _config_file_differs(self) -> bool:
+        path = self.folder.config
+        text = path.read_text("utf-8", "replace") if path.exists() else None
+        return text is not None and text.split("\n") != self.record["config"]
+
+    def _recorded_paths(self) -> tuple[str | None, ...]:
+        config = self.recorded
+        return config.data, config.init_from, config.tokenizer.text, config.tokenizer.model

@@ -1,0 +1,69 @@
+"""The server's step: weights in half precision, and optimizers that ask for the loss."""
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import fl_jax
+from tests.federated.problem import KEY, build
+
+AT_THREE = fl_jax.Cohort(np.full((4, 2), 3, "float32"), np.ones((4, 2), bool))
+PRIVATE = {"clipping": fl_jax.GlobalClip(1.0), "noise": fl_jax.GaussianNoise(1.0)}
+
+
+def distance(params, target, key):
+    return (params["w"] - target) ** 2
+
+
+def trained(params, rounds, cohorts=(AT_THREE,), loss=distance, **options):
+    algorithm = build(loss, cohort_size=4, **options)
+    state = algorithm.init(params)
+    for number in range(rounds):
+        state, _ = algorithm.round(state, cohorts[number % len(cohorts)], KEY)
+    return state
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_server_steps_below_the_weights_precision_add_up(dtype):
+    def checked(params, target, key):
+        assert (params["w"].dtype, params["wide"].dtype) == (dtype, jnp.float32)
+        return distance(params, target, key)
+
+    params = {"w": jnp.ones((), dtype), "wide": jnp.ones(())}
+    state = trained(params, 250, loss=checked, clipping=fl_jax.GlobalClip(2e-4))
+    assert state.params["w"].dtype == dtype
+    assert float(state.params["w"]) == pytest.approx(1.05, abs=float(jnp.finfo(dtype).eps))
+
+
+def test_local_steps_below_the_weights_precision_reach_the_server():
+    slow, fast = optax.sgd(1e-5), optax.sgd(1e4)
+    state = trained({"w": jnp.bfloat16(1)}, 1, client_optimizer=slow, server_optimizer=fast)
+    assert float(state.params["w"]) == pytest.approx(1 + 1e4 * 2 * 1e-5 * 4, abs=0.01)
+
+
+def test_float32_weights_have_the_optimizers_own_state():
+    state = trained({"w": 1.0}, 1, server_optimizer=optax.adam(0.1))
+    assert isinstance(state.optimizer_state[0], optax.ScaleByAdamState)
+
+
+def test_a_server_optimizer_gets_the_rounds_loss_and_skips_a_round_without_one():
+    nobody = fl_jax.Cohort(AT_THREE.batches, np.zeros((4, 2), bool))
+    plateau = optax.chain(optax.sgd(1.0), optax.contrib.reduce_on_plateau())
+    options = {"client_optimizer": optax.sgd(0.25), "server_optimizer": plateau}
+    state = trained({"w": 1.0}, 2, (AT_THREE, nobody), **options)
+    # The two local steps see (1 − 3)² and (2 − 3)², and end at 2.5.
+    assert (state.params["w"], optax.tree.get(state.optimizer_state, "best_value")) == (2.5, 2.5)
+
+
+@pytest.mark.parametrize(
+    ("server", "options", "message"),
+    [
+        (optax.polyak_sgd(), PRIVATE, "server optimizer asks for the loss.*void ε"),
+        (optax.contrib.momo(), PRIVATE, "server optimizer asks for the loss.*void ε"),
+        (optax.lbfgs(), {}, "server has no data"),
+    ],
+)
+def test_what_the_server_cannot_give_is_explained(server, options, message):
+    with pytest.raises(fl_jax.UsageError, match=message):
+        trained({"w": 1.0}, 1, server_optimizer=server, **options)
