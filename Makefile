@@ -7,7 +7,7 @@ PINS := .ci/constraints.txt
 INSTALLED := .venv/.installed
 EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 
-.PHONY: run install test lint bench pins
+.PHONY: run install test stress lint bench pins
 
 run: $(INSTALLED)
 	@$(BIN)/fl-jax run $(EXP) $(ARGS)
@@ -16,6 +16,9 @@ install: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+stress: $(INSTALLED)
+	$(BIN)/python -m tests.stress.kill_at_random $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -25,18 +25,16 @@ class SignClip:
 # Signs find the clients' median, 1, where the outliers would drag a mean to 100.
 values = np.random.default_rng(0).normal(1, 1, (2000, 1, 3))
 values[::100] = 10_000
-sampler, noise = fl_jax.CohortSampler(len(values), cohort_size=100), fl_jax.GaussianNoise(1.0)
-data = fl_jax.ClientData(list(values), sampler, batch_size=1, steps=1)
+plan = fl_jax.PrivacyPlan(len(values), 100, clipping=SignClip(0.2), noise=fl_jax.GaussianNoise(1.0))
+data = fl_jax.ClientData(list(values), plan.sampler(seed=0), batch_size=1, steps=1)
 algorithm = fl_jax.federated_averaging(
     lambda centre, batch, key: jnp.sum((batch - centre[None]) ** 2),
     client_optimizer=optax.sgd(0.1),
     server_optimizer=optax.sgd(1.0),
-    clipping=SignClip(0.2),
-    noise=noise,
-    cohort_size=100,
+    plan=plan,
 )
 
 state = algorithm.init(np.zeros(3))
 for t in range(60):
     state, metrics = algorithm.round(state, data.cohort(t), jax.random.key(0))
-print(state.params, sampler.guarantee(noise, rounds=60, delta=1e-4), sep="\n")
+print(state.params, plan.guarantee(rounds=60, delta=1e-4), sep="\n")

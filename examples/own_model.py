@@ -29,16 +29,15 @@ def loss(params: nnx.State, batch: tuple[jax.Array, jax.Array], key: jax.Array) 
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
-sampler, noise = fl_jax.CohortSampler(USERS, COHORT_SIZE), fl_jax.GaussianNoise(1.0)
+clipping, noise = fl_jax.PerLayerClip(0.05, split="dim"), fl_jax.GaussianNoise(1.0)
+plan = fl_jax.PrivacyPlan(USERS, COHORT_SIZE, clipping, noise)
 users = [rings(1 + user % 20) for user in range(USERS)]
-data = fl_jax.ClientData(users, sampler, batch_size=4, steps=2)
+data = fl_jax.ClientData(users, plan.sampler(seed=0), batch_size=4, steps=2)
 algorithm = fl_jax.federated_averaging(
     loss,
     client_optimizer=optax.sgd(0.1),
     server_optimizer=optax.adam(0.05),
-    clipping=fl_jax.PerLayerClip(0.05, split="dim"),
-    noise=noise,
-    cohort_size=COHORT_SIZE,
+    plan=plan,
 )
 
 state, key = algorithm.init(params), jax.random.key(0)
@@ -47,4 +46,4 @@ for t in range(ROUNDS):
 
 points, labels = rings(1000)
 accuracy = np.mean(nnx.merge(graph, state.params)(points).argmax(axis=1) == labels)
-print(f"accuracy {accuracy:.1%}", sampler.guarantee(noise, rounds=ROUNDS, delta=1e-4), sep="\n")
+print(f"accuracy {accuracy:.1%}", plan.guarantee(rounds=ROUNDS, delta=1e-4), sep="\n")

@@ -1,3 +1,3 @@
-# The seed model of the DP runs, from 100 hours of LibriSpeech.
+# The starting model of the DP runs, from 100 hours of LibriSpeech.
 extends: paper/librispeech_central
 splits: {train: [train-clean-100]}
