@@ -14,7 +14,7 @@ from fl_jax.privacy.plan import PrivacyPlan
 
 # Both span algorithms, since a second phase is often built anew with another optimizer.
 _fresh_counters: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
-_first_weights_by_key: dict[tuple[bytes, int], bytes] = {}
+_first_weights_by_key: dict[bytes, bytes] = {}
 
 _SAMPLED_WEIGHTS = 64
 
@@ -57,8 +57,7 @@ def warn_of_replay(state: ServerState, key: PRNGKeyArray) -> None:
     weights = [x for x in leaves if jax.numpy.issubdtype(jax.numpy.result_type(x), np.floating)]
     samples = (np.asarray(x).ravel()[:: np.size(x) // _SAMPLED_WEIGHTS + 1] for x in weights)
     digest = hashlib.sha256(b"".join(sample.tobytes() for sample in samples)).digest()
-    model = (key_bytes, sum(map(np.size, weights)))
-    if _first_weights_by_key.setdefault(model, digest) != digest:
+    if _first_weights_by_key.setdefault(key_bytes, digest) != digest:
         warnings.warn(
             "This key has already begun a private training from other weights. `init` restarts "
             "the round count, so the same noise is added again, and no ε holds for the two "

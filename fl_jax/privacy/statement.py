@@ -1,7 +1,7 @@
 """A guarantee in words."""
 
 import decimal
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 
@@ -42,9 +42,25 @@ def seed_note(guarantee: Mapping[str, Any]) -> str:
     """Whoever knows the seed knows the noise, so an ε is never stated without this."""
     if "secret_seed" not in guarantee:
         return "it assumes a secret seed"
-    if guarantee["secret_seed"]:
-        return "secret seed"
-    return "known seed, which reveals the noise: a model for release needs privacy.secret_seed=true"
+    return {
+        True: "secret seed",
+        False: "known seed, which reveals the noise: for a release, train anew with "
+        "privacy.secret_seed=true",
+        None: "it assumes a secret seed, which fl-jax 0.1 did not record",
+    }[guarantee["secret_seed"]]
+
+
+def seed_kind(secret: bool | None) -> str:
+    """`seed_note` in a word."""
+    return {True: "secret", False: "known", None: "unrecorded"}[secret]
+
+
+def all_secret(seeds: Iterable[bool | None]) -> bool | None:
+    """False if any seed is known, and otherwise None if any was not recorded."""
+    kinds = set(seeds)
+    if False in kinds:
+        return False
+    return None if None in kinds else True
 
 
 def statements(own: Mapping[str, Any]) -> list[str]:

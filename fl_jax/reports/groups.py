@@ -15,6 +15,7 @@ import numpy as np
 
 from fl_jax.config.settings import Config
 from fl_jax.errors import UsageError
+from fl_jax.reports.tables import EXTRAPOLATED
 from fl_jax.runs.files import DamagedFile, read_json, read_lines
 from fl_jax.runs.folder import RunFolder
 from fl_jax.training.accounts import privacy_summary
@@ -199,10 +200,9 @@ def _of_study(folder: Path, study: dict[str, Any]) -> list[Group]:
             source=f"{study['title']} {stage if staged else ''}".strip(),
         )
         # A run may have been extended since the study wrote its tables.
-        privacy = group.privacy
-        arms[stage, labels] |= {
-            key: privacy.get(key) for key in ("epsilon", "delta", "secret_seed")
-        }
+        own, larger = group.privacy, group.privacy.get("extrapolated", {})
+        arms[stage, labels] |= {key: own.get(key) for key in ("epsilon", "delta", "secret_seed")}
+        arms[stage, labels] |= {column: larger.get(key) for column, key in EXTRAPOLATED.items()}
         groups.append(group)
     return groups
 

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import NullFormatter
 from scipy import stats
 
-from fl_jax.privacy.statement import delta_text, rounded_up
+from fl_jax.privacy.statement import all_secret, delta_text, rounded_up, seed_kind
 from fl_jax.reports.drawing import Plot, panels, plain_number, wrapped
 from fl_jax.reports.groups import Group, grouped, shared_labels
 
@@ -94,9 +94,9 @@ def wer_against_epsilon(groups: Sequence[Group]) -> Iterator[Plot]:
         ticks = {rounded_up(g.privacy["epsilon"]): g.privacy["epsilon"] for g in members}
         ax.set_xticks(list(ticks.values()), list(ticks))
         ax.xaxis.set_minor_formatter(NullFormatter())
-        seed = "secret" if all(group.privacy["secret_seed"] for group in members) else "known"
+        seed = seed_kind(all_secret(group.privacy["secret_seed"] for group in members))
         delta = delta_text(members[0].privacy["delta"])
-        _finish(ax, members, f"the model's own ε, at δ = {delta}, with a {seed} seed")
+        _finish(ax, members, f"the model's own ε, at δ = {delta} ({seed} seed)")
     yield Plot("wer_against_epsilon", "WER against ε", _SPREAD, figure)
 
 

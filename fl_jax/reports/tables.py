@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fl_jax.privacy.statement import delta_text, rounded_up
+from fl_jax.privacy.statement import delta_text, rounded_up, seed_kind
 
 Row = dict[str, Any]
 
@@ -36,7 +36,7 @@ def _readable(arm: Row) -> dict[str, str]:
         size = f"{cohort:,} of {clients:,} clients"
         return f"{rounded_up(epsilon)} at δ = {delta_text(delta)}, for {size}"
 
-    seed = "secret" if arm.get("secret_seed") else "known"
+    seed = seed_kind(arm.get("secret_seed"))
     return {
         **arm["arm"],
         **arm["tuned"],

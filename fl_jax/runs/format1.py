@@ -11,6 +11,7 @@ from typing import Any
 from scipy import stats
 
 from fl_jax.privacy.sampling import CohortSampler
+from fl_jax.runs.checkpoints import saved_rounds
 from fl_jax.runs.files import read_lines
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger import IID, Ledger
@@ -28,11 +29,21 @@ def migrated(claimed: Ledger, lineage: Lineage, folder: RunFolder, seed: int) ->
     Args:
       seed: What drew the cohorts, unless the seed was secret.
     """
+    # Only a secret seed loses rounds. Short of that, nothing shows that the seed was one.
+    claimed = dataclasses.replace(claimed, secrecy_recorded=claimed.lost_rounds > 0)
     if not claimed.terms.noise_multiplier:
         return claimed.after(lineage)
-    if summary := folder.read_summary():
-        claimed = _as_summarised(claimed, summary["privacy"])
-    ledger, lines = claimed.after(lineage), read_lines(folder.metrics, "round")
+    summary, lines = folder.read_summary(), read_lines(folder.metrics, "round")
+    if not (summary or lines) and saved_rounds(folder.checkpoints):
+        reason = "its metrics.jsonl, which alone shows what its rounds were, is missing or empty"
+        return dataclasses.replace(claimed, contradiction=reason)
+    # The summary comes first. It too follows config.yaml, though, if that was edited and run.
+    accounts = [_as_summarised(claimed, summary["privacy"]), claimed] if summary else [claimed]
+    checked = [_checked(ledger.after(lineage), lines, seed) for ledger in accounts]
+    return next((ledger for ledger in checked if not ledger.contradiction), checked[0])
+
+
+def _checked(ledger: Ledger, lines: list[dict[str, Any]], seed: int) -> Ledger:
     if ledger.terms.cohort_size > ledger.terms.population:
         return _contradicted(ledger, "it has fewer clients than a cohort", "cohort_size")
     if not _epsilons_fit(ledger, lines):
@@ -83,13 +94,15 @@ def _cohorts_fit(ledger: Ledger, lines: list[dict[str, Any]], seed: int) -> bool
         return all(count <= terms.cohort_size for count in logged.values())
     sampler = CohortSampler(terms.population, terms.cohort_size, seed=seed)
     drawn = {number: len(sampler.draw(number - 1)) for number in logged}
+    counts, rate = list(logged.values()), terms.cohort_size / terms.population
+    looks_fixed = len(counts) > 1 and set(counts) == {terms.cohort_size}
     if not ledger.secret_seed:
-        return all(logged[number] <= drawn[number] for number in logged)
-    # A secret seed's cohorts are unknown, but neither far too large nor the known seed's.
-    rate = terms.cohort_size / terms.population
-    too_many = stats.binom.sf(sum(logged.values()) - 1, terms.population * len(logged), rate) < 1e-9
-    by_chance = math.prod(stats.binom.pmf(list(drawn.values()), terms.population, rate))
-    return not too_many and not (logged == drawn and by_chance < 1e-4)
+        fewer = all(logged[number] <= drawn[number] for number in logged)
+        return logged == drawn or (fewer and not looks_fixed)
+    # A secret seed's cohorts are unknown, but not far too large, all alike or the known seed's.
+    too_many = stats.binom.sf(sum(counts) - 1, terms.population * len(counts), rate) < 1e-9
+    is_unlikely = math.prod(stats.binom.pmf(counts, terms.population, rate)) < 1e-4
+    return not too_many and not (is_unlikely and (looks_fixed or logged == drawn))
 
 
 def _contradicted(ledger: Ledger, evidence: str, keys: str) -> Ledger:

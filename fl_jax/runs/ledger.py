@@ -9,7 +9,7 @@ from fl_jax.errors import UsageError, users_mistake
 from fl_jax.privacy.accounting import Guarantee, account
 from fl_jax.privacy.calibration import calibrate
 from fl_jax.privacy.mechanism import ADJACENCY, MOST_NOISE, Mechanism, Terms
-from fl_jax.privacy.statement import rounded_up
+from fl_jax.privacy.statement import all_secret, rounded_up
 from fl_jax.runs.lineage import Lineage, SpeakerUse
 
 IID = "under an IID partition, one speaker feeds many clients"
@@ -34,9 +34,10 @@ class Ledger:
       speakers_are_clients: False under an IID partition.
       target: The ε that the run may not pass.
       secret_seed: The noise and the cohorts came from the system's entropy.
+      secrecy_recorded: False where only a config.yaml of format 1 says so.
       inherited: What the starting models spent on the same speakers.
       composed_with: Those models' folders.
-      inherited_secret: All of them had secret seeds.
+      inherited_secret: Whether all of them had secret seeds, as `all_secret` gives it.
       inherited_void: Why they leave this run no ε, if they do not.
       rounds: The furthest round that has been written out.
       lost_rounds: Rounds that were written out, lost in a kill, and taken again with other noise.
@@ -49,9 +50,10 @@ class Ledger:
     target: float | None = None
     speakers_are_clients: bool = True
     secret_seed: bool = False
+    secrecy_recorded: bool = True
     inherited: tuple[Mechanism, ...] = ()
     composed_with: tuple[str, ...] = dataclasses.field(default=(), compare=False)
-    inherited_secret: bool = True
+    inherited_secret: bool | None = True
     inherited_void: str | None = None
     rounds: int = 0
     lost_rounds: int = 0
@@ -64,7 +66,7 @@ class Ledger:
             self,
             inherited=tuple(use.mechanism for use in uses if use.mechanism),
             composed_with=tuple(use.run for use in uses),
-            inherited_secret=all(use.secret for use in uses),
+            inherited_secret=all_secret(use.secret for use in uses),
             inherited_void=lineage.reason_for_no_epsilon(self.terms.sampling),
         )
 
@@ -92,15 +94,19 @@ class Ledger:
         return dataclasses.replace(self, terms=terms)
 
     def is_same_run(self, other: "Ledger") -> bool:
-        return dataclasses.replace(other, rounds=self.rounds, lost_rounds=self.lost_rounds) == self
+        def lasting(ledger: Ledger) -> Ledger:
+            terms = dataclasses.replace(ledger.terms, bound=None)  # Format 1 lacks it.
+            return dataclasses.replace(ledger, terms=terms, rounds=0, lost_rounds=0)
+
+        return lasting(self) == lasting(other)
 
     def use_of(self, speakers: list[str], run: str, rounds: int) -> SpeakerUse:
         """What a run inherits that starts from this one's weights after `rounds` rounds."""
         is_private = self.terms.noise_multiplier > 0 and self.speakers_are_clients
         if not is_private or self.contradiction:
-            return SpeakerUse(run, speakers, None, self.secret_seed)
+            return SpeakerUse(run, speakers, None, self._own_secrecy())
         mechanism = self.terms.mechanism(rounds + self.lost_rounds)
-        return SpeakerUse(run, speakers, mechanism, self.secret_seed)
+        return SpeakerUse(run, speakers, mechanism, self._own_secrecy())
 
     def guarantee(self, rounds: int) -> dict[str, Any]:
         """The fields of a `Guarantee`, for the weights after that round.
@@ -119,7 +125,7 @@ class Ledger:
             }
         mechanisms = (*self.inherited, terms.mechanism(rounds + self.lost_rounds))
         found = dataclasses.asdict(_account(mechanisms, self.delta, self.accountant))
-        return found | {"secret_seed": self.secret_seed and self.inherited_secret}
+        return found | {"secret_seed": all_secret([self._own_secrecy(), self.inherited_secret])}
 
     def summary(self) -> dict[str, Any]:
         """The guarantee of all that has been written out, with what it includes."""
@@ -180,6 +186,9 @@ class Ledger:
             f"rounds={rounds} would take ε to {rounded_up(epsilon)}{lost}, past privacy.epsilon="
             f"{self.target:g}. The most that it can take is rounds={affordable} out={out}"
         )
+
+    def _own_secrecy(self) -> bool | None:
+        return None if self.secret_seed and not self.secrecy_recorded else self.secret_seed
 
     def _reason_for_none(self) -> str | None:
         if not self.speakers_are_clients:

@@ -8,12 +8,15 @@ from fl_jax.privacy.mechanism import Mechanism
 
 @dataclasses.dataclass(frozen=True)
 class SpeakerUse:
-    """Speakers who shaped a model or its tokenizer, through `mechanism` or in the clear."""
+    """Speakers who shaped a model or its tokenizer, through `mechanism` or in the clear.
+
+    `secret` says whether the seed of that run was. It is None where that was not recorded.
+    """
 
     run: str = dataclasses.field(compare=False)  # A folder may move.
     speakers: list[str]
     mechanism: Mechanism | None
-    secret: bool = False
+    secret: bool | None = False
 
 
 @dataclasses.dataclass(frozen=True)

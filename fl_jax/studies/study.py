@@ -22,7 +22,7 @@ MOST_RUNS = 10_000
 # An axis is a column of the tables, beside these.
 _COLUMNS = re.compile(
     r"stage|seeds?|chosen|status|folder|diverged|unfinished|published|wer|epsilon|delta|ε|δ"
-    r"|(dev|test|published)[_ ](wer|cer|WER)(_std)?|extrapolated[_ ].*"
+    r"|(dev|test|published)[_ ](wer|cer|WER)(_std)?|extrapolated[_ ].*|secret_seed|noise seed"
 )
 
 # {axis: label}

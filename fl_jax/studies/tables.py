@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fl_jax.privacy.statement import all_secret
 from fl_jax.reports.tables import EXTRAPOLATED, Row, all_columns, by_stage
 from fl_jax.runs.files import read_lines, write_json, write_whole
 from fl_jax.runs.folder import RunFolder
@@ -99,7 +100,7 @@ def _arm(runs: Sequence[Row], published_wer: float | None) -> Row:
     for key in (*_OWN, *EXTRAPOLATED):
         values = [run[key] for run in counted]
         row[key] = max(values) if values and None not in values else None
-    secret = None if row["epsilon"] is None else all(run["secret_seed"] for run in counted)
+    secret = None if row["epsilon"] is None else all_secret(run["secret_seed"] for run in counted)
     return row | {"published_wer": published_wer, "secret_seed": secret}
 
 

@@ -48,5 +48,5 @@ def warn_of_weak_points(ledger: Ledger, larger: Extrapolate) -> None:
         warn_of_large_delta(ledger.delta, ledger.terms.population)
     if extrapolated := summary.get("extrapolated"):
         warn_of_large_delta(extrapolated["delta"], extrapolated["population"])
-    if ledger.secret_seed and not ledger.inherited_secret:
+    if ledger.secret_seed and ledger.inherited_secret is False:
         log.warning("A starting model used these speakers with a known `seed`, so known noise.")

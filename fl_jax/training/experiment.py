@@ -1,6 +1,5 @@
 """All that an experiment's settings determine, built and checked before any file is written."""
 
-import dataclasses
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 
@@ -93,8 +92,7 @@ class Experiment:
         cohort = self._sampler.draw(round_number)
         by_size = cohort[np.argsort(self._client_sizes[cohort], kind="stable")]
         own = self.placement.own_share(by_size)
-        for wave in self.cohorts.waves(own, round_number + (draw << 31), counts):
-            yield dataclasses.replace(wave, drawn_by=self._sampler)
+        return self.cohorts.waves(own, round_number + (draw << 31), counts)
 
     def diagnose(self, state: ServerState) -> dict[str, dict[str, float]]:
         """The diagnostics of the round that follows `state`."""

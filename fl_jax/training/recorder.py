@@ -4,9 +4,9 @@ import contextlib
 import logging
 from typing import Any
 
-from fl_jax.privacy.statement import rounded_up
+from fl_jax.privacy.statement import rounded_up, seed_kind
 from fl_jax.runs.checkpoints import CheckpointWriter
-from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.folder import RunFolder, withdraw_report
 from fl_jax.runs.ledger import Ledger
 from fl_jax.runs.ledger_files import for_checkpoint, save_ledger
 from fl_jax.runs.logs import Logs
@@ -29,7 +29,7 @@ class Recorder(contextlib.ExitStack):
         self._rounds, self._evaluation_every = config.rounds, config.evaluation.every
         self._checkpoint_every = config.checkpoint.every
         self._dev_wer: float | None = None
-        self._has_warned = False
+        self._has_warned = self._has_saved = False
         self._logs = self.enter_context(Logs(folder, resumed))
         self._checkpoints = self.enter_context(
             CheckpointWriter(folder.checkpoints, config.checkpoint.keep, resumed)
@@ -48,9 +48,16 @@ class Recorder(contextlib.ExitStack):
         durable = saving or self._ledger.secret_seed
         self._logs.append(line, taken.speed, taken.layers, durable=durable)
         if saving:
-            save_ledger(self._folder, self._ledger, self._lineage)
-            self._checkpoints.save(number, taken.state, for_checkpoint(self._ledger))
+            self._save(taken)
         self._show(number, self._rounds, self._status(number, line["loss"]))
+
+    def _save(self, taken: TakenRound) -> None:
+        if not self._has_saved:
+            # A report that was begun while the run was starting knows only its earlier length.
+            withdraw_report(self._folder.path)
+            self._has_saved = True
+        save_ledger(self._folder, self._ledger, self._lineage)
+        self._checkpoints.save(taken.number, taken.state, for_checkpoint(self._ledger))
 
     def _warn_of_non_finite(self, line: dict[str, Any]) -> None:
         if line["non_finite"] and not self._has_warned:
@@ -69,6 +76,6 @@ class Recorder(contextlib.ExitStack):
         step = -(-self._rounds // _EPSILON_UPDATES)
         guarantee = self._ledger.guarantee(min(-(-number // step) * step, self._rounds))
         if guarantee["epsilon"] is not None:
-            seed = "secret" if guarantee["secret_seed"] else "known"
+            seed = seed_kind(guarantee["secret_seed"])
             parts.append(f"ε ≤ {rounded_up(guarantee['epsilon'])} ({seed} seed)")
         return "  ".join(parts)

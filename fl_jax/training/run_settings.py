@@ -39,17 +39,27 @@ def load_experiment(experiment: str | Path, overrides: Sequence[str] = ()) -> Co
     if path != folder.config or not (folder.record.exists() or folder.ledger.exists()):
         return config
     stored = StoredRun(folder.path)
-    config = stored.with_paths_followed(config)
     is_overridden = any(override.partition("=")[0].strip() == "out" for override in overrides)
-    # Format 1 has no record of `out` that an edit leaves alone, but for its summary.
-    summary = folder.read_summary() if "config" not in stored.record else None
-    if summary:
-        is_edited = Path(str(config.out)).name != Path(summary["out"]).resolve().name
-    else:
-        is_edited = config.out != stored.recorded.out
-    if is_overridden or is_edited:
-        return config
-    return dataclasses.replace(config, out=str(folder.path))
+    if not is_overridden and _has_its_own_out(stored, config):
+        config = dataclasses.replace(config, out=str(folder.path))
+    return stored.with_paths_followed(config)
+
+
+def _has_its_own_out(stored: StoredRun, config: Config) -> bool:
+    """Whether `out` is as the run wrote it, though the folder may have moved since."""
+    if "config" in stored.record:
+        return config.out == stored.recorded.out
+    # Format 1 has no record of `out` that an edit leaves alone.
+    here, out = stored.folder.path.resolve(), Path(str(config.out)).expanduser().resolve()
+    summary = stored.folder.read_summary()
+    if summary and Path(summary["out"]).name not in (out.name, "", ".."):
+        return False
+    if out == here or stored.config.data != stored.recorded.data:  # Its corpus moved with it.
+        return True
+    raise UsageError(
+        f"{stored.folder.config} names another folder than its own, and does not show whether it "
+        f"was moved or edited.\nAdd out={stored.folder.path} to go on there, or out={out}."
+    )
 
 
 def continued(folder: RunFolder, config: Config) -> Config:

@@ -100,7 +100,10 @@ class StoredRun:
 
     def require_consistent(self) -> None:
         if reason := self.ledger.contradiction:
-            raise UsageError(f"{self.folder.path}: {reason}.\nPut that setting back as it was.")
+            raise UsageError(
+                f"{self.folder.path}: {reason}.\nPut that back as it was. If rounds were taken "
+                "both before and after a change, the run has no ε."
+            )
 
     def privacy(self) -> dict[str, Any]:
         """The guarantee of all that the run has written so far."""

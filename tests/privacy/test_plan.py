@@ -154,6 +154,8 @@ def test_a_next_phase_has_fresh_noise_and_a_second_init_draws_a_warning():
         after, fresh = noise(second, second.next_phase(trained))
     with pytest.warns(UserWarning, match="next_phase"):
         _, replayed = noise(second, second.init(jax.device_get(trained.params)))
+    with pytest.warns(UserWarning, match="next_phase"):  # A new head changes no earlier draw.
+        noise(second, second.init(np.append(trained.params, ZEROS[:2])))
     assert (after.round, abs(np.corrcoef(at_first, fresh)[0, 1]) < 0.03) == (2, True)
     np.testing.assert_allclose(replayed, at_first, atol=1e-6)
 

@@ -10,6 +10,9 @@ import yaml
 
 import fl_jax
 from fl_jax.cli.main import main
+from fl_jax.training.run_settings import load_experiment
+from fl_jax.training.stored_run import StoredRun
+from fl_jax.training.trained import TrainedModel
 from tests.small_runs import lines
 
 STORED = Path(__file__).parent / "stored"
@@ -142,3 +145,44 @@ def test_a_stored_config_that_was_cut_short_is_not_filled_with_defaults():
     path.write_text(path.read_text().partition("privacy:")[0])
     with pytest.raises(fl_jax.UsageError, match=r"config\.yaml is damaged"):
         fl_jax.evaluate("half")
+
+
+def replace_in(path, then, now):
+    assert then in Path(path).read_text()
+    Path(path).write_text(Path(path).read_text().replace(then, now))
+
+
+def test_an_edit_cannot_make_a_stored_runs_seed_secret():
+    replace_in("finished/config.yaml", "secret_seed: false", "secret_seed: true")
+    assert StoredRun("finished").privacy()["secret_seed"] is None
+    assert [use.secret for use in TrainedModel("finished").speaker_uses()] == [False, None]
+
+
+@pytest.mark.parametrize("secret", ["false", "true"])
+def test_cohorts_of_one_size_are_not_taken_for_poisson_ones(secret):
+    replace_in("half/config.yaml", "secret_seed: false", f"secret_seed: {secret}")
+    fixed = (json.dumps({"round": number, "clients": 5}) + "\n" for number in range(1, 9))
+    Path("half/metrics.jsonl").write_text("".join(fixed))
+    with pytest.raises(fl_jax.UsageError, match="sampling"):
+        StoredRun("half").privacy()
+    replace_in("half/config.yaml", "sampling: poisson", "sampling: fixed")
+    assert StoredRun("half").ledger.contradiction is None
+
+
+def test_a_stored_run_without_its_log_or_summary_has_nothing_to_vouch_for_its_config():
+    Path("half/metrics.jsonl").write_text("")
+    with pytest.raises(fl_jax.UsageError, match=r"metrics\.jsonl.*empty"):
+        StoredRun("half").privacy()
+
+
+def test_a_summary_that_followed_an_edit_gives_way_to_a_config_that_fits_the_log():
+    replace_in("finished/summary.json", '"sigma": 0.3', '"sigma": 1.5')
+    assert_same_privacy(StoredRun("finished").privacy(), EXPECTED["finished"]["privacy"])
+
+
+def test_an_edited_out_never_sends_other_settings_into_the_stored_run():
+    for run in ("finished", "half"):
+        replace_in(f"{run}/config.yaml", f"out: /srv/study/{run}", "out: other")
+    assert load_experiment("finished/config.yaml").out == "other"
+    with pytest.raises(fl_jax.UsageError, match=r"(?s)moved or edited.*out=half"):
+        load_experiment("half/config.yaml")

@@ -163,4 +163,4 @@ def test_a_study_says_why_it_cannot_use_a_folder(study, corpus):
         return "".join(found["failures"].values())
 
     assert "client.steps was 2 and is now 3" in failures("main:client.steps=3")
-    assert "round 4 of its seed model, which has now taken 5" in failures("seed:rounds=5")
+    assert "round 4 of its starting model, which has now taken 5" in failures("seed:rounds=5")

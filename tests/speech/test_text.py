@@ -22,7 +22,7 @@ def test_a_letter_outside_the_alphabet_is_refused():
 
 
 def test_greedy_decoding_merges_repeats_before_it_drops_blanks():
-    assert collapse(np.array([0, 5, 5, 0, 5, 6, 6, 0, 0])) == [5, 5, 6]
+    assert collapse(np.array([0, 5, 5, 0, 5, 6, 6, 0, 0]), blank=0) == [5, 5, 6]
 
 
 def test_wer_is_over_words_not_utterances():
