@@ -18,7 +18,7 @@ from fl_jax.privacy.plan import PrivacyPlan
 from fl_jax.privacy.sampling import CohortSampler
 
 if TYPE_CHECKING:
-    from fl_jax.data_prep.corpus import load_corpus
+    from fl_jax.data.corpus import load_corpus
     from fl_jax.privacy.accounting import Guarantee
     from fl_jax.privacy.guarantee import privacy_guarantee
     from fl_jax.reports.page import report
@@ -36,7 +36,7 @@ _LAZY = {
     "Deployments": "fl_jax.studies.planning",
     "audit": "fl_jax.studies.audit",
     "Guarantee": "fl_jax.privacy.accounting",
-    "load_corpus": "fl_jax.data_prep.corpus",
+    "load_corpus": "fl_jax.data.corpus",
     "evaluate": "fl_jax.training.trained",
     "privacy_guarantee": "fl_jax.privacy.guarantee",
     "report": "fl_jax.reports.page",

@@ -8,7 +8,7 @@ from typing import Any
 
 import filelock
 
-from fl_jax.data_prep.corpus import read_report
+from fl_jax.data.corpus import read_report
 from fl_jax.errors import UsageError
 from fl_jax.reports.page import report
 from fl_jax.reports.reported_run import run_and_report

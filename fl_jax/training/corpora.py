@@ -9,9 +9,9 @@ import filelock
 import platformdirs
 
 from fl_jax.config.settings import Config
+from fl_jax.data.corpus import read_report
 from fl_jax.data.partition import set_aside
 from fl_jax.data.utterances import Utterances
-from fl_jax.data_prep.corpus import read_report
 from fl_jax.data_prep.prepare import prepare
 from fl_jax.training.progress import progress_bar
 

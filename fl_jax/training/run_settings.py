@@ -8,7 +8,7 @@ from typing import Any
 from fl_jax.config.files import load_config
 from fl_jax.config.settings import Config, Hosts
 from fl_jax.config.values import to_settings
-from fl_jax.data_prep.corpus import read_report
+from fl_jax.data.corpus import read_report
 from fl_jax.errors import UsageError
 from fl_jax.runs.folder import RunFolder
 from fl_jax.training.corpora import corpus_folder

@@ -9,9 +9,9 @@ from typing import Any
 
 from jaxtyping import PyTree
 
+from fl_jax.data.corpus import read_report
 from fl_jax.data.utterances import Utterances
 from fl_jax.data_prep.audio import read_audio
-from fl_jax.data_prep.corpus import read_report
 from fl_jax.errors import UsageError
 from fl_jax.federated.placement import Placement
 from fl_jax.runs.checkpoints import read_newest

@@ -6,9 +6,9 @@ import pytest
 import fl_jax
 from fl_jax.data import partition
 from fl_jax.data.cohorts import SpeechCohorts, WaveCounts
+from fl_jax.data.corpus import Split
 from fl_jax.data.planner import Planner
 from fl_jax.data.utterances import Utterances
-from fl_jax.data_prep.corpus import Split
 from fl_jax.errors import UsageError
 from fl_jax.federated.schedule import LocalSchedule
 from fl_jax.speech.batch import SEPARATOR

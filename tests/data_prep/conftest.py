@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import soundfile
 
+from fl_jax.data.corpus import load_corpus
 from fl_jax.data_prep import downloads, store
-from fl_jax.data_prep.corpus import load_corpus
 from fl_jax.data_prep.errors import AudioError
 from fl_jax.data_prep.prepare import prepare
 from fl_jax.data_prep.records import Clip, Listing

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from fl_jax.data_prep.corpus import load_corpus, read_report
+from fl_jax.data.corpus import load_corpus, read_report
 from fl_jax.data_prep.errors import CorpusError
 
 SPEAKERS = ["7", "007", "zoë", "7", "b", "007", "7", "b"]

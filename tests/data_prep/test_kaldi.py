@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from fl_jax.data_prep.corpus import load_corpus
+from fl_jax.data.corpus import load_corpus
 from fl_jax.data_prep.errors import CorpusError
 from fl_jax.data_prep.readers import kaldi
 

@@ -6,7 +6,7 @@ import pytest
 import soundfile
 import tensorflow_datasets as tfds
 
-from fl_jax.data_prep.corpus import load_corpus
+from fl_jax.data.corpus import load_corpus
 from fl_jax.data_prep.errors import CorpusError
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from array_record.python import array_record_module
 
-from fl_jax.data_prep.corpus import read_report
+from fl_jax.data.corpus import read_report
 from fl_jax.data_prep.errors import CorpusError
 from fl_jax.data_prep.prepare import prepare
 

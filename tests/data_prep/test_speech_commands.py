@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fl_jax.data_prep.corpus import load_corpus
+from fl_jax.data.corpus import load_corpus
 from fl_jax.data_prep.errors import CorpusError
 from fl_jax.data_prep.prepare import prepare
 from fl_jax.data_prep.readers import speech_commands

@@ -6,8 +6,8 @@ import pytest
 import soundfile
 import tensorflow_datasets as tfds
 
+from fl_jax.data.corpus import load_corpus, read_report
 from fl_jax.data_prep import encoding
-from fl_jax.data_prep.corpus import load_corpus, read_report
 from fl_jax.data_prep.errors import CorpusError
 from fl_jax.data_prep.records import Clip, Listing
 from fl_jax.data_prep.store import write_store

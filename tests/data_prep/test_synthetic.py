@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
+from fl_jax.data.corpus import load_corpus, read_report
 from fl_jax.data_prep import encoding
-from fl_jax.data_prep.corpus import load_corpus, read_report
 from fl_jax.data_prep.prepare import prepare
 from fl_jax.data_prep.readers import synthetic
 from fl_jax.data_prep.synthetic.synthesiser import Take, speak

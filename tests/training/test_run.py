@@ -11,7 +11,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import fl_jax
 from fl_jax import run
-from fl_jax.data_prep.corpus import read_report
+from fl_jax.data.corpus import read_report
 from tests.small_runs import lines, small, weights
 
 

@@ -10,11 +10,11 @@ from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
-from . import layout
-from .audio import Waveform, decode_flac
-from .errors import CorpusError
-from .index import Index
-from .shards import Shard
+from fl_jax.data.shards import Shard
+from fl_jax.data_prep import layout
+from fl_jax.data_prep.audio import Waveform, decode_flac
+from fl_jax.data_prep.errors import CorpusError
+from fl_jax.data_prep.index import Index
 
 
 @dataclass(frozen=True)

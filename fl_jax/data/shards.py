@@ -6,7 +6,7 @@ from pathlib import Path
 from array_record.python.array_record_module import ArrayRecordReader
 from google.protobuf import descriptor_pb2, message_factory, text_format
 
-from .errors import CorpusError
+from fl_jax.data_prep.errors import CorpusError
 
 # The part of tf.train.Example that the store uses: a map from names to byte strings.
 _EXAMPLE_SCHEMA = """
