@@ -98,7 +98,8 @@ def audit(
     cohort = Cohort(ids[:, None], joined[:, None])
     state, _ = algorithm.round(algorithm.init(start), cohort, seed_key(seed, Purpose.ROUNDS))
     end = jax.device_get(state.params)
-    scores = -np.asarray(jax.lax.map(lambda canary: along(end, canary), ids))
+    along_each = jax.jit(lambda tree: jax.lax.map(lambda canary: along(tree, canary), ids))
+    scores = -np.asarray(along_each(end))
     if not np.isfinite(scores).all():
         raise ValueError("the round returned weights that are not finite")
 

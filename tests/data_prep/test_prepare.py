@@ -100,7 +100,7 @@ def refuse_network(event, arguments):
         raise OSError("no network")
 
 sys.addaudithook(refuse_network)
-from data_prep import corpus, prepare
+from data_prep import prepare
 assert "tensorflow_datasets" not in sys.modules
 prepare.prepare("speech_commands", sys.argv[2], source=sys.argv[1])
 assert not {"tensorflow", "apache_beam", "jax", "fl_jax"} & set(sys.modules)

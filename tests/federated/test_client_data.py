@@ -98,7 +98,9 @@ def test_an_epoch_sees_each_example_once_with_capped_weights():
 def test_poisson_cohorts_are_never_cut_and_seldom_recompile(compilations, streamed):
     sampler = fl_jax.CohortSampler(300, 20)
     data = fl_jax.ClientData(ragged([1, 7, 30] * 100), sampler, batch_size=4, steps=2)
-    algorithm = build(clipping=fl_jax.GlobalClip(1), noise=fl_jax.GaussianNoise(0.1))
+    algorithm = build(
+        cohort_size=20, clipping=fl_jax.GlobalClip(1), noise=fl_jax.GaussianNoise(0.1)
+    )
     state = algorithm.init(make_params())
     for t in range(30):
         if streamed:

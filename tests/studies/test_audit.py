@@ -18,6 +18,19 @@ INTACT = (np.True_, np.float32(1))
 RULES = [fl_jax.GlobalClip(BOUND), fl_jax.PerLayerClip(BOUND)]
 
 
+@pytest.fixture(autouse=True)
+def _optimised(monkeypatch):
+    """Unlike the other tests, these run for longer than they compile."""
+    jit = jax.jit
+
+    def optimised(function, **options):
+        if function.__name__ in ("_round", "<lambda>"):
+            options["compiler_options"] = {"xla_backend_optimization_level": 1}
+        return jit(function, **options)
+
+    monkeypatch.setattr(jax, "jit", optimised)
+
+
 def audited(rule, devices):
     algorithm = own_round(rule, fl_jax.GaussianNoise(2.0), mesh_of(devices))
     return fl_jax.audit(algorithm, bound=BOUND, claimed_epsilon=CLAIM, delta=1e-5)
