@@ -91,7 +91,9 @@ def test_the_printed_epsilon_is_that_of_the_mechanism_in_the_weights(observed, c
     printed = float(re.search(r"^ε = ([\d.]+) at", capsys.readouterr().out, re.MULTILINE)[1])
     clients = sum(line["clients"] for line in lines(out / "metrics.jsonl")[1:])
     reach = along(sums).sum() / clients
-    gaussian = dp_accounting.GaussianDpEvent(float(across(sums).std() / reach))
+    z = float(across(sums).std() / reach)
+    assert z > 0.3, "far too little noise, and the oracle would take gigabytes to say how little"
+    gaussian = dp_accounting.GaussianDpEvent(z)
     event = dp_accounting.PoissonSampledDpEvent(COHORT_SIZE / POPULATION, gaussian)
     measured = dp_accounting.pld.PLDAccountant().compose(event, ROUNDS).get_epsilon(DELTA)
     assert printed == pytest.approx(measured, rel=0.08)
