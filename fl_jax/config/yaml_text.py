@@ -49,7 +49,7 @@ def explained(prefix: str) -> Iterator[None]:
     except RecursionError as error:
         raise UsageError(f"{prefix}its value contains itself, or is nested too deeply.") from error
     except (yaml.YAMLError, OSError) as error:
-        problem = " ".join(str(error).split())
+        problem = re.sub(r'in "<\w+ string>",', "at", " ".join(str(error).split()))
         if "alias" in problem:
             problem += ". Put a pattern that begins with * in quotes."
         elif "${" in problem and "flow" in problem:

@@ -9,9 +9,10 @@ import argparse
 import contextlib
 import functools
 import json
+import multiprocessing
+import os
 import random
 import re
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,12 +21,17 @@ from pathlib import Path
 import dp_accounting
 import numpy as np
 
+from fl_jax.cli.main import main as fl_jax_main
+from fl_jax.training.stored_run import StoredRun
 from tests.small_runs import lines, small, weights
 
 POPULATION, COHORT_SIZE, Z, DELTA = 40, 6, 0.61, 1e-5
 ROUNDS_ADDED = 8
 # fl-jax's grid and the oracle's differ, and each gives an upper bound.
 TOLERANCE = 1e-3
+# Each run is forked from a process that has only imported, which is most of a start.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["fl_jax.cli.main", "fl_jax.reports.reported_run"])
 
 
 @functools.cache
@@ -36,14 +42,27 @@ def true_epsilon(rounds):
     return accountant.compose(event, rounds).get_epsilon(DELTA)
 
 
-def fl_jax(*arguments):
-    return [sys.executable, "-m", "fl_jax", *map(str, arguments)]
+def command(log, *arguments):
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.exit(fl_jax_main([str(argument) for argument in arguments]))
 
 
-def start(corpus, out, rounds):
-    command = fl_jax("run", "lamb_perlayer", *small(corpus, out, f"rounds={rounds}"))
-    with out.with_suffix(".log").open("w") as log:
-        return subprocess.Popen(command, stdout=log, stderr=log)
+def start(out, *arguments):
+    process = PROCESSES.Process(target=command, args=(out.with_suffix(".log"), *arguments))
+    process.start()
+    return process
+
+
+def start_run(corpus, out, rounds):
+    return start(out, "run", "lamb_perlayer", *small(corpus, out, f"rounds={rounds}"))
+
+
+def finish(process, out, allowed=(0,)):
+    process.join()
+    assert process.exitcode in allowed, out.with_suffix(".log").read_text()
+    return process.exitcode
 
 
 def newest_weights(out):
@@ -69,16 +88,14 @@ def check_files(out):
 
 def check_command(out):
     if rounds := newest_weights(out):
-        from fl_jax.training.stored_run import StoredRun
-
         assert StoredRun(out).privacy()["epsilon"] >= true_epsilon(rounds) * (1 - TOLERANCE)
 
 
 def watch(process, out, until):
     """Checks the files again and again, until the process ends or `until()` holds."""
-    while process.poll() is None and not until():
+    while process.is_alive() and not until():
         check_files(out)
-        time.sleep(0.005)
+        time.sleep(0.02)
 
 
 def changed(path):
@@ -97,20 +114,19 @@ def elapsed(seconds):
 
 def kill_at_random(corpus, out, kills, rng):
     """Returns the number of rounds that the run was last asked for."""
-    # Most of a start is imports, so each wait begins as some file is written, and lasts up to this.
+    # Most of a start writes nothing, so each wait begins as a file changes, and lasts up to this.
     waits = {"tokenizer.json": 0.05, "run.json": 1, "ledger.json": 4, "hypotheses/dev.jsonl": 2}
     waits |= {"checkpoints": 0.4, "tensorboard": 3}
     rounds, killed = ROUNDS_ADDED, 0
     while killed < kills:
         after = rng.choice([*waits, "checkpoints", "checkpoints"])
-        process = start(corpus, out, rounds)
+        process = start_run(corpus, out, rounds)
         try:
             watch(process, out, changed(out / after))
             watch(process, out, elapsed(rng.uniform(0, waits[after])))
         finally:
             process.kill()
-        status = process.wait()
-        assert status in (0, -9), out.with_suffix(".log").read_text()
+        status = finish(process, out, allowed=(0, -9))
         check_files(out)
         check_command(out)
         if status:
@@ -129,11 +145,11 @@ def main():
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         corpus, killed, unbroken = (Path(scratch, name) for name in ("corpus", "killed", "whole"))
-        prepare = fl_jax("prepare", "synthetic", "--speakers", POPULATION, "--out", corpus)
-        subprocess.run(prepare, check=True, capture_output=True)
+        prepare = ("prepare", "synthetic", "--speakers", POPULATION, "--out", corpus)
+        finish(start(corpus, *prepare), corpus)
         rounds = kill_at_random(corpus, killed, arguments.kills, random.Random(arguments.seed))
         for out in (killed, unbroken):
-            assert start(corpus, out, rounds).wait() == 0, out.with_suffix(".log").read_text()
+            finish(start_run(corpus, out, rounds), out)
         check_files(killed)
         np.testing.assert_array_equal(weights(killed), weights(unbroken))
         assert lines(killed / "metrics.jsonl") == lines(unbroken / "metrics.jsonl")
