@@ -115,7 +115,8 @@ class Ledger:
         no guarantee, ε is None beside a `reason`.
         """
         terms = self.terms
-        if reason := self._reason_for_none() if terms.noise_multiplier else "no noise":
+        reason = self._reason_for_none() if terms.noise_multiplier else "no noise"
+        if reason is not None:
             return dict.fromkeys(field.name for field in dataclasses.fields(Guarantee)) | {
                 "noise_multiplier": terms.noise_multiplier,
                 "sigma": terms.noise_multiplier / terms.cohort_size,

@@ -55,7 +55,7 @@ class Cell:
         if self.candidate is not None:
             return self
         best = self.best_trial()
-        return best and dataclasses.replace(self, candidate=best.candidate)
+        return None if best is None else dataclasses.replace(self, candidate=best.candidate)
 
     @property
     def folder(self) -> Path:
