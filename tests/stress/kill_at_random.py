@@ -116,7 +116,7 @@ def kill_at_random(corpus, out, kills, rng):
     """Returns the number of rounds that the run was last asked for."""
     # Most of a start writes nothing, so each wait begins as a file changes, and lasts up to this.
     waits = {"tokenizer.json": 0.05, "run.json": 1, "ledger.json": 4, "hypotheses/dev.jsonl": 2}
-    waits |= {"checkpoints": 0.4, "tensorboard": 3}
+    waits |= {"checkpoints": 2, "tensorboard": 3}
     rounds, killed = ROUNDS_ADDED, 0
     while killed < kills:
         after = rng.choice([*waits, "checkpoints", "checkpoints"])
