@@ -7,12 +7,16 @@ PINS := .ci/constraints.txt
 INSTALLED := .venv/.installed
 EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 
-.PHONY: run install test stress lint bench pins
+.PHONY: run install oracles test stress lint bench pins
 
 run: $(INSTALLED)
 	@$(BIN)/fl-jax run $(EXP) $(ARGS)
 
 install: $(INSTALLED)
+
+# PyTorch and transformers, without which the tests that compare with them skip.
+oracles: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint $(PINS) --editable ".[oracles]"
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
@@ -32,7 +36,7 @@ bench: $(INSTALLED)
 
 # Needs uv. Run it after a change to the requirements in setup.cfg.
 pins:
-	uv pip compile setup.cfg --extra dev --universal --python-version 3.11 \
+	uv pip compile setup.cfg --extra dev --extra oracles --universal --python-version 3.11 \
 		--no-header --no-annotate --output-file $(PINS)
 
 $(INSTALLED): setup.cfg $(PINS)

@@ -19,6 +19,8 @@ from fl_jax.privacy.sampling import CohortSampler
 
 if TYPE_CHECKING:
     from fl_jax.data.corpus import load_corpus
+    from fl_jax.inference.loaded_model import load_model
+    from fl_jax.inference.scoring import evaluate, transcribe
     from fl_jax.privacy.accounting import Guarantee
     from fl_jax.privacy.guarantee import privacy_guarantee
     from fl_jax.reports.page import report
@@ -26,7 +28,6 @@ if TYPE_CHECKING:
     from fl_jax.studies.audit import Audit, audit
     from fl_jax.studies.planning import Deployments
     from fl_jax.studies.sweep import sweep
-    from fl_jax.training.trained import evaluate, transcribe
 
 __version__ = "0.2.0"
 
@@ -37,12 +38,13 @@ _LAZY = {
     "audit": "fl_jax.studies.audit",
     "Guarantee": "fl_jax.privacy.accounting",
     "load_corpus": "fl_jax.data.corpus",
-    "evaluate": "fl_jax.training.trained",
+    "load_model": "fl_jax.inference.loaded_model",
+    "evaluate": "fl_jax.inference.scoring",
     "privacy_guarantee": "fl_jax.privacy.guarantee",
     "report": "fl_jax.reports.page",
     "run": "fl_jax.reports.reported_run",
     "sweep": "fl_jax.studies.sweep",
-    "transcribe": "fl_jax.training.trained",
+    "transcribe": "fl_jax.inference.scoring",
 }
 
 __all__ = [
@@ -66,6 +68,7 @@ __all__ = [
     "evaluate",
     "federated_averaging",
     "load_corpus",
+    "load_model",
     "privacy_guarantee",
     "report",
     "run",

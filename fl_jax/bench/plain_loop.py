@@ -13,6 +13,7 @@ from fl_jax.privacy.enforcement import enforce
 from fl_jax.privacy.plan import aggregator_of
 from fl_jax.speech.batch import Batch
 from fl_jax.training.optimizers import build_optimizer
+from fl_jax.trees.parts import trained_part, with_frozen
 
 
 def time_plain_round(config: Config, model: SpeechModel, batches: Batch) -> float:
@@ -22,9 +23,11 @@ def time_plain_round(config: Config, model: SpeechModel, batches: Batch) -> floa
     aggregator = aggregator_of(plan_of(config))
 
     @jax.jit
-    def step(params: PyTree, state: PyTree, batch: Batch, key: PRNGKeyArray) -> PyTree:
+    def step(
+        params: PyTree, state: PyTree, whole: PyTree, batch: Batch, key: PRNGKeyArray
+    ) -> PyTree:
         key, next_key = jax.random.split(key)
-        gradient, _ = jax.grad(model.loss, has_aux=True)(params, batch, key)
+        gradient = jax.grad(lambda own: model.loss(with_frozen(own, whole), batch, key)[0])(params)
         updates, state = client.update(gradient, state, params)
         return optax.apply_updates(params, updates), state, next_key
 
@@ -46,11 +49,12 @@ def time_plain_round(config: Config, model: SpeechModel, batches: Batch) -> floa
         for _ in range(clients):
             local, state = params, client.init(params)
             for batch in zip(*(part[0] for part in batches), strict=True):
-                local, state, key = step(local, state, Batch(*batch), key)
+                local, state, key = step(local, state, whole, Batch(*batch), key)
             total = add(total, params, local, key)
         jax.block_until_ready(server_step(params, total, key))
         return time.perf_counter() - start
 
-    params = model.init(jax.random.key(0))
+    whole = jax.device_put(model.init(jax.random.key(0)))
+    params = trained_part(whole, model.frozen)
     timed(1)
     return sorted(timed(config.cohort_size) for _ in range(3))[1]

@@ -11,13 +11,13 @@ import numpy as np
 
 from fl_jax.bench.cost import matmul_rate
 from fl_jax.bench.plain_loop import time_plain_round
-from fl_jax.bench.workloads import TOKENIZER, find_workload, plan_of
+from fl_jax.bench.workloads import find_workload, model_of, plan_of
 from fl_jax.data.cohorts import WaveCounts, wave_width
 from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.placement import Placement
 from fl_jax.federated.server import ServerState
 from fl_jax.federated.waves import ClientPlan, Layout
-from fl_jax.models.speech_model import parameter_count
+from fl_jax.models.speech_model import parameter_count, trained_count
 from fl_jax.training import assembly
 from fl_jax.training.failures import explained_failures, require_room
 from fl_jax.training.rounds import take_rounds
@@ -28,7 +28,7 @@ def bench(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     workload = find_workload(name)
     config = workload.config(overrides)
     placement = Placement.on_first(config.devices)
-    model = assembly.build_model(config, TOKENIZER, placement)
+    model = model_of(config, placement)
     require_room(model, placement)
     algorithm = assembly.build_algorithm(config, model, placement, plan_of(config))
     shape, steps = workload.shape(config, model.front_end), config.client.steps or 1
@@ -62,6 +62,7 @@ def bench(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
         "seconds_per_round": seconds,
         "compile_seconds": _covered_seconds(spans),
         "parameters": parameter_count(model),
+        "trained_parameters": trained_count(model),
         "seconds_per_local_step": seconds / clients_per_device / steps,
         "share_of_limit": limit / seconds,
         "peak_memory_bytes": peak,
@@ -78,7 +79,7 @@ def sweep(name: str, overrides: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
     placement = Placement.on_first(config.devices)
     most = placement.size
     counts = sorted({min(2**power, most) for power in range(most.bit_length() + 1)})
-    model = assembly.build_model(config, TOKENIZER, placement)
+    model = model_of(config, placement)
     require_room(model, placement)
     batches = workload.batches(config, model.front_end, 1)
     for size in (config.cohort_size, 4 * config.cohort_size):

@@ -1,18 +1,20 @@
-"""Score a run: WER and CER, overall and by speaker."""
+"""Score a model: WER and CER, overall and by speaker."""
 
 import argparse
 import json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", help="a run folder")
+    parser.add_argument(
+        "run", metavar="MODEL", help="a run, an export, a saved folder or hf:ORG/NAME"
+    )
     parser.add_argument("--data", help="a prepared folder (the run's own)")
     parser.add_argument("--split", help="a split of it (the run's test split)")
     parser.add_argument("--json", action="store_true")
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from fl_jax.training.trained import evaluate
+    from fl_jax.inference.scoring import evaluate
 
     result = evaluate(arguments.run, arguments.data, arguments.split)
     if arguments.json:

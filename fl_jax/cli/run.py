@@ -40,6 +40,7 @@ def _costs(found: dict[str, Any]) -> list[str]:
     time = datetime.timedelta(seconds=round(found["seconds"]))
     return [
         f"parameters: {found['parameters']:,}",
+        f"trained: {found['trained_parameters']:,}",
         f"memory per device: {decimal(found['memory_bytes_per_device'])}",
         f"operations per round: {found['operations_per_round']:.3g}",
         f"sent per client and round: {decimal(found['bytes_per_client'])} each way",

@@ -4,11 +4,13 @@ import argparse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", help="a run folder")
+    parser.add_argument(
+        "run", metavar="MODEL", help="a run, an export, a saved folder or hf:ORG/NAME"
+    )
     parser.add_argument("files", nargs="+", metavar="FILE", help="WAV, FLAC, MP3 or Ogg")
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from fl_jax.training.trained import transcribe
+    from fl_jax.inference.scoring import transcribe
 
     print(*transcribe(arguments.run, arguments.files), sep="\n")

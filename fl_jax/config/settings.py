@@ -10,6 +10,7 @@ from fl_jax.checks import (
     require_fraction,
     require_positive,
 )
+from fl_jax.models.adapters import Lora
 from fl_jax.models.recognizer.architecture import Architecture
 from fl_jax.speech.augment import SpecAugment
 
@@ -56,10 +57,12 @@ class Partition:
     kind: Literal["speaker", "iid"] = "speaker"
     public_share: float = 0.0
     held_out_share: float = 0.1
+    most_utterances: int | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
         _require(require_fraction, self, "public_share", "held_out_share")
+        _require(require_count, self, "most_utterances")
         require_count("seed", self.seed, least=0)
 
 
@@ -82,6 +85,17 @@ class Tokens:
 class Model(Architecture):
     custom: str | None = None
     options: dict[str, Any] = field(default_factory=dict, hash=False)
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    blocks: int | None = None
+    dropout: float = 0.0
+    language: str | None = None
+
+    def __post_init__(self) -> None:
+        _require(require_count, self, "blocks")
+        require_fraction("dropout", self.dropout)
 
 
 @dataclass(frozen=True)
@@ -184,6 +198,7 @@ class Privacy:
     delta: float = 1e-5
     accountant: Literal["pld", "rdp"] = "pld"
     secret_seed: bool = False
+    new_speakers: bool = False
 
     def __post_init__(self) -> None:
         _require(require_positive, self, "noise_multiplier", "sigma", or_zero=True)
@@ -241,10 +256,12 @@ class Speed:
     clients_per_chunk: int | None = None
     shapes: int = 11
     cache_mb: int = 1024
+    disk_cache_gb: float = 50.0
 
     def __post_init__(self) -> None:
         _require(require_count, self, "clients_per_chunk", "shapes")
         require_count("cache_mb", self.cache_mb, least=0)
+        require_positive("disk_cache_gb", self.disk_cache_gb, or_zero=True)
 
 
 @dataclass(frozen=True)
@@ -274,6 +291,7 @@ class Config:
     devices: int | None = None
     init_from: str | None = None
     new_head: bool = False
+    train: list[str] = field(default_factory=list)
     freeze: list[str] = field(default_factory=list)
     mode: Literal["federated", "central"] = "federated"
     sampling: Literal["auto", "poisson", "fixed"] = "auto"
@@ -283,6 +301,8 @@ class Config:
     tokenizer: Tokens = field(default_factory=Tokens)
     limits: Limits = field(default_factory=Limits)
     model: Model = field(default_factory=Model)
+    pretrained: Pretrained = field(default_factory=Pretrained)
+    lora: Lora = field(default_factory=Lora)
     augment: SpecAugment = field(default_factory=SpecAugment)
     client: Client = field(default_factory=Client)
     server: Server = field(default_factory=Server)

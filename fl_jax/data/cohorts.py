@@ -16,7 +16,6 @@ from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.waves import MOST_STEPS_IN_WAVE, ClientPlan, Layout, lay_out
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.speech.batch import Batch, Shape
-from fl_jax.speech.ctc import positions_needed
 from fl_jax.speech.front_end import FrontEnd, position_count
 
 _SAMPLED_CLIENTS = 256
@@ -60,6 +59,7 @@ class SpeechCohorts:
     ) -> None:
         self._planner, self._utterances = planner, planner.utterances
         self._front_end, self._tokenizer = model.front_end, model.tokenizer
+        self._can_learn = model.can_learn
         self._devices, self._clients_per_device = devices, clients_per_device
         self._targets = functools.lru_cache(2**16)(self._encode)
         frames = self._front_end.frame_count(self._utterances.samples)
@@ -69,8 +69,7 @@ class SpeechCohorts:
         self.shapes = ShapeSet(
             [self._sizes(plan)[:MOST_STEPS_IN_WAVE] for plan in sample],
             self._positions[trainable],
-            # No tokenizer gives more than a token a character, and two boundaries.
-            np.minimum(self._utterances.text_lengths[trainable] + 2, planner.max_tokens),
+            np.minimum(self._most_labels(trainable), planner.max_tokens),
             most=most_shapes,
             most_slots=_MOST_SLOTS if model.packs_rows else 1,
             attention_length=model.attention_length,
@@ -139,6 +138,11 @@ class SpeechCohorts:
             for batch in plan.batches
         ]
 
+    def _most_labels(self, indices: np.ndarray) -> np.ndarray:
+        if self._tokenizer.spells:  # That spares encoding the whole corpus.
+            return self._utterances.text_lengths[indices] + 2
+        return np.array([len(self._targets(index)) for index in indices.tolist()])
+
     def _usable(self, plan: ClientPlan, counts: WaveCounts) -> ClientPlan:
         """Without the utterances that have too many tokens, for the limit or for their audio."""
         batches = [
@@ -150,7 +154,7 @@ class SpeechCohorts:
     def _encode(self, index: int) -> np.ndarray:
         """An utterance's targets; none if it cannot be trained on."""
         targets = self._tokenizer.encode(self._utterances.text(index))
-        fits = positions_needed(targets) <= self._positions[index]
+        fits = self._can_learn(targets, self._positions[index])
         return targets if fits and len(targets) <= self._planner.max_tokens else targets[:0]
 
     def _sample(self) -> list[ClientPlan]:

@@ -23,10 +23,19 @@ def set_aside(
             f"Too few training speakers ({len(speakers)}) to set {count} aside as {purpose} data. "
             "Lower the share under `partition`, or add speakers."
         )
-    lots = [hashlib.sha256(f"{seed}/{purpose}/{name}".encode()).digest() for name in speakers]
+    lots = [_lot(seed, purpose, name) for name in speakers]
     drawn = sorted(range(len(speakers)), key=lots.__getitem__)[:count]
     chosen = np.isin(utterances.speaker_index, drawn)
     return utterances.subset(chosen), utterances.subset(~chosen)
+
+
+def at_most(utterances: Utterances, count: int, seed: int) -> Utterances:
+    """Up to `count` random utterances of each speaker. No other speaker sways that choice."""
+    chosen = np.zeros(len(utterances), bool)
+    for name, own in zip(utterances.speakers, by_speaker(utterances), strict=True):
+        rng = np.random.default_rng(list(_lot(seed, "utterances", name)))
+        chosen[rng.permutation(own)[:count]] = True
+    return utterances.subset(chosen)
 
 
 def by_speaker(utterances: Utterances) -> Sequence[np.ndarray]:
@@ -44,6 +53,10 @@ def iid(utterances: Utterances, seed: int) -> Sequence[np.ndarray]:
 def pooled(utterances: Utterances, batches: int) -> Sequence[np.ndarray]:
     """For central training: each batch of a step is a client that draws on all utterances."""
     return [np.arange(len(utterances))] * batches
+
+
+def _lot(seed: int, purpose: str, speaker: str) -> bytes:
+    return hashlib.sha256(f"{seed}/{purpose}/{speaker}".encode()).digest()
 
 
 def _grouped(owners: np.ndarray, clients: int) -> Sequence[np.ndarray]:

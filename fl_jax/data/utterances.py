@@ -1,7 +1,7 @@
 """Splits of a prepared corpus as one table, and their features."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
@@ -11,6 +11,7 @@ import numpy as np
 from fl_jax.data.corpus import Split, load_corpus
 from fl_jax.federated.processes import core_count
 from fl_jax.speech.front_end import FrontEnd
+from fl_jax.speech.stored_features import StoredFeatures
 
 
 class Utterances:
@@ -23,7 +24,8 @@ class Utterances:
       cache_room: The bytes of features that may still be kept in memory.
     """
 
-    def __init__(self, splits: Sequence[Split]) -> None:
+    def __init__(self, named_splits: Mapping[str, Split]) -> None:
+        self._names, splits = list(named_splits), list(named_splits.values())
         self._splits = splits
         self._starts = np.cumsum([0, *map(len, splits)])
         self.speakers = sorted({name for split in splits for name in split.speakers})
@@ -39,7 +41,7 @@ class Utterances:
 
     @classmethod
     def open(cls, folder: str | Path, names: Iterable[str]) -> Self:
-        return cls([load_corpus(folder, name) for name in dict.fromkeys(names)])
+        return cls({name: load_corpus(folder, name) for name in names})
 
     def subset(self, chosen: np.ndarray) -> Self:
         part = copy.copy(self)
@@ -54,7 +56,12 @@ class Utterances:
 
     def text(self, index: int) -> str:
         split, within = self._locate(index)
-        return split.text(within)
+        return self._splits[split].text(within)
+
+    def place(self, index: int) -> str:
+        """Where it lies in the corpus, such as "train/17"."""
+        split, within = self._locate(index)
+        return f"{self._names[split]}/{within}"
 
     def features(self, front_end: FrontEnd, indices: Iterable[int]) -> dict[int, np.ndarray]:
         """Each is computed once, on every core.
@@ -65,7 +72,7 @@ class Utterances:
         found = {index: cache[index] for index in wanted if index in cache}
         if missing := [index for index in wanted if index not in found]:
             with ThreadPoolExecutor(core_count()) as pool:
-                computed = pool.map(lambda index: front_end(self._audio(index)), missing)
+                computed = pool.map(lambda index: self._features(front_end, index), missing)
                 found.update(zip(missing, computed, strict=True))
         for index in missing if front_end.cacheable else ():
             if index not in cache and found[index].nbytes <= self.cache_room:
@@ -73,11 +80,13 @@ class Utterances:
                 self.cache_room -= found[index].nbytes
         return found
 
-    def _audio(self, index: int) -> np.ndarray:
+    def _features(self, front_end: FrontEnd, index: int) -> np.ndarray:
+        if isinstance(front_end, StoredFeatures):
+            return front_end.read(self.place(index))
         split, within = self._locate(index)
-        return split.audio([within])[0]
+        return front_end(self._splits[split].audio([within])[0])
 
-    def _locate(self, index: int) -> tuple[Split, int]:
+    def _locate(self, index: int) -> tuple[int, int]:
         row = int(self._rows[index])
         which = int(self._starts.searchsorted(row, side="right")) - 1
-        return self._splits[which], row - int(self._starts[which])
+        return which, row - int(self._starts[which])

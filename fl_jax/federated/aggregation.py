@@ -125,7 +125,8 @@ class Aggregation:
         if self.clients_per_chunk:
             return min(self.clients_per_chunk, clients)
         widest = self.placement.default_chunk_width(
-            lambda: self.training.working_bytes(params, _first(cohort), key)
+            lambda: self.training.working_bytes(params, _first(cohort), key),
+            self.training.shared_bytes(params),
         )
         chunks = -(-clients // widest)
         return -(-clients // chunks)

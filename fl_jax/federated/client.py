@@ -68,8 +68,12 @@ class LocalTraining:
         """Δ = start − end."""
         return optax.tree.sub(widen(self.trained(server_params)), local.params)
 
+    def shared_bytes(self, params: PyTree) -> int:
+        """Those of the frozen weights."""
+        return _byte_count(params) - _byte_count(self.trained(params))
+
     def working_bytes(self, params: PyTree, client: Cohort, key: PRNGKeyArray) -> int:
-        """An estimate of a step's memory: what its backward pass keeps, and copies of weights."""
+        """An estimate of a step's own memory: what its backward pass keeps, and its weights."""
 
         def kept(params: PyTree, client: Cohort) -> PyTree:
             def loss(own: PyTree) -> tuple[Array, PyTree]:
@@ -77,10 +81,11 @@ class LocalTraining:
 
             own = widen(self.trained(params))
             _, backward, _ = jax.vjp(loss, own, has_aux=True)
-            return backward, self.optimizer.init(own), [own] * 3
+            shared = set(map(id, jax.tree.leaves(params))) - set(map(id, jax.tree.leaves(own)))
+            residuals = [x for x in jax.tree.leaves(backward) if id(x) not in shared]
+            return residuals, self.optimizer.init(own), [own] * 3
 
-        arrays = jax.tree.leaves(jax.eval_shape(kept, params, client))
-        return sum(array.size * array.dtype.itemsize for array in arrays)
+        return _byte_count(jax.eval_shape(kept, params, client))
 
     def _step(
         self, local: LocalState, server_params: PyTree, batch: PyTree, key: PRNGKeyArray
@@ -156,3 +161,7 @@ def _for_loss(own: PyTree, server_params: PyTree) -> PyTree:
 
 def _batch(client: Cohort, step: Array | int) -> PyTree:
     return jax.tree.map(lambda x: x[step], client.batches)
+
+
+def _byte_count(tree: PyTree) -> int:
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(tree))

@@ -18,7 +18,8 @@ from fl_jax.federated import processes
 _CLIENTS = PartitionSpec("clients")
 _REPLICATED = PartitionSpec()
 
-_WIDEST_CHUNK = 256
+_WIDEST_CHUNK, _WIDEST_CPU_CHUNK = 256, 16
+_CPU_CACHE_BYTES = 4 * 2**20
 _CHUNK_MEMORY_SHARE = 0.25
 
 
@@ -67,10 +68,16 @@ class Placement:
     def is_cpu(self) -> bool:
         return self.device.platform == "cpu"
 
-    def default_chunk_width(self, client_bytes: Callable[[], int]) -> int:
-        """One client at a time on a CPU, whose cache holds no more; elsewhere as many as fit."""
+    def default_chunk_width(self, client_bytes: Callable[[], int], shared_bytes: int) -> int:
+        """On an accelerator, as many as fit. On a CPU, one client, as its cache holds no more.
+
+        But large frozen weights have to come from memory anyway. There clients side by side share
+        that cost, until their own memory outweighs it.
+        """
         if self.is_cpu:
-            return 1
+            if shared_bytes < _CPU_CACHE_BYTES:
+                return 1
+            return int(np.clip(2 * shared_bytes // client_bytes(), 1, _WIDEST_CPU_CHUNK))
         room = _CHUNK_MEMORY_SHARE * (self.device.memory_stats() or {}).get("bytes_limit", 0)
         return int(np.clip(room // client_bytes(), 1, _WIDEST_CHUNK))
 

@@ -84,7 +84,8 @@ class FederatedAveraging:
         if cohort.continues:
             raise ValueError("a cohort with continues=True belongs in stream_round")
         self._check_key(state, key)
-        return self._jitted_round(state, self._checked(cohort), key)
+        after, metrics = self._jitted_round(state, self._checked(cohort), key)
+        return _with_frozen_weights(after, state.params), metrics
 
     def stream_round(
         self, state: ServerState, waves: Iterable[Cohort], key: PRNGKeyArray
@@ -98,7 +99,8 @@ class FederatedAveraging:
         self._check_key(state, key)
         checked: Iterator[Cohort] = map(self._checked, waves)
         summed = self._sum_waves(self.broadcast(state, key), checked)
-        return self._jitted_server_step(state, summed.sums, summed.tally, key)
+        after, metrics = self._jitted_server_step(state, summed.sums, summed.tally, key)
+        return _with_frozen_weights(after, state.params), metrics
 
     def broadcast(self, state: ServerState, key: PRNGKeyArray) -> Broadcast:
         """What the clients of the next round get."""
@@ -128,7 +130,7 @@ class FederatedAveraging:
         weights = self.aggregation.training.trained(state.params)
         weights, memory = self._server.step(weights, Memory.of(state), mean, metrics)
         memory = memory._replace(aggregator=aggregator_state)
-        return self._state(with_frozen(weights, state.params), memory, state.round + 1), metrics
+        return self._state(weights, memory, state.round + 1), metrics
 
     def _release(
         self, state: ServerState, total: PyTree, key: PRNGKeyArray
@@ -146,13 +148,14 @@ class FederatedAveraging:
         if not jax.tree.leaves(params):
             raise ValueError("params holds no arrays")
         _check_trained(self.aggregation.training.trained(params))
-        return self._placement.jit(self._init)(self._placement.replicate(params), rounds_taken)
-
-    def _init(self, params: PyTree, rounds_taken: Array) -> ServerState:
+        params = self._placement.replicate(params)
         weights = self.aggregation.training.trained(params)
+        return _with_frozen_weights(self._placement.jit(self._init)(weights, rounds_taken), params)
+
+    def _init(self, weights: PyTree, rounds_taken: Array) -> ServerState:
         memory = self._server.init(weights)
         memory = memory._replace(aggregator=self._aggregator.init(widen(weights)))
-        return self._state(params, memory, rounds_taken)
+        return self._state(weights, memory, rounds_taken)
 
     def _state(self, params: PyTree, memory: Memory, rounds_taken: Array) -> ServerState:
         """A state whose types and placement are the same in every round, so none recompiles."""
@@ -167,6 +170,11 @@ class FederatedAveraging:
     def _check_key(self, state: ServerState, key: PRNGKeyArray) -> None:
         if self._is_noisy:
             guards.warn_of_replay(state, key)
+
+
+def _with_frozen_weights(state: ServerState, params: PyTree) -> ServerState:
+    """They join outside the jitted call, which would return a copy of them."""
+    return state._replace(params=with_frozen(state.params, params))
 
 
 def _training_key(state: ServerState, key: PRNGKeyArray) -> PRNGKeyArray:

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from fl_jax.errors import UsageError
 from fl_jax.models.ctc_model import CtcModel
 from fl_jax.models.padding_probe import depends_on_padding
+from fl_jax.models.selection import Selection
 from fl_jax.models.speech_model import parameter_count
 from fl_jax.speech.augment import SpecAugment, visible_features
 from fl_jax.speech.batch import Batch
@@ -33,8 +34,10 @@ class CustomModel(CtcModel):
         augment: SpecAugment,
         tokenizer: Tokenizer,
         attention_length: float,
+        selection: Selection | None = None,
     ) -> None:
-        super().__init__(functools.partial(make, tokenizer.size), LogMel(_STRIDE), tokenizer)
+        build = functools.partial(make, tokenizer.size)
+        super().__init__(build, LogMel(_STRIDE), tokenizer, selection)
         self._augment, self.attention_length = augment, attention_length
 
     def logits(

@@ -1,6 +1,6 @@
 """What training, decoding and planning need of a model."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -8,7 +8,16 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from fl_jax.speech.batch import Batch
 from fl_jax.speech.front_end import FrontEnd
-from fl_jax.speech.tokenizer import Tokenizer
+from fl_jax.speech.tokenizer import TextCoder
+from fl_jax.trees.layers import named_leaves
+
+
+class RowLengths(NamedTuple):
+    """How to decode, in positions. Audio that outlasts the longest row is decoded in pieces."""
+
+    shortest: int
+    longest: int
+    at_once_on_cpu: int
 
 
 class SpeechModel(Protocol):
@@ -18,11 +27,22 @@ class SpeechModel(Protocol):
     def front_end(self) -> FrontEnd: ...
 
     @property
-    def tokenizer(self) -> Tokenizer: ...
+    def tokenizer(self) -> TextCoder: ...
 
     @property
     def weight_shapes(self) -> PyTree:
         """The weights as checkpoints name them, with a leaf for each layer."""
+
+    @property
+    def frozen(self) -> tuple[str, ...]:
+        """The names of the layers that are not trained."""
+
+    @property
+    def most_seconds(self) -> float:
+        """The longest utterance that it can train on."""
+
+    @property
+    def row_lengths(self) -> RowLengths: ...
 
     @property
     def packs_rows(self) -> bool:
@@ -33,21 +53,24 @@ class SpeechModel(Protocol):
         """The length of a row at which attention costs as much as all the rest."""
 
     def init(self, key: PRNGKeyArray) -> PyTree:
-        """Random weights, like `weight_shapes`."""
+        """The weights before training, like `weight_shapes`."""
 
     def for_round(self, params: PyTree) -> PyTree:
         """The same weights, arranged as the model computes best. Its methods take either form."""
+
+    def can_learn(self, targets: np.ndarray, positions: int) -> bool:
+        """Whether audio of that length has room for these targets."""
 
     def loss(
         self, params: PyTree, batch: Batch, key: PRNGKeyArray | None
     ) -> tuple[Array, dict[str, Array]]:
         """An utterance's mean loss, and counts of the `frames` and of utterances `unaligned`."""
 
-    def best_tokens(self, params: PyTree, batch: Batch) -> Int[Array, "rows positions"]:
+    def best_tokens(self, params: PyTree, batch: Batch) -> Int[Array, "rows length"]:
         """Decoding's part on the device."""
 
     def transcript(self, best_tokens: np.ndarray) -> str:
-        """Decoding's part on the host, for one utterance."""
+        """Decoding's part on the host, for the rows of one utterance, end to end."""
 
     def step_operations(self, rows: int, positions: int) -> float:
         """The floating-point operations in the matrix products of one local step."""
@@ -58,3 +81,8 @@ class SpeechModel(Protocol):
 
 def parameter_count(model: SpeechModel) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(model.weight_shapes))
+
+
+def trained_count(model: SpeechModel) -> int:
+    layers = named_leaves(model.weight_shapes)
+    return parameter_count(model) - sum(layers[name].size for name in model.frozen)

@@ -34,7 +34,8 @@ def statement(guarantee: Mapping[str, Any]) -> str:
         f"(z = {rounded_up(guarantee['noise_multiplier'], 5)}, "
         f"σ_DP = {rounded_up(guarantee['sigma'], 5)}, {sampling} cohorts, "
         f"{guarantee['adjacency']} adjacency, "
-        f"{guarantee['accountant'].upper()} accountant); {seed_note(guarantee)}"
+        f"{guarantee['accountant'].upper()} accountant); "
+        + "; ".join([*guarantee.get("scope", ()), seed_note(guarantee)])
     )
 
 

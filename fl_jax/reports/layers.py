@@ -34,9 +34,11 @@ def place(name: str) -> tuple[str, int]:
 
     >>> place("blocks.3.qkv.kernel"), place("head.bias")
     (('qkv.kernel', 3), ('head.bias', -1))
+    >>> place("decoder.layers.2.fc1.weight")
+    ('decoder.fc1.weight', 2)
     """
-    found = re.fullmatch(r"[^.]+\.(\d+)\.(.+)", name)
-    return (found[2], int(found[1])) if found else (name, -1)
+    found = re.fullmatch(r"(.+\.)?[^.]+\.(\d+)\.(.+)", name)
+    return ((found[1] or "") + found[3], int(found[2])) if found else (name, -1)
 
 
 def layer_imbalance(group: Group) -> float:

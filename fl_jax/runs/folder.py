@@ -29,6 +29,8 @@ class RunFolder:
         self.tensorboard = self.path / "tensorboard"
         self.tokenizer = self.path / "tokenizer.json"
         self.subwords = self.path / "tokenizer.model"
+        self.pretrained = self.path / "pretrained.json"
+        self.pretrained_weights = self.path / "pretrained.safetensors"
         self.ledger = self.path / "ledger.json"
         self._lock = self.path / ".lock"
 

@@ -39,6 +39,7 @@ class Ledger:
       composed_with: Those models' folders.
       inherited_secret: Whether all of them had secret seeds, as `all_secret` gives it.
       inherited_void: Why they leave this run no ε, if they do not.
+      scope: What each statement of ε has to add, on account of the starting models.
       rounds: The furthest round that has been written out.
       lost_rounds: Rounds that were written out, lost in a kill, and taken again with other noise.
       contradiction: For a run of format 1 alone: how its records disagree with its config.yaml.
@@ -55,6 +56,7 @@ class Ledger:
     composed_with: tuple[str, ...] = dataclasses.field(default=(), compare=False)
     inherited_secret: bool | None = True
     inherited_void: str | None = None
+    scope: tuple[str, ...] = ()
     rounds: int = 0
     lost_rounds: int = 0
     contradiction: str | None = None
@@ -68,6 +70,7 @@ class Ledger:
             composed_with=tuple(use.run for use in uses),
             inherited_secret=all_secret(use.secret for use in uses),
             inherited_void=lineage.reason_for_no_epsilon(self.terms.sampling),
+            scope=lineage.scope(),
         )
 
     def through(self, round_number: int) -> Self:
@@ -126,6 +129,8 @@ class Ledger:
             }
         mechanisms = (*self.inherited, terms.mechanism(rounds + self.lost_rounds))
         found = dataclasses.asdict(_account(mechanisms, self.delta, self.accountant))
+        if self.scope:
+            found["scope"] = list(self.scope)
         return found | {"secret_seed": all_secret([self._own_secrecy(), self.inherited_secret])}
 
     def summary(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Text to CTC targets and back."""
+"""Text to targets and back."""
 
 import dataclasses
 import io
@@ -12,7 +12,22 @@ import sentencepiece
 _MARKS = "-'"
 
 
-class Tokenizer(Protocol):
+class TextCoder(Protocol):
+    @property
+    def spells(self) -> bool:
+        """Whether it never gives more than a token for each character, and two more."""
+
+    def unwritable(self, text: str) -> str:
+        """The characters of `text` that it has no tokens for."""
+
+    def encode(self, text: str) -> np.ndarray: ...
+
+    def decode(self, tokens: Sequence[int]) -> str: ...
+
+
+class Tokenizer(TextCoder, Protocol):
+    """One for CTC."""
+
     @property
     def letters(self) -> str:
         """The alphabet that it can write."""
@@ -23,10 +38,6 @@ class Tokenizer(Protocol):
 
     @property
     def blank(self) -> int: ...
-
-    def encode(self, text: str) -> np.ndarray: ...
-
-    def decode(self, tokens: Sequence[int]) -> str: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,10 +50,14 @@ class Characters:
 
     letters: str
     blank = 0
+    spells = True
 
     @property
     def size(self) -> int:
         return 1 + len(self._symbols)
+
+    def unwritable(self, text: str) -> str:
+        return "".join(character for character in text if character not in self._symbols)
 
     def encode(self, text: str) -> np.ndarray:
         """Targets begin and end with a word boundary."""
@@ -63,6 +78,7 @@ class Subwords:
     """The pieces of a sentencepiece model, moved up by one: its piece 0 is not the blank."""
 
     blank = 0
+    spells = True
 
     def __init__(self, letters: str, model: bytes) -> None:
         self.letters, self.model = letters, model
@@ -102,6 +118,9 @@ class Subwords:
     @property
     def size(self) -> int:
         return 1 + self._pieces.get_piece_size()
+
+    def unwritable(self, text: str) -> str:
+        return Characters(self.letters).unwritable(text)
 
     def encode(self, text: str) -> np.ndarray:
         return 1 + np.array(self._pieces.encode(text), np.int32)

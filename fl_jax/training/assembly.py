@@ -17,22 +17,55 @@ from fl_jax.federated.central import central_training
 from fl_jax.federated.placement import Placement
 from fl_jax.federated.round import FederatedAveraging
 from fl_jax.federated.schedule import LocalSchedule
+from fl_jax.models.adapted_model import AdaptedModel
 from fl_jax.models.custom import CustomModel
+from fl_jax.models.pretrained.checkpoint import Checkpoint
+from fl_jax.models.pretrained.families import Pretrained, model_of
+from fl_jax.models.pretrained.pretrained_model import Tuning
 from fl_jax.models.recognizer.model import RecognizerModel
+from fl_jax.models.selection import Selection
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.privacy import clipping as rules
 from fl_jax.privacy.noise import GaussianNoise
 from fl_jax.privacy.plan import PrivacyPlan
+from fl_jax.privacy.seeds import Purpose, generator
 from fl_jax.speech.tokenizer import Tokenizer
 from fl_jax.training.optimizers import build_optimizer, build_schedule
 
 
 def build_model(config: Config, tokenizer: Tokenizer, placement: Placement) -> SpeechModel:
+    """The paper's recogniser, or the user's own."""
+    if not config.lora.rank:
+        is_partial = config.train or config.freeze
+        return _plain_model(
+            config, tokenizer, placement, _selection(config) if is_partial else None
+        )
+    plain = _plain_model(config, tokenizer, placement, selection=None)
+    rng = generator(config.seed, Purpose.INITIAL_WEIGHTS)
+    return AdaptedModel(plain, config.lora, _selection(config), rng)
+
+
+def build_pretrained(config: Config, start: Checkpoint) -> Pretrained:
+    dropout, settings = config.pretrained.dropout, config.model
+    return model_of(start, Tuning(_selection(config), dropout, settings.dtype, settings.remat))
+
+
+def _selection(config: Config) -> Selection:
+    # Noise in both factors would be squared in their product (arXiv:2403.12313).
+    chosen = config.lora.freeze_random
+    return Selection(
+        config.train, config.freeze, config.privacy.noisy if chosen is None else chosen
+    )
+
+
+def _plain_model(
+    config: Config, tokenizer: Tokenizer, placement: Placement, selection: Selection | None
+) -> SpeechModel:
     settings = config.model
     if settings.custom is not None:
         make = plugins.load("model.custom", settings.custom, settings.options, 2)
         with users_mistake(f"model.custom={settings.custom}: "):
-            return CustomModel(make, config.augment, tokenizer, 4 * settings.size.width)
+            return CustomModel(make, config.augment, tokenizer, 4 * settings.size.width, selection)
     if settings.attention == "cudnn" and placement.device.platform != "gpu":
         settings = dataclasses.replace(settings, attention="plain")
     see_weights = (config.clipping.kind, config.client.optimizer, config.server.optimizer)
@@ -40,7 +73,7 @@ def build_model(config: Config, tokenizer: Tokenizer, placement: Placement) -> S
         settings,
         config.augment,
         tokenizer,
-        freeze=config.freeze,
+        selection=selection,
         leaf_for_each_layer=any(map(plugins.is_import_path, see_weights)),
     )
 
@@ -93,7 +126,7 @@ def build_algorithm(
             has_aux=True,
             mesh=placement.mesh,
             clients_per_chunk=config.speed.clients_per_chunk,
-            freeze=config.freeze,
+            freeze=model.frozen,
         )
     return federated_averaging(
         model.loss,
@@ -104,7 +137,7 @@ def build_algorithm(
         has_aux=True,
         mesh=placement.mesh,
         clients_per_chunk=config.speed.clients_per_chunk,
-        freeze=config.freeze,
+        freeze=model.frozen,
     )
 
 
@@ -127,7 +160,7 @@ def build_cohorts(
         seed,
         in_seconds=client.unit == "seconds",
         weight_cap=client.weight_cap,
-        max_seconds=config.limits.seconds,
+        max_seconds=min(config.limits.seconds, model.most_seconds),
         max_tokens=config.limits.tokens,
     )
     return SpeechCohorts(

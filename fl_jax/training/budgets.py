@@ -42,7 +42,7 @@ def measure_budgets(
     if not norms.any():
         raise UsageError("clipping.split=public found no finite gradient on the public speakers.")
     shares = np.maximum((norms / norms.max()) ** config.clipping.power, _LEAST_SHARE)
-    settings, trained = config.clipping, trained_part(state.params, config.freeze)
+    settings, trained = config.clipping, trained_part(state.params, model.frozen)
     shares *= PerLayerClip(1.0, budgets=settings.budgets).layer_bounds(trained)
     bounds = settings.bound * shares / np.linalg.norm(shares)
     return dict(zip(layers, bounds.tolist(), strict=True))

@@ -10,7 +10,7 @@ import platformdirs
 
 from fl_jax.config.settings import Config
 from fl_jax.data.corpus import read_report
-from fl_jax.data.partition import set_aside
+from fl_jax.data.partition import at_most, set_aside
 from fl_jax.data.utterances import Utterances
 from fl_jax.data_prep.prepare import prepare
 from fl_jax.training.progress import progress_bar
@@ -39,6 +39,11 @@ class Corpus:
     held_out: dict[str, Utterances]
 
     @property
+    def splits(self) -> list[Utterances]:
+        """Those that the rounds and the scores read."""
+        return [split for split in (self.train, self.dev, self.test) if split]
+
+    @property
     def identity(self) -> dict[str, Any]:
         """What a run records of it."""
         return {key: self.report[key] for key in ("kind", "synthetic", "fingerprint")}
@@ -58,6 +63,8 @@ def open_corpus(config: Config) -> Corpus:
     if seen := set(test.speakers) & set(train.speakers):
         log.warning("%d test speakers are training speakers too, which flatters WER.", len(seen))
 
+    if settings.most_utterances:
+        train = at_most(train, settings.most_utterances, settings.seed)
     public = None
     if settings.public_share:
         count = max(round(settings.public_share * len(train.speakers)), 1)

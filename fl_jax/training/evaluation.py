@@ -9,6 +9,8 @@ from typing import Any
 from jaxtyping import PyTree
 
 from fl_jax.data.utterances import Utterances
+from fl_jax.data_prep.text import spell
+from fl_jax.models.pretrained.pretrained_model import PretrainedModel
 from fl_jax.runs.files import read_lines, to_json, write_whole
 from fl_jax.speech.error_rates import Errors
 from fl_jax.training.decoding import Decoder
@@ -25,13 +27,19 @@ class Transcripts:
     hypotheses: list[str]
 
     @classmethod
-    def of(cls, utterances: Utterances, decoder: Decoder, params: PyTree) -> "Transcripts":
-        front_end = decoder.front_end
+    def of(
+        cls, utterances: Utterances, decoder: Decoder, params: PyTree, alphabet: str
+    ) -> "Transcripts":
+        """A pretrained model's text passes through the rules that made the references."""
+        front_end = decoder.model.front_end
         frames = front_end.frame_count(utterances.samples).tolist()
+        heard = decoder(params, frames, functools.partial(utterances.features, front_end))
+        if isinstance(decoder.model, PretrainedModel):
+            heard = [spell(text, alphabet) for text in heard]
         return cls(
             [utterances.speakers[speaker] for speaker in utterances.speaker_index],
             [utterances.text(index) for index in range(len(utterances))],
-            decoder(params, frames, functools.partial(utterances.features, front_end)),
+            heard,
         )
 
     @classmethod

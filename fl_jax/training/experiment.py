@@ -17,6 +17,8 @@ from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.diagnostics import Diagnostics
 from fl_jax.federated.placement import Placement
 from fl_jax.federated.server import ServerState
+from fl_jax.models.pretrained.checkpoint import Checkpoint
+from fl_jax.models.speech_model import SpeechModel
 from fl_jax.privacy.clipping import PerLayerClip
 from fl_jax.privacy.plan import PrivacyPlan, terms_of
 from fl_jax.privacy.seeds import Purpose, run_seed, seed_key
@@ -28,12 +30,14 @@ from fl_jax.training.budgets import measure_budgets
 from fl_jax.training.compile_cache import use_compile_cache
 from fl_jax.training.corpora import Corpus, open_corpus
 from fl_jax.training.decoding import Decoder
+from fl_jax.training.evaluation import Transcripts
 from fl_jax.training.failures import require_room
 from fl_jax.training.optimizers import build_direction
 from fl_jax.training.origin import find_origin
+from fl_jax.training.prefix_cache import PrefixCache
 from fl_jax.training.starting_model import starting_weights
 from fl_jax.training.stored_run import StoredRun
-from fl_jax.trees.parts import trained_part
+from fl_jax.trees.parts import trained_part, with_frozen
 
 
 class Experiment:
@@ -42,6 +46,7 @@ class Experiment:
     Attributes:
       plan: What the sampler, the round and the ledger's terms are all made from.
       ledger: As the folder had it, or blank.
+      model: What the rounds train: `whole_model`, less any prefix that is in `cache`.
     """
 
     def __init__(
@@ -56,7 +61,8 @@ class Experiment:
         clients = _clients(config, self.corpus.train)
         self._client_sizes = np.array([self.corpus.train.samples[own].sum() for own in clients])
 
-        self.model = assembly.build_model(config, self.origin.tokenizer, self.placement)
+        self.whole_model, self.cache = self._model_and_cache()
+        self.model = self.cache.rest if self.cache else self.whole_model
         self.decoder = Decoder(self.model, self.placement)
         self.budgets = self._measured_budgets(stored)
         self.plan, self.ledger = self._plan_and_ledger(len(clients), stored)
@@ -84,6 +90,22 @@ class Experiment:
         shapes = jax.eval_shape(self._state_of, self.model.weight_shapes)
         return jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
 
+    def checkpointed(self, state: ServerState) -> ServerState:
+        """Without a pretrained model's frozen weights. Any other model is stored nowhere else."""
+        if not isinstance(self.origin.basis, Checkpoint):
+            return state
+        return state._replace(params=trained_part(state.params, self.model.frozen))
+
+    def restored(self, stored: ServerState) -> ServerState:
+        """Undoes `checkpointed`, on the devices."""
+        if isinstance(self.origin.basis, Checkpoint):
+            stored = stored._replace(params=with_frozen(stored.params, self._initial_weights()))
+        return self.placement.replicate(stored)
+
+    def transcripts(self, utterances: Utterances, state: ServerState) -> Transcripts:
+        alphabet = self.corpus.report["alphabet"]
+        return Transcripts.of(utterances, self.decoder, state.params, alphabet)
+
     def waves(self, round_number: int, counts: WaveCounts, draw: int = 0) -> Iterator[Cohort]:
         """This process's share of a cohort. In order of size, the shares are about equal work.
 
@@ -98,6 +120,16 @@ class Experiment:
         """The diagnostics of the round that follows `state`."""
         cohort, redrawn = (self.waves(int(state.round), WaveCounts(), draw) for draw in (0, 1))
         return self._diagnostics(state, cohort, self.key, redrawn)
+
+    def _model_and_cache(self) -> tuple[SpeechModel, PrefixCache | None]:
+        basis, most_bytes = self.origin.basis, 1e9 * self.config.speed.disk_cache_gb
+        if not isinstance(basis, Checkpoint):
+            return assembly.build_model(self.config, basis, self.placement), None
+        model = assembly.build_pretrained(self.config, basis)
+        if not (model.prefix_stages and most_bytes):
+            return model, None
+        cache = PrefixCache(model, self.corpus.report["fingerprint"], self.placement)
+        return model, cache if cache.has_room(self.corpus.splits, most_bytes) else None
 
     def _plan_and_ledger(
         self, population: int, stored: StoredRun | None
@@ -125,12 +157,14 @@ class Experiment:
     def _measured_budgets(self, stored: StoredRun | None) -> dict[str, float] | None:
         """Those of clipping.split=public. It refuses patterns that match nothing, too."""
         config, public = self.config, self.corpus.public
-        trained = trained_part(self.model.weight_shapes, config.freeze)
+        trained = trained_part(self.model.weight_shapes, self.model.frozen)
         PerLayerClip(1.0, budgets=config.clipping.budgets).layer_bounds(trained)
         if not (config.clipping.measured and public):
             return None
         if stored is not None:
             return read_json(stored.folder.budgets, "budgets")["budgets"]
+        if self.cache:
+            self.cache.fill([public])
         return measure_budgets(config, public, self.model, self.placement, self._initial_weights())
 
     def _state_of(self, params: PyTree) -> ServerState:

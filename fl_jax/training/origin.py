@@ -2,32 +2,42 @@
 
 import dataclasses
 
-from fl_jax.config.settings import Config
+from fl_jax.config.settings import Config, Pretrained
 from fl_jax.errors import UsageError
+from fl_jax.models.pretrained.checkpoint import Checkpoint
 from fl_jax.runs.checkpoints import saved_rounds
 from fl_jax.runs.lineage import Lineage, SpeakerUse
 from fl_jax.runs.tokenizer_files import load_tokenizer
 from fl_jax.speech.tokenizer import Subwords, Tokenizer
 from fl_jax.training.corpora import Corpus
-from fl_jax.training.sources import digest_at, digest_of_weights
+from fl_jax.training.pretrained_start import prepared_for_run
+from fl_jax.training.sources import digest_at
 from fl_jax.training.starting_model import check_architecture, inherited_tokenizer
+from fl_jax.training.stored_model import StoredModel
 from fl_jax.training.stored_run import StoredRun
 from fl_jax.training.tokenizers import new_tokenizer
-from fl_jax.training.trained import TrainedModel
+from fl_jax.training.trained_run import OwnModel
 
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """`digests` are those of the files that it was made from, by the keys that name them."""
+    """`digests` are those of the files that it was made from, by the keys that name them.
 
-    tokenizer: Tokenizer
+    Attributes:
+      basis: A pretrained model as it is at round 0, or else the tokenizer of the model to build.
+      starting_model: Its weights replace the random ones of that model.
+      starting_round: Where the start is a run, the round that it had reached.
+    """
+
+    basis: Checkpoint | Tokenizer
     lineage: Lineage
-    starting_model: TrainedModel | None = None
+    starting_model: OwnModel | None = None
+    starting_round: int | None = None
     digests: dict[str, str | None] = dataclasses.field(default_factory=dict)
 
 
 def find_origin(config: Config, corpus: Corpus, stored: StoredRun | None) -> Origin:
-    """A run with a checkpoint needs neither its starting model nor its public text again.
+    """A run with a checkpoint needs neither the run that it began from nor its public text again.
 
     Args:
       stored: The run so far, if it has begun.
@@ -45,6 +55,8 @@ def find_origin(config: Config, corpus: Corpus, stored: StoredRun | None) -> Ori
             "choose. Put those back as they were, or choose another `out`."
         )
     if saved_rounds(stored.folder.checkpoints):
+        if stored.is_pretrained:
+            return Origin(stored.pretrained_start(config.init_from), stored.lineage)
         return Origin(load_tokenizer(stored.folder), stored.lineage)
     origin = _new_origin(config, corpus)
     for key, digest in stored.record.get("sources", {}).items():
@@ -56,23 +68,33 @@ def find_origin(config: Config, corpus: Corpus, stored: StoredRun | None) -> Ori
 
 
 def _new_origin(config: Config, corpus: Corpus) -> Origin:
-    start, earlier = None, []
-    digests: dict[str, str | None] = {}
-    if config.init_from:
-        start = TrainedModel(config.init_from)
-        check_architecture(start, config.model)
-        earlier = start.speaker_uses()
-        digests["init_from"] = digest_of_weights(start.weights)
-
+    stored = StoredModel(config.init_from) if config.init_from else None
+    start = stored.content() if stored else None
+    basis: Checkpoint | Tokenizer
     uses_public = config.clipping.measured
-    if start and not config.new_head:
-        tokenizer = inherited_tokenizer(start, config.tokenizer, corpus.report["alphabet"])
+    if isinstance(start, Checkpoint):
+        basis = prepared_for_run(start, config, corpus.report)
+    elif config.pretrained != Pretrained():
+        raise UsageError("The keys under `pretrained` need such a model as init_from.")
     else:
-        tokenizer = new_tokenizer(config.tokenizer, corpus)
-        uses_public |= isinstance(tokenizer, Subwords)
+        if start:
+            check_architecture(start, str(config.init_from), config.model)
+        if start and not config.new_head:
+            basis = inherited_tokenizer(start, config.tokenizer, corpus.report["alphabet"])
+        else:
+            basis = new_tokenizer(config.tokenizer, corpus)
+            uses_public |= isinstance(basis, Subwords)
+
+    earlier = stored.speaker_uses() if stored else []
     if uses_public and corpus.public:
         earlier.append(SpeakerUse(str(config.out), corpus.public.speakers, mechanism=None))
-
+    is_pretrained = isinstance(start, Checkpoint)
     files = {"tokenizer.text": config.tokenizer.text, "tokenizer.model": config.tokenizer.model}
-    digests |= {key: digest_at(key, path) for key, path in files.items() if path}
-    return Origin(tokenizer, Lineage(corpus.train.speakers, earlier), start, digests)
+    digests = {key: digest_at(key, path) for key, path in files.items() if path}
+    return Origin(
+        basis,
+        Lineage(corpus.train.speakers, earlier, is_pretrained, config.privacy.new_speakers),
+        starting_model=start if isinstance(start, OwnModel) else None,
+        starting_round=stored.run.round if stored and stored.run else None,
+        digests=digests | ({"init_from": stored.digest} if stored else {}),
+    )

@@ -25,7 +25,7 @@ class Recorder(contextlib.ExitStack):
     def __init__(self, setup: Experiment, folder: RunFolder, ledger: Ledger, resumed: int) -> None:
         super().__init__()
         self._folder, self._ledger, self._lineage = folder, ledger, setup.origin.lineage
-        config = setup.config
+        config, self._checkpointed = setup.config, setup.checkpointed
         self._rounds, self._evaluation_every = config.rounds, config.evaluation.every
         self._checkpoint_every = config.checkpoint.every
         self._dev_wer: float | None = None
@@ -57,7 +57,9 @@ class Recorder(contextlib.ExitStack):
             withdraw_report(self._folder.path)
             self._has_saved = True
         save_ledger(self._folder, self._ledger, self._lineage)
-        self._checkpoints.save(taken.number, taken.state, for_checkpoint(self._ledger))
+        self._checkpoints.save(
+            taken.number, self._checkpointed(taken.state), for_checkpoint(self._ledger)
+        )
 
     def _warn_of_non_finite(self, line: dict[str, Any]) -> None:
         if line["non_finite"] and not self._has_warned:

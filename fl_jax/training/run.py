@@ -1,5 +1,6 @@
 """Runs an experiment to its end, from its start or from its newest checkpoint."""
 
+import collections
 import contextlib
 import dataclasses
 import logging
@@ -10,7 +11,7 @@ from fl_jax.config.settings import Config
 from fl_jax.errors import UsageError
 from fl_jax.federated import processes
 from fl_jax.federated.server import ServerState
-from fl_jax.models.speech_model import parameter_count
+from fl_jax.models.speech_model import parameter_count, trained_count
 from fl_jax.runs.checkpoints import read_state, saved_rounds
 from fl_jax.runs.files import write_json
 from fl_jax.runs.folder import RunFolder
@@ -18,7 +19,6 @@ from fl_jax.runs.ledger import Ledger
 from fl_jax.runs.logs import speed_summary
 from fl_jax.training import accounts, run_settings
 from fl_jax.training.corpora import Corpus, open_corpus
-from fl_jax.training.evaluation import Transcripts
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.failures import explained_failures
 from fl_jax.training.interrupts import Interrupted, deferred_signals
@@ -40,6 +40,8 @@ def train_and_test(
     with claim, explained_failures(config):
         setup = Experiment(run_settings.continued(folder, config), folder, opener)
         state, ledger = _start(setup, folder)
+        if setup.cache:
+            setup.cache.fill(setup.corpus.splits)
         state = _train(setup, folder, state, ledger)
         return _summarise(setup, folder, state, ledger.through(int(state.round)))
 
@@ -62,25 +64,51 @@ def _start(setup: Experiment, folder: RunFolder) -> tuple[ServerState, Ledger]:
     """Checks that the run may go on from where it is, and only then writes to its folder."""
     config, placement, stored = setup.config, setup.placement, None
     if saved_rounds(folder.checkpoints):
-        stored = read_state(folder.checkpoints, setup.state_shapes())
+        stored = read_state(folder.checkpoints, setup.checkpointed(setup.state_shapes()))
     resumed = 0 if stored is None else int(stored.round)
     ledger = checked_ledger(setup, resumed)
-    last_rate = build_schedule(config.server, config.rounds)(config.rounds - 1)
-    if config.server.learning_rate and not last_rate:
-        log.warning("The learning rate will have decayed to 0: the last rounds change nothing.")
+    _warn_of_idle_training(setup)
     mine = [resumed, setup.corpus.identity, run_settings.defining_settings(config)]
     if any(other != mine for other in placement.gather(mine)):
         raise UsageError(
             "The processes differ in their settings, corpus or checkpoints. Give all the same "
             "command, and an `out` that all of them can read."
         )
-    state = setup.initial_state() if stored is None else placement.replicate(stored)
+    state = setup.initial_state() if stored is None else setup.restored(stored)
     if placement.is_writer:
         if resumed < config.rounds:
             folder.withdraw_results()
         write_start(folder, setup, ledger)
         log.info("%s", _introduction(setup, folder, resumed))
     return state, ledger
+
+
+def _warn_of_idle_training(setup: Experiment) -> None:
+    config = setup.config
+    last_rate = build_schedule(config.server, config.rounds)(config.rounds - 1)
+    if config.server.learning_rate and not last_rate:
+        log.warning("The learning rate will have decayed to 0: the last rounds change nothing.")
+    if config.lora.rank and config.server.optimizer in ("lamb", "lars"):
+        log.warning(
+            "Adapters start at zero, and %s moves a layer by a share of its norm, so they will "
+            "hardly move. Set server.optimizer=adam.",
+            config.server.optimizer,
+        )
+    if unwritable := _unwritable(setup):
+        log.warning(
+            "The model's vocabulary lacks characters of the training text: %s. A hyphen becomes a "
+            "space, and the others are left out; new_head=true learns them.",
+            ", ".join(f"{character!r} × {count:,}" for character, count in unwritable.items()),
+        )
+
+
+def _unwritable(setup: Experiment) -> dict[str, int]:
+    """How often the training text has each character that the model cannot write."""
+    train, unwritable = setup.corpus.train, setup.model.tokenizer.unwritable
+    if not unwritable(f"{setup.corpus.report['alphabet']}-'"):
+        return {}
+    found = collections.Counter(c for i in range(len(train)) for c in unwritable(train.text(i)))
+    return dict(found.most_common())
 
 
 def _train(setup: Experiment, folder: RunFolder, state: ServerState, ledger: Ledger) -> ServerState:
@@ -97,7 +125,7 @@ def _train(setup: Experiment, folder: RunFolder, state: ServerState, ledger: Led
                 taken.layers.update(setup.diagnose(state))
             state = taken.state
             if taken.number % config.evaluation.every == 0 and setup.corpus.dev:
-                scores = Transcripts.of(setup.corpus.dev, setup.decoder, state.params).scores()
+                scores = setup.transcripts(setup.corpus.dev, state).scores()
                 taken.metrics.update(dev_wer=scores["wer"], dev_cer=scores["cer"])
             signalled = max(placement.gather(max(signals, default=0)))
             if recorder is not None:
@@ -118,12 +146,15 @@ def _summarise(
         "out": str(folder.path),
         "rounds": setup.config.rounds,
         "synthetic": corpus.report["synthetic"],
-        "parameters": parameter_count(setup.model),
+        "parameters": parameter_count(setup.whole_model),
+        "trained_parameters": trained_count(setup.model),
         "population": len(corpus.train.speakers),
     }
+    if unwritable := _unwritable(setup):
+        summary["unwritable_characters"] = unwritable
     for role, utterances in (("dev", corpus.dev), ("test", corpus.test)):
         if utterances:
-            transcripts = Transcripts.of(utterances, setup.decoder, state.params)
+            transcripts = setup.transcripts(utterances, state)
             summary[role] = transcripts.scores()
             if is_writer:
                 transcripts.save(folder.hypotheses / f"{getattr(setup.config.splits, role)}.jsonl")
@@ -136,8 +167,10 @@ def _summarise(
 def _introduction(setup: Experiment, folder: RunFolder, resumed: int) -> str:
     report, speakers = setup.corpus.report, len(setup.corpus.train.speakers)
     speech = "synthetic speech" if report["synthetic"] else report["kind"]
+    trained = f" ({trained_count(setup.model):,} trained)" if setup.whole_model.frozen else ""
     return (
-        f"{parameter_count(setup.model):,} parameters, {speakers:,} speakers of {speech}, "
+        f"{parameter_count(setup.whole_model):,} parameters{trained}, "
+        f"{speakers:,} speakers of {speech}, "
         f"{setup.placement.size} × {setup.placement.device.device_kind}. "
         + (f"Resuming {folder.path} after round {resumed}." if resumed else "Compiling.")
     )

@@ -1,14 +1,17 @@
 """What a run writes down each time that it starts."""
 
+import dataclasses
 import importlib.metadata
 import platform
 from typing import Any
 
 from fl_jax.config.values import to_yaml
+from fl_jax.models.pretrained.checkpoint import Checkpoint
 from fl_jax.runs.files import write_json, write_whole
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger import Ledger
 from fl_jax.runs.ledger_files import save_ledger
+from fl_jax.runs.pretrained_files import save_pretrained
 from fl_jax.runs.tokenizer_files import save_tokenizer
 from fl_jax.training.experiment import Experiment
 
@@ -17,12 +20,13 @@ _PACKAGES = ("fl-jax", "jax", "jaxlib", "flax", "optax", "dp-accounting", "numpy
 
 def write_start(folder: RunFolder, experiment: Experiment, ledger: Ledger) -> None:
     """Writes run.json last, so that the other files are there whenever it is."""
+    basis = experiment.origin.basis
     record = folder.read_record() if folder.has_begun() else {}
     record.pop("format_version", None)
     record.setdefault("corpus", experiment.corpus.identity)
     record.setdefault("planned_rounds", experiment.config.rounds)
-    if starting_model := experiment.origin.starting_model:
-        record.setdefault("seed_round", starting_model.round)
+    if experiment.origin.starting_round is not None:
+        record.setdefault("seed_round", experiment.origin.starting_round)
     record.setdefault("sources", experiment.origin.digests)
     setting = _environment(experiment)
     if setting not in record.setdefault("environments", []):
@@ -31,7 +35,11 @@ def write_start(folder: RunFolder, experiment: Experiment, ledger: Ledger) -> No
     config = to_yaml(experiment.config)
     record["config"] = config.split("\n")
 
-    save_tokenizer(folder, experiment.model.tokenizer)
+    if isinstance(basis, Checkpoint):
+        record.setdefault("pretrained", dataclasses.asdict(basis.source))
+        save_pretrained(folder, basis)
+    else:
+        save_tokenizer(folder, basis)
     save_ledger(folder, ledger, experiment.origin.lineage)
     if experiment.budgets:
         write_json(folder.budgets, {"budgets": experiment.budgets})

@@ -10,6 +10,7 @@ from fl_jax.config.settings import Config, Hosts
 from fl_jax.config.values import to_settings
 from fl_jax.data.corpus import read_report
 from fl_jax.errors import UsageError
+from fl_jax.models.pretrained.hub import is_hub_name
 from fl_jax.runs.folder import RunFolder
 from fl_jax.training.corpora import corpus_folder
 from fl_jax.training.sources import SOURCE_KEYS, digest_at
@@ -131,5 +132,9 @@ def _resolved(config: Config, planned_rounds: int) -> Config:
 
 def _with_absolute(section: Any, *keys: str) -> Any:
     paths = {key: getattr(section, key) for key in keys}
-    absolute = {key: str(Path(path).expanduser().resolve()) for key, path in paths.items() if path}
+    absolute = {
+        key: str(Path(path).expanduser().resolve())
+        for key, path in paths.items()
+        if path and not (key == "init_from" and is_hub_name(path))
+    }
     return dataclasses.replace(section, **absolute)

@@ -13,6 +13,8 @@ from fl_jax.config.settings import Config
 from fl_jax.config.values import from_yaml, to_settings
 from fl_jax.config.yaml_text import read_yaml
 from fl_jax.errors import UsageError, users_mistake
+from fl_jax.models.pretrained.checkpoint import Checkpoint
+from fl_jax.models.pretrained.hub import is_hub_name
 from fl_jax.privacy.mechanism import Terms
 from fl_jax.privacy.seeds import run_seed
 from fl_jax.runs import format1, ledger_files
@@ -20,6 +22,7 @@ from fl_jax.runs.files import DamagedFile
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger import Ledger
 from fl_jax.runs.lineage import Lineage
+from fl_jax.runs.pretrained_files import load_pretrained, stored_source
 from fl_jax.training import accounts
 
 log = logging.getLogger(__name__)
@@ -77,6 +80,15 @@ class StoredRun:
     def moved_along(self, path: str) -> str:
         from_run = os.path.relpath(path, str(self.recorded.out))
         return str((self.folder.path.resolve() / from_run).resolve())
+
+    @property
+    def is_pretrained(self) -> bool:
+        return "pretrained" in self.record
+
+    def pretrained_start(self, init_from: str | None) -> Checkpoint:
+        """The model at round 0. A folder that has moved is looked for at `init_from`, too."""
+        places = [self.moved_along(stored_source(self.folder).name), init_from]
+        return load_pretrained(self.folder, [x for x in places if x and not is_hub_name(x)])
 
     @functools.cached_property
     def lineage(self) -> Lineage:

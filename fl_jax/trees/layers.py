@@ -70,7 +70,7 @@ def matching(pattern: str, names: Sequence[str]) -> list[str]:
     if pattern in names:
         return [pattern]
     if not (found := [name for name in names if fnmatch.fnmatchcase(name, pattern)]):
-        examples = ", ".join(names[:: -(-len(names) // 5)])
+        examples = ", ".join(names[:: len(names) // 5 + 1])
         raise UsageError(f"{pattern!r} matches no trained tensor. They have names like {examples}.")
     return found
 

@@ -1,6 +1,7 @@
 import chex
 import jax
 import jax.extend
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -99,3 +100,22 @@ def test_frozen_blocks_of_a_deep_model_take_no_gradient_work():
 
     # A block's forward pass has four products with weights, and two in attention.
     assert work(7, "front_end.*,blocks.[0-5].*") - work(5, "front_end.*,blocks.[0-3].*") == 2 * 6
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_no_round_copies_the_frozen_weights_and_clients_share_large_ones(streamed):
+    def loss(params, batch, key):
+        return jnp.sum((jnp.tanh(batch + params["bias"][None]) @ params["matrix"]) ** 2)
+
+    sgd, key = optax.sgd(0.1), jax.random.key(0)
+    algorithm = fl_jax.federated_averaging(
+        loss, client_optimizer=sgd, server_optimizer=sgd, cohort_size=8, freeze=["matrix"]
+    )
+    before = algorithm.init({"bias": np.zeros(1100, "f"), "matrix": np.eye(1100, dtype="f")})
+    cohort = fl_jax.Cohort(np.ones((8, 1, 2, 1100), "f"), np.ones((8, 1), bool))
+    take = algorithm.stream_round if streamed else algorithm.round
+    after, _ = take(before, [cohort] if streamed else cohort, key)
+    assert after.params["matrix"] is before.params["matrix"]
+    slope = 2 * 2 * np.tanh(1) / np.cosh(1) ** 2
+    np.testing.assert_allclose(after.params["bias"], -0.01 * slope, rtol=1e-5)
+    assert algorithm.aggregation.chunk_width(before.params, cohort.completed(), key) == 8

@@ -12,7 +12,7 @@ import fl_jax
 from fl_jax.cli.main import main
 from fl_jax.training.run_settings import load_experiment
 from fl_jax.training.stored_run import StoredRun
-from fl_jax.training.trained import TrainedModel
+from fl_jax.training.trained_run import TrainedRun
 from tests.small_runs import lines
 
 STORED = Path(__file__).parent / "stored"
@@ -155,7 +155,7 @@ def replace_in(path, then, now):
 def test_an_edit_cannot_make_a_stored_runs_seed_secret():
     replace_in("finished/config.yaml", "secret_seed: false", "secret_seed: true")
     assert StoredRun("finished").privacy()["secret_seed"] is None
-    assert [use.secret for use in TrainedModel("finished").speaker_uses()] == [False, None]
+    assert [use.secret for use in TrainedRun("finished").speaker_uses()] == [False, None]
 
 
 @pytest.mark.parametrize("secret", ["false", "true"])

@@ -16,7 +16,7 @@ from fl_jax.privacy.mechanism import Mechanism
 from fl_jax.privacy.statement import statement
 from fl_jax.runs.folder import RunFolder
 from fl_jax.training.run_settings import continued, load_experiment
-from fl_jax.training.trained import TrainedModel
+from fl_jax.training.trained_run import TrainedRun
 from tests.small_runs import lines, small
 
 # docs/runs.md lists these as accepted.
@@ -77,7 +77,7 @@ def test_an_edit_is_refused_by_name_or_leaves_epsilon_as_it_was(finished, copy, 
 
     assert main(["privacy", "--run", str(copy), "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == finished[1]["privacy"]
-    (inherited,) = TrainedModel(copy).speaker_uses()
+    (inherited,) = TrainedRun(copy).speaker_uses()
     assert inherited.mechanism == Mechanism(40, 6, 0.61, rounds=4, sampling="poisson")
     if key not in FREE and not key.startswith(FREE_SECTIONS):
         assert key.rpartition(".")[2] in refusal(copy)

@@ -1,7 +1,6 @@
 """The paper's recogniser as a `SpeechModel`."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 from flax import nnx
@@ -11,6 +10,7 @@ from fl_jax.models.ctc_model import CtcModel
 from fl_jax.models.recognizer.architecture import Architecture
 from fl_jax.models.recognizer.layers import KERNEL, STRIDE
 from fl_jax.models.recognizer.network import MOST_UNROLLED_BLOCKS, Recognizer
+from fl_jax.models.selection import Selection
 from fl_jax.models.speech_model import parameter_count
 from fl_jax.speech.augment import SpecAugment
 from fl_jax.speech.batch import Batch
@@ -25,7 +25,7 @@ class RecognizerModel(CtcModel):
     """A deep one always loops over its blocks. Where it can, it also holds them stacked.
 
     Args:
-      freeze: Patterns of the layers that will not be trained.
+      selection: The layers that will be trained. The default is all.
       leaf_for_each_layer: A user's clipping rule or optimizer will see the weights, and would take
         a stack for one layer.
     """
@@ -38,15 +38,15 @@ class RecognizerModel(CtcModel):
         augment: SpecAugment,
         tokenizer: Tokenizer,
         *,
-        freeze: Sequence[str] = (),
+        selection: Selection | None = None,
         leaf_for_each_layer: bool = False,
     ) -> None:
         build = functools.partial(Recognizer, architecture, augment, tokenizer.size)
-        cuts = _changes_in_freezing(build, freeze) if freeze else []
-        super().__init__(functools.partial(build, cuts=cuts), LogMel(STRIDE), tokenizer)
+        cuts = _changes_in_freezing(build, selection) if selection else []
+        super().__init__(functools.partial(build, cuts=cuts), LogMel(STRIDE), tokenizer, selection)
         self._architecture, self.attention_length = architecture, 4 * architecture.size.width
         is_deep = architecture.size.blocks > MOST_UNROLLED_BLOCKS
-        self._holds_stack = is_deep and not freeze and not leaf_for_each_layer
+        self._holds_stack = is_deep and not self.frozen and not leaf_for_each_layer
 
     def for_round(self, params: PyTree) -> PyTree:
         return self.stacked(params) if self._holds_stack else params
@@ -80,10 +80,10 @@ class RecognizerModel(CtcModel):
         return nnx.graphdef(model)
 
 
-def _changes_in_freezing(build: Any, freeze: Sequence[str]) -> list[int]:
+def _changes_in_freezing(build: Any, selection: Selection) -> list[int]:
     """The blocks whose frozen tensors are other than those of the block before."""
     shapes = nnx.to_pure_dict(nnx.state(nnx.eval_shape(lambda: build(nnx.Rngs(0)))))
-    blocks = trained_part(shapes, freeze)["blocks"]
+    blocks = trained_part(shapes, selection.frozen(layer_names(shapes)))["blocks"]
     return [
         i for i in range(1, len(blocks)) if layer_names(blocks[i]) != layer_names(blocks[i - 1])
     ]

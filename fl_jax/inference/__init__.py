@@ -1,0 +1,1 @@
+"""What becomes of a trained model: transcribing, scoring and exporting."""

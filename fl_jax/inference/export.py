@@ -1,0 +1,84 @@
+"""Writes a run's model, and nothing else of the run, as a folder that can be published."""
+
+import dataclasses
+import json
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from fl_jax.errors import UsageError
+from fl_jax.inference.model_card import model_card, privacy_record
+from fl_jax.models.pretrained.checkpoint import (
+    CONFIG,
+    OWN_TYPE,
+    PRIVACY,
+    SUBWORDS,
+    WEIGHTS,
+    Checkpoint,
+)
+from fl_jax.models.pretrained.families import for_transformers
+from fl_jax.models.recognizer.architecture import Architecture
+from fl_jax.runs.exports import EXPORT_FORMAT, EXPORT_KEY
+from fl_jax.runs.tokenizer_files import kind_of
+from fl_jax.speech.tokenizer import Subwords
+from fl_jax.training.trained_run import OwnModel, TrainedRun
+
+
+def export(run: str | Path, out: str | Path) -> dict[str, Any]:
+    """Returns the contents of the export's privacy.json. `out` appears whole or not at all."""
+    out = Path(out).expanduser().resolve()
+    if out.exists() and (not out.is_dir() or any(out.iterdir()) or out == Path.cwd()):
+        raise UsageError(f"{out} exists and is not an empty folder. Remove it, or pick another.")
+    # The weights are read before the ledger, which in a run that goes on can then only be ahead.
+    trained = TrainedRun(run)
+    model, privacy = trained.model, privacy_record(trained)
+    is_pretrained = isinstance(model, Checkpoint)
+    config, files, weights = (
+        for_transformers(model) if isinstance(model, Checkpoint) else _own(model)
+    )
+    files |= {
+        CONFIG: _json(config | {EXPORT_KEY: EXPORT_FORMAT}),
+        PRIVACY: _json(privacy),
+        "README.md": model_card(privacy, is_pretrained).encode(),
+        WEIGHTS: safetensors.numpy.save(
+            {name: np.ascontiguousarray(x) for name, x in weights.items()}, {"format": "pt"}
+        ),
+    }
+    _write_folder(out, files)
+    return privacy
+
+
+def _own(model: OwnModel) -> tuple[dict[str, Any], dict[str, bytes], Mapping[str, np.ndarray]]:
+    if model.settings.custom:
+        raise UsageError(
+            "A run with model.custom cannot be exported: to open it would run the code that it "
+            "names. Its weights are in the run's newest checkpoint."
+        )
+    keys = [field.name for field in dataclasses.fields(Architecture)]
+    config = {
+        "model_type": OWN_TYPE,
+        "model": {key: getattr(model.settings, key) for key in keys},
+        "tokenizer": kind_of(model.tokenizer),
+        "letters": model.tokenizer.letters,
+    }
+    files = {SUBWORDS: model.tokenizer.model} if isinstance(model.tokenizer, Subwords) else {}
+    return config, files, model.weights
+
+
+def _write_folder(out: Path, files: Mapping[str, bytes]) -> None:
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(".incomplete", f".{out.name}.", out.parent) as temporary:
+        # One level down, because a temporary directory is readable by its owner alone.
+        folder = Path(temporary, "export")
+        folder.mkdir()
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+        folder.rename(out)
+
+
+def _json(content: Mapping[str, Any]) -> bytes:
+    return json.dumps(content, indent=2, ensure_ascii=False).encode() + b"\n"

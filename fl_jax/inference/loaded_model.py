@@ -1,0 +1,110 @@
+"""A model on the devices, ready to transcribe."""
+
+import functools
+from collections.abc import Iterable
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PyTree
+from numpy.typing import ArrayLike
+
+from fl_jax.config.settings import Config
+from fl_jax.errors import UsageError
+from fl_jax.federated.placement import Placement
+from fl_jax.models.ctc_model import CtcTraining
+from fl_jax.models.pretrained.checkpoint import Checkpoint
+from fl_jax.models.pretrained.families import is_whisper, model_of
+from fl_jax.models.pretrained.whisper.model import in_language
+from fl_jax.models.speech_model import SpeechModel
+from fl_jax.speech.batch import Batch
+from fl_jax.training import assembly
+from fl_jax.training.compile_cache import use_compile_cache
+from fl_jax.training.decoding import Decoder
+from fl_jax.training.rows import RowMapper
+from fl_jax.training.stored_model import StoredModel
+from fl_jax.trees.layers import from_named_leaves, named_leaves
+
+_CLIPS_AT_ONCE = 256
+
+
+def load_model(model: str | Path) -> "LoadedModel":
+    """Opens a run, an export, a folder that transformers saved, or hf:ORG/NAME[@REVISION].
+
+    Raises:
+      UsageError: There is no such model, or it is of a kind that is not supported.
+    """
+    return LoadedModel(StoredModel(model))
+
+
+class LoadedModel:
+    """A clip is a float array of mono audio at 16 kHz, with full scale at ±1."""
+
+    def __init__(self, stored: StoredModel, language: str | None = None) -> None:
+        """Whisper is told the `language`, unless a run has chosen one."""
+        use_compile_cache()
+        self._placement, content = Placement.on_first(None), stored.content()
+        model: SpeechModel
+        if isinstance(content, Checkpoint):
+            if language and is_whisper(content) and not stored.run:
+                content = in_language(content, language)
+            model = model_of(content)
+        else:
+            config = Config(model=content.settings)
+            model = assembly.build_model(config, content.tokenizer, self._placement)
+            shapes = {name: x.shape for name, x in named_leaves(model.weight_shapes).items()}
+            if shapes != {name: x.shape for name, x in content.weights.items()}:
+                raise UsageError(
+                    f"The weights in {stored.name} do not fit its settings of `model` and its "
+                    "tokenizer. Put those back as they were."
+                )
+        params = model.for_round(from_named_leaves(model.weight_shapes, content.weights))
+        self._model, self._params = model, self._placement.replicate(params)
+        self._decoder = Decoder(model, self._placement)
+
+    def transcribe(self, clips: Iterable[ArrayLike]) -> list[str]:
+        """One transcript for each clip, of any length."""
+        clips, heard = list(clips), []
+        for start in range(0, len(clips), _CLIPS_AT_ONCE):
+            heard += self._transcribe(clips[start : start + _CLIPS_AT_ONCE])
+        return heard
+
+    def logits(self, clip: ArrayLike) -> Float[np.ndarray, "frames tokens"]:
+        """A CTC model's scores for each token in each frame of its output, before the softmax."""
+        features = self._features(clip)
+        params = self._placement.local_copy(self._params)
+        ((_, rows),) = self._logits(params, {0: len(features)}, lambda _: {0: features})
+        flagged = np.concatenate([row.output for row in rows])
+        return flagged[flagged[:, -1] > 0, :-1]
+
+    def _transcribe(self, clips: list[ArrayLike]) -> list[str]:
+        features = dict(enumerate(map(self._features, clips)))
+        return self._decoder(self._params, [len(x) for x in features.values()], lambda _: features)
+
+    @functools.cached_property
+    def _logits(self) -> RowMapper:
+        model = self._model
+        if not isinstance(model, CtcTraining):
+            raise UsageError("Only a CTC model has logits for each frame. Use `transcribe`.")
+
+        def flagged(params: PyTree, batch: Batch) -> Array:
+            """The last channel is 1 in each real frame."""
+            parts = [model.logits(params, batch), model.real(batch)[..., None]]
+            return jnp.concatenate(parts, axis=-1, dtype=jnp.float32)
+
+        return RowMapper(flagged, self._model, self._placement)
+
+    def _features(self, clip: ArrayLike) -> np.ndarray:
+        audio = np.asarray(clip)
+        if audio.ndim != 1 or not jnp.issubdtype(audio.dtype, jnp.floating):
+            raise UsageError(
+                f"A clip is one row of floats, and this is {audio.dtype} of shape {audio.shape}. "
+                "`transcribe` takes a list of clips, and `logits` one clip."
+            )
+        if not np.isfinite(audio).all():
+            raise UsageError("A clip has samples that are NaN or infinite.")
+        return self._model.front_end(audio.astype(np.float32))
+
+
+def decoder_of(model: LoadedModel) -> tuple[Decoder, PyTree]:
+    return model._decoder, model._params

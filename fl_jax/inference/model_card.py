@@ -1,0 +1,100 @@
+"""What an export says of itself, to programs and to people. Neither names a path or a speaker."""
+
+from typing import Any
+
+from fl_jax import __version__
+from fl_jax.models.pretrained.hub import is_hub_name
+from fl_jax.privacy.statement import delta_text, rounded_up
+from fl_jax.runs.exports import EXPORT_FORMAT, trainings
+from fl_jax.runs.pretrained_files import stored_source
+from fl_jax.training.trained_run import TrainedRun
+
+_UNIT = "one speaker, with all of their speech, as the corpus tells speakers apart"
+_NOT_COVERED = (
+    "the choice of settings, and any other run on the same speakers",
+    "speakers of the dev and test splits, and any that were treated as public",
+    "the number of speakers",
+    "the gap between floating-point noise from JAX's generator and ideal Gaussian noise",
+)
+_PRETRAINING = "whatever the starting model had heard before: ε covers the fine-tuning alone"
+_SEEDS = {
+    True: "The noise and the cohorts came from a secret seed, which was never stored.",
+    False: "The seed is known. Whoever knows or guesses it can remove the noise, and ε does not "
+    "hold against them. For a release, train anew with privacy.secret_seed=true.",
+    None: "ε assumes a secret seed, and it was not recorded whether the seed was secret.",
+}
+
+
+def privacy_record(run: TrainedRun) -> dict[str, Any]:
+    """The contents of privacy.json. It counts every round that the run has written."""
+    run.require_consistent()
+    guarantee, uses = run.ledger.summary(), run.speaker_uses(run.ledger.rounds)
+    guarantee.pop("composed_with", None)
+    if guarantee["epsilon"] is None:
+        if guarantee["reason"] == run.ledger.inherited_void:  # That names a folder.
+            guarantee["reason"] = "a starting model may have used these speakers without one"
+    else:
+        guarantee["seed"] = _SEEDS[guarantee["secret_seed"]]
+    return {
+        "format_version": EXPORT_FORMAT,
+        **guarantee,
+        "unit": _UNIT,
+        "not_covered": [*([_PRETRAINING] if run.is_pretrained else []), *_NOT_COVERED],
+        "starting_model": _starting_model(run),
+        "trainings": trainings(uses),
+    }
+
+
+def model_card(privacy: dict[str, Any], is_pretrained: bool) -> str:
+    start = privacy["starting_model"]
+    header = ["pipeline_tag: automatic-speech-recognition"]
+    if is_pretrained:
+        header.append("library_name: transformers")
+    if is_hub_name(start["name"]):
+        header.append(f"base_model: {start['name'].partition(':')[2]}")
+    details = [f"{key} `{start[key]}`" for key in ("revision", "sha256") if start.get(key)]
+    loaders = "transformers' `from_pretrained`, or with " if is_pretrained else ""
+    lines = [
+        "---",
+        *header,
+        "---",
+        "",
+        "# Speech recogniser",
+        "",
+        f"Trained with fl-jax {__version__}. Load this folder with {loaders}`fl_jax.load_model`.",
+        "",
+        f"Starting model: {', '.join([start['name'], *details])}.",
+        "",
+        "## Privacy",
+        "",
+        *_guarantee(privacy),
+        "",
+        "`privacy.json` has the same, with the mechanism of each training behind this model.",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _guarantee(privacy: dict[str, Any]) -> list[str]:
+    if privacy["epsilon"] is None:
+        return [
+            f"**This model has no ε**, and may reveal its training speech: {privacy['reason']}."
+        ]
+    return [
+        f"**ε = {rounded_up(privacy['epsilon'])} at δ = {delta_text(privacy['delta'])}**, under "
+        f"{privacy['adjacency']} adjacency. The unit of privacy is {privacy['unit']}.",
+        *(f"{clause[0].upper()}{clause[1:]}." for clause in privacy.get("scope", ())),
+        "",
+        privacy["seed"] if privacy["secret_seed"] else f"**{privacy['seed']}**",
+        "",
+        "ε does not cover:",
+        "",
+        *(f"- {item}" for item in privacy["not_covered"]),
+    ]
+
+
+def _starting_model(run: TrainedRun) -> dict[str, str | None]:
+    if not run.is_pretrained:
+        return {"name": "an earlier fl-jax model" if run.recorded.init_from else "random weights"}
+    source = stored_source(run.folder)
+    name = source.name if is_hub_name(source.name) else "a saved folder"
+    return {"name": name, "revision": source.revision, "sha256": source.sha256}

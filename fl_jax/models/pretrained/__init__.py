@@ -1,0 +1,1 @@
+"""Public recognisers, as transformers saves them."""

@@ -1,0 +1,52 @@
+"""Fetches hf:ORG/NAME[@REVISION] into huggingface_hub's cache."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from fl_jax.errors import UsageError
+
+PREFIX = "hf:"
+
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
+
+
+def is_hub_name(model: str | Path) -> bool:
+    return str(model).lower().startswith(PREFIX)
+
+
+def download(name: str, files: Sequence[str], check: Callable[[Path], object]) -> Path:
+    """A folder, named after its commit, with the safetensors and those of `files` that exist.
+
+    Args:
+      check: Gets the folder when it holds config.json, and may refuse the rest of the download.
+    """
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    repository, _, revision = name[len(PREFIX) :].strip().partition("@")
+    try:
+        config = huggingface_hub.hf_hub_download(
+            repository, "config.json", revision=revision or None
+        )
+        folder = Path(config).parent
+        check(folder)
+        wanted = [*files, *_WEIGHTS]
+        huggingface_hub.snapshot_download(repository, revision=folder.name, allow_patterns=wanted)
+    except UsageError:
+        raise
+    except errors.HFValidationError as error:
+        raise UsageError(f"{name} is no model's name. Write hf:ORG/NAME[@REVISION].") from error
+    except errors.RevisionNotFoundError as error:
+        raise UsageError(f"{PREFIX}{repository} has no revision {revision}.") from error
+    except (errors.RepositoryNotFoundError, errors.RemoteEntryNotFoundError) as error:
+        raise UsageError(
+            f"The hub has no model {repository} that you may read. Check the name; a private or "
+            "gated model needs `hf auth login`."
+        ) from error
+    except Exception as error:  # The HTTP client's own errors share no base with the library's.
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise UsageError(
+            f"Cannot download {name}: {cause:.150}\nCheck the name and the network, and try "
+            "again; or give a folder that holds the model."
+        ) from error
+    return folder

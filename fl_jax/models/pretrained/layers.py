@@ -1,0 +1,173 @@
+"""The layers that the pretrained networks share, with PyTorch's names and layouts.
+
+A network is built of shapes alone, and gets its weights from a checkpoint.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
+
+from fl_jax.speech import draws
+
+Activation = Callable[[Array], Array]
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
+    "gelu_new": functools.partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+}
+
+
+class Context(NamedTuple):
+    """What a stage knows of a batch, beside its input.
+
+    Attributes:
+      frames: Each row's length before the first stage.
+      real: The positions that are not padding.
+      seeds: Dropout's, for each position; None turns it off.
+    """
+
+    frames: Int[Array, " rows"]
+    real: Bool[Array, "rows positions"]
+    dropout: float = 0.0
+    seeds: Array | None = None
+
+    def drop(self, x: Array) -> Array:
+        return draws.dropout(x, self.dropout, self.seeds)
+
+    def child(self, index: int) -> "Context":
+        """With other draws."""
+        return self if self.seeds is None else self._replace(seeds=draws.derive(self.seeds, index))
+
+
+class Stage(NamedTuple):
+    """A step of an encoder, after which it can be cut: all that goes on is [positions, width]."""
+
+    modules: tuple[nnx.Module, ...]
+    apply: Callable[[Array, Context], Array]
+    width: int
+
+
+def activation(name: str) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise ValueError(f"its activation {name!r} is none of {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
+def weight(*shape: int) -> Any:
+    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32))
+
+
+def along_channels(vector: nnx.Param, x: Array) -> Array:
+    return jax.lax.broadcast_to_rank(vector[...].astype(x.dtype), x.ndim)
+
+
+class Linear(nnx.Module):
+    """It computes in the type of its input."""
+
+    def __init__(self, inputs: int, outputs: int, *, bias: bool = True) -> None:
+        self.weight = weight(outputs, inputs)
+        self.bias = weight(outputs) if bias else None
+        self.lora_a: Any = nnx.data(None)
+        self.lora_b: Any = nnx.data(None)
+
+    def add_adapter(self, rank: int) -> None:
+        outputs, inputs = self.weight.shape
+        self.lora_a, self.lora_b = weight(inputs, rank), weight(rank, outputs)
+
+    def __call__(self, x: Array) -> Array:
+        y = jnp.inner(x, self.weight[...].astype(x.dtype))
+        if self.lora_a is not None:
+            # Kept apart from the matrix, which a chunk's clients can then share.
+            y += x @ self.lora_a[...].astype(x.dtype) @ self.lora_b[...].astype(x.dtype)
+        return y if self.bias is None else y + along_channels(self.bias, y)
+
+
+class Convolution(nnx.Module):
+    """Over time."""
+
+    def __init__(
+        self, inputs: int, outputs: int, size: int, stride: int, *, bias: bool, padding: int = 0
+    ) -> None:
+        self.weight = weight(outputs, inputs, size)
+        self.bias = weight(outputs) if bias else None
+        self.size, self.stride, self.padding = size, stride, padding
+
+    def __call__(self, x: Float[Array, "rows frames inputs"]) -> Array:
+        y = convolve(x, self.weight[...], self.stride, (self.padding, self.padding))
+        return y if self.bias is None else y + along_channels(self.bias, y)
+
+
+def convolve(
+    x: Array, kernel: Array, stride: int, padding: tuple[int, int], groups: int = 1
+) -> Array:
+    layout = ("NWC", "OIW", "NWC")
+    return jax.lax.conv_general_dilated(
+        x, kernel.astype(x.dtype), (stride,), [padding], None, None, layout, groups
+    )
+
+
+class Norm(nnx.Module):
+    """LayerNorm or, over time, a GroupNorm with a group for each channel."""
+
+    def __init__(self, width: int, epsilon: float = 1e-5) -> None:
+        self.weight, self.bias, self.epsilon = weight(width), weight(width), epsilon
+
+    def __call__(self, x: Array) -> Array:
+        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        centred = wide - wide.mean(axis=-1, keepdims=True)
+        return self._scaled(centred, jnp.square(centred).mean(axis=-1, keepdims=True), x.dtype)
+
+    def over_time(self, x: Float[Array, "rows frames width"], frames: Int[Array, " rows"]) -> Array:
+        """With the statistics of each row's own frames, so that padding changes nothing."""
+        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        real = (jnp.arange(x.shape[1])[None] < frames[:, None])[..., None]
+
+        def mean(values: Array) -> Array:
+            total = jnp.where(real, values, 0).sum(axis=1, keepdims=True)
+            return total / jnp.maximum(frames, 1)[:, None, None]
+
+        centred = wide - mean(wide)
+        return self._scaled(centred, mean(jnp.square(centred)), x.dtype)
+
+    def _scaled(self, centred: Array, variance: Array, dtype: jnp.dtype) -> Array:
+        x = centred * jax.lax.rsqrt(variance + self.epsilon)
+        return (x * along_channels(self.weight, x) + along_channels(self.bias, x)).astype(dtype)
+
+
+class Attention(nnx.Module):
+    def __init__(self, width: int, heads: int, *, key_bias: bool) -> None:
+        if width % heads:
+            raise ValueError(f"its width of {width} is no multiple of its {heads} heads")
+        self.q_proj, self.k_proj = Linear(width, width), Linear(width, width, bias=key_bias)
+        self.v_proj, self.out_proj = Linear(width, width), Linear(width, width)
+        self.heads = heads
+
+    def memory(self, source: Array) -> tuple[Array, Array]:
+        """The keys and values, each [rows, heads, positions, width]."""
+        return self._by_head(self.k_proj(source)), self._by_head(self.v_proj(source))
+
+    def __call__(self, x: Array, memory: tuple[Array, Array], visible: Array | None) -> Array:
+        """`visible` broadcasts to [rows, queries, keys]."""
+        queries, (keys, values) = self._by_head(self.q_proj(x)), memory
+        scores = jnp.einsum("rhqc,rhkc->rhqk", queries * queries.shape[-1] ** -0.5, keys)
+        scores = scores.astype(jnp.promote_types(x.dtype, jnp.float32))
+        if visible is not None:
+            # Finite, so that a row of padding alone gives no NaN.
+            scores = jnp.where(visible[:, None], scores, -1e30)
+        heard = jnp.einsum("rhqk,rhkc->rhqc", jax.nn.softmax(scores).astype(x.dtype), values)
+        return self.out_proj(heard.swapaxes(1, 2).reshape(x.shape))
+
+    def _by_head(self, x: Array) -> Array:
+        return x.reshape(*x.shape[:2], self.heads, -1).swapaxes(1, 2)
+
+
+def norm_stage(norm: Norm) -> Stage:
+    return Stage((norm,), lambda x, context: norm(x), norm.weight.shape[0])

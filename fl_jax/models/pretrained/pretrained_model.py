@@ -1,0 +1,164 @@
+"""What wav2vec2 and Whisper share as a `SpeechModel`: an encoder that can be cut.
+
+The stages before the lowest trained layer are the prefix. It has no dropout and never changes, so
+its output can be computed once, and `after_prefix` is the model that takes that for its features.
+"""
+
+import abc
+import copy
+import dataclasses
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from fl_jax.errors import UsageError
+from fl_jax.models import adapters
+from fl_jax.models.pretrained.checkpoint import CONFIG, Checkpoint
+from fl_jax.models.pretrained.layers import Context, Linear
+from fl_jax.models.selection import Selection
+from fl_jax.speech.batch import Batch, Timeline
+from fl_jax.speech.draws import Seeds
+from fl_jax.speech.front_end import FrontEnd
+from fl_jax.speech.stored_features import StoredFeatures
+from fl_jax.trees.layers import from_named_leaves, named_leaves
+
+Weights = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """How a checkpoint is trained. `dropout` is on each branch's output, after the prefix."""
+
+    selection: Selection = dataclasses.field(default_factory=Selection)
+    dropout: float = 0.0
+    dtype: str = "float32"
+    remat: bool = False
+
+
+class PretrainedModel(abc.ABC):
+    """Its weights are {name: array}. `network` has `stages()`, and holds shapes alone."""
+
+    packs_rows = False
+
+    def __init__(
+        self, checkpoint: Checkpoint, network: Any, front_end: FrontEnd, tuning: Tuning
+    ) -> None:
+        self.checkpoint, self.front_end, self._tuning = checkpoint, front_end, tuning
+        modules = {".".join(map(str, path)): x for path, x in nnx.iter_modules(network)}
+        self.matrices: dict[str, tuple[int, int]] = {}
+        for name, module in modules.items():
+            if isinstance(module, Linear):
+                self.matrices[f"{name}.weight"] = module.weight.shape[::-1]
+                if (factor := checkpoint.weights.get(name + adapters.RANDOM_FACTOR)) is not None:
+                    module.add_adapter(rank=factor.shape[1])
+        self._graph, state = nnx.split(network)
+        self._tree = nnx.to_pure_dict(state)
+        self.weight_shapes = self._all_shapes = named_leaves(self._tree)
+        self._check_weights()
+        names = list(self.weight_shapes)
+        self.frozen = tuning.selection.frozen(names, never=set(filter(self._is_fixed, names)))
+
+        name_of, stages = {id(module): name for name, module in modules.items()}, network.stages()
+        in_stages = [tuple(f"{name_of[id(x)]}." for x in stage.modules) for stage in stages]
+        self._layers_of_stages = [[n for n in names if n.startswith(own)] for own in in_stages]
+        self._widths = [stage.width for stage in stages]
+        is_trained = [not set(own) <= set(self.frozen) for own in self._layers_of_stages]
+        self.prefix_stages, self._first_stage = [*is_trained, True].index(True), 0
+
+    @abc.abstractmethod
+    def _is_fixed(self, name: str) -> bool:
+        """Whether no run may train this layer."""
+
+    @abc.abstractmethod
+    def _real_positions(self, batch: Batch) -> Bool[Array, "rows positions"]:
+        """Of a batch of the front end's own features."""
+
+    def init(self, key: PRNGKeyArray) -> dict[str, np.ndarray]:
+        return {name: self.checkpoint.weights[name] for name in self.weight_shapes}
+
+    def for_round(self, params: Weights) -> Weights:
+        return params
+
+    def require_independence_of_padding(self) -> None:  # noqa: B027
+        """It is built that way, and its tests hold it to that."""
+
+    def prefix_weights(self) -> dict[str, np.ndarray]:
+        stages = self._layers_of_stages[: self.prefix_stages]
+        return {name: self.checkpoint.weights[name] for layers in stages for name in layers}
+
+    def prefix_digest(self) -> str:
+        """It stands for all that the prefix's output depends on, but the audio."""
+        config = self.checkpoint.config
+        above = ("vocab_size", "num_hidden_layers", "architectures")
+        settings = sorted((k, v) for k, v in config.items() if k not in above and "token" not in k)
+        digest = hashlib.sha256(repr((settings, self.front_end, self._tuning.dtype)).encode())
+        for name, array in self.prefix_weights().items():
+            digest.update(name.encode())
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()
+
+    def prefix(self, params: Weights, batch: Batch) -> Float[Array, "rows positions channels"]:
+        """The features of `after_prefix`. The last channel is 1 at each real position."""
+        x, real = self._encode(self._network(params), batch, None, until=self.prefix_stages)
+        return jnp.concatenate([x, real[..., None]], axis=-1, dtype=StoredFeatures.dtype)
+
+    def after_prefix(self, folder: Path) -> Self:
+        rest, behind = copy.copy(self), self.prefix_weights()
+        rest._first_stage = self.prefix_stages
+        channels = self._widths[self.prefix_stages - 1] + 1
+        rest.front_end = StoredFeatures(self.front_end, channels, folder)
+        rest.weight_shapes = {k: x for k, x in self.weight_shapes.items() if k not in behind}
+        rest.frozen = tuple(name for name in self.frozen if name not in behind)
+        return rest
+
+    def _network(self, params: Weights) -> Any:
+        """Stages that will not run keep their shapes, in place of weights."""
+        weights = self._all_shapes | {name: jnp.asarray(x) for name, x in params.items()}
+        return nnx.merge(self._graph, from_named_leaves(self._tree, weights))
+
+    def _encode(
+        self, network: Any, batch: Batch, key: PRNGKeyArray | None, until: int | None = None
+    ) -> tuple[Array, Array]:
+        """The output of the stages, and which of its positions are real."""
+        if self._first_stage:
+            x, real = batch.features[..., :-1], batch.features[..., -1] > 0
+        else:
+            x, real = batch.features, self._real_positions(batch)
+        x = jnp.asarray(x, self._tuning.dtype)
+        plain = training = Context(jnp.asarray(batch.frames[:, 0]), jnp.asarray(real))
+        if key is not None and self._tuning.dropout:
+            seeds = Seeds.of(key, Timeline.of(batch, self.front_end.stride)).dropout
+            training = plain._replace(dropout=self._tuning.dropout, seeds=seeds)
+        for index, stage in list(enumerate(network.stages()))[self._first_stage : until]:
+            context = plain if index < self.prefix_stages else training.child(index)
+            x = self._rematerialised(stage.apply, context)(x)
+        return x, plain.real
+
+    def _rematerialised(self, apply: Any, *arguments: Any) -> Any:
+        def applied(x: Array) -> Array:
+            return apply(x, *arguments)
+
+        return jax.checkpoint(applied) if self._tuning.remat else applied
+
+    def _product_operations(self, name: str) -> int:
+        """For one position: forward, backward to the input, and backward to a trained weight."""
+        in_stage = (i for i, layers in enumerate(self._layers_of_stages) if name in layers)
+        is_in_prefix = next(in_stage, self.prefix_stages) < self.prefix_stages
+        passes = 1 if is_in_prefix else 2 if name in self.frozen else 3
+        return 2 * passes * self._all_shapes[name].size if name in self.weight_shapes else 0
+
+    def _check_weights(self) -> None:
+        for name, wanted in self.weight_shapes.items():
+            found = self.checkpoint.weights.get(name)
+            if found is None or found.shape != wanted.shape:
+                raise UsageError(
+                    f"The weights of {self.checkpoint.source.name} do not fit its {CONFIG}: {name} "
+                    f"is {'missing' if found is None else found.shape}, not {wanted.shape}."
+                )

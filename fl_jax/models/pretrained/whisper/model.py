@@ -1,0 +1,126 @@
+"""Whisper as a `SpeechModel`."""
+
+import functools
+import json
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import tokenizers
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from fl_jax.errors import UsageError
+from fl_jax.models.pretrained.checkpoint import GENERATION, Checkpoint
+from fl_jax.models.pretrained.layers import Context
+from fl_jax.models.pretrained.pretrained_model import PretrainedModel, Tuning, Weights
+from fl_jax.models.pretrained.whisper.generation import DETECT, Rules, greedy, language_token
+from fl_jax.models.pretrained.whisper.network import Whisper
+from fl_jax.models.speech_model import RowLengths
+from fl_jax.speech.batch import NO_LABEL, Batch, Timeline
+from fl_jax.speech.draws import Seeds, derive
+from fl_jax.speech.vocabularies import WhisperPieces
+from fl_jax.speech.whisper_mel import WhisperMel
+
+# transformers' own, for the keys that a config.json may leave out.
+_DEFAULTS: dict[str, Any] = {
+    "tie_word_embeddings": True,
+    "activation_function": "gelu",
+    "num_mel_bins": 80,
+}
+_READ_THE_AUDIO = ("encoder_attn.k_proj.weight", "encoder_attn.v_proj.weight")
+
+
+class WhisperModel(PretrainedModel):
+    def __init__(self, checkpoint: Checkpoint, tuning: Tuning) -> None:
+        config = _DEFAULTS | checkpoint.config
+        positions, self._width = config["max_source_positions"], config["d_model"]
+        front_end = WhisperMel(config["num_mel_bins"], window=2 * positions)
+        super().__init__(checkpoint, Whisper(config), front_end, tuning)
+        self.rules = Rules.of(config | checkpoint.document(GENERATION))
+        self.attention_length = 6 * self._width
+        self.most_seconds = front_end.window / front_end.frames_per_second
+        self.row_lengths = RowLengths(positions, positions, at_once_on_cpu=4 * positions)
+
+    @functools.cached_property
+    def tokenizer(self) -> WhisperPieces:
+        files, name = self.checkpoint.files, self.checkpoint.source.name
+        try:
+            if "tokenizer.json" in files:
+                pieces = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
+            else:
+                lines = files["merges.txt"].decode().splitlines()
+                merges = [tuple(x.split(" ")) for x in lines if x and not x.startswith("#version")]
+                pieces = tokenizers.ByteLevelBPETokenizer(json.loads(files["vocab.json"]), merges)
+        except Exception as error:  # tokenizers raises nothing narrower.
+            raise UsageError(
+                f"The tokenizer of {name} is missing or damaged. Save the processor beside it."
+            ) from error
+        return WhisperPieces(pieces, self.rules.end)
+
+    def can_learn(self, targets: np.ndarray, positions: int) -> bool:
+        return len(targets) <= min(self.rules.most_tokens - len(self.rules.prompt), positions)
+
+    def logits(
+        self, params: Weights, batch: Batch, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "rows labels tokens"]:
+        """For each label, given the prompt and the labels before it."""
+        if DETECT in self.rules.prompt:
+            raise UsageError("Whisper needs the language to train on: set pretrained.language.")
+        network, prompt = self._network(params), np.array(self.rules.prompt)
+        audio, real = self._encode(network, batch, key)
+        text = jnp.where(batch.labels == NO_LABEL, self.rules.end, batch.labels)
+        tokens = jnp.concatenate([jnp.tile(prompt, (len(text), 1)), text[:, :-1]], axis=1)
+        context = Context(batch.frames[:, 0], real)
+        if key is not None and self._tuning.dropout:
+            own = Seeds.of(key, Timeline.of(batch, self.front_end.stride)).augment
+            seeds = derive(own, jnp.arange(tokens.shape[1])[None])
+            context = context._replace(dropout=self._tuning.dropout, seeds=seeds)
+        x = network.decoder.embed(tokens, 0, audio.dtype)
+        for index, block in enumerate(network.decoder.layers):
+            x = self._rematerialised(block, audio, context.child(index))(x)
+        return network.logits(x[:, len(prompt) - 1 :])
+
+    def loss(
+        self, params: Weights, batch: Batch, key: PRNGKeyArray | None
+    ) -> tuple[Array, dict[str, Array]]:
+        """The mean over utterances of the cross-entropy of all their tokens, but the prompt's."""
+        each = optax.softmax_cross_entropy_with_integer_labels(
+            self.logits(params, batch, key), jnp.maximum(batch.labels, 0)
+        )
+        total = jnp.where(batch.labels == NO_LABEL, 0, each).sum()
+        metrics = {"unaligned": jnp.int32(0), "frames": batch.frames.sum()}
+        return total / jnp.maximum(jnp.count_nonzero(batch.frames), 1), metrics
+
+    def best_tokens(self, params: Weights, batch: Batch) -> Int[Array, "rows length"]:
+        network = self._network(params)
+        audio, real = self._encode(network, batch, None)
+        return greedy(network, self.rules, audio, Context(batch.frames[:, 0], real))
+
+    def transcript(self, best_tokens: np.ndarray) -> str:
+        return self.tokenizer.decode(best_tokens.tolist())
+
+    def step_operations(self, rows: int, positions: int) -> float:
+        """Without the products that follow the text's length, which is far below the audio's."""
+        total = 0
+        for name in self.matrices:
+            if name.startswith("encoder.") or name.endswith(_READ_THE_AUDIO):
+                total += self._product_operations(name)
+            if name.startswith("encoder.") and name.endswith("q_proj.weight"):
+                total += 2 * positions * self._product_operations(name) // self._width
+        return rows * positions * total
+
+    def _is_fixed(self, name: str) -> bool:
+        return name == "encoder.embed_positions.weight"  # Sinusoids.
+
+    def _real_positions(self, batch: Batch) -> Array:
+        return Timeline.of(batch, self.front_end.stride).real
+
+
+def in_language(checkpoint: Checkpoint, language: str) -> Checkpoint:
+    """One that transcribes that language, if it knows several and that is among them."""
+    settings = checkpoint.document(GENERATION)
+    if language_token(language) not in (settings.get("lang_to_id") or {}):
+        return checkpoint
+    chosen = {"language": language_token(language), "task": "transcribe"}
+    return checkpoint.with_documents({GENERATION: settings | chosen})

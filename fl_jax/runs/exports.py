@@ -1,0 +1,53 @@
+"""What an export's privacy.json says of the trainings behind it, for a run that starts there."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from fl_jax.errors import UsageError
+from fl_jax.models.pretrained.checkpoint import PRIVACY, Checkpoint
+from fl_jax.privacy.mechanism import Mechanism
+from fl_jax.runs.lineage import SpeakerUse
+
+EXPORT_FORMAT = 1
+# In config.json, where it outlives a privacy.json that was left behind.
+EXPORT_KEY = "fl_jax_export"
+
+
+def trainings(uses: Iterable[SpeakerUse]) -> list[dict[str, Any]]:
+    """Without the speakers, and without the folders."""
+    return [
+        {
+            "mechanism": None if use.mechanism is None else dataclasses.asdict(use.mechanism),
+            "secret_seed": use.secret,
+        }
+        for use in uses
+    ]
+
+
+def require_known_format(export: Checkpoint) -> None:
+    found = export.config.get(EXPORT_KEY, EXPORT_FORMAT)
+    if found not in range(1, EXPORT_FORMAT + 1):
+        raise UsageError(
+            f"{export.source.name} is an export of format {found}, and this fl-jax reads up to "
+            f"{EXPORT_FORMAT}. Upgrade fl-jax."
+        )
+
+
+def exported_uses(checkpoint: Checkpoint) -> list[SpeakerUse]:
+    """There are none behind a public model. An export without its record has no guarantee."""
+    name, record = checkpoint.source.name, checkpoint.document(PRIVACY)
+    if EXPORT_KEY not in checkpoint.config and "trainings" not in record:
+        return []
+    try:
+        uses = [
+            SpeakerUse(name, None, _mechanism(training["mechanism"]), training["secret_seed"])
+            for training in record.get("trainings", ())
+        ]
+    except (KeyError, TypeError, ValueError) as error:
+        raise UsageError(f"{name}: {PRIVACY} is damaged. Export or copy it again.") from error
+    return uses or [SpeakerUse(name, None, mechanism=None)]
+
+
+def _mechanism(fields: dict[str, Any] | None) -> Mechanism | None:
+    return None if fields is None else Mechanism(**fields)

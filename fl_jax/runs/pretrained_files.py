@@ -1,0 +1,50 @@
+"""Keeps where a run's pretrained model came from, and how it differed when the run began."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import numpy as np
+import safetensors.numpy
+
+from fl_jax.errors import UsageError
+from fl_jax.models.pretrained.checkpoint import CONFIG, Checkpoint, Source, read_checkpoint
+from fl_jax.models.pretrained.hub import is_hub_name
+from fl_jax.runs.checkpoints import checksum
+from fl_jax.runs.files import DamagedFile, read_json, write_json, write_whole
+from fl_jax.runs.folder import RunFolder
+
+
+def save_pretrained(folder: RunFolder, start: Checkpoint) -> None:
+    """The public weights stay where they are."""
+    weights = {n: np.ascontiguousarray(x) for n, x in start.weights.items() if n in start.changed}
+    write_whole(folder.pretrained_weights, safetensors.numpy.save(weights))
+    documents = {name: start.document(name) for name in start.files if name in start.changed}
+    content = {"source": dataclasses.asdict(start.source), "documents": documents}
+    write_json(folder.pretrained, content | {"checksum": checksum(weights)})
+
+
+def stored_source(folder: RunFolder) -> Source:
+    return Source(**read_json(folder.pretrained, "source")["source"])
+
+
+def load_pretrained(folder: RunFolder, other_places: Iterable[str]) -> Checkpoint:
+    """The model that the run began from. Its source may have moved to one of `other_places`."""
+    stored = read_json(folder.pretrained, "source", "documents", "checksum")
+    try:
+        weights = safetensors.numpy.load_file(folder.pretrained_weights)
+    except (FileNotFoundError, safetensors.SafetensorError) as error:
+        raise DamagedFile(folder.pretrained_weights) from error
+    if checksum(weights) != stored["checksum"]:
+        raise DamagedFile(folder.pretrained_weights)
+    source, problem = stored_source(folder), "is no longer there"
+    # Folders first, so that a copy serves where there is no network.
+    for place in sorted(dict.fromkeys([source.pinned, *other_places]), key=is_hub_name):
+        if is_hub_name(place) or (RunFolder(place).path / CONFIG).exists():
+            public = read_checkpoint(place)
+            if public.source.sha256 == source.sha256:
+                return public.with_documents(stored["documents"]).with_weights(weights)
+            problem = "has changed since"
+    raise UsageError(
+        f"{folder.path} began from the pretrained model {source.pinned}, which {problem}.\n"
+        "Put it back, or run the experiment again with its new place as init_from."
+    )

@@ -1,0 +1,70 @@
+"""Against transformers, with public weights and real speech."""
+
+import functools
+import io
+import tarfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import soundfile
+import soxr
+
+import fl_jax
+from fl_jax.inference.loaded_model import decoder_of
+from tests.pretrained.batches import batch_of
+from tests.pretrained.tiny import heard_by, noise, torch, transformers
+
+ARCHIVE = Path(__file__).parents[3] / "shared" / "corpora" / "librispeech.tar.xz"
+
+
+@functools.cache
+def real_clips():
+    """Three of different lengths."""
+    if not ARCHIVE.exists():
+        pytest.skip("needs the excerpt of LibriSpeech")
+    clips = []
+    with tarfile.open(ARCHIVE) as archive:
+        for member in archive:
+            if member.name.endswith((".opus", ".ogg")) and member.size < 12_000:
+                audio, rate = soundfile.read(io.BytesIO(archive.extractfile(member).read()))
+                clips.append(soxr.resample(audio, rate, 16_000).astype(np.float32))
+            if len(clips) == 3:
+                return clips
+    raise AssertionError("the excerpt has changed")
+
+
+def downloaded(name):
+    try:
+        return fl_jax.load_model(f"hf:{name}")
+    except fl_jax.UsageError as error:
+        if "Cannot download" not in str(error):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.mark.parametrize("clips", [real_clips, lambda: noise(16_000, 400)], ids=["speech", "noise"])
+def test_wav2vec2_has_transformers_logits_alone_and_batched(clips):
+    name, clips = "facebook/wav2vec2-base-960h", clips()
+    loaded, oracle = downloaded(name), transformers.AutoModelForCTC.from_pretrained(name)
+    decoder, params = decoder_of(loaded)
+    batch = batch_of(decoder.model, clips, more_positions=3)
+    batched = jax.jit(decoder.model.logits)(jax.device_get(params), batch)
+    for clip, row in zip(clips, batched, strict=True):
+        with torch.no_grad():
+            expected = oracle(heard_by(name, clip)).logits[0]
+        np.testing.assert_allclose(row[: len(expected)], expected, atol=0.01)
+    np.testing.assert_allclose(loaded.logits(clips[-1]), expected, atol=0.01)
+
+
+def test_whisper_has_transformers_transcripts_alone_and_batched():
+    name, clips = "openai/whisper-tiny", real_clips()
+    loaded = downloaded(name)
+    oracle = transformers.WhisperForConditionalGeneration.from_pretrained(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokens = [oracle.generate(heard_by(name, clip))[0] for clip in clips]
+    expected = [tokenizer.decode(row, skip_special_tokens=True).strip() for row in tokens]
+    assert loaded.transcribe(clips) == expected
+    assert loaded.transcribe(clips[:1]) == expected[:1]
+    assert all(len(text.split()) > 1 for text in expected)

@@ -1,0 +1,108 @@
+"""Tiny random models, built and saved by transformers."""
+
+import json
+import string
+
+import numpy as np
+import pytest
+
+REASON = "compares with PyTorch and transformers, which `make oracles` installs"
+torch = pytest.importorskip("torch", reason=REASON)
+transformers = pytest.importorskip("transformers", reason=REASON)
+torch.set_num_threads(1)
+
+CAPITALS = ["<pad>", "<s>", "</s>", "<unk>", "|", *string.ascii_uppercase, "'"]
+BLANK_LAST = ["|", *string.ascii_lowercase, "'", "-", "[UNK]", "[PAD]"]
+PROMPT = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
+
+
+def randomised(model):
+    """Biases and norms start at 0 and 1, which would hide a mistake in them."""
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            spread = 0.3 if weight.ndim == 1 else weight[0].numel() ** -0.5
+            is_scale = name.endswith(("norm.weight", "original0"))
+            weight.copy_(is_scale + spread * torch.randn_like(weight))
+    return model.eval()
+
+
+def wav2vec2(folder, kind="Wav2Vec2ForCTC", tokens=CAPITALS, dtype="float32", shards="1GB", **own):
+    family = getattr(transformers, kind)
+    pad = next(token for token in tokens if "pad" in token.lower())
+    settings = {
+        "vocab_size": len(tokens),
+        "pad_token_id": tokens.index(pad),
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "intermediate_size": 24,
+        "conv_dim": [8, 12, 10],
+        "conv_kernel": [40, 10, 9],
+        "conv_stride": [20, 4, 4],
+        "num_conv_pos_embeddings": 6,
+        "num_conv_pos_embedding_groups": 2,
+        "ctc_loss_reduction": "sum",
+    }
+    model = randomised(family(family.config_class(**settings | own)))
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shards)
+    (folder / "vocab.json").write_text(json.dumps({token: i for i, token in enumerate(tokens)}))
+    unknown = next(token for token in tokens if "unk" in token.lower())
+    tokenizer = transformers.Wav2Vec2CTCTokenizer(
+        str(folder / "vocab.json"), pad_token=pad, unk_token=unknown
+    )
+    extractor = transformers.Wav2Vec2FeatureExtractor()
+    transformers.Wav2Vec2Processor(extractor, tokenizer).save_pretrained(folder)
+    return model.float()
+
+
+def whisper(folder, **own):
+    """Its window is 2 s, and its pieces are single letters."""
+    letters = ["Ġ", *string.ascii_letters, "'", "-", "."]
+    marks = ["<|endoftext|>", *PROMPT[:2], "<|fr|>", "<|translate|>", *PROMPT[2:]]
+    ids = {token: number for number, token in enumerate(letters + marks)}
+    special = {
+        "decoder_start_token_id": ids[PROMPT[0]],
+        **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), ids[marks[0]]),
+    }
+    settings = {
+        "vocab_size": len(ids),
+        "d_model": 16,
+        "max_source_positions": 100,
+        "max_target_positions": 40,
+        "begin_suppress_tokens": None,
+        **special,
+    }
+    for side in ("encoder", "decoder"):
+        settings |= {f"{side}_layers": 2, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 24}
+    config = transformers.WhisperConfig(**settings | own)
+    model = randomised(transformers.WhisperForConditionalGeneration(config))
+    model.generation_config = transformers.GenerationConfig(
+        max_length=40,
+        is_multilingual=True,
+        lang_to_id={token: ids[token] for token in ("<|en|>", "<|fr|>")},
+        task_to_id={task: ids[f"<|{task}|>"] for task in ("transcribe", "translate")},
+        forced_decoder_ids=[[1, None], [2, ids["<|transcribe|>"]]],
+        no_timestamps_token_id=ids[PROMPT[3]],
+        suppress_tokens=[ids[token] for token in (*marks[1:], ".")],
+        begin_suppress_tokens=[ids["Ġ"], ids[marks[0]]],
+        **special,
+    )
+    model.save_pretrained(folder)
+    tokenizer = transformers.WhisperTokenizer(vocab=ids, merges=[], extra_special_tokens=marks[1:])
+    extractor = transformers.WhisperFeatureExtractor(chunk_length=2)
+    transformers.WhisperProcessor(extractor, tokenizer).save_pretrained(folder)
+    return model
+
+
+def noise(*lengths):
+    rng = np.random.default_rng(0)
+    return [rng.normal(0.02, 0.1, length).astype(np.float32) for length in lengths]
+
+
+def heard_by(folder, clip):
+    """The model's input, as transformers makes it of one clip."""
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
+    return extractor(clip, sampling_rate=16_000, return_tensors="pt")[
+        extractor.model_input_names[0]
+    ]
