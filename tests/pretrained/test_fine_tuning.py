@@ -215,3 +215,27 @@ def test_transformers_loads_the_export_of_a_whisper_with_adapters(corpus, tmp_pa
     expected = oracle(tiny.heard_by(export, clip), decoder_input_ids=tokens).logits[0, 3:]
     np.testing.assert_allclose(ours[0, : len(targets)], expected.detach(), atol=1e-4)
     assert oracle.generation_config.language == "<|en|>"
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "trained"),
+    [
+        ("wav2vec2_private", tiny.wav2vec2, "lm_head.weight"),
+        ("whisper_lora", tiny.whisper, "decoder.layers.0.fc2.lora_b"),
+    ],
+)
+def test_the_shipped_experiments_move_what_they_train(name, family, trained, corpus, tmp_path):
+    depth = {"num_hidden_layers": 12} if family is tiny.wav2vec2 else {}
+    family(tmp_path / "public", **depth)
+    smaller = [
+        "rounds=2",
+        "cohort_size=6",
+        "devices=2",
+        "speed.shapes=1",
+        "privacy.noise_multiplier=1",
+    ]
+    paths = [f"data={corpus}", f"init_from={tmp_path / 'public'}", f"out={tmp_path / 'run'}"]
+    fl_jax.run(name, [*smaller, *paths])
+    start = safetensors.numpy.load_file(tmp_path / "run" / "pretrained.safetensors")
+    _, (end,) = read_newest(tmp_path / "run" / "checkpoints", "weights")
+    assert np.abs(end[trained] - start[trained]).mean() > 1e-3

@@ -8,6 +8,8 @@ from fl_jax.training.experiment import Experiment
 from tests.small_runs import lines
 
 LIBRISPEECH = ["train-clean-100", "train-clean-360", "train-other-500", "dev-other", "test-other"]
+# tests/pretrained has the others.
+OWN = [name for name in shipped_names() if name not in ("wav2vec2_private", "whisper_lora")]
 SCALED_DOWN = [
     "rounds=1",
     "cohort_size=4",
@@ -38,14 +40,14 @@ def parts(name):
     return config.mode, clipping, model, config.tokenizer.kind, bool(config.freeze)
 
 
-@pytest.mark.parametrize("name", shipped_names())
+@pytest.mark.parametrize("name", OWN)
 def test_every_shipped_experiment_is_ready_to_train(name, every_split, tmp_path):
     setup = Experiment(load_config(name, scaled_down(every_split, tmp_path)), RunFolder(tmp_path))
     assert sum(wave.step_mask.any(axis=1).sum() for wave in setup.waves(0, WaveCounts())) == 4
 
 
 # The others differ from these in numbers and names only, and each round costs a compilation.
-@pytest.mark.parametrize("name", {parts(name): name for name in shipped_names()}.values())
+@pytest.mark.parametrize("name", {parts(name): name for name in OWN}.values())
 def test_every_kind_of_shipped_experiment_takes_a_round(name, every_split, tmp_path):
     summary = run(name, scaled_down(every_split, tmp_path))
     (line,) = lines(tmp_path / "metrics.jsonl")

@@ -23,6 +23,8 @@ _ACTIVATIONS: dict[str, Activation] = {
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
 }
+# Past this many for one head, a CPU is twice as fast if it takes the heads in turn.
+_MOST_SCORES_IN_CACHE = 500**2
 
 
 class Context(NamedTuple):
@@ -48,11 +50,18 @@ class Context(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """A step of an encoder, after which it can be cut: all that goes on is [positions, width]."""
+    """A step of an encoder, after which it can be cut: all that goes on is [positions, width].
+
+    Attributes:
+      is_bulky: The values of one row are as much as a CPU's cache holds.
+      is_cheap: It costs little more than reading its output would.
+    """
 
     modules: tuple[nnx.Module, ...]
     apply: Callable[[Array, Context], Array]
     width: int
+    is_bulky: bool = False
+    is_cheap: bool = False
 
 
 def activation(name: str) -> Activation:
@@ -101,17 +110,25 @@ class Convolution(nnx.Module):
         self.size, self.stride, self.padding = size, stride, padding
 
     def __call__(self, x: Float[Array, "rows frames inputs"]) -> Array:
-        y = convolve(x, self.weight[...], self.stride, (self.padding, self.padding))
+        """As matrix products: inside a loop, XLA's CPU back end is quick at few convolutions.
+
+        The frames are read in blocks of `stride`, and each product takes one block's taps.
+        """
+        rows, frames, inputs = x.shape
+        length = (frames + 2 * self.padding - self.size) // self.stride + 1
+        firsts = range(0, self.size, self.stride)
+        needed = (length + len(firsts) - 1) * self.stride
+        x = jax.lax.pad(
+            x,
+            x.dtype.type(0),
+            [(0, 0, 0), (self.padding, needed - frames - self.padding, 0), (0, 0, 0)],
+        )
+        blocks, y = x.reshape(rows, -1, self.stride * inputs), jnp.zeros((), x.dtype)
+        for block, first in enumerate(firsts):
+            taps = self.weight[...][:, :, first : first + self.stride].astype(x.dtype)
+            matrix = taps.T.reshape(-1, len(taps))
+            y += blocks[:, block : block + length, : len(matrix)] @ matrix
         return y if self.bias is None else y + along_channels(self.bias, y)
-
-
-def convolve(
-    x: Array, kernel: Array, stride: int, padding: tuple[int, int], groups: int = 1
-) -> Array:
-    layout = ("NWC", "OIW", "NWC")
-    return jax.lax.conv_general_dilated(
-        x, kernel.astype(x.dtype), (stride,), [padding], None, None, layout, groups
-    )
 
 
 class Norm(nnx.Module):
@@ -151,23 +168,31 @@ class Attention(nnx.Module):
         self.heads = heads
 
     def memory(self, source: Array) -> tuple[Array, Array]:
-        """The keys and values, each [rows, heads, positions, width]."""
+        """The keys and values, each [heads, rows, positions, width]."""
         return self._by_head(self.k_proj(source)), self._by_head(self.v_proj(source))
 
     def __call__(self, x: Array, memory: tuple[Array, Array], visible: Array | None) -> Array:
         """`visible` broadcasts to [rows, queries, keys]."""
         queries, (keys, values) = self._by_head(self.q_proj(x)), memory
-        scores = jnp.einsum("rhqc,rhkc->rhqk", queries * queries.shape[-1] ** -0.5, keys)
-        scores = scores.astype(jnp.promote_types(x.dtype, jnp.float32))
-        if visible is not None:
-            # Finite, so that a row of padding alone gives no NaN.
-            scores = jnp.where(visible[:, None], scores, -1e30)
-        heard = jnp.einsum("rhqk,rhkc->rhqc", jax.nn.softmax(scores).astype(x.dtype), values)
-        return self.out_proj(heard.swapaxes(1, 2).reshape(x.shape))
+
+        def one_head(head: tuple[Array, Array, Array]) -> Array:
+            queries, keys, values = head
+            scores = jnp.einsum("rqc,rkc->rqk", queries * queries.shape[-1] ** -0.5, keys)
+            scores = scores.astype(jnp.promote_types(x.dtype, jnp.float32))
+            if visible is not None:
+                # Finite, so that a row of padding alone gives no NaN.
+                scores = jnp.where(visible, scores, -1e30)
+            return jax.nn.softmax(scores).astype(x.dtype) @ values
+
+        heads = (queries, keys, values)
+        is_long = queries.shape[2] * keys.shape[2] > _MOST_SCORES_IN_CACHE
+        in_turn = is_long and jax.default_backend() == "cpu"
+        heard = jax.lax.map(one_head, heads) if in_turn else jax.vmap(one_head)(heads)
+        return self.out_proj(jnp.moveaxis(heard, 0, 2).reshape(x.shape))
 
     def _by_head(self, x: Array) -> Array:
-        return x.reshape(*x.shape[:2], self.heads, -1).swapaxes(1, 2)
+        return jnp.moveaxis(x.reshape(*x.shape[:2], self.heads, -1), 2, 0)
 
 
 def norm_stage(norm: Norm) -> Stage:
-    return Stage((norm,), lambda x, context: norm(x), norm.weight.shape[0])
+    return Stage((norm,), lambda x, context: norm(x), norm.weight.shape[0], is_cheap=True)

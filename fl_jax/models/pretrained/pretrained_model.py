@@ -8,7 +8,7 @@ import abc
 import copy
 import dataclasses
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -71,6 +71,8 @@ class PretrainedModel(abc.ABC):
         self._widths = [stage.width for stage in stages]
         is_trained = [not set(own) <= set(self.frozen) for own in self._layers_of_stages]
         self.prefix_stages, self._first_stage = [*is_trained, True].index(True), 0
+        if self.prefix_stages and stages[self.prefix_stages - 1].is_cheap:
+            self.prefix_stages -= 1  # So runs share a cache, whether or not they train that stage.
 
     @abc.abstractmethod
     def _is_fixed(self, name: str) -> bool:
@@ -138,7 +140,10 @@ class PretrainedModel(abc.ABC):
             training = plain._replace(dropout=self._tuning.dropout, seeds=seeds)
         for index, stage in list(enumerate(network.stages()))[self._first_stage : until]:
             context = plain if index < self.prefix_stages else training.child(index)
-            x = self._rematerialised(stage.apply, context)(x)
+            apply = stage.apply
+            if stage.is_bulky and jax.default_backend() == "cpu":
+                apply = _row_by_row(apply, is_frozen=index < self.prefix_stages)
+            x = self._rematerialised(apply, context)(x)
         return x, plain.real
 
     def _rematerialised(self, apply: Any, *arguments: Any) -> Any:
@@ -162,3 +167,19 @@ class PretrainedModel(abc.ABC):
                     f"The weights of {self.checkpoint.source.name} do not fit its {CONFIG}: {name} "
                     f"is {'missing' if found is None else found.shape}, not {wanted.shape}."
                 )
+
+
+def _row_by_row(
+    apply: Callable[[Array, Context], Array], is_frozen: bool
+) -> Callable[[Array, Context], Array]:
+    """For a stage without dropout. Where it needs no gradient, clients take their turns too."""
+
+    def one(row: tuple[Array, Array, Array]) -> Array:
+        x, frames, real = (part[None] for part in row)
+        return apply(x, Context(frames, real))[0]
+
+    def each(*rows: Array) -> Array:
+        return jax.lax.map(one, rows)
+
+    in_turn = jax.custom_batching.sequential_vmap(each) if is_frozen else each
+    return lambda x, context: in_turn(x, context.frames, context.real)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
@@ -17,7 +18,6 @@ from fl_jax.models.pretrained.layers import (
     Stage,
     activation,
     along_channels,
-    convolve,
     norm_stage,
     weight,
 )
@@ -35,7 +35,7 @@ class Wav2Vec2(nnx.Module):
     def stages(self) -> list[Stage]:
         extractor, projection = self.feature_extractor, self.feature_projection
         return [
-            Stage((extractor,), extractor, projection.projection.weight.shape[1]),
+            Stage((extractor,), extractor, projection.projection.weight.shape[1], is_bulky=True),
             Stage((projection,), projection, projection.projection.weight.shape[0]),
             *self.encoder.stages(),
         ]
@@ -130,7 +130,15 @@ class WeightNormedConvolution(nnx.Module):
         direction = self.weight_v[...]
         lengths = jnp.sqrt(jnp.square(direction).sum(axis=(0, 1), keepdims=True))
         kernel = direction * (self.weight_g[...] / lengths)
-        y = convolve(x, kernel, 1, (self.size // 2, (self.size - 1) // 2), self.groups)
+        y = jax.lax.conv_general_dilated(
+            x,
+            kernel.T.astype(x.dtype),
+            window_strides=(1,),
+            padding=[(self.size // 2, (self.size - 1) // 2)],
+            # Inside a loop, XLA's CPU back end is ten times slower with PyTorch's layout.
+            dimension_numbers=("NWC", "WIO", "NWC"),
+            feature_group_count=self.groups,
+        )
         return y + along_channels(self.bias, y)
 
 

@@ -92,8 +92,8 @@ def greedy(
         return (done.position + 1 < rules.most_tokens) & ~done.finished.all()
 
     row = np.array([*rules.prompt, *[rules.end] * (rules.most_tokens - prompted)], np.int32)
-    _, heads, _, width = memories[0][0].shape
-    nothing = jnp.zeros((rows, heads, rules.most_tokens, width), audio.dtype)
+    heads, _, _, width = memories[0][0].shape
+    nothing = jnp.zeros((heads, rows, rules.most_tokens, width), audio.dtype)
     start = _Progress(
         position=jnp.int32(0),
         tokens=jnp.tile(row, (rows, 1)),
