@@ -1,6 +1,7 @@
 """Writes a run's model, and nothing else of the run, as a folder that can be published."""
 
 import dataclasses
+import hashlib
 import json
 import tempfile
 from collections.abc import Mapping
@@ -35,18 +36,17 @@ def export(run: str | Path, out: str | Path) -> dict[str, Any]:
         raise UsageError(f"{out} exists and is not an empty folder. Remove it, or pick another.")
     # The weights are read before the ledger, which in a run that goes on can then only be ahead.
     trained = TrainedRun(run)
-    model, privacy = trained.model, privacy_record(trained)
-    is_pretrained = isinstance(model, Checkpoint)
+    model = trained.model
     config, files, weights = (
         for_transformers(model) if isinstance(model, Checkpoint) else _own(model)
     )
+    contiguous = {name: np.ascontiguousarray(x) for name, x in weights.items()}
+    files[WEIGHTS] = safetensors.numpy.save(contiguous, {"format": "pt"})
+    privacy = privacy_record(trained, hashlib.sha256(files[WEIGHTS]).hexdigest())
     files |= {
         CONFIG: _json(config | {EXPORT_KEY: EXPORT_FORMAT}),
         PRIVACY: _json(privacy),
-        "README.md": model_card(privacy, is_pretrained).encode(),
-        WEIGHTS: safetensors.numpy.save(
-            {name: np.ascontiguousarray(x) for name, x in weights.items()}, {"format": "pt"}
-        ),
+        "README.md": model_card(privacy, trained.is_pretrained).encode(),
     }
     _write_folder(out, files)
     return privacy

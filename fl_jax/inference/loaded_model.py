@@ -17,6 +17,7 @@ from fl_jax.models.pretrained.checkpoint import Checkpoint
 from fl_jax.models.pretrained.families import is_whisper, model_of
 from fl_jax.models.pretrained.whisper.model import in_language
 from fl_jax.models.speech_model import SpeechModel
+from fl_jax.runs.exports import EXPORT_KEY
 from fl_jax.speech.batch import Batch
 from fl_jax.training import assembly
 from fl_jax.training.compile_cache import use_compile_cache
@@ -41,12 +42,13 @@ class LoadedModel:
     """A clip is a float array of mono audio at 16 kHz, with full scale at ±1."""
 
     def __init__(self, stored: StoredModel, language: str | None = None) -> None:
-        """Whisper is told the `language`, unless a run has chosen one."""
+        """Whisper is told the `language`, unless it was tuned here for one."""
         use_compile_cache()
         self._placement, content = Placement.on_first(None), stored.content()
         model: SpeechModel
         if isinstance(content, Checkpoint):
-            if language and is_whisper(content) and not stored.run:
+            is_tuned = stored.run or EXPORT_KEY in content.config
+            if language and is_whisper(content) and not is_tuned:
                 content = in_language(content, language)
             model = model_of(content)
         else:

@@ -3,10 +3,10 @@
 from typing import Any
 
 from fl_jax import __version__
+from fl_jax.models.pretrained.checkpoint import PRIVACY, Checkpoint
 from fl_jax.models.pretrained.hub import is_hub_name
 from fl_jax.privacy.statement import delta_text, rounded_up
 from fl_jax.runs.exports import EXPORT_FORMAT, trainings
-from fl_jax.runs.pretrained_files import stored_source
 from fl_jax.training.trained_run import TrainedRun
 
 _UNIT = "one speaker, with all of their speech, as the corpus tells speakers apart"
@@ -25,7 +25,7 @@ _SEEDS = {
 }
 
 
-def privacy_record(run: TrainedRun) -> dict[str, Any]:
+def privacy_record(run: TrainedRun, weights_sha256: str) -> dict[str, Any]:
     """The contents of privacy.json. It counts every round that the run has written."""
     run.require_consistent()
     guarantee, uses = run.ledger.summary(), run.speaker_uses(run.ledger.rounds)
@@ -37,9 +37,10 @@ def privacy_record(run: TrainedRun) -> dict[str, Any]:
         guarantee["seed"] = _SEEDS[guarantee["secret_seed"]]
     return {
         "format_version": EXPORT_FORMAT,
+        "weights_sha256": weights_sha256,
         **guarantee,
         "unit": _UNIT,
-        "not_covered": [*([_PRETRAINING] if run.is_pretrained else []), *_NOT_COVERED],
+        "not_covered": [*_before_this_run(run), *_NOT_COVERED],
         "starting_model": _starting_model(run),
         "trainings": trainings(uses),
     }
@@ -52,7 +53,8 @@ def model_card(privacy: dict[str, Any], is_pretrained: bool) -> str:
         header.append("library_name: transformers")
     if is_hub_name(start["name"]):
         header.append(f"base_model: {start['name'].partition(':')[2]}")
-    details = [f"{key} `{start[key]}`" for key in ("revision", "sha256") if start.get(key)]
+    details = [f"{key} `{start[key]}`" for key in ("revision", "weights_sha256") if start.get(key)]
+    since = ", as earlier runs of fl-jax left it" if start["trained_since"] else ""
     loaders = "transformers' `from_pretrained`, or with " if is_pretrained else ""
     lines = [
         "---",
@@ -63,13 +65,14 @@ def model_card(privacy: dict[str, Any], is_pretrained: bool) -> str:
         "",
         f"Trained with fl-jax {__version__}. Load this folder with {loaders}`fl_jax.load_model`.",
         "",
-        f"Starting model: {', '.join([start['name'], *details])}.",
+        f"Starting model: {', '.join([start['name'], *details])}{since}.",
         "",
         "## Privacy",
         "",
         *_guarantee(privacy),
         "",
-        "`privacy.json` has the same, with the mechanism of each training behind this model.",
+        "`privacy.json` has the same, with the mechanism of each training behind this model. Both "
+        f"describe only the `model.safetensors` whose SHA-256 is `{privacy['weights_sha256']}`.",
     ]
     return "\n".join(lines) + "\n"
 
@@ -92,9 +95,26 @@ def _guarantee(privacy: dict[str, Any]) -> list[str]:
     ]
 
 
-def _starting_model(run: TrainedRun) -> dict[str, str | None]:
-    if not run.is_pretrained:
-        return {"name": "an earlier fl-jax model" if run.recorded.init_from else "random weights"}
-    source = stored_source(run.folder)
-    name = source.name if is_hub_name(source.name) else "a saved folder"
-    return {"name": name, "revision": source.revision, "sha256": source.sha256}
+def _before_this_run(run: TrainedRun) -> list[str]:
+    """Whose speech is in the weights, and outside ε."""
+    found = [_PRETRAINING] if run.is_pretrained else []
+    for use in run.lineage.apart():
+        how = "**without any guarantee**" if use.mechanism is None else "with an ε of its own"
+        found.append(f"other speakers, whom an earlier step towards this model used {how}")
+    return list(dict.fromkeys(found))
+
+
+def _starting_model(run: TrainedRun) -> dict[str, Any]:
+    """The first one. `trained_since` says that other runs lie between that and this run."""
+    if not isinstance(run.model, Checkpoint):
+        return {"name": "random weights", "trained_since": bool(run.recorded.init_from)}
+    if of_export := run.model.document(PRIVACY).get("starting_model"):
+        return of_export | {"trained_since": True}
+    source = run.model.source
+    return {
+        "name": source.name if is_hub_name(source.name) else "a saved folder",
+        "revision": source.revision,
+        "weights_sha256": source.weights_sha256,
+        "trained_since": "seed_round" in run.record
+        or any(x.speakers is None for x in run.lineage.earlier),
+    }

@@ -28,6 +28,8 @@ class Lora:
     def __post_init__(self) -> None:
         if self.rank is not None:
             require_count("rank", self.rank)
+        if self.layers and self.rank is None:
+            raise ValueError("layers needs lora.rank. For no adapters, set lora.layers=[] too")
         if self.rank and not self.layers:
             raise ValueError("rank needs lora.layers, such as ['*.q_proj', '*.v_proj']")
 

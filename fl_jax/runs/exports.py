@@ -1,6 +1,7 @@
 """What an export's privacy.json says of the trainings behind it, for a run that starts there."""
 
 import dataclasses
+import logging
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,6 +9,8 @@ from fl_jax.errors import UsageError
 from fl_jax.models.pretrained.checkpoint import PRIVACY, Checkpoint
 from fl_jax.privacy.mechanism import Mechanism
 from fl_jax.runs.lineage import SpeakerUse
+
+log = logging.getLogger(__name__)
 
 EXPORT_FORMAT = 1
 # In config.json, where it outlives a privacy.json that was left behind.
@@ -35,10 +38,13 @@ def require_known_format(export: Checkpoint) -> None:
 
 
 def exported_uses(checkpoint: Checkpoint) -> list[SpeakerUse]:
-    """There are none behind a public model. An export without its record has no guarantee."""
+    """There are none behind a public model. Weights that no record describes have no guarantee."""
     name, record = checkpoint.source.name, checkpoint.document(PRIVACY)
     if EXPORT_KEY not in checkpoint.config and "trainings" not in record:
         return []
+    if record.get("weights_sha256") != checkpoint.source.weights_sha256:
+        log.warning("%s has no %s for the weights that it now holds.", name, PRIVACY)
+        record = {}
     try:
         uses = [
             SpeakerUse(name, None, _mechanism(training["mechanism"]), training["secret_seed"])

@@ -50,7 +50,7 @@ def from_json(content: dict[str, Any]) -> Ledger:
         "terms": Terms(**content["terms"]),
         "inherited": tuple(Mechanism(**mechanism) for mechanism in content["inherited"]),
         "composed_with": tuple(content["composed_with"]),
-        "scope": tuple(content["scope"]),
+        "scope": tuple(content.get("scope", ())),
     }
     return Ledger(**fields | typed)
 

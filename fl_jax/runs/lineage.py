@@ -5,6 +5,11 @@ from typing import Any, Self
 
 from fl_jax.privacy.mechanism import Mechanism
 
+_AFTER_AN_EXPORT = (
+    ". Start from its run's folder, which knows them; or, only if no training behind it used any "
+    "of them, set privacy.new_speakers=true"
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class SpeakerUse:
@@ -51,34 +56,45 @@ class Lineage:
 
         def overlaps(use: SpeakerUse) -> bool:
             if use.speakers is None:
-                return not self.new_speakers
+                # The very same number of speakers belies the user's word.
+                is_same_size = use.mechanism is not None and use.mechanism.population == len(own)
+                return is_same_size or not self.new_speakers
             return not own.isdisjoint(use.speakers)
 
         return list(filter(overlaps, self.earlier))
 
+    def apart(self) -> list[SpeakerUse]:
+        """The earlier uses that do not count."""
+        counted = self.overlapping()
+        return [use for use in self.earlier if use not in counted]
+
+    def is_vouched(self) -> bool:
+        """Whether ε rests on `new_speakers`."""
+        return any(use.speakers is None for use in self.apart())
+
     def scope(self) -> tuple[str, ...]:
         """What a statement of this run's ε has to add."""
-        is_vouched = self.new_speakers and any(use.speakers is None for use in self.earlier)
-        clauses = {
-            "it covers the fine-tuning alone, not what the pretrained model has heard": (
-                self.pretrained
-            ),
-            "it assumes that the exported starting model never used these speakers": is_vouched,
-        }
-        return tuple(clause for clause, holds in clauses.items() if holds)
+        clauses = []
+        if self.pretrained:
+            clauses.append(
+                "it covers the fine-tuning alone, not what the pretrained model has heard"
+            )
+        if self.is_vouched():
+            clauses.append("it assumes that the exported starting model never used these speakers")
+        return tuple(clauses)
 
     def reason_for_no_epsilon(self, sampling: str) -> str | None:
         for use in self.overlapping():
             if use.speakers is None:
-                used = (
-                    f"unless privacy.new_speakers=true vouches otherwise, the export {use.run} "
-                    "may have used these speakers"
-                )
+                used = f"the export {use.run} may have used these speakers"
+                advice = _AFTER_AN_EXPORT
             else:
                 shared = len(set(use.speakers) & set(self.speakers))
                 used = f"the starting model {use.run} used {shared:,} of these speakers"
+                advice = ""
             if use.mechanism is None:
-                return f"{used} without a guarantee"
+                return f"{used} without a guarantee{advice}"
             if use.mechanism.sampling != sampling:
-                return f"{used} with {use.mechanism.sampling} cohorts, whose adjacency differs"
+                cohorts = f"{use.mechanism.sampling} cohorts, whose adjacency differs"
+                return f"{used} with {cohorts}{advice}"
         return None

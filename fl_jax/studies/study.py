@@ -22,7 +22,7 @@ MOST_RUNS = 10_000
 # An axis is a column of the tables, beside these.
 _COLUMNS = re.compile(
     r"stage|seeds?|chosen|status|folder|diverged|unfinished|published|wer|epsilon|delta|ε|δ"
-    r"|(dev|test|published)[_ ](wer|cer|WER)(_std)?|extrapolated[_ ].*|secret_seed|noise seed"
+    r"|(dev|test|published)[_ ](wer|cer|WER)(_std)?|extrapolated[_ ].*|secret_seed|noise seed|scope"
 )
 
 # {axis: label}
@@ -145,6 +145,7 @@ def _apply(override: str, stages: dict[str, Stage]) -> None:
     key, value = parse_override(override)
     values = value if isinstance(value, list) else [x.strip() for x in str(value).split(",")]
     varying = [stage for stage in stages.values() if stage.tunes(key) or key in stage.grid]
+    has_starting_stage = bool(_starting_stages(stages))
     for stage in [stages[only]] if only else varying or stages.values():
         if key == "extends":
             stage.extends = str(config_files.find(str(value), Path()))
@@ -153,7 +154,7 @@ def _apply(override: str, stages: dict[str, Stage]) -> None:
                 raise UsageError(f"seeds must be whole numbers, as in seeds=0,1,2; got {value}")
             stage.seeds = [int(seed) for seed in values]
         elif key == "init_from":
-            if stage.init_from or only or len(stages) == 1:
+            if stage.init_from or only or not has_starting_stage:
                 stage.init_from, stage.settings[key] = None, value
         elif stage.tunes(key):
             stage.retune(key, values)

@@ -12,7 +12,7 @@ from fl_jax.config.settings import Config
 from fl_jax.data import partition
 from fl_jax.data.cohorts import WaveCounts
 from fl_jax.data.utterances import Utterances
-from fl_jax.errors import users_mistake
+from fl_jax.errors import UsageError, users_mistake
 from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.diagnostics import Diagnostics
 from fl_jax.federated.placement import Placement
@@ -124,7 +124,11 @@ class Experiment:
     def _model_and_cache(self) -> tuple[SpeechModel, PrefixCache | None]:
         basis, most_bytes = self.origin.basis, 1e9 * self.config.speed.disk_cache_gb
         if not isinstance(basis, Checkpoint):
-            return assembly.build_model(self.config, basis, self.placement), None
+            own = assembly.build_model(self.config, basis, self.placement)
+            is_chosen = self.config.train or self.config.lora.rank
+            if self.config.new_head and is_chosen and "head.kernel" in own.frozen:
+                raise UsageError("The new head would stay random. Add head.* to `train`.")
+            return own, None
         model = assembly.build_pretrained(self.config, basis)
         if not (model.prefix_stages and most_bytes):
             return model, None

@@ -68,6 +68,10 @@ def _start(setup: Experiment, folder: RunFolder) -> tuple[ServerState, Ledger]:
     resumed = 0 if stored is None else int(stored.round)
     ledger = checked_ledger(setup, resumed)
     _warn_of_idle_training(setup)
+    if setup.origin.lineage.is_vouched():
+        log.warning(
+            "privacy.new_speakers=true: ε is false if the export used any of these speakers."
+        )
     mine = [resumed, setup.corpus.identity, run_settings.defining_settings(config)]
     if any(other != mine for other in placement.gather(mine)):
         raise UsageError(

@@ -4,10 +4,12 @@ import shutil
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import fl_jax
 from fl_jax.cli.main import main
 from fl_jax.runs.checkpoints import read_newest
+from fl_jax.training.stored_model import StoredModel
 from tests.small_runs import lines, small
 
 CLIP = np.random.default_rng(0).normal(0, 0.1, 9000)
@@ -97,6 +99,24 @@ def test_a_run_from_an_export_spends_what_a_run_from_its_run_spends(
     vouched = privacy(bare, "d", "privacy.new_speakers=true")
     assert vouched["epsilon"] < after_run["epsilon"]
     assert "never used these speakers" in vouched["scope"][0]
+    card = (exported(tmp_path / "d", tmp_path / "vouched") / "README.md").read_text()
+    assert "other speakers, whom an earlier step towards this model used **without any" in card
+    assert privacy(export, "e", "privacy.new_speakers=true")["epsilon"] == after_run["epsilon"]
+
+
+def test_a_record_does_not_hold_for_weights_that_have_changed_since(export, tmp_path):
+    changed = shutil.copytree(export, tmp_path / "changed")
+    weights = safetensors.numpy.load_file(changed / "model.safetensors")
+    weights["head.bias"] += 1e-3
+    safetensors.numpy.save_file(weights, changed / "model.safetensors")
+    assert [use.mechanism.rounds for use in StoredModel(export).speaker_uses()] == [4]
+    assert [use.mechanism for use in StoredModel(changed).speaker_uses()] == [None]
+
+
+def test_a_new_head_that_adapters_would_leave_random_is_refused(export, corpus, tmp_path):
+    given = [f"init_from={export}", "new_head=true", "lora.rank=2", "lora.layers=*.qkv", *NOISE]
+    with pytest.raises(fl_jax.UsageError, match="head would stay random"):
+        fl_jax.run("lamb_perlayer", small(corpus, tmp_path, *given))
 
 
 def test_adapters_on_our_recogniser_are_trained_alone_and_merged(finished, corpus, tmp_path):

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import numpy as np
@@ -31,6 +32,9 @@ def tuned(corpus, tmp_path_factory):
     """The folders of a public model and of a run from it, and the run's summary."""
     folder = tmp_path_factory.mktemp("tuned")
     tiny.wav2vec2(folder / "public")
+    settings = folder / "public" / "tokenizer_config.json"
+    paths = {"tokenizer_file": "/home/x/vocab.json", "nested": {"_name_or_path": "/home/x"}}
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | paths))
     summary = tune(corpus, folder / "public", folder / "run", *PART, "diagnostics.every=2")
     return folder / "public", folder / "run", summary
 
@@ -112,6 +116,8 @@ def test_transformers_loads_the_export_of_a_tuned_wav2vec2_and_gives_our_logits(
     export, (clip,) = exported(run, tmp_path / "export"), tiny.noise(7000)
     oracle, info = transformers.AutoModelForCTC.from_pretrained(export, output_loading_info=True)
     assert not any(info.values())
+    for path in export.iterdir():
+        assert not re.search(b"/home/x|" + bytes(run.parent), path.read_bytes())
     expected = oracle(tiny.heard_by(export, clip)).logits[0].detach()
     for model in (run, export):
         np.testing.assert_allclose(fl_jax.load_model(model).logits(clip), expected, atol=1e-4)
@@ -160,6 +166,8 @@ def test_a_run_from_a_tuned_run_keeps_its_changes_and_its_epsilon(tuned, corpus,
         population=40, cohort_size=6, rounds=4, noise_multiplier=1, delta=1e-3
     )
     assert summary["privacy"]["epsilon"] == pytest.approx(both.epsilon, rel=1e-3)
+    card = (exported(tmp_path / "next", tmp_path / "export") / "README.md").read_text()
+    assert "as earlier runs of fl-jax left it" in card
 
 
 def test_an_encoder_without_a_head_gets_one_and_trains_centrally(corpus, tmp_path):

@@ -59,6 +59,7 @@ def test_a_model_that_cannot_be_used_is_refused_with_the_cause(spoil, message, p
         (["train=blocks.*"], "train: 'blocks.\\*' matches no"),
         (["train=*.k_proj.bias"], "nothing to train"),
         (["train=lm_head.*", "freeze=lm_head.*"], "nothing to train"),
+        (["lora.layers=*.q_proj"], "needs lora.rank"),
         (["lora.rank=2"], "needs lora.layers"),
         (["lora.rank=2", "lora.layers=*.layer_norm"], "lora.layers: .* matches no"),
         (["lora.rank=17", "lora.layers=*.q_proj"], "lora.rank=17 exceeds"),

@@ -224,3 +224,8 @@ def test_a_shipped_study_moves_to_the_papers_scale():
 def summarised_privacy(run, written):
     """For the runs of `trained`, which have no ledger."""
     return RunFolder(run).read_summary()["privacy"]
+
+
+def test_a_starting_model_reaches_every_stage_where_none_makes_one():
+    study = load_study("pretrained_clipping", ["data=x", "init_from=y"])
+    assert [stage.settings["init_from"] for stage in study.stages.values()] == ["y", "y"]

@@ -40,11 +40,17 @@ _NEWER_SPELLINGS = {
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """Where a checkpoint came from: hf:ORG/NAME with its commit, or a folder."""
+    """Where a checkpoint came from: hf:ORG/NAME with its commit, or a folder.
+
+    Attributes:
+      sha256: Of all that was read from there.
+      weights_sha256: Of model.safetensors, or of its shards end to end.
+    """
 
     name: str
     revision: str | None
     sha256: str
+    weights_sha256: str
 
     @property
     def pinned(self) -> str:
@@ -54,7 +60,7 @@ class Source:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Checkpoint:
-    """The files and the weights of `source`, of which those named in `changed` have since changed.
+    """The files and the weights of `source`. `changed` names those of either that differ since.
 
     Weights are float32, and have transformers' names and layouts, less the name of the body.
     """
@@ -98,11 +104,9 @@ def read_checkpoint(model: str | Path) -> Checkpoint:
         _check_config(folder, name)
     paths = (folder / file for file in (*_FILES, SUBWORDS))
     files = {path.name: path.read_bytes() for path in paths if path.is_file()}
-    weights, digest = _read_weights(folder, name), hashlib.sha256()
-    for key, content in sorted((files | weights).items()):
-        digest.update(key.encode())
-        digest.update(content if isinstance(content, bytes) else content.data)
-    return Checkpoint(Source(name, revision, digest.hexdigest()), files, weights)
+    weights, of_weights = _read_weights(folder, name)
+    of_all = hashlib.sha256(b"".join([*files.values(), of_weights.encode()])).hexdigest()
+    return Checkpoint(Source(name, revision, of_all, of_weights), files, weights)
 
 
 def _check_config(folder: Path, name: str) -> None:
@@ -117,7 +121,8 @@ def _check_config(folder: Path, name: str) -> None:
         raise UsageError(f"{name} is quantized. Use the model that it was made from.")
 
 
-def _read_weights(folder: Path, name: str) -> dict[str, np.ndarray]:
+def _read_weights(folder: Path, name: str) -> tuple[dict[str, np.ndarray], str]:
+    """The weights, and the SHA-256 of their files."""
     shards, index = [WEIGHTS], folder / f"{WEIGHTS}.index.json"
     if not (folder / WEIGHTS).exists():
         if not index.exists():
@@ -128,6 +133,7 @@ def _read_weights(folder: Path, name: str) -> dict[str, np.ndarray]:
         listed = _parsed(index.read_bytes(), str(index)).get("weight_map", {})
         shards = sorted({Path(shard).name for shard in listed.values()})
     weights: dict[str, np.ndarray] = {}
+    digest = hashlib.sha256()
     for shard in shards:
         try:
             stored = safetensors.numpy.load_file(folder / shard)
@@ -137,7 +143,9 @@ def _read_weights(folder: Path, name: str) -> dict[str, np.ndarray]:
                 "download or copy it again."
             ) from error
         weights |= {_plain_name(key): x.astype(np.float32, copy=False) for key, x in stored.items()}
-    return weights
+        with (folder / shard).open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    return weights, digest.hexdigest()
 
 
 def _plain_name(name: str) -> str:

@@ -25,8 +25,8 @@ _SAVED_AS = {
     "hubert": ("HubertForCTC", "hubert"),
     "whisper": ("WhisperForConditionalGeneration", "model"),
 }
-# They may name a folder of the machine that saved the model, or a type that the weights have left.
-_STALE_KEYS = ("_name_or_path", "name_or_path", "special_tokens_map_file", "torch_dtype")
+# Settings that may name a folder of the machine that saved the model, or the weights' old type.
+_STALE_ENDINGS = ("name_or_path", "_file", "torch_dtype")
 
 
 def is_whisper(checkpoint: Checkpoint) -> bool:
@@ -84,12 +84,18 @@ def for_transformers(
         if (weight := checkpoint.weights.get(name)) is not None
     }
 
-    def current(name: str) -> dict[str, Any]:
-        return {k: x for k, x in checkpoint.document(name).items() if k not in _STALE_KEYS}
+    files = {}
+    for name, content in checkpoint.files.items():
+        if name.endswith("_config.json"):
+            content = json.dumps(_current(checkpoint.document(name)), indent=2).encode()
+        # A new head has emptied the files of the old vocabulary.
+        if name not in (CONFIG, PRIVACY) and content.strip() != b"{}":
+            files[name] = content
+    config = _current(checkpoint.config) | {"architectures": [architecture], "dtype": "float32"}
+    return config, files, weights
 
-    files = {
-        name: json.dumps(current(name), indent=2).encode() if "config" in name else content
-        for name, content in checkpoint.files.items()
-        if name not in (CONFIG, PRIVACY) and content.strip() != b"{}"
-    }
-    return current(CONFIG) | {"architectures": [architecture], "dtype": "float32"}, files, weights
+
+def _current(settings: Any) -> Any:
+    if not isinstance(settings, dict):
+        return settings
+    return {key: _current(x) for key, x in settings.items() if not key.endswith(_STALE_ENDINGS)}
