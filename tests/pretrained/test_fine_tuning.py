@@ -74,9 +74,10 @@ def test_a_checkpoint_holds_the_trained_layers_and_their_optimizer_state_alone(t
     assert set(lines(run / "diagnostics.jsonl")[0]["layers"]) == set(trained)
 
 
-def test_the_cache_changes_no_result(tuned, corpus, tmp_path):
+def test_neither_the_cache_nor_the_chunk_changes_a_result(tuned, corpus, tmp_path):
     public, run, summary = tuned
-    uncached = tune(corpus, public, tmp_path / "run", *PART, "speed.disk_cache_gb=0")
+    speed = ["speed.disk_cache_gb=0", "speed.clients_per_chunk=3"]
+    uncached = tune(corpus, public, tmp_path / "run", *PART, *speed)
     np.testing.assert_allclose(weights(tmp_path / "run"), weights(run), atol=1e-4)
     assert uncached["test"]["cer"] == pytest.approx(summary["test"]["cer"], abs=0.2)
     assert fl_jax.evaluate(run)["cer"] == pytest.approx(summary["test"]["cer"], abs=0.2)

@@ -53,7 +53,7 @@ class Stage(NamedTuple):
     """A step of an encoder, after which it can be cut: all that goes on is [positions, width].
 
     Attributes:
-      is_bulky: The values of one row are as much as a CPU's cache holds.
+      is_bulky: It is one module, whose values for a row are as much as a CPU's cache holds.
       is_cheap: It costs little more than reading its output would.
     """
 
@@ -67,7 +67,8 @@ class Stage(NamedTuple):
 def activation(name: str) -> Activation:
     if name not in _ACTIVATIONS:
         raise ValueError(f"its activation {name!r} is none of {', '.join(_ACTIVATIONS)}")
-    return _ACTIVATIONS[name]
+    # The backward pass then keeps only its input: memory costs more than computing again.
+    return jax.checkpoint(_ACTIVATIONS[name])
 
 
 def weight(*shape: int) -> Any:
@@ -125,8 +126,8 @@ class Convolution(nnx.Module):
         )
         blocks, y = x.reshape(rows, -1, self.stride * inputs), jnp.zeros((), x.dtype)
         for block, first in enumerate(firsts):
-            taps = self.weight[...][:, :, first : first + self.stride].astype(x.dtype)
-            matrix = taps.T.reshape(-1, len(taps))
+            taps = self.weight[...].T[first : first + self.stride].astype(x.dtype)
+            matrix = taps.reshape(-1, taps.shape[-1])
             y += blocks[:, block : block + length, : len(matrix)] @ matrix
         return y if self.bias is None else y + along_channels(self.bias, y)
 

@@ -142,7 +142,7 @@ class PretrainedModel(abc.ABC):
             context = plain if index < self.prefix_stages else training.child(index)
             apply = stage.apply
             if stage.is_bulky and jax.default_backend() == "cpu":
-                apply = _row_by_row(apply, is_frozen=index < self.prefix_stages)
+                apply = _row_by_row(stage.modules[0], is_frozen=index < self.prefix_stages)
             x = self._rematerialised(apply, context)(x)
         return x, plain.real
 
@@ -169,17 +169,20 @@ class PretrainedModel(abc.ABC):
                 )
 
 
-def _row_by_row(
-    apply: Callable[[Array, Context], Array], is_frozen: bool
-) -> Callable[[Array, Context], Array]:
+def _row_by_row(module: nnx.Module, is_frozen: bool) -> Callable[[Array, Context], Array]:
     """For a stage without dropout. Where it needs no gradient, clients take their turns too."""
+    graph, state = nnx.split(module)
+    # Convolutions transpose their weights. This way that is done once, and not for every row.
+    state = jax.lax.optimization_barrier(jax.tree.map(jnp.transpose, state))
 
-    def one(row: tuple[Array, Array, Array]) -> Array:
-        x, frames, real = (part[None] for part in row)
-        return apply(x, Context(frames, real))[0]
+    # The weights are an argument: inside a loop, `sequential_vmap` cannot close over them.
+    def each(state: Any, *rows: Array) -> Array:
+        def one(row: tuple[Array, Array, Array]) -> Array:
+            x, frames, real = (part[None] for part in row)
+            apply: Any = nnx.merge(graph, jax.tree.map(jnp.transpose, state))
+            return apply(x, Context(frames, real))[0]
 
-    def each(*rows: Array) -> Array:
         return jax.lax.map(one, rows)
 
     in_turn = jax.custom_batching.sequential_vmap(each) if is_frozen else each
-    return lambda x, context: in_turn(x, context.frames, context.real)
+    return lambda x, context: in_turn(state, x, context.frames, context.real)

@@ -40,7 +40,7 @@ class WhisperModel(PretrainedModel):
         self.rules = Rules.of(config | checkpoint.document(GENERATION))
         self.attention_length = 6 * self._width
         self.most_seconds = front_end.window / front_end.frames_per_second
-        self.row_lengths = RowLengths(positions, positions, at_once_on_cpu=4 * positions)
+        self.row_lengths = RowLengths(positions, positions, at_once_on_cpu=positions)
 
     @functools.cached_property
     def tokenizer(self) -> WhisperPieces:
