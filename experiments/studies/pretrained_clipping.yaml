@@ -13,7 +13,7 @@ stages:
   lamb:
     seeds: [0, 1, 2]
     settings: {server.optimizer: lamb}
-    tune: {server.learning_rate: [0.07, 0.14, 0.28]}
+    tune: {server.learning_rate: [0.11, 0.14, 0.18]}
     grid:
       privacy.epsilon: [8, 2]
       clipping: &rules

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from fl_jax import __version__
 from fl_jax.models.pretrained.checkpoint import PRIVACY, Checkpoint
 from fl_jax.models.pretrained.hub import is_hub_name
 from fl_jax.privacy.statement import delta_text, rounded_up
@@ -63,7 +62,7 @@ def model_card(privacy: dict[str, Any], is_pretrained: bool) -> str:
         "",
         "# Speech recogniser",
         "",
-        f"Trained with fl-jax {__version__}. Load this folder with {loaders}`fl_jax.load_model`.",
+        f"Trained with fl-jax. Load this folder with {loaders}`fl_jax.load_model`.",
         "",
         f"Starting model: {', '.join([start['name'], *details])}{since}.",
         "",
