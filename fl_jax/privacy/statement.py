@@ -4,6 +4,10 @@ import decimal
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+# What a statement may have to add, on account of a starting model.
+FINE_TUNING = "it covers the fine-tuning alone, not what the pretrained model has heard"
+VOUCHED = "it assumes that the exported starting model never used these speakers"
+
 
 def rounded_up(value: float, digits: int = 3) -> str:
     """Never below the value: an ε, or the noise that it needs, is not true if rounded down.
@@ -54,6 +58,12 @@ def seed_note(guarantee: Mapping[str, Any]) -> str:
 def seed_kind(secret: bool | None) -> str:
     """`seed_note` in a word."""
     return {True: "secret", False: "known", None: "unrecorded"}[secret]
+
+
+def scope_kind(scope: str) -> str:
+    """Those clauses in a word or two each."""
+    words = {FINE_TUNING: "fine-tuning alone", VOUCHED: "speakers vouched new"}
+    return ", ".join(word for clause, word in words.items() if clause in scope)
 
 
 def all_secret(seeds: Iterable[bool | None]) -> bool | None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fl_jax.privacy.statement import delta_text, rounded_up, seed_kind
+from fl_jax.privacy.statement import delta_text, rounded_up, scope_kind, seed_kind
 
 Row = dict[str, Any]
 
@@ -46,7 +46,7 @@ def _readable(arm: Row) -> dict[str, str]:
         "ε": "" if arm["epsilon"] is None else rounded_up(arm["epsilon"]),
         "δ": "" if arm.get("delta") is None else delta_text(arm["delta"]),
         "noise seed": "" if arm["epsilon"] is None else seed,
-        "scope": arm.get("scope") or "",
+        "scope": scope_kind(arm.get("scope") or ""),
         "extrapolated ε": extrapolated(),
         "seeds": str(arm["seeds"]),
         **{key: str(arm[key] or "") for key in ("diverged", "unfinished")},

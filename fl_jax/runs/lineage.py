@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Self
 
 from fl_jax.privacy.mechanism import Mechanism
+from fl_jax.privacy.statement import FINE_TUNING, VOUCHED
 
 _AFTER_AN_EXPORT = (
     ". Start from its run's folder, which knows them; or, only if no training behind it used any "
@@ -74,14 +75,8 @@ class Lineage:
 
     def scope(self) -> tuple[str, ...]:
         """What a statement of this run's ε has to add."""
-        clauses = []
-        if self.pretrained:
-            clauses.append(
-                "it covers the fine-tuning alone, not what the pretrained model has heard"
-            )
-        if self.is_vouched():
-            clauses.append("it assumes that the exported starting model never used these speakers")
-        return tuple(clauses)
+        holds = {FINE_TUNING: self.pretrained, VOUCHED: self.is_vouched()}
+        return tuple(clause for clause in holds if holds[clause])
 
     def reason_for_no_epsilon(self, sampling: str) -> str | None:
         for use in self.overlapping():
