@@ -36,7 +36,7 @@ def load_pretrained(folder: RunFolder, other_places: Iterable[str]) -> Checkpoin
         raise DamagedFile(folder.pretrained_weights) from error
     if checksum(weights) != stored["checksum"]:
         raise DamagedFile(folder.pretrained_weights)
-    source, problem = stored_source(folder), "is no longer there"
+    source, problem = Source(**stored["source"]), "is no longer there"
     # Folders first, so that a copy serves where there is no network.
     for place in sorted(dict.fromkeys([source.pinned, *other_places]), key=is_hub_name):
         if is_hub_name(place) or (RunFolder(place).path / CONFIG).exists():

@@ -91,6 +91,10 @@ class PretrainedModel(abc.ABC):
     def require_independence_of_padding(self) -> None:  # noqa: B027
         """It is built that way, and its tests hold it to that."""
 
+    def real(self, batch: Batch) -> Bool[Array, "rows positions"]:
+        """The positions of the encoder's output that are not padding."""
+        return batch.features[..., -1] > 0 if self._first_stage else self._real_positions(batch)
+
     def prefix_weights(self) -> dict[str, np.ndarray]:
         stages = self._layers_of_stages[: self.prefix_stages]
         return {name: self.checkpoint.weights[name] for layers in stages for name in layers}
@@ -129,11 +133,8 @@ class PretrainedModel(abc.ABC):
         self, network: Any, batch: Batch, key: PRNGKeyArray | None, until: int | None = None
     ) -> tuple[Array, Array]:
         """The output of the stages, and which of its positions are real."""
-        if self._first_stage:
-            x, real = batch.features[..., :-1], batch.features[..., -1] > 0
-        else:
-            x, real = batch.features, self._real_positions(batch)
-        x = jnp.asarray(x, self._tuning.dtype)
+        x = batch.features[..., :-1] if self._first_stage else batch.features
+        x, real = jnp.asarray(x, self._tuning.dtype), self.real(batch)
         plain = training = Context(jnp.asarray(batch.frames[:, 0]), jnp.asarray(real))
         if key is not None and self._tuning.dropout:
             seeds = Seeds.of(key, Timeline.of(batch, self.front_end.stride)).dropout

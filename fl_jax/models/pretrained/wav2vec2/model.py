@@ -37,7 +37,7 @@ _MARKS = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_to
 _NEW_HEAD_SCALE = 0.02
 
 
-class Wav2Vec2Model(CtcTraining, PretrainedModel):
+class Wav2Vec2Model(PretrainedModel, CtcTraining):
     row_lengths = RowLengths(shortest=16, longest=2048, at_once_on_cpu=512)
 
     def __init__(self, checkpoint: Checkpoint, tuning: Tuning) -> None:
@@ -64,9 +64,6 @@ class Wav2Vec2Model(CtcTraining, PretrainedModel):
         network = self._network(params)
         x, _ = self._encode(network, batch, key)
         return network.lm_head(x).astype(jnp.float32)
-
-    def real(self, batch: Batch) -> Array:
-        return batch.features[..., -1] > 0 if self._first_stage else self._real_positions(batch)
 
     def transcript(self, best_tokens: np.ndarray) -> str:
         self.require_vocabulary()

@@ -135,7 +135,7 @@ class WeightNormedConvolution(nnx.Module):
             kernel.T.astype(x.dtype),
             window_strides=(1,),
             padding=[(self.size // 2, (self.size - 1) // 2)],
-            # Inside a loop, XLA's CPU back end is ten times slower with PyTorch's layout.
+            # Inside a loop, XLA's CPU back end is several times slower with PyTorch's layout.
             dimension_numbers=("NWC", "WIO", "NWC"),
             feature_group_count=self.groups,
         )
