@@ -46,7 +46,7 @@ def _readable(arm: Row) -> dict[str, str]:
         "ε": "" if arm["epsilon"] is None else rounded_up(arm["epsilon"]),
         "δ": "" if arm.get("delta") is None else delta_text(arm["delta"]),
         "noise seed": "" if arm["epsilon"] is None else seed,
-        "scope": scope_kind(arm.get("scope") or ""),
+        "ε scope": scope_kind(arm.get("epsilon_scope") or ""),
         "extrapolated ε": extrapolated(),
         "seeds": str(arm["seeds"]),
         **{key: str(arm[key] or "") for key in ("diverged", "unfinished")},

@@ -22,7 +22,8 @@ MOST_RUNS = 10_000
 # An axis is a column of the tables, beside these.
 _COLUMNS = re.compile(
     r"stage|seeds?|chosen|status|folder|diverged|unfinished|published|wer|epsilon|delta|ε|δ"
-    r"|(dev|test|published)[_ ](wer|cer|WER)(_std)?|extrapolated[_ ].*|secret_seed|noise seed|scope"
+    r"|(dev|test|published)[_ ](wer|cer|WER)(_std)?|extrapolated[_ ].*|secret_seed|noise seed"
+    r"|epsilon_scope|ε scope"
 )
 
 # {axis: label}

@@ -57,7 +57,7 @@ def _run(cell: Cell) -> Row:
         **dict.fromkeys(("dev_wer", "test_wer", "test_cer", *_OWN, *EXTRAPOLATED)),
         "folder": None,
         "secret_seed": None,
-        "scope": None,
+        "epsilon_scope": None,
     }
     if not summary:
         return row
@@ -75,7 +75,7 @@ def _run(cell: Cell) -> Row:
         **{column: privacy.get("extrapolated", {}).get(k) for column, k in EXTRAPOLATED.items()},
         "folder": cell.folder.relative_to(cell.study.out).as_posix(),
         "secret_seed": privacy.get("secret_seed"),
-        "scope": "; ".join(privacy.get("scope", ())) or None,
+        "epsilon_scope": "; ".join(privacy.get("scope", ())) or None,
     }
 
 
@@ -103,8 +103,8 @@ def _arm(runs: Sequence[Row], published_wer: float | None) -> Row:
         values = [run[key] for run in counted]
         row[key] = max(values) if values and None not in values else None
     secret = None if row["epsilon"] is None else all_secret(run["secret_seed"] for run in counted)
-    scope = next((run["scope"] for run in counted if run["scope"]), None)
-    return row | {"published_wer": published_wer, "secret_seed": secret, "scope": scope}
+    scope = next((run["epsilon_scope"] for run in counted if run["epsilon_scope"]), None)
+    return row | {"published_wer": published_wer, "secret_seed": secret, "epsilon_scope": scope}
 
 
 def _csv(rows: Sequence[Row]) -> str:
