@@ -34,7 +34,8 @@ def ctc_loss(
     chex.assert_shape(labels, (len(logits), None))
     labels = jnp.where(labels == NO_LABEL, blank, labels)
     log_probs = jax.nn.log_softmax(logits.astype(jnp.promote_types(logits.dtype, "float32")))
-    states = jnp.full((len(labels), 2 * labels.shape[1] + 1), blank).at[:, 1::2].set(labels)
+    # A blank before, between and after the labels.
+    states = jax.lax.pad(labels, jnp.asarray(blank, labels.dtype), [(0, 0, 0), (1, 1, 1)])
     loss = _negative_log_likelihood(blank, log_probs, real, states)
     aligned = ~(loss > -_IMPOSSIBLE / 2)  # NaN is a fault to report, not a missing alignment.
     return jnp.where(aligned, loss, 0), aligned

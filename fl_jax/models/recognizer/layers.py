@@ -100,9 +100,9 @@ def _fused_attention(parts: list[Array], heard: Bool[Array, "rows queries keys"]
     extra = (0, length % 2)
     query, key, value = (jnp.pad(part, [(0, 0), extra, (0, 0), (0, 0)]) for part in parts)
     mask = jnp.pad(heard, [(0, 0), extra, extra]) | jnp.eye(length + length % 2, dtype=bool)[None]
-    mixed = jax.nn.dot_product_attention(
-        query, key, value, mask=mask[:, None], implementation="cudnn"
-    )
+    # Under vmap, JAX takes a mask only if it has an entry for each head.
+    mask = jnp.repeat(mask[:, None], query.shape[2], axis=1)
+    mixed = jax.nn.dot_product_attention(query, key, value, mask=mask, implementation="cudnn")
     return mixed[:, :length]
 
 

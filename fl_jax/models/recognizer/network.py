@@ -1,14 +1,16 @@
 """The recogniser: a transformer encoder from log-mel features to CTC logits."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from fl_jax.models.recognizer.architecture import Architecture
+from fl_jax.models.recognizer.block_loop import BlockFn, run_kept_blocks
 from fl_jax.models.recognizer.layers import (
     Activations,
     Block,
@@ -64,29 +66,41 @@ class Recognizer(nnx.Module):
         return self.head(self.norm(self._encode(x, timeline, seeds)))
 
     def _encode(self, x: Activations, timeline: Timeline, seeds: Seeds | None) -> Activations:
-        layer_drop, remat = self.architecture.layer_drop, self.architecture.remat
+        layer_drop, blocks = self.architecture.layer_drop, self.architecture.size.blocks
+        drops, kept = seeds is not None and layer_drop > 0, jnp.ones(blocks, bool)
+        if seeds is not None and drops:
+            kept = survives(derive(seeds.layer_drop, jnp.arange(blocks)), layer_drop)
+        shared = (timeline, seeds)
+        apply: BlockFn
 
-        def run(x: Activations, block: Block, index: Array | int) -> Activations:
-            def apply(x: Activations) -> Activations:
-                return block(x, timeline, _dropout_seeds(seeds, index))
-
-            if seeds is None or not layer_drop:
-                return apply(x)
-            kept = survives(derive(seeds.layer_drop, index), layer_drop)
-            return jax.lax.cond(kept, apply, lambda x: x, x)
-
-        if isinstance(self.blocks, nnx.List) and len(self.blocks) <= MOST_UNROLLED_BLOCKS:
-            for index, block in enumerate(self.blocks):
-                x = (jax.checkpoint(run) if remat else run)(x, block, index)
+        if isinstance(self.blocks, nnx.List) and blocks <= MOST_UNROLLED_BLOCKS:
+            apply = functools.partial(_apply_block, 0)
+            apply = jax.checkpoint(apply) if self.architecture.remat else apply
+            for place, block in enumerate(self.blocks):
+                run = functools.partial(_with_input, apply, block, place, shared)
+                x = jax.lax.cond(kept[place], run, lambda x: x, x) if drops else run(x)
             return x
-        # A loop copies all that it keeps for the backward pass, for dropped blocks too. It is
-        # faster to keep only the products with weights, and compute the rest again.
-        policy = None if remat else jax.checkpoint_policies.dots_with_no_batch_dims_saveable
-        run = jax.checkpoint(run, policy=policy, prevent_cse=False)
-        for start, end in itertools.pairwise((0, *self.cuts, self.architecture.size.blocks)):
-            inputs = (_stacked(self.blocks, range(start, end)), jnp.arange(start, end))
-            x, _ = jax.lax.scan(lambda x, inputs: (run(x, *inputs), None), x, inputs)
+        # A loop copies all that it keeps for the backward pass. It is faster to keep only the
+        # products with weights, and compute the rest again.
+        products = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+        policy = None if self.architecture.remat else products
+        for start, end in itertools.pairwise((0, *self.cuts, blocks)):
+            apply = functools.partial(_apply_block, start)
+            apply = jax.checkpoint(apply, policy=policy, prevent_cse=False)
+            stack = _stacked(self.blocks, range(start, end))
+            x = run_kept_blocks(apply, stack, x, kept[start:end], shared)
         return x
+
+
+def _apply_block(
+    first: int, block: Block, x: Activations, place: Array | int, shared: PyTree
+) -> Activations:
+    timeline, seeds = shared
+    return block(x, timeline, _dropout_seeds(seeds, first + place))
+
+
+def _with_input(apply: BlockFn, block: Block, place: int, shared: PyTree, x: Array) -> Array:
+    return apply(block, x, place, shared)
 
 
 def _dropout_seeds(seeds: Seeds | None, place: Array | int) -> Array | None:
