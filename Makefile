@@ -5,9 +5,10 @@ ARGS ?=
 BIN := .venv/bin
 PINS := .ci/constraints.txt
 INSTALLED := .venv/.installed
+PEER := .venv/pfl
 EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 
-.PHONY: run install oracles test stress lint bench pins
+.PHONY: run install oracles test stress lint bench compare pins
 
 run: $(INSTALLED)
 	@$(BIN)/fl-jax run $(EXP) $(ARGS)
@@ -31,8 +32,17 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports --no-cache
 
 bench: $(INSTALLED)
-	@for workload in tiny small medium; do $(BIN)/fl-jax bench $$workload $(ARGS) || exit; done
+	@for workload in tiny small medium ragged; do $(BIN)/fl-jax bench $$workload $(ARGS) || exit; done
 	@$(BIN)/fl-jax bench tiny --sweep $(ARGS)
+
+# pfl-research gets an environment of its own, since it pins other versions of shared packages.
+compare: $(INSTALLED) $(PEER)/.installed
+	@$(BIN)/python benchmarks/against_pfl.py --peer-python $(PEER)/bin/python $(ARGS)
+
+$(PEER)/.installed: benchmarks/requirements.txt
+	@$(PYTHON) -m venv $(PEER)
+	@$(PEER)/bin/pip install --quiet --requirement $< >&2
+	@touch $@
 
 # Needs uv. Run it after a change to the requirements in setup.cfg.
 pins:

@@ -1,0 +1,156 @@
+"""One workload in pfl-research. Its last line of output is the median seconds of a round.
+
+`against_pfl.py` starts it, with the workload as JSON. pfl has no LAMB and no per-layer clipping,
+so it gets Adam and global clipping. It is also spared SpecAugment.
+"""
+
+import json
+import statistics
+import sys
+import time
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from pfl import algorithm, hyperparam, privacy
+from pfl.aggregate.simulate import SimulatedBackend
+from pfl.callback.base import TrainingProcessCallback
+from pfl.data.dataset import Dataset
+from pfl.data.federated_dataset import FederatedDataset
+from pfl.data.sampling import get_user_sampler
+from pfl.metrics import Metrics
+from pfl.model.pytorch import PyTorchModel
+from torch import Tensor, nn
+from torch.nn import functional
+
+MELS, KERNEL, STRIDE = 80, 7, 3
+
+
+class CtcNetwork(nn.Module):
+    """What pfl asks of a model, given a `forward` from inputs to logits."""
+
+    def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        log_probs = self(inputs).log_softmax(dim=-1).transpose(0, 1)
+        positions, rows, _ = log_probs.shape
+        lengths = [positions] * rows, [labels.shape[1]] * rows
+        return functional.ctc_loss(log_probs, labels.long(), *lengths, reduction="sum") / rows
+
+    def metrics(self, *batch: Tensor) -> dict[str, Any]:
+        return {}
+
+
+class Block(nn.Module):
+    def __init__(self, work: SimpleNamespace) -> None:
+        super().__init__()
+        width, self.work = work.width, work
+        self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width, bias=False))
+        self.output = nn.Linear(width, width, bias=False)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width),
+            nn.Linear(width, work.mlp, bias=False),
+            nn.ReLU(),
+            nn.Dropout(work.dropout),
+            nn.Linear(work.mlp, width, bias=False),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        heads = self.project(x).unflatten(-1, (3 * self.work.heads, -1)).transpose(1, 2)
+        mixed = functional.scaled_dot_product_attention(
+            *heads.chunk(3, dim=1), dropout_p=self.work.dropout
+        )
+        x = x + self.output(mixed.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class Recognizer(CtcNetwork):
+    """The paper's. It has no padding to mask, and its positions are a fixed table."""
+
+    def __init__(self, work: SimpleNamespace) -> None:
+        super().__init__()
+        self.work = work
+        self.front_end = nn.Sequential(
+            nn.Conv1d(MELS, 2 * work.width, KERNEL, STRIDE, padding=KERNEL // 2),
+            nn.GLU(dim=1),
+            nn.Dropout(work.dropout),
+        )
+        self.blocks = nn.ModuleList([Block(work) for _ in range(work.blocks)])
+        self.head = nn.Sequential(nn.LayerNorm(work.width), nn.Linear(work.width, work.tokens))
+        frequencies = torch.logspace(0, -4, work.width // 2)
+        angles = torch.outer(torch.arange(work.frames // STRIDE), frequencies)
+        self.table = torch.cat([angles.sin(), angles.cos()], dim=1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        self.train()
+        x = self.front_end(features.mT).mT + self.table
+        for block, draw in zip(self.blocks, torch.rand(len(self.blocks)).tolist(), strict=True):
+            if draw >= self.work.layer_drop:
+                x = block(x)
+        return self.head(x)
+
+
+class Wav2Vec2(CtcNetwork):
+    """With the head, and the blocks' norms and biases, left to train."""
+
+    def __init__(self, work: SimpleNamespace) -> None:
+        from transformers import AutoModelForCTC
+
+        super().__init__()
+        self.network = AutoModelForCTC.from_pretrained(work.checkpoint).requires_grad_(False)
+        self.network.freeze_feature_encoder()
+        self.network.lm_head.requires_grad_(True)
+        for tensor in self.network.wav2vec2.encoder.layers.parameters():
+            tensor.requires_grad_(tensor.dim() == 1)
+
+    def forward(self, audio: Tensor) -> Tensor:
+        return self.network.eval()(audio).logits
+
+
+class Stopwatch(TrainingProcessCallback):
+    def __init__(self) -> None:
+        self.round_ends: list[float] = []
+
+    def after_central_iteration(self, *arguments: Any, **keywords: Any) -> tuple[bool, Metrics]:
+        self.round_ends.append(time.perf_counter())
+        return False, Metrics()
+
+
+def random_clients(work: SimpleNamespace) -> FederatedDataset:
+    rng, clips = np.random.default_rng(0), (work.cohort_size, work.steps * work.batch_size)
+    clip = (work.frames,) if work.checkpoint else (work.frames, MELS)
+    inputs = rng.standard_normal((*clips, *clip), np.float32)
+    labels = rng.integers(1, work.tokens, (*clips, work.labels))
+    each_in_turn = get_user_sampler("minimize_reuse", list(range(work.cohort_size)))
+    return FederatedDataset(lambda client: Dataset([inputs[client], labels[client]]), each_in_turn)
+
+
+def seconds_per_round(work: SimpleNamespace) -> float:
+    torch.manual_seed(0)
+    network = Wav2Vec2(work) if work.checkpoint else Recognizer(work)
+    server = torch.optim.Adam([tensor for tensor in network.parameters() if tensor.requires_grad])
+    noise = privacy.GaussianMechanism(work.bound, relative_noise_stddev=work.noise_multiplier)
+    on_server = privacy.CentrallyAppliedPrivacyMechanism(noise)
+    stopwatch = Stopwatch()
+    algorithm.FederatedAveraging().run(
+        algorithm_params=algorithm.NNAlgorithmParams(
+            central_num_iterations=1 + work.rounds,  # The first is not timed.
+            evaluation_frequency=sys.maxsize,
+            train_cohort_size=work.cohort_size,
+            val_cohort_size=None,
+        ),
+        backend=SimulatedBackend(random_clients(work), val_data=None, postprocessors=[on_server]),
+        model=PyTorchModel(network, torch.optim.SGD, server),
+        model_train_params=hyperparam.NNTrainHyperParams(
+            local_num_epochs=1,
+            local_batch_size=work.batch_size,
+            local_learning_rate=work.learning_rate,
+            local_max_grad_norm=work.clip_norm,
+        ),
+        model_eval_params=hyperparam.NNEvalHyperParams(local_batch_size=work.batch_size),
+        callbacks=[stopwatch],
+    )
+    return statistics.median(np.diff(stopwatch.round_ends).tolist())
+
+
+if __name__ == "__main__":
+    print(seconds_per_round(SimpleNamespace(**json.loads(sys.argv[1]))))
