@@ -14,4 +14,4 @@ server:
   decay_factor: 0.05
 evaluation: {every: 500}
 checkpoint: {every: 500}
-speed: {shapes: 2}
+speed: {shapes: 7}

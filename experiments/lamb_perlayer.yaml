@@ -13,4 +13,4 @@ server:
 clipping: {kind: per_layer, bound: 0.01, split: dim}
 privacy: {noise_multiplier: 0.61, delta: 1.0e-5}
 evaluation: {every: 20}
-speed: {shapes: 3}
+speed: {shapes: 7}

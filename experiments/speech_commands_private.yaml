@@ -16,4 +16,3 @@ clipping: {kind: global, bound: 0.01}
 privacy: {epsilon: 8, delta: 1.0e-4}
 evaluation: {every: 20}
 checkpoint: {every: 20}
-speed: {shapes: 1}

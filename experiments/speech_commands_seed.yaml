@@ -7,4 +7,3 @@ partition: {public_share: 0.1}
 model: {blocks: 4, width: 48, mlp: 96}
 server: {weight_decay: 0.1}
 checkpoint: {every: 1000}
-speed: {shapes: 1}

@@ -15,4 +15,4 @@ clipping: {kind: global, bound: 0.2}
 privacy: {epsilon: 8, delta: 1.0e-4}
 evaluation: {every: 20}
 checkpoint: {every: 20}
-speed: {shapes: 4, cache_mb: 2048}
+speed: {cache_mb: 2048}

@@ -9,4 +9,3 @@ server: {optimizer: lamb, learning_rate: 0.03, decay: cosine, decay_factor: 0.05
 privacy: {delta: 1.0e-4}
 evaluation: {every: 100}
 checkpoint: {every: 500}
-speed: {shapes: 1}

@@ -7,4 +7,3 @@ partition: {public_share: 0.1}
 model: {blocks: 2, width: 32, mlp: 64}
 server: {learning_rate: 0.005, weight_decay: 0.1}
 checkpoint: {every: 2000}
-speed: {shapes: 1}

@@ -7,7 +7,6 @@ settings:
   partition.public_share: 0.1
   evaluation.every: 40
   checkpoint.every: 40
-  speed.shapes: 1
   client.batch_size: 2
 stages:
   lamb:

@@ -9,51 +9,61 @@ import jax
 import numpy as np
 
 from fl_jax.bench.cost import matmul_rate
+from fl_jax.bench.foresight import foresee
 from fl_jax.federated import processes
+from fl_jax.federated.cohort import Cohort
+from fl_jax.federated.server import ServerState
 from fl_jax.models.speech_model import parameter_count, trained_count
 from fl_jax.runs.checkpoints import saved_rounds
 from fl_jax.runs.folder import RunFolder
+from fl_jax.speech.batch import Batch
 from fl_jax.training import accounts, run_settings
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.run import checked_ledger
+from fl_jax.trees.layers import byte_count
 
 # About what `fl-jax bench` reaches; see docs/performance.md.
 _SHARE_OF_LIMIT = 0.4
 
 
-def dry_run(experiment: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
+def dry_run(
+    experiment: str | Path, overrides: Sequence[str] = (), devices_planned: int | None = None
+) -> dict[str, Any]:
     config = run_settings.load_experiment(experiment, overrides)
     processes.join(**dataclasses.asdict(config.hosts), devices=config.devices)
     folder = RunFolder(str(config.out))
     setup = Experiment(run_settings.continued(folder, config), folder)
-    ledger = checked_ledger(setup, resumed=max(saved_rounds(folder.checkpoints), default=0))
-    parameters, work = parameter_count(setup.whole_model), setup.cohorts.typical_work()
-    operations = config.cohort_size * np.mean(
-        [steps * setup.model.step_operations(shape.rows, shape.positions) for steps, shape in work]
-    )
+    resumed = max(saved_rounds(folder.checkpoints), default=0)
+    ledger = checked_ledger(setup, resumed)
+    schedule = foresee(setup, range(resumed, config.rounds) or range(resumed), devices_planned)
+    rate = matmul_rate(setup.placement, config.model.dtype) / setup.placement.size
+    rate *= _SHARE_OF_LIMIT * schedule["devices_planned"] * (schedule["device_busy"] or 1)
+    operations = config.rounds * schedule["operations_per_round"] + _prefix_operations(setup)
     state = setup.state_shapes()
-    stored = jax.tree.leaves(setup.checkpointed(state))
-    state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in stored)
-    largest = setup.cohorts.padding_wave(setup.cohorts.shapes.shapes[-1])
-    largest = jax.tree.map(lambda x: x.repeat(jax.process_count(), axis=0), largest)
-    memory = (
-        jax.jit(setup.algorithm.round).lower(state, largest, setup.key).compile().memory_analysis()
-    )
-    rate = _SHARE_OF_LIMIT * matmul_rate(setup.placement, config.model.dtype)
     return {
-        "parameters": parameters,
+        "parameters": parameter_count(setup.whole_model),
         "trained_parameters": trained_count(setup.model),
         "devices": setup.placement.size,
         "device_kind": setup.placement.device.device_kind,
-        "memory_bytes_per_device": sum(
-            getattr(memory, f"{part}_size_in_bytes") for part in ("argument", "temp", "output")
-        ),
-        "operations_per_round": float(operations),
+        "memory_bytes_per_device": _memory(setup, state),
+        **schedule,
         "bytes_per_client": 4 * trained_count(setup.model),
-        "disk_bytes": (config.checkpoint.keep + 1) * state_bytes,
-        "seconds": (config.rounds * float(operations) + _prefix_operations(setup)) / rate,
+        "disk_bytes": (config.checkpoint.keep + 1) * byte_count(setup.checkpointed(state)),
+        "seconds": operations / rate,
         "privacy": accounts.privacy_summary(ledger.through(config.rounds), config.extrapolate),
     }
+
+
+def _memory(setup: Experiment, state: ServerState) -> int:
+    """The compiler's figure for a round in which each device has the dearest chunk."""
+    ladder = setup.cohorts.ladder
+    chunks = ((menu.width, shape) for menu in setup.cohorts.menus.values() for shape in menu.shapes)
+    width, shape = max(chunks, key=lambda chunk: chunk[0] * ladder.cost(chunk[1]))
+    mask = np.ones((width * setup.placement.size, 1), bool)
+    cohort = Cohort(Batch.empty(mask.shape, shape, ladder.model.front_end), mask)
+    compiled = jax.jit(setup.algorithm.round).lower(state, cohort, setup.key).compile()
+    memory = compiled.memory_analysis()
+    return sum(getattr(memory, f"{part}_size_in_bytes") for part in ("argument", "temp", "output"))
 
 
 def _prefix_operations(setup: Experiment) -> float:

@@ -11,60 +11,48 @@ import numpy as np
 
 from fl_jax.bench.cost import matmul_rate
 from fl_jax.bench.plain_loop import time_plain_round
-from fl_jax.bench.workloads import find_workload, model_of, plan_of
-from fl_jax.data.cohorts import WaveCounts, wave_width
-from fl_jax.federated.cohort import Cohort
+from fl_jax.bench.workloads import UniformWorkload, find_workload, model_of
+from fl_jax.errors import UsageError
 from fl_jax.federated.placement import Placement
 from fl_jax.federated.server import ServerState
-from fl_jax.federated.waves import ClientPlan, Layout
 from fl_jax.models.speech_model import parameter_count, trained_count
-from fl_jax.training import assembly
 from fl_jax.training.failures import explained_failures, require_room
 from fl_jax.training.rounds import take_rounds
 
 
 def bench(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """The median time of `rounds` rounds, after one of a single client that compiles them."""
+    """The median time of `rounds` rounds, after a short one that compiles them."""
     workload = find_workload(name)
     config = workload.config(overrides)
     placement = Placement.on_first(config.devices)
     model = model_of(config, placement)
     require_room(model, placement)
-    algorithm = assembly.build_algorithm(config, model, placement, plan_of(config))
-    shape, steps = workload.shape(config, model.front_end), config.client.steps or 1
-    clients_in_wave = assembly.wave_clients_per_device(config, placement)
-    width = wave_width(shape, model.front_end, steps, placement.size, clients_in_wave)
-
-    def waves(round_number: int, counts: WaveCounts) -> Iterator[Cohort]:
-        clients = range(config.cohort_size if round_number else 1)
-        for first in clients[::width]:
-            plans = [ClientPlan(k, [()] * steps, 1.0) for k in clients[first : first + width]]
-            yield Layout(plans, width, steps).cohort(batches)
-
     with explained_failures(config):
-        batches, key = workload.batches(config, model.front_end, width), jax.random.key(0)
+        feed = workload.feed(config, model, placement)
+        key, algorithm = jax.random.key(0), feed.algorithm
         # Not `init`, which warns when a key begins a second training.
         state = algorithm.next_phase(
             ServerState(model.for_round(model.init(key)), None, np.int32(0))
         )
-        rounds = take_rounds(algorithm, state, waves, key, 1 + config.rounds, model.front_end)
-        del state
+        rounds = take_rounds(algorithm, state, feed.waves, key, 1 + config.rounds, model.front_end)
         with _compile_spans() as spans:
-            _, *times = (taken.speed["seconds"] for taken in rounds)
-    seconds, device = statistics.median(times), placement.device
+            _, *timed = (taken.speed for taken in rounds)
+    seconds, device = statistics.median(line["seconds"] for line in timed), placement.device
+    total = {key: sum(line[key] for line in timed) for key in timed[0]}
     peak = (device.memory_stats() or {}).get("peak_bytes_in_use")
     peak = peak or 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    operations = model.step_operations(shape.rows, shape.positions)
-    limit = config.cohort_size * steps * operations / matmul_rate(placement, config.model.dtype)
-    clients_per_device = -(-config.cohort_size // placement.size)
+    limit = feed.operations / matmul_rate(placement, config.model.dtype)
+    steps_per_device = -(-config.cohort_size // placement.size) * (config.client.steps or 1)
     return {
         "workload": name,
         "seconds_per_round": seconds,
         "compile_seconds": _covered_seconds(spans),
         "parameters": parameter_count(model),
         "trained_parameters": trained_count(model),
-        "seconds_per_local_step": seconds / clients_per_device / steps,
+        "seconds_per_local_step": seconds / steps_per_device,
         "share_of_limit": limit / seconds,
+        "device_busy": total["device_work"] / total["device_time"],
+        "padding_share": 1 - total["audio_seconds"] / total["computed_seconds"],
         "peak_memory_bytes": peak,
         "cohort_size": config.cohort_size,
         "devices": placement.size,
@@ -81,6 +69,8 @@ def sweep(name: str, overrides: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
     counts = sorted({min(2**power, most) for power in range(most.bit_length() + 1)})
     model = model_of(config, placement)
     require_room(model, placement)
+    if not isinstance(workload, UniformWorkload):
+        raise UsageError(f"--sweep needs a workload of one shape, which {name} is not.")
     batches = workload.batches(config, model.front_end, 1)
     for size in (config.cohort_size, 4 * config.cohort_size):
         settings = [*overrides, f"cohort_size={size}"]

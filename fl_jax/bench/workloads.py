@@ -1,40 +1,60 @@
-"""Fixed workloads of random features."""
+"""The benchmark's fixed workloads."""
 
+import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fl_jax.bench.cost import operations_of
+from fl_jax.bench.made_up import LIBRISPEECH, made_up_split
 from fl_jax.config.files import parse_override
 from fl_jax.config.settings import Config
 from fl_jax.config.values import build_config
+from fl_jax.data.cohorts import CLIENTS_PER_PLACE, WaveCounts
+from fl_jax.data.partition import by_speaker
+from fl_jax.data.shapes import SpeechSteps
+from fl_jax.data.utterances import Utterances
 from fl_jax.data_prep.text import ALPHABETS
 from fl_jax.errors import UsageError
+from fl_jax.federated.menus import menu_for
 from fl_jax.federated.placement import Placement
+from fl_jax.federated.ragged import Wave, assemble
+from fl_jax.federated.round import FederatedAveraging
+from fl_jax.federated.timetable import Job, Timetable
 from fl_jax.models.pretrained.checkpoint import Checkpoint
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.privacy.plan import PrivacyPlan
 from fl_jax.speech.batch import Batch, Shape
 from fl_jax.speech.front_end import FrontEnd, position_count
 from fl_jax.speech.tokenizer import Characters
-from fl_jax.training import assembly
+from fl_jax.training import assembly, feeding
 from fl_jax.training.pretrained_start import prepared_for_run
+from fl_jax.training.rounds import WaveSource
 from fl_jax.training.stored_model import StoredModel
+from fl_jax.trees.rows import first_row
 
 TOKENIZER = Characters(ALPHABETS["en"])
 
 
+class Feed(NamedTuple):
+    """A workload that is ready to run, and the operations in the matrix products of a round."""
+
+    algorithm: FederatedAveraging
+    waves: WaveSource
+    operations: float
+
+
 @dataclasses.dataclass(frozen=True)
-class Workload:
+class Workload(abc.ABC):
     """`model` holds the settings that choose the model, and its trained part."""
 
     model: Mapping[str, Any]
     cohort_size: int
     steps: int
     batch_size: int
-    frames: int
-    labels: int
 
     def config(self, overrides: Sequence[str]) -> Config:
         settings = {
@@ -49,6 +69,62 @@ class Workload:
         return build_config(
             ("", *pair) for pair in (*settings.items(), *map(parse_override, overrides))
         )
+
+    @abc.abstractmethod
+    def feed(self, config: Config, model: SpeechModel, placement: Placement) -> Feed:
+        """Round 0 has only to compile the others."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RaggedWorkload(Workload):
+    """Made-up speakers like LibriSpeech's, who are planned, packed and read as a run's are."""
+
+    def feed(self, config: Config, model: SpeechModel, placement: Placement) -> Feed:
+        model = feeding.model_for_training(config, model, placement)
+        algorithm = assembly.build_algorithm(config, model, placement, plan_of(config))
+        speech = Utterances({"train": made_up_split(LIBRISPEECH, config.cohort_size)})
+        speech.cache_room = config.speed.cache_mb * 2**20
+        clients = by_speaker(speech)
+        cohorts = feeding.build_cohorts(config, speech, clients, model, algorithm, config.seed)
+        everyone = feeding.own_clients(np.arange(len(clients)), cohorts.planner, 1, 0)
+
+        def waves(round_number: int, counts: WaveCounts) -> Iterator[Wave]:
+            # The same steps in every round, so that no timed one meets a new shape.
+            return cohorts.waves(everyone, 0, counts)
+
+        shapes = (
+            s for wave in cohorts.bookings(everyone, 0, WaveCounts()) for s in wave.computed()
+        )
+        return Feed(algorithm, waves, operations_of(model, shapes))
+
+
+@dataclasses.dataclass(frozen=True)
+class UniformWorkload(Workload):
+    """Random features of one length."""
+
+    frames: int
+    labels: int
+
+    def feed(self, config: Config, model: SpeechModel, placement: Placement) -> Feed:
+        algorithm = assembly.build_algorithm(config, model, placement, plan_of(config))
+        shape, form = self.shape(config, model.front_end), SpeechSteps(model)
+        own = math.ceil(config.cohort_size / placement.size)
+        width = feeding.chunk_widths(model, algorithm, own)(shape)
+        batches = first_row(self.batches(config, model.front_end, 1))
+        steps = [Batch(*arrays) for arrays in zip(*batches, strict=True)]
+        job = Job(0, 1.0, [shape] * len(steps), steps)
+        timetable, menu = Timetable(placement.size, form.cost), menu_for([job], form, width, own)
+
+        def waves(round_number: int, counts: WaveCounts) -> Iterator[Wave]:
+            clients = range(config.cohort_size if round_number else 1)
+            at_once = CLIENTS_PER_PLACE * placement.size * width
+            for first in clients[::at_once]:
+                jobs = [job._replace(client_id=k) for k in clients[first : first + at_once]]
+                for booking in timetable.book(jobs, menu):
+                    counts.add(booking, timetable, model.front_end.stride)
+                    yield assemble(booking, form, Batch.copy_to)
+
+        return Feed(algorithm, waves, config.cohort_size * operations_of(model, job.shapes))
 
     def batches(self, config: Config, front_end: FrontEnd, clients: int) -> Batch:
         shape, rng = self.shape(config, front_end), np.random.default_rng(0)
@@ -80,19 +156,24 @@ _NORMS_AND_BIASES = {
     "train": ["lm_head.*", "encoder.layers.*.bias", "encoder.layers.*layer_norm.weight"],
 }
 
-WORKLOADS = {
-    "tiny": Workload(
+WORKLOADS: dict[str, Workload] = {
+    "tiny": UniformWorkload(
         _recognizer("tiny", 0.1, 0.0), 128, steps=2, batch_size=2, frames=96, labels=6
     ),
-    "small": Workload(
+    "small": UniformWorkload(
         _recognizer("small", 0.1, 0.0), 16, steps=4, batch_size=8, frames=96, labels=6
     ),
-    "medium": Workload(
+    "medium": UniformWorkload(
         _recognizer("medium", 0.3, 0.3), 4, steps=3, batch_size=4, frames=600, labels=80
     ),
-    "pretrained": Workload(_NORMS_AND_BIASES, 16, steps=2, batch_size=1, frames=16_000, labels=6),
+    "ragged": RaggedWorkload(
+        _recognizer("small", 0.1, 0.0) | {"client.unit": "seconds"}, 16, steps=2, batch_size=60
+    ),
+    "pretrained": UniformWorkload(
+        _NORMS_AND_BIASES, 16, steps=2, batch_size=1, frames=16_000, labels=6
+    ),
     # 120 s of audio a step, in utterances of 15 s at 14 characters a second.
-    "paper": Workload(
+    "paper": UniformWorkload(
         _recognizer("baseline", 0.3, 0.3, "bfloat16"), 8, 10, 8, frames=1500, labels=210
     ),
 }

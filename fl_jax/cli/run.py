@@ -2,22 +2,36 @@
 
 import argparse
 import datetime
+import json
 from typing import Any
 
 from rich.filesize import decimal
 
+from fl_jax.checks import require_count
+from fl_jax.errors import UsageError, users_mistake
 from fl_jax.privacy.statement import statements
+
+_MOST_PLANNED = 4096
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("experiment", nargs="?", help="a shipped name or a YAML file; none to list")
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
     parser.add_argument("--dry-run", action="store_true", help="only show its cost and its ε")
+    parser.add_argument(
+        "--devices-planned", type=int, metavar="N", help="with --dry-run: plan for N devices"
+    )
+    parser.add_argument("--json", action="store_true")
 
 
 def main(arguments: argparse.Namespace) -> None:
     from fl_jax.config.files import shipped_names
 
+    if arguments.devices_planned is not None:
+        if not arguments.dry_run:
+            raise UsageError("--devices-planned needs --dry-run. A real run takes devices=N.")
+        with users_mistake():
+            require_count("--devices-planned", arguments.devices_planned, most=_MOST_PLANNED)
     if arguments.experiment is None:
         print(*shipped_names(), sep="\n")
         return
@@ -25,9 +39,14 @@ def main(arguments: argparse.Namespace) -> None:
     from fl_jax.federated.processes import is_writer
     from fl_jax.reports.reported_run import run
 
-    start, describe = (dry_run, _costs) if arguments.dry_run else (run, _results)
-    found = start(arguments.experiment, arguments.overrides)
-    if is_writer():
+    if arguments.dry_run:
+        found = dry_run(arguments.experiment, arguments.overrides, arguments.devices_planned)
+    else:
+        found = run(arguments.experiment, arguments.overrides)
+    if is_writer() and arguments.json:
+        print(json.dumps(found))
+    elif is_writer():
+        describe = _costs if arguments.dry_run else _results
         print(*describe(found), *statements(found["privacy"]), sep="\n")
 
 
@@ -45,5 +64,7 @@ def _costs(found: dict[str, Any]) -> list[str]:
         f"operations per round: {found['operations_per_round']:.3g}",
         f"sent per client and round: {decimal(found['bytes_per_client'])} each way",
         f"disk for checkpoints: {decimal(found['disk_bytes'])}",
-        f"time: roughly {time} on {found['devices']} × {found['device_kind']}",
+        f"time: roughly {time} on {found['devices_planned']} × {found['device_kind']}",
+        f"devices busy: {found['device_busy'] or 0:.0%}, with {found['padding_share']:.0%} padding",
+        *found["advice"],
     ]

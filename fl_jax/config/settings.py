@@ -255,6 +255,7 @@ class Checkpoint:
 class Speed:
     clients_per_chunk: int | None = None
     shapes: int = 11
+    features: Literal["auto", "host", "device"] = "auto"
     cache_mb: int = 1024
     disk_cache_gb: float = 50.0
 

@@ -1,6 +1,7 @@
 """Which utterances a client trains on in a round, and in which steps."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 
@@ -48,6 +49,17 @@ class Planner:
         if self.schedule.shuffle:
             batches = balance_batches(batches, self.utterances.samples, not self.in_seconds, rng)
         return ClientPlan(client, batches, capped_weight(sizes.sum(), self.weight_cap))
+
+    @functools.cached_property
+    def work(self) -> np.ndarray:
+        """For each client, roughly the samples of audio in its round, without planning one."""
+        samples = self.utterances.samples
+        totals = np.array([samples[own].sum() for own in self.clients], float)
+        if not self.schedule.steps:
+            return totals * self.schedule.epochs
+        counts = np.array([max(len(own), 1) for own in self.clients])
+        full = self.schedule.batch_size * (SAMPLE_RATE if self.in_seconds else totals / counts)
+        return self.schedule.steps * np.minimum(totals, full)
 
     def trainable(self, indices: np.ndarray) -> np.ndarray:
         return indices[self.utterances.samples[indices] <= self.max_seconds * SAMPLE_RATE]

@@ -1,31 +1,24 @@
 """Sums the clipped updates of a cohort: over devices, over chunks, and side by side in a chunk."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from fl_jax.federated.client import LocalState, LocalTraining, encoding_key
+from fl_jax.federated.client import Broadcast, LocalState, LocalTraining, encoding_key
 from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.metrics import Tally
 from fl_jax.federated.placement import Placement
 from fl_jax.privacy.aggregator import Aggregator
 from fl_jax.privacy.enforcement import Enforced, enforce
 from fl_jax.trees.norms import widen
-
-
-class Broadcast(NamedTuple):
-    """What the server sends to every client of a round."""
-
-    params: PyTree
-    aggregator_state: PyTree
-    key: PRNGKeyArray
+from fl_jax.trees.rows import as_row, first_row, side_by_side, sum_rows
 
 
 class Contribution(NamedTuple):
@@ -67,7 +60,7 @@ class Aggregation:
         """Each device's sum, before any client."""
 
         def on_device(trained: PyTree) -> PyTree:
-            return _as_row(optax.tree.zeros_like(widen(trained)))
+            return as_row(optax.tree.zeros_like(widen(trained)))
 
         return self.placement.on_each_device(on_device)(self.training.trained(params))
 
@@ -75,8 +68,8 @@ class Aggregation:
         """Trains the cohort's clients and adds their updates. Memory follows the chunk."""
 
         def on_device(sent: Broadcast, own_sum: PyTree, cohort: Cohort) -> Contribution:
-            total = self._add_chunks(_first(own_sum), sent, cohort)
-            return Contribution(_as_row(total.update), _as_row(total.tally), total.records)
+            total = self._add_chunks(first_row(own_sum), sent, cohort)
+            return Contribution(as_row(total.update), as_row(total.tally), total.records)
 
         return self.placement.on_each_device(on_device)(sent, sums, self._dealt(cohort))
 
@@ -85,9 +78,9 @@ class Aggregation:
 
         def on_device(sent: Broadcast, cohort: Cohort) -> LocalState:
             def start(client: Cohort) -> LocalState:
-                return self.training.start(sent.params, client, sent.key)
+                return self.training.start(sent, first_row(client.batches))
 
-            return _side_by_side(start, cohort)
+            return side_by_side(start, cohort)
 
         return self.placement.on_each_device(on_device)(sent, self._dealt(cohort))
 
@@ -96,9 +89,9 @@ class Aggregation:
 
         def on_device(sent: Broadcast, states: LocalState, cohort: Cohort) -> LocalState:
             def train(local: LocalState, client: Cohort) -> LocalState:
-                return self.training.train(local, sent.params, client, sent.key)
+                return self.training.train(local, sent, client)
 
-            return _side_by_side(train, states, cohort)
+            return side_by_side(train, states, cohort)
 
         return self.placement.on_each_device(on_device)(sent, states, self._dealt(cohort))
 
@@ -111,60 +104,60 @@ class Aggregation:
             sent: Broadcast, own_sum: PyTree, states: LocalState, cohort: Cohort
         ) -> Contribution:
             def finish(local: LocalState, client: Cohort) -> Contribution:
-                return self._contribution(sent, local, client)
+                return self.contribution(sent, local, client)
 
-            each = _side_by_side(finish, states, cohort)
-            update = optax.tree.add(_first(own_sum), sum_rows(each.update))
-            return Contribution(_as_row(update), _as_row(sum_rows(each.tally)), each.records)
+            each = side_by_side(finish, states, cohort)
+            update = optax.tree.add(first_row(own_sum), sum_rows(each.update))
+            return Contribution(as_row(update), as_row(sum_rows(each.tally)), each.records)
 
         return self.placement.on_each_device(on_device)(sent, sums, states, self._dealt(cohort))
 
-    def chunk_width(self, params: PyTree, cohort: Cohort, key: PRNGKeyArray) -> int:
-        """How many clients a device trains at once, given its share of a cohort."""
-        clients = len(cohort.step_mask)
+    def chunk_width(self, params: PyTree, batch: PyTree, key: PRNGKeyArray, clients: int) -> int:
+        """How many of its `clients` a device trains at once, if their batches are like this one."""
         if self.clients_per_chunk:
             return min(self.clients_per_chunk, clients)
         widest = self.placement.default_chunk_width(
-            lambda: self.training.working_bytes(params, _first(cohort), key),
+            lambda: self.training.working_bytes(params, batch, key),
             self.training.shared_bytes(params),
         )
-        chunks = -(-clients // widest)
+        # In powers of two, so that like shapes get the same width and can share a program.
+        chunks = -(-clients // 2 ** int(math.log2(widest)))
         return -(-clients // chunks)
 
     def _add_chunks(self, own_sum: PyTree, sent: Broadcast, cohort: Cohort) -> Contribution:
         """One device's clients, a chunk at a time."""
         chex.assert_equal_shape_prefix(jax.tree.leaves(cohort), 1)
-        clients = len(cohort.step_mask)
-        width = self.chunk_width(sent.params, cohort, sent.key)
+        clients, batch = len(cohort.step_mask), first_row(first_row(cohort.batches))
+        width = self.chunk_width(sent.params, batch, sent.key, clients)
         # Longest first: clients of like length share a chunk, and the padding is never reached.
         steps = cohort.step_mask.sum(axis=1)
         order = jnp.pad(jnp.argsort(-steps), (0, -clients % width), constant_values=clients)
         chunks = order.reshape(-1, width)
-        start = self.training.start(sent.params, _first(cohort), sent.key)
+        start = self.training.start(sent, batch)
 
         def one_client(index: Array) -> Contribution:
             client = jax.tree.map(lambda x: x.at[index].get(mode="clip"), cohort)
             client = dataclasses.replace(client, step_mask=client.step_mask & (index < clients))
-            local = self.training.train(start, sent.params, client, sent.key)
-            return self._contribution(sent, local, client)
+            local = self.training.train(start, sent, client)
+            return self.contribution(sent, local, client)
 
         def add_chunk(number: Array, total: Contribution) -> Contribution:
             def store(records: Array, of_chunk: Array) -> Array:
                 return records.at[chunks[number]].set(of_chunk, mode="drop")
 
-            each = _side_by_side(one_client, chunks[number])
+            each = side_by_side(one_client, chunks[number])
             return Contribution(
                 update=optax.tree.add(total.update, sum_rows(each.update)),
                 tally=optax.tree.add(total.tally, sum_rows(each.tally)),
                 records=jax.tree.map(store, total.records, each.records),
             )
 
-        records = self._blank_records(sent, start, cohort)
+        records = self.blank_records(sent, start, (clients,))
         before = Contribution(own_sum, Tally.zero(start.aux_sum), records)
         real_chunks = -(-jnp.count_nonzero(steps) // width)
         return jax.lax.fori_loop(0, real_chunks, add_chunk, before)
 
-    def _contribution(self, sent: Broadcast, local: LocalState, client: Cohort) -> Contribution:
+    def contribution(self, sent: Broadcast, local: LocalState, client: Cohort) -> Contribution:
         """A trained client's part. Its update is within the bound, whatever `encode` does."""
         update, bound = self.training.update(sent.params, local), self.aggregator.bound
         key = encoding_key(sent.key, client)
@@ -192,36 +185,13 @@ class Aggregation:
         weighted = optax.tree.cast_like(optax.tree.scale(weight, enforced.update), update)
         return Contribution(weighted, tally, self.observe(local, update, enforced))
 
-    def _blank_records(self, sent: Broadcast, start: LocalState, cohort: Cohort) -> PyTree:
+    def blank_records(self, sent: Broadcast, local: LocalState, shape: tuple[int, ...]) -> PyTree:
+        """Room for what `observe` makes of an array of clients."""
         if self.observe is _observe_nothing:  # Spares tracing a client twice.
             return None
-        one = jax.eval_shape(self._contribution, sent, start, _first(cohort)).records
-        return jax.tree.map(lambda x: jnp.zeros((len(cohort.step_mask), *x.shape), x.dtype), one)
+        client = Cohort(None, None, client_ids=jnp.uint32(0), weights=jnp.float32(0))
+        one = jax.eval_shape(self.contribution, sent, local, client).records
+        return jax.tree.map(lambda x: jnp.zeros((*shape, *x.shape), x.dtype), one)
 
     def _dealt(self, cohort: Cohort) -> Cohort:
         return cohort.completed().padded(self.placement.size)
-
-
-def idle_steps(step_mask: np.ndarray, devices: int, width: int) -> int:
-    """The masked steps that are computed all the same, because a longer client shares the chunk."""
-    longest_first = -np.sort(-step_mask.sum(axis=1).reshape(devices, -1))
-    return int(width * longest_first[:, ::width].sum() - longest_first.sum())
-
-
-def sum_rows(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: x.sum(axis=0, dtype=x.dtype), tree)
-
-
-def _side_by_side(function: Callable[..., PyTree], *clients: PyTree) -> PyTree:
-    """`vmap`, but for a lone client: vmapped, a `lax.cond` would compute both its branches."""
-    if len(jax.tree.leaves(clients)[0]) > 1:
-        return jax.vmap(function)(*clients)
-    return _as_row(function(*_first(clients)))
-
-
-def _first(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: x[0], tree)
-
-
-def _as_row(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: x[None], tree)

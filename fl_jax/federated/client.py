@@ -1,19 +1,36 @@
 """One client's local training."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from fl_jax.federated.cohort import Cohort
+from fl_jax.trees.layers import byte_count
 from fl_jax.trees.norms import widen
 from fl_jax.trees.parts import trained_part, with_frozen
 
 LossFn = Callable[[PyTree, PyTree, PRNGKeyArray], Any]
+# Calls a function with a step's batch. Where that may have several shapes, it is traced for each.
+WithBatch = Callable[[Callable[[PyTree], PyTree]], PyTree]
+
+
+class Broadcast(NamedTuple):
+    """What the server sends to every client of a round.
+
+    Attributes:
+      keywords: For the `update` of the clients' optimizer.
+    """
+
+    params: PyTree
+    aggregator_state: PyTree
+    key: PRNGKeyArray
+    keywords: dict[str, ArrayLike]
 
 
 class LocalState(NamedTuple):
@@ -43,62 +60,43 @@ class LocalTraining:
     def trained(self, params: PyTree) -> PyTree:
         return trained_part(params, self.freeze)
 
-    def start(self, params: PyTree, client: Cohort, key: PRNGKeyArray) -> LocalState:
-        """The server's weights and a fresh optimizer."""
-        _, aux = jax.eval_shape(self._loss, params, _batch(client, 0), key)
+    def start(self, sent: Broadcast, batch: PyTree) -> LocalState:
+        """The server's weights and a fresh optimizer. Any batch will do."""
+        _, aux = jax.eval_shape(self._loss, sent.params, batch, sent.key)
         refuse_running_statistics(aux, "the loss's metrics")
+        return self.restart(sent, aux)
+
+    def restart(self, sent: Broadcast, aux: PyTree) -> LocalState:
+        """`start`, given the shapes of the loss's metrics. That spares tracing the loss."""
         aux_sum = widen(jax.tree.map(jnp.zeros_like, aux))
-        own = widen(self.trained(params))
+        own = widen(self.trained(sent.params))
         return LocalState(own, self.optimizer.init(own), jnp.int32(0), jnp.float32(0), aux_sum)
 
-    def train(
-        self, local: LocalState, server_params: PyTree, client: Cohort, key: PRNGKeyArray
-    ) -> LocalState:
+    def train(self, local: LocalState, sent: Broadcast, client: Cohort) -> LocalState:
         """Takes the client's real steps. Masked ones are never visited, so they cost nothing."""
-        key = jax.random.fold_in(key, client.client_ids)
         real_steps_first = jnp.argsort(~client.step_mask, stable=True)
 
         def step(i: Array, local: LocalState) -> LocalState:
-            batch = _batch(client, real_steps_first[i])
-            return self._step(local, server_params, batch, jax.random.fold_in(key, local.steps))
+            batch = jax.tree.map(lambda x: x[real_steps_first[i]], client.batches)
+            return self.step(local, sent, client, lambda function: function(batch))
 
         return jax.lax.fori_loop(0, client.step_mask.sum(), step, local)
 
-    def update(self, server_params: PyTree, local: LocalState) -> PyTree:
-        """Δ = start − end."""
-        return optax.tree.sub(widen(self.trained(server_params)), local.params)
-
-    def shared_bytes(self, params: PyTree) -> int:
-        """Those of the frozen weights."""
-        return _byte_count(params) - _byte_count(self.trained(params))
-
-    def working_bytes(self, params: PyTree, client: Cohort, key: PRNGKeyArray) -> int:
-        """An estimate of a step's own memory: what its backward pass keeps, and its weights."""
-
-        def kept(params: PyTree, client: Cohort) -> PyTree:
-            def loss(own: PyTree) -> tuple[Array, PyTree]:
-                return self._loss(_for_loss(own, params), _batch(client, 0), key)
-
-            own = widen(self.trained(params))
-            _, backward, _ = jax.vjp(loss, own, has_aux=True)
-            shared = set(map(id, jax.tree.leaves(params))) - set(map(id, jax.tree.leaves(own)))
-            residuals = [x for x in jax.tree.leaves(backward) if id(x) not in shared]
-            return residuals, self.optimizer.init(own), [own] * 3
-
-        return _byte_count(jax.eval_shape(kept, params, client))
-
-    def _step(
-        self, local: LocalState, server_params: PyTree, batch: PyTree, key: PRNGKeyArray
+    def step(
+        self, local: LocalState, sent: Broadcast, client: Cohort, with_batch: WithBatch
     ) -> LocalState:
-        def objective(params: PyTree) -> tuple[Array, tuple[Array, PyTree]]:
-            loss, aux = self._loss(_for_loss(params, server_params), batch, key)
+        key = jax.random.fold_in(jax.random.fold_in(sent.key, client.client_ids), local.steps)
+
+        def objective(params: PyTree, batch: PyTree) -> tuple[Array, tuple[Array, PyTree]]:
+            loss, aux = self._loss(_for_loss(params, sent.params), batch, key)
             if not self.proximal:
                 return loss, (loss, aux)
-            start = self.trained(server_params)
+            start = self.trained(sent.params)
             drift = optax.tree.norm(optax.tree.sub(params, start), squared=True)
             return loss + self.proximal / 2 * drift, (loss, aux)
 
-        (value, (loss, aux)), grad = jax.value_and_grad(objective, has_aux=True)(local.params)
+        gradient = jax.value_and_grad(objective, has_aux=True)
+        (value, (loss, aux)), grad = with_batch(functools.partial(gradient, local.params))
         # The keywords serve line searches and Polyak steps; other optimizers ignore them.
         updates, optimizer_state = optax.with_extra_args_support(self.optimizer).update(
             grad,
@@ -106,7 +104,8 @@ class LocalTraining:
             local.params,
             value=value,
             grad=grad,
-            value_fn=lambda params: objective(params)[0],
+            value_fn=lambda params: with_batch(functools.partial(objective, params))[0],
+            **sent.keywords,
         )
         return LocalState(
             optax.apply_updates(local.params, updates),
@@ -115,6 +114,29 @@ class LocalTraining:
             local.loss_sum + loss.astype("float32"),
             optax.tree.add(local.aux_sum, widen(aux)),
         )
+
+    def update(self, server_params: PyTree, local: LocalState) -> PyTree:
+        """Δ = start − end."""
+        return optax.tree.sub(widen(self.trained(server_params)), local.params)
+
+    def shared_bytes(self, params: PyTree) -> int:
+        """Those of the frozen weights."""
+        return byte_count(params) - byte_count(self.trained(params))
+
+    def working_bytes(self, params: PyTree, batch: PyTree, key: PRNGKeyArray) -> int:
+        """An estimate of a step's own memory: what its backward pass keeps, and its weights."""
+
+        def kept(params: PyTree, batch: PyTree) -> PyTree:
+            def loss(own: PyTree) -> tuple[Array, PyTree]:
+                return self._loss(_for_loss(own, params), batch, key)
+
+            own = widen(self.trained(params))
+            _, backward, _ = jax.vjp(loss, own, has_aux=True)
+            shared = set(map(id, jax.tree.leaves(params))) - set(map(id, jax.tree.leaves(own)))
+            residuals = [x for x in jax.tree.leaves(backward) if id(x) not in shared]
+            return residuals, self.optimizer.init(own), [own] * 3
+
+        return byte_count(jax.eval_shape(kept, params, batch))
 
     def _loss(self, params: PyTree, batch: PyTree, key: PRNGKeyArray) -> tuple[Array, PyTree]:
         result = self.loss_fn(params, batch, key)
@@ -157,11 +179,3 @@ def _for_loss(own: PyTree, server_params: PyTree) -> PyTree:
         return local if local.dtype == server.dtype else local.astype(server.dtype)
 
     return jax.tree.map(cast, server_params, with_frozen(own, server_params))
-
-
-def _batch(client: Cohort, step: Array | int) -> PyTree:
-    return jax.tree.map(lambda x: x[step], client.batches)
-
-
-def _byte_count(tree: PyTree) -> int:
-    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(tree))

@@ -9,6 +9,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 from fl_jax.checks import require_count
 from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.measuring import Measured, MeasuringRound
+from fl_jax.federated.ragged import Wave
 from fl_jax.federated.round import FederatedAveraging
 from fl_jax.federated.server import ServerState
 from fl_jax.privacy.seeds import Purpose, round_key
@@ -44,9 +45,9 @@ class Diagnostics:
     def __call__(
         self,
         state: ServerState,
-        cohort: Cohort | Iterable[Cohort],
+        cohort: Cohort | Iterable[Wave],
         key: PRNGKeyArray,
-        redrawn: Cohort | Iterable[Cohort] | None = None,
+        redrawn: Cohort | Iterable[Wave] | None = None,
     ) -> dict[str, dict[str, float]]:
         """{layer: {figure: value}} for the round that these arguments make; {} without clients.
 
@@ -127,5 +128,5 @@ def _psi(first: Measured, second: Measured) -> Columns:
     return {"psi_intra": intra, "psi_inter": inter}
 
 
-def _waves(cohort: Cohort | Iterable[Cohort]) -> Iterable[Cohort]:
+def _waves(cohort: Cohort | Iterable[Wave]) -> Iterable[Wave]:
     return [cohort] if isinstance(cohort, Cohort) else cohort

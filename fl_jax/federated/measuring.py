@@ -10,16 +10,16 @@ import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from fl_jax.federated.aggregation import sum_rows
 from fl_jax.federated.client import LocalState
-from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.metrics import RoundMetrics, Tally
+from fl_jax.federated.ragged import Wave
 from fl_jax.federated.round import FederatedAveraging
 from fl_jax.federated.server import Memory, ServerOptimizer, ServerState
 from fl_jax.federated.streaming import SummedWaves, WaveSummer
 from fl_jax.privacy.enforcement import Enforced
 from fl_jax.trees.layers import layer_names
 from fl_jax.trees.norms import layer_norms, widen
+from fl_jax.trees.rows import sum_rows
 
 
 class ClientNorms(NamedTuple):
@@ -73,7 +73,7 @@ class MeasuringRound:
         )
         self._jitted_server_norms = self._placement.jit(self._server_norms)
 
-    def __call__(self, state: ServerState, waves: Iterable[Cohort], key: PRNGKeyArray) -> Measured:
+    def __call__(self, state: ServerState, waves: Iterable[Wave], key: PRNGKeyArray) -> Measured:
         summed = self._sum_waves(self._algorithm.broadcast(state, key), waves)
         server = jax.device_get(self._jitted_server_norms(state, summed.sums, summed.tally, key))
         ids, clients = self._by_client(summed, len(server.weights))
@@ -92,6 +92,8 @@ class MeasuringRound:
         # One client of padding, so that no process has an empty list.
         parts = [(np.zeros(1, "uint32"), ClientNorms(np.zeros(1, int), *np.zeros((5, 1, layers))))]
         for ids, norms in jax.device_get(summed.records):
+            if np.ndim(ids) > 1:  # A ragged wave's, by device, stint and place in the chunk.
+                norms = ClientNorms(*(part.reshape(-1, *part.shape[3:]) for part in norms))
             rows = len(norms.steps)  # More than the ids, where the devices needed padding.
             parts.append((np.resize(np.asarray(ids, "uint32"), rows), norms))
         found = jax.tree.map(lambda *rows: np.concatenate(rows), *parts)

@@ -14,6 +14,7 @@ from jaxtyping import PyTree
 
 from fl_jax.errors import UsageError
 from fl_jax.federated import processes
+from fl_jax.trees.division import divided
 
 _CLIENTS = PartitionSpec("clients")
 _REPLICATED = PartitionSpec()
@@ -21,6 +22,8 @@ _REPLICATED = PartitionSpec()
 _WIDEST_CHUNK, _WIDEST_CPU_CHUNK = 256, 16
 _CPU_CACHE_BYTES = 4 * 2**20
 _CHUNK_MEMORY_SHARE = 0.25
+# A step that touches this much memory keeps an accelerator busy.
+_BYTES_TO_FILL_ACCELERATOR = 2 * 2**30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +72,8 @@ class Placement:
         return self.device.platform == "cpu"
 
     def default_chunk_width(self, client_bytes: Callable[[], int], shared_bytes: int) -> int:
-        """On an accelerator, as many as fit. On a CPU, one client, as its cache holds no more.
+        """On an accelerator, only as many as it takes to fill it: clients side by side cannot
+        skip work that one of them needs. On a CPU, one client, as its cache holds no more.
 
         But large frozen weights have to come from memory anyway. There clients side by side share
         that cost, until their own memory outweighs it.
@@ -79,6 +83,7 @@ class Placement:
                 return 1
             return int(np.clip(2 * shared_bytes // client_bytes(), 1, _WIDEST_CPU_CHUNK))
         room = _CHUNK_MEMORY_SHARE * (self.device.memory_stats() or {}).get("bytes_limit", 0)
+        room = min(room or np.inf, _BYTES_TO_FILL_ACCELERATOR)
         return int(np.clip(room // client_bytes(), 1, _WIDEST_CHUNK))
 
     # The processes
@@ -119,22 +124,43 @@ class Placement:
     # Arrays
 
     def replicate(self, tree: PyTree) -> PyTree:
-        return jax.device_put(tree, NamedSharding(self.mesh, _REPLICATED))
+        sharding = NamedSharding(self.mesh, _REPLICATED)
+        if not self.is_multi_process:
+            return jax.device_put(tree, sharding)
+
+        def replicated(x: Any) -> jax.Array:
+            is_array = isinstance(x, jax.Array)
+            if isinstance(x, jax.core.Tracer) or (is_array and not x.is_fully_addressable):
+                return jax.device_put(x, sharding)
+            # `device_put` would gather every process's copy, to check that they are the same.
+            own = x if is_array else np.asarray(x)
+            return jax.make_array_from_callback(own.shape, sharding, lambda index: own)
+
+        return jax.tree.map(replicated, tree)
 
     def keep_replicated(self, tree: PyTree) -> PyTree:
         """`replicate`, inside a jitted function."""
         return jax.lax.with_sharding_constraint(tree, NamedSharding(self.mesh, _REPLICATED))
 
-    def shard(self, tree: PyTree) -> PyTree:
-        """Deals the leading axis of every leaf out over the devices."""
-        return jax.device_put(tree, NamedSharding(self.mesh, _CLIENTS))
+    def keep_divided(self, tree: PyTree) -> PyTree:
+        """Inside a jitted function: a slice of each large leaf on each device."""
+        return jax.tree.map(lambda x: divided(x, self.mesh), tree)
+
+    def shard(self, tree: PyTree, axis: int = 0) -> PyTree:
+        """Deals one axis of every leaf out over the devices."""
+        return jax.device_put(
+            tree, NamedSharding(self.mesh, PartitionSpec(*[None] * axis, "clients"))
+        )
 
     def local_copy(self, replicated: PyTree) -> PyTree:
         """Replicated arrays, as arrays on `local`. Nothing is copied."""
         if not self.is_multi_process:
             return replicated
         sharding = NamedSharding(self.local.mesh, _REPLICATED)
-        return jax.tree.map(lambda x: _reassembled(x, x.shape, sharding), replicated)
+        return jax.tree.map(
+            lambda x: _reassembled(x, x.shape, sharding) if isinstance(x, jax.Array) else x,
+            replicated,
+        )
 
     def joined_rows(self, own_rows: PyTree) -> PyTree:
         """Each process's [own devices, ...] as one [devices, ...]. Nothing is copied."""
@@ -173,6 +199,10 @@ class Placement:
             )(shared, *own)
 
         return run
+
+    def own_index(self) -> jax.Array:
+        """Inside `on_each_device`: which device this is."""
+        return jax.lax.axis_index("clients")
 
     def _moved_here(self, x: Any) -> Any:
         if isinstance(x, jax.core.Tracer):

@@ -11,6 +11,7 @@ from fl_jax.errors import UsageError, users_mistake
 _SECONDS_TO_MISS_A_PEER = 45
 # Each has threads of its own, and a mistyped count would hang the machine.
 _MOST_CPU_DEVICES = 1024
+_TUNE_ALONE = "--xla_gpu_shard_autotuning=false"
 
 
 def core_count() -> int:
@@ -44,6 +45,7 @@ def join(
 ) -> None:
     """Waits for the other processes of a run, if it has any. `devices` counts those of all."""
     if not (slurm or coordinator) or jax.distributed.is_initialized():
+        use_cpu_cores(devices)
         return
     if slurm and "SLURM_STEP_NODELIST" not in os.environ:
         raise UsageError("hosts.slurm=true works only in a task that `srun` started.")
@@ -52,6 +54,8 @@ def join(
         raise UsageError(f"devices={devices} counts those of all {processes} processes, evenly.")
     use_cpu_cores(devices // processes if devices else None)
     _keep_standard_output_for_results()
+    if "xla_gpu_shard_autotuning" not in (flags := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = f"{flags} {_TUNE_ALONE}"
     with users_mistake("hosts: "):
         jax.distributed.initialize(
             coordinator,
@@ -64,8 +68,13 @@ def join(
 
 
 def is_writer() -> bool:
-    """Only the first process writes files, progress and results. Asking does not start JAX."""
-    return not jax.distributed.is_initialized() or jax.process_index() == 0
+    """Only the first process writes files, progress and results. A TPU pod has several unasked."""
+    return jax.process_index() == 0
+
+
+def may_cache_programs() -> bool:
+    """Not where processes tune kernels together: one that finds a program would stall the rest."""
+    return jax.process_count() == 1 or _TUNE_ALONE in os.environ.get("XLA_FLAGS", "")
 
 
 def _keep_standard_output_for_results() -> None:

@@ -1,19 +1,21 @@
 """Federated averaging with user-level differential privacy."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import chex
 import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from fl_jax.federated import guards
-from fl_jax.federated.aggregation import Aggregation, Broadcast, sum_rows
-from fl_jax.federated.client import refuse_running_statistics
+from fl_jax.federated.aggregation import Aggregation
+from fl_jax.federated.client import Broadcast, refuse_running_statistics
 from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.metrics import RoundMetrics, Tally
+from fl_jax.federated.ragged import Wave
+from fl_jax.federated.rates import rate_keywords
 from fl_jax.federated.server import Memory, ServerOptimizer, ServerState
 from fl_jax.federated.streaming import WaveSummer
 from fl_jax.privacy.noise import GaussianNoise
@@ -21,6 +23,7 @@ from fl_jax.privacy.plan import PrivacyPlan
 from fl_jax.privacy.seeds import Purpose, round_key
 from fl_jax.trees.norms import widen
 from fl_jax.trees.parts import with_frozen
+from fl_jax.trees.rows import sum_rows
 
 
 class FederatedAveraging:
@@ -40,6 +43,8 @@ class FederatedAveraging:
         self._sum_waves = WaveSummer(aggregation)
         self._jitted_round = self._placement.jit(self._round)
         self._jitted_server_step = self._placement.jit(self._server_step)
+        self._server_step_in_place = self._placement.jit(self._server_step, donate_argnums=0)
+        self._server_keywords = rate_keywords(server_optimizer)
         self.training_key = self._placement.jit(_training_key)
 
     @property
@@ -60,7 +65,7 @@ class FederatedAveraging:
         return self._plan
 
     def init(self, params: PyTree) -> ServerState:
-        """The state before the first round. No round changes or invalidates its arguments.
+        """The state before the first round. Neither this nor a round changes `params`.
 
         The round count starts at 0, and with it a key's noise. To go on from weights that the key
         has trained, use `next_phase`.
@@ -88,27 +93,41 @@ class FederatedAveraging:
         return _with_frozen_weights(after, state.params), metrics
 
     def stream_round(
-        self, state: ServerState, waves: Iterable[Cohort], key: PRNGKeyArray
+        self, state: ServerState, waves: Iterable[Wave], key: PRNGKeyArray, *, donate: bool = False
     ) -> tuple[ServerState, RoundMetrics]:
         """`round` for a cohort that comes in any number of waves, which may differ in shape.
 
         Only a few waves are in memory at a time. A client may take part once in a round: in one
         wave, or in successive waves that are linked by `Cohort.continues`. Under
         `jax.distributed`, each process passes only its own clients, with their `client_ids`.
+
+        With `donate`, the new state takes the memory of `state`, which must not be used again.
         """
         self._check_key(state, key)
-        checked: Iterator[Cohort] = map(self._checked, waves)
+        checked = (self._checked(wave) if isinstance(wave, Cohort) else wave for wave in waves)
         summed = self._sum_waves(self.broadcast(state, key), checked)
-        after, metrics = self._jitted_server_step(state, summed.sums, summed.tally, key)
+        step = self._server_step_in_place if donate else self._jitted_server_step
+        trained = self._trained(state)
+        after, metrics = step(trained, summed.sums, summed.tally, key, self._server_keywords)
         return _with_frozen_weights(after, state.params), metrics
 
     def broadcast(self, state: ServerState, key: PRNGKeyArray) -> Broadcast:
         """What the clients of the next round get."""
-        return Broadcast(state.params, Memory.of(state).aggregator, self.training_key(state, key))
+        keywords = rate_keywords(self.aggregation.training.optimizer)
+        key = self.training_key(state, key)
+        return Broadcast(state.params, Memory.of(state).aggregator, key, keywords)
+
+    def placed(self, state: ServerState) -> ServerState:
+        """A state from the host, laid out on the devices as a round leaves it."""
+        state = self._placement.replicate(state)
+        trained = self.aggregation.training.trained(state.params)
+        laid_out = self._placement.jit(self._state)(trained, Memory.of(state), state.round)
+        return _with_frozen_weights(laid_out, state.params)
 
     def noisy_mean(self, state: ServerState, total: PyTree, key: PRNGKeyArray) -> PyTree:
         """What the server optimizer gets, from the sum of the clipped updates."""
-        mean, _ = self._release(state, total, key)
+        trained = self._trained(state)
+        mean, _ = self._release(trained, total, key)
         return mean
 
     def _round(
@@ -117,26 +136,34 @@ class FederatedAveraging:
         # Each client trains from the server's weights; its update is clipped and summed.
         sums = self.aggregation.zeros(state.params)
         added = self.aggregation.add(sums, self.broadcast(state, key), cohort)
-        return self._server_step(state, added.update, added.tally, key)
+        trained = self._trained(state)
+        return self._server_step(trained, added.update, added.tally, key, self._server_keywords)
 
     def _server_step(
-        self, state: ServerState, sums: PyTree, tally: Tally | None, key: PRNGKeyArray
+        self,
+        state: ServerState,
+        sums: PyTree,
+        tally: Tally | None,
+        key: PRNGKeyArray,
+        keywords: dict[str, ArrayLike],
     ) -> tuple[ServerState, RoundMetrics]:
+        """`state` lacks the frozen weights. Each device steps its own slice of the others."""
         # The devices' sums become one, which gets its noise once.
+        divided = self._placement.keep_divided
         metrics = RoundMetrics.of(sum_rows(tally))
-        mean, aggregator_state = self._release(state, sum_rows(sums), key)
+        mean, aggregator_state = self._release(state, divided(sum_rows(sums)), key)
 
         # The optimizer takes that mean for a gradient.
-        weights = self.aggregation.training.trained(state.params)
-        weights, memory = self._server.step(weights, Memory.of(state), mean, metrics)
-        memory = memory._replace(aggregator=aggregator_state)
+        weights, memory, mean = divided((state.params, Memory.of(state), mean))
+        weights, memory = self._server.step(weights, memory, mean, metrics, **keywords)
+        weights, memory = divided((weights, memory._replace(aggregator=aggregator_state)))
         return self._state(weights, memory, state.round + 1), metrics
 
     def _release(
         self, state: ServerState, total: PyTree, key: PRNGKeyArray
     ) -> tuple[PyTree, PyTree]:
         """The noisy mean update, and the aggregator's next state."""
-        weights = widen(self.aggregation.training.trained(state.params))
+        weights = widen(state.params)
         noise_key = round_key(key, Purpose.NOISE, state.round)
         total, after = self._aggregator.release(total, Memory.of(state).aggregator, noise_key)
         chex.assert_trees_all_equal_shapes(total, weights)
@@ -161,7 +188,14 @@ class FederatedAveraging:
         """A state whose types and placement are the same in every round, so none recompiles."""
         state = ServerState(params, memory.packed(), rounds_taken)
         strongly_typed = jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), state)
-        return self._placement.keep_replicated(strongly_typed)
+        whole = self._placement.keep_replicated(strongly_typed)
+        if self._placement.is_multi_process:  # There any one process may read or save the state.
+            return whole
+        divided = self._placement.keep_divided(strongly_typed.optimizer_state)
+        return whole._replace(optimizer_state=divided)
+
+    def _trained(self, state: ServerState) -> ServerState:
+        return state._replace(params=self.aggregation.training.trained(state.params))
 
     def _checked(self, cohort: Cohort) -> Cohort:
         guards.check_sampler(cohort, self._plan, self._cohort_size, self._is_noisy)

@@ -60,23 +60,28 @@ class ServerOptimizer:
         return Memory(self.optimizer.init(wide), remainder=_remainder(wide, weights))
 
     def step(
-        self, weights: PyTree, memory: Memory, mean: PyTree, metrics: RoundMetrics
+        self, weights: PyTree, memory: Memory, mean: PyTree, metrics: RoundMetrics, **keywords: Any
     ) -> tuple[PyTree, Memory]:
         exact = widen(weights)
         if memory.remainder is not None:
             exact = jax.tree.map(_plus, exact, memory.remainder)
-        updates, state = self.updates(mean, memory.optimizer, exact, metrics)
+        updates, state = self.updates(mean, memory.optimizer, exact, metrics, **keywords)
         exact = optax.apply_updates(exact, updates)
         weights = jax.tree.map(_rounded_like, exact, weights)
         return weights, memory._replace(optimizer=state, remainder=_remainder(exact, weights))
 
     def updates(
-        self, mean: PyTree, state: optax.OptState, weights: PyTree, metrics: RoundMetrics
+        self,
+        mean: PyTree,
+        state: optax.OptState,
+        weights: PyTree,
+        metrics: RoundMetrics,
+        **keywords: Any,
     ) -> tuple[PyTree, optax.OptState]:
         """The optimizer's `update`. It is shown the round's loss only if it fails without."""
         optimizer = optax.with_extra_args_support(self.optimizer)
         try:
-            return self.optimizer.update(mean, state, weights)
+            return self.optimizer.update(mean, state, weights, **keywords)
         except (TypeError, ValueError) as error:
             failure = error
         try:

@@ -43,8 +43,8 @@ class LoadedModel:
 
     def __init__(self, stored: StoredModel, language: str | None = None) -> None:
         """Whisper is told the `language`, unless it was tuned here for one."""
-        use_compile_cache()
         self._placement, content = Placement.on_first(None), stored.content()
+        use_compile_cache()
         model: SpeechModel
         if isinstance(content, Checkpoint):
             is_tuned = stored.run or EXPORT_KEY in content.config

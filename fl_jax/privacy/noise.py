@@ -4,9 +4,13 @@ import dataclasses
 
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray, PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fl_jax.checks import require_positive
+from fl_jax.trees.division import divided
+
+# A CPU draws a multiple of this many values four times as fast as an odd number of them.
+_VECTOR_FRIENDLY = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,12 +30,27 @@ class GaussianNoise:
         leaves, structure = jax.tree.flatten(total)
         # One draw for all leaves: a generator for each would dominate the compile time.
         ends = np.cumsum([leaf.size for leaf in leaves]).tolist()
-        noise = self.multiplier * sensitivity * jax.random.normal(key, (ends[-1],), "float32")
+        noise = self.multiplier * sensitivity * _standard_normal(key, ends[-1])
         noisy = [
             leaf + noise[end - leaf.size : end].reshape(leaf.shape)
             for leaf, end in zip(leaves, ends, strict=True)
         ]
         return jax.tree.unflatten(structure, noisy)
+
+
+def _standard_normal(key: PRNGKeyArray, count: int) -> Array:
+    """At least `count` values. In a round, each device draws a part of them.
+
+    JAX's generator makes each value from the key and the value's index alone, so a key gives the
+    same noise on any number of devices. Its older mode, and its other generators, do not.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    is_threefry = jax.random.key_impl(key) == "threefry2x32"
+    is_by_index = is_threefry and jax.config.values["jax_threefry_partitionable"]
+    if mesh.empty or not (mesh.are_all_axes_auto and is_by_index):
+        return jax.random.normal(key, (count,), "float32")
+    even = count + -count % (mesh.size * _VECTOR_FRIENDLY)
+    return divided(jax.random.normal(key, (even,), "float32"), mesh)
 
 
 def is_accountable(noise: object) -> bool:

@@ -61,13 +61,16 @@ class Logs:
         self._board.write(event.SerializeToString())
 
 
-def speed_summary(folder: RunFolder) -> dict[str, float]:
+def speed_summary(folder: RunFolder) -> dict[str, float | None]:
     keys = ("seconds", "waiting_seconds", "audio_seconds", "computed_seconds")
     lines = read_lines(folder.speed, *keys)
     seconds, waiting, audio, computed = (sum(line[key] for line in lines) for key in keys)
+    # Rounds that an earlier release took have no record of these.
+    work, held = (sum(line.get(key, 0) for line in lines) for key in ("device_work", "device_time"))
     return {
         "seconds": seconds,
         "audio_seconds_per_second": audio / seconds if seconds else 0.0,
         "waiting_share": waiting / seconds if seconds else 0.0,
         "padding_share": 1 - audio / computed if computed else 0.0,
+        "device_busy": work / held if held else None,
     }

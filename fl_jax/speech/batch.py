@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
+from jax import ShapeDtypeStruct
 from jaxtyping import Array, Bool, Int
 
 from fl_jax.speech.front_end import FrontEnd, position_count
@@ -31,7 +32,7 @@ class Batch(NamedTuple):
     """Arrays of one `Shape`, behind any leading axes.
 
     Attributes:
-      features: [rows, positions × stride, channels].
+      features: [rows, positions × stride + overhang, channels].
       frames: [rows, slots]: the length of each utterance in a row, then zeros.
       numbers: [rows, slots]: each utterance's number in the batch. Its randomness follows that,
         wherever packing puts it.
@@ -44,30 +45,44 @@ class Batch(NamedTuple):
     labels: Any
 
     @classmethod
-    def empty(cls, leading: tuple[int, ...], shape: Shape, front_end: FrontEnd) -> Self:
-        rows, frames = (*leading, shape.rows), shape.positions * front_end.stride
+    def outline(cls, shape: Shape, front_end: FrontEnd) -> Self:
+        """The shapes and types of the arrays."""
+        frames = shape.positions * front_end.stride + front_end.overhang
         return cls(
-            features=np.zeros((*rows, frames, front_end.channels), front_end.dtype),
-            frames=np.zeros((*rows, shape.slots), np.int32),
-            numbers=np.zeros((*rows, shape.slots), np.int32),
-            labels=np.full((*rows, shape.labels), NO_LABEL, np.int32),
+            features=ShapeDtypeStruct((shape.rows, frames, front_end.channels), front_end.dtype),
+            frames=ShapeDtypeStruct((shape.rows, shape.slots), np.int32),
+            numbers=ShapeDtypeStruct((shape.rows, shape.slots), np.int32),
+            labels=ShapeDtypeStruct((shape.rows, shape.labels), np.int32),
         )
+
+    @classmethod
+    def empty(cls, leading: tuple[int, ...], shape: Shape, front_end: FrontEnd) -> Self:
+        arrays = cls.outline(shape, front_end)
+        batch = cls(*(np.zeros((*leading, *array.shape), array.dtype) for array in arrays))
+        batch.labels[...] = NO_LABEL
+        return batch
+
+    def copy_to(self, other: "Batch") -> None:
+        for target, source in zip(other, self, strict=True):
+            target[...] = source
 
     def fill(
         self,
         row: tuple[int, ...],
         utterances: Sequence[tuple[np.ndarray, np.ndarray, int]],
         stride: int,
+        overhang: int = 0,
     ) -> None:
         """Writes each (features, targets, number) into one row of an empty batch."""
         frame = label = 0
         for slot, (features, targets, number) in enumerate(utterances):
+            frames = len(features) - overhang
             if slot:
                 self.labels[row][label - 1] = SEPARATOR
             self.features[row][frame : frame + len(features)] = features
-            self.frames[row][slot], self.numbers[row][slot] = len(features), number
+            self.frames[row][slot], self.numbers[row][slot] = frames, number
             self.labels[row][label : label + len(targets)] = targets
-            frame += (position_count(len(features), stride) + 1) * stride
+            frame += (position_count(frames, stride) + 1) * stride
             label += len(targets) + 1
 
 

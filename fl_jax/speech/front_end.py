@@ -24,6 +24,10 @@ class FrontEnd(Protocol):
         """The frames that the model turns into one position of its output."""
 
     @property
+    def overhang(self) -> int:
+        """The frames that follow an utterance's own, for its last windows. Less than `stride`."""
+
+    @property
     def frames_per_second(self) -> float: ...
 
     @property

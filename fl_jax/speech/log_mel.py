@@ -1,11 +1,8 @@
-"""Log-mel features.
-
-They are computed on the host, one utterance at a time: no padding can reach their statistics, no
-length needs compiling, and every step that uses an utterance shares one computation.
-"""
+"""Log-mel features on the host, one utterance at a time, to be shared by every step that has it."""
 
 import dataclasses
 import functools
+from typing import ClassVar
 
 import numpy as np
 import scipy.fft
@@ -19,7 +16,8 @@ WINDOW, HOP, FFT_SIZE = 400, 160, 512
 FRAMES_PER_SECOND = SAMPLE_RATE // HOP
 
 # About the power that 16-bit rounding leaves in a band, so digital silence is no outlier.
-_POWER_FLOOR = 1e-8
+POWER_FLOOR = 1e-8
+LEAST_SPREAD = 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +26,8 @@ class LogMel:
 
     stride: int
     channels = MELS
-    dtype = np.dtype("float16")
+    dtype: ClassVar[np.dtype] = np.dtype("float16")
+    overhang = 0
     frames_per_second = FRAMES_PER_SECOND
     cacheable = True
 
@@ -45,20 +44,20 @@ def log_mel(audio: Float[np.ndarray, " samples"]) -> Float[np.ndarray, "frames m
     audio = np.asarray(audio, np.float32)
     if len(audio) < WINDOW:
         audio = np.pad(audio, (0, WINDOW - len(audio)))
-    windows = np.lib.stride_tricks.sliding_window_view(audio, WINDOW)[::HOP] * _hann()
+    windows = np.lib.stride_tricks.sliding_window_view(audio, WINDOW)[::HOP] * hann()
     power = np.square(np.abs(scipy.fft.rfft(windows, FFT_SIZE)))
-    features = np.log(power @ _mel_filters() + _POWER_FLOOR)
+    features = np.log(power @ mel_filters() + POWER_FLOOR)
     features -= features.mean()
-    return features / max(features.std(), 1e-3)
+    return features / max(features.std(), LEAST_SPREAD)
 
 
 @functools.cache
-def _hann() -> np.ndarray:
+def hann() -> np.ndarray:
     return np.hanning(WINDOW + 1)[:-1].astype(np.float32)
 
 
 @functools.cache
-def _mel_filters() -> scipy.sparse.csr_array:
+def mel_filters() -> scipy.sparse.csr_array:
     """Triangles evenly spaced on the HTK mel scale. Sparse, which also keeps BLAS threads idle."""
     highest_mel = np.log1p(SAMPLE_RATE / 2 / 700)
     edges = 700 * np.expm1(np.linspace(0, highest_mel, MELS + 2))

@@ -18,6 +18,7 @@ class StoredFeatures:
     folder: Path
     stride = 1
     dtype = np.dtype("float32")
+    overhang = 0
     cacheable = True
 
     @property

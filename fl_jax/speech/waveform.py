@@ -22,6 +22,7 @@ class Waveform:
     normalised: bool
     channels = 1
     dtype = np.dtype("float32")
+    overhang = 0
     frames_per_second = SAMPLE_RATE
     cacheable = False
 

@@ -31,6 +31,7 @@ class WhisperMel:
     window: int
     stride = 2
     dtype = np.dtype("float32")
+    overhang = 0
     frames_per_second = SAMPLE_RATE // _HOP
     cacheable = False
 

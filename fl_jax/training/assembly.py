@@ -1,22 +1,16 @@
 """Turns each section of the settings into its part. No part is given more than its section."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-
-import numpy as np
+from collections.abc import Mapping
 
 from fl_jax.checks import require_positive
 from fl_jax.config import plugins
 from fl_jax.config.settings import Clipping, Config
-from fl_jax.data.cohorts import SpeechCohorts
-from fl_jax.data.planner import Planner
-from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.federated.builder import federated_averaging
 from fl_jax.federated.central import central_training
 from fl_jax.federated.placement import Placement
 from fl_jax.federated.round import FederatedAveraging
-from fl_jax.federated.schedule import LocalSchedule
 from fl_jax.models.adapted_model import AdaptedModel
 from fl_jax.models.custom import CustomModel
 from fl_jax.models.pretrained.checkpoint import Checkpoint
@@ -30,7 +24,7 @@ from fl_jax.privacy.noise import GaussianNoise
 from fl_jax.privacy.plan import PrivacyPlan
 from fl_jax.privacy.seeds import Purpose, generator
 from fl_jax.speech.tokenizer import Tokenizer
-from fl_jax.training.optimizers import build_optimizer, build_schedule
+from fl_jax.training.optimizers import build_client_optimizer, build_server_optimizer
 
 
 def build_model(config: Config, tokenizer: Tokenizer, placement: Placement) -> SpeechModel:
@@ -117,7 +111,7 @@ def build_plan(
 def build_algorithm(
     config: Config, model: SpeechModel, placement: Placement, plan: PrivacyPlan
 ) -> FederatedAveraging:
-    server = build_optimizer("server", config.server, build_schedule(config.server, config.rounds))
+    server = build_server_optimizer(config.server, config.rounds)
     if config.mode == "central":
         return central_training(
             model.loss,
@@ -131,7 +125,7 @@ def build_algorithm(
     return federated_averaging(
         model.loss,
         plan=plan,
-        client_optimizer=build_optimizer("client", config.client, config.client.learning_rate),
+        client_optimizer=build_client_optimizer(config.client),
         server_optimizer=server,
         proximal=config.client.proximal,
         has_aux=True,
@@ -139,40 +133,3 @@ def build_algorithm(
         clients_per_chunk=config.speed.clients_per_chunk,
         freeze=model.frozen,
     )
-
-
-def build_cohorts(
-    config: Config,
-    utterances: Utterances,
-    clients: Sequence[np.ndarray],
-    model: SpeechModel,
-    placement: Placement,
-    seed: int,
-) -> SpeechCohorts:
-    client = config.client
-    if config.mode == "central":
-        client = dataclasses.replace(client, steps=1, epochs=None, shuffle=True, weight_cap=None)
-    steps = client.steps or (None if client.epochs else 1)
-    planner = Planner(
-        utterances,
-        clients,
-        LocalSchedule(client.batch_size, steps, client.epochs, client.shuffle),
-        seed,
-        in_seconds=client.unit == "seconds",
-        weight_cap=client.weight_cap,
-        max_seconds=min(config.limits.seconds, model.most_seconds),
-        max_tokens=config.limits.tokens,
-    )
-    return SpeechCohorts(
-        planner,
-        model,
-        devices=placement.local.size,
-        clients_per_device=wave_clients_per_device(config, placement),
-        most_shapes=config.speed.shapes,
-    )
-
-
-def wave_clients_per_device(config: Config, placement: Placement) -> int:
-    """A CPU takes clients one by one, so short waves lose nothing, and hold less padding."""
-    widest = max(64 if placement.is_cpu else 1024, config.speed.clients_per_chunk or 1)
-    return min(widest, -(-config.cohort_size // placement.size))

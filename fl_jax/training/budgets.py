@@ -14,7 +14,7 @@ from fl_jax.models.speech_model import SpeechModel
 from fl_jax.privacy.clipping import GlobalClip, PerLayerClip
 from fl_jax.privacy.plan import PrivacyPlan
 from fl_jax.privacy.seeds import Purpose, generator, seed_key
-from fl_jax.training import assembly
+from fl_jax.training import assembly, feeding
 from fl_jax.trees.parts import trained_part
 
 _MOST_SPEAKERS = 256
@@ -32,10 +32,11 @@ def measure_budgets(
     """C_h ∝ M_h^power, where M_h is the mean gradient norm in public clients' local training."""
     clients = partition.by_speaker(public)
     everyone = PrivacyPlan(len(clients), len(clients), GlobalClip(config.clipping.bound))
+    model = feeding.model_for_training(config, model, placement)
     algorithm = assembly.build_algorithm(config, model, placement, everyone)
     state = algorithm.init(model.for_round(params))
     chosen = generator(config.seed, Purpose.SAMPLING).permutation(len(clients))[:_MOST_SPEAKERS]
-    cohorts = assembly.build_cohorts(config, public, clients, model, placement, config.seed)
+    cohorts = feeding.build_cohorts(config, public, clients, model, algorithm, config.seed)
     waves = cohorts.waves(placement.own_share(chosen), 0, WaveCounts())
     layers = Diagnostics(algorithm, rounds=1)(state, waves, seed_key(config.seed, Purpose.ROUNDS))
     norms = np.array([layer["gradient_norm"] for layer in layers.values()])

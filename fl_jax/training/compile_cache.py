@@ -6,11 +6,16 @@ import jax
 import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
 
+from fl_jax.federated.processes import may_cache_programs
+
 _MOST_BYTES = 2 * 2**30
 
 
 def use_compile_cache() -> None:
-    """A cache that was set up through JAX's own settings is left as it is."""
+    """A cache that was set up through JAX's own settings is left as it is, where it is safe."""
+    if not may_cache_programs():
+        jax.config.update("jax_enable_compilation_cache", False)
+        return
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     with contextlib.suppress(OSError):  # With no writable home, a run only starts more slowly.

@@ -1,5 +1,6 @@
 """All that an experiment's settings determine, built and checked before any file is written."""
 
+import functools
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 
@@ -13,9 +14,9 @@ from fl_jax.data import partition
 from fl_jax.data.cohorts import WaveCounts
 from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError, users_mistake
-from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.diagnostics import Diagnostics
 from fl_jax.federated.placement import Placement
+from fl_jax.federated.ragged import Wave
 from fl_jax.federated.server import ServerState
 from fl_jax.models.pretrained.checkpoint import Checkpoint
 from fl_jax.models.speech_model import SpeechModel
@@ -25,7 +26,7 @@ from fl_jax.privacy.seeds import Purpose, run_seed, seed_key
 from fl_jax.runs.files import read_json
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger import Ledger
-from fl_jax.training import accounts, assembly
+from fl_jax.training import accounts, assembly, feeding
 from fl_jax.training.budgets import measure_budgets
 from fl_jax.training.compile_cache import use_compile_cache
 from fl_jax.training.corpora import Corpus, open_corpus
@@ -47,19 +48,19 @@ class Experiment:
       plan: What the sampler, the round and the ledger's terms are all made from.
       ledger: As the folder had it, or blank.
       model: What the rounds train: `whole_model`, less any prefix that is in `cache`.
+      cohorts_for: From a number of devices, what `cohorts` would be on them.
     """
 
     def __init__(
         self, config: Config, folder: RunFolder, opener: Callable[[Config], Corpus] = open_corpus
     ) -> None:
         self.config = config
-        use_compile_cache()
         self.placement = Placement.on_first(config.devices)
+        use_compile_cache()
         self.corpus = opener(config)
         stored = StoredRun(folder.path) if folder.has_begun() else None
         self.origin = find_origin(config, self.corpus, stored)
         clients = _clients(config, self.corpus.train)
-        self._client_sizes = np.array([self.corpus.train.samples[own].sum() for own in clients])
 
         self.whole_model, self.cache = self._model_and_cache()
         self.model = self.cache.rest if self.cache else self.whole_model
@@ -68,7 +69,8 @@ class Experiment:
         self.plan, self.ledger = self._plan_and_ledger(len(clients), stored)
         if self.plan.noise is not None:
             self.model.require_independence_of_padding()
-        self.algorithm = assembly.build_algorithm(config, self.model, self.placement, self.plan)
+        trained = feeding.model_for_training(config, self.model, self.placement)
+        self.algorithm = assembly.build_algorithm(config, trained, self.placement, self.plan)
         self._diagnostics = Diagnostics(
             self.algorithm, rounds=config.rounds, direction=build_direction(config.server)
         )
@@ -78,9 +80,10 @@ class Experiment:
             # The minibatches too: they follow a client's number, which other speakers shift.
             seed = self.placement.gather(secrets.randbits(128))[0]
         self.key, self._sampler = seed_key(seed, Purpose.ROUNDS), self.plan.sampler(seed)
-        self.cohorts = assembly.build_cohorts(
-            config, self.corpus.train, clients, self.model, self.placement, seed
+        self.cohorts_for = functools.partial(
+            feeding.build_cohorts, config, self.corpus.train, clients, trained, self.algorithm, seed
         )
+        self.cohorts = self.cohorts_for()
 
     def initial_state(self) -> ServerState:
         return self._state_of(self._initial_weights())
@@ -100,21 +103,20 @@ class Experiment:
         """Undoes `checkpointed`, on the devices."""
         if isinstance(self.origin.basis, Checkpoint):
             stored = stored._replace(params=with_frozen(stored.params, self._initial_weights()))
-        return self.placement.replicate(stored)
+        return self.algorithm.placed(stored)
 
     def transcripts(self, utterances: Utterances, state: ServerState) -> Transcripts:
         alphabet = self.corpus.report["alphabet"]
         return Transcripts.of(utterances, self.decoder, state.params, alphabet)
 
-    def waves(self, round_number: int, counts: WaveCounts, draw: int = 0) -> Iterator[Cohort]:
-        """This process's share of a cohort. In order of size, the shares are about equal work.
+    def clients(self, round_number: int, *, of_all_processes: bool = False) -> np.ndarray:
+        """This process's share of a cohort, largest first."""
+        share = (1, 0) if of_all_processes else (jax.process_count(), jax.process_index())
+        return feeding.own_clients(self._sampler.draw(round_number), self.cohorts.planner, *share)
 
-        Each `draw` gives the same clients other minibatches.
-        """
-        cohort = self._sampler.draw(round_number)
-        by_size = cohort[np.argsort(self._client_sizes[cohort], kind="stable")]
-        own = self.placement.own_share(by_size)
-        return self.cohorts.waves(own, round_number + (draw << 31), counts)
+    def waves(self, round_number: int, counts: WaveCounts, draw: int = 0) -> Iterator[Wave]:
+        """Each `draw` gives the same clients other minibatches."""
+        return self.cohorts.waves(self.clients(round_number), round_number + (draw << 31), counts)
 
     def diagnose(self, state: ServerState) -> dict[str, dict[str, float]]:
         """The diagnostics of the round that follows `state`."""

@@ -7,11 +7,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from fl_jax.config import plugins
 from fl_jax.config.settings import Optimizer, Server
 from fl_jax.errors import UsageError
+from fl_jax.federated.rates import at_rate
 from fl_jax.trees.layers import map_layers
 
 
@@ -108,6 +109,26 @@ def build_optimizer(
     return optax.chain(optax.clip_by_global_norm(settings.clip_norm), optimizer)
 
 
+def build_client_optimizer(client: Optimizer) -> optax.GradientTransformation:
+    return _at_own_rate(client, functools.partial(build_optimizer, "client", client))
+
+
+def build_server_optimizer(server: Server, rounds: int) -> optax.GradientTransformation:
+    def make(rate: ArrayLike) -> optax.GradientTransformation:
+        return build_optimizer("server", server, build_schedule(server, rounds, rate))
+
+    return _at_own_rate(server, make)
+
+
+def _at_own_rate(
+    settings: Optimizer, make: Callable[[Any], optax.GradientTransformation]
+) -> optax.GradientTransformation:
+    """A user's own optimizer may need its rate as a plain number, and is compiled with it."""
+    if plugins.is_import_path(settings.optimizer):
+        return make(settings.learning_rate)
+    return at_rate(make, settings.learning_rate)
+
+
 def build_direction(server: Server) -> optax.GradientTransformation:
     """Gives the u of the trust ratio ‖θ‖/‖u‖, from the state of the server's optimizer."""
     if server.optimizer == "lars":
@@ -122,8 +143,9 @@ def _lars_direction(server: Server, mean: PyTree, params: PyTree) -> PyTree:
     return optax.tree.add_scale(mean, server.weight_decay or 0.0, params)
 
 
-def build_schedule(server: Server, rounds: int) -> optax.Schedule:
+def build_schedule(server: Server, rounds: int, peak: ArrayLike | None = None) -> optax.Schedule:
     """The server's rate in each round, counted from 0: a linear warm-up times the decay."""
+    peak = server.learning_rate if peak is None else peak
     if server.decay == "cosine":
         period = server.decay_period or max(rounds - server.decay_start, 1)
         decay = optax.cosine_decay_schedule(1.0, period, server.decay_factor or 0.0)
@@ -136,6 +158,6 @@ def build_schedule(server: Server, rounds: int) -> optax.Schedule:
 
     def schedule(taken: Array) -> Array:
         warmth = jnp.minimum((taken + 1) / max(server.warmup_rounds, 1), 1)
-        return server.learning_rate * warmth * decay(jnp.maximum(taken - server.decay_start, 0))
+        return peak * warmth * decay(jnp.maximum(taken - server.decay_start, 0))
 
     return schedule

@@ -4,6 +4,9 @@ import contextlib
 import logging
 from typing import Any
 
+import jax
+import numpy as np
+
 from fl_jax.privacy.statement import rounded_up, seed_kind
 from fl_jax.runs.checkpoints import CheckpointWriter
 from fl_jax.runs.folder import RunFolder, withdraw_report
@@ -57,9 +60,9 @@ class Recorder(contextlib.ExitStack):
             withdraw_report(self._folder.path)
             self._has_saved = True
         save_ledger(self._folder, self._ledger, self._lineage)
-        self._checkpoints.save(
-            taken.number, self._checkpointed(taken.state), for_checkpoint(self._ledger)
-        )
+        # A copy, since the next round overwrites the state while it is being written.
+        state = jax.tree.map(np.array, self._checkpointed(taken.state))
+        self._checkpoints.save(taken.number, state, for_checkpoint(self._ledger))
 
     def _warn_of_non_finite(self, line: dict[str, Any]) -> None:
         if line["non_finite"] and not self._has_warned:

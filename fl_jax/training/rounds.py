@@ -11,18 +11,17 @@ from jaxtyping import PRNGKeyArray
 
 from fl_jax.data.cohorts import WaveCounts
 from fl_jax.data.prefetch import Prefetcher
-from fl_jax.federated.aggregation import idle_steps
-from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.metrics import RoundMetrics
 from fl_jax.federated.placement import Placement
+from fl_jax.federated.ragged import Wave, on_devices
 from fl_jax.federated.round import FederatedAveraging
 from fl_jax.federated.server import ServerState
 from fl_jax.speech.front_end import FrontEnd
 
 # (the round's number from 0, counts to fill in) -> this process's waves
-WaveSource = Callable[[int, WaveCounts], Iterable[Cohort]]
+WaveSource = Callable[[int, WaveCounts], Iterable[Wave]]
 
-_WAVES_AHEAD = 8
+_WAVES_AHEAD = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,46 +43,46 @@ def take_rounds(
     last: int,
     front_end: FrontEnd,
 ) -> Generator[TakenRound, None, None]:
-    """Yields each round from `state`'s up to round `last`. Close it to stop early."""
+    """Yields each round from `state`'s up to round `last`. Close it to stop early.
+
+    Each round takes the memory of the state before it, so copy a state that has to last.
+    """
     first, counts = int(state.round), WaveCounts()
     placement, local = algorithm.aggregation.placement, algorithm.aggregation.placement.local
-    weights, widths = jax.eval_shape(lambda: state.params), {}
 
-    def idle_frames(wave: Cohort) -> int:
-        if (shape := wave.batches.features.shape) not in widths:
-            share = jax.tree.map(lambda x: x[: len(x) // local.size], wave)
-            widths[shape] = algorithm.aggregation.chunk_width(weights, share, key)
-        return idle_steps(wave.step_mask, local.size, widths[shape]) * math.prod(shape[2:4])
-
-    def stream() -> Iterator[Cohort | WaveCounts]:
+    def stream() -> Iterator[Wave | WaveCounts]:
         for taken in range(first, last):
             counts = WaveCounts()
-            for wave in source(taken, counts):
-                counts.computed_frames += idle_frames(wave)
-                yield local.shard(wave)
+            yield from (on_devices(wave, local) for wave in source(taken, counts))
             yield counts
 
-    def waves() -> Iterator[Cohort]:
+    def waves() -> Iterator[Wave]:
         nonlocal counts
-        while isinstance(item := next(items), Cohort):
+        while not isinstance(item := next(items), WaveCounts):
             yield item
         counts = item
 
     with Prefetcher(stream(), _WAVES_AHEAD) as items:
         for number in range(first + 1, last + 1):
             start, waited = time.perf_counter(), items.waited
-            state, metrics = jax.block_until_ready(algorithm.stream_round(state, waves(), key))
+            state, metrics = jax.block_until_ready(
+                algorithm.stream_round(state, waves(), key, donate=True)
+            )
             speed = {
                 "seconds": time.perf_counter() - start,
                 "waiting_seconds": items.waited - waited,
             }
-            yield _finish(number, state, metrics, _of_all(counts, placement), speed, front_end)
+            total = of_all_processes(counts, placement)
+            speed |= {"device_work": total.work, "device_time": placement.size * total.time}
+            yield _finish(number, state, metrics, total, speed, front_end)
 
 
-def _of_all(own: WaveCounts, placement: Placement) -> WaveCounts:
+def of_all_processes(own: WaveCounts, placement: Placement) -> WaveCounts:
     each = [WaveCounts(**counts) for counts in placement.gather(dataclasses.asdict(own))]
     return WaveCounts(
         computed_frames=sum(counts.computed_frames for counts in each),
+        work=sum(counts.work for counts in each),
+        time=max(counts.time for counts in each),
         left_out=sum(counts.left_out for counts in each),
     )
 

@@ -124,9 +124,12 @@ def _train(setup: Experiment, folder: RunFolder, state: ServerState, ledger: Led
         rounds = take_rounds(
             setup.algorithm, state, setup.waves, setup.key, config.rounds, setup.model.front_end
         )
-        for taken in stack.enter_context(contextlib.closing(rounds)):
-            if config.diagnostics.every and taken.number % config.diagnostics.every == 0:
-                taken.layers.update(setup.diagnose(state))
+        stack.enter_context(contextlib.closing(rounds))
+        for number in range(int(state.round) + 1, config.rounds + 1):
+            # Before the round, which uses up the state that they start from.
+            is_diagnosed = config.diagnostics.every and number % config.diagnostics.every == 0
+            layers = setup.diagnose(state) if is_diagnosed else {}
+            taken = dataclasses.replace(next(rounds), layers=layers)
             state = taken.state
             if taken.number % config.evaluation.every == 0 and setup.corpus.dev:
                 scores = setup.transcripts(setup.corpus.dev, state).scores()

@@ -6,6 +6,7 @@ import platform
 from typing import Any
 
 from fl_jax.config.values import to_yaml
+from fl_jax.federated.placement import Placement
 from fl_jax.models.pretrained.checkpoint import Checkpoint
 from fl_jax.runs.files import write_json, write_whole
 from fl_jax.runs.folder import RunFolder
@@ -28,7 +29,7 @@ def write_start(folder: RunFolder, experiment: Experiment, ledger: Ledger) -> No
     if experiment.origin.starting_round is not None:
         record.setdefault("seed_round", experiment.origin.starting_round)
     record.setdefault("sources", experiment.origin.digests)
-    setting = _environment(experiment)
+    setting = environment(experiment.placement)
     if setting not in record.setdefault("environments", []):
         record["environments"].append(setting)
     # As YAML, which unlike JSON can hold every option of a user's own parts.
@@ -47,12 +48,12 @@ def write_start(folder: RunFolder, experiment: Experiment, ledger: Ledger) -> No
     write_json(folder.record, record)
 
 
-def _environment(experiment: Experiment) -> dict[str, Any]:
+def environment(placement: Placement) -> dict[str, Any]:
     installed = {d.name.lower().replace("_", "-"): d for d in importlib.metadata.distributions()}
     return {
         "python": platform.python_version(),
         "packages": {name: installed[name].version for name in _PACKAGES if name in installed},
         "system": platform.platform(),
-        "devices": experiment.placement.size,
-        "device_kind": experiment.placement.device.device_kind,
+        "devices": placement.size,
+        "device_kind": placement.device.device_kind,
     }

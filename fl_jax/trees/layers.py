@@ -50,6 +50,10 @@ def scale_layers(factors: Float[Array, " layers"], tree: PyTree) -> PyTree:
     return jax.tree.unflatten(structure, scaled)
 
 
+def byte_count(tree: PyTree) -> int:
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(tree))
+
+
 def dotted(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 

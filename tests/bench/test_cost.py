@@ -33,7 +33,7 @@ def test_a_dry_run_foretells_the_run_and_writes_nothing(finished, corpus, tmp_pa
 
 
 def test_running_out_of_memory_names_what_to_lower(corpus, tmp_path, monkeypatch, capsys):
-    def too_large(*arguments):
+    def too_large(*arguments, **options):
         return jax.jit(lambda x: jax.numpy.arange(2**25)[:, None] + x)(np.ones((1, 2**22), "f"))
 
     monkeypatch.setattr(FederatedAveraging, "stream_round", too_large)

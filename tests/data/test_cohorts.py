@@ -8,50 +8,47 @@ from fl_jax.data import partition
 from fl_jax.data.cohorts import SpeechCohorts, WaveCounts
 from fl_jax.data.corpus import Split
 from fl_jax.data.planner import Planner
+from fl_jax.data.shapes import ShapeLadder
 from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError
 from fl_jax.federated.schedule import LocalSchedule
 from fl_jax.speech.batch import SEPARATOR
 from fl_jax.speech.log_mel import log_mel
+from tests.data.waves import batches_by_client, steps_of
 from tests.models.clips import TOKENIZER, make_model
 
 
-def make_cohorts(corpus, schedule, cache_bytes=0, more_clients=(), **settings):
+def make_cohorts(corpus, schedule, cache_bytes=0, more_clients=(), width=1, **settings):
     utterances = Utterances.open(corpus, ["train"])
     utterances.cache_room = cache_bytes
     clients = [*partition.by_speaker(utterances), *more_clients]
     planner = Planner(utterances, clients, schedule, 0, **settings)
+    ladder = ShapeLadder(make_model(width=64), planner, rungs=11)
     return SpeechCohorts(
-        planner,
-        make_model(width=64),
-        devices=2,
-        clients_per_device=4,
-        most_shapes=4,
+        planner, ladder, lambda shape: width, devices=2, clients_per_device=4, may_share=False
     )
 
 
 def unpacked(waves):
     """Each client's (text, features), read back from the arrays."""
     found = collections.defaultdict(list)
-    for wave in waves:
-        for client, step, row in np.argwhere(wave.batches.frames[..., 0]):
-            features, frames, _, labels = (x[client, step, row] for x in wave.batches)
-            assert wave.step_mask[client, step]
-            start = 0
-            for count, part in zip(
-                frames, np.split(labels, np.flatnonzero(labels == SEPARATOR)), strict=False
-            ):
+    for client, batches in batches_by_client(waves).items():
+        for features, frames, _, labels in (row for b in batches for row in zip(*b, strict=True)):
+            start, texts = 0, np.split(labels, np.flatnonzero(labels == SEPARATOR))
+            for count, part in zip(frames[frames > 0], texts, strict=False):
                 text = TOKENIZER.decode(part[part > 0])
-                found[wave.client_ids[client]].append(
-                    (text, features[start : start + count].tobytes())
-                )
+                found[client].append((text, features[start : start + count].tobytes()))
                 start += 3 * (-(-count // 3) + 1)
     return found
 
 
-@pytest.mark.parametrize(("size", "in_seconds"), [(1, False), (3, False), (2.5, True)])
-def test_waves_hold_each_clients_own_utterances_and_nothing_else(corpus, size, in_seconds):
-    cohorts = make_cohorts(corpus, LocalSchedule(size, epochs=3), in_seconds=in_seconds)
+@pytest.mark.parametrize(
+    ("size", "in_seconds", "width"), [(1, False, 1), (3, False, 3), (2.5, True, 1)]
+)
+def test_waves_hold_each_clients_own_utterances_and_nothing_else(corpus, size, in_seconds, width):
+    cohorts = make_cohorts(
+        corpus, LocalSchedule(size, epochs=3), width=width, in_seconds=in_seconds
+    )
     counts, split = WaveCounts(), fl_jax.load_corpus(corpus, "train")
     waves = list(cohorts.waves(range(40), 0, counts))
     found = unpacked(waves)
@@ -60,7 +57,7 @@ def test_waves_hold_each_clients_own_utterances_and_nothing_else(corpus, size, i
         assert {u.speaker for u in own} == {speaker}
         expected = [(u.text, log_mel(u.audio).astype("float16").tobytes()) for u in own]
         assert sorted(found[client]) == sorted(expected * 3)
-    computed = sum(wave.batches.features[wave.step_mask].size // 80 for wave in waves)
+    computed = sum(batch.features.size // 80 for wave in waves for *_, batch in steps_of(wave))
     assert (counts.computed_frames, counts.left_out) == (computed, 0)
 
 
@@ -89,13 +86,15 @@ def test_weights_follow_the_amount_of_speech_up_to_the_cap(corpus):
     counts = np.bincount(fl_jax.load_corpus(corpus, "train").speaker_index)
     cohorts = make_cohorts(corpus, LocalSchedule(2, steps=1), weight_cap=4)
     for wave in cohorts.waves(range(40), 0, WaveCounts()):
-        real = wave.step_mask.any(axis=1)
-        assert list(wave.weights[real]) == list(np.minimum(counts[wave.client_ids[real]] / 4, 1))
+        real, stints = wave.stints.stop > 0, wave.stints
+        assert np.array_equal(
+            stints.weights[real], np.minimum(counts[stints.client_ids[real]] / 4, 1)
+        )
 
 
 def test_a_speaker_of_many_hours_sets_nobody_elses_padding_or_memory(corpus):
     talkative = np.tile(np.arange(len(fl_jax.load_corpus(corpus, "train"))), 10)
     cohorts = make_cohorts(corpus, LocalSchedule(2, epochs=1), more_clients=[talkative])
     waves = list(cohorts.waves(range(41), 0, WaveCounts()))
-    assert max(wave.step_mask.shape for wave in waves) == (8, 16)
+    assert max(wave.buffers.features.nbytes for wave in waves) < 2 * 9 * 2**20
     assert len(unpacked(waves)[40]) == len(talkative)

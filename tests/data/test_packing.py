@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fl_jax.data.packing import ShapeSet, UtteranceSize, pack
+from fl_jax.data.packing import UtteranceSize, pack
 from fl_jax.data.prefetch import Prefetcher
 from fl_jax.speech.batch import Shape
 
@@ -16,19 +16,6 @@ def test_packing_places_every_utterance_once_within_the_row(seed):
     for row in rows:
         assert len(row) <= shape.slots
         assert all(np.sum([needs[i] for i in row], axis=0) + len(row) - 1 <= (120, 40))
-    assert pack([*needs, UtteranceSize(121, 1)], shape) is None
-
-
-def test_a_rare_long_utterance_sets_nobody_elses_padding():
-    positions = np.array([*np.random.default_rng(0).integers(20, 40, 400), 1000])
-    sample = [[[UtteranceSize(p, 5) for p in pair]] for pair in positions[:400].reshape(-1, 2)]
-    shapes = ShapeSet(
-        sample, positions, np.full(401, 5), most=4, most_slots=32, attention_length=256
-    )
-    assert len(shapes.shapes) <= 4
-    assert max(shapes.fit(client).positions for client in sample) < 100
-    outlier = shapes.fit([[UtteranceSize(1000, 5)] * 7])
-    assert (outlier.rows >= 7, outlier.positions >= 1000) == (True, True)
 
 
 def test_prefetching_keeps_the_order_and_passes_errors_on():

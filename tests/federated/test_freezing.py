@@ -76,16 +76,6 @@ def test_running_statistics_are_accepted_once_frozen():
     assert (trained.var[...].tolist(), trained.bias[...].any()) == ([1, 1, 1], True)
 
 
-def products(jaxpr):
-    """How many matrix products a program runs."""
-    inner = (
-        equation.params.get("length", 1) * products(part)
-        for equation in jaxpr.eqns
-        for part in jax.extend.core.jaxprs_in_params(equation.params)
-    )
-    return sum(inner) + sum(equation.primitive.name == "dot_general" for equation in jaxpr.eqns)
-
-
 def test_frozen_blocks_of_a_deep_model_take_no_gradient_work():
     def work(blocks, freeze):
         settings = [f"model.blocks={blocks}", "model.width=8", f"freeze={freeze}"]
@@ -96,10 +86,12 @@ def test_frozen_blocks_of_a_deep_model_take_no_gradient_work():
         batches = Batch.empty((1, 1), Shape(1, 8, 1, 2), model.front_end)
         cohort = fl_jax.Cohort(batches, np.ones((1, 1), bool))
         state = jax.eval_shape(algorithm.init, model.weight_shapes)
-        return products(jax.make_jaxpr(algorithm.round)(state, cohort, KEY).jaxpr)
+        return jax.jit(algorithm.round).lower(state, cohort, KEY).compile().as_text().count(" dot(")
 
-    # A block's forward pass has four products with weights, and two in attention.
-    assert work(7, "front_end.*,blocks.[0-5].*") - work(5, "front_end.*,blocks.[0-3].*") == 2 * 6
+    # A loop's forward pass has four products with weights, and two in attention.
+    whole = work(5, "front_end.*")
+    assert work(7, "front_end.*,blocks.[01].*") == whole + 6
+    assert work(5, "front_end.*,blocks.*.kernel") <= whole - 4
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -118,4 +110,4 @@ def test_no_round_copies_the_frozen_weights_and_clients_share_large_ones(streame
     assert after.params["matrix"] is before.params["matrix"]
     slope = 2 * 2 * np.tanh(1) / np.cosh(1) ** 2
     np.testing.assert_allclose(after.params["bias"], -0.01 * slope, rtol=1e-5)
-    assert algorithm.aggregation.chunk_width(before.params, cohort.completed(), key) == 8
+    assert algorithm.aggregation.chunk_width(before.params, cohort.batches[0, 0], key, 8) == 8

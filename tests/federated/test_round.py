@@ -12,7 +12,6 @@ from flax import nnx
 from numpy.testing import assert_allclose
 
 import fl_jax
-from fl_jax.federated.aggregation import idle_steps
 from tests.federated.problem import (
     KEY,
     build,
@@ -23,7 +22,6 @@ from tests.federated.problem import (
     make_cohort,
     make_params,
     mean_update,
-    mesh_of,
     movement,
     noisy_loss,
     rules,
@@ -226,17 +224,3 @@ def test_importing_the_round_is_light_and_starts_no_backend():
         "print(heavy & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
-
-
-@pytest.mark.parametrize(("devices", "width"), [(1, 1), (1, 3), (2, 2), (2, 4)])
-def test_idle_steps_are_those_that_the_devices_really_compute(devices, width):
-    calls, cohort = [], make_cohort(clients=8)
-    cohort.step_mask[[1, 2, 7]] = False
-
-    def counted(params, batch, key):
-        jax.debug.callback(lambda _: calls.append(1), batch)
-        return loss(params, batch, key)
-
-    movement(build(counted, mesh=mesh_of(devices), clients_per_chunk=width), cohort)
-    jax.effects_barrier()
-    assert len(calls) == cohort.step_mask.sum() + idle_steps(cohort.step_mask, devices, width)

@@ -187,7 +187,7 @@ def test_a_secret_seed_hides_the_minibatches_too(corpus, tmp_path):
         config = load_config("lamb_perlayer", small(corpus, tmp_path, *overrides))
         cohorts = Experiment(config, RunFolder(tmp_path)).cohorts
         return np.concatenate(
-            [wave.batches.frames for wave in cohorts.waves(range(40), 0, WaveCounts())], None
+            [wave.buffers.frames for wave in cohorts.waves(range(40), 0, WaveCounts())], None
         )
 
     assert np.array_equal(first_wave(), first_wave())

@@ -5,6 +5,7 @@ from fl_jax.config.files import load_config, shipped_names
 from fl_jax.data.cohorts import WaveCounts
 from fl_jax.runs.folder import RunFolder
 from fl_jax.training.experiment import Experiment
+from tests.data.waves import batches_by_client
 from tests.small_runs import lines
 
 LIBRISPEECH = ["train-clean-100", "train-clean-360", "train-other-500", "dev-other", "test-other"]
@@ -43,7 +44,7 @@ def parts(name):
 @pytest.mark.parametrize("name", OWN)
 def test_every_shipped_experiment_is_ready_to_train(name, every_split, tmp_path):
     setup = Experiment(load_config(name, scaled_down(every_split, tmp_path)), RunFolder(tmp_path))
-    assert sum(wave.step_mask.any(axis=1).sum() for wave in setup.waves(0, WaveCounts())) == 4
+    assert len(batches_by_client(setup.waves(0, WaveCounts()))) == 4
 
 
 # The others differ from these in numbers and names only, and each round costs a compilation.
