@@ -11,6 +11,7 @@ from fl_jax import __version__
 from fl_jax.cli import (
     audit,
     bench,
+    doctor,
     evaluate,
     export,
     plan,
@@ -38,6 +39,7 @@ COMMANDS = {
     "plan": plan,
     "audit": audit,
     "bench": bench,
+    "doctor": doctor,
 }
 
 

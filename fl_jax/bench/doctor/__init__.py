@@ -1,0 +1,1 @@
+"""Checks the hardware at hand against a plain computation on the CPU."""

@@ -1,0 +1,40 @@
+"""Check this machine's devices against a plain round on the CPU."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from rich.filesize import decimal
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    from fl_jax.bench.doctor.examination import examine
+
+    found = examine()
+    print(json.dumps(found) if arguments.json else "\n".join(_lines(found)))
+    return 0 if found["passed"] else 1
+
+
+def _lines(found: dict[str, Any]) -> Iterator[str]:
+    for check in found["checks"]:
+        outcome = (
+            check.get("failure") or f"off by {check['error']:.1e}, of {check['limit']:g} allowed"
+        )
+        yield f"{'ok' if check['passed'] else 'FAILED':6} {check['name']}: {outcome}"
+    for dtype, rate in found["operations_per_second"].items():
+        yield f"matrix products in {dtype}: " + (f"{rate / 1e12:.3g} TFLOP/s" if rate else "failed")
+    memory = found["memory_bytes_per_device"]
+    yield ""
+    yield "For a bug report, paste these lines and those above:"
+    yield f"{found['devices']} × {found['device_kind']}" + (
+        f", {decimal(memory)} each" if memory else ""
+    )
+    yield f"backend {found['backend']}; {found['cores']} cores; {found['system']}"
+    versions = {"Python": found["python"], **found["packages"]}
+    yield ", ".join(f"{name} {version}" for name, version in versions.items())
+    yield from (f"{name}={value}" for name, value in found["variables"].items())
