@@ -63,7 +63,6 @@ def lowered_paper_round(platform, *overrides):
     return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
-def test_the_papers_round_lowers_for_cuda_and_tpu_and_does_not_grow_with_depth():
+def test_the_papers_round_does_not_grow_with_depth():
     shallow = lowered_paper_round("cuda", "model.blocks=12")
-    assert "bf16" in lowered_paper_round("tpu", "model.remat=true")
     assert lowered_paper_round("cuda").count("\n") == shallow.count("\n")

@@ -7,11 +7,13 @@ import scipy.special
 from numpy.testing import assert_allclose
 
 from fl_jax.models.recognizer.architecture import Architecture
+from fl_jax.models.recognizer.block_loop import run_kept_blocks
 from fl_jax.models.recognizer.layers import position_encoding
 from fl_jax.models.speech_model import parameter_count
 from fl_jax.speech.augment import SpecAugment
 from fl_jax.speech.batch import Timeline
 from fl_jax.speech.draws import derive
+from fl_jax.trees.rows import side_by_side
 from fl_jax.trees.stacks import unstack
 from tests.federated.problem import flat
 from tests.models.clips import make_batch, make_clips, make_model
@@ -189,3 +191,27 @@ def test_position_encodings_are_sines_and_cosines_along_a_whole_row():
     encoding = position_encoding(Architecture(width=16, positions="sinusoidal"), timeline, None)
     angles = np.outer(np.arange(100), 10_000 ** (-np.arange(8) / 8))
     assert_allclose(encoding[0], np.hstack([np.sin(angles), np.cos(angles)]), atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    "kept", [[[1, 0, 1, 1]], [[0, 0, 0, 0]], [[0, 1, 0, 0], [1, 1, 1, 0], [0] * 4]]
+)
+def test_the_loop_over_kept_blocks_has_a_plain_loops_value_and_gradient(kept):
+    def block(weights, x, place, scale):
+        return x + jax.numpy.tanh(x @ weights + place) * scale
+
+    def plain(stack, x, kept):
+        for place in np.flatnonzero(kept):
+            x = block(stack[place], x, place, 0.5)
+        return (x**2).sum()
+
+    def looped(stack, x, kept):
+        return (run_kept_blocks(block, stack, x, kept, jax.numpy.float32(0.5)) ** 2).sum()
+
+    rng, kept = np.random.default_rng(0), np.array(kept, bool)
+    stacks, xs = (rng.normal(size=(len(kept), *s)).astype("f") for s in ((4, 3, 3), (2, 3)))
+    found = side_by_side(jax.value_and_grad(looped, (0, 1)), stacks, xs, jax.numpy.array(kept))
+    for client, own in enumerate(zip(stacks, xs, kept, strict=True)):
+        expected = jax.tree.leaves(jax.value_and_grad(plain, (0, 1))(*own))
+        for ours, theirs in zip(jax.tree.leaves(found), expected, strict=True):
+            np.testing.assert_allclose(ours[client], theirs, rtol=1e-4, atol=1e-5)

@@ -15,6 +15,7 @@ from fl_jax.models.pretrained.pretrained_model import Tuning
 from fl_jax.models.pretrained.whisper.model import in_language
 from fl_jax.models.selection import Selection
 from fl_jax.speech.whisper_mel import WhisperMel
+from tests.bench.tracing import traced_wave
 from tests.pretrained import tiny
 from tests.pretrained.batches import batch_of, loss_and_gradient
 from tests.pretrained.tiny import torch, transformers
@@ -187,3 +188,11 @@ def test_no_gradient_is_computed_below_the_lowest_trained_layer(tmp_path):
     # The head's input, and the two products of the last block's MLP.
     assert products(["lm_head.bias"]) == 0
     assert products(["encoder.layers.1.layer_norm.bias"]) == 3
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_a_wave_of_the_pretrained_workload_lowers_for_cuda_and_tpu(width, tmp_path):
+    tiny.wav2vec2(tmp_path)
+    traced = traced_wave("pretrained", width, f"init_from={tmp_path}")
+    for platform in ("cuda", "tpu"):
+        assert "dot_general" in traced.lower(lowering_platforms=(platform,)).as_text()

@@ -84,6 +84,7 @@ def test_slurm_is_left_to_jax_and_refused_outside_srun(monkeypatch):
         processes.join(slurm=True)
     monkeypatch.setenv("SLURM_STEP_NODELIST", "localhost")
     monkeypatch.setenv("SLURM_NTASKS", "2")
+    monkeypatch.setenv("XLA_FLAGS", "")
     monkeypatch.setattr(sys, "__stdout__", None)
     processes.join(slurm=True)
     assert [options["cluster_detection_method"] for options in calls] == ["slurm"]

@@ -1,0 +1,45 @@
+import json
+import subprocess
+import sys
+
+import jax
+
+from fl_jax.bench.doctor import checks, examination
+from fl_jax.cli.main import main
+
+ON_EIGHT_DEVICES = """
+import sys, fl_jax
+from fl_jax.bench.doctor import examination
+from fl_jax.cli.main import main
+
+fl_jax.use_cpu_cores(8)
+examination.matmul_rate = lambda placement, dtype: 1e9  # No test is timed.
+sys.exit(main(["doctor", "--json"]))
+"""
+
+
+def test_eight_devices_give_the_plain_loops_round():
+    output = subprocess.check_output([sys.executable, "-c", ON_EIGHT_DEVICES])
+    found = json.loads(output)
+    assert (found["passed"], found["devices"], len(found["checks"])) == (True, 8, 5)
+    assert found["checks"][0]["error"] < 1e-3
+
+
+def test_wrong_noise_a_nan_and_a_crash_are_each_reported_with_status_one(monkeypatch, capsys):
+    def some_checks(placement):
+        yield next(check for check in checks.checks_for(placement) if check.name == "the noise")
+        yield checks.Check("a sum", lambda: float("nan"), 1)
+        yield checks.Check("a kernel", lambda: 1 / 0, 1)
+
+    def too_little(key, count):
+        return 0.99 * jax.random.normal(key, (count,))
+
+    monkeypatch.setattr("fl_jax.privacy.noise._standard_normal", too_little)
+    monkeypatch.setattr(examination, "checks_for", some_checks)
+    monkeypatch.setattr(examination, "matmul_rate", lambda placement, dtype: 2e12)
+    assert main(["doctor"]) == 1
+    output = capsys.readouterr().out
+    assert "FAILED the noise: off by 1.0e-02" in output
+    assert "FAILED a sum: the result holds NaN" in output
+    assert "FAILED a kernel: ZeroDivisionError" in output
+    assert f"jax {jax.__version__}" in output
