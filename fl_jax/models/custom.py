@@ -63,7 +63,8 @@ class CustomModel(CtcModel):
         unmasked._augment = SpecAugment(frequency_masks=0, time_masks=0)
         if depends_on_padding(unmasked):
             raise UsageError(
-                "The logits of model.custom change with the padding around an utterance. Padding "
-                "follows other speakers' lengths, so that would void ε.\nUse its `lengths` "
+                "The logits of model.custom change with the padding around an utterance. Its "
+                "updates would then follow the batches' shapes, and we state no ε that rests on "
+                "those.\nUse its `lengths` "
                 "argument to mask attention, convolutions and statistics, or train without noise."
             )

@@ -76,7 +76,7 @@ class SpeechModel(Protocol):
         """The floating-point operations in the matrix products of one local step."""
 
     def require_independence_of_padding(self) -> None:
-        """Refuses a model that would void ε: a batch's padding follows other speakers."""
+        """Refuses a model whose logits follow the padding, so that ε need not rest on shapes."""
 
 
 def parameter_count(model: SpeechModel) -> int:
