@@ -81,13 +81,16 @@ def _advice(setup: Experiment, devices: int, filled: float, unhindered: float) -
     if filled * unhindered >= _BUSY_ENOUGH:
         return advice
     fewer = f"devices={max(math.ceil(unhindered * devices - 0.01), 1)}"
-    if config.cohort_size < devices and unhindered <= filled:
+    larger = 2 * devices * math.ceil(config.cohort_size / devices)
+    if unhindered <= filled and config.mode != "central" and setup.plan.population < devices:
+        advice.append(f"There are too few clients for {devices} devices. Run on {fewer}.")
+    elif config.cohort_size < devices and unhindered <= filled:
         advice.append(
             f"A cohort of {config.cohort_size} is too small for {devices} devices. "
             f"Raise cohort_size to {devices} or a multiple of it, or run on {fewer}."
         )
     elif unhindered <= filled:
-        remedies = [f"raise cohort_size to {2 * devices * math.ceil(config.cohort_size / devices)}"]
+        remedies = [f"raise cohort_size, towards {larger}"]
         if config.client.epochs:
             remedies.append("give every client the same client.steps")
             remedies.append("cap the largest with partition.most_utterances")
@@ -102,4 +105,6 @@ def _advice(setup: Experiment, devices: int, filled: float, unhindered: float) -
             "train side by side. Lower speed.clients_per_chunk or speed.shapes, or raise "
             "cohort_size. A small model on an accelerator loses little by it."
         )
+    if advice and config.privacy.noisy:
+        advice.append("Another cohort_size also changes ε or the noise.")
     return advice

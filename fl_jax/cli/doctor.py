@@ -28,13 +28,13 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
         yield f"{'ok' if check['passed'] else 'FAILED':6} {check['name']}: {outcome}"
     for dtype, rate in found["operations_per_second"].items():
         yield f"matrix products in {dtype}: " + (f"{rate / 1e12:.3g} TFLOP/s" if rate else "failed")
-    memory = found["memory_bytes_per_device"]
     yield ""
     yield "For a bug report, paste these lines and those above:"
-    yield f"{found['devices']} × {found['device_kind']}" + (
-        f", {decimal(memory)} each" if memory else ""
-    )
-    yield f"backend {found['backend']}; {found['cores']} cores; {found['system']}"
+    if "devices" in found:
+        memory = found["memory_bytes_per_device"]
+        each = f", {decimal(memory)} each" if memory else ""
+        yield f"{found['devices']} × {found['device_kind']}{each}; backend {found['backend']}"
+    yield f"{found['cores']} cores; {found['system']}"
     versions = {"Python": found["python"], **found["packages"]}
     yield ", ".join(f"{name} {version}" for name, version in versions.items())
     yield from (f"{name}={value}" for name, value in found["variables"].items())

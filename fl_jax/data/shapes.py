@@ -95,11 +95,16 @@ class ShapeLadder(SpeechSteps):
         self, total: int, longest: int, labels: int, devices: int
     ) -> Iterator[Shape]:
         is_short = longest <= _MOST_OF_ROW * self._positions(_ROW_SECONDS)
-        row_seconds = _ROW_SECONDS if is_short else max(_LONG_ROW_SECONDS, self._max_seconds)
+        row_seconds = _ROW_SECONDS if is_short else _LONG_ROW_SECONDS
         if devices > 1:  # Up to half as long again, so that no device gets a sliver.
             row_seconds *= 1.5
         for seconds in self._step_seconds():
             rows = devices * math.ceil(seconds / row_seconds / devices)
+            if devices == 1 and not self._in_seconds:
+                rows = min(rows, self._most_utterances)
+            # Fewer and longer rows for a long utterance, which would else climb the ladder far.
+            while not is_short and rows > devices and self._positions(seconds / rows) < longest:
+                rows -= devices
             positions = self._positions(seconds / rows)
             if positions >= longest and rows * positions >= total:
                 slots = math.ceil(seconds / rows)

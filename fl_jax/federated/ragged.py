@@ -192,6 +192,7 @@ def _write_steps(
             views.append(buffers[leaf][:, start : used[leaf]].reshape(own.width, *sizes))
         for place, job in enumerate(chunk):
             if step < len(job.shapes):
+                assert index[job.shapes[step]] == shape, "a chunk's clients must share each shape"
                 own.steps.mask[number, place] = True
                 fill(
                     job.contents[step],

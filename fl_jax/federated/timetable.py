@@ -120,8 +120,9 @@ class Timetable:
         for device, count in enumerate(shared_steps):
             yield from self._shared_bookings(stints[device].chunk[0], count, heir=device)
             stints[device] = stints[device]._replace(steps=stints[device].steps[count:])
-        # No load is 0, so the stints that come first go to devices 0, 1, ..., as heirs must.
         hands = deal([self.time(stint) for stint in stints], self.devices)
+        # An heir holds its client's state, and must go on with that client before any other.
+        assert all(hands[heir][0] == heir for heir in range(len(shared_steps)))
         queues = [collections.deque(stints[index] for index in hand) for hand in hands]
         while any(queues):
             yield self._next_wave(queues, menu)
@@ -148,6 +149,7 @@ class Timetable:
         reaches = [self._reach(queue, menu) for queue in queues]
         horizon = min((ends[-1] for ends, is_all in reaches if ends and not is_all), default=np.inf)
         counts = [bisect.bisect_right(ends, _SLACK * horizon) for ends, _ in reaches]
+        assert any(counts), "a menu needs room for each of its shapes"
         return Booking(menu, list(map(_take, queues, counts)))
 
     def _reach(self, queue: Iterable[Stint], menu: Menu) -> tuple[list[float], bool]:

@@ -86,7 +86,13 @@ class Experiment:
         self.cohorts = self.cohorts_for()
 
     def initial_state(self) -> ServerState:
-        return self._state_of(self._initial_weights())
+        state = self._state_of(self._initial_weights())
+        if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) for x in jax.tree.leaves(state)):
+            raise UsageError(
+                "The server's state holds a typed random key, which a checkpoint cannot. "
+                "Keep `jax.random.key_data` of it instead."
+            )
+        return state
 
     def state_shapes(self) -> ServerState:
         """A state of zeros that takes no memory."""

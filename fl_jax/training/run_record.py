@@ -49,11 +49,13 @@ def write_start(folder: RunFolder, experiment: Experiment, ledger: Ledger) -> No
 
 
 def environment(placement: Placement) -> dict[str, Any]:
+    return software() | {"devices": placement.size, "device_kind": placement.device.device_kind}
+
+
+def software() -> dict[str, Any]:
     installed = {d.name.lower().replace("_", "-"): d for d in importlib.metadata.distributions()}
     return {
         "python": platform.python_version(),
         "packages": {name: installed[name].version for name in _PACKAGES if name in installed},
         "system": platform.platform(),
-        "devices": placement.size,
-        "device_kind": placement.device.device_kind,
     }

@@ -43,3 +43,14 @@ def test_wrong_noise_a_nan_and_a_crash_are_each_reported_with_status_one(monkeyp
     assert "FAILED a sum: the result holds NaN" in output
     assert "FAILED a kernel: ZeroDivisionError" in output
     assert f"jax {jax.__version__}" in output
+
+
+def test_a_backend_that_does_not_start_still_gives_a_summary(monkeypatch, capsys):
+    def no_driver(devices):
+        raise RuntimeError("no driver")
+
+    monkeypatch.setattr(examination.Placement, "on_first", no_driver)
+    assert main(["doctor"]) == 1
+    output = capsys.readouterr().out
+    assert "FAILED starting the devices: RuntimeError: no driver" in output
+    assert f"jax {jax.__version__}" in output

@@ -84,6 +84,7 @@ def test_a_cohort_that_cannot_fill_its_devices_is_told_what_would_help(corpus, t
         return " ".join(foresee(setup, range(4), devices)["advice"])
 
     assert "too small for 8 devices. Raise cohort_size to 8" in advice(8)
+    assert "too few clients for 64 devices" in advice(64)
     assert "client.steps" in advice(6, "client.steps=null", "client.epochs=1", "sampling=fixed")
     assert "speed.clients_per_chunk" in advice(1, "speed.clients_per_chunk=5", "sampling=fixed")
     assert advice(2, "sampling=fixed") == ""

@@ -54,3 +54,13 @@ def test_in_bfloat16_no_other_speaker_changes_a_bit_of_a_clients_update(make_cor
     more_shapes, beside_another = update_of_first([*rows, ("train", "z", "yes " * 9, 5.0)])
     assert (shapes, more_shapes) == (1, 2)
     assert np.array_equal(alone, beside_another)
+
+
+@pytest.mark.parametrize("rungs", [1, 11])
+@pytest.mark.parametrize(("clip", "limit"), [(11.9, 30), (30, 30), (35, 35), (40, 40), (13, 600)])
+def test_a_long_clip_gets_a_shape_of_about_its_own_size(clip, limit, rungs):
+    planner = Planner(None, None, LocalSchedule(2, steps=1), 0, False, max_seconds=limit)
+    size = UtteranceSize(int(clip / 0.03) - 1, 50)
+    shape, _ = ShapeLadder(MODEL, planner, rungs).fit([[size]])
+    assert shape.rows <= 2
+    assert shape.rows * shape.positions < 4 * size.positions

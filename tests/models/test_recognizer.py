@@ -215,3 +215,15 @@ def test_the_loop_over_kept_blocks_has_a_plain_loops_value_and_gradient(kept):
         expected = jax.tree.leaves(jax.value_and_grad(plain, (0, 1))(*own))
         for ours, theirs in zip(jax.tree.leaves(found), expected, strict=True):
             np.testing.assert_allclose(ours[client], theirs, rtol=1e-4, atol=1e-5)
+
+
+def test_a_dropped_block_that_overflows_does_no_harm_when_a_neighbour_makes_the_loop_visit_it():
+    def block(weight, x, place, shared):
+        return x + jax.numpy.exp(weight * x)
+
+    def gradient(kept):
+        stack, x = jax.numpy.array([0.01, 100, 0.01]), jax.numpy.ones(1)
+        return jax.grad(lambda stack: run_kept_blocks(block, stack, x, kept, ()).sum())(stack)
+
+    found = jax.vmap(gradient)(jax.numpy.array([[1, 0, 0], [1, 0, 1]], bool))
+    assert_allclose(found[0], [np.exp(0.01), 0, 0], rtol=1e-6)

@@ -5,11 +5,13 @@ import math
 import os
 from typing import Any
 
+import jax
+
 from fl_jax.bench.cost import matmul_rate
 from fl_jax.bench.doctor.checks import Check, checks_for
 from fl_jax.federated.placement import Placement
 from fl_jax.federated.processes import core_count
-from fl_jax.training.run_record import environment
+from fl_jax.training.run_record import software
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +19,15 @@ _VARIABLES = ("XLA_FLAGS", "JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES", "NVIDIA_TF32
 
 
 def examine() -> dict[str, Any]:
-    placement = Placement.on_first(None)
+    found = software() | {
+        "cores": core_count(),
+        "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
+    }
+    try:
+        placement = _start_devices()
+    except Exception as failure:
+        check = {"name": "starting the devices", "passed": False, "failure": _described(failure)}
+        return {"passed": False, "checks": [check], "operations_per_second": {}, **found}
     results = [_result(check) for check in checks_for(placement)]
     return {
         "passed": all(result["passed"] for result in results),
@@ -25,12 +35,23 @@ def examine() -> dict[str, Any]:
         "operations_per_second": {
             dtype: _rate(placement, dtype) for dtype in ("float32", "bfloat16")
         },
-        **environment(placement),
+        "devices": placement.size,
+        "device_kind": placement.device.device_kind,
         "backend": " ".join(placement.device.client.platform_version.split()),
         "memory_bytes_per_device": (placement.device.memory_stats() or {}).get("bytes_limit"),
-        "cores": core_count(),
-        "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
+        **found,
     }
+
+
+def _start_devices() -> Placement:
+    """With the CPU too, on which the checks' plain versions run."""
+    asked = jax.config.values["jax_platforms"]
+    if not asked or "cpu" in asked:
+        return Placement.on_first(None)
+    jax.config.update("jax_platforms", f"{asked},cpu")
+    if (placement := Placement.on_first(None)).is_cpu:
+        raise RuntimeError(f"JAX found no device of the platform {asked}")
+    return placement
 
 
 def _result(check: Check) -> dict[str, Any]:
@@ -39,10 +60,14 @@ def _result(check: Check) -> dict[str, Any]:
     try:
         error = check.error()
     except Exception as failure:  # What new hardware raises is the very thing to report.
-        return result | {"failure": f"{type(failure).__name__}: {failure!s:.500}"}
+        return result | {"failure": _described(failure)}
     if not math.isfinite(error):
         return result | {"failure": "the result holds NaN or infinity"}
     return result | {"passed": error <= check.limit, "error": error}
+
+
+def _described(failure: Exception) -> str:
+    return f"{type(failure).__name__}: {failure!s:.500}"
 
 
 def _rate(placement: Placement, dtype: str) -> float | None:

@@ -90,8 +90,11 @@ def _backward(apply: BlockFn, residuals: PyTree, dx: Array) -> tuple[PyTree, Arr
         (gradients, dy), number = carried, turns - 1 - done
         place = places[number]
         pullback = _at(saved, number).whole((_at(stack, place), place, shared))
-        gradient, dx = pullback(jnp.where(kept[place], dy, 0))
-        return _with_row(gradients, place, gradient), jnp.where(kept[place], dx, dy)
+        # Chosen afterwards, since 0 times a dropped block's overflow would be NaN. Whether such a
+        # block is visited at all depends on the other clients of the chunk.
+        untouched = (optax.tree.zeros_like(_at(stack, place)), dy)
+        gradient, dx = optax.tree.where(kept[place], pullback(dy), untouched)
+        return _with_row(gradients, place, gradient), dx
 
     gradients, dx = jax.lax.fori_loop(0, turns, turn, (optax.tree.zeros_like(stack), dx))
     return gradients, dx, None, None
