@@ -10,6 +10,8 @@ import soundfile
 import fl_jax
 from fl_jax.data_prep.prepare import prepare
 from fl_jax.data_prep.readers import synthetic
+from fl_jax.models.recognizer.model import RecognizerModel
+from fl_jax.training import assembly
 from tests.small_runs import small
 
 # Tests compile much and run little. The programs that they start inherit this.
@@ -24,6 +26,8 @@ os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_TO_COMPILE))
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+_ALGORITHMS = {}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -67,6 +71,29 @@ def make_corpus(tmp_path_factory):
         return folder / "prepared"
 
     return make
+
+
+@pytest.fixture(scope="module")
+def rounds_reused():
+    """For tests of a run's files. To trace the same round again is most of a small run's time."""
+    build = assembly.build_algorithm
+
+    def reused(config, model, placement, plan):
+        if (
+            config.server.decay != "none"
+            or config.lora.rank
+            or not isinstance(model, RecognizerModel)
+        ):
+            return build(config, model, placement, plan)
+        sections = (config.mode, config.model, config.augment, config.client, config.server)
+        key = repr((*sections, config.speed, model.frozen, model.tokenizer.size, placement, plan))
+        if key not in _ALGORITHMS:
+            _ALGORITHMS[key] = build(config, model, placement, plan)
+        return _ALGORITHMS[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(assembly, "build_algorithm", reused)
+        yield
 
 
 @pytest.fixture

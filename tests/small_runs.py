@@ -22,6 +22,7 @@ SMALL = [
 # Runs the command line, and signals itself just before the nth call of a function.
 SIGNALLED = """
 import itertools, os, pkgutil, sys
+sys.modules["torch"] = None  # Else tensorboardX imports it, which is slow.
 from fl_jax.cli.main import main
 
 owner, name, nth, number, *arguments = sys.argv[1:]

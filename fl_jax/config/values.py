@@ -61,6 +61,7 @@ def to_yaml(config: Config) -> str:
     return OmegaConf.to_yaml(_literal(dataclasses.asdict(config)))
 
 
+@functools.lru_cache(maxsize=64)  # A command opens a stored run several times.
 def from_yaml(text: str, origin: str) -> Config:
     """Undoes `to_yaml`."""
     with explained(origin):

@@ -1,5 +1,6 @@
 """What a run writes down each time that it starts."""
 
+import contextlib
 import dataclasses
 import importlib.metadata
 import platform
@@ -53,9 +54,12 @@ def environment(placement: Placement) -> dict[str, Any]:
 
 
 def software() -> dict[str, Any]:
-    installed = {d.name.lower().replace("_", "-"): d for d in importlib.metadata.distributions()}
+    packages = {}
+    for name in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            packages[name] = importlib.metadata.version(name)
     return {
         "python": platform.python_version(),
-        "packages": {name: installed[name].version for name in _PACKAGES if name in installed},
+        "packages": packages,
         "system": platform.platform(),
     }

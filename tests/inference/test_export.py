@@ -12,6 +12,8 @@ from fl_jax.runs.checkpoints import read_newest
 from fl_jax.training.stored_model import StoredModel
 from tests.small_runs import lines, small
 
+pytestmark = pytest.mark.usefixtures("rounds_reused")
+
 CLIP = np.random.default_rng(0).normal(0, 0.1, 9000)
 NOISE = ["privacy.noise_multiplier=1", "rounds=2"]
 

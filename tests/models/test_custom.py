@@ -62,4 +62,4 @@ def test_the_probe_refuses_what_depends_on_padding_and_nothing_else(mix, is_refu
         refusal = str(error)
     else:
         refusal = ""
-    assert ("would void ε" in refusal) == is_refused
+    assert ("change with the padding" in refusal) == is_refused

@@ -15,6 +15,8 @@ from fl_jax.training.stored_run import StoredRun
 from fl_jax.training.trained_run import TrainedRun
 from tests.small_runs import lines
 
+pytestmark = pytest.mark.usefixtures("rounds_reused")
+
 STORED = Path(__file__).parent / "stored"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
 # Where the runs were made. Nothing is there now.

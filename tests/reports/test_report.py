@@ -17,6 +17,8 @@ from fl_jax.studies.cells import cells
 from fl_jax.studies.study import load_study
 from tests.small_runs import SMALL, lines
 
+pytestmark = pytest.mark.usefixtures("rounds_reused")
+
 HOSTILE = "<script>$x^{"
 STUDY = f"""
 extends: lamb_perlayer

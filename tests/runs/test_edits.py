@@ -19,6 +19,8 @@ from fl_jax.training.run_settings import continued, load_experiment
 from fl_jax.training.trained_run import TrainedRun
 from tests.small_runs import lines, small
 
+pytestmark = pytest.mark.usefixtures("rounds_reused")
+
 # docs/runs.md lists these as accepted.
 FREE = ("out", "data", "rounds", "devices", "model.remat", "model.attention")
 FREE_SECTIONS = ("extrapolate.", "evaluation.", "diagnostics.", "checkpoint.", "speed.", "hosts.")
@@ -70,8 +72,16 @@ def refusal(run):
     return ""
 
 
+@pytest.fixture(scope="module")
+def one_copy(finished, tmp_path_factory):
+    return shutil.copytree(finished[0], tmp_path_factory.mktemp("edited") / "copy")
+
+
 @pytest.mark.parametrize(("seed", "key"), list(enumerate(key_types())))
-def test_an_edit_is_refused_by_name_or_leaves_epsilon_as_it_was(finished, copy, capsys, seed, key):
+def test_an_edit_is_refused_by_name_or_leaves_epsilon_as_it_was(
+    finished, one_copy, capsys, seed, key
+):
+    copy = Path(shutil.copy(finished[0] / "config.yaml", one_copy)).parent
     value = flatten(yaml.safe_load((copy / "config.yaml").read_text()))[key]
     edit(copy, **{key: other_value(key, value, np.random.default_rng(seed))})
 

@@ -25,6 +25,8 @@ from fl_jax.training.run_settings import continued
 from fl_jax.training.stored_run import StoredRun
 from tests.small_runs import lines, small, weights
 
+pytestmark = pytest.mark.usefixtures("rounds_reused")
+
 SETTING = {"population": 40, "cohort_size": 6, "delta": 1e-5}
 SPEAKERS = [f"s{n}" for n in range(40)]
 

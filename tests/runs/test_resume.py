@@ -14,6 +14,8 @@ from fl_jax.runs import checkpoints
 from fl_jax.runs.folder import RunFolder
 from tests.small_runs import SIGNALLED, lines, small, weights
 
+pytestmark = pytest.mark.usefixtures("rounds_reused")
+
 ORBAX_CHECKPOINTER = "orbax.checkpoint:CompositeCheckpointHandler"
 
 

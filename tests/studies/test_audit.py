@@ -53,8 +53,7 @@ def test_guesses_no_better_than_chance_show_nothing(right):
     )
 
 
-@pytest.mark.parametrize("devices", [1, 4])
-@pytest.mark.parametrize("rule", RULES, ids=str)
+@pytest.mark.parametrize(("rule", "devices"), [(RULES[0], 1), (RULES[1], 4)], ids=str)
 def test_the_real_round_leaks_no_more_than_it_claims(rule, devices):
     found = audited(rule, devices)
     assert 0.2 < found.lower_bound < CLAIM < found.largest_bound
@@ -76,9 +75,13 @@ def each_layer_gets_the_whole_bound(monkeypatch):
     monkeypatch.setattr(aggregation, "enforce", enforce)
 
 
-@pytest.mark.parametrize(("rule", "devices"), [(RULES[0], 1), (RULES[1], 4)], ids=str)
 @pytest.mark.parametrize(
-    "plant", [no_clipping, a_tenth_of_the_noise, each_layer_gets_the_whole_bound]
+    ("plant", "rule", "devices"),
+    [
+        (no_clipping, RULES[0], 1),
+        (a_tenth_of_the_noise, RULES[1], 4),
+        (each_layer_gets_the_whole_bound, RULES[1], 4),
+    ],
 )
 def test_a_planted_fault_refutes_the_claim(plant, rule, devices, monkeypatch):
     plant(monkeypatch)

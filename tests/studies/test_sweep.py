@@ -18,6 +18,8 @@ from fl_jax.runs.folder import RunFolder
 from fl_jax.studies.cells import cells
 from fl_jax.studies.study import load_study
 
+pytestmark = pytest.mark.usefixtures("rounds_reused")
+
 STUDY = """
 extends: lamb_perlayer
 stages:

@@ -17,8 +17,18 @@ from fl_jax.federated import processes
 from fl_jax.runs.checkpoints import saved_rounds
 from tests.small_runs import SIGNALLED, lines, small, weights
 
+# The command line, which gives up on a dead process sooner.
+IMPATIENT = """
+import sys
+from fl_jax.cli.main import main
+from fl_jax.federated import processes
 
-def run_both(overrides, second=("-m", "fl_jax")):
+processes._SECONDS_TO_MISS_A_PEER = 15
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+def run_both(overrides, first=("-m", "fl_jax"), second=("-m", "fl_jax")):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -37,7 +47,7 @@ def run_both(overrides, second=("-m", "fl_jax")):
             stderr=subprocess.PIPE,
             text=True,
         )
-        for index, program in enumerate([("-m", "fl_jax"), second])
+        for index, program in enumerate([first, second])
     ]
     try:
         return [(*process.communicate(timeout=400), process.returncode) for process in started]
@@ -49,7 +59,7 @@ def run_both(overrides, second=("-m", "fl_jax")):
 def test_two_processes_outlive_a_kill_and_give_the_result_of_one(finished, corpus, tmp_path):
     overrides = small(corpus, tmp_path, "devices=4")
     killer = ("-c", SIGNALLED, "fl_jax.training.rounds", "_finish", "4", str(int(signal.SIGKILL)))
-    (out, _, survivor), (*_, killed) = run_both(overrides, killer)
+    (out, _, survivor), (*_, killed) = run_both(overrides, ("-c", IMPATIENT), killer)
     assert (out, survivor != 0, killed) == ("", True, -signal.SIGKILL)
     assert saved_rounds(tmp_path / "checkpoints") == [2]
 

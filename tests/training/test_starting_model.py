@@ -22,6 +22,8 @@ from tests.federated.problem import (
 )
 from tests.small_runs import small, weights
 
+pytestmark = pytest.mark.usefixtures("rounds_reused")
+
 STILL = ["rounds=1", "server.learning_rate=0"]
 
 
