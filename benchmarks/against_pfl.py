@@ -91,7 +91,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(COMPARED)}; by default all")
     parser.add_argument("--peer-python", default=sys.executable, help="one that has pfl and torch")
     parser.add_argument("--turns", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=3, help="timed in each turn")
+    parser.add_argument("--rounds", type=int, default=7, help="timed in each turn")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(COMPARED):
         parser.error(f"pfl-research has no counterpart of {', '.join(sorted(unknown))}")
