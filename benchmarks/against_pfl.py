@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from fl_jax.bench.workloads import TOKENIZER, WORKLOADS
-from fl_jax.federated.processes import core_count
+from fl_jax.cores import core_count
 
 PEER = Path(__file__).with_name("pfl_peer.py")
 COMPARED = ("tiny", "small", "medium", "pretrained")

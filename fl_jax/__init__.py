@@ -3,17 +3,19 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fl_jax.cores import use_cpu_cores
 from fl_jax.errors import UsageError
 from fl_jax.federated.builder import federated_averaging
 from fl_jax.federated.client_data import ClientData
 from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.diagnostics import Diagnostics
 from fl_jax.federated.metrics import RoundMetrics
-from fl_jax.federated.processes import use_cpu_cores
 from fl_jax.federated.round import FederatedAveraging
 from fl_jax.federated.server import ServerState
+from fl_jax.privacy.adaptive import AdaptiveClip
+from fl_jax.privacy.aggregator import Aggregator
 from fl_jax.privacy.clipping import Clipping, GlobalClip, PerLayerClip
-from fl_jax.privacy.noise import GaussianNoise
+from fl_jax.privacy.noise import BandedNoise, BLTNoise, GaussianNoise
 from fl_jax.privacy.plan import PrivacyPlan
 from fl_jax.privacy.sampling import CohortSampler
 
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from fl_jax.reports.page import report
     from fl_jax.reports.reported_run import run
     from fl_jax.studies.audit import Audit, audit
+    from fl_jax.studies.contract import check_mechanism
     from fl_jax.studies.planning import Deployments
     from fl_jax.studies.sweep import sweep
 
@@ -36,6 +39,7 @@ _LAZY = {
     "Audit": "fl_jax.studies.audit",
     "Deployments": "fl_jax.studies.planning",
     "audit": "fl_jax.studies.audit",
+    "check_mechanism": "fl_jax.studies.contract",
     "Guarantee": "fl_jax.privacy.accounting",
     "load_corpus": "fl_jax.data.corpus",
     "load_model": "fl_jax.inference.loaded_model",
@@ -48,7 +52,11 @@ _LAZY = {
 }
 
 __all__ = [
+    "AdaptiveClip",
+    "Aggregator",
     "Audit",
+    "BLTNoise",
+    "BandedNoise",
     "ClientData",
     "Clipping",
     "Cohort",
@@ -65,6 +73,7 @@ __all__ = [
     "ServerState",
     "UsageError",
     "audit",
+    "check_mechanism",
     "evaluate",
     "federated_averaging",
     "load_corpus",

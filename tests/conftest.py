@@ -86,7 +86,8 @@ def rounds_reused():
         ):
             return build(config, model, placement, plan)
         sections = (config.mode, config.model, config.augment, config.client, config.server)
-        key = repr((*sections, config.speed, model.frozen, model.tokenizer.size, placement, plan))
+        more = (config.aggregator, config.speed, model.frozen, model.tokenizer.size)
+        key = repr((*sections, *more, placement, plan))
         if key not in _ALGORITHMS:
             _ALGORITHMS[key] = build(config, model, placement, plan)
         return _ALGORITHMS[key]

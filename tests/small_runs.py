@@ -23,6 +23,8 @@ SMALL = [
 SIGNALLED = """
 import itertools, os, pkgutil, sys
 sys.modules["torch"] = None  # Else tensorboardX imports it, which is slow.
+import tensorboardX
+del sys.modules["torch"]
 from fl_jax.cli.main import main
 
 owner, name, nth, number, *arguments = sys.argv[1:]

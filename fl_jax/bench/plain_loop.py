@@ -9,8 +9,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 from fl_jax.bench.workloads import plan_of
 from fl_jax.config.settings import Config
 from fl_jax.models.speech_model import SpeechModel
-from fl_jax.privacy.enforcement import enforce
-from fl_jax.privacy.plan import aggregator_of
+from fl_jax.privacy.plan import private_sum_of
 from fl_jax.speech.batch import Batch
 from fl_jax.training.optimizers import build_optimizer
 from fl_jax.trees.parts import trained_part, with_frozen
@@ -20,7 +19,7 @@ def time_plain_round(config: Config, model: SpeechModel, batches: Batch) -> floa
     """Seconds for a round after compilation, in which every client has the first of `batches`."""
     client = build_optimizer("client", config.client, config.client.learning_rate)
     server = build_optimizer("server", config.server, config.server.learning_rate)
-    aggregator = aggregator_of(plan_of(config))
+    private_sum = private_sum_of(plan_of(config))
 
     @jax.jit
     def step(
@@ -32,15 +31,12 @@ def time_plain_round(config: Config, model: SpeechModel, batches: Batch) -> floa
         return optax.apply_updates(params, updates), state, next_key
 
     @jax.jit
-    def add(total: PyTree, start: PyTree, end: PyTree, key: PRNGKeyArray) -> PyTree:
-        update = optax.tree.sub(start, end)
-        encoded = aggregator.encode(update, None, key)
-        return optax.tree.add(total, enforce(update, encoded, aggregator.bound).update)
+    def add(total: PyTree, start: PyTree, end: PyTree) -> PyTree:
+        return optax.tree.add(total, private_sum.clip(optax.tree.sub(start, end), None).update)
 
     @jax.jit
     def server_step(params: PyTree, total: PyTree, key: PRNGKeyArray) -> PyTree:
-        total, _ = aggregator.release(total, None, key)
-        mean = optax.tree.scale(1 / config.cohort_size, total)
+        mean, _ = private_sum.release(total, 0, private_sum.init(params), key)
         return optax.apply_updates(params, server.update(mean, server.init(params), params)[0])
 
     def timed(clients: int) -> float:
@@ -50,7 +46,7 @@ def time_plain_round(config: Config, model: SpeechModel, batches: Batch) -> floa
             local, state = params, client.init(params)
             for batch in zip(*(part[0] for part in batches), strict=True):
                 local, state, key = step(local, state, whole, Batch(*batch), key)
-            total = add(total, params, local, key)
+            total = add(total, params, local)
         jax.block_until_ready(server_step(params, total, key))
         return time.perf_counter() - start
 

@@ -1,6 +1,5 @@
 """Times the private round of `fl-jax run` on fixed workloads of random features."""
 
-import contextlib
 import resource
 import statistics
 from collections.abc import Iterator, Sequence
@@ -9,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fl_jax.bench.compiling import compile_spans, covered_seconds
 from fl_jax.bench.cost import matmul_rate
 from fl_jax.bench.plain_loop import time_plain_round
 from fl_jax.bench.workloads import UniformWorkload, find_workload, model_of
@@ -35,7 +35,7 @@ def bench(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
             ServerState(model.for_round(model.init(key)), None, np.int32(0))
         )
         rounds = take_rounds(algorithm, state, feed.waves, key, 1 + config.rounds, model.front_end)
-        with _compile_spans() as spans:
+        with compile_spans() as spans:
             _, *timed = (taken.speed for taken in rounds)
     seconds, device = statistics.median(line["seconds"] for line in timed), placement.device
     total = {key: sum(line[key] for line in timed) for key in timed[0]}
@@ -46,7 +46,7 @@ def bench(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     return {
         "workload": name,
         "seconds_per_round": seconds,
-        "compile_seconds": _covered_seconds(spans),
+        "compile_seconds": covered_seconds(spans),
         "parameters": parameter_count(model),
         "trained_parameters": trained_count(model),
         "seconds_per_local_step": seconds / steps_per_device,
@@ -83,26 +83,3 @@ def sweep(name: str, overrides: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
                 "speed_up": plain / seconds,
                 "scaling_efficiency": results[0]["seconds_per_round"] / seconds / result["devices"],
             }
-
-
-@contextlib.contextmanager
-def _compile_spans() -> Iterator[list[tuple[float, float]]]:
-    """When JAX traced, lowered and compiled. A slow first round also pays for touching memory."""
-    spans = []
-
-    def listen(event: str, start_time: float, end_time: float, **kwargs: Any) -> None:
-        if event.startswith("/jax/core/compile/"):
-            spans.append((start_time, end_time))
-
-    jax.monitoring.register_event_time_span_listener(listen)
-    try:
-        yield spans
-    finally:
-        jax.monitoring.unregister_event_time_span_listener(listen)
-
-
-def _covered_seconds(spans: list[tuple[float, float]]) -> float:
-    total = reached = 0.0
-    for start, end in sorted(spans):  # They nest.
-        total, reached = total + max(end - max(start, reached), 0), max(reached, end)
-    return total

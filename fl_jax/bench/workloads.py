@@ -38,6 +38,8 @@ from fl_jax.trees.rows import first_row
 
 TOKENIZER = Characters(ALPHABETS["en"])
 
+_USUAL_ROUNDS, _USUAL_SEPARATION = 2000, 400
+
 
 class Feed(NamedTuple):
     """A workload that is ready to run, and the operations in the matrix products of a round."""
@@ -195,6 +197,9 @@ def find_workload(name: str) -> Workload:
 
 
 def plan_of(config: Config) -> PrivacyPlan:
-    """One in which every client takes part."""
-    clipping, z = assembly.build_clipping(config.clipping), config.privacy.noise_multiplier or 0
-    return assembly.build_plan(config, config.cohort_size, clipping, z)
+    """As if the cohorts came from a population that allows any separation."""
+    population = config.cohort_size * (config.privacy.separation or _USUAL_SEPARATION)
+    # A short benchmark would leave correlated noise too few buffers to stand for a real run's.
+    terms = assembly.design_terms(dataclasses.replace(config, rounds=_USUAL_ROUNDS), population)
+    terms = dataclasses.replace(terms, noise_multiplier=config.privacy.noise_multiplier or 0)
+    return assembly.build_plan(config, terms, assembly.build_clipping(config.clipping))

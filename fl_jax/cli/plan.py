@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--populations", type=count, nargs="+", metavar="K")
     parser.add_argument("--cohort-sizes", type=count, nargs="+", metavar="S")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="a PNG, PDF or SVG to write")
+    parser.add_argument("--sampling", choices=("poisson", "fixed"), help="(poisson)")
     add_shared_arguments(parser)
 
 
@@ -26,6 +27,13 @@ def main(arguments: argparse.Namespace) -> None:
     from fl_jax.studies.planning import Deployments, plot
 
     given, target = settings(arguments, ("sigma", "rounds", "delta")), arguments.epsilon
+    if given.pop("noise", "independent") != "independent":
+        raise UsageError(
+            "This plans for independent noise, and the run's is correlated. Ask `fl-jax privacy "
+            "--run` about another --population and --cohort-size."
+        )
+    if given.pop("separation", 1) > 1 or given.get("sampling") == "separated":
+        raise UsageError("This plans for cohorts with no separation. Add --sampling poisson.")
     with users_mistake():
         deployments = Deployments(**given)
         sizes = arguments.cohort_sizes or deployments.usual_cohort_sizes()

@@ -7,12 +7,15 @@ from typing import Any
 
 from fl_jax.cli.numbers import count
 from fl_jax.errors import UsageError, users_mistake
+from fl_jax.privacy.correlation import NOISES
+from fl_jax.privacy.mechanism import SAMPLINGS, usual_sampling
 from fl_jax.privacy.statement import statement
 
 CAVEAT = "not the run's own: it ignores starting models, lost rounds and partition"
 
 _NOISE = ("noise_multiplier", "sigma", "epsilon")
 _SETTING = ("population", "cohort_size", "rounds", "delta")
+_MECHANISM = ("sampling", "accountant", "noise", "separation")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,42 +25,54 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     noise.add_argument("--noise-multiplier", type=float, metavar="Z")
     noise.add_argument("--sigma", type=float, help="the paper's σ_DP = Z/S")
     noise.add_argument("--epsilon", type=float, help="a target, for which to find the noise")
+    parser.add_argument("--sampling", choices=SAMPLINGS, help="(the one that suits the noise)")
+    add_correlation_arguments(parser)
     add_shared_arguments(parser)
+
+
+def add_correlation_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--noise", choices=NOISES, type=str.lower, help="over rounds (independent)")
+    parser.add_argument(
+        "--separation", type=count, metavar="B", help="the least rounds between a client's rounds"
+    )
 
 
 def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rounds", type=count, metavar="T")
     parser.add_argument("--delta", type=float, metavar="D")
-    parser.add_argument("--sampling", choices=("poisson", "fixed"), help="(poisson)")
     parser.add_argument("--accountant", choices=("pld", "rdp"), help="(pld)")
     parser.add_argument("--run", help="a run folder, which gives the settings that are left out")
     parser.add_argument("--json", action="store_true")
 
 
 def settings(arguments: argparse.Namespace, needed: tuple[str, ...]) -> dict[str, Any]:
-    """The needed settings, with the sampling and accountant: from the flags, or else the run."""
-    found: dict[str, Any] = {"sampling": "poisson", "accountant": "pld"}
+    """The needed settings, and any of the mechanism's: from the flags, or else the run."""
+    found: dict[str, Any] = {}
     if arguments.run:
         from fl_jax.training.stored_run import StoredRun
 
         found = StoredRun(arguments.run).accounting_settings()
+        if getattr(arguments, "noise", None) not in (None, found["noise"]) or arguments.sampling:
+            del found["sampling"], found["separation"]  # They went with the run's own mechanism.
     found |= {key: value for key, value in vars(arguments).items() if value is not None}
     if missing := [f"--{key.replace('_', '-')}" for key in needed if key not in found]:
         raise UsageError(f"Give {', '.join(missing)}{'' if arguments.run else ', or --run'}.")
-    return {key: found[key] for key in (*needed, "sampling", "accountant")}
+    return {key: found[key] for key in (*needed, *_MECHANISM) if key in found}
 
 
 def main(arguments: argparse.Namespace) -> None:
     from fl_jax.privacy.guarantee import privacy_guarantee
 
     noise = tuple(key for key in _NOISE if getattr(arguments, key) is not None)
-    flags = (*_NOISE, *_SETTING, "sampling", "accountant")
+    flags = (*_NOISE, *_SETTING, *_MECHANISM)
     if arguments.run and all(getattr(arguments, key) is None for key in flags):
         from fl_jax.training.stored_run import StoredRun
 
         found, caveat = StoredRun(arguments.run).privacy(), ""
     elif noise or arguments.run:
         given = settings(arguments, (*_SETTING, *(noise or ("sigma",))))
+        usual = usual_sampling(given.get("noise", "independent"), given.get("separation"))
+        given.setdefault("sampling", usual)
         with users_mistake():
             found = dataclasses.asdict(privacy_guarantee(**given))
         caveat = "not the run's own: " if arguments.run else ""

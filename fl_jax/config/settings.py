@@ -12,6 +12,7 @@ from fl_jax.checks import (
 )
 from fl_jax.models.adapters import Lora
 from fl_jax.models.recognizer.architecture import Architecture
+from fl_jax.privacy.mechanism import usual_sampling
 from fl_jax.speech.augment import SpecAugment
 
 NOISE_KEYS = ("noise_multiplier", "sigma", "epsilon")
@@ -175,19 +176,41 @@ class Clipping:
     rule: Literal["rescale", "cap"] = "rescale"
     power: float = 0.5
     budgets: dict[str, float] = field(default_factory=dict)
+    quantile: float = 0.5
+    rate: float = 0.2
+    count_noise: float | None = None
     options: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        require_positive("bound", self.bound)
+        _require(require_positive, self, "bound", "rate", "count_noise")
+        require_delta("quantile", self.quantile)
         require_positive("power", self.power, or_zero=True)
         for pattern, factor in self.budgets.items():
             require_positive(f"budgets of {pattern}", factor)
-        if self.budgets and self.kind != "per_layer":
-            raise ValueError("budgets need clipping.kind=per_layer")
+        if self.budgets and not self.per_layer:
+            raise ValueError("budgets need clipping.kind=per_layer or adaptive_per_layer")
+
+    @property
+    def per_layer(self) -> bool:
+        return self.kind in ("per_layer", "adaptive_per_layer")
+
+    @property
+    def adaptive(self) -> bool:
+        return self.kind in ("adaptive", "adaptive_per_layer")
 
     @property
     def measured(self) -> bool:
-        return self.kind == "per_layer" and self.split == "public"
+        return self.per_layer and self.split == "public"
+
+
+@dataclass(frozen=True)
+class Aggregator:
+    kind: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.options and self.kind is None:
+            raise ValueError("options need an import path in aggregator.kind")
 
 
 @dataclass(frozen=True)
@@ -196,6 +219,8 @@ class Privacy:
     sigma: float | None = None
     epsilon: float | None = None
     delta: float = 1e-5
+    noise: Literal["independent", "blt", "banded"] = "independent"
+    separation: int | None = None
     accountant: Literal["pld", "rdp"] = "pld"
     secret_seed: bool = False
     new_speakers: bool = False
@@ -203,6 +228,7 @@ class Privacy:
     def __post_init__(self) -> None:
         _require(require_positive, self, "noise_multiplier", "sigma", or_zero=True)
         _require(require_positive, self, "epsilon")
+        _require(require_count, self, "separation", most=_MOST_CLIENTS)
         require_delta("delta", self.delta)
         if len(given := [key for key in NOISE_KEYS if getattr(self, key) is not None]) > 1:
             raise ValueError(f"{given[0]} and privacy.{given[1]} both set the noise: give only one")
@@ -295,7 +321,8 @@ class Config:
     train: list[str] = field(default_factory=list)
     freeze: list[str] = field(default_factory=list)
     mode: Literal["federated", "central"] = "federated"
-    sampling: Literal["auto", "poisson", "fixed"] = "auto"
+    sampling: Literal["auto", "poisson", "fixed", "separated"] = "auto"
+    drop_out: float = 0.0
     synthetic: Synthetic = field(default_factory=Synthetic)
     splits: Splits = field(default_factory=Splits)
     partition: Partition = field(default_factory=Partition)
@@ -308,6 +335,7 @@ class Config:
     client: Client = field(default_factory=Client)
     server: Server = field(default_factory=Server)
     clipping: Clipping = field(default_factory=Clipping)
+    aggregator: Aggregator = field(default_factory=Aggregator)
     privacy: Privacy = field(default_factory=Privacy)
     extrapolate: Extrapolate = field(default_factory=Extrapolate)
     evaluation: Evaluation = field(default_factory=Evaluation)
@@ -323,13 +351,28 @@ class Config:
         require_count("seed", self.seed, least=0)
         if self.mode == "central" and (self.privacy.noisy or self.clipping.kind != "none"):
             raise ValueError("mode=central has no clients to protect: turn noise and clipping off")
+        require_fraction("drop_out", self.drop_out)
+        is_separated = self.privacy.separation or self.sampling == "separated"
+        if self.mode == "central" and (self.drop_out or self.aggregator.kind or is_separated):
+            raise ValueError(
+                "mode=central has no clients, so it takes no drop_out, aggregator or separation"
+            )
+        if self.privacy.noise != "independent" and self.extrapolate.population:
+            raise ValueError(
+                f"extrapolate has no ε for privacy.noise={self.privacy.noise}, whose matrix suits "
+                "one deployment alone: set extrapolate.population and cohort_size to null, and ask "
+                "`fl-jax privacy` about the larger one"
+            )
         if self.privacy.noisy and self.clipping.kind == "none":
             raise ValueError("noise needs clipping: set clipping.kind to global or per_layer")
         if self.clipping.measured and not self.partition.public_share:
             raise ValueError("clipping.split=public needs speakers: set partition.public_share")
 
     @property
-    def cohort_sampling(self) -> Literal["poisson", "fixed"]:
-        if self.sampling == "auto":
-            return "poisson" if self.privacy.noisy else "fixed"
-        return self.sampling
+    def cohort_sampling(self) -> str:
+        privacy = self.privacy
+        if self.sampling != "auto":
+            return self.sampling
+        if privacy.noisy or privacy.separation:
+            return usual_sampling(privacy.noise, privacy.separation)
+        return "fixed"

@@ -8,8 +8,8 @@ from typing import Self
 
 import numpy as np
 
+from fl_jax.cores import core_count
 from fl_jax.data.corpus import Split, load_corpus
-from fl_jax.federated.processes import core_count
 from fl_jax.speech.front_end import FrontEnd
 from fl_jax.speech.stored_features import StoredFeatures
 

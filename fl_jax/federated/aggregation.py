@@ -17,6 +17,7 @@ from fl_jax.federated.metrics import Tally
 from fl_jax.federated.placement import Placement
 from fl_jax.privacy.aggregator import Aggregator
 from fl_jax.privacy.enforcement import Enforced, enforce
+from fl_jax.privacy.private_sum import PrivateSum
 from fl_jax.trees.norms import widen
 from fl_jax.trees.rows import as_row, first_row, side_by_side, sum_rows
 
@@ -51,9 +52,10 @@ class Aggregation:
     """
 
     training: LocalTraining
-    aggregator: Aggregator
+    private_sum: PrivateSum
     placement: Placement
     clients_per_chunk: int | None
+    aggregator: Aggregator | None = None
     observe: Callable[[LocalState, PyTree, Enforced], PyTree] = _observe_nothing
 
     def zeros(self, params: PyTree) -> PyTree:
@@ -159,10 +161,13 @@ class Aggregation:
 
     def contribution(self, sent: Broadcast, local: LocalState, client: Cohort) -> Contribution:
         """A trained client's part. Its update is within the bound, whatever `encode` does."""
-        update, bound = self.training.update(sent.params, local), self.aggregator.bound
-        key = encoding_key(sent.key, client)
-        encoded = self.aggregator.encode(update, sent.aggregator_state, key)
-        enforced = enforce(update, encoded, bound)
+        update = self.training.update(sent.params, local)
+        bound = self.private_sum.bound if sent.bound is None else sent.bound
+        enforced = self.private_sum.clip(update, sent.bound)
+        if self.aggregator is not None:
+            key = encoding_key(sent.key, client)
+            encoded = self.aggregator.encode(enforced.update, sent.aggregator_state, key)
+            enforced = enforce(update, encoded, bound)
 
         is_real = local.steps > 0
         is_counted = is_real & enforced.usable

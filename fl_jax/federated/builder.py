@@ -10,10 +10,11 @@ from fl_jax.federated.aggregation import Aggregation
 from fl_jax.federated.client import LocalTraining, LossFn
 from fl_jax.federated.placement import Placement
 from fl_jax.federated.round import FederatedAveraging
-from fl_jax.privacy.aggregator import GaussianSum
+from fl_jax.privacy.aggregator import Aggregator
 from fl_jax.privacy.clipping import Clipping
-from fl_jax.privacy.noise import GaussianNoise
-from fl_jax.privacy.plan import PrivacyPlan, aggregator_of
+from fl_jax.privacy.noise import Noise
+from fl_jax.privacy.plan import PrivacyPlan, private_sum_of
+from fl_jax.privacy.private_sum import PrivateSum
 
 
 def federated_averaging(
@@ -24,7 +25,8 @@ def federated_averaging(
     plan: PrivacyPlan | None = None,
     cohort_size: float | None = None,
     clipping: Clipping | None = None,
-    noise: GaussianNoise | None = None,
+    noise: Noise | None = None,
+    aggregator: Aggregator | None = None,
     has_aux: bool = False,
     proximal: float = 0.0,
     mesh: Mesh | None = None,
@@ -42,8 +44,9 @@ def federated_averaging(
       server_optimizer: Gets the mean update as its gradient, so `optax.sgd(1.0)` is FedAvg.
       plan: Gives `cohort_size`, `clipping` and `noise`, and the sampler and ε that go with them.
       cohort_size: The divisor S, whoever turned up.
-      clipping: `GlobalClip`, `PerLayerClip`, or a rule of your own that follows `Clipping`.
-      noise: Needs `clipping`.
+      clipping: `GlobalClip`, `PerLayerClip`, `AdaptiveClip`, or a `Clipping` of your own.
+      noise: `GaussianNoise`, `BLTNoise` or `BandedNoise`. It needs `clipping`.
+      aggregator: A mechanism of your own around the sum, which leaves ε as it is.
       has_aux: `loss_fn` returns (loss, metrics), and the round sums those metrics.
       proximal: FedProx's μ: (μ/2)·‖θ − θ_server‖² joins the local loss.
       mesh: The devices to shard clients over. The default is all of them.
@@ -56,16 +59,19 @@ def federated_averaging(
     if plan is not None:
         if any(part is not None for part in (cohort_size, clipping, noise)):
             raise ValueError("the plan sets cohort_size, clipping and noise: give it or those")
-        cohort_size, aggregator = plan.cohort_size, aggregator_of(plan)
+        private_sum = private_sum_of(plan)
     elif cohort_size is None:
         raise TypeError("federated_averaging needs a `plan`, or else a `cohort_size`")
     else:
         require_positive("cohort_size", cohort_size)
-        aggregator = GaussianSum(clipping, noise)
+        private_sum = PrivateSum(cohort_size, clipping, noise)
+    if aggregator is not None and not isinstance(aggregator, Aggregator):
+        raise TypeError("an aggregator needs the methods `init`, `encode` and `decode`")
     require_positive("proximal", proximal, or_zero=True)
     if clients_per_chunk is not None:
         require_count("clients_per_chunk", clients_per_chunk)
     patterns = (freeze,) if isinstance(freeze, str) else tuple(freeze)
     training = LocalTraining(loss_fn, client_optimizer, has_aux, proximal, patterns)
-    aggregation = Aggregation(training, aggregator, Placement.over(mesh), clients_per_chunk)
-    return FederatedAveraging(aggregation, server_optimizer, cohort_size, plan)
+    placement = Placement.over(mesh)
+    aggregation = Aggregation(training, private_sum, placement, clients_per_chunk, aggregator)
+    return FederatedAveraging(aggregation, server_optimizer, plan)

@@ -10,7 +10,7 @@ from fl_jax.federated.aggregation import Aggregation
 from fl_jax.federated.client import LocalState, LocalTraining, LossFn
 from fl_jax.federated.placement import Placement
 from fl_jax.federated.round import FederatedAveraging
-from fl_jax.privacy.aggregator import GaussianSum
+from fl_jax.privacy.private_sum import PrivateSum
 from fl_jax.trees.norms import widen
 
 
@@ -34,5 +34,6 @@ def central_training(
     """Data-parallel training. A round is one step on the mean gradient of a cohort's batches."""
     keep_gradient = optax.chain(optax.trace(decay=1.0), optax.set_to_zero())
     training = _Gradient(loss_fn, keep_gradient, has_aux, proximal=0.0, freeze=tuple(freeze))
-    aggregation = Aggregation(training, GaussianSum(), Placement.over(mesh), clients_per_chunk)
-    return FederatedAveraging(aggregation, optimizer, batches_per_step)
+    plain_mean = PrivateSum(batches_per_step)
+    aggregation = Aggregation(training, plain_mean, Placement.over(mesh), clients_per_chunk)
+    return FederatedAveraging(aggregation, optimizer)

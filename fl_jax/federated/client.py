@@ -24,10 +24,12 @@ class Broadcast(NamedTuple):
     """What the server sends to every client of a round.
 
     Attributes:
+      bound: The clipping bound, if it adapts.
       keywords: For the `update` of the clients' optimizer.
     """
 
     params: PyTree
+    bound: Array | None
     aggregator_state: PyTree
     key: PRNGKeyArray
     keywords: dict[str, ArrayLike]

@@ -74,7 +74,7 @@ class ClientData:
             width *= 2
         longest = max((len(plan.batches) for plan in plans), default=1)
         steps = self._schedule.steps or 4 ** math.ceil(math.log2(max(longest, 4)) / 2)
-        return self._read(Layout(plans, round_up(width, jax.device_count()), steps))
+        return self._read(Layout(plans, round_up(width, jax.device_count()), steps), round_number)
 
     def waves(self, round_number: int, *, width: int | None = None) -> Iterator[Cohort]:
         """The same cohort for `stream_round`, in waves of at most `width` clients.
@@ -89,7 +89,8 @@ class ClientData:
         steps = self._schedule.steps or MOST_STEPS_IN_WAVE
         plans = self._plans(round_number)[jax.process_index() :: jax.process_count()]
         layouts = lay_out(plans, width=width, steps=steps, devices=min(devices, width))
-        return map(self._read, layouts if plans else [Layout([], width, steps)])
+        layouts = layouts if plans else iter([Layout([], width, steps)])
+        return (self._read(layout, round_number) for layout in layouts)
 
     def _usual_width(self) -> int:
         sampler = self._sampler
@@ -106,7 +107,7 @@ class ClientData:
                 plans.append(ClientPlan(client, batches, capped_weight(count, self._weight_cap)))
         return plans
 
-    def _read(self, layout: Layout) -> Cohort:
+    def _read(self, layout: Layout, round_number: int) -> Cohort:
         shape = (layout.width, layout.steps, self._batch_size)
         examples = jax.tree.map(lambda x: np.zeros(shape + x.shape, x.dtype), self._example)
         mask = np.zeros(shape, bool)
@@ -118,7 +119,7 @@ class ClientData:
             for target, source in zip(jax.tree.leaves(examples), own, strict=True):
                 target[position, : len(rows)] = np.asarray(source)[rows]
         cohort = layout.cohort((examples, mask) if self._with_mask else examples)
-        return dataclasses.replace(cohort, drawn_by=self._sampler)
+        return dataclasses.replace(cohort, drawn_by=self._sampler, drawn_for=int(round_number))
 
 
 def _example_types(clients: Sequence[PyTree]) -> PyTree:

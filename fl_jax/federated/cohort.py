@@ -15,7 +15,7 @@ from fl_jax.privacy.sampling import CohortSampler
     jax.tree_util.register_dataclass,
     data_fields=["batches", "step_mask", "client_ids", "weights"],
     meta_fields=["continues"],
-    drop_fields=["drawn_by"],
+    drop_fields=["drawn_by", "drawn_for"],
 )
 @dataclasses.dataclass(frozen=True)
 class Cohort:
@@ -30,6 +30,7 @@ class Cohort:
       weights: [clients], clamped to [0, 1] and applied after clipping. The default is 1.
       continues: In a streamed round, the next wave holds further steps of these same clients.
       drawn_by: The sampler, if known, for the round to check against its plan.
+      drawn_for: The round that it was drawn for, if known.
     """
 
     batches: PyTree
@@ -39,6 +40,7 @@ class Cohort:
     weights: Any = None
     continues: bool = False
     drawn_by: CohortSampler | None = dataclasses.field(default=None, repr=False, compare=False)
+    drawn_for: int | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def completed(self) -> Self:
         """Checks shapes, fills in the defaults and clamps the weights."""

@@ -64,22 +64,22 @@ class Diagnostics:
             second = self._round(state, _waves(redrawn), round_key(key, Purpose.SECOND_DRAW, 0))
         trained = self._algorithm.aggregation.training.trained(state.params)
         with np.errstate(divide="ignore", invalid="ignore"):
-            found = _spread(first) | self._scales(first, trained) | _psi(first, second)
+            found = _spread(first) | self._scales(first, trained, state) | _psi(first, second)
             found |= self._terms(found, first.clients.steps.mean())
         return {
             name: {figure: values[layer].item() for figure, values in found.items()}
             for layer, name in enumerate(layer_names(trained))
         }
 
-    def _scales(self, measured: Measured, trained: PyTree) -> Columns:
-        aggregator = self._algorithm.aggregation.aggregator
+    def _scales(self, measured: Measured, trained: PyTree, state: ServerState) -> Columns:
+        private_sum = self._algorithm.aggregation.private_sum
         server, sizes = measured.server, layer_sizes(trained)
-        bound = np.nan if aggregator.bound is None else aggregator.bound
-        if (bounds := aggregator.layer_bounds(trained)) is None:
+        bound = float(self._algorithm.bound(state) or np.nan)
+        if (bounds := private_sum.layer_bounds(trained)) is None:
             # The share of C that the layer takes of its own accord.
-            squares = np.mean(measured.clients.clipped**2, axis=0)
-            bounds = bound * np.sqrt(squares / squares.sum())
-        noise = aggregator.noise_multiplier * bound * np.sqrt(sizes)
+            bounds = np.sqrt(np.mean(measured.clients.clipped**2, axis=0))
+        bounds = bound * bounds / np.linalg.norm(bounds)
+        noise = private_sum.update_multiplier * bound * np.sqrt(sizes)
         return {
             "size": sizes,
             "bound": bounds,

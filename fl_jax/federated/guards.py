@@ -28,13 +28,27 @@ def check_sampler(
     if plan is not None and sampler != plan.sampler(sampler.seed):
         raise ValueError(
             f"this cohort was drawn by {type(sampler).__name__}({sampler.population}, "
-            f"{sampler.cohort_size}, sampling={sampler.sampling!r}), which the plan does not "
-            "account for: use plan.sampler(seed)"
+            f"{sampler.cohort_size}, sampling={sampler.sampling!r}, "
+            f"separation={sampler.separation}, drop_out={sampler.drop_out}), which the plan does "
+            "not account for: use plan.sampler(seed)"
         )
     if is_noisy and sampler.cohort_size != cohort_size:
         warnings.warn(
             f"The sampler draws {sampler.cohort_size} clients and the round divides by "
             f"{cohort_size}, so the sampler's σ_DP is not the round's. A PrivacyPlan sets both.",
+            stacklevel=4,
+        )
+
+
+def warn_of_wrong_turn(cohort: Cohort, state: ServerState) -> None:
+    """A separation holds only if round t takes its clients from the group of round t."""
+    groups = 1 if cohort.drawn_by is None else cohort.drawn_by.groups
+    if groups == 1 or cohort.drawn_for is None or isinstance(state.round, jax.core.Tracer):
+        return
+    if (cohort.drawn_for - int(state.round)) % groups:
+        warnings.warn(
+            "This cohort was drawn for another round than the state's, which can break the "
+            "separation that ε rests on. Draw it for `int(state.round)`.",
             stacklevel=4,
         )
 

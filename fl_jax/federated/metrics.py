@@ -68,3 +68,8 @@ class RoundMetrics(NamedTuple):
             clipped=tally.clipped,
             update_norm=tally.update_norm / jnp.maximum(tally.clients - tally.non_finite, 1),
         )
+
+
+def votes(metrics: RoundMetrics) -> Array:
+    """For adaptive clipping: ½ for each finite update within the bound, and −½ for each other."""
+    return (metrics.clients - metrics.non_finite) / 2 - metrics.clipped

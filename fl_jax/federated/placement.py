@@ -12,6 +12,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
+from fl_jax.cores import use_cpu_cores
 from fl_jax.errors import UsageError
 from fl_jax.federated import processes
 from fl_jax.trees.division import divided
@@ -36,14 +37,14 @@ class Placement:
     def over(cls, mesh: Mesh | None = None) -> Self:
         """The devices of `mesh`, whatever its own axes and their types. The default is all."""
         if mesh is None:
-            processes.use_cpu_cores()
+            use_cpu_cores()
         devices = np.array(jax.devices()) if mesh is None else mesh.devices.ravel()
         return cls(Mesh(devices, ("clients",), axis_types=(AxisType.Auto,)))
 
     @classmethod
     def on_first(cls, devices: int | None) -> Self:
         """That many devices, or all."""
-        processes.use_cpu_cores(devices)
+        use_cpu_cores(devices)
         available = jax.devices()
         if devices and devices > len(available):
             raise UsageError(

@@ -13,13 +13,15 @@ from fl_jax.federated import guards
 from fl_jax.federated.aggregation import Aggregation
 from fl_jax.federated.client import Broadcast, refuse_running_statistics
 from fl_jax.federated.cohort import Cohort
-from fl_jax.federated.metrics import RoundMetrics, Tally
+from fl_jax.federated.metrics import RoundMetrics, Tally, votes
 from fl_jax.federated.ragged import Wave
 from fl_jax.federated.rates import rate_keywords
 from fl_jax.federated.server import Memory, ServerOptimizer, ServerState
 from fl_jax.federated.streaming import WaveSummer
-from fl_jax.privacy.noise import GaussianNoise
+from fl_jax.privacy.aggregator import require_pure
+from fl_jax.privacy.noise import Noise
 from fl_jax.privacy.plan import PrivacyPlan
+from fl_jax.privacy.private_sum import SumState
 from fl_jax.privacy.seeds import Purpose, round_key
 from fl_jax.trees.norms import widen
 from fl_jax.trees.parts import with_frozen
@@ -33,12 +35,11 @@ class FederatedAveraging:
         self,
         aggregation: Aggregation,
         server_optimizer: optax.GradientTransformation,
-        cohort_size: float,
         plan: PrivacyPlan | None = None,
     ) -> None:
-        self.aggregation, self._cohort_size, self._plan = aggregation, cohort_size, plan
-        self._placement, self._aggregator = aggregation.placement, aggregation.aggregator
-        self._is_noisy = self._aggregator.noise_multiplier > 0
+        self.aggregation, self._plan = aggregation, plan
+        self._placement, self._private_sum = aggregation.placement, aggregation.private_sum
+        self._is_noisy = self._private_sum.noise_multiplier > 0
         self._server = ServerOptimizer(server_optimizer, is_private=self._is_noisy)
         self._sum_waves = WaveSummer(aggregation)
         self._jitted_round = self._placement.jit(self._round)
@@ -53,16 +54,21 @@ class FederatedAveraging:
 
     @property
     def cohort_size(self) -> float:
-        return self._cohort_size
+        return self._private_sum.cohort_size
 
     @property
-    def noise(self) -> GaussianNoise | None:
-        return getattr(self._aggregator, "noise", None)
+    def noise(self) -> Noise | None:
+        return self._private_sum.noise
 
     @property
     def plan(self) -> PrivacyPlan | None:
         """The plan that it was built from, if any."""
         return self._plan
+
+    def bound(self, state: ServerState) -> float | Array | None:
+        """The clipping bound of the round that follows `state`. Only `AdaptiveClip` changes it."""
+        adapted = Memory.of(state).private_sum.bound
+        return self._private_sum.bound if adapted is None else adapted
 
     def init(self, params: PyTree) -> ServerState:
         """The state before the first round. Neither this nor a round changes `params`.
@@ -70,7 +76,7 @@ class FederatedAveraging:
         The round count starts at 0, and with it a key's noise. To go on from weights that the key
         has trained, use `next_phase`.
         """
-        state = self._begin(params, jnp.int32(0))
+        state = self._begin(params, jnp.int32(0), SumState())
         guards.note_fresh(state)
         return state
 
@@ -78,9 +84,10 @@ class FederatedAveraging:
         """The weights of `state`, which may be another algorithm's, with a fresh optimizer.
 
         The round count goes on, so the same key keeps giving fresh noise. Draw each cohort with
-        that count too, and give `guarantee` the rounds of all phases.
+        that count too, and give `guarantee` the rounds of all phases. An adapted bound and the
+        buffers of correlated noise go on as well, where this algorithm has the like.
         """
-        return self._begin(state.params, state.round)
+        return self._begin(state.params, state.round, Memory.of(state).private_sum)
 
     def round(
         self, state: ServerState, cohort: Cohort, key: PRNGKeyArray
@@ -89,7 +96,7 @@ class FederatedAveraging:
         if cohort.continues:
             raise ValueError("a cohort with continues=True belongs in stream_round")
         self._check_key(state, key)
-        after, metrics = self._jitted_round(state, self._checked(cohort), key)
+        after, metrics = self._jitted_round(state, self._checked(cohort, state), key)
         return _with_frozen_weights(after, state.params), metrics
 
     def stream_round(
@@ -104,7 +111,7 @@ class FederatedAveraging:
         With `donate`, the new state takes the memory of `state`, which must not be used again.
         """
         self._check_key(state, key)
-        checked = (self._checked(wave) if isinstance(wave, Cohort) else wave for wave in waves)
+        checked = (self._checked(w, state) if isinstance(w, Cohort) else w for w in waves)
         summed = self._sum_waves(self.broadcast(state, key), checked)
         step = self._server_step_in_place if donate else self._jitted_server_step
         trained = self._trained(state)
@@ -114,8 +121,8 @@ class FederatedAveraging:
     def broadcast(self, state: ServerState, key: PRNGKeyArray) -> Broadcast:
         """What the clients of the next round get."""
         keywords = rate_keywords(self.aggregation.training.optimizer)
-        key = self.training_key(state, key)
-        return Broadcast(state.params, Memory.of(state).aggregator, key, keywords)
+        key, memory = self.training_key(state, key), Memory.of(state)
+        return Broadcast(state.params, memory.private_sum.bound, memory.aggregator, key, keywords)
 
     def placed(self, state: ServerState) -> ServerState:
         """A state from the host, laid out on the devices as a round leaves it."""
@@ -127,7 +134,7 @@ class FederatedAveraging:
     def noisy_mean(self, state: ServerState, total: PyTree, key: PRNGKeyArray) -> PyTree:
         """What the server optimizer gets, from the sum of the clipped updates."""
         trained = self._trained(state)
-        mean, _ = self._release(trained, total, key)
+        mean, _ = self._release(trained, total, RoundMetrics.of(None), key)
         return mean
 
     def _round(
@@ -151,37 +158,49 @@ class FederatedAveraging:
         # The devices' sums become one, which gets its noise once.
         divided = self._placement.keep_divided
         metrics = RoundMetrics.of(sum_rows(tally))
-        mean, aggregator_state = self._release(state, divided(sum_rows(sums)), key)
+        mean, memory = self._release(state, divided(sum_rows(sums)), metrics, key)
 
         # The optimizer takes that mean for a gradient.
-        weights, memory, mean = divided((state.params, Memory.of(state), mean))
+        weights, memory, mean = divided((state.params, memory, mean))
         weights, memory = self._server.step(weights, memory, mean, metrics, **keywords)
-        weights, memory = divided((weights, memory._replace(aggregator=aggregator_state)))
+        weights, memory = divided((weights, memory))
         return self._state(weights, memory, state.round + 1), metrics
 
     def _release(
-        self, state: ServerState, total: PyTree, key: PRNGKeyArray
-    ) -> tuple[PyTree, PyTree]:
-        """The noisy mean update, and the aggregator's next state."""
-        weights = widen(state.params)
+        self, state: ServerState, total: PyTree, metrics: RoundMetrics, key: PRNGKeyArray
+    ) -> tuple[PyTree, Memory]:
+        """The noisy mean update, and the server's memory before its optimizer's step."""
+        weights, memory = widen(state.params), Memory.of(state)
         noise_key = round_key(key, Purpose.NOISE, state.round)
-        total, after = self._aggregator.release(total, Memory.of(state).aggregator, noise_key)
-        chex.assert_trees_all_equal_shapes(total, weights)
-        # The divisor is public: the number of clients who turned up is not.
-        mean = jax.tree.map(lambda x: x / self._cohort_size, total)
-        return optax.tree.cast_like(mean, weights), after
+        mean, after = self._private_sum.release(
+            total, votes(metrics), memory.private_sum, noise_key
+        )
+        chex.assert_trees_all_equal_shapes(mean, weights)
+        mean, memory = optax.tree.cast_like(mean, weights), memory._replace(private_sum=after)
+        if (aggregator := self.aggregation.aggregator) is None:
+            return mean, memory
+        own_key = round_key(key, Purpose.DECODING, state.round)
+        mean, own = aggregator.decode(mean, memory.aggregator, own_key)
+        own = optax.tree.cast_like(own, memory.aggregator)
+        return optax.tree.cast_like(mean, weights), memory._replace(aggregator=own)
 
-    def _begin(self, params: PyTree, rounds_taken: Array) -> ServerState:
+    def _begin(self, params: PyTree, rounds_taken: Array, earlier: SumState) -> ServerState:
         if not jax.tree.leaves(params):
             raise ValueError("params holds no arrays")
         _check_trained(self.aggregation.training.trained(params))
         params = self._placement.replicate(params)
         weights = self.aggregation.training.trained(params)
-        return _with_frozen_weights(self._placement.jit(self._init)(weights, rounds_taken), params)
+        if self.aggregation.aggregator is not None:
+            require_pure(self.aggregation.aggregator, jax.eval_shape(widen, weights))
+        state = self._placement.jit(self._init)(weights, rounds_taken, earlier)
+        return _with_frozen_weights(state, params)
 
-    def _init(self, weights: PyTree, rounds_taken: Array) -> ServerState:
-        memory = self._server.init(weights)
-        memory = memory._replace(aggregator=self._aggregator.init(widen(weights)))
+    def _init(self, weights: PyTree, rounds_taken: Array, earlier: SumState) -> ServerState:
+        fresh, aggregator = self._private_sum.init(widen(weights)), self.aggregation.aggregator
+        memory = self._server.init(weights)._replace(
+            private_sum=SumState(*map(_if_alike, earlier, fresh)),
+            aggregator=None if aggregator is None else aggregator.init(widen(weights)),
+        )
         return self._state(weights, memory, rounds_taken)
 
     def _state(self, params: PyTree, memory: Memory, rounds_taken: Array) -> ServerState:
@@ -197,8 +216,10 @@ class FederatedAveraging:
     def _trained(self, state: ServerState) -> ServerState:
         return state._replace(params=self.aggregation.training.trained(state.params))
 
-    def _checked(self, cohort: Cohort) -> Cohort:
-        guards.check_sampler(cohort, self._plan, self._cohort_size, self._is_noisy)
+    def _checked(self, cohort: Cohort, state: ServerState) -> Cohort:
+        guards.check_sampler(cohort, self._plan, self.cohort_size, self._is_noisy)
+        if self._is_noisy:
+            guards.warn_of_wrong_turn(cohort, state)
         return cohort
 
     def _check_key(self, state: ServerState, key: PRNGKeyArray) -> None:
@@ -209,6 +230,10 @@ class FederatedAveraging:
 def _with_frozen_weights(state: ServerState, params: PyTree) -> ServerState:
     """They join outside the jitted call, which would return a copy of them."""
     return state._replace(params=with_frozen(state.params, params))
+
+
+def _if_alike(earlier: PyTree, fresh: PyTree) -> PyTree:
+    return earlier if jax.tree.map(jnp.shape, earlier) == jax.tree.map(jnp.shape, fresh) else fresh
 
 
 def _training_key(state: ServerState, key: PRNGKeyArray) -> PRNGKeyArray:

@@ -10,6 +10,7 @@ from jaxtyping import PyTree
 
 from fl_jax.errors import UsageError
 from fl_jax.federated.metrics import RoundMetrics
+from fl_jax.privacy.private_sum import SumState
 from fl_jax.trees.norms import widen
 
 
@@ -28,12 +29,14 @@ class Memory(NamedTuple):
     is only the optimizer's, as in every stored run, it is that alone.
 
     Attributes:
+      aggregator: The state of a user's `Aggregator`.
       remainder: For weights in half precision, what rounding has taken from them so far.
     """
 
     optimizer: optax.OptState
     aggregator: PyTree = None
     remainder: PyTree = None
+    private_sum: SumState = SumState()
 
     @classmethod
     def of(cls, state: ServerState) -> "Memory":
@@ -41,7 +44,7 @@ class Memory(NamedTuple):
         return kept if isinstance(kept, Memory) else Memory(kept)
 
     def packed(self) -> optax.OptState:
-        return self if jax.tree.leaves([self.aggregator, self.remainder]) else self.optimizer
+        return self if jax.tree.leaves(self[1:]) else self.optimizer
 
 
 @dataclasses.dataclass(frozen=True)

@@ -84,6 +84,7 @@ def _guarantee(privacy: dict[str, Any]) -> list[str]:
     return [
         f"**ε = {rounded_up(privacy['epsilon'])} at δ = {delta_text(privacy['delta'])}**, under "
         f"{privacy['adjacency']} adjacency. The unit of privacy is {privacy['unit']}.",
+        *_assumed_of_server(privacy),
         *(f"{clause[0].upper()}{clause[1:]}." for clause in privacy.get("scope", ())),
         "",
         privacy["seed"] if privacy["secret_seed"] else f"**{privacy['seed']}**",
@@ -91,6 +92,15 @@ def _guarantee(privacy: dict[str, Any]) -> list[str]:
         "ε does not cover:",
         "",
         *(f"- {item}" for item in privacy["not_covered"]),
+    ]
+
+
+def _assumed_of_server(privacy: dict[str, Any]) -> list[str]:
+    if privacy["separation"] == 1:
+        return []
+    return [
+        f"The noise was {privacy['noise']}, and no speaker took part sooner than "
+        f"{privacy['separation']:,} rounds after their last."
     ]
 
 

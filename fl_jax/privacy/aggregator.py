@@ -1,88 +1,61 @@
-"""What becomes of the clients' updates on their way to the server's optimizer."""
+"""The seam for a mechanism of a user's own, such as compression."""
 
-import dataclasses
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
-import numpy as np
+import jax
 from jaxtyping import PRNGKeyArray, PyTree
 
-from fl_jax.checks import require_positive
-from fl_jax.privacy.clipping import Clipping, PerLayerClip, encoded
-from fl_jax.privacy.enforcement import Rescaling
-from fl_jax.privacy.noise import GaussianNoise, is_accountable
+from fl_jax.errors import UsageError
+
+# Through these, what one client sends could depend on another client's data.
+_SIDE_CHANNELS = ("pure_callback", "io_callback", "ffi_call", "Ref{")
 
 
+@runtime_checkable
 class Aggregator(Protocol):
-    """A mechanism: pure functions over a state that the round carries from round to round.
+    """Pure functions around the private sum, with a state that the round carries and checkpoints.
 
-    The round holds whatever `encode` returns within `bound`, and sums that over the clients.
+    A client's update is clipped, encoded, held within the bound again, and summed. The sum gets its
+    noise and is decoded. Only `decode` changes the state, and it sees only the noisy mean, so ε
+    holds whatever these functions compute. For the same reason there is no state for each client.
     """
 
-    @property
-    def bound(self) -> float | None:
-        """C: how far one client can move the sum. None is no limit."""
+    def init(self, weights: PyTree, /) -> PyTree:
+        """The state before the first round, as arrays whose shapes and types never change."""
 
-    @property
-    def noise_multiplier(self) -> float:
-        """z: the standard deviation of the noise on the sum, over C."""
+    def encode(self, update: PyTree, state: PyTree, key: PRNGKeyArray, /) -> PyTree:
+        """On a client, with a key of its own: what it sends, in the shapes of `update`."""
 
-    def init(self, weights: PyTree) -> PyTree:
-        """The state before the first round; None if it needs none."""
-
-    def encode(self, update: PyTree, state: PyTree, key: PRNGKeyArray) -> PyTree | Rescaling:
-        """On a client: its term of the sum."""
-
-    def release(self, total: PyTree, state: PyTree, key: PRNGKeyArray) -> tuple[PyTree, PyTree]:
-        """On the server: the sum as the optimizer may see it, and the next round's state."""
-
-    def layer_bounds(self, weights: PyTree) -> np.ndarray | None:
-        """For the diagnostics: each layer's own part of the bound, if it has one."""
+    def decode(self, mean: PyTree, state: PyTree, key: PRNGKeyArray, /) -> tuple[PyTree, PyTree]:
+        """On the server: what its optimizer gets, in the shapes of `mean`, and the next state."""
 
 
-@dataclasses.dataclass(frozen=True)
-class GaussianSum:
-    """Clips each update, and adds independent noise to the sum. Either step may be left out."""
+def require_pure(aggregator: Aggregator, weights: PyTree) -> None:
+    """Refuses an aggregator that could carry data past the bound, or that would not fit a round."""
+    name, key = type(aggregator).__name__, jax.random.key(0)
+    state = jax.eval_shape(aggregator.init, weights)
+    try:
+        encode, encoded = jax.make_jaxpr(aggregator.encode, return_shape=True)(weights, state, key)
+    except NameError as error:
+        if "unbound axis name" not in str(error):
+            raise
+        raise UsageError(
+            f"{name}.encode uses the devices' axis, which would mix clients and void ε."
+        ) from error
+    decode, decoded = jax.make_jaxpr(aggregator.decode, return_shape=True)(weights, state, key)
+    if any(channel in f"{encode}{decode}" for channel in _SIDE_CHANNELS):
+        raise UsageError(
+            f"{name} calls back to the host or writes to a reference. That could pass one client's "
+            "update to others, and void ε. Keep what it needs in its state."
+        )
+    if _shapes(encoded) != _shapes(weights):
+        raise UsageError(f"{name}.encode must return the structure and shapes of the update.")
+    is_pair = isinstance(decoded, tuple | list) and len(decoded) == 2
+    if not is_pair or _shapes(tuple(decoded)) != _shapes((weights, state)):
+        raise UsageError(
+            f"{name}.decode must return (mean, state), in the structures and shapes that it gets."
+        )
 
-    clipping: Clipping | None = None
-    noise: GaussianNoise | None = None
-    bound: float | None = dataclasses.field(init=False, default=None)
 
-    def __post_init__(self) -> None:
-        # The bound and the multiplier are read here, once. If a user's object changed them later,
-        # a wave of a new shape would be compiled with one bound and the noise with another.
-        if self.clipping is not None:
-            if not isinstance(self.clipping, Clipping):
-                raise TypeError(
-                    "clipping must be callable and have a `sensitivity`, as GlobalClip does"
-                )
-            bound = float(self.clipping.sensitivity)
-            require_positive("the clipping rule's sensitivity", bound)
-            object.__setattr__(self, "bound", bound)
-        if self.noise is None:
-            return
-        if not isinstance(self.noise, GaussianNoise):
-            raise TypeError(f"noise must be GaussianNoise(multiplier) or None; got {self.noise!r}")
-        if self.clipping is None:
-            raise ValueError("noise needs clipping, whose bound sets its scale: pass `clipping`")
-        if is_accountable(self.noise):
-            object.__setattr__(self, "noise", GaussianNoise(float(self.noise.multiplier)))
-
-    @property
-    def noise_multiplier(self) -> float:
-        return 0.0 if self.noise is None else self.noise.multiplier
-
-    def init(self, weights: PyTree) -> None:
-        return None
-
-    def encode(self, update: PyTree, state: None, key: PRNGKeyArray) -> PyTree | Rescaling:
-        return update if self.clipping is None else encoded(self.clipping, update)
-
-    def release(self, total: PyTree, state: None, key: PRNGKeyArray) -> tuple[PyTree, None]:
-        if self.noise is not None and self.bound is not None:
-            total = self.noise.add_to(total, self.bound, key)
-        return total, state
-
-    def layer_bounds(self, weights: PyTree) -> np.ndarray | None:
-        if isinstance(self.clipping, PerLayerClip):
-            return self.clipping.layer_bounds(weights)
-        return None
+def _shapes(tree: PyTree) -> PyTree:
+    return jax.tree.structure(tree), [leaf.shape for leaf in jax.tree.leaves(tree)]

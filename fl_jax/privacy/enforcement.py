@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from fl_jax.errors import UsageError
 from fl_jax.trees.layers import scale_layers
@@ -41,7 +40,7 @@ class Enforced(NamedTuple):
     length: Float[Array, ""]
 
 
-def enforce(update: PyTree, encoded: PyTree | Rescaling, bound: float | None) -> Enforced:
+def enforce(update: PyTree, encoded: PyTree | Rescaling, bound: float | Array | None) -> Enforced:
     """`encoded`, which a mechanism made of `update`, scaled down if it is longer than `bound`."""
     update, norms = widen(update), layer_norms(update)
     length = norm(norms)
@@ -58,13 +57,13 @@ def enforce(update: PyTree, encoded: PyTree | Rescaling, bound: float | None) ->
         if bound is not None:
             # Plain squares suffice here: what underflows is far inside the bound, in these units,
             # and what overflows is refused.
-            unit = 1 if bound > SMALLEST_PLAIN_NORM else bound
+            unit = 1 if isinstance(bound, float) and bound > SMALLEST_PLAIN_NORM else bound
             encoded_length = optax.tree.norm(optax.tree.scale(1 / unit, bounded))
             bounded = optax.tree.scale(shrinkage(encoded_length, bound / unit), bounded)
     usable = jnp.isfinite(length) & jnp.isfinite(encoded_length)
     return Enforced(jax.tree.map(lambda x: jnp.where(usable, x, 0), bounded), usable, length)
 
 
-def shrinkage(length: Array, bound: float | np.ndarray) -> Array:
+def shrinkage(length: Array, bound: ArrayLike) -> Array:
     """min(1, bound / length), also for a length of zero."""
     return jnp.where(length > bound, bound / jnp.where(length > 0, length, 1), 1)

@@ -1,10 +1,12 @@
 """ε from the noise, or the noise from ε."""
 
+import dataclasses
 import logging
 
 from fl_jax.checks import require_positive
 from fl_jax.privacy.accounting import Guarantee, account
 from fl_jax.privacy.calibration import calibrate
+from fl_jax.privacy.design import designed
 from fl_jax.privacy.mechanism import Mechanism
 
 log = logging.getLogger(__name__)
@@ -21,6 +23,8 @@ def privacy_guarantee(
     epsilon: float | None = None,
     sampling: str = "poisson",
     accountant: str = "pld",
+    noise: str = "independent",
+    separation: int | None = None,
 ) -> Guarantee:
     """The guarantee of `rounds` rounds, given exactly one of the three ways to state the noise.
 
@@ -34,14 +38,26 @@ def privacy_guarantee(
       noise_multiplier: z, the noise on a cohort's sum over the clipping bound.
       sigma: The paper's σ_DP = z/S.
       epsilon: A target. The result has enough noise to meet it, and lies within 1% of it.
-      sampling: "poisson" or "fixed".
+      sampling: "poisson", "fixed" or "separated", which BLT needs.
       accountant: "pld", which falls back to RDP where it must, or "rdp".
+      noise: "independent"; or "blt" or "banded", with the best matrix for these rounds.
+      separation: The least number of rounds between a user's rounds, and the number of bands. The
+        default is K/S for separated cohorts, and for banded noise the best for `epsilon`.
     """
     if [noise_multiplier, sigma, epsilon].count(None) != 2:
         raise ValueError("give exactly one of noise_multiplier, sigma and epsilon")
+    terms = designed(
+        population,
+        cohort_size,
+        rounds,
+        sampling=sampling,
+        noise=noise,
+        separation=separation,
+        target=None if epsilon is None else (epsilon, delta),
+    )
 
     def mechanisms(z: float) -> list[Mechanism]:
-        return [Mechanism(population, cohort_size, z, rounds, sampling)]
+        return [dataclasses.replace(terms, noise_multiplier=z).mechanism(rounds)]
 
     if sigma is not None:
         require_positive("sigma", sigma)

@@ -1,16 +1,25 @@
-"""The Gaussian mechanism."""
+"""Gaussian noise on a cohort's sum: independent in each round, or correlated over rounds."""
 
+import abc
 import dataclasses
+from collections.abc import Sequence
+from typing import Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from fl_jax.checks import require_positive
+from fl_jax.checks import require_count, require_positive
+from fl_jax.privacy.correlation import INDEPENDENT, Correlation
 from fl_jax.trees.division import divided
 
 # A CPU draws a multiple of this many values four times as fast as an odd number of them.
 _VECTOR_FRIENDLY = 1024
+
+# Flat vectors of past noise, in the order of the sum's leaves.
+Buffers = tuple[Array, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,16 +35,150 @@ class GaussianNoise:
     def __post_init__(self) -> None:
         require_positive("the noise multiplier", self.multiplier, or_zero=True)
 
-    def add_to(self, total: PyTree, sensitivity: float, key: PRNGKeyArray) -> PyTree:
-        leaves, structure = jax.tree.flatten(total)
+    def add_to(self, total: PyTree, sensitivity: float | Array, key: PRNGKeyArray) -> PyTree:
         # One draw for all leaves: a generator for each would dominate the compile time.
-        ends = np.cumsum([leaf.size for leaf in leaves]).tolist()
-        noise = self.multiplier * sensitivity * _standard_normal(key, ends[-1])
-        noisy = [
-            leaf + noise[end - leaf.size : end].reshape(leaf.shape)
-            for leaf, end in zip(leaves, ends, strict=True)
-        ]
-        return jax.tree.unflatten(structure, noisy)
+        draw = _standard_normal(key, optax.tree.size(total))
+        return _plus_flat(total, self.multiplier * sensitivity * draw)
+
+
+@dataclasses.dataclass(frozen=True)
+class CorrelatedNoise(abc.ABC):
+    """Noise of which later rounds take a part back, so that less of it builds up in the weights.
+
+    The server keeps buffers of past noise in its state. They are as secret as the key.
+    """
+
+    multiplier: float
+
+    def __post_init__(self) -> None:
+        require_positive("the noise multiplier", self.multiplier, or_zero=True)
+
+    @property
+    @abc.abstractmethod
+    def correlation(self) -> Correlation: ...
+
+    def empty_buffers(self, total: PyTree) -> Buffers:
+        return (jnp.zeros(_buffer_length(total), "float32"),) * self.correlation.buffers
+
+    def add_to(
+        self, total: PyTree, sensitivity: float | Array, key: PRNGKeyArray, buffers: Buffers
+    ) -> tuple[PyTree, Buffers]:
+        """The buffers are in units of the sensitivity, which may thus change between rounds."""
+        length = _buffer_length(total)
+        noise, buffers = self._correlate(_standard_normal(key, length)[:length], buffers)
+        return _plus_flat(total, self.multiplier * sensitivity * noise), buffers
+
+    @abc.abstractmethod
+    def _correlate(self, fresh: Array, buffers: Buffers) -> tuple[Array, Buffers]:
+        """The next row of M⁻¹Z from the next row of Z."""
+
+
+@dataclasses.dataclass(frozen=True)
+class BLTNoise(CorrelatedNoise):
+    """Buffered linear Toeplitz noise (arXiv:2408.08868), for `sampling="separated"`.
+
+    Its matrix has the first column 1, Σω, Σωθ, Σωθ², ... Each pair of θ and ω costs one float32
+    copy of the trained weights.
+
+    Attributes:
+      multiplier: z: the standard deviation of the independent noise that it is made from, over C.
+      decays: Each buffer's θ, from 0 to 1.
+      scales: Each buffer's ω. None is negative, and their sum is at most 1.
+    """
+
+    decays: Sequence[float]
+    scales: Sequence[float]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checked = self.correlation
+        object.__setattr__(self, "decays", checked.decays)
+        object.__setattr__(self, "scales", checked.scales)
+
+    @classmethod
+    def optimized(cls, multiplier: float, *, rounds: int, separation: int) -> Self:
+        """With the least error in the sums' running total, for its ε. It takes some seconds."""
+        from fl_jax.privacy.factorization import best_blt  # Slow to import.
+
+        require_count("rounds", rounds)
+        require_count("separation", separation)
+        best = best_blt(rounds, separation)
+        return cls(multiplier, best.decays, best.scales)
+
+    @property
+    def correlation(self) -> Correlation:
+        return Correlation("blt", tuple(self.decays), tuple(self.scales))
+
+    def _correlate(self, fresh: Array, buffers: Buffers) -> tuple[Array, Buffers]:
+        noise = fresh - sum(scale * past for scale, past in zip(self.scales, buffers, strict=True))
+        # Through 1 − θ, since float32 would round a θ near 1 to another mechanism's.
+        pairs = zip(self.decays, buffers, strict=True)
+        return noise, tuple(past + (noise - (1 - decay) * past) for decay, past in pairs)
+
+
+@dataclasses.dataclass(frozen=True)
+class BandedNoise(CorrelatedNoise):
+    """Banded noise (arXiv:2306.08153), for cohorts with a `separation` of its bands or more.
+
+    Attributes:
+      multiplier: z: the standard deviation of the independent noise that it is made from, over C.
+      coefficients: The matrix's first column, which is scaled to unit norm. Each but the first
+        costs one float32 copy of the trained weights.
+    """
+
+    coefficients: Sequence[float]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "coefficients", self.correlation.bands)
+
+    @classmethod
+    def optimized(cls, multiplier: float, *, rounds: int, separation: int) -> Self:
+        """With that many bands, and the least error in the sums' running total."""
+        from fl_jax.privacy.factorization import best_banded  # Slow to import.
+
+        require_count("rounds", rounds)
+        return cls(multiplier, best_banded(rounds, separation).bands)
+
+    @property
+    def correlation(self) -> Correlation:
+        return Correlation("banded", bands=tuple(self.coefficients))
+
+    def _correlate(self, fresh: Array, buffers: Buffers) -> tuple[Array, Buffers]:
+        first, *rest = self.correlation.column(len(self.coefficients)).tolist()
+        noise = (fresh - sum(c * past for c, past in zip(rest, buffers, strict=True))) / first
+        return noise, (noise, *buffers)[:-1]
+
+
+Noise = GaussianNoise | CorrelatedNoise
+
+
+def noise_with(multiplier: float, correlation: Correlation) -> Noise:
+    if correlation.kind == "blt":
+        return BLTNoise(multiplier, correlation.decays, correlation.scales)
+    if correlation.kind == "banded":
+        return BandedNoise(multiplier, correlation.bands)
+    return GaussianNoise(multiplier)
+
+
+def correlation_of(noise: Noise | None) -> Correlation:
+    return noise.correlation if isinstance(noise, CorrelatedNoise) else INDEPENDENT
+
+
+def _buffer_length(total: PyTree) -> int:
+    """The same on any number of devices, and one that most numbers of them divide."""
+    size = optax.tree.size(total)
+    return size + -size % (3 * _VECTOR_FRIENDLY)
+
+
+def _plus_flat(total: PyTree, noise: Array) -> PyTree:
+    leaves, structure = jax.tree.flatten(total)
+    ends = np.cumsum([leaf.size for leaf in leaves]).tolist()
+    noisy = [
+        leaf + noise[end - leaf.size : end].reshape(leaf.shape)
+        for leaf, end in zip(leaves, ends, strict=True)
+    ]
+    return jax.tree.unflatten(structure, noisy)
 
 
 def _standard_normal(key: PRNGKeyArray, count: int) -> Array:
@@ -55,15 +198,17 @@ def _standard_normal(key: PRNGKeyArray, count: int) -> Array:
 
 def is_accountable(noise: object) -> bool:
     """Whether it is this module's code that adds the noise. No other's ε is known."""
+    if isinstance(noise, CorrelatedNoise):
+        return type(noise) in (BLTNoise, BandedNoise)
     adds = getattr(getattr(noise, "add_to", None), "__func__", None)
     return isinstance(noise, GaussianNoise) and adds is GaussianNoise.add_to
 
 
 def require_accountable(noise: object) -> None:
-    if not isinstance(noise, GaussianNoise):
+    if not isinstance(noise, Noise):
         raise ValueError("there is no ε without noise: pass the round's GaussianNoise")
     if not is_accountable(noise):
         raise ValueError(
-            f"{type(noise).__name__} replaces add_to, so its ε is unknown: only the noise that "
-            "GaussianNoise itself adds is accounted"
+            f"{type(noise).__name__} replaces add_to or may, so its ε is unknown: only the noise "
+            "that GaussianNoise, BLTNoise and BandedNoise themselves add is accounted"
         )

@@ -1,12 +1,12 @@
 """One value from which come the cohorts, the round's clipping and noise, and ε."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
-from fl_jax.privacy.aggregator import GaussianSum
 from fl_jax.privacy.clipping import Clipping
-from fl_jax.privacy.mechanism import Terms
-from fl_jax.privacy.noise import GaussianNoise, require_accountable
+from fl_jax.privacy.mechanism import Terms, require_accountable_pair
+from fl_jax.privacy.noise import Noise, correlation_of, require_accountable
+from fl_jax.privacy.private_sum import PrivateSum
 from fl_jax.privacy.sampling import CohortSampler
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ class PrivacyPlan:
     Give it to `federated_averaging`, and draw the cohorts with its `sampler`. Its `guarantee` then
     describes the rounds that were really taken: no number is stated twice.
 
-    >>> from fl_jax import GlobalClip
+    >>> from fl_jax import GaussianNoise, GlobalClip
     >>> plan = PrivacyPlan(10_000, 100, clipping=GlobalClip(0.01), noise=GaussianNoise(1.0))
     >>> round(plan.guarantee(rounds=1000, delta=1e-5).epsilon, 2)
     1.83
@@ -28,48 +28,63 @@ class PrivacyPlan:
     Attributes:
       population: K, the number of clients.
       cohort_size: S. It sets the rate of sampling, and divides the sum.
-      clipping: `GlobalClip`, `PerLayerClip`, or a rule of your own. Its bound is read once, here.
-      noise: Needs `clipping`. Without it there is no ε.
-      sampling: "poisson" or "fixed", as for `CohortSampler`.
+      clipping: `GlobalClip`, `PerLayerClip`, `AdaptiveClip`, or a rule of your own. Its bound is
+        read once, here.
+      noise: `GaussianNoise`, `BLTNoise` or `BandedNoise`. It needs `clipping`. Without it there is
+        no ε. One that cannot be accounted with this sampling is refused.
+      sampling, separation, drop_out: As for `CohortSampler`.
     """
 
     population: int
     cohort_size: int
     clipping: Clipping | None = None
-    noise: GaussianNoise | None = None
-    sampling: Literal["poisson", "fixed"] = "poisson"
-    _aggregator: GaussianSum = dataclasses.field(init=False, repr=False)
+    noise: Noise | None = None
+    sampling: str = "poisson"
+    separation: int | None = None
+    drop_out: float = 0.0
+    _private_sum: PrivateSum = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        self.sampler()  # Checks the population, the cohort size and the sampling.
-        object.__setattr__(self, "_aggregator", GaussianSum(self.clipping, self.noise))
+        separation = self.sampler().groups
+        private_sum = PrivateSum(self.cohort_size, self.clipping, self.noise)
+        object.__setattr__(self, "_private_sum", private_sum)
         if self.noise is not None:
             require_accountable(self.noise)
+            require_accountable_pair(correlation_of(self.noise), self.sampling, separation)
 
     def sampler(self, seed: int = 0) -> CohortSampler:
         """Draws the plan's cohorts. Whoever knows `seed` knows them, and ε does not hold there."""
-        return CohortSampler(self.population, self.cohort_size, sampling=self.sampling, seed=seed)
+        return CohortSampler(
+            self.population,
+            self.cohort_size,
+            sampling=self.sampling,
+            seed=seed,
+            separation=self.separation,
+            drop_out=self.drop_out,
+        )
 
     def guarantee(self, *, rounds: int, delta: float, accountant: str = "pld") -> "Guarantee":
         """The (ε, δ) of that many rounds."""
-        noise = self._aggregator.noise
+        noise = self._private_sum.noise
         if noise is None:
             raise ValueError("there is no ε without noise: give the plan a GaussianNoise")
         return self.sampler().guarantee(noise, rounds=rounds, delta=delta, accountant=accountant)
 
 
-def aggregator_of(plan: PrivacyPlan) -> GaussianSum:
+def private_sum_of(plan: PrivacyPlan) -> PrivateSum:
     """The round's part of a plan."""
-    return plan._aggregator
+    return plan._private_sum
 
 
 def terms_of(plan: PrivacyPlan) -> Terms:
     """The ledger's part of a plan."""
-    aggregator = aggregator_of(plan)
+    private_sum = private_sum_of(plan)
     return Terms(
         plan.population,
         plan.cohort_size,
         plan.sampling,
-        aggregator.bound,
-        aggregator.noise_multiplier,
+        private_sum.bound,
+        private_sum.noise_multiplier,
+        plan.sampler().groups,
+        correlation_of(private_sum.noise),
     )

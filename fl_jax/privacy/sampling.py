@@ -1,12 +1,14 @@
 """Who takes part in a round, and the guarantee that follows from choosing them that way."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Literal
+import functools
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fl_jax.checks import require_choice, require_cohort, require_count
-from fl_jax.privacy.noise import GaussianNoise, require_accountable
+from fl_jax.checks import require_cohort, require_count, require_fraction
+from fl_jax.privacy.mechanism import Mechanism, require_schedule
+from fl_jax.privacy.noise import Noise, correlation_of, require_accountable
 from fl_jax.privacy.seeds import Purpose, generator
 
 if TYPE_CHECKING:
@@ -22,9 +24,13 @@ class CohortSampler:
     Attributes:
       population: K.
       cohort_size: S.
-      sampling: With "poisson", each client joins independently with probability S/K. With
-        "fixed", exactly S do, which gives a far larger ε for the same noise.
+      sampling: With "poisson", each client joins independently, and S do on average. With "fixed",
+        exactly S do, which gives a far larger ε for the same noise. With "separated", S do too, and
+        ε rests on `separation` alone.
       seed: Whoever knows it knows every cohort.
+      separation: b. The clients form b groups, and round t draws from group t mod b. The groups do
+        not follow the seed. The default is 1, or for "separated" the most that there can be.
+      drop_out: The chance that a client who was drawn fails to report. It does not lower ε.
 
     >>> len(CohortSampler(1000, 10, sampling="fixed").draw(round_number=0))
     10
@@ -33,48 +39,75 @@ class CohortSampler:
     population: int
     cohort_size: int
     _: dataclasses.KW_ONLY
-    sampling: Literal["poisson", "fixed"] = "poisson"
+    sampling: str = "poisson"
     seed: int = 0
+    separation: int | None = None
+    drop_out: float = 0.0
 
     def __post_init__(self) -> None:
         require_cohort(self.population, self.cohort_size)
-        require_choice("sampling", self.sampling, ("poisson", "fixed"))
+        object.__setattr__(self, "separation", self.groups)
+        require_schedule(self.population, self.cohort_size, self.sampling, self.groups)
         require_count("seed", self.seed, least=0)
+        require_fraction("drop_out", self.drop_out)
+
+    @property
+    def groups(self) -> int:
+        """`separation`, or its default."""
+        if self.separation is not None:
+            return self.separation
+        return self.population // self.cohort_size if self.sampling == "separated" else 1
 
     def draw(self, round_number: int) -> np.ndarray:
-        """The sorted ids of one round's clients. Give each round its own number."""
-        rng = generator(self.seed, Purpose.SAMPLING, int(round_number))
-        size = self.cohort_size
+        """The sorted ids of the clients who report in a round. Give each round its own number."""
+        number = int(round_number)
+        rng, size = generator(self.seed, Purpose.SAMPLING, number), self.cohort_size
+        group = None if self.groups == 1 else self.eligible(number)
+        candidates = self.population if group is None else len(group)
         if self.sampling == "poisson":
-            # A uniform subset of binomial size is K coin flips, at a cost that follows S.
-            size = rng.binomial(self.population, self.cohort_size / self.population)
-        return np.sort(rng.choice(self.population, size, replace=False))
+            # A uniform subset of binomial size is a coin flip for each, at a cost that follows S.
+            size = rng.binomial(candidates, self.groups * self.cohort_size / self.population)
+        chosen = rng.choice(candidates, size, replace=False)
+        cohort = np.sort(chosen if group is None else group[chosen])
+        return cohort[generator(self.seed, Purpose.DROP_OUT, number).random(size) >= self.drop_out]
+
+    def eligible(self, round_number: int) -> np.ndarray:
+        """The clients whom that round may draw. This is no secret."""
+        return _public_order(self.population)[round_number % self.groups :: self.groups]
 
     def guarantee(
-        self, noise: GaussianNoise, *, rounds: int, delta: float, accountant: str = "pld"
+        self, noise: Noise, *, rounds: int, delta: float, accountant: str = "pld"
     ) -> "Guarantee":
         """The (ε, δ) of `rounds` rounds with this sampler's cohorts and that noise."""
-        from fl_jax.privacy.guarantee import privacy_guarantee  # SciPy is slow to import.
+        from fl_jax.privacy.accounting import account  # SciPy is slow to import.
+        from fl_jax.privacy.guarantee import warn_of_large_delta
 
         require_accountable(noise)
+        setting = (self.population, self.cohort_size, noise.multiplier, rounds, self.sampling)
+        mechanism = Mechanism(*setting, self.separation or 1, correlation_of(noise))
         if type(self) is not CohortSampler:
-            require_count("rounds", rounds)
             self._require_own_draws(min(rounds, _MOST_CHECKED_ROUNDS))
-        return privacy_guarantee(
-            population=self.population,
-            cohort_size=self.cohort_size,
-            rounds=rounds,
-            delta=delta,
-            noise_multiplier=noise.multiplier,
-            sampling=self.sampling,
-            accountant=accountant,
-        )
+        found = account([mechanism], delta, accountant)
+        warn_of_large_delta(delta, self.population)
+        return found
 
     def _require_own_draws(self, rounds: int) -> None:
         """A subclass may watch the draws, but one that changes them has another ε."""
+        fields = dataclasses.fields(CohortSampler)
+        plain = CohortSampler(**{field.name: getattr(self, field.name) for field in fields})
         for number in range(rounds):
-            if not np.array_equal(self.draw(number), CohortSampler.draw(self, number)):
+            if not np.array_equal(self.draw(number), plain.draw(number)):
                 raise ValueError(
                     f"{type(self).__name__} draws other cohorts than CohortSampler does, so its ε "
                     "is unknown"
                 )
+
+
+@functools.lru_cache(maxsize=2)
+def _public_order(population: int) -> np.ndarray:
+    """A run that resumes with a new secret seed, or a new NumPy, has to keep its separation. So
+    this has a fixed seed, and the generator whose stream NumPy has frozen.
+    """
+    order = np.random.RandomState(0).permutation(population)
+    order.flags.writeable = False
+    return order

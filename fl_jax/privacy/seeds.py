@@ -19,6 +19,8 @@ class Purpose(enum.IntEnum):
     PARTITION = 7
     CANARIES = 8
     SECOND_DRAW = 9
+    DROP_OUT = 10
+    DECODING = 11
 
 
 def run_seed(seed: int, generation: int) -> int:

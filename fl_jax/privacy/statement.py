@@ -32,14 +32,26 @@ def statement(guarantee: Mapping[str, Any]) -> str:
     """The fields of a `Guarantee` as one line, or the reason why there is no ε."""
     if guarantee["epsilon"] is None:
         return f"no ε: {guarantee['reason']}"
-    sampling = {"poisson": "Poisson", "fixed": "fixed-size"}[guarantee["sampling"]]
+    # Summaries of older formats lack the last two keys.
+    sampling, noise = guarantee["sampling"], guarantee.get("noise", "independent")
+    separation = guarantee.get("separation", 1)
+    cohorts = f"{'Poisson' if sampling == 'poisson' else 'fixed-size'} cohorts"
+    if separation > 1 or sampling == "separated":
+        cohorts += f" with a separation of {separation:,}"
+    details = [
+        f"z = {rounded_up(guarantee['noise_multiplier'], 5)}",
+        f"σ_DP = {rounded_up(guarantee['sigma'], 5)}",
+        *{"independent": [], "blt": ["BLT noise"], "banded": ["banded noise"]}[noise],
+        cohorts,
+        f"{guarantee['adjacency']} adjacency",
+        f"{guarantee['accountant'].upper()} accountant",
+    ]
+    notes = [*guarantee.get("scope", ()), seed_note(guarantee)]
+    if noise != "independent":
+        notes.append("checkpoints hold this noise's buffers, and must stay secret")
     return (
         f"ε = {rounded_up(guarantee['epsilon'])} at δ = {delta_text(guarantee['delta'])} "
-        f"(z = {rounded_up(guarantee['noise_multiplier'], 5)}, "
-        f"σ_DP = {rounded_up(guarantee['sigma'], 5)}, {sampling} cohorts, "
-        f"{guarantee['adjacency']} adjacency, "
-        f"{guarantee['accountant'].upper()} accountant); "
-        + "; ".join([*guarantee.get("scope", ()), seed_note(guarantee)])
+        f"({', '.join(details)}); {'; '.join(notes)}"
     )
 
 

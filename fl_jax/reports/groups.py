@@ -95,9 +95,13 @@ class Group:
     @property
     def clipping(self) -> str:
         settings = self.config.clipping
-        if settings.kind != "per_layer":
+        adapting = f"adaptive to quantile {settings.quantile:g}"
+        if settings.kind == "adaptive":
+            return adapting
+        if not settings.per_layer:
             return ", ".join(filter(None, (settings.kind, describe(settings.options))))
         details = {
+            adapting: settings.adaptive,
             f"power {settings.power:g}": settings.split == "public",
             "cap": settings.rule == "cap",
             **{f"{pattern} × {factor:g}": True for pattern, factor in settings.budgets.items()},

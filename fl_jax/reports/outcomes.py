@@ -1,7 +1,7 @@
 """Figures of what runs achieved: learning curves, and WER against noise, ε and speaker."""
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -62,7 +62,14 @@ def learning_curves(groups: Sequence[Group]) -> Iterator[Plot]:
 
 def wer_against_noise(groups: Sequence[Group]) -> Iterator[Plot]:
     finished = (group for group in groups if len(group.wers))
-    alike = grouped(finished, lambda group: group.apart_from("clipping.", "privacy.", "sampling"))
+
+    def all_but_amount(group: Group) -> Hashable:
+        """One σ_DP costs a model less if the noise is correlated, so each kind has its panel."""
+        privacy = group.config.privacy
+        rest = group.apart_from("clipping.", "privacy.", "sampling")
+        return rest, privacy.noise, privacy.separation
+
+    alike = grouped(finished, all_but_amount)
     sets = [own for own in alike.values() if len({group.privacy["sigma"] for group in own}) > 1]
     if not sets:
         return

@@ -12,7 +12,7 @@ from fl_jax.runs.lineage import SpeakerUse
 
 log = logging.getLogger(__name__)
 
-EXPORT_FORMAT = 1
+EXPORT_FORMAT = 2
 # In config.json, where it outlives a privacy.json that was left behind.
 EXPORT_KEY = "fl_jax_export"
 
@@ -56,4 +56,4 @@ def exported_uses(checkpoint: Checkpoint) -> list[SpeakerUse]:
 
 
 def _mechanism(fields: dict[str, Any] | None) -> Mechanism | None:
-    return None if fields is None else Mechanism(**fields)
+    return None if fields is None else Mechanism.from_json(fields)

@@ -8,7 +8,7 @@ from typing import Any, Self
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.privacy.accounting import Guarantee, account
 from fl_jax.privacy.calibration import calibrate
-from fl_jax.privacy.mechanism import ADJACENCY, MOST_NOISE, Mechanism, Terms
+from fl_jax.privacy.mechanism import MOST_NOISE, Mechanism, Terms, adjacency
 from fl_jax.privacy.statement import all_secret, rounded_up
 from fl_jax.runs.lineage import Lineage, SpeakerUse
 
@@ -27,7 +27,7 @@ _account = functools.lru_cache(maxsize=1024)(account)
 
 @dataclasses.dataclass(frozen=True)
 class Ledger:
-    """What a run has spent. Only its two counts of rounds ever change, and their sum only grows.
+    """What a run has spent. Only its counts of rounds ever change, and their sum only grows.
 
     Attributes:
       terms: The mechanism of every round, taken from the plan that the round was built with.
@@ -42,6 +42,7 @@ class Ledger:
       scope: What each statement of ε has to add, on account of the starting models.
       rounds: The furthest round that has been written out.
       lost_rounds: Rounds that were written out, lost in a kill, and taken again with other noise.
+      lost_stretches: How many of those each kill lost. Formats 1 and 2 lack it, and do not need it.
       contradiction: For a run of format 1 alone: how its records disagree with its config.yaml.
     """
 
@@ -59,6 +60,7 @@ class Ledger:
     scope: tuple[str, ...] = ()
     rounds: int = 0
     lost_rounds: int = 0
+    lost_stretches: tuple[int, ...] = ()
     contradiction: str | None = None
 
     def after(self, lineage: Lineage) -> Self:
@@ -79,14 +81,16 @@ class Ledger:
 
     def resumed_at(self, round_number: int) -> Self:
         """A known seed repeats the later rounds as they were. A secret one spends them again."""
-        if not self.secret_seed:
+        if not self.secret_seed or round_number >= self.rounds:
             return self.through(round_number)
-        lost = self.lost_rounds + max(self.rounds - round_number, 0)
-        return dataclasses.replace(self, rounds=round_number, lost_rounds=lost)
+        lost = (*self._lost(), self.rounds - round_number)
+        return dataclasses.replace(
+            self, rounds=round_number, lost_rounds=sum(lost), lost_stretches=lost
+        )
 
     def with_terms(self, terms: Terms) -> Self:
         """Refuses to go on with another mechanism than that of the rounds taken."""
-        for name, then in dataclasses.asdict(self.terms).items():
+        for name, then in vars(self.terms).items():
             now = getattr(terms, name)
             # Format 1 did not record the bound.
             if self.terms.noise_multiplier and then is not None and now != then:
@@ -99,7 +103,9 @@ class Ledger:
     def is_same_run(self, other: "Ledger") -> bool:
         def lasting(ledger: Ledger) -> Ledger:
             terms = dataclasses.replace(ledger.terms, bound=None)  # Format 1 lacks it.
-            return dataclasses.replace(ledger, terms=terms, rounds=0, lost_rounds=0)
+            return dataclasses.replace(
+                ledger, terms=terms, rounds=0, lost_rounds=0, lost_stretches=()
+            )
 
         return lasting(self) == lasting(other)
 
@@ -108,7 +114,7 @@ class Ledger:
         is_private = self.terms.noise_multiplier > 0 and self.speakers_are_clients
         if not is_private or self.contradiction:
             return SpeakerUse(run, speakers, None, self._own_secrecy())
-        mechanism = self.terms.mechanism(rounds + self.lost_rounds)
+        mechanism = self.terms.mechanism(rounds, self._lost())
         return SpeakerUse(run, speakers, mechanism, self._own_secrecy())
 
     def guarantee(self, rounds: int) -> dict[str, Any]:
@@ -124,10 +130,12 @@ class Ledger:
                 "noise_multiplier": terms.noise_multiplier,
                 "sigma": terms.noise_multiplier / terms.cohort_size,
                 "sampling": terms.sampling,
-                "adjacency": ADJACENCY[terms.sampling],
+                "adjacency": adjacency(terms.sampling, terms.separation),
+                "noise": terms.correlation.kind,
+                "separation": terms.separation,
                 "reason": reason,
             }
-        mechanisms = (*self.inherited, terms.mechanism(rounds + self.lost_rounds))
+        mechanisms = (*self.inherited, terms.mechanism(rounds, self._lost()))
         found = dataclasses.asdict(_account(mechanisms, self.delta, self.accountant))
         if self.scope:
             found["scope"] = list(self.scope)
@@ -147,10 +155,13 @@ class Ledger:
         self, population: int, cohort_size: int, delta: float | None
     ) -> dict[str, Any]:
         """The guarantee of as many rounds, at the same σ_DP, in a larger Poisson deployment."""
+        if self.terms.correlation.kind != "independent":
+            raise UsageError("extrapolate has no ε for correlated noise: set its keys to null.")
         sigma = self.terms.noise_multiplier / self.terms.cohort_size
         larger = Mechanism(population, cohort_size, sigma * cohort_size, self.rounds)
         found = _account((larger,), delta or self.delta, self.accountant)
-        return dataclasses.asdict(found) | dataclasses.asdict(larger)
+        sizes = {"population": population, "cohort_size": cohort_size, "rounds": self.rounds}
+        return dataclasses.asdict(found) | sizes
 
     def noise_for(self, target: float, rounds: int) -> float:
         """About the least multiplier with which `rounds` rounds stay within `target`."""
@@ -192,6 +203,9 @@ class Ledger:
             f"rounds={rounds} would take ε to {rounded_up(epsilon)}{lost}, past privacy.epsilon="
             f"{self.target:g}. The most that it can take is rounds={affordable} out={out}"
         )
+
+    def _lost(self) -> tuple[int, ...]:
+        return self.lost_stretches or ((self.lost_rounds,) if self.lost_rounds else ())
 
     def _own_secrecy(self) -> bool | None:
         return None if self.secret_seed and not self.secrecy_recorded else self.secret_seed

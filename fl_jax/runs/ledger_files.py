@@ -47,8 +47,9 @@ def from_json(content: dict[str, Any]) -> Ledger:
     names = {field.name for field in dataclasses.fields(Ledger)}
     fields = {name: value for name, value in content.items() if name in names}
     typed: dict[str, Any] = {
-        "terms": Terms(**content["terms"]),
-        "inherited": tuple(Mechanism(**mechanism) for mechanism in content["inherited"]),
+        "terms": Terms.from_json(content["terms"]),
+        "inherited": tuple(map(Mechanism.from_json, content["inherited"])),
+        "lost_stretches": tuple(content.get("lost_stretches", ())),
         "composed_with": tuple(content["composed_with"]),
         "scope": tuple(content.get("scope", ())),
     }

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, Self
 
-from fl_jax.privacy.mechanism import Mechanism
+from fl_jax.privacy.mechanism import Mechanism, can_compose
 from fl_jax.privacy.statement import FINE_TUNING, VOUCHED
 
 _AFTER_AN_EXPORT = (
@@ -46,7 +46,7 @@ class Lineage:
     def from_json(cls, content: dict[str, Any]) -> Self:
         earlier = []
         for use in content["earlier"]:
-            mechanism = None if use["mechanism"] is None else Mechanism(**use["mechanism"])
+            mechanism = None if use["mechanism"] is None else Mechanism.from_json(use["mechanism"])
             earlier.append(SpeakerUse(use["run"], use["speakers"], mechanism, use["secret"]))
         flags = (content.get(key, False) for key in ("pretrained", "new_speakers"))
         return cls(content["speakers"], earlier, *flags)
@@ -89,7 +89,7 @@ class Lineage:
                 advice = ""
             if use.mechanism is None:
                 return f"{used} without a guarantee{advice}"
-            if use.mechanism.sampling != sampling:
+            if not can_compose(use.mechanism.sampling, sampling):
                 cohorts = f"{use.mechanism.sampling} cohorts, whose adjacency differs"
                 return f"{used} with {cohorts}{advice}"
         return None

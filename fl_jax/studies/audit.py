@@ -1,7 +1,7 @@
-"""Plants canary clients in a real round, and measures how well its output gives them away."""
+"""Plants canary clients in real rounds, and measures how well the weights give them away."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -15,9 +15,10 @@ from fl_jax.checks import require_count, require_delta, require_positive
 from fl_jax.federated.builder import federated_averaging
 from fl_jax.federated.client import LossFn
 from fl_jax.federated.cohort import Cohort
+from fl_jax.federated.round import FederatedAveraging
 from fl_jax.privacy.audit_bound import epsilon_lower_bound
-from fl_jax.privacy.clipping import Clipping
-from fl_jax.privacy.noise import GaussianNoise
+from fl_jax.privacy.plan import PrivacyPlan
+from fl_jax.privacy.sampling import CohortSampler
 from fl_jax.privacy.seeds import Purpose, generator, seed_key
 
 # Many tensors, so that a fault in sharing C between them shows; many more weights than canaries,
@@ -27,14 +28,16 @@ _TENSOR_SIZES = (1024, 2048, 4096) * 8
 _NORM_OVER_BOUND = 100
 _GUESSED_SHARE = 0.3
 _MOST_CANARIES = 20_000
+# Far fewer than the weights, from which the noise's covariance over rounds is estimated.
+_MOST_ROUNDS = 1000
 
 
 @dataclasses.dataclass(frozen=True)
 class Audit:
-    """An audit of one round in which every client takes part.
+    """What an audit found.
 
     Attributes:
-      lower_bound: With probability `confidence`, the round's ε at `delta` is at least this.
+      lower_bound: With probability `confidence`, the true ε at `delta` is at least this.
       largest_bound: What the audit would report if every guess were right.
     """
 
@@ -61,17 +64,20 @@ def audit(
     canaries: int = 1000,
     confidence: float = 0.95,
     seed: int = 0,
+    rounds: int = 1,
+    sampler: CohortSampler | None = None,
 ) -> Audit:
-    """Tests a claim about one round with no sampling, under add-remove adjacency.
+    """Tests a claim about some rounds, where a client is either there or sends nothing.
 
     Each canary is a client whose loss has a dense random gradient of norm 100·`bound`, and who
-    joins on a coin flip. The audit sees only the weights before and after the round.
+    joins on a coin flip. The audit sees only the weights before and after each round.
 
     Args:
       make_algorithm: Builds your algorithm, with `init` and `round`, around the audit's loss.
         Plain SGD on both sides makes the audit sharpest; with any other, it is still valid.
       bound: The algorithm's clipping bound C.
-      claimed_epsilon, delta: The claim.
+      claimed_epsilon, delta: The claim, for all the rounds together.
+      sampler: Says which of the canaries who joined take part in a round. By default all do.
     """
     require_positive("bound", bound)
     require_positive("claimed_epsilon", claimed_epsilon, or_zero=True)
@@ -79,29 +85,31 @@ def audit(
     require_delta("confidence", confidence)
     require_count("canaries", canaries, least=10)
     require_count("seed", seed, least=0)
+    require_count("rounds", rounds, most=_MOST_ROUNDS)
+    if sampler is not None and sampler.population != canaries:
+        raise ValueError(f"the sampler's population must be the {canaries:,} canaries")
     if canaries > _MOST_CANARIES:
         raise ValueError(f"canaries cannot exceed {_MOST_CANARIES:,}; got {canaries:,}")
     start = {f"layer{i:02}": np.zeros(size, "float32") for i, size in enumerate(_TENSOR_SIZES)}
     directions_key = seed_key(seed, Purpose.CANARIES)
 
-    def along(tree: PyTree, canary: Array) -> Array:
-        flat = jnp.concatenate(jax.tree.leaves(tree))
-        direction = jax.random.normal(jax.random.fold_in(directions_key, canary), flat.shape)
-        return jnp.sum(flat * direction) / jnp.linalg.norm(direction)
+    def direction(canary: Array) -> Array:
+        drawn = jax.random.normal(jax.random.fold_in(directions_key, canary), (sum(_TENSOR_SIZES),))
+        return drawn / jnp.linalg.norm(drawn)
 
     def loss(params: PyTree, canary: Array, key: PRNGKeyArray) -> Array:
-        return _NORM_OVER_BOUND * bound * along(params, canary)
+        flat = jnp.concatenate(jax.tree.leaves(params))
+        return _NORM_OVER_BOUND * bound * jnp.sum(flat * direction(canary))
 
     ids = np.arange(canaries)
     joined = generator(seed, Purpose.CANARIES, 0).random(canaries) < 0.5
-    algorithm = make_algorithm(loss)
-    cohort = Cohort(ids[:, None], joined[:, None])
-    state, _ = algorithm.round(algorithm.init(start), cohort, seed_key(seed, Purpose.ROUNDS))
-    end = jax.device_get(state.params)
-    along_each = jax.jit(lambda tree: jax.lax.map(lambda canary: along(tree, canary), ids))
-    scores = -np.asarray(along_each(end))
-    if not np.isfinite(scores).all():
-        raise ValueError("the round returned weights that are not finite")
+    drawn, known = _turns(sampler, canaries, rounds)
+    cohorts = (Cohort(ids[:, None], (joined & own)[:, None]) for own in drawn)
+    steps = _steps(make_algorithm(loss), start, cohorts, seed_key(seed, Purpose.ROUNDS))
+    along_each = jax.jit(
+        lambda steps: jax.lax.map(lambda k: jnp.dot(steps, direction(k), precision="highest"), ids)
+    )
+    scores = _evidence(steps, np.asarray(along_each(steps)).T, known)
 
     each_way = round(_GUESSED_SHARE * canaries / 2)
     ranked = joined[np.argsort(scores)]
@@ -121,14 +129,62 @@ def audit(
     )
 
 
-def own_round(clipping: Clipping, noise: GaussianNoise, mesh: Mesh) -> Callable[[LossFn], Any]:
-    """This package's round, in the form that `audit` takes."""
+def own_round(
+    plan: PrivacyPlan, mesh: Mesh | None = None, **options: Any
+) -> Callable[[LossFn], FederatedAveraging]:
+    """This package's round with plain SGD on both sides, in the form that `audit` takes."""
     return lambda loss: federated_averaging(
         loss,
+        plan=plan,
         client_optimizer=optax.sgd(1.0),
         server_optimizer=optax.sgd(1.0),
-        clipping=clipping,
-        noise=noise,
-        cohort_size=1,
         mesh=mesh,
+        **options,
     )
+
+
+def _turns(
+    sampler: CohortSampler | None, canaries: int, rounds: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """As bool [rounds, canaries]: who is drawn, and who may be for all that an attacker knows."""
+    if sampler is None:
+        return (np.ones((rounds, canaries), bool),) * 2
+    drawn, eligible = (
+        np.array([np.isin(np.arange(canaries), clients(t)) for t in range(rounds)])
+        for clients in (sampler.draw, sampler.eligible)
+    )
+    # Other claims rest on the draws being secret.
+    return drawn, drawn if sampler.sampling == "separated" else eligible
+
+
+def _steps(
+    algorithm: Any, start: PyTree, cohorts: Iterable[Cohort], key: PRNGKeyArray
+) -> np.ndarray:
+    """[rounds, weights]: what each round took from the weights, in units of its bound if known."""
+    state, before, steps = algorithm.init(start), np.concatenate(jax.tree.leaves(start)), []
+    for cohort in cohorts:
+        bound = algorithm.bound(state) if isinstance(algorithm, FederatedAveraging) else None
+        state, _ = algorithm.round(state, cohort, key)
+        after = np.concatenate(jax.tree.leaves(jax.device_get(state.params)))
+        if not np.isfinite(after).all():
+            raise ValueError("the round returned weights that are not finite")
+        steps.append((before - after) / np.float32(bound or 1))
+        before = after
+    return np.array(steps)
+
+
+def _evidence(steps: np.ndarray, along: np.ndarray, turns: np.ndarray) -> np.ndarray:
+    """Each canary's log-likelihood ratio of having joined, up to a common factor.
+
+    The noise's covariance over rounds is measured, never taken from the claim. So noise that can
+    be cancelled between rounds is cancelled.
+
+    Args:
+      along: [rounds, canaries]: each step's length in each canary's direction.
+      turns: [rounds, canaries]: where a canary would show.
+    """
+    covariance = np.matmul(steps, steps.T, dtype=float)
+    weights = np.linalg.pinv(covariance, hermitian=True) @ turns
+    seen, if_joined = (weights * along).sum(axis=0), (weights * turns).sum(axis=0)
+    # About half have joined, so this takes off half of what a canary who did would show.
+    return seen - if_joined * seen.sum() / (if_joined.sum() or 1)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from fl_jax.checks import require_positive
 from fl_jax.config import plugins
+from fl_jax.config.settings import Aggregator as AggregatorSettings
 from fl_jax.config.settings import Clipping, Config
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.federated.builder import federated_averaging
@@ -20,7 +21,11 @@ from fl_jax.models.recognizer.model import RecognizerModel
 from fl_jax.models.selection import Selection
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.privacy import clipping as rules
-from fl_jax.privacy.noise import GaussianNoise
+from fl_jax.privacy.adaptive import AdaptiveClip
+from fl_jax.privacy.aggregator import Aggregator
+from fl_jax.privacy.design import designed
+from fl_jax.privacy.mechanism import Terms
+from fl_jax.privacy.noise import noise_with
 from fl_jax.privacy.plan import PrivacyPlan
 from fl_jax.privacy.seeds import Purpose, generator
 from fl_jax.speech.tokenizer import Tokenizer
@@ -63,12 +68,13 @@ def _plain_model(
     if settings.attention == "cudnn" and placement.device.platform != "gpu":
         settings = dataclasses.replace(settings, attention="plain")
     see_weights = (config.clipping.kind, config.client.optimizer, config.server.optimizer)
+    is_seen = config.aggregator.kind is not None or any(map(plugins.is_import_path, see_weights))
     return RecognizerModel(
         settings,
         config.augment,
         tokenizer,
         selection=selection,
-        leaf_for_each_layer=any(map(plugins.is_import_path, see_weights)),
+        leaf_for_each_layer=is_seen,
     )
 
 
@@ -84,12 +90,16 @@ def build_clipping(
             require_positive("sensitivity", rule.sensitivity)
         return rule
     split = "uniform" if settings.split == "public" else settings.split
-    built_in = {
+    per_layer = rules.PerLayerClip(
+        settings.bound, split, settings.rule, measured or settings.budgets
+    )
+    adapting = (settings.quantile, settings.rate, settings.count_noise)
+    built_in: dict[str, rules.Clipping | None] = {
         "none": None,
         "global": rules.GlobalClip(settings.bound),
-        "per_layer": rules.PerLayerClip(
-            settings.bound, split, settings.rule, measured or settings.budgets
-        ),
+        "per_layer": per_layer,
+        "adaptive": AdaptiveClip(settings.bound, *adapting),
+        "adaptive_per_layer": AdaptiveClip(per_layer, *adapting),
     }
     if settings.kind not in built_in or settings.options:
         raise UsageError(
@@ -99,13 +109,43 @@ def build_clipping(
     return built_in[settings.kind]
 
 
-def build_plan(
-    config: Config, population: int, clipping: rules.Clipping | None, noise_multiplier: float
-) -> PrivacyPlan:
+def build_aggregator(settings: AggregatorSettings) -> Aggregator | None:
+    if settings.kind is None:
+        return None
+    aggregator = plugins.load("aggregator.kind", settings.kind, settings.options, 0)()
+    if not isinstance(aggregator, Aggregator):
+        raise UsageError(f"{settings.kind} must make an object with `init`, `encode` and `decode`.")
+    return aggregator
+
+
+def design_terms(config: Config, population: int) -> Terms:
+    """Who takes part and how the noise is correlated, but not yet how much of it there is."""
+    privacy = config.privacy
+    with users_mistake():
+        return designed(
+            population,
+            config.cohort_size,
+            config.rounds,
+            sampling="fixed" if config.mode == "central" else config.cohort_sampling,
+            noise=privacy.noise if privacy.noisy else "independent",
+            separation=privacy.separation,
+            target=None if privacy.epsilon is None else (privacy.epsilon, privacy.delta),
+        )
+
+
+def build_plan(config: Config, terms: Terms, clipping: rules.Clipping | None) -> PrivacyPlan:
     """The one place where a run's noise is made."""
-    noise = GaussianNoise(noise_multiplier) if noise_multiplier else None
-    sampling = "fixed" if config.mode == "central" else config.cohort_sampling
-    return PrivacyPlan(population, config.cohort_size, clipping, noise, sampling)
+    z = terms.noise_multiplier
+    with users_mistake():
+        return PrivacyPlan(
+            terms.population,
+            terms.cohort_size,
+            clipping,
+            noise_with(z, terms.correlation) if z else None,
+            terms.sampling,
+            terms.separation,
+            config.drop_out,
+        )
 
 
 def build_algorithm(
@@ -127,6 +167,7 @@ def build_algorithm(
         plan=plan,
         client_optimizer=build_client_optimizer(config.client),
         server_optimizer=server,
+        aggregator=build_aggregator(config.aggregator),
         proximal=config.client.proximal,
         has_aux=True,
         mesh=placement.mesh,

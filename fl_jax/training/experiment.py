@@ -1,5 +1,6 @@
 """All that an experiment's settings determine, built and checked before any file is written."""
 
+import dataclasses
 import functools
 import secrets
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,7 @@ from fl_jax.federated.server import ServerState
 from fl_jax.models.pretrained.checkpoint import Checkpoint
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.privacy.clipping import PerLayerClip
+from fl_jax.privacy.mechanism import Terms
 from fl_jax.privacy.plan import PrivacyPlan, terms_of
 from fl_jax.privacy.seeds import Purpose, run_seed, seed_key
 from fl_jax.runs.files import read_json
@@ -146,17 +148,20 @@ class Experiment:
     def _plan_and_ledger(
         self, population: int, stored: StoredRun | None
     ) -> tuple[PrivacyPlan, Ledger]:
-        """A run that has begun keeps its noise, however long it then runs."""
+        """A run that has begun keeps its noise and its separation, however long it then runs."""
         config = self.config
-        clipping = assembly.build_clipping(config.clipping, self.budgets)
         if stored is None:
-            noiseless = assembly.build_plan(config, population, clipping, noise_multiplier=0)
-            ledger = accounts.blank_ledger(config, terms_of(noiseless), self.origin.lineage)
+            terms = assembly.design_terms(config, population)
+            # A search for the best matrix may end a little elsewhere on another host.
+            terms = Terms.from_json(self.placement.gather(dataclasses.asdict(terms))[0])
+            ledger = accounts.blank_ledger(config, terms, self.origin.lineage)
             z = accounts.noise_multiplier(config.privacy, ledger, config.rounds)
+            terms = dataclasses.replace(terms, noise_multiplier=z)
         else:
-            ledger, z = stored.ledger, stored.ledger.terms.noise_multiplier
-        with users_mistake():
-            plan = assembly.build_plan(config, population, clipping, z)
+            ledger = stored.ledger
+            terms = dataclasses.replace(ledger.terms, population=population)
+        clipping = assembly.build_clipping(config.clipping, self.budgets)
+        plan = assembly.build_plan(config, terms, clipping)
         return plan, ledger.with_terms(terms_of(plan))
 
     def _initial_weights(self) -> PyTree:

@@ -62,7 +62,7 @@ def build_cohorts(
         devices=planned_devices or placement.local.size,
         clients_per_device=clients_per_device,
         # A bound holds only while no client's rounding depends on the others.
-        may_share=model.packs_rows and algorithm.aggregation.aggregator.bound is None,
+        may_share=model.packs_rows and algorithm.aggregation.private_sum.bound is None,
     )
 
 

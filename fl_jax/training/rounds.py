@@ -15,7 +15,7 @@ from fl_jax.federated.metrics import RoundMetrics
 from fl_jax.federated.placement import Placement
 from fl_jax.federated.ragged import Wave, on_devices
 from fl_jax.federated.round import FederatedAveraging
-from fl_jax.federated.server import ServerState
+from fl_jax.federated.server import Memory, ServerState
 from fl_jax.speech.front_end import FrontEnd
 
 # (the round's number from 0, counts to fill in) -> this process's waves
@@ -64,6 +64,8 @@ def take_rounds(
 
     with Prefetcher(stream(), _WAVES_AHEAD) as items:
         for number in range(first + 1, last + 1):
+            adapted = Memory.of(state).private_sum.bound
+            bound = {} if adapted is None else {"bound": float(adapted)}
             start, waited = time.perf_counter(), items.waited
             state, metrics = jax.block_until_ready(
                 algorithm.stream_round(state, waves(), key, donate=True)
@@ -74,7 +76,8 @@ def take_rounds(
             }
             total = of_all_processes(counts, placement)
             speed |= {"device_work": total.work, "device_time": placement.size * total.time}
-            yield _finish(number, state, metrics, total, speed, front_end)
+            taken = _finish(number, state, metrics, total, speed, front_end)
+            yield dataclasses.replace(taken, metrics=taken.metrics | bound)
 
 
 def of_all_processes(own: WaveCounts, placement: Placement) -> WaveCounts:

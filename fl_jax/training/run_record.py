@@ -17,7 +17,7 @@ from fl_jax.runs.pretrained_files import save_pretrained
 from fl_jax.runs.tokenizer_files import save_tokenizer
 from fl_jax.training.experiment import Experiment
 
-_PACKAGES = ("fl-jax", "jax", "jaxlib", "flax", "optax", "dp-accounting", "numpy")
+_PACKAGES = ("fl-jax", "jax", "jaxlib", "flax", "optax", "dp-accounting", "jax-privacy", "numpy")
 
 
 def write_start(folder: RunFolder, experiment: Experiment, ledger: Ledger) -> None:

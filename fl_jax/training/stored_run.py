@@ -136,6 +136,8 @@ class StoredRun:
             "delta": ledger.delta,
             "sampling": terms.sampling,
             "accountant": ledger.accountant,
+            "noise": terms.correlation.kind,
+            "separation": terms.separation,
         }
         if terms.noise_multiplier:
             found["sigma"] = terms.noise_multiplier / terms.cohort_size

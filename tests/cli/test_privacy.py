@@ -19,7 +19,17 @@ def test_json_has_the_figure_with_all_that_it_assumes(capsys):
         "sampling": "poisson",
         "adjacency": "add-remove",
         "accountant": "pld",
+        "noise": "independent",
+        "separation": 1,
+        "rho": None,
     }
+
+
+def test_a_separation_alone_is_one_gaussian_for_each_turn(capsys):
+    assert main(f"{COMMAND} --noise-multiplier 4 --separation 30 --json".split()) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["sampling"], found["adjacency"]) == ("separated", "zero-out")
+    assert found["rho"] == pytest.approx(34 / (2 * 4**2))
 
 
 def test_printed_figures_are_rounded_to_the_safe_side(capsys):
@@ -44,6 +54,11 @@ def test_a_delta_above_one_in_k_draws_a_warning(capsys):
         (f"{COMMAND} --sigma 1 --rounds 2.5", "--rounds"),
         ("privacy --sigma 1 --rounds 2", "--population, --cohort-size, --delta"),
         ("privacy --run nowhere", "not a run folder"),
+        (f"{COMMAND} --sigma 1 --noise blt --sampling poisson", "use sampling=separated"),
+        (f"{COMMAND} --sigma 1 --noise blt --separation 101", "needs 10,100 clients"),
+        (f"{COMMAND} --sigma 1 --noise banded", "needs a separation"),
+        (f"{COMMAND} --sigma 1 --separation 0", "separation"),
+        (f"{COMMAND} --sigma 1 --separation 2 --sampling fixed", "keeps no separation"),
         ("plan --sigma 0 --rounds 2 --delta 1e-5", "sigma"),
         ("audit --canaries 3", "canaries"),
         ("audit --clipping none", "no claim"),

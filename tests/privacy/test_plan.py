@@ -10,9 +10,6 @@ import optax
 import pytest
 
 import fl_jax
-from fl_jax.federated.aggregation import Aggregation
-from fl_jax.federated.client import LocalTraining
-from fl_jax.federated.placement import Placement
 
 PLAN = fl_jax.PrivacyPlan(200, 20, fl_jax.GlobalClip(0.5), fl_jax.GaussianNoise(1.5))
 CLIENTS = [np.ones(1, "float32")] * 200
@@ -158,33 +155,3 @@ def test_a_next_phase_has_fresh_noise_and_a_second_init_draws_a_warning():
         noise(second, second.init(np.append(trained.params, ZEROS[:2])))
     assert (after.round, abs(np.corrcoef(at_first, fresh)[0, 1]) < 0.03) == (2, True)
     np.testing.assert_allclose(replayed, at_first, atol=1e-6)
-
-
-class Counting:
-    """An aggregator with state: clients send far too much, and the server adds its count."""
-
-    bound, noise_multiplier = 1.0, 0.0
-
-    def init(self, weights):
-        return jax.numpy.float32(0)
-
-    def encode(self, update, state, key):
-        return jax.numpy.full_like(update, 100 * (state - 0.5))
-
-    def release(self, total, state, key):
-        return total + state, state + 1
-
-
-@pytest.mark.parametrize("streamed", [False, True])
-def test_an_aggregators_state_goes_round_and_its_encoding_is_bounded(streamed):
-    training = LocalTraining(pull, optax.sgd(1.0), has_aux=False, proximal=0.0)
-    aggregation = Aggregation(training, Counting(), Placement.over(), clients_per_chunk=None)
-    algorithm = fl_jax.FederatedAveraging(aggregation, optax.sgd(1.0), cohort_size=1)
-    state, path = algorithm.init(np.zeros(1, "float32")), []
-    for _ in range(3):
-        take, cohort = (
-            (algorithm.stream_round, [ones(5)]) if streamed else (algorithm.round, ones(5))
-        )
-        state, _ = take(state, cohort, jax.random.key(7))
-        path.append(float(state.params[0]))
-    assert path == pytest.approx(np.cumsum([5 - 0, -5 - 1, -5 - 2]))

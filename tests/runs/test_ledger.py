@@ -130,11 +130,8 @@ def test_an_extension_withdraws_every_smaller_epsilon_first(
 def test_a_checkpoint_holds_its_ledger_but_no_speakers_name(finished, corpus):
     text = (finished[0] / "checkpoints/2/ledger/metadata").read_text()
     stored = json.loads(text)
-    assert (stored["rounds"], stored["terms"]) == (
-        2,
-        {"population": 40, "cohort_size": 6}
-        | {"sampling": "poisson", "bound": 0.01, "noise_multiplier": 0.61},
-    )
+    assert stored["rounds"] == 2
+    assert Terms.from_json(stored["terms"]) == Terms(40, 6, "poisson", 0.01, 0.61)
     assert not any(name in text for name in fl_jax.load_corpus(corpus, "train").speakers)
 
 

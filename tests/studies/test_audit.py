@@ -7,7 +7,7 @@ import pytest
 
 import fl_jax
 from fl_jax.cli.main import main
-from fl_jax.federated import aggregation
+from fl_jax.privacy import private_sum
 from fl_jax.privacy.audit_bound import epsilon_lower_bound
 from fl_jax.privacy.enforcement import Enforced
 from fl_jax.studies.audit import own_round
@@ -32,7 +32,9 @@ def _optimised(monkeypatch):
 
 
 def audited(rule, devices):
-    algorithm = own_round(rule, fl_jax.GaussianNoise(2.0), mesh_of(devices))
+    algorithm = own_round(
+        fl_jax.PrivacyPlan(1, 1, rule, fl_jax.GaussianNoise(2.0)), mesh_of(devices)
+    )
     return fl_jax.audit(algorithm, bound=BOUND, claimed_epsilon=CLAIM, delta=1e-5)
 
 
@@ -60,7 +62,7 @@ def test_the_real_round_leaks_no_more_than_it_claims(rule, devices):
 
 
 def no_clipping(monkeypatch):
-    monkeypatch.setattr(aggregation, "enforce", lambda update, *_: Enforced(update, *INTACT))
+    monkeypatch.setattr(private_sum, "enforce", lambda update, *_: Enforced(update, *INTACT))
 
 
 def a_tenth_of_the_noise(monkeypatch):
@@ -72,7 +74,7 @@ def each_layer_gets_the_whole_bound(monkeypatch):
     def enforce(update, encoded, bound):
         return Enforced(jax.tree.map(fl_jax.GlobalClip(BOUND), update), *INTACT)
 
-    monkeypatch.setattr(aggregation, "enforce", enforce)
+    monkeypatch.setattr(private_sum, "enforce", enforce)
 
 
 @pytest.mark.parametrize(
@@ -110,3 +112,60 @@ def test_the_command_reports_all_three_figures(capsys):
     found = json.loads(capsys.readouterr().out)
     assert found["claimed_epsilon"] == pytest.approx(CLAIM, abs=1e-4)
     assert found["lower_bound"] < found["claimed_epsilon"] < found["largest_bound"]
+
+
+def over_rounds(capsys, *flags):
+    small = ("--canaries", "320", "--rounds", "16", "--devices", "1", "--clipping", "global")
+    status = main(["audit", "--json", *small, *flags])
+    found = json.loads(capsys.readouterr().out)
+    assert status == found["refuted"]
+    faults = {name for name, check in found["checks"].items() if not check["holds"]}
+    return faults | ({"canaries"} if found["lower_bound"] > found["claimed_epsilon"] else set())
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--noise blt --separation 16",
+        "--noise banded --cohort-size 30",
+        "--separation 4 --clipping adaptive",
+    ],
+)
+def test_each_mechanism_passes_over_many_rounds(flags, capsys):
+    assert over_rounds(capsys, *flags.split()) == set()
+
+
+def buffers_are_emptied(monkeypatch):
+    add = fl_jax.BLTNoise.add_to
+
+    def add_to(self, total, bound, key, buffers):
+        return add(self, total, bound, key, optax.tree.zeros_like(buffers))
+
+    monkeypatch.setattr(fl_jax.BLTNoise, "add_to", add_to)
+
+
+def the_noise_begins_again(monkeypatch):
+    add = fl_jax.BLTNoise.add_to
+
+    def add_to(self, total, bound, key, buffers):
+        return add(self, total, bound, jax.random.key(0), optax.tree.zeros_like(buffers))
+
+    monkeypatch.setattr(fl_jax.BLTNoise, "add_to", add_to)
+
+
+def everyone_takes_every_round(monkeypatch):
+    monkeypatch.setattr(fl_jax.CohortSampler, "draw", lambda self, _: np.arange(self.population))
+
+
+@pytest.mark.parametrize(
+    ("plant", "faults"),
+    [
+        # Independent noise of the same z is no less private, so no canary can show this one.
+        (buffers_are_emptied, {"covariance"}),
+        (the_noise_begins_again, {"covariance", "canaries"}),
+        (everyone_takes_every_round, {"separation", "canaries"}),
+    ],
+)
+def test_a_planted_fault_in_blt_is_found(plant, faults, monkeypatch, capsys):
+    plant(monkeypatch)
+    assert over_rounds(capsys, "--noise", "blt", "--separation", "16") == faults

@@ -1,0 +1,30 @@
+"""The CPU's cores as JAX devices."""
+
+import contextlib
+import os
+
+import jax
+
+# Each has threads of its own, and a mistyped count would hang the machine.
+_MOST_CPU_DEVICES = 1024
+
+
+def core_count() -> int:
+    """The cores that this process may use, which under a scheduler are not all the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def use_cpu_cores(devices: int | None = None) -> None:
+    """Makes each CPU core a JAX device, so that clients train side by side.
+
+    It works only before JAX first computes, and never overrides a device count that was set
+    through JAX's own settings. `federated_averaging` calls it too, which may be too late.
+
+    Args:
+      devices: How many CPU devices to make. The default is one for each core of this process.
+    """
+    flags = os.environ.get("XLA_FLAGS", "")
+    if jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in flags:
+        return
+    with contextlib.suppress(RuntimeError):  # JAX has started.
+        jax.config.update("jax_num_cpu_devices", min(devices or core_count(), _MOST_CPU_DEVICES))

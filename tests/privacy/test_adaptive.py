@@ -1,0 +1,90 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy import stats
+
+import fl_jax
+from fl_jax.privacy.private_sum import PrivateSum
+from tests.privacy import dense
+
+NORMS = stats.lognorm(s=1, scale=3)
+
+
+def averaging(**options):
+    """Each client's update is its batch."""
+    return fl_jax.federated_averaging(
+        lambda weights, batch, key: sum(jnp.sum(w * batch) for w in weights),
+        client_optimizer=optax.sgd(1.0),
+        server_optimizer=optax.sgd(1.0),
+        **options,
+    )
+
+
+@pytest.mark.parametrize(
+    ("clipping", "noise"),
+    [
+        (fl_jax.AdaptiveClip(0.1), fl_jax.GaussianNoise(1.0)),
+        (fl_jax.AdaptiveClip(fl_jax.PerLayerClip(100.0), 0.8), fl_jax.BLTNoise(1.0, [0.9], [0.4])),
+    ],
+)
+def test_the_bound_settles_at_the_quantile_of_the_norms(clipping, noise, compilations):
+    algorithm, rng = (
+        averaging(cohort_size=100, clipping=clipping, noise=noise),
+        np.random.default_rng(0),
+    )
+    state, bounds = algorithm.init([np.float32(0)] * 4), []
+    for t in range(300):
+        cohort = fl_jax.Cohort(NORMS.rvs((100, 1), rng) / 2, np.ones((100, 1), bool))
+        state, _ = algorithm.round(state, cohort, jax.random.key(0))
+        bounds.append(float(algorithm.bound(state)))
+        if not t:
+            compilations.clear()
+    assert np.mean(bounds[200:]) == pytest.approx(NORMS.ppf(clipping.quantile), rel=0.05)
+    assert compilations == []
+
+
+def test_a_round_is_that_of_the_published_rule():
+    algorithm = averaging(cohort_size=8, clipping=fl_jax.AdaptiveClip(1.0, quantile=0.3, rate=0.5))
+    updates, bound, weight = np.array([0.2, -0.7, 0.9, 1.1, 4.0, np.nan]), 1.0, 0.0
+    state = algorithm.init([np.float32(0)])
+    for _ in range(4):
+        cohort = fl_jax.Cohort(updates[:, None], np.ones((6, 1), bool))
+        state, _ = algorithm.round(state, cohort, jax.random.key(0))
+        weight -= np.clip(updates[:5], -bound, bound).sum() / 8
+        within = 0.5 + np.sum((np.abs(updates[:5]) <= bound) - 0.5) / 8
+        bound *= np.exp(-0.5 * (within - 0.3))
+        assert (state.params[0], algorithm.bound(state)) == pytest.approx((weight, bound), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("noise", "matrix"),
+    [
+        (fl_jax.GaussianNoise(3.0), np.eye(5)),
+        (fl_jax.BLTNoise(3.0, [0.8], [0.5]), dense.blt_matrix([0.8], [0.5], 5)),
+    ],
+)
+def test_the_updates_and_the_count_together_have_the_noise_that_is_accounted(noise, matrix):
+    private_sum = PrivateSum(40, fl_jax.AdaptiveClip(0.1), noise)
+
+    def empty_rounds(key):
+        state, seen = private_sum.init(jnp.zeros(())), []
+        for own in jax.random.split(key, 5):
+            mean, after = private_sum.release(jnp.zeros(()), 0.0, state, own)
+            seen.append((40 * mean / state.bound, -40 / 0.2 * jnp.log(after.bound / state.bound)))
+            state = after
+        return jnp.array(seen)
+
+    seen = jax.jit(jax.vmap(empty_rounds))(jax.random.split(jax.random.key(0), 3000))
+    white = np.einsum("st,ntk->nsk", matrix, seen).reshape(3000, -1)
+    assert np.abs(np.corrcoef(white.T) - np.eye(10)).max() < 0.08
+    on_update, on_count = white.reshape(-1, 2).std(axis=0)
+    assert on_count == pytest.approx(40 / 20, rel=0.03)
+    # One client moves the first by 1 at most, and the second by ½.
+    assert np.hypot(1 / on_update, 0.5 / on_count) == pytest.approx(1 / 3.0, rel=0.02)
+
+
+def test_a_count_with_too_little_noise_is_refused():
+    with pytest.raises(ValueError, match=r"needs a count_noise above 1, and has 1 "):
+        fl_jax.PrivacyPlan(100, 20, fl_jax.AdaptiveClip(0.1), fl_jax.GaussianNoise(2.0))
