@@ -12,6 +12,16 @@ ALPHABETS: dict[str, str] = {
     "de": string.ascii_lowercase + "ßäöü",
 }
 
+# Not letters, but part of a language's spelling: Catalan's middle dot, Hebrew's geresh and
+# gershayim, Tibetan's tsheg, Mohawk's colon, and the joiners of Persian and Indic scripts.
+SPELLING_MARKS = (
+    "\N{MIDDLE DOT}\N{HEBREW PUNCTUATION GERESH}\N{HEBREW PUNCTUATION GERSHAYIM}"
+    "\N{TIBETAN MARK INTERSYLLABIC TSHEG}:\N{MODIFIER LETTER COLON}"
+    "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"
+)
+_WITH_DOTLESS_I = ("tr", "az", "crh", "gag")
+_DOTLESS_I = str.maketrans("Iİ", "ıi")
+
 
 def choose_alphabet(language: str, typed: str | None) -> str:
     """The letters that the user typed, or else the language's own.
@@ -20,14 +30,28 @@ def choose_alphabet(language: str, typed: str | None) -> str:
     'abcdeñ'
     """
     if typed is not None:
-        return _parse(typed)
-    without_region = re.split("[-_]", language.lower())[0]
-    if without_region not in ALPHABETS:
+        return _parse(typed, language)
+    if without_region(language) not in ALPHABETS:
         raise CorpusError(
             f"No alphabet is built in for the language {language!r}. Give its letters, as in "
             f"--alphabet a-zñáéíóú, or choose a --language from: {', '.join(ALPHABETS)}."
         )
-    return ALPHABETS[without_region]
+    return ALPHABETS[without_region(language)]
+
+
+def without_region(language: str) -> str:
+    return re.split("[-_]", language.lower())[0]
+
+
+def lower_case(text: str, language: str) -> str:
+    """Composed, so that "e" with a combining accent is the alphabet's "é".
+
+    >>> lower_case("Ilık İnce", "tr")
+    'ılık ince'
+    """
+    if language in _WITH_DOTLESS_I:
+        text = unicodedata.normalize("NFC", text).translate(_DOTLESS_I)
+    return unicodedata.normalize("NFC", text.lower())
 
 
 def is_letter(character: str) -> bool:
@@ -35,17 +59,23 @@ def is_letter(character: str) -> bool:
     return unicodedata.category(character)[0] in "LM"
 
 
-def _parse(typed: str) -> str:
-    composed = unicodedata.normalize("NFC", typed.lower())
+def _parse(typed: str, language: str) -> str:
+    composed = unicodedata.normalize("NFC", typed)
     expanded = re.sub(r"([^\s,'])-([^\s,'])", _expand_range, composed)
-    letters = "".join(dict.fromkeys(re.sub(r"[\s,'’-]", "", expanded)))
-    if not letters or not all(map(is_letter, letters)):
-        raise CorpusError(f"--alphabet is {typed!r}. Give letters only, as in a-zñáéíóú.")
+    # One by one: a capital sigma has two small forms, and neighbours here must not compose.
+    small = "".join(lower_case(character, without_region(language)) for character in expanded)
+    letters = "".join(dict.fromkeys(re.sub(r"[\s,'’-]", "", small)))
+    others = [x for x in letters if not (is_letter(x) or x in SPELLING_MARKS)]
+    if others or not any(map(is_letter, letters)):
+        cause = f"has {others[0]!r} (U+{ord(others[0]):04X})" if others else "has no letter"
+        raise CorpusError(f"--alphabet {cause}. Give letters only, as in a-zñáéíóú.")
     return letters
 
 
 def _expand_range(ends: re.Match[str]) -> str:
-    first, last = map(ord, ends.groups())
+    """The letters from one to another. A script's block also has digits, signs and gaps."""
+    first, last = (end.lower()[0] for end in ends.groups())
     if first > last:
         raise CorpusError(f"The range {ends[0]} in --alphabet runs backwards. Swap its ends.")
-    return "".join(map(chr, range(first, last + 1)))
+    between = map(chr, range(ord(first) + 1, ord(last)))
+    return "".join([first, *filter(is_letter, between), last])

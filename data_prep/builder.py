@@ -74,11 +74,11 @@ class _Builder(tfds.core.ShardBasedBuilder, skip_registration=True):  # type: ig
 
 
 def _examples(clips: Iterable[EncodedClip]) -> Iterator[tuple[int, dict[str, str | bytes]]]:
-    for key, clip in enumerate(clips):
+    for key, encoded in enumerate(clips):
         example: dict[str, str | bytes] = {
-            "speaker": clip.speaker,
-            "text": clip.text,
-            "audio": clip.flac,
+            "speaker": encoded.clip.speaker or "",
+            "text": encoded.clip.text,
+            "audio": encoded.flac,
         }
         yield key, example
         # TFDS has written it by now, but keeps every example of a shard in order to count them.

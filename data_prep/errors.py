@@ -11,7 +11,8 @@ class AudioError(CorpusError):
     """An audio file that cannot be used. `reason` says why, without the path."""
 
     def __init__(self, path: Path, reason: str) -> None:
-        super().__init__(f"Cannot use {path}: {reason}. Give a WAV, FLAC, MP3 or Ogg recording.")
+        formats = "WAV, FLAC, MP3, Ogg, M4A, WebM or SPHERE"
+        super().__init__(f"Cannot use {path}: {reason}. Give a {formats} recording.")
         self.reason = reason
 
 

@@ -2,33 +2,26 @@
 
 from pathlib import Path
 
-import numpy as np
-import soundfile
-from numpy.typing import NDArray
-
 from .audio import SAMPLE_RATE
 
 # RFC 9639, section 8: the marker, then metadata blocks of which the first is STREAMINFO.
 _MARKER = b"fLaC"
 _BLOCK_HEADER_BYTES = 4
+_FORMAT = slice(18, 26)  # 20 bits of rate, 3 of channels − 1, 5 of bits − 1, 36 of samples
 _STREAMINFO_END = 42
 _LAST_BLOCK = 0x80
+_ID3V1_BYTES = 128
 
 
-def verified_flac(path: Path) -> tuple[NDArray[np.int16], bytes] | None:
-    """The samples and bytes of a 16 kHz mono 16-bit FLAC that decodes in full, or else None."""
-    if path.suffix.lower() != ".flac":
-        return None
-    try:
-        with soundfile.SoundFile(path) as file:
-            if (file.samplerate, file.channels, file.subtype) != (SAMPLE_RATE, 1, "PCM_16"):
-                return None
-            pcm = file.read(dtype="int16")
-            is_whole = 0 < len(pcm) == file.frames
-        flac = path.read_bytes()
-    except (soundfile.LibsndfileError, OSError, ValueError):
-        return None  # `read_audio` will give the reason
-    return (pcm, _without_tags(flac)) if is_whole and flac.startswith(_MARKER) else None
+def ready_flac(path: Path, samples: int) -> bytes | None:
+    """The file without its tags, if it is 16 kHz mono 16-bit FLAC and states its true length."""
+    with path.open("rb") as file:
+        start = file.read(_STREAMINFO_END)
+        wanted = SAMPLE_RATE << 44 | 15 << 36 | samples
+        if not start.startswith(_MARKER) or int.from_bytes(start[_FORMAT]) != wanted:
+            return None
+        flac = start + file.read()
+    return None if flac[-_ID3V1_BYTES:].startswith(b"TAG") else _without_tags(flac)
 
 
 def _without_tags(flac: bytes) -> bytes:

@@ -1,14 +1,18 @@
 """Everything about a split but its audio, so that choosing clients reads no shard."""
 
 import hashlib
-from dataclasses import dataclass
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .records import EncodedClip
+from .records import Clip, EncodedClip
+
+_JSON_KEYS = {"ids", "facts"}
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,9 @@ class Index:
     text_lengths: NDArray[np.int64]  # in characters
     texts: str  # end to end: one string loads far faster than a million
     shard_lengths: NDArray[np.int64]
+    # Format 1 has neither of these.
+    ids: list[str] | None = None
+    facts: dict[str, list[str | None]] = field(default_factory=dict)  # a value for each speaker
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(exist_ok=True)
@@ -32,6 +39,8 @@ class Index:
             text_lengths=self.text_lengths,
             texts=np.frombuffer(self.texts.encode(), np.uint8),
             shard_lengths=self.shard_lengths,
+            ids=_as_json(self.ids),
+            facts=_as_json(self.facts),
         )
 
     @classmethod
@@ -44,6 +53,7 @@ class Index:
                 text_lengths=arrays["text_lengths"],
                 texts=arrays["texts"].tobytes().decode(),
                 shard_lengths=arrays["shard_lengths"],
+                **{key: json.loads(arrays[key].tobytes()) for key in arrays.keys() & _JSON_KEYS},
             )
 
 
@@ -51,8 +61,7 @@ class IndexBuilder:
     """Notes the clips of one split as they are stored, and keeps none of their audio."""
 
     def __init__(self) -> None:
-        self._speakers: list[str] = []
-        self._texts: list[str] = []
+        self.clips: list[Clip] = []
         self._samples: list[int] = []
         self._shard_lengths: list[int] = []
         self.content_hash = hashlib.sha256()
@@ -60,21 +69,27 @@ class IndexBuilder:
     def start_shard(self) -> None:
         self._shard_lengths.append(0)
 
-    def add(self, clip: EncodedClip) -> None:
-        self._speakers.append(clip.speaker)
-        self._texts.append(clip.text)
-        self._samples.append(clip.samples)
+    def add(self, encoded: EncodedClip) -> None:
+        self.clips.append(encoded.clip)
+        self._samples.append(encoded.samples)
         self._shard_lengths[-1] += 1
-        self.content_hash.update(clip.digest)
+        self.content_hash.update(encoded.digest)
 
-    def build(self) -> Index:
-        speakers = sorted(set(self._speakers))
+    def build(self, facts: Mapping[str, Mapping[str, str]]) -> Index:
+        names = [clip.speaker or "" for clip in self.clips]
+        speakers = sorted(set(names))
         position = {speaker: i for i, speaker in enumerate(speakers)}
         return Index(
             speakers=speakers,
-            speaker_index=np.array([position[speaker] for speaker in self._speakers], np.int32),
+            speaker_index=np.array([position[name] for name in names], np.int32),
             samples=np.array(self._samples, np.int64),
-            text_lengths=np.array([len(text) for text in self._texts], np.int64),
-            texts="".join(self._texts),
+            text_lengths=np.array([len(clip.text) for clip in self.clips], np.int64),
+            texts="".join(clip.text for clip in self.clips),
             shard_lengths=np.array(self._shard_lengths, np.int64),
+            ids=[clip.id for clip in self.clips],
+            facts={name: list(map(values.get, speakers)) for name, values in facts.items()},
         )
+
+
+def _as_json(content: Any) -> NDArray[np.uint8]:
+    return np.frombuffer(json.dumps(content).encode(), np.uint8)

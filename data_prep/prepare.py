@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import CorpusError
+from .people import read_speaker_map
 from .readers import common_voice, kaldi, librispeech, manifest, speech_commands, synthetic
 from .records import Listing, Progress, TransferProgress
 from .sources import open_source
@@ -49,7 +50,8 @@ def prepare(
             and their total.
         **options: The kind's own settings: `speakers` and `seed` for `synthetic`; `splits` for
             all but that and `speech_commands`; `language` and `alphabet` for `common_voice`,
-            `kaldi` and `manifest`.
+            `kaldi` and `manifest`; `speaker_map` for all but `synthetic`. docs/data.md has those
+            of `manifest` alone.
 
     Raises:
         CorpusError: An argument is wrong, or no clip is usable. A bad clip among good ones is
@@ -64,27 +66,32 @@ def prepare(
         )
     if options.get("splits") is not None:
         options["splits"] = _split_names(options["splits"])
-    alphabet = options.pop("alphabet", None)
+    alphabet, map_file = options.pop("alphabet", None), options.pop("speaker_map", None)
+    speaker_map = read_speaker_map(Path(map_file).expanduser()) if map_file else {}
 
     with staged(Path(out).expanduser()) as (folder, scratch):
         if "source" in known:
             options["source"] = open_source(
                 kind, options.get("source"), options.get("splits"), scratch, transfer_progress
             )
-        listing = dataclasses.replace(_READERS[kind](**options), alphabet=alphabet)
+        if kind == "manifest":
+            options["scratch"] = scratch
+        listing = _READERS[kind](**options)
+        listing = dataclasses.replace(listing, alphabet=alphabet, speaker_map=speaker_map)
 
         from .store import write_store  # only now: it imports tensorflow-datasets, which is slow
 
         report = write_store(folder, kind, listing, progress)
-    _warn_of_shared_speakers(report)
+    _warn_of_speakers(report)
     return report
 
 
 def _options_of(kind: str) -> list[str]:
     if kind not in _READERS:
         raise CorpusError(f"Unknown kind of corpus {kind!r}. Choose from: {', '.join(KINDS)}.")
-    names = list(inspect.signature(_READERS[kind]).parameters)
-    return [*names, "alphabet"] if "language" in names else names
+    names = [name for name in inspect.signature(_READERS[kind]).parameters if name != "scratch"]
+    implied = {"alphabet": "language", "speaker_map": "source"}
+    return names + [name for name, by in implied.items() if by in names]
 
 
 def _split_names(splits: str | Iterable[str]) -> Sequence[str]:
@@ -94,7 +101,17 @@ def _split_names(splits: str | Iterable[str]) -> Sequence[str]:
     raise CorpusError("--splits is empty. Give names with commas between them, as in train,test.")
 
 
-def _warn_of_shared_speakers(report: dict[str, Any]) -> None:
+def _warn_of_speakers(report: dict[str, Any]) -> None:
+    if unnamed := report["splits_without_speakers"]:
+        log.warning(
+            f"{', '.join(unnamed)}: no speakers are named. It can be scored and trained on, but "
+            "with no user-level ε. If a manifest has them, give --speaker-column."
+        )
+    if signs := report["looks_split"]:
+        log.warning(
+            f"One person may be split into several speakers: {'; '.join(signs)}. ε covers one "
+            "speaker, and will say so. Give --speaker-map to say who is who."
+        )
     for shared in report["shared_speakers"]:
         training, held_out = shared["splits"]
         log.warning(

@@ -1,30 +1,87 @@
 """What passes from a reader to the encoder, and from the encoder to the store."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from .audio import Waveform, read_audio
+from .audio import Waveform
 
 Progress = Callable[[int, int], None]  # done, total
 TransferProgress = Callable[[str, int, int], None]  # label, bytes done, bytes in all
+Facts = tuple[tuple[str, str], ...]  # name, value
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """Some of a recording. By default, all of it.
+
+    Attributes:
+      start, end: In the file's seconds or, if `in_samples`, its samples. None is its end.
+      channels: Those to mix, counted from 0. Empty is all.
+      speed, gain: Of a perturbed copy.
+    """
+
+    path: Path
+    start: float = 0
+    end: float | None = None
+    channels: tuple[int, ...] = ()
+    in_samples: bool = False
+    speed: float = 1
+    gain: float = 1
+
+    @property
+    def is_whole(self) -> bool:
+        return self == Part(self.path)
+
+    def between(self, start: float, end: float | None) -> Self:
+        """A part of this part, by the seconds at which it is heard."""
+        stop = self.end if end is None else self.start + end * self.speed
+        if stop is not None and self.end is not None:
+            stop = min(stop, self.end)
+        return dataclasses.replace(self, start=self.start + start * self.speed, end=stop)
 
 
 @dataclass(frozen=True, slots=True)
 class Clip:
-    """A recording as its publisher describes it, with the audio still unread."""
+    """An utterance as its publisher describes it, with the audio still unread.
 
-    file: str  # names the clip in the report; relative to the source
-    speaker: str
-    text: str  # not yet normalised
-    load: Callable[[], Waveform]  # called on any thread; raises AudioError for a bad clip
-    path: Path | None = None  # if the clip is a whole file
+    Attributes:
+      file: Names the clip in the report; relative to the source.
+      speaker: None where the source has no speakers.
+      audio: A function is called on any thread.
+      id: The source's own name for it, if it has one.
+      facts: What the source says of its speaker.
+      notes: What the reader had to do to its audio.
+    """
 
-    @classmethod
-    def of_file(cls, file: str, speaker: str, text: str, path: Path) -> Self:
-        return cls(file, speaker, text, functools.partial(read_audio, path), path)
+    file: str
+    speaker: str | None
+    text: str
+    audio: Part | Callable[[], Waveform]
+    id: str = ""
+    facts: Facts = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def fault(self) -> str | None:
+        """Why it cannot be used, whichever reader made it."""
+        if self.speaker is not None and not self.speaker.strip():
+            return "speaker is empty"
+        if not self.file:
+            return "audio is empty"
+        if not isinstance(part := self.audio, Part):
+            return None
+        end = math.inf if part.end is None else part.end
+        if not 0 <= part.start < end:
+            return f"nothing lies between {part.start:g} and {end:g}"
+        if min(part.channels, default=0) < 0:
+            return "channel is negative"
+        if not (0.1 <= part.speed <= 10 and 0 < abs(part.gain) < math.inf):
+            return f"a speed of {part.speed:g} with a gain of {part.gain:g} is out of range"
+        return None
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,21 +94,41 @@ class Skipped:
 
 @dataclass(frozen=True)
 class Listing:
-    """What a reader found, in an order that does not depend on the file system."""
+    """What a reader found, in an order that does not depend on the file system.
+
+    Attributes:
+      alphabet: As the user typed it, in place of the language's own.
+      same_people: Pairs of speakers whom the source shows to be one person.
+      speaker_map: The user's, from speakers to people.
+    """
 
     splits: Mapping[str, Sequence[Clip]]
     language: str
     synthetic: bool = False
     skipped: Sequence[Skipped] = ()
-    alphabet: str | None = None  # as the user typed it, in place of the language's own
+    alphabet: str | None = None
+    same_people: Sequence[tuple[str, str]] = ()
+    speaker_map: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, found: Mapping[str, Iterable[Clip | Skipped]], language: str, **more: Any) -> Self:
+        splits: dict[str, list[Clip]] = {name: [] for name in found}
+        skipped = []
+        for name, results in found.items():
+            for result in results:
+                if isinstance(result, Clip):
+                    splits[name].append(result)
+                else:
+                    skipped.append(result)
+        return cls(splits, language, skipped=skipped, **more)
 
 
 @dataclass(frozen=True, slots=True)
 class EncodedClip:
-    """A clip that is ready to store."""
+    """A clip that is ready to store. `digest` is of the speaker, the text and the samples."""
 
-    speaker: str
-    text: str  # normalised
+    clip: Clip
     samples: int
     flac: bytes
-    digest: bytes  # of the speaker, the text and the samples
+    digest: bytes
+    notes: tuple[str, ...] = ()

@@ -1,5 +1,6 @@
 """What `report.json` says about the speakers of a corpus."""
 
+import collections
 import itertools
 import re
 from collections.abc import Mapping
@@ -9,6 +10,8 @@ import numpy as np
 
 from .audio import SAMPLE_RATE
 from .index import Index
+from .split_people import signs_of_split_people
+from .tidying import Tidied
 
 _PERCENTILES = {"min": 0, "p10": 10, "median": 50, "p90": 90, "max": 100}
 # Not Common Voice's `validated`, which is trained on.
@@ -37,3 +40,15 @@ def shared_speakers(indexes: Mapping[str, Index]) -> list[dict[str, Any]]:
         for first, second in itertools.product(training, held_out)
         if (common := set(indexes[first].speakers).intersection(indexes[second].speakers))
     ]
+
+
+def looks_split(kind: str, indexes: Mapping[str, Index], tidy: Tidied) -> list[str]:
+    """Over the splits that a run would train on."""
+    named = [
+        index
+        for name, index in indexes.items()
+        if not (name in tidy.without_speakers or _HELD_OUT_NAME.search(name))
+    ]
+    utterances = collections.Counter(x.speakers[i] for x in named for i in x.speaker_index)
+    ids = {name for index in named for name in index.ids or ()}
+    return signs_of_split_people(kind, dict(sorted(utterances.items())), ids, tidy.people.vouched)

@@ -1,14 +1,21 @@
-"""Common Voice (Mozilla): a folder per language, with `clips/` and a table per split."""
+"""Common Voice (Mozilla): a folder per language, with `clips/` and a table per split.
+
+A release of Spontaneous Speech has `audios/` and one table instead.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import CorpusError
-from ..records import Clip, Listing, Skipped
+from ..records import Clip, Listing, Part, Skipped
 from .finding import by_name, choose_splits, find_folders
 from .tables import Row, read_table
 
-_COLUMNS = ("client_id", "path", "sentence")  # the others come and go between releases
+# The others come and go between releases.
+_COLUMNS = {name: (name,) for name in ("client_id", "path", "sentence")}
+_SPONTANEOUS_COLUMNS = {name: (name,) for name in ("client_id", "audio_file", "transcription")}
+_SPONTANEOUS_TABLE = "ss-corpus-*.tsv"
+_FACTS = ("gender", "age", "accent", "accents", "variant")
 _STANDARD_SPLITS = ("train", "dev", "test")
 _NOT_SPLITS = (
     "clip_durations",
@@ -24,19 +31,34 @@ def read(
     *, source: Path, splits: Sequence[str] | None = None, language: str | None = None
 ) -> Listing:
     """`language` picks among several languages, and overrides the one that the release states."""
+    if folders := find_folders(source, _SPONTANEOUS_TABLE):
+        return _read_spontaneous(folders, splits, language)
     folder_name, folder = _language_folder(source, language)
     tables = _tables(folder)
-    clips: dict[str, list[Clip]] = {}
-    skipped = []
+    found: dict[str, list[Clip | Skipped]] = {}
     for split in choose_splits(tables, splits or _default_splits(tables)):
-        clips[split] = []
+        found[split] = []
         for row in read_table(tables[split], _COLUMNS):
-            if fault := _fault(row):
-                skipped.append(Skipped(f"{split}.tsv, line {row.line}", fault))
-            else:
-                clips[split].append(_clip(row, folder))
+            found[split].append(_clip(row, list(_COLUMNS), tables[split], folder / "clips"))
+            if not row.fault:
                 language = language or row.cells.get("locale")
-    return Listing(clips, language or folder_name, skipped=skipped)  # early releases have no locale
+    return Listing.of(found, language or folder_name)  # early releases have no locale
+
+
+def _read_spontaneous(
+    folders: Sequence[Path], splits: Sequence[str] | None, language: str | None
+) -> Listing:
+    paths = (path for folder in folders for path in sorted(folder.glob(_SPONTANEOUS_TABLE)))
+    tables = {path.stem.removeprefix("ss-corpus-"): path for path in paths}
+    if language not in tables and len(tables) > 1:
+        raise CorpusError(f"Choose one language with --language, from: {', '.join(tables)}.")
+    locale = language if language in tables else next(iter(tables))
+    table, found = tables[locale], dict[str, list[Clip | Skipped]]()
+    for row in read_table(table, _SPONTANEOUS_COLUMNS):
+        split = "" if row.fault else row.cells.get("split", "train").lower()
+        clip = _clip(row, list(_SPONTANEOUS_COLUMNS), table, table.parent / "audios")
+        found.setdefault(split or "unassigned", []).append(clip)
+    return Listing.of({x: found[x] for x in choose_splits(found, splits)}, language or locale)
 
 
 def _language_folder(source: Path, language: str | None) -> tuple[str, Path]:
@@ -75,13 +97,10 @@ def _default_splits(tables: dict[str, Path]) -> list[str] | None:
     return standard
 
 
-def _fault(row: Row) -> str | None:
-    return row.fault or next(
-        (f"no {column}" for column in ("client_id", "path") if not row.cells[column]), None
-    )
-
-
-def _clip(row: Row, folder: Path) -> Clip:
-    speaker, name, text = (row.cells[column] for column in _COLUMNS)
-    file = name if "." in name else f"{name}.mp3"  # early releases leave the suffix out
-    return Clip.of_file(file, speaker, text, folder / "clips" / file)
+def _clip(row: Row, columns: Sequence[str], table: Path, audio: Path) -> Clip | Skipped:
+    speaker, name, text = (row.cells[column] for column in columns)
+    file = name if "." in name or not name else f"{name}.mp3"  # early releases leave it out
+    facts = tuple((fact, row.cells[fact]) for fact in _FACTS if row.cells.get(fact))
+    clip = Clip(file, speaker, text, Part(audio / file), facts=facts)
+    fault = row.fault or clip.fault
+    return Skipped(f"{table.name}, line {row.line}", fault) if fault else clip

@@ -1,11 +1,14 @@
-"""Finds a corpus among the folders that wrap it, and the splits that the user asked for."""
+"""Finds a corpus among the folders that wrap it, its audio, and the splits that were asked for."""
 
+import os
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ..errors import CorpusError
 
 _MAX_DEPTH = 4
+_DATA_ROOT = re.compile(r"^(\$data_root|\$?\{data_root\})/*")
 
 
 def find_folders(root: Path, pattern: str, depth: int = _MAX_DEPTH) -> list[Path]:
@@ -37,3 +40,19 @@ def choose_splits(available: Collection[str], wanted: Sequence[str] | None) -> l
             f"The corpus has no split {unknown[0]!r}. Choose --splits from: {', '.join(available)}."
         )
     return [name for name in available if wanted is None or name in wanted]
+
+
+class AudioFinder:
+    """Tools write paths from their working directory, which as a rule is at or above the list."""
+
+    def __init__(self, folder: Path, data_root: str | Path | None = None) -> None:
+        self._bases = [folder, *folder.resolve().parents[:2], Path.cwd()]
+        if data_root is not None:
+            self._bases = [Path(data_root).expanduser()]
+            if not self._bases[0].is_dir():
+                raise CorpusError(f"There is no folder {data_root}. Check --data-root.")
+
+    def __call__(self, written: str) -> Path:
+        file = _DATA_ROOT.sub("", written.replace("\\", "/"))  # as written on Windows
+        paths = (base / file for base in self._bases)
+        return next(filter(os.path.exists, paths), None) or self._bases[0] / file

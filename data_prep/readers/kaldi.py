@@ -1,29 +1,36 @@
 """Kaldi data directories: `wav.scp`, `text`, `utt2spk` and, for long recordings, `segments`."""
 
-import functools
-import math
+import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..audio import read_segment
 from ..errors import CorpusError, LineError
-from ..records import Clip, Listing, Skipped
-from .finding import by_name, choose_splits, find_folders
+from ..records import Clip, Listing, Part, Skipped
+from . import numbers
+from .finding import AudioFinder, by_name, choose_splits, find_folders
 from .lines import read_mapping
+from .pipes import NotUnderstood, piped_part
 
-_SPLIT_NAME = re.compile("train|dev|test|eval|valid")
-_NON_SPEECH = re.compile(r"<[^<>\s]+>|\[[^][\s]+\]")  # <unk>, [noise]
+_SPLIT_NAME = re.compile("train|dev|test|eval|valid", re.IGNORECASE)
+_FACTS = ("gender", "age", "accent")
 
 
 class _Segment(NamedTuple):
     recording: str
     start: float
     end: float | None  # None: to the end of the recording
+    channels: tuple[int, ...]
 
 
-def read(*, source: Path, splits: Sequence[str] | None = None, language: str = "en") -> Listing:
+def read(
+    *,
+    source: Path,
+    splits: Sequence[str] | None = None,
+    language: str = "en",
+    data_root: Path | None = None,
+) -> Listing:
     """Each directory is a split. A lone one is `train`, unless it is named like a split."""
     folders = by_name(find_folders(source, "wav.scp"))
     if not folders:
@@ -33,20 +40,25 @@ def read(*, source: Path, splits: Sequence[str] | None = None, language: str = "
         )
     if len(folders) == 1 and not _SPLIT_NAME.match(next(iter(folders))):
         folders = {"train": folders.popitem()[1]}
-    clips, skipped = {}, []
+    found, same_people = {}, list[tuple[str, str]]()
     for split in choose_splits(folders, splits):
-        results = list(_utterances(folders[split]))
-        clips[split] = [result for result in results if isinstance(result, Clip)]
-        skipped += [result for result in results if isinstance(result, Skipped)]
-    return Listing(clips, language, skipped=skipped)
+        folder = folders[split]
+        speakers = _pairs(folder / "utt2spk", "UTTERANCE SPEAKER")
+        found[split] = _utterances(folder, speakers, AudioFinder(folder, data_root))
+        same_people += _speakers_of_copies(folder, speakers or {})
+    return Listing.of(found, language, same_people=same_people)
 
 
-def _utterances(folder: Path) -> Iterator[Clip | Skipped]:
-    recordings = _recordings(folder)
+def _utterances(
+    folder: Path, speakers: dict[str, str] | None, find: AudioFinder
+) -> Iterator[Clip | Skipped]:
+    recordings = _recordings(folder / "wav.scp", find)
     texts = {name: text for name, (_, text) in read_mapping(folder / "text").items()}
-    speakers = _speakers(folder / "utt2spk")
     segments = _segments(folder / "segments") if (folder / "segments").exists() else None
-    for name in sorted({*texts, *speakers, *(recordings if segments is None else segments)}):
+    known = {x: read_mapping(path) for x in _FACTS if (path := folder / f"spk2{x}").exists()}
+    for name in sorted(
+        {*texts, *(speakers or ()), *(recordings if segments is None else segments)}
+    ):
         segment = segments.get(name) if segments else None
         recording = segment.recording if segment else name
         if segments is not None and segment is None:
@@ -55,57 +67,65 @@ def _utterances(folder: Path) -> Iterator[Clip | Skipped]:
             yield Skipped(name, f"{recording} is not in wav.scp")
         elif name not in texts:
             yield Skipped(name, "not in text")
-        elif name not in speakers:
+        elif speakers is not None and name not in speakers:
             yield Skipped(name, "not in utt2spk")
         else:
-            file, path = recordings[recording]
-            text = _NON_SPEECH.sub(" ", texts[name])
+            file, part = recordings[recording]
             if segment:
-                load = functools.partial(read_segment, path, segment.start, segment.end)
-                yield Clip(f"{file} ({name})", speakers[name], text, load)
-            else:
-                yield Clip.of_file(file, speakers[name], text, path)
+                # A command that has chosen a channel gives no other.
+                part = dataclasses.replace(part, channels=part.channels or segment.channels)
+                file, part = f"{file} ({name})", part.between(segment.start, segment.end)
+            speaker = speakers[name] if speakers else None
+            facts = tuple((x, of[speaker][1]) for x, of in known.items() if speaker in of)
+            yield Clip(file, speaker, texts[name], part, name, facts)
 
 
-def _recordings(folder: Path) -> dict[str, tuple[str, Path]]:
+def _recordings(table: Path, find: AudioFinder) -> dict[str, tuple[str, Part]]:
     """Each recording's file, as written and as found."""
-    table = folder / "wav.scp"
-    # Kaldi reads from the working directory, which is as a rule the recipe's, above data/SPLIT.
-    bases = [folder, *folder.resolve().parents[:2], Path.cwd()]
     recordings = {}
-    for name, (line, file) in read_mapping(table).items():
-        if file.endswith("|"):
+    for name, (line, entry) in read_mapping(table).items():
+        try:
+            is_command = entry.endswith("|")
+            recordings[name] = piped_part(entry, find) if is_command else (entry, Part(find(entry)))
+        except NotUnderstood as word:
             raise LineError(
                 table,
                 line,
-                "this is a command, and fl-jax runs none. "
-                "Give the path of a WAV, FLAC, MP3 or Ogg file, at any sample rate",
-            )
-        found = (base / file for base in bases if (base / file).exists())
-        recordings[name] = file, next(found, folder / file)
+                f"this is a command, and fl-jax runs none. It reads those that decode one file "
+                f"with flac, sph2pipe, sox or ffmpeg, but not {str(word)!r}. Give the audio file",
+            ) from word
     return recordings
 
 
-def _speakers(table: Path) -> dict[str, str]:
-    speakers = {}
-    for name, (line, speaker) in read_mapping(table).items():
-        if len(speaker.split()) != 1:
-            raise LineError(table, line, "expected UTTERANCE SPEAKER, with no space in either")
-        speakers[name] = speaker
-    return speakers
+def _pairs(table: Path, expected: str) -> dict[str, str] | None:
+    if not table.exists():
+        return None
+    pairs = {}
+    for name, (line, value) in read_mapping(table).items():
+        if len(value.split()) != 1:
+            raise LineError(table, line, f"expected {expected}, with spaces only between them")
+        pairs[name] = value
+    return pairs
+
+
+def _speakers_of_copies(folder: Path, speakers: dict[str, str]) -> set[tuple[str, str]]:
+    """`utt2uniq` ties each perturbed copy to its original, which need not be in the directory."""
+    first, pairs = dict(speakers), set()
+    for name, original in (_pairs(folder / "utt2uniq", "UTTERANCE ORIGINAL") or {}).items():
+        if name in speakers:
+            pairs.add((speakers[name], first.setdefault(original, speakers[name])))
+    return pairs
 
 
 def _segments(table: Path) -> dict[str, _Segment]:
     segments = {}
     for name, (line, value) in read_mapping(table).items():
         try:
-            recording, *times = value.split()
-            start, end = map(float, times)
-        except ValueError:
-            start = end = math.nan
-        if not math.isfinite(start + end):
-            raise LineError(
-                table, line, "expected UTTERANCE RECORDING START END, in seconds such as 1.25"
-            )
-        segments[name] = _Segment(recording, start, None if end == -1 else end)
+            recording, first, last, *channel = value.split()
+            start, end = numbers.seconds(first), numbers.seconds(last)
+            channels = numbers.channels(" ".join(channel))
+        except ValueError as error:
+            expected = "UTTERANCE RECORDING START END [CHANNEL], in seconds such as 1.25"
+            raise LineError(table, line, f"expected {expected}") from error
+        segments[name] = _Segment(recording, start, None if end == -1 else end, channels)
     return segments

@@ -3,16 +3,19 @@
 A clip is `SPLIT/SPEAKER/CHAPTER/ID.flac`, and a `*.trans.txt` beside it has its transcript.
 """
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..archives import archive_stem, is_archive
 from ..errors import CorpusError
-from ..records import Clip, Listing, Skipped
+from ..records import Clip, Listing, Part, Skipped
 from .finding import by_name, choose_splits, find_folders
 from .lines import read_mapping
 
 _TRANSCRIPTS = "[!.]*.trans.txt"
+# The first two columns of SPEAKERS.TXT. Comments start with a semicolon.
+_ID_AND_SEX = re.compile(r'^[ "]*(\w+)[ "]*[|,;\t][ "]*([MF])\b', re.MULTILINE | re.IGNORECASE)
 
 
 def read(*, source: Path, splits: Sequence[str] | None = None) -> Listing:
@@ -25,14 +28,16 @@ def read(*, source: Path, splits: Sequence[str] | None = None) -> Listing:
     clips: dict[str, list[Clip]] = {}
     skipped = []
     for split in choose_splits(folders, splits):
-        clips[split] = []
+        clips[split], genders = [], _genders(folders[split].resolve().parent)
         for chapter in sorted(folders[split].glob("[!.]*/[!.]*/")):
             speaker = chapter.parent.name
             texts = _transcripts(chapter)
+            facts = (("gender", genders[speaker]),) if speaker in genders else ()
             for name in sorted(texts.keys() | {path.name for path in chapter.glob("[!.]*.flac")}):
                 file = f"{split}/{speaker}/{chapter.name}/{name}"
                 if name in texts:
-                    clips[split].append(Clip.of_file(file, speaker, texts[name], chapter / name))
+                    part, own_name = Part(chapter / name), name.removesuffix(".flac")
+                    clips[split].append(Clip(file, speaker, texts[name], part, own_name, facts))
                 else:
                     skipped.append(Skipped(file, "no transcript"))
     return Listing(clips, language="en", skipped=skipped)
@@ -62,3 +67,9 @@ def _transcripts(chapter: Path) -> dict[str, str]:
         for path in sorted(chapter.glob(_TRANSCRIPTS))
         for utterance, (_, text) in read_mapping(path).items()
     }
+
+
+def _genders(root: Path) -> dict[str, str]:
+    tables = (path for path in root.iterdir() if path.name.lower() == "speakers.txt")
+    text = "\n".join(path.read_text("utf-8-sig", errors="replace") for path in tables)
+    return {speaker: sex.upper() for speaker, sex in _ID_AND_SEX.findall(text)}

@@ -1,93 +1,163 @@
-"""A user's own list of clips, as CSV, TSV or JSON Lines."""
+"""A list of clips: a user's own, or what NeMo, SpeechBrain, Hugging Face or Lhotse wrote."""
 
+import contextlib
 import json
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from ..errors import CorpusError, LineError
-from ..records import Clip, Listing
-from .finding import choose_splits, find_folders
-from .lines import read_lines
-from .tables import Row, read_table
+from ..errors import CorpusError
+from ..records import Clip, Listing, Part, Skipped
+from . import lhotse, numbers
+from .columns import ColumnFinder, Columns
+from .documents import Record, is_json, read_records
+from .finding import AudioFinder, choose_splits
+from .manifest_files import find_manifests
+from .parquet import Extracted, read_parquet
+from .tables import column_name, read_table
 
-_REQUIRED = ("audio", "text", "speaker")
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
-_MANIFESTS = ("[!.]*.[ct]sv", "[!.]*.jsonl")
 
 
-def read(*, source: Path, splits: Sequence[str] | None = None, language: str = "en") -> Listing:
-    manifest = _find_manifest(source) if source.is_dir() else source
-    clips: dict[str, list[Clip]] = {}
-    for row in _rows(manifest):
-        clips.setdefault(_split_name(row), []).append(_clip(manifest, row))
-    if not clips:
-        raise CorpusError(f"{manifest} lists no clips. Add a row for each recording.")
-    return Listing({name: clips[name] for name in choose_splits(clips, splits)}, language)
-
-
-def _find_manifest(source: Path) -> Path:
-    found = [
-        path
-        for pattern in _MANIFESTS
-        for folder in find_folders(source, pattern)
-        for path in sorted(folder.glob(pattern))
-    ]
-    if len(found) != 1:
-        names = ", ".join(path.name for path in found[:5]) or "none"
-        raise CorpusError(
-            f"Expected one .csv, .tsv or .jsonl file in the source, and found {names}. "
-            "Point --source at the manifest itself."
-        )
-    return found[0]
-
-
-def _rows(manifest: Path) -> Iterator[Row]:
-    suffix = manifest.suffix.lower()
-    if suffix in _WORKBOOK_SUFFIXES:
-        raise CorpusError(f"{manifest} is a workbook. Save its sheet as CSV in UTF-8.")
-    return _json_rows(manifest) if suffix in _JSON_SUFFIXES else read_table(manifest, _REQUIRED)
-
-
-def _json_rows(manifest: Path) -> Iterator[Row]:
-    remedy = "Write one JSON object on each line"
-    for number, line in read_lines(manifest):
-        if not line.strip():
+def read(
+    *,
+    source: Path,
+    scratch: Path,
+    splits: Sequence[str] | None = None,
+    language: str = "en",
+    data_root: Path | None = None,
+    audio_column: str | None = None,
+    text_column: str | None = None,
+    speaker_column: str | None = None,
+    whole_files: bool = False,
+) -> Listing:
+    """A row that cannot be understood stops it, since its writer can put it right."""
+    columns = ColumnFinder({"audio": audio_column, "text": text_column, "speaker": speaker_column})
+    manifests = find_manifests(source)
+    if splits and set(splits) <= set(manifests.values()):
+        manifests = {path: split for path, split in manifests.items() if split in splits}
+    found: dict[str, list[Clip | Skipped]] = {}
+    for path, own_split in manifests.items():
+        find = AudioFinder(path.parent, data_root)
+        if lhotse.is_lhotse(path):
+            found.setdefault(own_split, []).extend(lhotse.clips(path, find))
             continue
+        for split, clip in _clips(
+            path, _records(path, columns, scratch), columns, find, whole_files
+        ):
+            found.setdefault(split or own_split, []).append(clip)
+    if not any(found.values()):
+        raise CorpusError(f"{next(iter(manifests))} lists no clips. Add a row for each recording.")
+    return Listing.of({name: found[name] for name in choose_splits(found, splits)}, language)
+
+
+def _records(path: Path, columns: ColumnFinder, scratch: Path) -> Iterator[Record]:
+    suffix = path.suffix.lower()
+    if suffix in _WORKBOOK_SUFFIXES:
+        raise CorpusError(f"{path} is a workbook. Save its sheet as CSV in UTF-8.")
+    if suffix == ".parquet" or is_json(path):
+        for record in read_records(path) if is_json(path) else read_parquet(path, scratch):
+            values = {column_name(key): value for key, value in record.values.items()}
+            yield Record(record.place, values)
+        return
+    for row in read_table(path, columns.required):
+        if row.fault:
+            remedy = "Fill in every column, and quote a cell that holds the separator"
+            raise CorpusError(f"{path}, line {row.line}: {row.fault}. {remedy}.")
+        yield Record(f"line {row.line}", row.cells, row.has_decimal_commas)
+
+
+def _clips(
+    path: Path,
+    records: Iterator[Record],
+    columns: ColumnFinder,
+    find: AudioFinder,
+    whole_files: bool,
+) -> Iterator[tuple[str, Clip]]:
+    with_speakers: dict[bool, str] = {}
+    for record in records:
         try:
-            record = json.loads(line, parse_int=str, parse_float=str)  # a speaker may be a number
-        except json.JSONDecodeError as error:
-            cause = f"invalid JSON at column {error.pos + 1} ({error.msg})"
-            raise LineError(manifest, number, f"{cause}. {remedy}") from error
-        if not isinstance(record, dict):
-            raise LineError(manifest, number, f"this is not an object. {remedy}")
-        values = {key.strip().lower(): value for key, value in record.items()}
-        if missing := [key for key in _REQUIRED if key not in values]:
-            raise LineError(manifest, number, f"there is no key {missing[0]}. Add it")
-        cells = {}
-        for key in (*_REQUIRED, "split"):
-            if not isinstance(value := values.get(key), str | None):
-                raise LineError(manifest, number, f"{key} is {json.dumps(value)}. Give a string")
-            cells[key] = (value or "").strip()
-        yield Row(number, cells)
+            row = _Row(record, columns(tuple(record.values)))
+            clip = row.clip(find, whole_files)
+            if clip.fault:
+                raise ValueError(f"{clip.fault}. Put it right, or delete the row")
+            yield row.split(), clip
+        except ValueError as error:
+            raise CorpusError(f"{path}, {record.place}: {error}.") from error
+        with_speakers.setdefault(clip.speaker is not None, record.place)
+        if len(with_speakers) > 1:
+            raise CorpusError(
+                f"{path}, {with_speakers[False]}: there is no key speaker, though "
+                f"{with_speakers[True]} has one. Add it."
+            )
 
 
-def _split_name(row: Row) -> str:
-    """A typed `Train.` is `train`, and not a split of its own that no experiment would read."""
-    name = unicodedata.normalize("NFKC", row.cells.get("split") or "train")
-    plain = name.lower().rstrip(".")
-    return plain if plain in ("train", "dev", "test") else name
+class _Row:
+    """Its methods raise ValueError, with the cause and the remedy."""
 
+    def __init__(self, record: Record, columns: Columns) -> None:
+        self._record, self._others = record, columns.others
+        self._values = {role: record.values[name] for role, name in columns.of.items()}
+        audio = self._values["audio"]
+        if isinstance(audio, dict) and (file := audio.get("file") or audio.get("path")):
+            # SpeechBrain names a part as {"file": ..., "start": ..., "stop": ...}.
+            times = {key: audio.get(key) for key in ("start", "stop") if "file" in audio}
+            self._values |= times | {"audio": file}
 
-def _clip(manifest: Path, row: Row) -> Clip:
-    if row.fault:
-        remedy = "Fill in every column, and quote a cell that holds the separator"
-        raise LineError(manifest, row.line, f"{row.fault}. {remedy}")
-    for column in ("audio", "speaker"):
-        if not row.cells[column]:
-            raise LineError(manifest, row.line, f"{column} is empty. Fill it in, or delete the row")
-    file = row.cells["audio"].replace("\\", "/")  # as written on Windows
-    # One person under two spellings would be two clients, with twice the privacy loss.
-    speaker = unicodedata.normalize("NFC", row.cells["speaker"])
-    return Clip.of_file(file, speaker, row.cells["text"], manifest.parent / file)
+    def split(self) -> str:
+        """A typed `Train.` is `train`, and not a split of its own that no experiment would read."""
+        name = unicodedata.normalize("NFKC", self._text("split"))
+        plain = name.lower().rstrip(".")
+        return plain if plain in ("train", "dev", "test") else name
+
+    def clip(self, find: AudioFinder, whole_files: bool) -> Clip:
+        if isinstance(audio := self._values["audio"], Extracted):
+            # Any times tell where it was cut from.
+            file, part = audio.name, Part(audio.path)
+        else:
+            file = self._text("audio").replace("\\", "/")
+            part = Part(find(file)) if whole_files else self._part(find(file))
+        speaker = self._text("speaker") if "speaker" in self._values else None
+        others = ((name, self._record.values[name]) for name in self._others)
+        facts = tuple((name, x.strip()) for name, x in others if isinstance(x, str) and x.strip())
+        name = self._text("id") if isinstance(self._values.get("id"), str) else ""
+        return Clip(file, speaker, self._text("text"), part, name, facts)
+
+    def _part(self, path: Path) -> Part:
+        channels = self._channels()
+        if "stop" in self._values:
+            first, stop = (self._number(role, in_samples=True) or 0 for role in ("start", "stop"))
+            # For SpeechBrain, a stop that equals the start is the end of the file.
+            return Part(
+                path, first, None if stop in (first, 0) else stop, channels, bool(first or stop)
+            )
+        start, end = self._number("start"), self._number("end")
+        if start is not None and end is None and (duration := self._number("duration")):
+            end = start + duration
+        return Part(path, start or 0, None if end == -1 else end, channels)
+
+    def _channels(self) -> tuple[int, ...]:
+        value = self._values.get("channel") or ""
+        with contextlib.suppress(ValueError):  # "telephone" is no channel of a file.
+            return numbers.channels(
+                ",".join(map(str, value)) if isinstance(value, list) else str(value)
+            )
+        return ()
+
+    def _number(self, role: str, in_samples: bool = False) -> float | None:
+        if not (text := self._text(role)):
+            return None
+        try:
+            if in_samples:
+                return numbers.samples(text)
+            return numbers.seconds(text, self._record.has_decimal_commas)
+        except ValueError as error:
+            remedy = "Put it right or, if it names no part of the file, give --whole-files"
+            raise ValueError(f"{role} is {text!r}: {error}. {remedy}") from error
+
+    def _text(self, role: str) -> str:
+        value: Any = self._values.get(role)
+        if not isinstance(value, str | None):
+            raise ValueError(f"{role} is {json.dumps(value, default=str)[:80]}. Give a string")
+        return (value or "").strip()

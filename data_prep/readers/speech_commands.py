@@ -7,7 +7,7 @@ import hashlib
 from pathlib import Path
 
 from ..errors import CorpusError
-from ..records import Clip, Listing, Skipped
+from ..records import Clip, Listing, Part, Skipped
 from .finding import find_folders
 from .lines import read_lines
 
@@ -37,7 +37,7 @@ def read(*, source: Path) -> Listing:
             skipped.append(Skipped(file, "no speaker before _nohash_ in the name"))
             continue
         split = _hashed_split(speaker) if listed is None else listed.get(file, "train")
-        splits[split].append(Clip.of_file(file, speaker, word, path))
+        splits[split].append(Clip(file, speaker, word, Part(path), f"{word}/{path.stem}"))
     absent = [file for file in listed or () if not (source / file).exists()]
     skipped += [Skipped(file, "no such file") for file in absent]
     return Listing(splits, language="en", skipped=skipped)

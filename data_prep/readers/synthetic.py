@@ -56,7 +56,8 @@ def _clips(split: str, speakers: int, stream: np.random.SeedSequence) -> Iterato
         batch = _Batch([take for _, take in lines], *stream.spawn(1))
         for i, (speaker, take) in enumerate(lines):
             load = functools.partial(batch.waveform, i)
-            yield Clip(f"{split}/{start + i}", speaker, " ".join(take.words), load)
+            name = f"{split}/{start + i}"
+            yield Clip(name, speaker, " ".join(take.words), load, name)
 
 
 def _draw_speaker(rng: np.random.Generator) -> list[Take]:

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +11,10 @@ from .lines import read_lines
 
 _DELIMITERS = "\t,;|"
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
-_AUDIO_NAME = re.compile(r"\.(wav|flac|mp3|ogg|opus)\b", re.IGNORECASE)
+_AUDIO_NAME = re.compile(r"\.(wav|flac|mp3|ogg|opus|m4a|webm|sph)\b", re.IGNORECASE)
 
+# For each column that is needed, the names that it may have.
+Required = Mapping[str, Sequence[str]]
 _Lines = Iterator[tuple[int, str]]
 
 
@@ -21,13 +23,16 @@ class Row:
     line: int
     cells: dict[str, str]  # by lower-case column name
     fault: str | None = None  # why the cells cannot be trusted
+    has_decimal_commas: bool = False
 
 
-def read_table(path: Path, required: Sequence[str]) -> Iterator[Row]:
+def read_table(path: Path, required: Required) -> Iterator[Row]:
     """Yields the rows under the first line that names the `required` columns, but empty ones."""
     lines = read_lines(path)
     delimiter, columns = _find_header(path, lines, required)
-    needed = 1 + max(map(columns.index, required))
+    needed = 1 + max(
+        columns.index(name) for names in required.values() for name in names if name in columns
+    )
     rows: Iterable[tuple[int, list[str]]]
     if delimiter == "\t":
         rows, allows_padding = _tab_rows(lines), True
@@ -36,24 +41,26 @@ def read_table(path: Path, required: Sequence[str]) -> Iterator[Row]:
         rows = list(_csv_rows(path, lines, delimiter))
         allows_padding = all(len(cells) > len(columns) for _, cells in rows if any(cells))
     for number, cells in rows:
-        if not any(cells) or list(map(_column_name, cells)) == columns:
+        if not any(cells) or list(map(column_name, cells)) == columns:
             continue
         fault, surplus = None, cells[len(columns) :]
         is_cut = len(cells) < len(columns) and cells[-1].startswith('"')  # by a line break
         if len(cells) < needed or is_cut or any(surplus) or (surplus and not allows_padding):
             fault = f"the header has {len(columns)} cells and this row has {len(cells)}"
-        yield Row(number, dict(zip(columns, cells, strict=False)), fault)
+        filled = cells + [""] * (len(columns) - len(cells))
+        yield Row(number, dict(zip(columns, filled, strict=False)), fault, delimiter == ";")
 
 
-def _find_header(path: Path, lines: _Lines, required: Sequence[str]) -> tuple[str, list[str]]:
+def _find_header(path: Path, lines: _Lines, required: Required) -> tuple[str, list[str]]:
     """Consumes the lines up to the header, and returns its delimiter and its names."""
     nearest: tuple[int, list[str]] | None = None
     for number, line in lines:
         for delimiter in _DELIMITERS:
-            columns = [_column_name(cell) for cell in _split(line, delimiter)]
-            missing = [name for name in required if name not in columns]
+            columns = [column_name(cell) for cell in _split(line, delimiter)]
+            missing = [role for role, names in required.items() if set(names).isdisjoint(columns)]
             if not missing:
-                if twice := [name for name in required if columns.count(name) > 1]:
+                wanted = ["speaker", *(name for names in required.values() for name in names)]
+                if twice := [name for name in wanted if columns.count(name) > 1]:
                     raise LineError(path, number, f"two columns are named {twice[0]}. Rename one")
                 return delimiter, columns
             if line.strip() and (nearest is None or len(missing) < len(nearest[1])):
@@ -64,8 +71,8 @@ def _find_header(path: Path, lines: _Lines, required: Sequence[str]) -> tuple[st
     raise LineError(path, nearest[0], f"no column is named {' or '.join(nearest[1])}. {remedy}")
 
 
-def _column_name(cell: str) -> str:
-    return cell.lower().replace(" ", "_")
+def column_name(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip().lower())
 
 
 def _tab_rows(lines: _Lines) -> Iterator[tuple[int, list[str]]]:

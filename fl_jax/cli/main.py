@@ -22,6 +22,7 @@ from fl_jax.cli import (
     sweep,
     transcribe,
 )
+from fl_jax.cli.terminal import printable
 from fl_jax.data_prep.errors import CorpusError
 from fl_jax.errors import UsageError
 from fl_jax.training.progress import console
@@ -53,7 +54,7 @@ class _ConsoleHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        console.out(prefix + record.getMessage(), highlight=False)
+        console.out(printable(prefix + record.getMessage()), highlight=False)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -63,7 +64,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(sys.argv[1:] if arguments is None else list(arguments))
     except (UsageError, CorpusError, OSError) as error:
-        print(f"fl-jax: {error}", file=sys.stderr)
+        print(printable(f"fl-jax: {error}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt as interrupt:
         print(f"fl-jax: {str(interrupt) or 'Interrupted.'}", file=sys.stderr)

@@ -19,11 +19,15 @@ from fl_jax.data_prep.index import Index
 
 @dataclass(frozen=True)
 class Utterance:
-    """A recording: `text` is normalised, and `audio` is float32 mono at 16 kHz."""
+    """A recording: `text` is normalised, and `audio` is float32 mono at 16 kHz.
+
+    `id` is the corpus's own name for it, or else its file's.
+    """
 
     speaker: str
     text: str
     audio: Waveform
+    id: str = ""
 
 
 class Split(Sequence[Utterance]):
@@ -34,9 +38,11 @@ class Split(Sequence[Utterance]):
         speaker_index: For each utterance, its speaker's position in `speakers`.
         samples: For each utterance, the length of its audio.
         text_lengths: For each utterance, the characters in its text.
+        facts: By name, such as "gender": a value or None for each of `speakers`.
     """
 
-    def __init__(self, index: Index, shards: Sequence[Shard]) -> None:
+    def __init__(self, index: Index, shards: Sequence[Shard], name: str = "") -> None:
+        self._name, self._ids, self.facts = name, index.ids, index.facts
         self.speakers = index.speakers
         self.speaker_index = index.speaker_index
         self.samples = index.samples
@@ -57,7 +63,13 @@ class Split(Sequence[Utterance]):
         if isinstance(i, slice):
             return [self[j] for j in range(len(self))[i]]
         i = self._position(i)
-        return Utterance(self.speakers[self.speaker_index[i]], self.text(i), self._waveform(i))
+        speaker = self.speakers[self.speaker_index[i]]
+        return Utterance(speaker, self.text(i), self._waveform(i), self.id(i))
+
+    def id(self, i: SupportsIndex) -> str:
+        """The name of utterance `i`. Format 1 kept none, so there it is its place: "train/17"."""
+        i = self._position(i)
+        return f"{self._name}/{i}" if self._ids is None else self._ids[i]
 
     def text(self, i: SupportsIndex) -> str:
         """The normalised transcript of utterance `i`."""
@@ -115,4 +127,4 @@ def load_corpus(folder: str | Path, split: str) -> Split:
             f"{path} is missing or damaged. Copy or prepare the corpus again."
         ) from error
     paths = layout.shard_paths(root, split, len(index.shard_lengths))
-    return Split(index, [Shard(path) for path in paths])
+    return Split(index, [Shard(path) for path in paths], split)

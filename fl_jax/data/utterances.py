@@ -58,6 +58,10 @@ class Utterances:
         split, within = self._locate(index)
         return self._splits[split].text(within)
 
+    def id(self, index: int) -> str:
+        split, within = self._locate(index)
+        return self._splits[split].id(within)
+
     def place(self, index: int) -> str:
         """Where it lies in the corpus, such as "train/17"."""
         split, within = self._locate(index)

@@ -8,7 +8,6 @@ from typing import Any
 
 from fl_jax.data.corpus import read_report
 from fl_jax.data.utterances import Utterances
-from fl_jax.data_prep.audio import read_audio
 from fl_jax.errors import UsageError
 from fl_jax.inference.loaded_model import LoadedModel, decoder_of, load_model
 from fl_jax.training.corpora import corpus_folder, open_corpus
@@ -43,7 +42,7 @@ def evaluate(
     decoder, params = decoder_of(LoadedModel(stored, report["language"]))
     if foreign := decoder.model.tokenizer.unwritable(report["alphabet"]):
         log.warning("The model cannot write this corpus's letters %s.", "".join(sorted(foreign)))
-    transcripts = Transcripts.of(utterances, decoder, params, report["alphabet"])
+    transcripts = Transcripts.of(utterances, decoder, params, report)
     return {
         "split": split,
         "synthetic": report["synthetic"],
@@ -56,6 +55,8 @@ def evaluate(
 
 def transcribe(run: str | Path, files: Sequence[str | Path] | str | Path) -> list[str]:
     """One transcript for each audio file, of any length, sample rate and channel count."""
+    from fl_jax.data_prep.cutting import read_audio  # Nothing else here needs FFmpeg loaded.
+
     files = [files] if isinstance(files, str | Path) else list(files)
     model, heard = load_model(run), []
     for start in range(0, len(files), _FILES_AT_ONCE):

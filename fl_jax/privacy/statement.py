@@ -4,9 +4,13 @@ import decimal
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-# What a statement may have to add, on account of a starting model.
+# What a statement may have to add, on account of a starting model or of the corpus.
 FINE_TUNING = "it covers the fine-tuning alone, not what the pretrained model has heard"
 VOUCHED = "it assumes that the exported starting model never used these speakers"
+LOOKS_SPLIT = (
+    "it covers one speaker name, and the corpus looks as if one person is split into several "
+    "(`fl-jax prepare --speaker-map` joins them)"
+)
 
 
 def rounded_up(value: float, digits: int = 3) -> str:
@@ -74,7 +78,11 @@ def seed_kind(secret: bool | None) -> str:
 
 def scope_kind(scope: str) -> str:
     """Those clauses in a word or two each."""
-    words = {FINE_TUNING: "fine-tuning alone", VOUCHED: "speakers vouched new"}
+    words = {
+        FINE_TUNING: "fine-tuning alone",
+        VOUCHED: "speakers vouched new",
+        LOOKS_SPLIT: "people may be split",
+    }
     return ", ".join(word for clause, word in words.items() if clause in scope)
 
 

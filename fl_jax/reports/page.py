@@ -135,7 +135,7 @@ def _samples(group: Group) -> list[dict[str, str]]:
     """Random utterances of the first seed: some that it got wrong, and as many that it did not."""
     if not (heard := group.runs[0].transcripts):
         return []
-    rows = heard.rows()
+    rows = [{key: x for key, x in row.items() if x is not None} for row in heard.rows()]
     shuffled = [rows[index] for index in np.random.default_rng(0).permutation(len(rows))]
     wrong = [row for row in shuffled if row["reference"] != row["hypothesis"]]
     right = [row for row in shuffled if row["reference"] == row["hypothesis"]]

@@ -23,6 +23,7 @@ def trainings(uses: Iterable[SpeakerUse]) -> list[dict[str, Any]]:
         {
             "mechanism": None if use.mechanism is None else dataclasses.asdict(use.mechanism),
             "secret_seed": use.secret,
+            "looks_split": use.looks_split,
         }
         for use in uses
     ]
@@ -47,7 +48,13 @@ def exported_uses(checkpoint: Checkpoint) -> list[SpeakerUse]:
         record = {}
     try:
         uses = [
-            SpeakerUse(name, None, _mechanism(training["mechanism"]), training["secret_seed"])
+            SpeakerUse(
+                name,
+                None,
+                _mechanism(training["mechanism"]),
+                training["secret_seed"],
+                looks_split=training.get("looks_split", False),
+            )
             for training in record.get("trainings", ())
         ]
     except (KeyError, TypeError, ValueError) as error:

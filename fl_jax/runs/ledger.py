@@ -39,7 +39,7 @@ class Ledger:
       composed_with: Those models' folders.
       inherited_secret: Whether all of them had secret seeds, as `all_secret` gives it.
       inherited_void: Why they leave this run no ε, if they do not.
-      scope: What each statement of ε has to add, on account of the starting models.
+      scope: What each statement of ε has to add, on account of the corpus or starting models.
       rounds: The furthest round that has been written out.
       lost_rounds: Rounds that were written out, lost in a kill, and taken again with other noise.
       lost_stretches: How many of those each kill lost. Formats 1 and 2 lack it, and do not need it.

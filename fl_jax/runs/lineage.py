@@ -1,14 +1,16 @@
 """Whose speech has shaped a model: its own clients', and that of the models before it."""
 
+import collections
 import dataclasses
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from fl_jax.privacy.mechanism import Mechanism, can_compose
-from fl_jax.privacy.statement import FINE_TUNING, VOUCHED
+from fl_jax.privacy.statement import FINE_TUNING, LOOKS_SPLIT, VOUCHED
 
-_AFTER_AN_EXPORT = (
-    ". Start from its run's folder, which knows them; or, only if no training behind it used any "
-    "of them, set privacy.new_speakers=true"
+_WITHOUT_NAMES = (
+    ". In place of an export, start from its run's folder, which knows them; or, only if no "
+    "training behind it used any of them, set privacy.new_speakers=true"
 )
 
 
@@ -17,13 +19,16 @@ class SpeakerUse:
     """Speakers who shaped a model or its tokenizer, through `mechanism` or in the clear.
 
     `secret` says whether the seed of that run was. It is None where that was not recorded.
-    `speakers` is None behind an export, which names nobody. That may have been anybody.
+    `speakers` is None behind an export, or a corpus that names nobody. That may have been anybody.
+    `aliases` and `looks_split` are as in that run's `Lineage`.
     """
 
     run: str = dataclasses.field(compare=False)  # A folder may move.
     speakers: list[str] | None
     mechanism: Mechanism | None
     secret: bool | None = False
+    aliases: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
+    looks_split: bool = dataclasses.field(default=False, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,32 +40,45 @@ class Lineage:
     Attributes:
       pretrained: It goes back to a public model, and nobody can tell whom that has heard.
       new_speakers: The user vouches that no export behind this run has used its speakers.
+      aliases: The speaker behind each other name that the corpus's source had for them.
+      looks_split: One person seems to have several of these names.
+      unnamed: The corpus has no speakers, and utterances stand in for them.
     """
 
     speakers: list[str]
     earlier: list[SpeakerUse]
     pretrained: bool = False
     new_speakers: bool = False
+    # These follow from the corpus, and older formats lack them.
+    aliases: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
+    looks_split: bool = dataclasses.field(default=False, compare=False)
+    unnamed: bool = False
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:
         earlier = []
         for use in content["earlier"]:
             mechanism = None if use["mechanism"] is None else Mechanism.from_json(use["mechanism"])
-            earlier.append(SpeakerUse(use["run"], use["speakers"], mechanism, use["secret"]))
-        flags = (content.get(key, False) for key in ("pretrained", "new_speakers"))
-        return cls(content["speakers"], earlier, *flags)
+            earlier.append(SpeakerUse(**use | {"mechanism": mechanism}))
+        names = {field.name for field in dataclasses.fields(cls)} & content.keys()
+        return cls(**{name: content[name] for name in names - {"earlier"}}, earlier=earlier)
+
+    def described(self, own: SpeakerUse) -> SpeakerUse:
+        """This run's own use, with what a later run must know of its speakers."""
+        if self.unnamed:
+            return SpeakerUse(own.run, None, None, own.secret)
+        return dataclasses.replace(own, aliases=self.aliases, looks_split=self.looks_split)
 
     def overlapping(self) -> list[SpeakerUse]:
         """The earlier uses that count towards this run's ε."""
-        own = set(self.speakers)
+        own = {*self.speakers, *self.aliases}
 
         def overlaps(use: SpeakerUse) -> bool:
             if use.speakers is None:
                 # The very same number of speakers belies the user's word.
-                is_same_size = use.mechanism is not None and use.mechanism.population == len(own)
-                return is_same_size or not self.new_speakers
-            return not own.isdisjoint(use.speakers)
+                size = use.mechanism.population if use.mechanism else None
+                return size == len(self.speakers) or not self.new_speakers
+            return not own.isdisjoint([*use.speakers, *use.aliases])
 
         return list(filter(overlaps, self.earlier))
 
@@ -75,21 +93,37 @@ class Lineage:
 
     def scope(self) -> tuple[str, ...]:
         """What a statement of this run's ε has to add."""
-        holds = {FINE_TUNING: self.pretrained, VOUCHED: self.is_vouched()}
+        is_split = (
+            self.looks_split
+            or any(use.looks_split for use in self.overlapping())
+            or any(_joins(use.aliases, self.speakers) for use in self.earlier)
+        )
+        holds = {FINE_TUNING: self.pretrained, VOUCHED: self.is_vouched(), LOOKS_SPLIT: is_split}
         return tuple(clause for clause in holds if holds[clause])
 
     def reason_for_no_epsilon(self, sampling: str) -> str | None:
+        if self.unnamed:
+            return "the corpus names no speakers, so one person may feed many clients"
         for use in self.overlapping():
             if use.speakers is None:
-                used = f"the export {use.run} may have used these speakers"
-                advice = _AFTER_AN_EXPORT
+                used = f"the starting model {use.run} may have used these speakers"
+                advice = _WITHOUT_NAMES
             else:
-                shared = len(set(use.speakers) & set(self.speakers))
+                people = {self.aliases.get(name, name) for name in [*use.speakers, *use.aliases]}
+                shared = len(people.intersection(self.speakers))
                 used = f"the starting model {use.run} used {shared:,} of these speakers"
                 advice = ""
             if use.mechanism is None:
                 return f"{used} without a guarantee{advice}"
+            if _joins(self.aliases, use.speakers or ()):
+                return f"{used}, and counted some of them as several people"
             if not can_compose(use.mechanism.sampling, sampling):
                 cohorts = f"{use.mechanism.sampling} cohorts, whose adjacency differs"
                 return f"{used} with {cohorts}{advice}"
         return None
+
+
+def _joins(aliases: Mapping[str, str], names: Iterable[str]) -> bool:
+    """Whether two of these names are known to be one person's."""
+    people = collections.Counter(aliases.get(name, name) for name in names)
+    return any(count > 1 for count in people.values())

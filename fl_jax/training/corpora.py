@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 import platformdirs
 
 from fl_jax.config.settings import Config
@@ -13,6 +14,7 @@ from fl_jax.data.corpus import read_report
 from fl_jax.data.partition import at_most, set_aside
 from fl_jax.data.utterances import Utterances
 from fl_jax.data_prep.prepare import prepare
+from fl_jax.data_prep.split_people import signs_of_split_people
 from fl_jax.training.progress import progress_bar
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,8 @@ class Corpus:
       train: What this run trains on.
       public: Speech that needs no protection: the public share, or all of a central run's.
       held_out: Those of dev and test that were taken from the training speakers.
+      is_unnamed: A training split has no speakers.
+      looks_split: One person seems to be several training speakers.
     """
 
     report: dict[str, Any]
@@ -37,6 +41,13 @@ class Corpus:
     dev: Utterances | None
     test: Utterances
     held_out: dict[str, Utterances]
+    is_unnamed: bool
+    looks_split: bool
+
+    def aliases(self, speakers: list[str]) -> dict[str, str]:
+        """The other names that the source had for these speakers."""
+        wanted, merged = set(speakers), self.report.get("merged_speakers", {})
+        return {alias: person for alias, person in merged.items() if person in wanted}
 
     @property
     def splits(self) -> list[Utterances]:
@@ -52,6 +63,8 @@ class Corpus:
 def open_corpus(config: Config) -> Corpus:
     folder, splits, settings = corpus_folder(config), config.splits, config.partition
     report, train = read_report(folder), Utterances.open(folder, splits.train)
+    is_unnamed = not set(splits.train).isdisjoint(report.get("splits_without_speakers", ()))
+    looks_split = not is_unnamed and _looks_split(report, train)
 
     held_out, count = {}, max(round(settings.held_out_share * len(train.speakers)), 1)
     for name in ("test", "dev"):
@@ -74,7 +87,16 @@ def open_corpus(config: Config) -> Corpus:
     train.cache_room = config.speed.cache_mb * 2**20
     if dev:
         dev.cache_room = train.cache_room // 8
-    return Corpus(report, train, public, dev, test, held_out)
+    return Corpus(report, train, public, dev, test, held_out, is_unnamed, looks_split)
+
+
+def _looks_split(report: dict[str, Any], train: Utterances) -> bool:
+    """From the names themselves, since a corpus of format 1 has no such line in its report."""
+    counts = dict(zip(train.speakers, np.bincount(train.speaker_index).tolist(), strict=True))
+    ids, vouched = map(train.id, range(len(train))), report.get("mapped_people", ())
+    if signs := signs_of_split_people(report["kind"], counts, ids, vouched):
+        log.warning("One person may be split into several speakers: %s.", "; ".join(signs))
+    return bool(signs)
 
 
 class LastCorpus:

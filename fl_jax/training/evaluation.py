@@ -25,27 +25,34 @@ class Transcripts:
     speakers: list[str]
     references: list[str]
     hypotheses: list[str]
+    ids: list[str | None]  # Runs of older formats have none.
 
     @classmethod
     def of(
-        cls, utterances: Utterances, decoder: Decoder, params: PyTree, alphabet: str
+        cls, utterances: Utterances, decoder: Decoder, params: PyTree, corpus: dict[str, Any]
     ) -> "Transcripts":
-        """A pretrained model's text passes through the rules that made the references."""
+        """A pretrained model's text passes through the rules that made the references.
+
+        Args:
+          corpus: Its report.
+        """
         front_end = decoder.model.front_end
         frames = front_end.frame_count(utterances.samples).tolist()
         heard = decoder(params, frames, functools.partial(utterances.features, front_end))
         if isinstance(decoder.model, PretrainedModel):
-            heard = [spell(text, alphabet) for text in heard]
+            heard = [spell(text, corpus["alphabet"], corpus["language"]) for text in heard]
         return cls(
             [utterances.speakers[speaker] for speaker in utterances.speaker_index],
             [utterances.text(index) for index in range(len(utterances))],
             heard,
+            [utterances.id(index) for index in range(len(utterances))],
         )
 
     @classmethod
     def load(cls, path: Path) -> "Transcripts":
         rows = read_lines(path, *_KEYS)
-        return cls(*([row[key] for row in rows] for key in _KEYS))
+        speakers, references, hypotheses = ([row[key] for row in rows] for key in _KEYS)
+        return cls(speakers, references, hypotheses, [row.get("id") for row in rows])
 
     def scores(self) -> dict[str, Any]:
         return Errors.count(self.references, self.hypotheses).summary()
@@ -60,6 +67,6 @@ class Transcripts:
         write_whole(path, "".join(to_json(row) + "\n" for row in self.rows()))
         return path
 
-    def rows(self) -> list[dict[str, str]]:
-        columns = zip(self.speakers, self.references, self.hypotheses, strict=True)
-        return [dict(zip(_KEYS, row, strict=True)) for row in columns]
+    def rows(self) -> list[dict[str, Any]]:
+        columns = zip(self.ids, self.speakers, self.references, self.hypotheses, strict=True)
+        return [dict(zip(("id", *_KEYS), row, strict=True)) for row in columns]

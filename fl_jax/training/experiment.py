@@ -114,8 +114,7 @@ class Experiment:
         return self.algorithm.placed(stored)
 
     def transcripts(self, utterances: Utterances, state: ServerState) -> Transcripts:
-        alphabet = self.corpus.report["alphabet"]
-        return Transcripts.of(utterances, self.decoder, state.params, alphabet)
+        return Transcripts.of(utterances, self.decoder, state.params, self.corpus.report)
 
     def clients(self, round_number: int, *, of_all_processes: bool = False) -> np.ndarray:
         """This process's share of a cohort, largest first."""

@@ -87,13 +87,23 @@ def _new_origin(config: Config, corpus: Corpus) -> Origin:
 
     earlier = stored.speaker_uses() if stored else []
     if uses_public and corpus.public:
-        earlier.append(SpeakerUse(str(config.out), corpus.public.speakers, mechanism=None))
+        public = corpus.public.speakers
+        earlier.append(SpeakerUse(str(config.out), public, None, aliases=corpus.aliases(public)))
     is_pretrained = isinstance(start, Checkpoint)
     files = {"tokenizer.text": config.tokenizer.text, "tokenizer.model": config.tokenizer.model}
     digests = {key: digest_at(key, path) for key, path in files.items() if path}
+    lineage = Lineage(
+        corpus.train.speakers,
+        earlier,
+        is_pretrained,
+        config.privacy.new_speakers,
+        corpus.aliases(corpus.train.speakers),
+        corpus.looks_split,
+        corpus.is_unnamed,
+    )
     return Origin(
         basis,
-        Lineage(corpus.train.speakers, earlier, is_pretrained, config.privacy.new_speakers),
+        lineage,
         starting_model=start if isinstance(start, OwnModel) else None,
         starting_round=stored.run.round if stored and stored.run else None,
         digests=digests | ({"init_from": stored.digest} if stored else {}),

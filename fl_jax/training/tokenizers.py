@@ -20,7 +20,7 @@ def new_tokenizer(settings: Tokens, corpus: Corpus) -> Tokenizer:
     if settings.text is not None:
         with users_mistake(f"tokenizer.text={settings.text} must be UTF-8: "):
             lines = Path(settings.text).expanduser().read_text("utf-8-sig").splitlines()
-        sentences = [spell(line, letters) for line in lines]
+        sentences = [spell(line, letters, corpus.report["language"]) for line in lines]
     elif corpus.public is not None:
         sentences = [corpus.public.text(index) for index in range(len(corpus.public))]
     else:

@@ -65,4 +65,4 @@ class TrainedRun(StoredRun):
         )
         if self.ledger.contradiction:
             log.warning("%s counts as not private: %s.", name, self.ledger.contradiction)
-        return [*self.lineage.earlier, own]
+        return [*self.lineage.earlier, self.lineage.described(own)]

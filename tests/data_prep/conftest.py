@@ -1,12 +1,13 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import soundfile
 
 from fl_jax.data.corpus import load_corpus
 from fl_jax.data_prep import downloads, store
-from fl_jax.data_prep.errors import AudioError
 from fl_jax.data_prep.prepare import prepare
-from fl_jax.data_prep.records import Clip, Listing
+from fl_jax.data_prep.records import Clip, Listing, Part
 
 
 @pytest.fixture(autouse=True)
@@ -63,12 +64,9 @@ def store_rows(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(store, "CLIPS_PER_SHARD", 3)
 
     def clip(number, speaker, text, waveform):
-        def load():
-            if waveform is None:
-                raise AudioError(f"{number}.wav", "broken")
-            return np.asarray(waveform, np.float32)
-
-        return Clip(f"{number}.wav", speaker, text, load)
+        if waveform is None:
+            return Clip(f"{number}.wav", speaker, text, Part(Path(f"no/{number}.wav")))
+        return Clip(f"{number}.wav", speaker, text, np.asarray(waveform, np.float32).copy)
 
     def write(splits, language="en", progress=None):
         clips = {

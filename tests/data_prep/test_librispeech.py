@@ -44,10 +44,9 @@ def test_bad_clips_are_listed(tmp_path, write_librispeech, write_wav, prepared):
     (chapter / "corrupt.flac").write_bytes(flac[:20000] + bytes(50) + flac[20050:])
     (chapter / "endless.flac").write_bytes(flac[:22] + bytes(4) + flac[26:])  # no sample count
     rows, report, _ = prepared("librispeech", tmp_path)
-    assert len(rows["dev-clean"]) == 1
+    assert len(rows["dev-clean"]) == 2
     assert {clip["file"] for clip in report["skipped"]} == {
-        f"dev-clean/19/198/{name}.flac"
-        for name in ("missing", "cut", "corrupt", "endless", "unlisted")
+        f"dev-clean/19/198/{name}.flac" for name in ("missing", "cut", "corrupt", "unlisted")
     }
 
 
@@ -73,3 +72,11 @@ def test_any_other_flac_is_converted(tmp_path, write_librispeech, prepared, rate
     (utterance,) = load_corpus(prepared("librispeech", tmp_path)[2], "dev-clean")
     assert utterance.audio.shape == (16000,)
     np.testing.assert_allclose(utterance.audio[400:-400], 0.25, atol=1e-3)
+
+
+def test_speakers_txt_gives_genders(tmp_path, write_librispeech, prepared):
+    write_librispeech(tmp_path, "dev-clean")
+    table = ";ID |SEX| SUBSET |MINUTES| NAME\n;19 | M\n19   | F | dev-clean | 25.1 | |CBW|Ann\n"
+    (tmp_path / "LibriSpeech/SPEAKERS.TXT").write_text(table)
+    split = load_corpus(prepared("librispeech", tmp_path)[2], "dev-clean")
+    assert (split.facts, split[0].id) == ({"gender": ["F"]}, "19-198-0000")

@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 
+from fl_jax.data.corpus import load_corpus
 from fl_jax.data_prep.errors import CorpusError
 from fl_jax.data_prep.readers import manifest
 
@@ -55,11 +56,17 @@ def test_a_split_may_have_any_name(folder, prepared):
     [
         ("m.csv", "", "is empty"),
         ("m.csv", HEADER, "lists no clips"),
-        ("m.csv", "Title\naudio;text;who\n", "line 2: no column is named speaker"),
+        ("m.csv", "Title\naudio;said;who\n", "line 2: no column is named text"),
+        ("m.csv", "wav,wrd,sentence\na,b,c", "sentence and wrd could each be .*--text-column"),
+        ("m.csv", "wav,wrd,spk_id,client_id\na,b,c,d", "could each be .*--speaker-column"),
+        ("m.csv", "wav,wrd,offset\na,b,soon", "line 2: start is 'soon'.*--whole-files"),
+        ("m.csv", "wav,wrd,start,end\na,b,2,1", "line 2: nothing lies between 2 and 1"),
+        ("m.csv", "wav,wrd,start,stop\na,b,0.5,1.5", "line 2: .*count samples"),
+        ("m.parquet", "PAR1", "Cannot read .* as Parquet"),
         ("m.csv", "audio,text,Text,speaker\n", "line 1: two columns are named text"),
         ("m.csv", HEADER + "\na.wav,yes, sir,ann\n", "line 3: .* 3 cells and this row has 4"),
         ("m.csv", CLEAN + "a.wav,yes, sir,ann,\n", "line 4: .* this row has 5"),
-        ("m.csv", HEADER + "a.wav,yes\n", "line 2: .* this row has 2"),
+        ("m.csv", HEADER + "a.wav\n", "line 2: .* this row has 1"),
         ("m.csv", HEADER + "a.wav,yes,\n", "line 2: speaker is empty"),
         ("m.csv", HEADER + 'a.wav,"yes,ann\nb.wav,no,bo\n', "line 2: a quotation mark"),
         ("m.csv", HEADER + 'a.wav,"yes,ann\nb.wav,no",bo\n', "line 2: a quotation mark"),
@@ -67,11 +74,28 @@ def test_a_split_may_have_any_name(folder, prepared):
         ("m.xlsx", "PK", "Save its sheet as CSV"),
         ("m.jsonl", "\n{'audio': 1}", "line 2: invalid JSON"),
         ("m.jsonl", "[]", "line 1: this is not an object"),
-        ("m.jsonl", '{"audio": "a", "text": "b"}', "line 1: there is no key speaker"),
+        ("m.jsonl", SAVED["lines.jsonl"][1:] + '{"audio": "a", "text": "b"}', "line 4: .*speaker"),
         ("m.jsonl", '{"audio": {}, "text": "b", "speaker": 1}', "line 1: audio is {}"),
     ],
 )
 def test_mistakes_name_the_line_and_the_cause(tmp_path, name, content, message):
     (tmp_path / name).write_text(content, encoding="cp1252")
     with pytest.raises(CorpusError, match=message):
-        manifest.read(source=tmp_path / name)
+        manifest.read(source=tmp_path / name, scratch=tmp_path)
+
+
+def test_flags_name_the_columns(folder, prepared):
+    (folder / "m.csv").write_text("Clip,wrd,sentence,Who,start\nw/a.wav,no,Yes,ann,2024-05-01\n")
+    flags = {"audio_column": "Clip", "text_column": "sentence", "speaker_column": "who"}
+    assert prepared("manifest", folder, whole_files=True, **flags)[0] == {"train": [("ann", "yes")]}
+
+
+def test_other_columns_are_facts_where_they_hold_for_a_speaker(folder, prepared):
+    rows = ["ann,F,31,a", "ann,f,,b", "bob,,40,c", "bob,,41,d"]
+    lines = ["audio,text,speaker,Sex,age,take", *(f"w/a.wav,yes,{row}" for row in rows)]
+    (folder / "m.csv").write_text("\n".join(lines))
+    _, report, out = prepared("manifest", folder)
+    train = load_corpus(out, "train")
+    assert train.facts == {"gender": ["F", None], "age": ["31", None]}
+    assert (report["facts"]["age"]["conflicting"], report["columns_of_utterances"]) == (1, ["take"])
+    assert [utterance.id for utterance in train] == ["a", "a#2", "a#3", "a#4"]

@@ -7,7 +7,7 @@ import soundfile
 import tensorflow_datasets as tfds
 
 from fl_jax.data.corpus import load_corpus, read_report
-from fl_jax.data_prep import encoding
+from fl_jax.data_prep import workers
 from fl_jax.data_prep.errors import CorpusError
 from fl_jax.data_prep.records import Clip, Listing
 from fl_jax.data_prep.store import write_store
@@ -39,14 +39,14 @@ def test_bad_clips_are_listed_even_if_they_fill_a_shard_or_a_split(store_rows):
     }
     assert report["skipped"] == [
         {"file": "1.wav", "reason": "no words in the transcript"},
-        *[{"file": f"{number}.wav", "reason": "broken"} for number in (2, 3, 4, 5, 0)],
+        *[{"file": f"{number}.wav", "reason": "no such file"} for number in (2, 3, 4, 5, 0)],
     ]
     assert [utterance.audio[0] for utterance in load_corpus(folder, "train")] == [0.25, 0.125]
-    assert calls == [(done, 8) for done in range(1, 9)]
+    assert calls == [(done, 7) for done in range(1, 8)]
 
 
 def test_a_corpus_with_no_usable_clip_is_refused(store_rows):
-    with pytest.raises(CorpusError, match=r"0\.wav: broken"):
+    with pytest.raises(CorpusError, match=r"0\.wav: no such file"):
         store_rows({"train": [("a", "yes", None)]})
 
 
@@ -71,7 +71,7 @@ def noise_listing(clips):
 
 
 def test_memory_does_not_grow_with_the_audio(tmp_path, monkeypatch):
-    monkeypatch.setattr(encoding, "_usable_cores", lambda: 1)
+    monkeypatch.setattr(workers, "_usable_cores", lambda: 1)
     tracemalloc.start()
     try:
         write_store(tmp_path, "noise", noise_listing(600), None)
@@ -85,6 +85,6 @@ def test_the_folder_is_little_larger_than_the_flac(tmp_path):
     listing = noise_listing(150)
     write_store(tmp_path, "noise", listing, None)
     flac = io.BytesIO()
-    soundfile.write(flac, listing.splits["train"][0].load(), 16000, format="FLAC")
+    soundfile.write(flac, listing.splits["train"][0].audio(), 16000, format="FLAC")
     size = sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
     assert size < 1.1 * 150 * len(flac.getvalue())

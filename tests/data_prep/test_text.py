@@ -23,6 +23,11 @@ from fl_jax.data_prep.text import ALPHABETS, normalise, spell
         ("en", "Москва", "moskva"),
         ("en", "pay 5 € ™ 🙂 so\u00adon", "pay soon"),
         ("en", "?! - ' _", ""),
+        ("en", "yes,no.maybe;so:on(then)now_here", "yes no maybe so on then now here"),
+        ("en", "a<unk>b [loud noise] c {breath} ++um++ %HESITATION", "a b c"),
+        ("en", "IGNORE_TIME_SEGMENT_IN_SCORING", ""),
+        ("en", "it 's so , we do n't know 'em", "it's so we don't know em"),
+        ("fr", "l' homme qu' il voit", "l'homme qu'il voit"),
         ("fr", "« L’ŒUF d'Éloïse », señor", "l'œuf d'éloïse senor"),
         ("de", "„GROẞE Füße“ im Café", "große füße im cafe"),
     ],
@@ -47,16 +52,44 @@ def test_an_unknown_language_names_the_known_ones():
         normalise("hola", "es")
 
 
+SCRIPTS = [
+    ("es", "A-Z, Ñ", "¡Añejo café!", "añejo cafe"),
+    ("ru", "а-яё", "Ёлка, OK: по-моему", "ёлка по-моему"),
+    ("hi", "ह ि न ् द ी", "हिन्दी।", "हिन्दी"),
+    ("bn", "\u0980-\u09e3", "আমি বাংলা।", "আমি বাংলা"),
+    ("tr", "a-zçğıöşü", "ILIK İnce", "ılık ince"),
+    ("ca", "a-zàç·", "Col·legi · vell", "col·legi vell"),
+    ("ca", "a-z", "col·legi", "collegi"),
+    ("el", "α-ωό", "ΣΟΦΌΣ, ναι", "σοφός ναι"),
+    ("fa", "\u0621-\u06cc\u200c", "می\u200cروم، تو", "می\u200cروم تو"),
+]
+
+
+@pytest.mark.parametrize(("language", "typed", "text", "expected"), SCRIPTS)
+def test_a_users_own_alphabet(language, typed, text, expected):
+    assert spell(text, choose_alphabet(language, typed), language) == expected
+
+
 @pytest.mark.parametrize(
-    ("typed", "text", "expected"),
-    [
-        ("A-Z, Ñ", "¡Añejo café!", "añejo cafe"),
-        ("а-яё", "Ёлка, OK: по-моему", "ёлка по-моему"),
-        ("ह ि न ् द ी", "हिन्दी।", "हिन्दी"),
-    ],
+    ("language", "typed"), [("en", None), ("fr", None), *(x[:2] for x in SCRIPTS)]
 )
-def test_a_users_own_alphabet(typed, text, expected):
-    assert spell(text, choose_alphabet("xx", typed)) == expected
+def test_a_second_pass_changes_nothing(language, typed):
+    alphabet, rng = choose_alphabet(language, typed), np.random.default_rng(0)
+    awkward = [*" .,'’-·<>[]5Iİ\u0301\u200c\xad", " 's", "n't", "do ", "l' ", "u.s."]
+    for _ in range(1000):
+        text = "".join(rng.choice([*rng.choice(list(alphabet), 8), *awkward], 10))
+        once = spell(text, alphabet, language)
+        assert spell(once, alphabet, language) == once, text
+
+
+@pytest.mark.parametrize("language", ALPHABETS)
+def test_nothing_joins_two_words(language):
+    symbols = [x for x in map(chr, range(0x3100)) if unicodedata.category(x)[0] in "PSZN"]
+    between = [x for x in symbols if x not in "'’‘´`′-‐‑[{<"] + ["<unk>", "[noise]", "--"]
+    rng = np.random.default_rng(0)
+    for first in between:
+        gap = first + "".join(between[i] for i in rng.integers(len(between), size=rng.integers(3)))
+        assert normalise(f"left{gap}right", language) == "left right", gap
 
 
 @pytest.mark.parametrize("typed", ["", "a-z0-9", "z-a"])

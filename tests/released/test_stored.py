@@ -39,6 +39,7 @@ def test_the_corpus_opens():
     assert (len(train), len(train.speakers), len(test)) == (40, 16, 10)
     assert [utterance.text for utterance in test] == EXPECTED["finished"]["hypotheses"]
     assert (test[0].speaker, test[0].audio.shape) == ("test0", (5600,))
+    assert (test[3].id, test.facts) == ("test/3", {})
     assert abs(test[0].audio).max() == pytest.approx(0.01, rel=0.01)
 
 

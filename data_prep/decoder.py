@@ -1,0 +1,120 @@
+"""Users' recordings as blocks of samples. PyAV decodes them all, from the start to the end."""
+
+import contextlib
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import AudioError
+
+Block = NDArray[np.float32]  # [channels, samples], with full scale at ±1
+
+_BLOCK_SAMPLES = 2**18
+# FFmpeg also opens playlists, which would lead it to other files and to the network.
+_OPTIONS = {
+    "protocol_whitelist": "file",
+    "format_whitelist": "wav,w64,flac,mp3,ogg,mov,matroska,nistsphere,aac,aiff,amr,asf,au,caf,wv",
+    # We go by the first frame. FFmpeg's own look at the stream costs more than decoding a clip.
+    "probesize": "32",
+}
+
+
+class Recording:
+    """`blocks` can be read once.
+
+    Attributes:
+      notes: What was wrong with the file, as far as it has been read.
+    """
+
+    def __init__(self, path: Path, container: av.container.InputContainer) -> None:
+        if not container.streams.audio:
+            raise AudioError(path, "not readable as audio (it has no sound)")
+        self.path, self._container = path, container
+        self._stream = container.streams.audio[0]
+        self.notes: set[str] = set()
+        if len(container.streams.audio) > 1:
+            self.notes.add("it has several sound tracks, and the first was taken")
+        self.codec = self._stream.codec_context.codec.canonical_name
+        if self.codec == "flac":
+            self._stream.codec_context.options = {"err_detect": "crccheck+explode"}
+        self._frames = self._decoded()
+        self._first = next(self._frames, None)
+        if self._first is None:
+            raise AudioError(path, "no samples")
+        # The decoder's, since a header can state another, as Opus's and HE-AAC's do.
+        self.rate: int = self._first.sample_rate
+        self.channels: int = self._first.layout.nb_channels
+
+    def blocks(self) -> Iterator[Block]:
+        queue, frame = av.AudioFifo(), self._first
+        while frame is not None:
+            frame.pts = None  # The queue would refuse a gap in them.
+            try:
+                queue.write(frame)
+            except ValueError as error:
+                raise AudioError(self.path, "its rate or channels change midway") from error
+            frame = next(self._frames, None)
+            if (frame is None or queue.samples >= _BLOCK_SAMPLES) and (block := queue.read()):
+                yield _as_floats(block)
+
+    def _decoded(self) -> Iterator[av.AudioFrame]:
+        with _explained(self.path):
+            for packet in self._container.demux(self._stream):
+                try:
+                    yield from self._stream.decode(packet)
+                except av.InvalidDataError:
+                    if self.codec != "mp3":  # Tags may stand anywhere among its frames.
+                        raise
+                    self.notes.add("bytes that are not MP3 frames were left out")
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[Recording]:
+    with _explained(path):
+        if not path.is_file():
+            raise AudioError(path, "no such file")
+        if not path.stat().st_size:
+            raise AudioError(path, "not readable as audio (the file is empty)")
+        options = _OPTIONS | {"ignore_length": str(int(_is_wav_with_short_header(path)))}
+        container = av.open(f"file:{path}", options=options, metadata_errors="ignore")
+    with container:
+        yield Recording(path, container)
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (av.FFmpegError, OSError) as error:
+        raise AudioError(path, f"not readable as audio ({error.strerror})") from error
+
+
+def _is_wav_with_short_header(path: Path) -> bool:
+    """A recorder that is cut off leaves samples past the stated end. Others have tags there."""
+    with path.open("rb") as file:
+        if file.read(12)[::8] != b"RW":  # RIFF, the size, WAVE
+            return False
+        name = b""
+        while name != b"data" and len(header := file.read(8)) == 8:
+            name, size = struct.unpack("<4sI", header)
+            file.seek(size, 1)
+        after = file.read(9).removeprefix(b"\0")[:8]  # An odd chunk is padded.
+        if len(after) < 8 or after.startswith((b"ID3", b"TAG")):
+            return False
+        name, size = struct.unpack("<4sI", after)
+        return not (name.strip(b" _").isalnum() and size <= path.stat().st_size)
+
+
+def _as_floats(frame: av.AudioFrame) -> Block:
+    samples = frame.to_ndarray()
+    if not frame.format.is_planar:
+        samples = samples.reshape(-1, frame.layout.nb_channels).T
+    floats = samples.astype(np.float32, copy=False)
+    if samples.dtype.kind == "f":
+        return floats
+    floats /= 2 ** (8 * samples.itemsize - 1)
+    return floats - 1 if samples.dtype.kind == "u" else floats

@@ -1,0 +1,81 @@
+"""Which of a manifest's columns holds what, under the names that other tools give them."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+
+from .tables import Required, column_name
+
+log = logging.getLogger(__name__)
+
+# Each role's usual names, and then those that count only where none of these is there.
+_NAMES = {
+    "audio": (
+        ("audio",),
+        ("audio_filepath", "wav", "file_name"),
+        ("audio_file", "audio_path", "wav_filename", "filename", "file", "path"),
+    ),
+    "text": (
+        ("text", "transcription", "transcript", "sentence", "wrd", "words"),
+        ("normalized_text", "raw_text", "raw_transcription"),
+    ),
+    "speaker": (("speaker", "speaker_id", "spk_id", "client_id"), ("spk", "spkid", "speakerid")),
+}
+_FIRST_THAT_IS_THERE = {
+    "id": ("id", "utterance_id", "utt_id", "segment_id", "audio_id"),
+    "split": ("split",),
+    "start": ("offset", "start", "start_time", "begin", "begin_time"),
+    "end": ("end", "end_time"),
+    "stop": ("stop",),
+    "duration": ("duration",),
+    "channel": ("channel", "channel_selector"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """The column of each role that has one, and those that have none."""
+
+    of: dict[str, str]
+    others: list[str]
+
+
+class ColumnFinder:
+    """`chosen` has the user's own column for any of audio, text and speaker."""
+
+    def __init__(self, chosen: Mapping[str, str | None]) -> None:
+        self._chosen = {role: column_name(name) for role, name in chosen.items() if name}
+        self._found: dict[tuple[str, ...], Columns] = {}
+
+    @property
+    def required(self) -> Required:
+        """What marks a table's header."""
+        usual = {role: sum(_NAMES[role], ()) for role in ("audio", "text")}
+        unchosen = {role: names for role, names in usual.items() if role not in self._chosen}
+        return unchosen | {name: (name,) for name in self._chosen.values()}
+
+    def __call__(self, names: tuple[str, ...]) -> Columns:
+        """Raises ValueError, with the cause and the remedy."""
+        if names not in self._found:
+            roles = {role: self._column(role, names) for role in _NAMES}
+            for role, usual in _FIRST_THAT_IS_THERE.items():
+                roles[role] = next((name for name in usual if name in names), None)
+            of = {role: name for role, name in roles.items() if name}
+            taken = {*of.values(), *sum(_NAMES["audio"] + _NAMES["text"], ())}
+            self._found[names] = Columns(of, [name for name in names if name and name not in taken])
+        return self._found[names]
+
+    def _column(self, role: str, names: Sequence[str]) -> str | None:
+        flag = f"--{role}-column"
+        tiers = [(self._chosen[role],)] if role in self._chosen else _NAMES[role]
+        found = next(filter(None, ([x for x in tier if x in names] for tier in tiers)), [])
+        if not found and (role != "speaker" or role in self._chosen):
+            wanted = self._chosen.get(role, role)
+            raise ValueError(f"there is no key {wanted}. Give {flag} one of: {', '.join(names)}")
+        if len(found) > 1:
+            doubt = f"{' and '.join(found)} could each be the {role}"
+            # fl-jax's own three names leave little doubt, and have always been read.
+            if role not in found or not set(_NAMES) <= set(names):
+                raise ValueError(f"{doubt}. Choose one with {flag}")
+            log.warning("The columns %s. Taking %s; %s chooses another.", doubt, role, flag)
+        return found[0] if found else None

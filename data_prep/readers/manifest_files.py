@@ -1,0 +1,88 @@
+"""Finds the manifests in a folder, and the split that each is named for."""
+
+import logging
+import re
+from pathlib import Path
+
+from ..errors import CorpusError
+from .finding import find_folders
+
+log = logging.getLogger(__name__)
+
+# The first kind that is there is the one that is read.
+_KINDS = (
+    ("*supervisions*.json*",),
+    ("*cuts*.jsonl.gz",),
+    ("*-of-*.parquet",),
+    ("*.[cCtT][sS][vV]", "*.jsonl"),
+    ("*.parquet",),
+    ("*.json", "*.jsonl.gz"),
+)
+_SPLIT = re.compile(
+    r"(?<![a-z])(train|training|dev|test|eval|val|valid|validation)(?![a-z]).*", re.IGNORECASE
+)
+_NOT_OF_THE_NAME = re.compile(
+    r"(\.([ct]sv|jsonl?|parquet|gz))+$|-\d+-of-\d+[^.]*|[-_.]?(manifest|supervisions|cuts)",
+    re.IGNORECASE,
+)
+# These tools name even a lone file, or its folder, for its split.
+_NAMED_BY_A_TOOL = re.compile(r"\.parquet$|^metadata\.|supervisions.*\.json|cuts.*\.jsonl\.gz")
+
+
+def find_manifests(source: Path) -> dict[Path, str]:
+    """Each manifest, with the split of its rows that name none."""
+    found = [source] if source.is_file() else _in_folder(source)
+    if len(found) == 1:
+        is_named = _NAMED_BY_A_TOOL.search(found[0].name)
+        return {found[0]: (_split_of(found[0]) if is_named else None) or "train"}
+    named = {path: split for path in found if (split := _split_of(path))}
+    if not named and found and all(path.suffix == ".parquet" for path in found):
+        named = dict.fromkeys(found, "train")
+    if not named:
+        names = ", ".join(path.name for path in found[:5]) or "none"
+        raise CorpusError(
+            f"Expected one manifest in the source, or one named for each split, and found {names}. "
+            "Point --source at the manifest itself."
+        )
+    for path in found:
+        if path not in named:
+            log.warning("Leaving out %s, which is named for no split.", path)
+    _require_one_for_each_split(named)
+    return named
+
+
+def _in_folder(source: Path) -> list[Path]:
+    for patterns in _KINDS:
+        found = [
+            path
+            for pattern in patterns
+            for folder in find_folders(source, pattern)
+            for path in sorted(folder.glob(pattern))
+            if not path.name.startswith(".")
+        ]
+        if found:
+            return found
+    return []
+
+
+def _split_of(path: Path) -> str | None:
+    """
+    >>> [_split_of(Path(name)) for name in ("an4_dev_manifest.json", "test/metadata.csv")]
+    ['dev', 'test']
+    """
+    for name in (_NOT_OF_THE_NAME.sub("", path.name), path.absolute().parent.name):
+        if match := _SPLIT.search(name):
+            return match[0].lower()
+    return None
+
+
+def _require_one_for_each_split(named: dict[Path, str]) -> None:
+    """Two would be two languages or two copies. Shards lie side by side."""
+    first: dict[str, Path] = {}
+    for path, split in named.items():
+        other = first.setdefault(split, path)
+        if other != path and (other.parent, path.suffix) != (path.parent, ".parquet"):
+            raise CorpusError(
+                f"Both {other} and {path} are named for {split}. Point --source at one of them, or "
+                "at its folder."
+            )
