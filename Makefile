@@ -8,7 +8,7 @@ INSTALLED := .venv/.installed
 PEER := .venv/pfl
 EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 
-.PHONY: run install oracles test stress lint bench compare pins
+.PHONY: run install oracles test stress lint docs bench compare pins
 
 run: $(INSTALLED)
 	@$(BIN)/fl-jax run $(EXP) $(ARGS)
@@ -30,6 +30,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# The manual, in site/. `.venv/bin/mkdocs serve` shows it.
+docs: $(INSTALLED)
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 bench: $(INSTALLED)
 	@for workload in tiny small medium ragged; do $(BIN)/fl-jax bench $$workload $(ARGS) || exit; done

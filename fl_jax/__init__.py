@@ -22,7 +22,7 @@ from fl_jax.privacy.sampling import CohortSampler
 if TYPE_CHECKING:
     from fl_jax.data.corpus import load_corpus
     from fl_jax.inference.loaded_model import load_model
-    from fl_jax.inference.scoring import evaluate, transcribe
+    from fl_jax.inference.scoring import compare, evaluate, transcribe
     from fl_jax.privacy.accounting import Guarantee
     from fl_jax.privacy.guarantee import privacy_guarantee
     from fl_jax.reports.page import report
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from fl_jax.studies.contract import check_mechanism
     from fl_jax.studies.planning import Deployments
     from fl_jax.studies.sweep import sweep
+    from fl_jax.training.speech_clients import SpeechClients, ctc_loss
 
 __version__ = "0.2.0"
 
@@ -38,6 +39,9 @@ __version__ = "0.2.0"
 _LAZY = {
     "Audit": "fl_jax.studies.audit",
     "Deployments": "fl_jax.studies.planning",
+    "SpeechClients": "fl_jax.training.speech_clients",
+    "compare": "fl_jax.inference.scoring",
+    "ctc_loss": "fl_jax.training.speech_clients",
     "audit": "fl_jax.studies.audit",
     "check_mechanism": "fl_jax.studies.contract",
     "Guarantee": "fl_jax.privacy.accounting",
@@ -71,9 +75,12 @@ __all__ = [
     "PrivacyPlan",
     "RoundMetrics",
     "ServerState",
+    "SpeechClients",
     "UsageError",
     "audit",
     "check_mechanism",
+    "compare",
+    "ctc_loss",
     "evaluate",
     "federated_averaging",
     "load_corpus",

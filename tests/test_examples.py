@@ -1,7 +1,14 @@
 import runpy
+import sys
 from pathlib import Path
 
+import jax
+import jiwer
+import numpy as np
+import optax
 import pytest
+
+import fl_jax
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -13,3 +20,33 @@ def test_a_flax_model_learns_the_rings():
 def test_sign_clipping_finds_the_median():
     state = runpy.run_path(str(EXAMPLES / "own_clipping.py"))["state"]
     assert state.params.tolist() == pytest.approx([1, 1, 1], abs=0.15)
+
+
+def test_a_speech_model_of_ones_own_needs_only_public_names(corpus, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["", str(corpus), "12"])
+    found = runpy.run_path(str(EXAMPLES / "own_speech_model.py"))
+    references = [utterance.text for utterance in fl_jax.load_corpus(corpus, "test")]
+    assert found["scores"]["wer"] == pytest.approx(100 * jiwer.wer(references, found["hypotheses"]))
+
+    batch = jax.tree.map(np.asarray, found["train"][0])
+    logits = np.random.default_rng(0).normal(
+        size=(len(batch["frames"]), 150, found["train"].tokens)
+    )
+    padding = np.arange(150)[None] >= batch["frames"][:, None]
+    with jax.numpy_rank_promotion("allow"):
+        expected = optax.ctc_loss(logits, padding, batch["labels"].clip(0), batch["labels"] <= 0)
+    ours = fl_jax.ctc_loss(logits, batch["frames"], batch["labels"])
+    np.testing.assert_allclose(ours, expected, rtol=1e-4)
+
+
+def test_utterances_that_are_too_long_count_as_missed(corpus):
+    clients, split = (
+        fl_jax.SpeechClients(corpus, "test", seconds=0.8),
+        fl_jax.load_corpus(corpus, "test"),
+    )
+    heard = []
+    for client in clients:
+        spaced = np.repeat(client["labels"].clip(0), 2, axis=1) * np.tile([[1, 0]], 26)
+        heard += clients.decode(np.eye(clients.tokens)[spaced], [52] * len(spaced))
+    missed = sum(len(x.text.split()) for x in split if len(x.audio) > 12_800)
+    assert clients.score(heard)["word_errors"] == missed > 0

@@ -38,7 +38,7 @@ def dry_run(
     schedule = foresee(setup, range(resumed, config.rounds) or range(resumed), devices_planned)
     rate = matmul_rate(setup.placement, config.model.dtype) / setup.placement.size
     rate *= _SHARE_OF_LIMIT * schedule["devices_planned"] * (schedule["device_busy"] or 1)
-    operations = config.rounds * schedule["operations_per_round"] + _prefix_operations(setup)
+    cache_seconds = _prefix_operations(setup) / rate
     state = setup.state_shapes()
     return {
         "parameters": parameter_count(setup.whole_model),
@@ -49,7 +49,8 @@ def dry_run(
         **schedule,
         "bytes_per_client": 4 * trained_count(setup.model),
         "disk_bytes": (config.checkpoint.keep + 1) * byte_count(setup.checkpointed(state)),
-        "seconds": operations / rate,
+        "seconds": config.rounds * schedule["operations_per_round"] / rate + cache_seconds,
+        "cache_seconds": cache_seconds,
         "privacy": accounts.privacy_summary(ledger.through(config.rounds), config.extrapolate),
     }
 

@@ -1,11 +1,15 @@
 """Splits that have a real corpus's spread of lengths and speakers, but noise for audio."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from fl_jax.data.corpus import Split
+from fl_jax.data_prep import layout
+from fl_jax.data_prep.alphabets import ALPHABETS
 from fl_jax.data_prep.audio import Waveform
 from fl_jax.data_prep.index import Index
 from fl_jax.speech.front_end import SAMPLE_RATE
@@ -72,3 +76,22 @@ def made_up_index(spread: Spread, speakers: int, seed: int = 0) -> Index:
 
 def made_up_split(spread: Spread, speakers: int) -> Split:
     return _NoisySplit(made_up_index(spread, speakers), shards=[])
+
+
+def write_index_only(folder: Path, spread: Spread, speakers: Mapping[str, int]) -> Path:
+    """A prepared folder with that many speakers in each split, and no audio, for a dry run."""
+    for seed, (split, count) in enumerate(speakers.items()):
+        index = made_up_index(spread, count, seed)
+        index.speakers[:] = [f"{split}/{speaker}" for speaker in index.speakers]
+        index.save(layout.index_path(folder, split))
+    report = {
+        "format_version": layout.FORMAT_VERSION,
+        "kind": "synthetic",
+        "language": "en",
+        "alphabet": ALPHABETS["en"],
+        "synthetic": True,
+        "fingerprint": "made up",
+        "splits": {split: {} for split in speakers},
+    }
+    layout.report_path(folder).write_text(json.dumps(report))
+    return folder

@@ -1,29 +1,71 @@
-"""Score a model: WER and CER, overall and by speaker."""
+"""Score a model: WER and CER, overall and by speaker or by group."""
 
 import argparse
 import json
+from typing import Any
+
+from fl_jax.cli.terminal import print_table, printable
+
+MODEL = "a run, an export, a saved folder or hf:ORG/NAME"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "run", metavar="MODEL", help="a run, an export, a saved folder or hf:ORG/NAME"
-    )
+    parser.add_argument("run", metavar="MODEL", help=MODEL)
+    add_split_arguments(parser)
+
+
+def add_split_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", help="a prepared folder (the run's own)")
     parser.add_argument("--split", help="a split of it (the run's test split)")
+    parser.add_argument(
+        "--by", metavar="FACT", help="gender or another fact; `speech` for how much speakers have"
+    )
     parser.add_argument("--json", action="store_true")
 
 
 def main(arguments: argparse.Namespace) -> None:
     from fl_jax.inference.scoring import evaluate
+    from fl_jax.reports.tables import SMALL_NOTE, speakers_text
+    from fl_jax.speech.speaker_errors import interval_text
+    from fl_jax.training.scored_data import ScoredData
 
-    result = evaluate(arguments.run, arguments.data, arguments.split)
+    result = evaluate(arguments.run, arguments.data, arguments.split, arguments.by)
     if arguments.json:
         print(json.dumps(result))
         return
     speech = " of synthetic speech" if result["synthetic"] else ""
     print(
-        f"{result['split']} WER {result['wer']:.1f}%, CER {result['cer']:.1f}% "
-        f"on {result['utterances']:,} utterances{speech}\n\n WER %  CER %   words  speaker"
+        printable(
+            f"{result['split']} WER {result['wer']:.1f}%, CER {result['cer']:.1f}% on "
+            f"{result['utterances']:,} utterances{speech}: {ScoredData.named_in(result)}"
+        )
     )
-    for speaker, scores in result["speakers"].items():
-        print(f"{scores['wer']:6.1f} {scores['cer']:6.1f} {scores['words']:7d}  {speaker}")
+    print(
+        f"95% interval over speakers: {interval_text(result['interval']) or 'none, for one'}. "
+        f"Their worst tenth: {result['worst_decile_wer']:.1f}%. "
+        + ", ".join(f"{count} {kind}" for kind, count in _edits(result).items())
+        + "\n"
+    )
+    if arguments.by is None:
+        print(" WER %  CER %   words  speaker")
+        for speaker, own in result["speakers"].items():
+            print(printable(f"{own['wer']:6.1f} {own['cer']:6.1f} {own['words']:7d}  {speaker}"))
+        return
+    rows = [
+        {
+            arguments.by: label,
+            "speakers": speakers_text(own),
+            "words": f"{own['words']:,}",
+            "WER %": f"{own['wer']:.1f}",
+            "95% interval": interval_text(own["interval"]),
+            **_edits(own),
+        }
+        for label, own in result["groups"].items()
+    ]
+    print_table(rows)
+    if any(own["small"] for own in result["groups"].values()):
+        print(SMALL_NOTE)
+
+
+def _edits(scores: dict[str, Any]) -> dict[str, str]:
+    return {kind: f"{scores[kind]:,}" for kind in ("substitutions", "deletions", "insertions")}

@@ -11,6 +11,7 @@ from fl_jax import __version__
 from fl_jax.cli import (
     audit,
     bench,
+    compare,
     doctor,
     evaluate,
     export,
@@ -34,6 +35,7 @@ COMMANDS = {
     "report": report,
     "prepare": prepare,
     "evaluate": evaluate,
+    "compare": compare,
     "transcribe": transcribe,
     "export": export,
     "privacy": privacy,

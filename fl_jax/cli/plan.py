@@ -1,30 +1,48 @@
-"""Show ε over cohort size and population, for a noise level that a model bears."""
+"""Choose a cohort, noise and mechanism for a target ε; or show ε for a noise level."""
 
 import argparse
-import dataclasses
 import json
 from pathlib import Path
 from typing import Any
 
+from fl_jax.cli.advice import USUAL_EXPERIMENT, print_advice
 from fl_jax.cli.numbers import count
 from fl_jax.cli.privacy import CAVEAT, add_shared_arguments, settings
 from fl_jax.errors import UsageError, users_mistake
+from fl_jax.privacy.mechanism import SAMPLINGS
 from fl_jax.privacy.statement import delta_text, rounded_up
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--sigma", type=float, help="σ_DP, the noise on the mean update over C")
-    parser.add_argument("--epsilon", type=float, help="also find the least population for this")
-    parser.add_argument("--populations", type=count, nargs="+", metavar="K")
+    parser.add_argument(
+        "experiment", nargs="*", metavar="EXPERIMENT key=value", help=f"({USUAL_EXPERIMENT})"
+    )
+    parser.add_argument("--data", metavar="DIR", help="the prepared corpus to plan for")
+    parser.add_argument(
+        "--population", "--populations", dest="populations", type=count, nargs="+", metavar="K"
+    )
+    parser.add_argument("--epsilon", type=float, help="the target")
+    parser.add_argument("--sigma", type=float, help="σ_DP: show ε over deployments with this noise")
     parser.add_argument("--cohort-sizes", type=count, nargs="+", metavar="S")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="a PNG, PDF or SVG to write")
-    parser.add_argument("--sampling", choices=("poisson", "fixed"), help="(poisson)")
+    parser.add_argument(
+        "--sampling", choices=SAMPLINGS, help="how the server can draw cohorts (poisson)"
+    )
     add_shared_arguments(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:
+    if arguments.sigma is None and arguments.run is None:
+        print_advice(arguments)
+    elif arguments.data or arguments.experiment:
+        raise UsageError("An experiment or --data goes with --epsilon, and not --sigma or --run.")
+    else:
+        _print_deployments(arguments)
+
+
+def _print_deployments(arguments: argparse.Namespace) -> None:
     from fl_jax.privacy.guarantee import warn_of_large_delta
-    from fl_jax.studies.planning import Deployments, plot
+    from fl_jax.studies.planning import Deployments, plot, records
 
     given, target = settings(arguments, ("sigma", "rounds", "delta")), arguments.epsilon
     if given.pop("noise", "independent") != "independent":
@@ -50,7 +68,7 @@ def main(arguments: argparse.Namespace) -> None:
     warn_of_large_delta(deployments.delta, max(population for population, _ in table | reached))
     if arguments.json:
         caveat = {"caveat": CAVEAT} if arguments.run else {}
-        print(json.dumps({"table": _records(table), "smallest": _records(reached)} | caveat))
+        print(json.dumps({"table": records(table), "smallest": records(reached)} | caveat))
         return
 
     def cell(guarantee: Any) -> str:
@@ -77,10 +95,3 @@ def main(arguments: argparse.Namespace) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print(*map(str.rjust, row, widths), sep="  ")
-
-
-def _records(table: dict[tuple[int, int], Any]) -> list[dict[str, Any]]:
-    return [
-        {"population": population, "cohort_size": size, **dataclasses.asdict(guarantee)}
-        for (population, size), guarantee in table.items()
-    ]

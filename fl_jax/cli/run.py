@@ -51,8 +51,11 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def _results(summary: dict[str, Any]) -> list[str]:
+    from fl_jax.training.scored_data import ScoredData
+
     test, speech = summary["test"], " on synthetic speech" if summary["synthetic"] else ""
-    return [summary["out"], f"test WER {test['wer']:.1f}%, CER {test['cer']:.1f}%{speech}"]
+    rates = f"test WER {test['wer']:.1f}%, CER {test['cer']:.1f}%{speech}"
+    return [summary["out"], f"{rates}: {ScoredData.named_in(test)}"]
 
 
 def _costs(found: dict[str, Any]) -> list[str]:

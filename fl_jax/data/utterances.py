@@ -62,6 +62,16 @@ class Utterances:
         split, within = self._locate(index)
         return self._splits[split].id(within)
 
+    def facts(self) -> dict[str, dict[str, str]]:
+        """What is known of each speaker."""
+        found: dict[str, dict[str, str]] = {speaker: {} for speaker in self.speakers}
+        for split in self._splits:
+            for name, values in split.facts.items():
+                for speaker, value in zip(split.speakers, values, strict=True):
+                    if value is not None and speaker in found:
+                        found[speaker][name] = value
+        return found
+
     def place(self, index: int) -> str:
         """Where it lies in the corpus, such as "train/17"."""
         split, within = self._locate(index)

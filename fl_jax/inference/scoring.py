@@ -1,19 +1,16 @@
-"""Scores a model on a corpus, and transcribes files with it."""
+"""Scores a model on a corpus, compares two, and transcribes files."""
 
-import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fl_jax.data.corpus import read_report
-from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError
 from fl_jax.inference.loaded_model import LoadedModel, decoder_of, load_model
-from fl_jax.training.corpora import corpus_folder, open_corpus
+from fl_jax.inference.scored_split import ScoredSplit, open_split
+from fl_jax.speech.speaker_errors import paired
 from fl_jax.training.evaluation import Transcripts
 from fl_jax.training.stored_model import StoredModel
-from fl_jax.training.trained_run import TrainedRun
 
 log = logging.getLogger(__name__)
 
@@ -21,36 +18,72 @@ _FILES_AT_ONCE = 256
 
 
 def evaluate(
-    run: str | Path, data: str | Path | None = None, split: str | None = None
+    run: str | Path, data: str | Path | None = None, split: str | None = None, by: str | None = None
 ) -> dict[str, Any]:
-    """WER and CER in percent, overall and under "speakers". A run keeps every hypothesis.
+    """WER and CER in percent: overall, under "speakers", and under "groups".
+
+    A run keeps every hypothesis. Each "interval" is a 95% bootstrap over speakers.
 
     Args:
       run: A run folder, or any other model that `load_model` takes.
       data: A prepared folder. The default is the run's own.
       split: The default is the run's test split, or "test".
+      by: A fact about speakers such as "gender", or "speech" for how much they have.
     """
     stored = StoredModel(run)
-    split = split or (stored.run.config.splits.test if stored.run else "test")
-    if stored.run:
-        report, utterances = _corpus_of_run(stored.run, data, split)
-    elif data is None:
-        raise UsageError(f"{run} is not a run, so it has no corpus of its own. Give one as --data.")
-    else:
-        folder = Path(data).expanduser()
-        report, utterances = read_report(folder), Utterances.open(folder, [split])
-    decoder, params = decoder_of(LoadedModel(stored, report["language"]))
-    if foreign := decoder.model.tokenizer.unwritable(report["alphabet"]):
-        log.warning("The model cannot write this corpus's letters %s.", "".join(sorted(foreign)))
-    transcripts = Transcripts.of(utterances, decoder, params, report)
+    speech = open_split(stored, data, split)
+    speech.check(by)
+    transcripts = _transcripts(stored, speech)
     return {
-        "split": split,
-        "synthetic": report["synthetic"],
+        **speech.description(),
         "round": stored.run.round if stored.run else None,
-        **transcripts.scores(),
-        "speakers": transcripts.scores_by_speaker(),
-        "hypotheses": _saved(transcripts, stored.run, split, report) if stored.run else None,
+        **transcripts.detailed_scores(by),
+        "hypotheses": _saved(transcripts, stored, speech),
     }
+
+
+def compare(
+    first: str | Path,
+    second: str | Path,
+    data: str | Path | None = None,
+    split: str | None = None,
+    by: str | None = None,
+) -> dict[str, Any]:
+    """The "difference" in WER, second minus first, and its paired 95% "interval" over speakers.
+
+    The same stands under "worst_decile", and under "groups" for each group.
+
+    Args:
+      first: A run folder, or any other model that `load_model` takes.
+      second: Another.
+      data: A prepared folder. The default is that of the runs among them.
+      split: The default is their test split, or "test".
+      by: A fact about speakers such as "gender", or "speech" for how much they have.
+    """
+    models = [StoredModel(first), StoredModel(second)]
+    deciding = [model for model in models if model.run] or models[:1]
+    speech, *others = (open_split(model, data, split) for model in deciding)
+    if others and others[0].name != speech.name:
+        raise UsageError(
+            f"{first} is scored on {speech.name}, and {second} on {others[0].name}.\nGive "
+            "--data and --split, for speech that neither has trained on."
+        )
+    speech.check(by)
+    heard = [_transcripts(model, speech) for model in models]
+    for transcripts, model in zip(heard, models, strict=True):
+        _saved(transcripts, model, speech)
+    one, other = (transcripts.speaker_errors for transcripts in heard)
+    found = {
+        "models": [str(first), str(second)],
+        **speech.description(),
+        **paired(one, other),
+        "worst_decile": paired(one, other, worst_decile=True),
+    }
+    if by is not None:
+        groups = heard[0].traits.groups(by).items()
+        each = {label: paired(one.only(own), other.only(own)) for label, own in groups}
+        found |= {"by": by, "groups": each}
+    return found
 
 
 def transcribe(run: str | Path, files: Sequence[str | Path] | str | Path) -> list[str]:
@@ -64,34 +97,22 @@ def transcribe(run: str | Path, files: Sequence[str | Path] | str | Path) -> lis
     return heard
 
 
-def _corpus_of_run(
-    run: TrainedRun, data: str | Path | None, split: str
-) -> tuple[dict[str, Any], Utterances]:
-    """The corpus's report, and the split, which the run may have held out itself."""
-    config = run.config if data is None else dataclasses.replace(run.config, data=str(data))
-    folder, name = corpus_folder(config), run.folder.path
-    if data is None and not folder.exists():
-        raise UsageError(
-            f"The corpus of {name} is no longer at {folder}. Give its place as --data."
-        )
-    report = read_report(folder)
-    is_own = _is_own(run, report)
-    if data is None and not is_own:
-        log.warning("%s now holds another corpus than the one that %s trained on.", folder, name)
-    held_out = open_corpus(config).held_out if is_own and split not in report["splits"] else {}
-    return report, held_out.get(split) or Utterances.open(folder, [split])
+def _transcripts(stored: StoredModel, speech: ScoredSplit) -> Transcripts:
+    report = speech.report
+    decoder, params = decoder_of(LoadedModel(stored, report["language"]))
+    if foreign := decoder.model.tokenizer.unwritable(report["alphabet"]):
+        log.warning("The model cannot write this corpus's letters %s.", "".join(sorted(foreign)))
+    return Transcripts.of(speech.utterances, decoder, params, report)
 
 
-def _saved(
-    transcripts: Transcripts, run: TrainedRun, split: str, report: dict[str, Any]
-) -> str | None:
-    name = split if _is_own(run, report) else f"{split}-{report['fingerprint'][:8]}"
+def _saved(transcripts: Transcripts, stored: StoredModel, speech: ScoredSplit) -> str | None:
+    if not (run := stored.run):
+        return None
+    data = speech.name
+    is_own = data.fingerprint == run.record["corpus"]["fingerprint"]
+    name = data.split if is_own else f"{data.split}-{data.fingerprint[:8]}"
     try:
         return str(transcripts.save(run.folder.hypotheses / f"{name}.jsonl"))
     except OSError as error:  # Somebody else's run can still be scored.
         log.warning("Cannot save the hypotheses: %s", error)
         return None
-
-
-def _is_own(run: TrainedRun, report: dict[str, Any]) -> bool:
-    return report["fingerprint"] == run.record["corpus"]["fingerprint"]

@@ -1,48 +1,124 @@
-"""What the report's figures share."""
+"""What all figures share, so that they go into a paper as they are."""
 
+import io
+import math
 import textwrap
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.rcsetup import cycler
 
-_PAIRED = [colormaps["tab20"](index) for index in range(20)]
+from fl_jax.reports.tables import Row, all_columns, as_csv
+from fl_jax.runs.files import write_whole
+
+Item = TypeVar("Item")
+
+# In inches: one column of a two-column paper, and both.
+COLUMN, PAGE = 3.25, 6.75
 
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # Labels are the user's text.
-    "font.size": 9,
-    "axes.titlesize": 10,
+    "font.size": 8,
+    "axes.titlesize": 7,
+    "axes.titlelocation": "left",
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.prop_cycle": cycler(color=_PAIRED[::2] + _PAIRED[1::2]),
+    "xtick.labelsize": 7,
+    "ytick.labelsize": 7,
+    "lines.linewidth": 1.1,
+    "lines.markersize": 3.5,
     "legend.frameon": False,
-    "legend.fontsize": 8,
-    "pdf.fonttype": 42,
-    "savefig.dpi": 130,
+    "legend.fontsize": 7,
+    "legend.handlelength": 3.2,
+    "pdf.fonttype": 42,  # Embedded as TrueType: many venues refuse Type 3.
+    "savefig.dpi": 200,
 }
+
+# Okabe and Ito's colours. In grey, the marker and the dashes still tell series apart.
+_LOOKS = [
+    ("#000000", "o", "-"),
+    ("#E69F00", "s", "--"),
+    ("#0072B2", "^", "-."),
+    ("#009E73", "D", ":"),
+    ("#D55E00", "v", (0, (6, 1.5))),
+    ("#CC79A7", "P", (0, (3, 1, 1, 1, 1, 1))),
+    ("#56B4E9", "X", (0, (1, 3))),
+    ("#777777", "*", (0, (3, 3))),
+]
+_LINE_HEIGHT = 0.145
+_LINE_LENGTH = 48
 
 
 class Plot(NamedTuple):
-    """A figure, the name of its files, and the words around it."""
+    """A figure, the name of its files, the words around it, and a row for each of its points."""
 
     name: str
     title: str
     caption: str
     figure: Figure
+    points: list[Row]
 
 
-def panels(count: int, columns: int, height: float = 3.2) -> tuple[Figure, list[Axes]]:
-    """`count` panels in rows, each `height` inches tall."""
+def look(series: int) -> dict[str, Any]:
+    return dict(zip(("color", "marker", "linestyle"), _LOOKS[series % len(_LOOKS)], strict=True))
+
+
+def few_at_a_time(series: Sequence[Item]) -> list[Sequence[Item]]:
+    """Even shares, each of no more than one figure can tell apart."""
+    size = math.ceil(len(series) / math.ceil(len(series) / len(_LOOKS)))
+    return [series[start : start + size] for start in range(0, len(series), size)]
+
+
+def numbered(name: str, index: int) -> str:
+    return f"{name}_{index + 1}" if index else name
+
+
+def column(*heights: float) -> tuple[Figure, list[Axes]]:
+    """Panels above each other, with these heights in inches."""
+    figure = Figure(figsize=(COLUMN, sum(heights)), layout="constrained")
+    return figure, list(figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0])
+
+
+def panels(count: int, columns: int, height: float) -> tuple[Figure, list[Axes]]:
+    """`count` panels in rows across the page, each `height` inches tall."""
     columns = min(columns, count)
     rows = -(-count // columns)
-    figure = Figure(figsize=(6 if columns == 1 else 10, rows * height), layout="constrained")
+    figure = Figure(figsize=(PAGE, rows * height), layout="constrained")
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
-def wrapped(text: str, width: int = 50) -> str:
+def label(figure: Figure, *title: object) -> None:
+    """Puts lines above the first panel and its legend below the last, and makes room for both."""
+    lines = [wrapped(str(line)) for line in title if line]
+    figure.axes[0].set_title("\n".join(lines))
+    handles, names = figure.axes[0].get_legend_handles_labels()
+    if len(names) > 1:
+        lines += (names := list(map(wrapped, names)))
+        figure.legend(handles, names, loc="outside lower left")
+    added = _LINE_HEIGHT * sum(line.count("\n") + 1 for line in lines)
+    figure.set_figheight(figure.get_figheight() + added)
+
+
+def save(plot: Plot, folder: Path) -> bytes:
+    """Writes it as PNG, PDF and CSV, and returns the PNG."""
+    files = {"png": io.BytesIO(), "pdf": io.BytesIO()}
+    for kind, file in files.items():
+        plot.figure.savefig(file, format=kind)
+        plot.figure.set_layout_engine("none")  # Once is enough, and it takes most of the time.
+        write_whole(folder / f"{plot.name}.{kind}", file.getvalue())
+    write_points(plot.points, folder / f"{plot.name}.csv")
+    return files["png"].getvalue()
+
+
+def write_points(points: Sequence[Row], path: Path) -> None:
+    columns = all_columns(points)
+    write_whole(path, as_csv(columns, (map(point.get, columns) for point in points)))
+
+
+def wrapped(text: str, width: int = _LINE_LENGTH) -> str:
     return textwrap.fill(text, width)
 
 

@@ -15,15 +15,19 @@ import numpy as np
 
 from fl_jax.config.settings import Config
 from fl_jax.errors import UsageError
-from fl_jax.reports.tables import EXTRAPOLATED
+from fl_jax.reports.tables import EXTRAPOLATED, describe
 from fl_jax.runs.files import DamagedFile, read_json, read_lines
 from fl_jax.runs.folder import RunFolder
+from fl_jax.speech.speaker_errors import SpeakerErrors
 from fl_jax.training.accounts import privacy_summary
 from fl_jax.training.evaluation import Transcripts
 from fl_jax.training.run_settings import defining_settings
+from fl_jax.training.scored_data import ScoredData
 from fl_jax.training.stored_run import StoredRun
 
 log = logging.getLogger(__name__)
+
+_MOST_LABELS = 4
 
 
 class Run(StoredRun):
@@ -32,6 +36,14 @@ class Run(StoredRun):
         self.corpus = self.record["corpus"]
         self.metrics = read_lines(self.folder.metrics, "round")
         self.summary = self.folder.read_summary()
+
+    @property
+    def dev_data(self) -> ScoredData | None:
+        return self.scored_data(self.config.splits.dev) if self.config.splits.dev else None
+
+    @property
+    def test_data(self) -> ScoredData:
+        return self.scored_data(self.config.splits.test)
 
     @functools.cached_property
     def guarantee(self) -> dict[str, Any]:
@@ -54,7 +66,7 @@ class Run(StoredRun):
         if not (self.summary and path.exists()):
             return None
         heard = Transcripts.load(path)
-        if len(heard.speakers) != self.summary["test"]["utterances"]:
+        if len(heard.rows) != self.summary["test"]["utterances"]:
             log.warning("%s", DamagedFile(path, "`fl-jax evaluate` writes it again."))
             return None
         return heard
@@ -69,6 +81,7 @@ class Group:
       labels: What tells this group from the others.
       tuned: Keys that dev chose, in which groups may differ and still be compared.
       source: Its study and stage, where the report has several.
+      differences: Outside a study, every setting that tells it from the others.
     """
 
     runs: list[Run]
@@ -77,6 +90,7 @@ class Group:
     tuned: Sequence[str] = ()
     in_study: bool = False
     source: str = ""
+    differences: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -113,6 +127,16 @@ class Group:
         return np.array([run.summary["test"]["wer"] for run in self.runs if run.summary])
 
     @property
+    def test_data(self) -> ScoredData:
+        return self.runs[0].test_data
+
+    @functools.cached_property
+    def errors(self) -> SpeakerErrors | None:
+        """Each test speaker's, as a mean over seeds."""
+        each = [run.transcripts.speaker_errors for run in self.runs if run.transcripts]
+        return SpeakerErrors.mean(each) if each else None
+
+    @property
     def spread(self) -> float:
         return self.wers.std(ddof=1) if len(self.wers) > 1 else 0.0
 
@@ -144,15 +168,13 @@ class Group:
         start = RunFolder(self.config.init_from) if self.config.init_from else None
         if not (start and (summary := start.read_summary())):
             return None
-        theirs, ours = Run(start.path), self.runs[0]
-        same = (theirs.corpus, theirs.config.splits.test) == (ours.corpus, ours.config.splits.test)
-        return summary["test"]["wer"] if same else None
+        return summary["test"]["wer"] if Run(start.path).test_data == self.test_data else None
 
-    def apart_from(self, *prefixes: str) -> str:
+    def apart_from(self, *prefixes: str) -> Hashable:
         """Equal for the groups that differ only in such keys."""
         ignored = (*prefixes, *self.tuned)
         kept = {k: v for k, v in self.runs[0].settings.items() if not k.startswith(ignored)}
-        return json.dumps([self.section, kept])
+        return self.section, self.test_data, json.dumps(kept)
 
 
 def load_groups(paths: Sequence[Path]) -> tuple[list[Group], list[dict[str, Any]]]:
@@ -180,14 +202,20 @@ def grouped(items: Iterable[Any], key: Callable[[Any], Hashable]) -> dict[Any, l
     return found
 
 
-def describe(labels: dict[str, str]) -> str:
-    return ", ".join(f"{key}={value}" for key, value in labels.items())
-
-
-def shared_labels(groups: Sequence[Group]) -> str:
+def shared_labels(groups: Sequence[Group]) -> dict[str, str]:
     first = groups[0].labels
-    shared = {k: v for k, v in first.items() if all(g.labels.get(k) == v for g in groups)}
-    return describe(shared) or groups[0].section
+    return {k: v for k, v in first.items() if all(g.labels.get(k) == v for g in groups)}
+
+
+def names_among(groups: Sequence[Group]) -> list[str]:
+    """Each one's name, without what all of them share."""
+    shared, sources = shared_labels(groups), {group.source for group in groups}
+    names = []
+    for group in groups:
+        own = describe({key: value for key, value in group.labels.items() if key not in shared})
+        parts = [group.source if len(sources) > 1 else "", own]
+        names.append(": ".join(filter(None, parts)) or group.name)
+    return names
 
 
 def _of_study(folder: Path, study: dict[str, Any]) -> list[Group]:
@@ -207,6 +235,10 @@ def _of_study(folder: Path, study: dict[str, Any]) -> list[Group]:
         own, larger = group.privacy, group.privacy.get("extrapolated", {})
         arms[stage, labels] |= {key: own.get(key) for key in ("epsilon", "delta", "secret_seed")}
         arms[stage, labels] |= {column: larger.get(key) for column, key in EXTRAPOLATED.items()}
+        arms[stage, labels] |= {
+            "dev_data": str(group.runs[0].dev_data or ""),
+            "test_data": str(group.test_data),
+        }
         groups.append(group)
     return groups
 
@@ -215,15 +247,17 @@ def _of_runs(runs: Sequence[Run]) -> list[Group]:
     groups, modes = [], grouped(runs, lambda run: run.config.mode)
     for mode, alike in modes.items():
         settings = [run.settings for run in alike]
-        differing = [
-            key for key in settings[0] if any(s[key] != settings[0][key] for s in settings)
-        ]
+        keys = dict.fromkeys(key for own in settings for key in own)
+        differing = [key for key in keys if len({repr(own.get(key)) for own in settings}) > 1]
         for same in grouped(alike, lambda run: json.dumps(run.settings)).values():
             own = same[0].settings
-            labels = {key: str(own[key]) for key in differing}
+            labels = {key: str(own[key]) for key in differing if own.get(key) is not None}
+            labels = labels or dict.fromkeys(differing, "null")
             if own["init_from"] and "init_from" in labels:
                 labels["init_from"] = Path(own["init_from"]).name
-            # A long list of differences says less than the folder's name.
-            short = labels if len(labels) <= 3 else {"run": same[0].folder.path.resolve().name}
-            groups.append(Group(same, mode, short, source=mode if len(modes) > 1 else ""))
+            # A long list of differences says less than the folder's name. The page has the list.
+            is_short = len(labels) <= _MOST_LABELS
+            short = labels if is_short else {"run": same[0].folder.path.resolve().name}
+            source = mode if len(modes) > 1 else ""
+            groups.append(Group(same, mode, short, source=source, differences=labels))
     return groups

@@ -6,8 +6,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from matplotlib.colors import LogNorm, Normalize
 
+from fl_jax.reports import drawing
+from fl_jax.reports.comparisons import errors_of
 from fl_jax.reports.drawing import Plot, panels, plain_number, wrapped
-from fl_jax.reports.groups import Group
+from fl_jax.reports.groups import Group, grouped, names_among
+from fl_jax.reports.tables import Row
+from fl_jax.speech.speaker_errors import paired
 
 TERMS = {
     "dp_noise_term": "DP noise",
@@ -55,7 +59,7 @@ def client_heterogeneity(group: Group) -> float:
 def layer_maps(group: Group, name: str) -> Plot:
     kinds, rows, blocks = _layout(group)
     shown = [figure for figure in _MAPS if np.ma.filled(group.layers[figure] > 0, False).any()]
-    figure, axes = panels(len(shown), 4, height=0.9 + 0.13 * len(kinds))
+    figure, axes = panels(len(shown), 4, height=0.75 + 0.1 * len(kinds))
     for index, (ax, key) in enumerate(zip(axes, shown, strict=True)):
         grid = np.ma.masked_all((len(kinds), blocks.max() + 2))
         grid[rows, blocks + 1] = group.layers[key]
@@ -69,68 +73,89 @@ def layer_maps(group: Group, name: str) -> Plot:
         bar.minorticks_off()
         ticks = np.arange(0, blocks.max() + 1, blocks.max() // 4 + 1 or 1)
         ax.set_xticks([0, *(ticks + 1)], ["–" if blocks.max() < 8 else "", *map(str, ticks)])
-        ax.set_yticks(range(len(kinds)), kinds if index % 4 == 0 else [""] * len(kinds), size=7)
-        ax.set_title(wrapped(_MAPS[key], 22), size=9)
+        ax.set_yticks(range(len(kinds)), kinds if index % 4 == 0 else [""] * len(kinds), size=6)
+        ax.set_title(wrapped(_MAPS[key], 20))
         ax.set_xlabel("block")
     caption = (
         "Means over the diagnosed rounds and over seeds. The first column holds the tensors "
         "outside the blocks."
     )
-    return Plot(f"layers{name}", f"By block and tensor kind: {group.name}", caption, figure)
+    title = f"By block and tensor kind: {group.name}"
+    return Plot(f"layers{name}", title, caption, figure, _points(group, shown))
 
 
 def bound_terms(group: Group, name: str) -> Iterator[Plot]:
     kinds, rows, _ = _layout(group)
     if not (shown := [key for key in TERMS if np.ma.filled(group.layers[key].sum(), 0) > 0]):
         return
-    figure, axes = panels(len(shown), 3, height=0.9 + 0.17 * len(kinds))
+    figure, axes = panels(len(shown), 3, height=0.7 + 0.12 * len(kinds))
     for ax, key in zip(axes, shown, strict=True):
         parts = np.bincount(rows, group.layers[key].filled(0))
-        ax.barh(range(len(kinds)), 100 * parts / parts.sum())
-        ax.set_yticks(range(len(kinds)), kinds if ax is axes[0] else [""] * len(kinds), size=8)
+        ax.barh(range(len(kinds)), 100 * parts / parts.sum(), color="#0072B2")
+        ax.set_yticks(range(len(kinds)), kinds if ax is axes[0] else [""] * len(kinds))
         ax.set(title=f"{TERMS[key]}: {plain_number(parts.sum())}", xlabel="share of the term, %")
         ax.invert_yaxis()
     caption = (
         "Each kind of tensor's part, summed over blocks. The bound's constants are unknown, so a "
         "term compares layers and runs, and not with another term."
     )
-    yield Plot(f"bound{name}", f"The bound's terms: {group.name}", caption, figure)
+    title = f"The bound's terms: {group.name}"
+    yield Plot(f"bound{name}", title, caption, figure, _points(group, shown))
 
 
 def gain_against_heterogeneity(groups: Sequence[Group]) -> Iterator[Plot]:
     finished = [group for group in groups if len(group.wers)]
     kinds = [f"clipping.{key}" for key in ("kind", "split", "rule", "power", "budgets")]
     plain = {g.apart_from(*kinds): g for g in finished if g.clipping == "global" and g.layers}
-    pairs = [
-        (group, plain[group.apart_from(*kinds)])
+    twins = {
+        group: twin
         for group in finished
-        if group.config.clipping.kind == "per_layer" and group.apart_from(*kinds) in plain
-    ]
-    if not pairs:
-        return
-    figure, axes = panels(2, 2, height=3.2 + 0.18 * (len(pairs) // 2))
+        if group.config.clipping.kind == "per_layer"
+        and (twin := plain.get(group.apart_from(*kinds)))
+        and errors_of(twin, group)
+    }
+    on_same_data = grouped(twins, lambda group: group.test_data).values()
+    figures = (few for alike in on_same_data for few in drawing.few_at_a_time(alike))
+    for index, members in enumerate(figures):
+        yield _gains({group: twins[group] for group in members}, drawing.numbered("gain", index))
+
+
+def _gains(twins: dict[Group, Group], name: str) -> Plot:
+    figure, axes = drawing.column(1.8, 1.8)
     measures = {
         "imbalance between layers, decades": layer_imbalance,
         "share of Ψ between clients": client_heterogeneity,
     }
-    for ax, (label, measure) in zip(axes, measures.items(), strict=True):
-        for own, baseline in pairs:
-            ax.errorbar(
-                np.ma.filled(measure(baseline), np.nan),
-                baseline.wers.mean() - own.wers.mean(),
-                np.hypot(own.spread, baseline.spread),
-                fmt="o",
-                capsize=3,
-                label=wrapped(own.name, 90) if ax is axes[0] else None,
-            )
-        ax.axhline(0, color="grey", linewidth=1)
-        ax.set(xlabel=label, ylabel="global WER − per-layer WER")
-    figure.legend(loc="outside lower center", ncols=2)
+    data, points = next(iter(twins)).test_data, []
+    for series, (runs, own) in enumerate(zip(names_among(list(twins)), twins, strict=True)):
+        if not (both := errors_of(own, twins[own])):
+            continue
+        found, look = paired(*both), drawing.look(series)
+        gain, (low, high) = found["difference"], found["interval"] or (np.nan, np.nan)
+        point = {"runs": runs, "data": str(data), "gain": gain, "low": low, "high": high}
+        for ax, (label, measure) in zip(axes, measures.items(), strict=True):
+            point[label] = float(np.ma.filled(measure(twins[own]), np.nan))
+            ax.vlines(point[label], low, high, color=look["color"])
+            ax.plot(point[label], gain, look["marker"], color=look["color"], label=runs)
+        points.append(point)
+    for ax, label in zip(axes, measures, strict=True):
+        ax.axhline(0, color="grey", linewidth=0.7)
+        ax.locator_params(axis="x", nbins=4)
+        ax.set(xlabel=label, ylabel="global − per-layer WER")
+    drawing.label(figure, data)
     caption = (
-        "Above the line, per-layer clipping wins. Heterogeneity is measured in the globally "
-        "clipped twin. Bars are the standard deviation of the difference."
+        "Per-layer clipping wins where a whole bar lies above the line. Bars are paired 95% "
+        "intervals over speakers. Heterogeneity is measured in the globally clipped twin."
     )
-    yield Plot("gain", "The gain from per-layer clipping", caption, figure)
+    return Plot(name, "The gain from per-layer clipping", caption, figure, points)
+
+
+def _points(group: Group, figures: Sequence[str]) -> list[Row]:
+    values = {figure: group.layers[figure].tolist() for figure in figures}
+    return [
+        {"layer": layer} | {figure: own[index] for figure, own in values.items()}
+        for index, layer in enumerate(group.layer_names)
+    ]
 
 
 def _layout(group: Group) -> tuple[list[str], np.ndarray, np.ndarray]:

@@ -1,127 +1,124 @@
-"""Figures of what runs achieved: learning curves, and WER against noise, ε and speaker."""
+"""Figures of what runs achieved: learning curves, and WER against noise, ε and speaker.
+
+One figure never holds scores on different speech.
+"""
 
 import collections
-from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.ticker import NullFormatter
-from scipy import stats
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, NullFormatter
 
-from fl_jax.privacy.statement import all_secret, delta_text, rounded_up, seed_kind
-from fl_jax.reports.drawing import Plot, panels, plain_number, wrapped
-from fl_jax.reports.groups import Group, grouped, shared_labels
+from fl_jax.privacy.statement import all_secret, delta_text, rounded_up, scope_kind, seed_kind
+from fl_jax.reports.drawing import Plot, column, few_at_a_time, label, look, numbered, plain_number
+from fl_jax.reports.groups import Group, grouped, names_among, shared_labels
+from fl_jax.reports.tables import Row, describe
 
 _MOST_POINTS = 200
 _SPREAD = "Points are means over seeds, and bars their standard deviation."
 
 
-class Speakers(NamedTuple):
-    """Each test speaker's word errors, as a mean over seeds, and words."""
-
-    errors: np.ndarray
-    words: np.ndarray
-
-    def interval(self) -> tuple[float, float]:
-        """95% of the WERs of resampled speakers. One speaker's utterances are not independent."""
-        if len(self.words) < 2:
-            return np.nan, np.nan
-        found = stats.bootstrap(
-            self,
-            lambda errors, words, axis: 100 * errors.sum(axis) / np.maximum(words.sum(axis), 1),
-            n_resamples=2000,
-            batch=100,
-            paired=True,
-            method="percentile",
-            rng=np.random.default_rng(0),
-        )
-        return found.confidence_interval
-
-
-def speakers_of(group: Group) -> Speakers | None:
-    scores = [run.transcripts.scores_by_speaker() for run in group.runs if run.transcripts]
-    counts = [[(own["word_errors"], own["words"]) for own in run.values()] for run in scores]
-    return Speakers(*np.mean(counts, axis=0).T) if counts else None
-
-
 def learning_curves(groups: Sequence[Group]) -> Iterator[Plot]:
-    for section, members in grouped(groups, lambda group: group.section).items():
-        legend_rows = -(-len(members) // 2) if len(members) > 1 else 0
-        figure, (loss, wer) = panels(2, 2, height=3 + 0.18 * legend_rows)
-        for group in members:
-            loss.plot(*_curve(group, "loss"), linewidth=1.2, label=wrapped(group.name, 90))
-            wer.plot(*_curve(group, "dev_wer"), marker="o", markersize=3, linewidth=1.2)
-        loss.set(xlabel="round", ylabel="training loss")
-        wer.set(xlabel="round", ylabel="dev WER, %")
-        if legend_rows:
-            figure.legend(loc="outside lower center", ncols=2)
-        caption = f"Means over seeds. Long runs are averaged down to {_MOST_POINTS} points."
-        yield Plot(f"learning_{section}", f"Learning curves: {section}", caption, figure)
+    for section, own in grouped(groups, lambda group: group.section).items():
+        alike = _figures(own, lambda group: (group.runs[0].dev_data, group.test_data.fingerprint))
+        for index, members in enumerate(alike):
+            data = members[0].runs[0].dev_data
+            measures = {"loss": "training loss"} | ({"dev_wer": "dev WER, %"} if data else {})
+            figure, axes = column(*[1.6] * len(measures))
+            points = []
+            for ax, (key, measure) in zip(axes, measures.items(), strict=True):
+                about = {"measure": key, "data": str(data) if key == "dev_wer" else "training"}
+                for series, (name, group) in enumerate(_named(members)):
+                    rounds, values = _curve(group, key)
+                    every = max(len(rounds) // 8, 1)
+                    ax.plot(rounds, values, label=name, markevery=every, **look(series))
+                    both = zip(rounds, values, strict=True)
+                    points += [{"runs": name, **about, "round": x, "value": y} for x, y in both]
+                ax.set(xlabel="round", ylabel=measure)
+                ax.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+            label(figure, data, _shared(members))
+            caption = f"Means over seeds. Long runs are averaged down to {_MOST_POINTS} points."
+            name = numbered(f"learning_{section}", index)
+            yield Plot(name, f"Learning curves: {section}", caption, figure, points)
 
 
 def wer_against_noise(groups: Sequence[Group]) -> Iterator[Plot]:
-    finished = (group for group in groups if len(group.wers))
-
     def all_but_amount(group: Group) -> Hashable:
-        """One σ_DP costs a model less if the noise is correlated, so each kind has its panel."""
+        """One σ_DP costs a model less if the noise is correlated, so each kind has its figure."""
         privacy = group.config.privacy
         rest = group.apart_from("clipping.", "privacy.", "sampling")
         return rest, privacy.noise, privacy.separation
 
-    alike = grouped(finished, all_but_amount)
+    alike = grouped((group for group in groups if len(group.wers)), all_but_amount)
     sets = [own for own in alike.values() if len({group.privacy["sigma"] for group in own}) > 1]
-    if not sets:
-        return
-    figure, axes = panels(len(sets), 2)
-    for ax, members in zip(axes, sets, strict=True):
+    for index, members in enumerate(sets):
         # Levels stand evenly, since 0 has no place on a log scale.
         levels = sorted({group.privacy["sigma"] for group in members})
-        for label, series in _by_clipping(members).items():
-            _draw_wers(ax, [levels.index(g.privacy["sigma"]) for g in series], series, label)
-        ax.set_xticks(range(len(levels)), map(plain_number, levels))
-        _finish(ax, members, "σ_DP")
-        if ax is not axes[0]:
-            ax.sharey(axes[0])
-    axes[0].autoscale()
-    yield Plot("wer_against_noise", "WER against noise, by clipping", _SPREAD, figure)
+        figure, points = _wers(members, {g: levels.index(g.privacy["sigma"]) for g in members})
+        figure.axes[0].set_xticks(range(len(levels)), map(plain_number, levels))
+        figure.axes[0].set_xlabel("σ_DP")
+        yield Plot(
+            numbered("wer_against_noise", index), "WER against noise", _SPREAD, figure, points
+        )
 
 
 def wer_against_epsilon(groups: Sequence[Group]) -> Iterator[Plot]:
     private = [group for group in groups if len(group.wers) and group.privacy["epsilon"]]
-    if len(private) + any(group.starting_wer() for group in private) < 2:
-        return
     ignored = ("clipping.", "privacy.noise_multiplier", "privacy.sigma", "privacy.epsilon")
-    sets = grouped(private, lambda group: group.apart_from(*ignored)).values()
-    figure, axes = panels(len(sets), 2)
-    for ax, members in zip(axes, sets, strict=True):
-        for label, series in _by_clipping(members).items():
-            _draw_wers(ax, [g.privacy["epsilon"] for g in series], series, label)
+    alike = grouped(private, lambda group: group.apart_from(*ignored)).values()
+    sets = [own for own in alike if len(own) > 1 or own[0].starting_wer() is not None]
+    for index, members in enumerate(sets):
+        figure, points = _wers(members, {group: group.privacy["epsilon"] for group in members})
+        ax = figure.axes[0]
         ax.set_xscale("log")
         ticks = {rounded_up(g.privacy["epsilon"]): g.privacy["epsilon"] for g in members}
         ax.set_xticks(list(ticks.values()), list(ticks))
         ax.xaxis.set_minor_formatter(NullFormatter())
         seed = seed_kind(all_secret(group.privacy["secret_seed"] for group in members))
+        scope = scope_kind("; ".join(x for g in members for x in g.privacy.get("scope", ())))
         delta = delta_text(members[0].privacy["delta"])
-        _finish(ax, members, f"the model's own ε, at δ = {delta} ({seed} seed)")
-    yield Plot("wer_against_epsilon", "WER against ε", _SPREAD, figure)
+        ax.set_xlabel(f"own ε at δ = {delta} ({seed} seed)\n{scope}".strip())
+        yield Plot(numbered("wer_against_epsilon", index), "WER against ε", _SPREAD, figure, points)
 
 
 def wer_by_speaker(groups: Sequence[Group]) -> Iterator[Plot]:
-    scored = [(group, found) for group in groups if (found := speakers_of(group))]
-    if not scored:
-        return
-    figure, (each, overall) = panels(2, 2, height=max(3, 0.8 + 0.3 * len(scored)))
-    for row, (_, found) in enumerate(scored):
-        wers = np.sort(100 * found.errors / np.maximum(found.words, 1))
-        each.stairs(wers, np.linspace(0, 100, len(wers) + 1), baseline=None, color=f"C{row}")
-        overall.hlines(row, *found.interval(), color=f"C{row}")
-        overall.plot(100 * found.errors.sum() / max(found.words.sum(), 1), row, "o", c=f"C{row}")
-    each.set(xlabel="test speakers from best to worst, %", ylabel="WER, %")
-    overall.set_yticks(range(len(scored)), [wrapped(group.name) for group, _ in scored], size=8)
-    overall.set(xlabel="test WER, %", ylim=(len(scored) - 0.5, -0.5))
-    caption = "Left: each speaker's WER. Right: all, with a 95% bootstrap interval over speakers."
-    yield Plot("wer_by_speaker", "WER by speaker", caption, figure)
+    scored = (group for group in groups if group.errors)
+    for index, members in enumerate(_figures(scored, lambda group: group.test_data)):
+        figure, (each, overall) = column(1.9, 0.5 + 0.12 * len(members))
+        data, points = members[0].test_data, []
+        named = [(name, group.errors) for name, group in _named(members) if group.errors]
+        for series, (name, found) in enumerate(named):
+            wers = np.sort(100 * found.errors / np.maximum(found.words, 1))
+            ranks = 100 * (np.arange(len(wers)) + 0.5) / len(wers)
+            each.plot(ranks, wers, label=name, markevery=max(len(wers) // 8, 1), **look(series))
+            low, high = found.interval() or (np.nan, np.nan)
+            overall.hlines(series, low, high, color=look(series)["color"])
+            overall.plot(found.wer(), series, **look(series))
+            about = {"runs": name, "data": str(data)}
+            points.append(about | {"speaker": "all", "wer": found.wer(), "low": low, "high": high})
+            points += [about | {"speaker": rank, "wer": x} for rank, x in enumerate(wers, 1)]
+        each.set(xlabel="speakers from best to worst, %", ylabel="WER, %", xlim=(0, 100))
+        overall.set(xlabel="WER of all, %", yticks=[], ylim=(len(members) - 0.5, -0.5))
+        overall.spines["left"].set_visible(False)
+        label(figure, data, _shared(members))
+        caption = (
+            "Above: each speaker's WER. Below: all, with a 95% interval over speakers. Intervals "
+            "may overlap where the paired difference is clear."
+        )
+        yield Plot(numbered("wer_by_speaker", index), "WER by speaker", caption, figure, points)
+
+
+def _figures(groups: Iterable[Group], key: Callable[[Group], Hashable]) -> list[Sequence[Group]]:
+    return [few for alike in grouped(groups, key).values() for few in few_at_a_time(alike)]
+
+
+def _named(groups: Sequence[Group]) -> Iterator[tuple[str, Group]]:
+    return zip(names_among(groups), groups, strict=True)
+
+
+def _shared(groups: Sequence[Group]) -> str:
+    return describe({k: v for k, v in shared_labels(groups).items() if k != "corpus"})
 
 
 def _curve(group: Group, key: str) -> tuple[list[float], list[float]]:
@@ -142,13 +139,30 @@ def _by_clipping(groups: Sequence[Group]) -> dict[str, list[Group]]:
     return grouped(groups, lambda g: g.clipping + (f", C = {shown[g]:g}" if g in shown else ""))
 
 
-def _draw_wers(ax: Axes, places: Sequence[float], series: Sequence[Group], label: str) -> None:
-    points = sorted((x, g.wers.mean(), g.spread) for x, g in zip(places, series, strict=True))
-    ax.errorbar(*zip(*points, strict=True), marker="o", markersize=4, capsize=3, label=label)
-
-
-def _finish(ax: Axes, members: Sequence[Group], x_label: str) -> None:
+def _wers(members: Sequence[Group], places: dict[Group, float]) -> tuple[Figure, list[Row]]:
+    figure, (ax,) = column(2.1)
+    data, points = members[0].test_data, list[Row]()
+    for series, (name, own) in enumerate(_by_clipping(members).items()):
+        own.sort(key=places.__getitem__)
+        means, spreads = [group.wers.mean() for group in own], [group.spread for group in own]
+        ax.errorbar([places[g] for g in own], means, spreads, capsize=2, label=name, **look(series))
+        points += [{"series": name} | _point(group) for group in own]
     if (start := members[0].starting_wer()) is not None:
-        ax.axhline(start, color="grey", linestyle="--", linewidth=1, label="starting model")
-    ax.set(xlabel=x_label, ylabel="test WER, %", title=wrapped(shared_labels(members)))
-    ax.legend()
+        ax.axhline(start, color="grey", linewidth=0.7, label="starting model")
+        points.append({"series": "starting model", "data": str(data), "wer": start})
+    ax.set_ylabel("test WER, %")
+    label(figure, data, _shared(members))
+    return figure, points
+
+
+def _point(group: Group) -> Row:
+    privacy = group.privacy
+    return {
+        "runs": group.name,
+        "data": str(group.test_data),
+        "wer": group.wers.mean(),
+        "wer_std": group.spread if len(group.wers) > 1 else None,
+        "seeds": len(group.wers),
+        **{key: privacy.get(key) for key in ("sigma", "epsilon", "delta", "secret_seed")},
+        "epsilon_scope": "; ".join(privacy.get("scope", ())),
+    }

@@ -1,7 +1,6 @@
 """Writes report.html, which holds its own figures, and the figures as PNG and PDF."""
 
 import base64
-import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,14 @@ import numpy as np
 
 from fl_jax.errors import UsageError
 from fl_jax.privacy.statement import statements
-from fl_jax.reports import layers, outcomes, tables
-from fl_jax.reports.drawing import STYLE, Plot, plain_number
-from fl_jax.reports.groups import Group, Run, load_groups
+from fl_jax.reports import comparisons, layers, outcomes, tables
+from fl_jax.reports.drawing import STYLE, Plot, plain_number, save
+from fl_jax.reports.groups import Group, Run, grouped, load_groups
 from fl_jax.runs.files import write_whole
 
 _MOST_IN_DETAIL = 4
 _SAMPLES = 6
+_PIXELS_PER_INCH = 140
 
 
 def report(runs: str | Path | Sequence[str | Path], out: str | Path | None = None) -> Path:
@@ -44,6 +44,11 @@ def report(runs: str | Path | Sequence[str | Path], out: str | Path | None = Non
     page = templates.get_template("page.html").render(
         title=", ".join(path.name for path in paths) if len(paths) < 4 else f"{len(paths)} runs",
         results=_results(groups, studies),
+        several_test_sets=len({group.test_data for group in groups}) > 1,
+        settings=_settings(groups),
+        differences=list(comparisons.differences(groups)),
+        by_group=list(comparisons.by_speaker_group(groups)),
+        small_note=tables.SMALL_NOTE,
         privacy=_privacy(groups),
         synthetic=any(group.runs[0].corpus["synthetic"] for group in groups),
         known_seed=any(g.privacy["epsilon"] and g.privacy["secret_seed"] is False for g in groups),
@@ -76,13 +81,10 @@ def _some(groups: Sequence[Group]) -> list[Group]:
 
 
 def _saved(plot: Plot, folder: Path) -> dict[str, str]:
-    files = {"png": io.BytesIO(), "pdf": io.BytesIO()}
-    for kind, file in files.items():
-        plot.figure.savefig(file, format=kind)
-        plot.figure.set_layout_engine("none")  # Once is enough, and it takes most of the time.
-        write_whole(folder / f"{plot.name}.{kind}", file.getvalue())
-    png = base64.b64encode(files["png"].getvalue()).decode()
-    return {"name": plot.name, "title": plot.title, "caption": plot.caption, "png": png}
+    png = base64.b64encode(save(plot, folder)).decode()
+    width = f"{_PIXELS_PER_INCH * plot.figure.get_figwidth():.0f}"
+    words = {"name": plot.name, "title": plot.title, "caption": plot.caption}
+    return words | {"png": png, "width": width}
 
 
 def _results(groups: Sequence[Group], studies: Sequence[dict[str, Any]]) -> list[Any]:
@@ -92,8 +94,21 @@ def _results(groups: Sequence[Group], studies: Sequence[dict[str, Any]]) -> list
         for study in studies
         for stage, table in tables.by_stage(study["arms"]).items()
     ]
-    rows = [_result(run) for group in groups for run in group.runs if not group.in_study]
-    return [*found, ("", rows)] if rows else found
+    runs = (run for group in groups for run in group.runs if not group.in_study)
+    for (dev, test), own in grouped(runs, lambda run: (run.dev_data, run.test_data)).items():
+        found.append((f"On {dev}, and {test}" if dev else f"On {test}", list(map(_result, own))))
+    return found
+
+
+def _settings(groups: Sequence[Group]) -> list[dict[str, str]]:
+    return [
+        {
+            "runs": ", ".join(run.folder.path.name for run in group.runs),
+            "settings that differ": tables.describe(group.differences),
+        }
+        for group in groups
+        if group.differences
+    ]
 
 
 def _result(run: Run) -> dict[str, str]:
@@ -135,7 +150,8 @@ def _samples(group: Group) -> list[dict[str, str]]:
     """Random utterances of the first seed: some that it got wrong, and as many that it did not."""
     if not (heard := group.runs[0].transcripts):
         return []
-    rows = [{key: x for key, x in row.items() if x is not None} for row in heard.rows()]
+    shown = ("id", "speaker", "reference", "hypothesis")
+    rows = [{key: row[key] for key in shown if key in row} for row in heard.rows]
     shuffled = [rows[index] for index in np.random.default_rng(0).permutation(len(rows))]
     wrong = [row for row in shuffled if row["reference"] != row["hypothesis"]]
     right = [row for row in shuffled if row["reference"] == row["hypothesis"]]

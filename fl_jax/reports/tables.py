@@ -1,22 +1,29 @@
-"""A study's arms as tables for people."""
+"""Scores as tables: for people, and as CSV."""
 
-from collections.abc import Sequence
+import csv
+import io
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fl_jax.privacy.statement import delta_text, rounded_up, scope_kind, seed_kind
+from fl_jax.speech.speaker_errors import FEW_SPEAKERS, interval_text
 
 Row = dict[str, Any]
 
+SMALL_NOTE = f"* Under {FEW_SPEAKERS} speakers: too few to conclude much."
 EXTRAPOLATED = {
     f"extrapolated_{key}": key for key in ("epsilon", "delta", "population", "cohort_size")
 }
 
 
 def by_stage(arms: Sequence[Row]) -> dict[str, list[dict[str, str]]]:
-    """A table for people for each stage, without its empty columns."""
+    """A table for people for each stage and test data, without its empty columns."""
     tables: dict[str, list[dict[str, str]]] = {}
     for arm in arms:
-        tables.setdefault(arm["stage"], []).append(_readable(arm))
+        title = arm["stage"]
+        if len({x.get("test_data") for x in arms if x["stage"] == title and x["seeds"]}) > 1:
+            title += f", on {arm.get('test_data') or 'nothing yet'}"
+        tables.setdefault(title, []).append(_readable(arm))
     for name, rows in tables.items():
         columns = dict.fromkeys(key for row in rows for key in row if row[key])
         order = [key for key in all_columns(rows) if key in columns]
@@ -36,12 +43,21 @@ def _readable(arm: Row) -> dict[str, str]:
         size = f"{cohort:,} of {clients:,} clients"
         return f"{rounded_up(epsilon)} at δ = {delta_text(delta)}, for {size}"
 
+    def difference() -> str:
+        if arm.get("difference") is None:
+            return ""
+        if arm["difference_from"] == describe(arm["arm"]):
+            return "baseline"
+        ends = [end for end in (arm["difference_low"], arm["difference_high"]) if end is not None]
+        return f"{arm['difference']:+.1f} ({interval_text(ends, signed=True) or 'none'})"
+
     seed = seed_kind(arm.get("secret_seed"))
     return {
         **arm["arm"],
         **arm["tuned"],
         "dev WER": score("dev_wer"),
         "test WER": score("test_wer"),
+        "paired difference (95% interval)": difference(),
         "published": score("published_wer"),
         "ε": "" if arm["epsilon"] is None else rounded_up(arm["epsilon"]),
         "δ": "" if arm.get("delta") is None else delta_text(arm["delta"]),
@@ -50,9 +66,52 @@ def _readable(arm: Row) -> dict[str, str]:
         "extrapolated ε": extrapolated(),
         "seeds": str(arm["seeds"]),
         **{key: str(arm[key] or "") for key in ("diverged", "unfinished")},
+        "dev data": arm.get("dev_data") or "",
+        "test data": arm.get("test_data") or "",
     }
 
 
 def all_columns(rows: Sequence[Row]) -> list[str]:
     """Every key. Those that only some rows have are labels, which go before the scores."""
     return list(dict.fromkeys(key for row in sorted(rows, key=len, reverse=True) for key in row))
+
+
+def describe(labels: dict[str, str]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in labels.items())
+
+
+def speakers_text(group: Row) -> str:
+    return f"{group['speakers']:,}{'*' * group['small']}"
+
+
+def paired_row(found: Row, first: str, second: str) -> dict[str, str]:
+    """A result of `paired`, with those headings for its two WERs."""
+    return {
+        "speakers": speakers_text(found),
+        first: f"{found['wers'][0]:.1f}",
+        second: f"{found['wers'][1]:.1f}",
+        "difference": f"{found['difference']:+.1f}",
+        "95% interval": interval_text(found["interval"], signed=True),
+    }
+
+
+def verdict(found: Row) -> str:
+    if found["small"]:
+        return "These are too few speakers to call either better."
+    low, high = found["interval"]
+    if low <= 0 <= high:
+        return "Neither is shown to be better."
+    return f"The {'second' if high < 0 else 'first'} is better."
+
+
+def as_csv(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> bytes:
+    """With a byte-order mark, by which a spreadsheet knows UTF-8."""
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_inert, row) for row in (header, *rows))
+    return text.getvalue().encode("utf-8-sig")
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell

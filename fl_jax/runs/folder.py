@@ -110,5 +110,5 @@ class RunFolder:
 
 def withdraw_report(folder: Path) -> None:
     """Removes the page, and the figures with an ε in them."""
-    for path in (folder / "report.html", *folder.glob("figures/wer_against_epsilon.*")):
+    for path in (folder / "report.html", *folder.glob("figures/wer_against_*")):
         path.unlink(missing_ok=True)

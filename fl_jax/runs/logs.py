@@ -43,7 +43,7 @@ class Logs:
         event = Event(step=metrics["round"])
         for group, line in (("train", metrics), ("speed", speed)):
             for key, value in line.items():
-                if key != "round" and value is not None:
+                if key != "round" and not isinstance(value, str | None):
                     event.summary.value.add(tag=f"{group}/{key}", simple_value=value)
         self._emit(event)
         if durable or time.time() - self._flushed > _SECONDS_BETWEEN_FLUSHES:

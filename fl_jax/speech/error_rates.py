@@ -9,22 +9,36 @@ import jiwer
 
 @dataclasses.dataclass(frozen=True)
 class Errors:
-    """Edits, and the length of the references, summed over utterances."""
+    """Edits, and the length of the references, summed over utterances.
+
+    The three kinds of edit are those of the words.
+    """
 
     utterances: int
     words: int
     word_errors: int
     characters: int
     character_errors: int
+    substitutions: int
+    deletions: int
+    insertions: int
 
     @classmethod
     def count(cls, references: Sequence[str], hypotheses: Sequence[str]) -> Self:
-        counts = []
-        for align in (jiwer.process_words, jiwer.process_characters):
-            found = align(list(references), list(hypotheses))
-            missed = found.substitutions + found.deletions
-            counts += [found.hits + missed, missed + found.insertions]
-        return cls(len(references), *counts)
+        words, letters = (
+            align(list(references), list(hypotheses))
+            for align in (jiwer.process_words, jiwer.process_characters)
+        )
+        return cls(
+            utterances=len(references),
+            words=words.hits + words.substitutions + words.deletions,
+            word_errors=words.substitutions + words.deletions + words.insertions,
+            characters=letters.hits + letters.substitutions + letters.deletions,
+            character_errors=letters.substitutions + letters.deletions + letters.insertions,
+            substitutions=words.substitutions,
+            deletions=words.deletions,
+            insertions=words.insertions,
+        )
 
     @property
     def wer(self) -> float:

@@ -74,6 +74,10 @@ class Cell:
             config = load_config(self.stage.extends, self._overrides(start))
             if len(self.trials()) > 1 and not config.splits.dev:
                 raise ValueError("`tune` chooses on dev: set splits.dev.")
+            if scored_on := {"data", "splits.dev"} & (self.candidate or {}).keys():
+                raise ValueError(
+                    f"`tune` cannot rank WERs on different speech. Move {min(scored_on)} to `grid`."
+                )
             return config
 
     def summary(self) -> dict[str, Any] | None:

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from fl_jax.checks import require_positive
 from fl_jax.privacy.accounting import Guarantee, account
@@ -65,27 +66,39 @@ def plot(
     target: float | None,
     path: Path,
 ) -> None:
-    from matplotlib.figure import Figure  # Slow to import, and only this needs it.
+    """Writes the figure, and beside it a CSV of its points."""
+    import matplotlib  # Slow to import, and only this needs it.
 
-    figure = Figure(figsize=(7, 4.5), layout="constrained")
-    axes = figure.subplots()
-    for size in sorted({s for _, s in table}):
-        populations = sorted(k for k, s in table if s == size)
-        epsilons = [table[k, size].epsilon for k in populations]
-        axes.loglog(populations, epsilons, marker="o", label=f"S = {size:,}")
-    if target is not None:
-        axes.axhline(target, color="0.4", linestyle="--", label=f"target ε = {target:g}")
+    from fl_jax.reports import drawing
+
     found = list(table.values())
     accountants = " or ".join(sorted({guarantee.accountant.upper() for guarantee in found}))
-    axes.set(
-        xlabel="population K",
-        ylabel=f"ε at δ = {delta_text(deployments.delta)}, with a secret seed",
-    )
-    axes.set_title(
-        f"σ_DP = {rounded_up(deployments.sigma, 6)}, {deployments.rounds:,} rounds; "
-        f"{deployments.sampling} sampling, {found[0].adjacency} adjacency, {accountants}",
-        fontsize=10,
-    )
-    axes.grid(alpha=0.3)
-    axes.legend(title="cohort size")
-    figure.savefig(path, dpi=150)
+    with matplotlib.rc_context(drawing.STYLE):
+        figure, (axes,) = drawing.column(2.3)
+        for series, size in enumerate(sorted({s for _, s in table})):
+            populations = sorted(k for k, s in table if s == size)
+            epsilons = [table[k, size].epsilon for k in populations]
+            axes.loglog(populations, epsilons, label=f"S = {size:,}", **drawing.look(series))
+        if target is not None:
+            axes.axhline(target, color="grey", linewidth=0.7, label=f"target ε = {target:g}")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(drawing.plain_number)
+            axis.set_minor_formatter("")
+        axes.set(
+            xlabel="population K",
+            ylabel=f"ε at δ = {delta_text(deployments.delta)}, with a secret seed",
+        )
+        drawing.label(
+            figure,
+            f"σ_DP = {rounded_up(deployments.sigma, 6)}, {deployments.rounds:,} rounds",
+            f"{deployments.sampling} sampling, {found[0].adjacency} adjacency, {accountants}",
+        )
+        figure.savefig(path)
+    drawing.write_points(records(table), path.with_suffix(".csv"))
+
+
+def records(table: dict[tuple[int, int], Guarantee]) -> list[dict[str, Any]]:
+    return [
+        {"population": population, "cohort_size": size, **dataclasses.asdict(guarantee)}
+        for (population, size), guarantee in table.items()
+    ]

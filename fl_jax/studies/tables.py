@@ -1,21 +1,21 @@
 """A study's results: study.json, a CSV file of runs, and each arm's mean in CSV and LaTeX."""
 
-import csv
 import functools
-import io
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fl_jax.privacy.statement import all_secret
-from fl_jax.reports.tables import EXTRAPOLATED, Row, all_columns, by_stage
+from fl_jax.reports.groups import Run, grouped
+from fl_jax.reports.tables import EXTRAPOLATED, Row, all_columns, as_csv, by_stage, describe
 from fl_jax.runs.files import read_lines, write_json, write_whole
 from fl_jax.runs.folder import RunFolder
+from fl_jax.speech.speaker_errors import SpeakerErrors, paired
 from fl_jax.studies.cells import Cell, cells
 from fl_jax.studies.study import MOST_RUNS, Study
 from fl_jax.training.accounts import privacy_summary
-from fl_jax.training.stored_run import StoredRun
+from fl_jax.training.scored_data import ScoredData
 
 _LATEX = str.maketrans(
     {c: f"\\{c}" for c in "&%$#_{}"}
@@ -24,6 +24,15 @@ _LATEX = str.maketrans(
     | {"δ": r"$\delta$"}
 )
 _OWN = ("epsilon", "delta")
+_DATA = ("dev_data", "test_data")
+_DIFFERENCE = ("difference_from", "difference", "difference_low", "difference_high")
+
+
+class _Finished(NamedTuple):
+    privacy: dict[str, Any]
+    dev_data: ScoredData | None
+    test_data: ScoredData
+    errors: SpeakerErrors | None
 
 
 def write(study: Study) -> dict[str, Any]:
@@ -36,9 +45,9 @@ def write(study: Study) -> dict[str, Any]:
         for name, stage in study.stages.items()
         for arm in stage.arms()
     ]
-    # With a byte-order mark, a spreadsheet reads UTF-8 as such.
-    write_whole(study.out / "runs.csv", _csv(runs).encode("utf-8-sig"))
-    write_whole(study.out / "results.csv", _csv(arms).encode("utf-8-sig"))
+    _add_differences(study.out, arms, runs)
+    write_whole(study.out / "runs.csv", _csv(runs))
+    write_whole(study.out / "results.csv", _csv(arms))
     write_whole(study.out / "results.tex", "\n".join(map(_latex, by_stage(arms).values())))
     content = {"study": study.name, "out": str(study.out), "arms": arms, "runs": runs}
     return write_json(study.out / "study.json", content)
@@ -58,12 +67,14 @@ def _run(cell: Cell) -> Row:
         "folder": None,
         "secret_seed": None,
         "epsilon_scope": None,
+        **dict.fromkeys(_DATA),
     }
     if not summary:
         return row
     folder = RunFolder(cell.folder)
     diverged = any(line["loss"] is None for line in read_lines(folder.metrics, "loss")[-1:])
-    privacy = _privacy(folder.path.resolve(), folder.summary.stat().st_mtime_ns)
+    finished = _finished(folder.path)
+    privacy = finished.privacy
     # Test scores of the points that dev turned down would only tempt a choice on test.
     test = summary["test"] if row["chosen"] else {}
     return row | {
@@ -76,14 +87,43 @@ def _run(cell: Cell) -> Row:
         "folder": cell.folder.relative_to(cell.study.out).as_posix(),
         "secret_seed": privacy.get("secret_seed"),
         "epsilon_scope": "; ".join(privacy.get("scope", ())) or None,
+        "dev_data": str(finished.dev_data) if finished.dev_data else None,
+        "test_data": str(finished.test_data),
     }
 
 
+def _finished(run: Path) -> _Finished:
+    return _read(run.resolve(), RunFolder(run).summary.stat().st_mtime_ns)
+
+
 @functools.lru_cache(MOST_RUNS)
-def _privacy(run: Path, written: int) -> dict[str, Any]:
-    """From the run's ledger. An answer stands until its summary is `written` again."""
-    stored = StoredRun(run)
-    return privacy_summary(stored.ledger, stored.recorded.extrapolate)
+def _read(path: Path, written: int) -> _Finished:
+    """ε is from the run's ledger. An answer stands until its summary is `written` again."""
+    run = Run(path)
+    privacy = privacy_summary(run.ledger, run.recorded.extrapolate)
+    errors = run.transcripts.speaker_errors if run.transcripts else None
+    return _Finished(privacy, run.dev_data, run.test_data, errors)
+
+
+def _add_differences(out: Path, arms: Sequence[Row], runs: Sequence[Row]) -> None:
+    """Against the stage's first arm on the same speech. To pick the best would choose on test."""
+    counted = grouped(
+        (run for run in runs if run["chosen"] and run["folder"]),
+        lambda run: (run["stage"], describe(run["arm"])),
+    )
+    baselines: dict[tuple[str, ScoredData], tuple[str, SpeakerErrors]] = {}
+    for arm in arms:
+        arm |= dict.fromkeys(_DIFFERENCE)
+        name = describe(arm["arm"])
+        finished = [_finished(out / run["folder"]) for run in counted.get((arm["stage"], name), ())]
+        if not (name and (each := [run.errors for run in finished if run.errors])):
+            continue
+        own = SpeakerErrors.mean(each)
+        first, baseline = baselines.setdefault((arm["stage"], finished[0].test_data), (name, own))
+        if baseline.is_paired_with(own):
+            found = paired(baseline, own)
+            values = (first, found["difference"], *(found["interval"] or (None, None)))
+            arm |= dict(zip(_DIFFERENCE, values, strict=True))
 
 
 def _arm(runs: Sequence[Row], published_wer: float | None) -> Row:
@@ -104,24 +144,16 @@ def _arm(runs: Sequence[Row], published_wer: float | None) -> Row:
         row[key] = max(values) if values and None not in values else None
     secret = None if row["epsilon"] is None else all_secret(run["secret_seed"] for run in counted)
     scope = next((run["epsilon_scope"] for run in counted if run["epsilon_scope"]), None)
-    return row | {"published_wer": published_wer, "secret_seed": secret, "epsilon_scope": scope}
+    row |= {"published_wer": published_wer, "secret_seed": secret, "epsilon_scope": scope}
+    return row | {key: counted[0][key] if counted else None for key in _DATA}
 
 
-def _csv(rows: Sequence[Row]) -> str:
+def _csv(rows: Sequence[Row]) -> bytes:
     labels = [{"stage": row["stage"], **row["arm"], **row["tuned"]} for row in rows]
     rest = [key for key in rows[0] if key not in ("stage", "arm", "tuned")]
     names = all_columns(labels)
-    text = io.StringIO()
-    csv.writer(text).writerow(map(_inert, names + rest))
-    for own, row in zip(labels, rows, strict=True):
-        csv.writer(text).writerow(map(_inert, [*map(own.get, names), *map(row.get, rest)]))
-    return text.getvalue()
-
-
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{cell}" if is_formula else cell
+    both = zip(labels, rows, strict=True)
+    return as_csv(names + rest, ([*map(own.get, names), *map(row.get, rest)] for own, row in both))
 
 
 def _latex(rows: Sequence[dict[str, str]]) -> str:

@@ -16,6 +16,7 @@ from fl_jax.data.utterances import Utterances
 from fl_jax.data_prep.prepare import prepare
 from fl_jax.data_prep.split_people import signs_of_split_people
 from fl_jax.training.progress import progress_bar
+from fl_jax.training.scored_data import ScoredData
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,9 @@ class Corpus:
         wanted, merged = set(speakers), self.report.get("merged_speakers", {})
         return {alias: person for alias, person in merged.items() if person in wanted}
 
+    def scored_data(self, config: Config, split: str) -> ScoredData:
+        return ScoredData.of_run(config, self.report["fingerprint"], split, split in self.held_out)
+
     @property
     def splits(self) -> list[Utterances]:
         """Those that the rounds and the scores read."""
@@ -64,7 +68,7 @@ def open_corpus(config: Config) -> Corpus:
     folder, splits, settings = corpus_folder(config), config.splits, config.partition
     report, train = read_report(folder), Utterances.open(folder, splits.train)
     is_unnamed = not set(splits.train).isdisjoint(report.get("splits_without_speakers", ()))
-    looks_split = not is_unnamed and _looks_split(report, train)
+    looks_split = not is_unnamed and people_look_split(report, train)
 
     held_out, count = {}, max(round(settings.held_out_share * len(train.speakers)), 1)
     for name in ("test", "dev"):
@@ -90,7 +94,7 @@ def open_corpus(config: Config) -> Corpus:
     return Corpus(report, train, public, dev, test, held_out, is_unnamed, looks_split)
 
 
-def _looks_split(report: dict[str, Any], train: Utterances) -> bool:
+def people_look_split(report: dict[str, Any], train: Utterances) -> bool:
     """From the names themselves, since a corpus of format 1 has no such line in its report."""
     counts = dict(zip(train.speakers, np.bincount(train.speaker_index).tolist(), strict=True))
     ids, vouched = map(train.id, range(len(train))), report.get("mapped_people", ())

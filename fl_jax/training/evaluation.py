@@ -3,9 +3,11 @@
 import collections
 import dataclasses
 import functools
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 from jaxtyping import PyTree
 
 from fl_jax.data.utterances import Utterances
@@ -13,24 +15,28 @@ from fl_jax.data_prep.text import spell
 from fl_jax.models.pretrained.pretrained_model import PretrainedModel
 from fl_jax.runs.files import read_lines, to_json, write_whole
 from fl_jax.speech.error_rates import Errors
+from fl_jax.speech.front_end import SAMPLE_RATE
+from fl_jax.speech.speaker_errors import FEW_SPEAKERS, SpeakerErrors
+from fl_jax.speech.speaker_groups import SpeakerTraits
 from fl_jax.training.decoding import Decoder
 
-_KEYS = ("speaker", "reference", "hypothesis")
+Row = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class Transcripts:
-    """What a model heard in every utterance of a split, in the split's order."""
+    """What a model heard in every utterance of a split, in the split's order.
 
-    speakers: list[str]
-    references: list[str]
-    hypotheses: list[str]
-    ids: list[str | None]  # Runs of older formats have none.
+    A row has `speaker`, `reference` and `hypothesis`. Unless an older release wrote it, it also has
+    `id`, `seconds` and the speaker's `facts`.
+    """
+
+    rows: list[Row]
 
     @classmethod
     def of(
         cls, utterances: Utterances, decoder: Decoder, params: PyTree, corpus: dict[str, Any]
-    ) -> "Transcripts":
+    ) -> Self:
         """A pretrained model's text passes through the rules that made the references.
 
         Args:
@@ -41,32 +47,85 @@ class Transcripts:
         heard = decoder(params, frames, functools.partial(utterances.features, front_end))
         if isinstance(decoder.model, PretrainedModel):
             heard = [spell(text, corpus["alphabet"], corpus["language"]) for text in heard]
-        return cls(
-            [utterances.speakers[speaker] for speaker in utterances.speaker_index],
-            [utterances.text(index) for index in range(len(utterances))],
-            heard,
-            [utterances.id(index) for index in range(len(utterances))],
-        )
+        return cls.beside(utterances, heard)
 
     @classmethod
-    def load(cls, path: Path) -> "Transcripts":
-        rows = read_lines(path, *_KEYS)
-        speakers, references, hypotheses = ([row[key] for row in rows] for key in _KEYS)
-        return cls(speakers, references, hypotheses, [row.get("id") for row in rows])
+    def beside(cls, utterances: Utterances, hypotheses: Sequence[str]) -> Self:
+        facts, rows = utterances.facts(), []
+        for index, hypothesis in enumerate(hypotheses):
+            speaker = utterances.speakers[utterances.speaker_index[index]]
+            rows.append(
+                {
+                    "id": utterances.id(index),
+                    "speaker": speaker,
+                    "reference": utterances.text(index),
+                    "hypothesis": hypothesis,
+                    "seconds": int(utterances.samples[index]) / SAMPLE_RATE,
+                    "facts": facts[speaker],
+                }
+            )
+        return cls(rows)
 
-    def scores(self) -> dict[str, Any]:
-        return Errors.count(self.references, self.hypotheses).summary()
-
-    def scores_by_speaker(self) -> dict[str, dict[str, Any]]:
-        pairs = collections.defaultdict(list)
-        for row in self.rows():
-            pairs[row["speaker"]].append((row["reference"], row["hypothesis"]))
-        return {s: Errors.count(*zip(*pairs[s], strict=True)).summary() for s in sorted(pairs)}
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        return cls(read_lines(path, "speaker", "reference", "hypothesis"))
 
     def save(self, path: Path) -> Path:
-        write_whole(path, "".join(to_json(row) + "\n" for row in self.rows()))
+        write_whole(path, "".join(to_json(row) + "\n" for row in self.rows))
         return path
 
-    def rows(self) -> list[dict[str, Any]]:
-        columns = zip(self.ids, self.speakers, self.references, self.hypotheses, strict=True)
-        return [dict(zip(("id", *_KEYS), row, strict=True)) for row in columns]
+    def scores(self) -> dict[str, Any]:
+        return _scores(self.rows)
+
+    def detailed_scores(self, by: str | None = None) -> dict[str, Any]:
+        """With an interval, the worst tenth, each speaker, and each group of the fact `by`."""
+        found = self.scores() | {
+            "interval": self.speaker_errors.interval(),
+            "worst_decile_wer": float(self.speaker_errors.worst_decile_wer()),
+            "speakers": self._scores_by_speaker,
+        }
+        if by is not None:
+            groups = self.traits.groups(by).items()
+            found |= {"by": by, "groups": {label: self._of_group(own) for label, own in groups}}
+        return found
+
+    @functools.cached_property
+    def speaker_errors(self) -> SpeakerErrors:
+        each = self._scores_by_speaker
+        errors = np.array([scores["word_errors"] for scores in each.values()])
+        return SpeakerErrors(list(each), errors, np.array([x["words"] for x in each.values()]))
+
+    @property
+    def has_traits(self) -> bool:
+        return "seconds" in self.rows[0]
+
+    @functools.cached_property
+    def traits(self) -> SpeakerTraits:
+        each = self._by_speaker.items()
+        return SpeakerTraits(
+            facts={speaker: rows[0]["facts"] for speaker, rows in each},
+            seconds={speaker: sum(row["seconds"] for row in rows) for speaker, rows in each},
+        )
+
+    def _of_group(self, speakers: list[str]) -> dict[str, Any]:
+        return _scores([row for speaker in speakers for row in self._by_speaker[speaker]]) | {
+            "interval": self.speaker_errors.only(speakers).interval(),
+            "speakers": len(speakers),
+            "small": len(speakers) < FEW_SPEAKERS,
+        }
+
+    @functools.cached_property
+    def _by_speaker(self) -> dict[str, list[Row]]:
+        found = collections.defaultdict(list)
+        for row in self.rows:
+            found[row["speaker"]].append(row)
+        return dict(sorted(found.items()))
+
+    @functools.cached_property
+    def _scores_by_speaker(self) -> dict[str, dict[str, Any]]:
+        return {speaker: _scores(rows) for speaker, rows in self._by_speaker.items()}
+
+
+def _scores(rows: Sequence[Row]) -> dict[str, Any]:
+    references, hypotheses = ([row[key] for row in rows] for key in ("reference", "hypothesis"))
+    return Errors.count(references, hypotheses).summary()

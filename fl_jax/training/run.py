@@ -133,7 +133,8 @@ def _train(setup: Experiment, folder: RunFolder, state: ServerState, ledger: Led
             state = taken.state
             if taken.number % config.evaluation.every == 0 and setup.corpus.dev:
                 scores = setup.transcripts(setup.corpus.dev, state).scores()
-                taken.metrics.update(dev_wer=scores["wer"], dev_cer=scores["cer"])
+                data = str(setup.corpus.scored_data(config, str(config.splits.dev)))
+                taken.metrics.update(dev_wer=scores["wer"], dev_cer=scores["cer"], dev_data=data)
             signalled = max(placement.gather(max(signals, default=0)))
             if recorder is not None:
                 recorder.record(taken, stopping=bool(signalled) or taken.number == config.rounds)
@@ -162,9 +163,10 @@ def _summarise(
     for role, utterances in (("dev", corpus.dev), ("test", corpus.test)):
         if utterances:
             transcripts = setup.transcripts(utterances, state)
-            summary[role] = transcripts.scores()
+            data = corpus.scored_data(setup.config, getattr(setup.config.splits, role))
+            summary[role] = transcripts.scores() | dataclasses.asdict(data)
             if is_writer:
-                transcripts.save(folder.hypotheses / f"{getattr(setup.config.splits, role)}.jsonl")
+                transcripts.save(folder.hypotheses / f"{data.split}.jsonl")
     summary["privacy"] = accounts.privacy_summary(ledger, setup.config.extrapolate)
     if not is_writer:
         return summary

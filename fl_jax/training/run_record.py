@@ -26,6 +26,7 @@ def write_start(folder: RunFolder, experiment: Experiment, ledger: Ledger) -> No
     record = folder.read_record() if folder.has_begun() else {}
     record.pop("format_version", None)
     record.setdefault("corpus", experiment.corpus.identity)
+    record.setdefault("held_out", list(experiment.corpus.held_out))
     record.setdefault("planned_rounds", experiment.config.rounds)
     if experiment.origin.starting_round is not None:
         record.setdefault("seed_round", experiment.origin.starting_round)

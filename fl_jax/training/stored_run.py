@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fl_jax.config.files import load_config
-from fl_jax.config.settings import Config
+from fl_jax.config.settings import Config, Partition
 from fl_jax.config.values import from_yaml, to_settings
 from fl_jax.config.yaml_text import read_yaml
 from fl_jax.errors import UsageError, users_mistake
@@ -24,6 +24,7 @@ from fl_jax.runs.ledger import Ledger
 from fl_jax.runs.lineage import Lineage
 from fl_jax.runs.pretrained_files import load_pretrained, stored_source
 from fl_jax.training import accounts
+from fl_jax.training.scored_data import ScoredData
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +81,14 @@ class StoredRun:
     def moved_along(self, path: str) -> str:
         from_run = os.path.relpath(path, str(self.recorded.out))
         return str((self.folder.path.resolve() / from_run).resolve())
+
+    def scored_data(self, split: str) -> ScoredData:
+        """Older runs do not record what they held out. Other than usual settings suggest it."""
+        own, usual = self.recorded.partition, Partition()
+        is_unusual = (own.seed, own.held_out_share) != (usual.seed, usual.held_out_share)
+        is_held_out = split in self.record.get("held_out", [split] if is_unusual else [])
+        fingerprint = self.record["corpus"]["fingerprint"]
+        return ScoredData.of_run(self.config, fingerprint, split, is_held_out)
 
     @property
     def is_pretrained(self) -> bool:

@@ -1,10 +1,6 @@
 """Prepared folders with the index of a full corpus, and no audio. A dry run needs no more."""
 
-import json
-
-from fl_jax.bench.made_up import COMMON_VOICE, LIBRISPEECH, made_up_index
-from fl_jax.data_prep import layout
-from fl_jax.data_prep.text import ALPHABETS
+from fl_jax.bench.made_up import COMMON_VOICE, LIBRISPEECH, write_index_only
 
 # The speakers of each split.
 CORPORA = {
@@ -20,18 +16,5 @@ CORPORA = {
 def write_corpus(kind, folder, share=1.0):
     spread, splits = CORPORA[kind]
     folder.mkdir()
-    for seed, (name, speakers) in enumerate(splits.items()):
-        index = made_up_index(spread, max(round(share * speakers), 2), seed)
-        index.speakers[:] = [f"{name}/{speaker}" for speaker in index.speakers]
-        index.save(layout.index_path(folder, name))
-    report = {
-        "format_version": layout.FORMAT_VERSION,
-        "kind": kind,
-        "language": "en",
-        "alphabet": ALPHABETS["en"],
-        "synthetic": True,
-        "fingerprint": kind,
-        "splits": {name: {} for name in splits},
-    }
-    layout.report_path(folder).write_text(json.dumps(report))
-    return folder
+    speakers = {name: max(round(share * count), 2) for name, count in splits.items()}
+    return write_index_only(folder, spread, speakers)

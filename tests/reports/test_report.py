@@ -83,17 +83,21 @@ def test_the_figures_plot_the_runs_own_numbers(study):
         assert tick.get_position()[0] in {group.privacy["epsilon"] for group in groups}
         assert float(tick.get_text()) >= tick.get_position()[0]
     (gain,) = layers.gain_against_heterogeneity(groups)
-    points = [series[0].get_xydata()[0] for series in gain.figure.axes[0].containers]
-    assert [y for _, y in points] == [wer[z, "global"] - wer[z, "dim"] for z in (1, 2)]
+    points = [series.get_xydata()[0] for series in gain.figure.axes[0].lines[:2]]
+    gains = [wer[z, "global"] - wer[z, "dim"] for z in (1, 2)]
+    assert [y for _, y in points] == [x["gain"] for x in gain.points] == pytest.approx(gains)
     (line,) = lines(groups[1].runs[0].folder.diagnostics)
     per_weight = [x["update_norm"] / x["size"] ** 0.5 for x in line["layers"].values()]
     assert points[0][0] == pytest.approx(np.log10(per_weight).std())
 
 
-def test_the_interval_resamples_speakers_not_words():
-    """100 speakers get all of 50 words wrong, and 400 none: the standard error is √(0.16/500)."""
-    speakers = outcomes.Speakers(np.repeat([50, 0], [100, 400]), np.full(500, 50))
-    assert speakers.interval() == pytest.approx((20 - 3.5, 20 + 3.5), abs=0.4)
+def test_the_studys_table_has_each_arms_paired_difference_and_its_data(study):
+    first, *others = json.loads((study / "study.json").read_bytes())["arms"][1:]
+    for arm in others:
+        assert arm["difference"] == pytest.approx(arm["test_wer"] - first["test_wer"])
+        assert arm["difference_low"] <= arm["difference"] <= arm["difference_high"]
+    for name in ("runs.csv", "results.csv", "results.tex", "figures/wer_against_noise.csv"):
+        assert "test of synthetic [" in (study / name).read_text("utf-8")
 
 
 def test_several_runs_finished_or_not_share_a_page(study, tmp_path, capsys):

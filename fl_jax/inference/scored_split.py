@@ -1,0 +1,66 @@
+"""Finds the speech on which a model is to be scored."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+from fl_jax.data.corpus import read_report
+from fl_jax.data.utterances import Utterances
+from fl_jax.errors import UsageError
+from fl_jax.training.corpora import corpus_folder, open_corpus
+from fl_jax.training.evaluation import Transcripts
+from fl_jax.training.scored_data import ScoredData
+from fl_jax.training.stored_model import StoredModel
+from fl_jax.training.trained_run import TrainedRun
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoredSplit:
+    """`report` is its corpus's."""
+
+    name: ScoredData
+    report: dict[str, Any]
+    utterances: Utterances
+
+    def description(self) -> dict[str, Any]:
+        return dataclasses.asdict(self.name) | {"synthetic": self.report["synthetic"]}
+
+    def check(self, by: str | None) -> None:
+        """Before a model spends minutes on it."""
+        if by is not None:
+            Transcripts.beside(self.utterances, [""] * len(self.utterances)).traits.groups(by)
+        if self.name.split in self.report.get("splits_without_speakers", ()):
+            log.warning("This split names no speakers, so its intervals may be too narrow.")
+
+
+def open_split(model: StoredModel, data: str | Path | None, split: str | None) -> ScoredSplit:
+    if model.run:
+        return _of_run(model.run, data, split or model.run.config.splits.test)
+    if data is None:
+        raise UsageError(
+            f"{model.name} is not a run, so it has no corpus of its own. Give one as --data."
+        )
+    folder, split = Path(data).expanduser(), split or "test"
+    report = read_report(folder)
+    name = ScoredData(folder.resolve().name, report["fingerprint"], split)
+    return ScoredSplit(name, report, Utterances.open(folder, [split]))
+
+
+def _of_run(run: TrainedRun, data: str | Path | None, split: str) -> ScoredSplit:
+    """The run may have held the split out itself."""
+    config = run.config if data is None else dataclasses.replace(run.config, data=str(data))
+    folder, path = corpus_folder(config), run.folder.path
+    if data is None and not folder.exists():
+        raise UsageError(
+            f"The corpus of {path} is no longer at {folder}. Give its place as --data."
+        )
+    report = read_report(folder)
+    is_own = report["fingerprint"] == run.record["corpus"]["fingerprint"]
+    if data is None and not is_own:
+        log.warning("%s now holds another corpus than the one that %s trained on.", folder, path)
+    held_out = open_corpus(config).held_out if is_own and split not in report["splits"] else {}
+    name = ScoredData.of_run(config, report["fingerprint"], split, split in held_out)
+    return ScoredSplit(name, report, held_out.get(split) or Utterances.open(folder, [split]))

@@ -1,0 +1,97 @@
+"""WERs and their differences, with intervals. Speakers are independent, and utterances are not."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+from scipy import special
+
+# An interval over fewer speakers than this covers the truth less often than it claims.
+FEW_SPEAKERS = 10
+
+_RESAMPLES = 4000
+_DRAWS_AT_ONCE = 10**6
+
+# Of the speakers at these positions, along the last axis.
+Statistic = Callable[[np.ndarray], np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class SpeakerErrors:
+    """Each speaker's word errors, and the words of their references."""
+
+    names: list[str]
+    errors: np.ndarray
+    words: np.ndarray
+
+    @classmethod
+    def mean(cls, models: Sequence[Self]) -> Self:
+        """Over models that heard the same speech, such as those of several seeds."""
+        errors = np.mean([model.errors for model in models], axis=0)
+        return cls(models[0].names, errors, models[0].words)
+
+    def only(self, names: Iterable[str]) -> Self:
+        wanted = set(names)
+        kept = [i for i, name in enumerate(self.names) if name in wanted]
+        return type(self)([self.names[i] for i in kept], self.errors[kept], self.words[kept])
+
+    def is_paired_with(self, other: Self) -> bool:
+        return self.names == other.names and np.array_equal(self.words, other.words)
+
+    def wer(self, chosen: np.ndarray | None = None) -> Any:
+        """In percent, of all the words of the chosen speakers."""
+        chosen = np.arange(len(self.names)) if chosen is None else chosen
+        return 100 * self.errors[chosen].sum(-1) / np.maximum(self.words[chosen].sum(-1), 1)
+
+    def worst_decile_wer(self, chosen: np.ndarray | None = None) -> Any:
+        """That of the tenth of them, rounded up, whose own WERs are highest."""
+        chosen = np.arange(len(self.names)) if chosen is None else chosen
+        rates = (self.errors / np.maximum(self.words, 1))[chosen]
+        worst = np.argsort(-rates, kind="stable")[..., : math.ceil(chosen.shape[-1] / 10)]
+        return self.wer(np.take_along_axis(chosen, worst, axis=-1))
+
+    def interval(self) -> list[float] | None:
+        return _interval(self.wer, len(self.names))
+
+
+def paired(
+    first: SpeakerErrors, second: SpeakerErrors, *, worst_decile: bool = False
+) -> dict[str, Any]:
+    """The second's WER less the first's, with an interval in which both have the same speakers.
+
+    Each model has its own worst tenth. The first's would flatter the second: speakers who were
+    picked for doing badly do better at any second try.
+    """
+    if not first.is_paired_with(second):
+        raise ValueError("the two were scored on different speech")
+    score = SpeakerErrors.worst_decile_wer if worst_decile else SpeakerErrors.wer
+    count = len(first.names)
+    speakers = math.ceil(count / 10) if worst_decile else count
+    return {
+        "wers": [float(score(first)), float(score(second))],
+        "difference": float(score(second) - score(first)),
+        "interval": _interval(lambda chosen: score(second, chosen) - score(first, chosen), count),
+        "speakers": speakers,
+        "small": speakers < FEW_SPEAKERS,
+    }
+
+
+def interval_text(interval: Sequence[float] | None, signed: bool = False) -> str:
+    """
+    >>> interval_text([-1.26, 0.5], signed=True)
+    '-1.3 to +0.5'
+    """
+    return " to ".join(f"{end:{'+' * signed}.1f}" for end in interval or ())
+
+
+def _interval(statistic: Statistic, speakers: int) -> list[float] | None:
+    """A 95% bootstrap. Its percentiles are widened as Student's t is, or few speakers mislead."""
+    if speakers < 2:
+        return None
+    reach = special.stdtrit(speakers - 1, 0.975) * math.sqrt(speakers / (speakers - 1))
+    rng, batches = np.random.default_rng(0), math.ceil(_RESAMPLES * speakers / _DRAWS_AT_ONCE)
+    shape = (math.ceil(_RESAMPLES / batches), speakers)
+    values = [statistic(rng.integers(speakers, size=shape)) for _ in range(batches)]
+    return np.quantile(values, special.ndtr([-reach, reach])).tolist()

@@ -1,0 +1,35 @@
+"""Which speech a score is of. Scores on different speech are never set against each other."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, Self
+
+from fl_jax.config.settings import Config
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoredData:
+    """`held_out` says how a run took the split from its training speakers, if it did."""
+
+    corpus: str = dataclasses.field(compare=False)  # The folder's name, which may change.
+    fingerprint: str
+    split: str
+    held_out: str | None = None
+
+    @classmethod
+    def of_run(cls, config: Config, fingerprint: str, split: str, is_held_out: bool) -> Self:
+        partition = config.partition
+        how = (
+            f"{partition.held_out_share:g} of {'+'.join(config.splits.train)}, "
+            f"with seed {partition.seed}"
+        )
+        name = Path(config.data).expanduser().resolve().name if config.data else "synthetic"
+        return cls(name, fingerprint, split, how if is_held_out else None)
+
+    @classmethod
+    def named_in(cls, scores: dict[str, Any]) -> Self:
+        return cls(**{field.name: scores[field.name] for field in dataclasses.fields(cls)})
+
+    def __str__(self) -> str:
+        held_out = f" (held out: {self.held_out})" if self.held_out else ""
+        return f"{self.split}{held_out} of {self.corpus} [{self.fingerprint[:8]}]"

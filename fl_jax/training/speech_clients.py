@@ -1,0 +1,151 @@
+"""A corpus as clients, with the CTC loss, decoding and scoring, for a user's own speech model."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+from numpy.typing import ArrayLike
+
+from fl_jax.checks import require_positive
+from fl_jax.data.corpus import read_report
+from fl_jax.data.utterances import Utterances
+from fl_jax.speech import ctc
+from fl_jax.speech.batch import NO_LABEL
+from fl_jax.speech.front_end import SAMPLE_RATE
+from fl_jax.speech.log_mel import LogMel
+from fl_jax.speech.tokenizer import Characters
+from fl_jax.training.corpora import people_look_split
+from fl_jax.training.evaluation import Transcripts
+from fl_jax.training.scored_data import ScoredData
+
+log = logging.getLogger(__name__)
+
+_FRONT_END = LogMel(stride=1)
+_MOST_CHARACTERS_PER_SECOND = 30
+_CACHE_BYTES = 2**30
+
+
+class SpeechClients(Sequence[dict[str, Any]]):
+    """The speakers of a prepared split, for `ClientData`. Audio is read when it is needed.
+
+    A client is a dict of arrays, with a row for each of their utterances:
+
+    - "features": log-mels [utterances, 100 × seconds, 80], padded with zeros, which
+      `np.asarray` computes;
+    - "frames": how many of those are real;
+    - "labels": the characters as tokens, for `ctc_loss`.
+
+    Args:
+      folder: What `fl-jax prepare` wrote.
+      split: Such as "train".
+      seconds: The length to which all utterances are padded. A longer one is left out, and `score`
+        counts all of its words as missed. It is a setting, so that no speaker's data sets the
+        shapes of another's.
+
+    Attributes:
+      speakers: The clients' names.
+      tokens: How many logits a model must give at each position. Token 0 is the blank.
+    """
+
+    def __init__(self, folder: str | Path, split: str, *, seconds: float) -> None:
+        require_positive("seconds", seconds)
+        folder = Path(folder).expanduser().resolve()
+        report, self._utterances = read_report(folder), Utterances.open(folder, [split])
+        utterances = self._utterances
+        utterances.cache_room = _CACHE_BYTES
+        self._data = ScoredData(folder.name, report["fingerprint"], split)
+        self._tokenizer = Characters(report["alphabet"])
+        self._frames = math.ceil(seconds * _FRONT_END.frames_per_second)
+        self._labels = math.ceil(seconds * _MOST_CHARACTERS_PER_SECOND) + 2
+        self.speakers, self.tokens = utterances.speakers, self._tokenizer.size
+
+        fits = utterances.samples <= seconds * SAMPLE_RATE
+        fits &= utterances.text_lengths + 2 <= self._labels
+        self._own: list[list[int]] = [[] for _ in self.speakers]
+        for index in np.flatnonzero(fits).tolist():
+            self._own[utterances.speaker_index[index]].append(index)
+        if left_out := np.count_nonzero(~fits):
+            log.warning("%d utterances are too long for seconds=%g.", left_out, seconds)
+        if split in report.get("splits_without_speakers", ()):
+            log.warning("This split names no speakers: no ε of its clients covers a person.")
+        else:
+            people_look_split(report, utterances)
+
+    def __len__(self) -> int:
+        return len(self.speakers)
+
+    def __getitem__(self, client: Any) -> Any:
+        if isinstance(client, slice):
+            return [self[index] for index in range(len(self))[client]]
+        own = self._own[client]
+        labels = np.full((len(own), self._labels), NO_LABEL, np.int32)
+        for row, index in zip(labels, own, strict=True):
+            tokens = self._tokenizer.encode(self._utterances.text(index))
+            row[: len(tokens)] = tokens
+        return {
+            "features": _Features(self._utterances, own, self._frames),
+            "frames": _FRONT_END.frame_count(self._utterances.samples[own]).astype(np.int32),
+            "labels": labels,
+        }
+
+    def decode(self, logits: ArrayLike, lengths: ArrayLike) -> list[str]:
+        """Greedy CTC decoding of [utterances, positions, tokens], up to each one's length."""
+        rows = zip(np.argmax(logits, axis=-1), np.asarray(lengths), strict=True)
+        return [self._tokenizer.decode(ctc.collapse(best[:length], 0)) for best, length in rows]
+
+    def score(self, hypotheses: Sequence[str], by: str | None = None) -> dict[str, Any]:
+        """As `evaluate` scores. There is a hypothesis for each row of each client, in order."""
+        scored = [index for own in self._own for index in own]
+        if len(hypotheses) != len(scored):
+            raise ValueError(
+                f"there are {len(scored)} utterances, but {len(hypotheses)} hypotheses"
+            )
+        heard = dict(zip(scored, hypotheses, strict=True))
+        each = [heard.get(index, "") for index in range(len(self._utterances))]
+        scores = Transcripts.beside(self._utterances, each).detailed_scores(by)
+        return dataclasses.asdict(self._data) | scores
+
+
+class _Features:
+    """An array that is computed when NumPy or JAX asks for its values."""
+
+    dtype = np.dtype("float32")
+
+    def __init__(self, utterances: Utterances, indices: list[int], frames: int) -> None:
+        self._utterances, self._indices = utterances, indices
+        self.shape = (len(indices), frames, _FRONT_END.channels)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, where: Any) -> np.ndarray:
+        return np.asarray(self)[where]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        padded = np.zeros(self.shape, dtype or self.dtype)
+        found = self._utterances.features(_FRONT_END, self._indices)
+        for row, index in zip(padded, self._indices, strict=True):
+            row[: len(found[index])] = found[index]
+        return padded
+
+
+def ctc_loss(
+    logits: Float[Array, "utterances positions tokens"],
+    lengths: Int[Array, " utterances"],
+    labels: Int[Array, "utterances labels"],
+) -> Float[Array, " utterances"]:
+    """Each utterance's −log p(labels | logits). One that is too short for its labels gets 0.
+
+    Args:
+      logits: The model's output, before the softmax. Token 0 is the blank.
+      lengths: How many positions of each are real.
+      labels: Those of `SpeechClients`: tokens from 1, and then padding of 0 or less.
+    """
+    real = jnp.arange(logits.shape[1])[None] < jnp.asarray(lengths)[:, None]
+    return ctc.ctc_loss(logits, real, jnp.maximum(labels, 0), blank=0)[0]

@@ -1,0 +1,64 @@
+site_name: fl-jax
+site_description: Federated learning with user-level differential privacy for speech recognition
+use_directory_urls: false  # So that site/ also opens from the disk.
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, navigation.footer]
+
+nav:
+  - index.md
+  - tutorial.md
+  - How to:
+      - Prepare a corpus: data.md
+      - Choose a cohort and noise: planning.md
+      - Score and compare models: scores.md
+      - Make figures for a paper: figures.md
+      - Run a study: studies.md
+      - Tune a pretrained model: pretrained.md
+      - Train your own speech model: own_model.md
+      - Use more hardware: scaling.md
+      - Run the paper's experiments: paper.md
+  - Explanation:
+      - epsilon.md
+      - method.md
+      - results.md
+      - performance.md
+      - architecture.md
+  - Reference:
+      - configuration.md
+      - runs.md
+      - Privacy accounting: privacy.md
+      - python.md
+      - api.md
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - toc: {permalink: true, slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}}
+  - pycon  # The doctests in docstrings.
+  - pymdownx.highlight
+  - pymdownx.snippets: {check_paths: true}
+  - pymdownx.superfences:
+      custom_fences:
+        - {name: mermaid, class: mermaid, format: !!python/name:pymdownx.superfences.fence_code_format ""}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            # Docstrings name only the arguments that need words.
+            docstring_options: {warnings: false}
+            docstring_section_style: list
+            filters: ["!^_"]
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_toc_entry: false
+            show_source: false

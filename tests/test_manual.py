@@ -1,0 +1,175 @@
+"""The manual's commands, typed in the order of its pages, with a tiny model and few rounds."""
+
+import csv
+import html
+import json
+import re
+import shlex
+from pathlib import Path
+
+import jiwer
+import numpy as np
+import pytest
+import soundfile
+
+import fl_jax
+from fl_jax.cli import main as command_line
+from fl_jax.config import files
+from tests.pretrained import tiny
+from tests.small_runs import lines
+
+ROOT = Path(__file__).parents[1]
+HUB_NAME = "hf:facebook/wav2vec2-base-960h"
+SMALL = ["init_from=tiny", "pretrained.blocks=1", "rounds=2", "devices=1", "speed.shapes=1"]
+GENDERS = ["female", "male", "", "female"]
+
+
+def commands(page):
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    typed = "".join(blocks).replace("\\\n", " ").splitlines()
+    return [line.strip() for line in typed if line.strip().startswith("fl-jax ")]
+
+
+def follow(page):
+    for command in commands(page):
+        words = shlex.split(command.replace(HUB_NAME, "tiny").replace("=280", "=20"))[1:]
+        if "wav2vec2_private" in words or "lamb_perlayer" in words:
+            words[1:2] = ["wav2vec2_private", *SMALL]
+        assert command_line.main(words) == 0, command
+
+
+def as_json(capsys, command):
+    capsys.readouterr()
+    assert command_line.main([*shlex.split(command), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _after_the_tutorial(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("reader"))
+        # The search takes most of a minute, and tests/privacy has it.
+        patch.setattr("fl_jax.privacy.factorization._MOST_BLT_BUFFERS", 0)
+        patch.setattr("fl_jax.studies.choices._HALVINGS", 2)
+        tiny.wav2vec2(Path("tiny"))
+        rng, rows = np.random.default_rng(0), ["audio,text,speaker,gender"]
+        for number, name in enumerate(["ann", *(f"p{k}" for k in range(119))]):
+            Path("recordings", name).mkdir(parents=True)
+            for take in range(1, 2 + number % 3):
+                soundfile.write(f"recordings/{name}/{take}.wav", rng.normal(0, 0.1, 8000), 16000)
+                text = " ".join(rng.choice(["a", "be", "go"], rng.integers(1, 4)))
+                rows.append(f"{name}/{take}.wav,{text},{name},{GENDERS[number % 4]}")
+        Path("recordings/clips.csv").write_text("\n".join(rows))
+        follow("docs/tutorial.md")
+        yield
+
+
+@pytest.mark.parametrize("page", ["scores", "figures"])
+def test_the_pages_that_go_on_from_it(page):
+    follow(f"docs/{page}.md")
+
+
+def test_the_tutorial_ends_with_an_export_and_a_figure():
+    assert 7.9 < json.loads(Path("tuned/privacy.json").read_text())["epsilon"] <= 8
+    pdf = Path("runs/compared/figures/wer_by_speaker.pdf").read_bytes()
+    assert (b"/FontFile2" in pdf, b"/Type3" in pdf, b"/Subtype /Image" in pdf) == (
+        True,
+        False,
+        False,
+    )
+    assert re.search(rb"/MediaBox \[ 0 0 234 ", pdf)  # 3.25 inches
+    with Path("runs/compared/figures/wer_by_speaker.csv").open(encoding="utf-8-sig") as file:
+        points = {row["runs"]: row for row in csv.DictReader(file) if row["speaker"] == "all"}
+    assert list(points) == ["privacy.noise_multiplier=0.0", "privacy.epsilon=8.0"]
+    summary = json.loads(Path("runs/private/summary.json").read_text())
+    assert float(points["privacy.epsilon=8.0"]["wer"]) == pytest.approx(summary["test"]["wer"])
+    assert (summary["test"]["corpus"], summary["test"]["split"]) == ("mine", "test")
+
+
+def by_gender(run):
+    with Path("recordings/clips.csv").open() as file:
+        genders = {row["speaker"]: row["gender"] or "unknown" for row in csv.DictReader(file)}
+    heard, found = lines(Path(run, "hypotheses/test.jsonl")), {}
+    for gender in {genders[row["speaker"]] for row in heard}:
+        own = [row for row in heard if genders[row["speaker"]] == gender]
+        aligned = jiwer.process_words(
+            *([x[key] for x in own] for key in ("reference", "hypothesis"))
+        )
+        found[gender] = aligned, len({row["speaker"] for row in own})
+    return found
+
+
+def test_scores_by_group_are_jiwers(capsys):
+    found, expected = (
+        as_json(capsys, "evaluate runs/private --by Gender"),
+        by_gender("runs/private"),
+    )
+    assert found["groups"].keys() == expected.keys() == {"female", "male", "unknown"}
+    for gender, (aligned, speakers) in expected.items():
+        own = found["groups"][gender]
+        assert (own["wer"], own["speakers"]) == pytest.approx((100 * aligned.wer, speakers))
+        assert own["small"]
+        for kind in ("substitutions", "deletions", "insertions"):
+            assert own[kind] == getattr(aligned, kind)
+    with pytest.raises(fl_jax.UsageError, match="Choose --by from: gender, speech"):
+        fl_jax.evaluate("runs/private", by="age")
+
+
+def test_the_comparison_and_the_report_give_each_groups_cost(capsys):
+    found = as_json(capsys, "compare runs/no_noise runs/private --by gender")
+    page = html.unescape(Path("runs/compared/report.html").read_text())
+    assert "What privacy cost privacy.epsilon=8.0, against privacy.noise_multiplier=0.0" in page
+    plain, private = by_gender("runs/no_noise"), by_gender("runs/private")
+    for gender, own in found["groups"].items():
+        cost = 100 * (private[gender][0].wer - plain[gender][0].wer)
+        assert own["difference"] == pytest.approx(cost)
+        assert re.search(f"<td>gender: {gender}</td>.*<td>{re.escape(f'{cost:+.1f}')}</td>", page)
+
+
+def test_a_model_differs_from_itself_by_nothing():
+    found = fl_jax.compare("runs/private", "tuned", by="speech")
+    for part in (found, found["worst_decile"], *found["groups"].values()):
+        assert (part["difference"], part["interval"]) == (0, [0, 0])
+
+
+def test_scores_on_different_speech_are_kept_apart():
+    fl_jax.run("runs/private/config.yaml", ["partition.seed=1", "out=runs/other"])
+    with pytest.raises(fl_jax.UsageError, match=r"with seed 0.* with seed 1"):
+        fl_jax.compare("runs/private", "runs/other")
+    page = fl_jax.report(["runs/no_noise", "runs/other"], "runs/apart").read_text()
+    assert "scored on different speech" in page
+    assert ("Against" in page, "What privacy cost" in page) == (False, False)
+    for name, seed in (("wer_by_speaker", 0), ("wer_by_speaker_2", 1)):
+        points = Path(f"runs/apart/figures/{name}.csv").read_text().splitlines()[1:]
+        assert all(f"with seed {seed}) of mine" in point for point in points)
+
+
+def test_the_planned_command_runs_to_the_planned_epsilon(capsys):
+    found = as_json(
+        capsys, f"plan wav2vec2_private {shlex.join(SMALL)} --data data/mine --epsilon 3"
+    )
+    summary = as_json(capsys, f"{found['command'].removeprefix('fl-jax ')} out=runs/planned")
+    assert (found["population"], summary["privacy"]["secret_seed"]) == (96, True)
+    assert 2.97 < summary["privacy"]["epsilon"] == found["privacy"]["epsilon"] <= 3
+    assert summary["privacy"]["noise_multiplier"] == found["chosen"]["noise_multiplier"]
+
+
+def test_the_page_on_planning():
+    follow("docs/planning.md")
+    assert len(Path("plan.csv").read_text().splitlines()) == 5
+
+
+@pytest.mark.parametrize("page", ["README.md", *ROOT.glob("docs/*.md")], ids=lambda x: Path(x).name)
+def test_every_other_command_has_known_flags_and_settings(page, monkeypatch):
+    """They need a download, a corpus or hours."""
+
+    def check(arguments):
+        if isinstance(name := getattr(arguments, "experiment", None), str) and name in shipped:
+            files.load_config(name, ["data=DIR", "init_from=RUN", *arguments.overrides])
+
+    shipped = files.shipped_names()
+    for command in command_line.COMMANDS.values():
+        monkeypatch.setattr(command, "main", check)
+    for command in commands(page):
+        plain = re.sub(r"(?<= )\[(--[^]]*)\]", r"\1", command).replace("$s", "0")
+        assert command_line.main(shlex.split(plain, comments=True)[1:]) == 0, command
