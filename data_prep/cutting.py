@@ -90,7 +90,9 @@ class _Tape:
     def _fault(self, part: Part, first: int, last: int) -> str | None:
         rate, channels = self._recording.rate, self._recording.channels
         if (channel := max(part.channels, default=0)) >= channels:
-            return f"no channel {channel} among its {channels}, which count from 0"
+            return (
+                f"no channel {channel} among its {channels}, which count from 0 (see --whole-files)"
+            )
         if first >= self._reached or last > self._reached + _MOST_OVERSHOOT_SECONDS * rate:
             length = self._reached / rate
             return f"no segment from {first / rate:g} to {last / rate:g} s in {length:.2f} s"

@@ -1,9 +1,11 @@
 """Users' recordings as blocks of samples. PyAV decodes them all, from the start to the end."""
 
 import contextlib
+import os
 import struct
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import av
 import numpy as np
@@ -14,10 +16,12 @@ from .errors import AudioError
 Block = NDArray[np.float32]  # [channels, samples], with full scale at ±1
 
 _BLOCK_SAMPLES = 2**18
+_MOST_PADDING_SECONDS = 0.1
 # FFmpeg also opens playlists, which would lead it to other files and to the network.
 _OPTIONS = {
     "protocol_whitelist": "file",
-    "format_whitelist": "wav,w64,flac,mp3,ogg,mov,matroska,nistsphere,aac,aiff,amr,asf,au,caf,wv",
+    "format_whitelist": "wav,flac,mp3,ogg,mov,matroska,nistsphere,"
+    "aac,aiff,amr,asf,au,caf,ircam,voc,w64,wv",
     # We go by the first frame. FFmpeg's own look at the stream costs more than decoding a clip.
     "probesize": "32",
 }
@@ -50,16 +54,26 @@ class Recording:
         self.channels: int = self._first.layout.nb_channels
 
     def blocks(self) -> Iterator[Block]:
-        queue, frame = av.AudioFifo(), self._first
+        queue, frame, kind = av.AudioFifo(), self._first, self._container.format.name
+        is_numbered = kind == "flac" and frame is not None and frame.pts is not None
         while frame is not None:
+            if is_numbered and frame.pts is None:  # All that follows would come too early.
+                raise AudioError(self.path, "not readable as audio (frames of it are damaged)")
             frame.pts = None  # The queue would refuse a gap in them.
             try:
                 queue.write(frame)
             except ValueError as error:
                 raise AudioError(self.path, "its rate or channels change midway") from error
             frame = next(self._frames, None)
+            if frame is None and kind in ("flac", "ogg"):  # Others only guess at their length.
+                self._compare_with_header(queue.samples_written)
             if (frame is None or queue.samples >= _BLOCK_SAMPLES) and (block := queue.read()):
                 yield _as_floats(block)
+
+    def _compare_with_header(self, samples: int) -> None:
+        stated = (self._stream.duration or 0) * (self._stream.time_base or 0)
+        if stated > samples / self.rate + _MOST_PADDING_SECONDS:
+            self.notes.add("it is shorter than its header says, and may be damaged")
 
     def _decoded(self) -> Iterator[av.AudioFrame]:
         with _explained(self.path):
@@ -79,10 +93,18 @@ def opened(path: Path) -> Iterator[Recording]:
             raise AudioError(path, "no such file")
         if not path.stat().st_size:
             raise AudioError(path, "not readable as audio (the file is empty)")
-        options = _OPTIONS | {"ignore_length": str(int(_is_wav_with_short_header(path)))}
+        with path.open("rb") as file:
+            start = file.read(12)
+            is_longer = start[::8] == b"RW" and _goes_past_its_header(file)  # RIFF, size, WAVE
+        if start.startswith(b"RIFX"):  # FFmpeg would read it as little-endian noise.
+            raise AudioError(path, "a big-endian WAV, which has to be converted")
+        options = _OPTIONS | {"ignore_length": str(int(is_longer))}
         container = av.open(f"file:{path}", options=options, metadata_errors="ignore")
     with container:
-        yield Recording(path, container)
+        recording = Recording(path, container)
+        if is_longer:
+            recording.notes.add("it is longer than its header says, and all of it was taken")
+        yield recording
 
 
 @contextlib.contextmanager
@@ -93,20 +115,17 @@ def _explained(path: Path) -> Iterator[None]:
         raise AudioError(path, f"not readable as audio ({error.strerror})") from error
 
 
-def _is_wav_with_short_header(path: Path) -> bool:
+def _goes_past_its_header(wav: BinaryIO) -> bool:
     """A recorder that is cut off leaves samples past the stated end. Others have tags there."""
-    with path.open("rb") as file:
-        if file.read(12)[::8] != b"RW":  # RIFF, the size, WAVE
-            return False
-        name = b""
-        while name != b"data" and len(header := file.read(8)) == 8:
-            name, size = struct.unpack("<4sI", header)
-            file.seek(size, 1)
-        after = file.read(9).removeprefix(b"\0")[:8]  # An odd chunk is padded.
-        if len(after) < 8 or after.startswith((b"ID3", b"TAG")):
-            return False
-        name, size = struct.unpack("<4sI", after)
-        return not (name.strip(b" _").isalnum() and size <= path.stat().st_size)
+    name = b""
+    while name != b"data" and len(header := wav.read(8)) == 8:
+        name, size = struct.unpack("<4sI", header)
+        wav.seek(size, os.SEEK_CUR)
+    after = wav.read(9).removeprefix(b"\0")[:8]  # An odd chunk is padded.
+    if len(after) < 8 or after.startswith((b"ID3", b"TAG")):
+        return False
+    name, size = struct.unpack("<4sI", after)
+    return not (name.strip(b" _").isalnum() and size <= wav.seek(0, os.SEEK_END))
 
 
 def _as_floats(frame: av.AudioFrame) -> Block:

@@ -55,9 +55,29 @@ def read_speaker_map(path: Path) -> dict[str, str]:
             raise LineError(path, row.line, f"{cause}. Give a speaker and a person")
         if people.setdefault(speaker, person) != person:
             raise LineError(path, row.line, f"{speaker} is already {people[speaker]}. Keep one")
+    _check_persons(path, people)
     if not people:
         raise CorpusError(f"{path} lists nobody. Add a row for each speaker.")
     return people
+
+
+def _check_persons(path: Path, people: Mapping[str, str]) -> None:
+    """A slip here would make one person two, and the map silences the warning."""
+    spellings: dict[str, str] = {}
+    for person in dict.fromkeys(people.values()):
+        if (other := spellings.setdefault(loosely(person), person)) != person:
+            raise CorpusError(f"{path} has both {other!r} and {person!r}. Spell a person one way.")
+        if people.get(person, person) != person:
+            raise CorpusError(
+                f"In {path}, {person!r} is a person, and also a speaker who is {people[person]!r}. "
+                "Give people names of their own."
+            )
+
+
+def loosely(name: str) -> str:
+    """Equal for what may be two spellings of one name. 1-12 and 11-2 are not."""
+    folded = unicodedata.normalize("NFKC", name).casefold()
+    return re.sub(r"\.0$|[\s_.,;-](?!\d)", "", folded)
 
 
 def original_of(speaker: str, speakers: set[str]) -> str | None:

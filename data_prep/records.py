@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,9 @@ from .audio import Waveform
 Progress = Callable[[int, int], None]  # done, total
 TransferProgress = Callable[[str, int, int], None]  # label, bytes done, bytes in all
 Facts = tuple[tuple[str, str], ...]  # name, value
+
+_HALF_A_CHARACTER = re.compile("[\ud800-\udbff]")  # JSON can hold one.
+_LATEST = 1e12
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,10 +76,12 @@ class Clip:
             return "speaker is empty"
         if not self.file:
             return "audio is empty"
+        if _HALF_A_CHARACTER.search(f"{self.file}{self.speaker}{self.id}{self.text}"):
+            return "it holds half of a Unicode character"
         if not isinstance(part := self.audio, Part):
             return None
         end = math.inf if part.end is None else part.end
-        if not 0 <= part.start < end:
+        if not 0 <= part.start < end or max(part.start, part.end or 0) > _LATEST:
             return f"nothing lies between {part.start:g} and {end:g}"
         if min(part.channels, default=0) < 0:
             return "channel is negative"

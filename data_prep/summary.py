@@ -51,4 +51,9 @@ def looks_split(kind: str, indexes: Mapping[str, Index], tidy: Tidied) -> list[s
     ]
     utterances = collections.Counter(x.speakers[i] for x in named for i in x.speaker_index)
     ids = {name for index in named for name in index.ids or ()}
-    return signs_of_split_people(kind, dict(sorted(utterances.items())), ids, tidy.people.vouched)
+    report = {
+        "kind": kind,
+        "mapped_people": tidy.people.vouched,
+        "merged_speakers": tidy.people.aliases,
+    }
+    return signs_of_split_people(report, dict(sorted(utterances.items())), ids)

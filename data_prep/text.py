@@ -21,9 +21,14 @@ _SCORING_MARKER = re.compile(
 )
 # <unk>, [background noise], {breath}, ++cough++ and %hesitation, but not `a < b and c > d`.
 _TAG = re.compile(
-    r"<(?!\s)[^<>]{1,40}(?<!\s)>|\[[^][]{1,40}\]|\{(?!\s)[^{}]{1,40}(?<!\s)\}"
+    r"<[^<>\s]{1,40}>|(?<!\w)<(?!\s)[^<>]{1,40}(?<!\s)>"
+    r"|\[[^][]{1,40}\]|\{(?!\s)[^{}]{1,40}(?<!\s)\}"
     r"|\+\+\w+\+\+|%hesitation\b",
     re.IGNORECASE,
+)
+# colo[u]r and [T]he
+_LETTERS_IN_BRACKETS = re.compile(
+    rf"(?<={_LETTER})\[{_LETTER}{{1,2}}\]|\[{_LETTER}{{1,2}}\](?={_LETTER})"
 )
 # u.s. and u.s.a, but not a sentence that ends in "a" before one that is only "i".
 _ABBREVIATION = re.compile(
@@ -76,6 +81,7 @@ class TextRules:
     def tidying(self, text: str) -> Iterator[tuple[str, str]]:
         """Each rule that comes before `words`, with the text after it."""
         yield "scoring markers", (text := _SCORING_MARKER.sub(" ", text))
+        yield "brackets in words", (text := _LETTERS_IN_BRACKETS.sub(lambda x: x[0][1:-1], text))
         yield "tags", (text := _TAG.sub(" ", text))
         yield "case", (text := lower_case(text, self._language))
         yield "abbreviations", (text := _ABBREVIATION.sub(_without_stops, text))

@@ -1,11 +1,19 @@
 """From what a reader found to the clips that are stored, before any audio is read."""
 
+import collections
 import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from .ids import utterance_ids
 from .people import People, find_people, plain_name
-from .records import Clip, Listing, Skipped
+from .records import Clip, Listing, Part, Skipped
 from .text_changes import CountedRules
+
+_SHARED_AUDIO = (
+    "another row gives this audio other words: was a column of times or channels missed?"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,8 +39,10 @@ def tidied(listing: Listing, rules: CountedRules) -> Tidied:
         ]
         for split, clips in listing.splits.items()
     }
+    listed = [clip for clips in listing.splits.values() for clip in clips if not clip.fault]
     everyone = {speaker for names in speakers.values() for speaker in names if speaker}
-    people = find_people(everyone, listing.same_people, listing.speaker_map)
+    people = find_people(everyone, [*listing.same_people, *_copies(listed)], listing.speaker_map)
+    unbounded = _unbounded(listed)
 
     splits: dict[str, list[Clip]] = {}
     skipped, without_speakers = list(listing.skipped), set()
@@ -44,6 +54,36 @@ def tidied(listing: Listing, rules: CountedRules) -> Tidied:
             person = people[speaker]
             if clip.speaker is None and person not in people.vouched:
                 without_speakers.add(split)
-            tidy = Clip(clip.file, person, text, clip.audio, name, clip.facts, clip.notes)
+            notes = clip.notes + (_SHARED_AUDIO,) * (id(clip) in unbounded)
+            tidy = Clip(clip.file, person, text, clip.audio, name, clip.facts, notes)
             splits.setdefault(split, []).append(tidy)
     return Tidied(splits, skipped, people, sorted(without_speakers))
+
+
+def _copies(clips: Sequence[Clip]) -> Iterator[tuple[str, str]]:
+    """The speakers of one stretch of one recording, at different speeds or volumes."""
+    parts = [(x.audio, x.speaker) for x in clips if isinstance(x.audio, Part) and x.speaker]
+    perturbed = {part.path for part, _ in parts if (part.speed, part.gain) != (1, 1)}
+    first: dict[tuple[Path, float, tuple[int, ...]], tuple[Part, str]] = {}
+    for part, speaker in parts if perturbed else ():
+        if part.path in perturbed:
+            place = (part.path, round(part.start, 1), part.channels)
+            original, name = first.setdefault(place, (part, speaker))
+            if (original.speed, original.gain) != (part.speed, part.gain):
+                yield name, speaker
+
+
+def _unbounded(clips: Sequence[Clip]) -> set[int]:
+    """The identities of clips that run to their file's end, over what other rows transcribe."""
+    counts = collections.Counter(x.audio.path for x in clips if isinstance(x.audio, Part))
+    tracks = collections.defaultdict(list)
+    for clip in clips:
+        if isinstance(part := clip.audio, Part) and counts[part.path] > 1:
+            tracks[part.path, part.channels].append((part, clip))
+    found = set()
+    for track in tracks.values():
+        if len({clip.text for _, clip in track}) > 1:
+            *_, second_last, last = sorted(part.start for part, _ in track)
+            bound = math.inf if second_last == last else last
+            found |= {id(clip) for part, clip in track if part.end is None and part.start < bound}
+    return found

@@ -127,7 +127,7 @@ def test_the_comparison_and_the_report_give_each_groups_cost(capsys):
 
 
 def test_a_model_differs_from_itself_by_nothing():
-    found = fl_jax.compare("runs/private", "tuned", by="speech")
+    found = fl_jax.compare("runs/private", "tuned", by="gender")
     for part in (found, found["worst_decile"], *found["groups"].values()):
         assert (part["difference"], part["interval"]) == (0, [0, 0])
 
@@ -171,5 +171,5 @@ def test_every_other_command_has_known_flags_and_settings(page, monkeypatch):
     for command in command_line.COMMANDS.values():
         monkeypatch.setattr(command, "main", check)
     for command in commands(page):
-        plain = re.sub(r"(?<= )\[(--[^]]*)\]", r"\1", command).replace("$s", "0")
+        plain = re.sub(r"\$\w+", "0", re.sub(r"(?<= )\[(--[^]]*)\]", r"\1", command))
         assert command_line.main(shlex.split(plain, comments=True)[1:]) == 0, command

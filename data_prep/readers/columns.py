@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 from collections.abc import Mapping, Sequence
 
 from .tables import Required, column_name
@@ -25,11 +26,14 @@ _FIRST_THAT_IS_THERE = {
     "id": ("id", "utterance_id", "utt_id", "segment_id", "audio_id"),
     "split": ("split",),
     "start": ("offset", "start", "start_time", "begin", "begin_time"),
-    "end": ("end", "end_time"),
+    "end": ("end", "end_time", "stop_time"),
     "stop": ("stop",),
-    "duration": ("duration",),
+    "duration": ("duration", "dur"),
     "channel": ("channel", "channel_selector"),
 }
+
+_IN_SECONDS = re.compile(r"_?[(\[]s(ec(ond)?s?)?[)\]]$|_s(ec(ond)?s?)?$")  # start_sec, Start (s)
+AUDIO_NAMES = frozenset(sum(_NAMES["audio"], ()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,8 +62,11 @@ class ColumnFinder:
         """Raises ValueError, with the cause and the remedy."""
         if names not in self._found:
             roles = {role: self._column(role, names) for role in _NAMES}
+            plain = {_IN_SECONDS.sub("", name): name for name in sorted(names, key=len)[::-1]}
             for role, usual in _FIRST_THAT_IS_THERE.items():
-                roles[role] = next((name for name in usual if name in names), None)
+                roles[role] = next((plain[name] for name in usual if name in plain), None)
+            if roles["stop"] not in (None, "stop"):  # Only SpeechBrain's own counts samples.
+                roles["end"], roles["stop"] = roles["stop"], None
             of = {role: name for role, name in roles.items() if name}
             taken = {*of.values(), *sum(_NAMES["audio"] + _NAMES["text"], ())}
             self._found[names] = Columns(of, [name for name in names if name and name not in taken])

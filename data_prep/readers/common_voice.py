@@ -24,7 +24,7 @@ _NOT_SPLITS = (
     "unvalidated_sentences",
     "validated_sentences",
 )
-_TABLES = "[!.]*.tsv"
+_TABLES = "[!.]*.[tT][sS][vV]"
 
 
 def read(

@@ -47,7 +47,8 @@ def _one_on_each_line(path: Path) -> Iterator[Record]:
         if line.strip():
             if not isinstance(values := _parsed(line.rstrip(), path, number), dict):
                 raise LineError(path, number, f"this is not an object. {_REMEDY}")
-            yield Record(f"line {number}", values)
+            if values:
+                yield Record(f"line {number}", values)
 
 
 def _in_one_document(path: Path) -> Iterator[Record]:

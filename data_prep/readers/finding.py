@@ -46,6 +46,7 @@ class AudioFinder:
     """Tools write paths from their working directory, which as a rule is at or above the list."""
 
     def __init__(self, folder: Path, data_root: str | Path | None = None) -> None:
+        self._used: set[Path] = set()
         self._bases = [folder, *folder.resolve().parents[:2], Path.cwd()]
         if data_root is not None:
             self._bases = [Path(data_root).expanduser()]
@@ -54,5 +55,16 @@ class AudioFinder:
 
     def __call__(self, written: str) -> Path:
         file = _DATA_ROOT.sub("", written.replace("\\", "/"))  # as written on Windows
-        paths = (base / file for base in self._bases)
-        return next(filter(os.path.exists, paths), None) or self._bases[0] / file
+        for base in self._bases:
+            # Path.exists would raise an error for a name that is too long.
+            if os.path.exists(path := base / file):  # noqa: PTH110
+                if not file.startswith("/"):
+                    self._used.add(base)
+                return path
+        return self._bases[0] / file
+
+    def narrow(self) -> bool:
+        """Keeps only the nearest folder that has served, and says whether others had too."""
+        used = [base for base in dict.fromkeys(self._bases) if base in self._used]
+        self._bases = used[:1] or self._bases
+        return len(used) > 1

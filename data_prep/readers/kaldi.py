@@ -13,7 +13,7 @@ from .finding import AudioFinder, by_name, choose_splits, find_folders
 from .lines import read_mapping
 from .pipes import NotUnderstood, piped_part
 
-_SPLIT_NAME = re.compile("train|dev|test|eval|valid", re.IGNORECASE)
+_SPLIT_NAME = re.compile("train|dev|test|eval|valid")
 _FACTS = ("gender", "age", "accent")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..errors import CorpusError
 from ..records import Clip, Part, Skipped
+from .columns import AUDIO_NAMES
 from .documents import is_json, read_records
 from .finding import AudioFinder
 from .pipes import NotUnderstood, piped_part
@@ -24,9 +25,7 @@ def is_lhotse(path: Path) -> bool:
     keys = first.values.keys() if first else set()
     if "sources" in keys and "sampling_rate" in keys:
         raise CorpusError(f"{path} has no transcripts. Point --source at its supervisions.")
-    is_supervision = keys >= {"recording_id", "start"} and keys.isdisjoint(
-        {"audio", "audio_filepath"}
-    )
+    is_supervision = keys >= {"recording_id", "start"} and AUDIO_NAMES.isdisjoint(keys)
     return is_supervision or "supervisions" in keys or keys >= {"tracks", "type"}
 
 

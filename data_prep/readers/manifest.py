@@ -43,9 +43,10 @@ def read(
         if lhotse.is_lhotse(path):
             found.setdefault(own_split, []).extend(lhotse.clips(path, find))
             continue
-        for split, clip in _clips(
-            path, _records(path, columns, scratch), columns, find, whole_files
-        ):
+        clips = list(_clips(path, _records(path, columns, scratch), columns, find, whole_files))
+        if find.narrow():  # A missing clip must not be taken from another folder.
+            clips = list(_clips(path, _records(path, columns, scratch), columns, find, whole_files))
+        for split, clip in clips:
             found.setdefault(split or own_split, []).append(clip)
     if not any(found.values()):
         raise CorpusError(f"{next(iter(manifests))} lists no clips. Add a row for each recording.")

@@ -1,11 +1,13 @@
 """Finds the manifests in a folder, and the split that each is named for."""
 
+import itertools
 import logging
 import re
 from pathlib import Path
 
 from ..errors import CorpusError
 from .finding import find_folders
+from .lines import read_lines
 
 log = logging.getLogger(__name__)
 
@@ -26,14 +28,25 @@ _NOT_OF_THE_NAME = re.compile(
     re.IGNORECASE,
 )
 # These tools name even a lone file, or its folder, for its split.
-_NAMED_BY_A_TOOL = re.compile(r"\.parquet$|^metadata\.|supervisions.*\.json|cuts.*\.jsonl\.gz")
+_NAMED_BY_A_TOOL = re.compile(r"\.parquet$|supervisions.*\.json|cuts.*\.jsonl\.gz")
+_ANY_MANIFEST = re.compile(r"^[^.].*\.([ct]sv|jsonl?|parquet)(\.gz)?$", re.IGNORECASE)
 
 
 def find_manifests(source: Path) -> dict[Path, str]:
     """Each manifest, with the split of its rows that name none."""
-    found = [source] if source.is_file() else _in_folder(source)
+    if source.is_file():
+        return _with_splits([source])
+    chosen = _with_splits(_in_folder(source))
+    for path in sorted([*source.glob("*"), *source.glob("*/*")]):
+        split = _split_of(path) if _ANY_MANIFEST.match(path.name) else None
+        if split and path not in chosen and split not in chosen.values():
+            log.warning("Leaving out %s, which is of another kind or place than the rest.", path)
+    return chosen
+
+
+def _with_splits(found: list[Path]) -> dict[Path, str]:
     if len(found) == 1:
-        is_named = _NAMED_BY_A_TOOL.search(found[0].name)
+        is_named = _NAMED_BY_A_TOOL.search(found[0].name) or _is_audio_folder(found[0])
         return {found[0]: (_split_of(found[0]) if is_named else None) or "train"}
     named = {path: split for path in found if (split := _split_of(path))}
     if not named and found and all(path.suffix == ".parquet" for path in found):
@@ -49,6 +62,13 @@ def find_manifests(source: Path) -> dict[Path, str]:
             log.warning("Leaving out %s, which is named for no split.", path)
     _require_one_for_each_split(named)
     return named
+
+
+def _is_audio_folder(path: Path) -> bool:
+    """Hugging Face's, in a folder that is named for a split."""
+    if not (path.stem == "metadata" and _SPLIT.match(path.absolute().parent.name)):
+        return False
+    return any("file_name" in line for _, line in itertools.islice(read_lines(path), 5))
 
 
 def _in_folder(source: Path) -> list[Path]:

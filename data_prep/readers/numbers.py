@@ -3,7 +3,7 @@
 import math
 import re
 
-_SIDES = {"a": 0, "b": 1, "left": 0, "right": 1}
+_SIDES = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
 
 
 def seconds(text: str, has_decimal_commas: bool = False) -> float:

@@ -30,9 +30,7 @@ def read_table(path: Path, required: Required) -> Iterator[Row]:
     """Yields the rows under the first line that names the `required` columns, but empty ones."""
     lines = read_lines(path)
     delimiter, columns = _find_header(path, lines, required)
-    needed = 1 + max(
-        columns.index(name) for names in required.values() for name in names if name in columns
-    )
+    needed = 1 + max(map(columns.index, _best_names(required, columns)))
     rows: Iterable[tuple[int, list[str]]]
     if delimiter == "\t":
         rows, allows_padding = _tab_rows(lines), True
@@ -59,7 +57,7 @@ def _find_header(path: Path, lines: _Lines, required: Required) -> tuple[str, li
             columns = [column_name(cell) for cell in _split(line, delimiter)]
             missing = [role for role, names in required.items() if set(names).isdisjoint(columns)]
             if not missing:
-                wanted = ["speaker", *(name for names in required.values() for name in names)]
+                wanted = ["speaker", *_best_names(required, columns)]
                 if twice := [name for name in wanted if columns.count(name) > 1]:
                     raise LineError(path, number, f"two columns are named {twice[0]}. Rename one")
                 return delimiter, columns
@@ -69,6 +67,10 @@ def _find_header(path: Path, lines: _Lines, required: Required) -> tuple[str, li
     if nearest is None:
         raise CorpusError(f"{path} is empty. {remedy}.")
     raise LineError(path, nearest[0], f"no column is named {' or '.join(nearest[1])}. {remedy}")
+
+
+def _best_names(required: Required, columns: Sequence[str]) -> list[str]:
+    return [next(name for name in names if name in columns) for names in required.values()]
 
 
 def column_name(cell: str) -> str:

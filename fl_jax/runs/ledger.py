@@ -161,7 +161,8 @@ class Ledger:
         larger = Mechanism(population, cohort_size, sigma * cohort_size, self.rounds)
         found = _account((larger,), delta or self.delta, self.accountant)
         sizes = {"population": population, "cohort_size": cohort_size, "rounds": self.rounds}
-        return dataclasses.asdict(found) | sizes
+        scope = {"scope": list(self.scope)} if self.scope else {}
+        return dataclasses.asdict(found) | sizes | scope
 
     def noise_for(self, target: float, rounds: int) -> float:
         """About the least multiplier with which `rounds` rounds stay within `target`."""

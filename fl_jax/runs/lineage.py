@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+from fl_jax.data_prep.split_people import alike, stem
 from fl_jax.privacy.mechanism import Mechanism, can_compose
 from fl_jax.privacy.statement import FINE_TUNING, LOOKS_SPLIT, VOUCHED
 
@@ -29,6 +30,11 @@ class SpeakerUse:
     secret: bool | None = False
     aliases: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
     looks_split: bool = dataclasses.field(default=False, compare=False)
+
+    def names(self) -> set[str]:
+        """All by which another corpus may know these speakers."""
+        stems = map(stem, self.speakers or ()) if self.looks_split else ()
+        return {*(self.speakers or ()), *self.aliases, *stems}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,10 +62,10 @@ class Lineage:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:
-        earlier = []
-        for use in content["earlier"]:
+        earlier, content = [], _with_looks_split(content)
+        for use in map(_with_looks_split, content["earlier"]):
             mechanism = None if use["mechanism"] is None else Mechanism.from_json(use["mechanism"])
-            earlier.append(SpeakerUse(**use | {"mechanism": mechanism}))
+            earlier.append(dataclasses.replace(SpeakerUse(**use), mechanism=mechanism))
         names = {field.name for field in dataclasses.fields(cls)} & content.keys()
         return cls(**{name: content[name] for name in names - {"earlier"}}, earlier=earlier)
 
@@ -78,7 +84,7 @@ class Lineage:
                 # The very same number of speakers belies the user's word.
                 size = use.mechanism.population if use.mechanism else None
                 return size == len(self.speakers) or not self.new_speakers
-            return not own.isdisjoint([*use.speakers, *use.aliases])
+            return not own.isdisjoint(use.names())
 
         return list(filter(overlaps, self.earlier))
 
@@ -95,7 +101,7 @@ class Lineage:
         """What a statement of this run's ε has to add."""
         is_split = (
             self.looks_split
-            or any(use.looks_split for use in self.overlapping())
+            or any(use.looks_split for use in self.earlier)
             or any(_joins(use.aliases, self.speakers) for use in self.earlier)
         )
         holds = {FINE_TUNING: self.pretrained, VOUCHED: self.is_vouched(), LOOKS_SPLIT: is_split}
@@ -109,18 +115,30 @@ class Lineage:
                 used = f"the starting model {use.run} may have used these speakers"
                 advice = _WITHOUT_NAMES
             else:
-                people = {self.aliases.get(name, name) for name in [*use.speakers, *use.aliases]}
+                people = {self.aliases.get(name, name) for name in use.names()}
                 shared = len(people.intersection(self.speakers))
                 used = f"the starting model {use.run} used {shared:,} of these speakers"
                 advice = ""
             if use.mechanism is None:
                 return f"{used} without a guarantee{advice}"
-            if _joins(self.aliases, use.speakers or ()):
+            if _joins(self.aliases | self._stems_among_speakers(use), use.speakers or ()):
                 return f"{used}, and counted some of them as several people"
             if not can_compose(use.mechanism.sampling, sampling):
                 cohorts = f"{use.mechanism.sampling} cohorts, whose adjacency differs"
                 return f"{used} with {cohorts}{advice}"
         return None
+
+    def _stems_among_speakers(self, use: SpeakerUse) -> dict[str, str]:
+        """As when 19-198 and 19-227 have been prepared again, as 19."""
+        own, names = set(self.speakers), use.speakers if use.looks_split else None
+        return {name: stem(name) for name in names or () if name not in own and stem(name) in own}
+
+
+def _with_looks_split(content: dict[str, Any]) -> dict[str, Any]:
+    """Older formats did not record it, and their names may still show it."""
+    if "looks_split" in content:
+        return content
+    return content | {"looks_split": any(alike(content["speakers"] or ()))}
 
 
 def _joins(aliases: Mapping[str, str], names: Iterable[str]) -> bool:

@@ -97,8 +97,7 @@ def open_corpus(config: Config) -> Corpus:
 def people_look_split(report: dict[str, Any], train: Utterances) -> bool:
     """From the names themselves, since a corpus of format 1 has no such line in its report."""
     counts = dict(zip(train.speakers, np.bincount(train.speaker_index).tolist(), strict=True))
-    ids, vouched = map(train.id, range(len(train))), report.get("mapped_people", ())
-    if signs := signs_of_split_people(report["kind"], counts, ids, vouched):
+    if signs := signs_of_split_people(report, counts, map(train.id, range(len(train)))):
         log.warning("One person may be split into several speakers: %s.", "; ".join(signs))
     return bool(signs)
 

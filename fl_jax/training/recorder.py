@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fl_jax.privacy.statement import rounded_up, seed_kind
+from fl_jax.privacy.statement import rounded_up, scope_kind, seed_kind
 from fl_jax.runs.checkpoints import CheckpointWriter
 from fl_jax.runs.folder import RunFolder, withdraw_report
 from fl_jax.runs.ledger import Ledger
@@ -46,6 +46,8 @@ class Recorder(contextlib.ExitStack):
         if number % self._evaluation_every == 0:
             guarantee, self._dev_wer = self._ledger.guarantee(number), line.get("dev_wer")
             line |= {key: guarantee[key] for key in ("epsilon", "secret_seed") if key in guarantee}
+            if guarantee["epsilon"] is not None and self._ledger.scope:
+                line["epsilon_scope"] = "; ".join(self._ledger.scope)
         saving = stopping or number % self._checkpoint_every == 0
         # Between checkpoints, the log is the record of the rounds that a secret seed has spent.
         durable = saving or self._ledger.secret_seed
@@ -81,6 +83,7 @@ class Recorder(contextlib.ExitStack):
         step = -(-self._rounds // _EPSILON_UPDATES)
         guarantee = self._ledger.guarantee(min(-(-number // step) * step, self._rounds))
         if guarantee["epsilon"] is not None:
-            seed = seed_kind(guarantee["secret_seed"])
-            parts.append(f"ε ≤ {rounded_up(guarantee['epsilon'])} ({seed} seed)")
+            seed, scope = seed_kind(guarantee["secret_seed"]), "; ".join(self._ledger.scope)
+            notes = ", ".join(filter(None, (f"{seed} seed", scope_kind(scope))))
+            parts.append(f"ε ≤ {rounded_up(guarantee['epsilon'])} ({notes})")
         return "  ".join(parts)

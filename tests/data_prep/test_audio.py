@@ -5,7 +5,7 @@ import soundfile
 from fl_jax.data_prep.audio import decode_flac, encode_flac, to_pcm
 from fl_jax.data_prep.cutting import read_audio
 from fl_jax.data_prep.errors import CorpusError
-from tests.data_prep.recordings import encode, pitch, tone
+from tests.data_prep.recordings import chirp, encode, pitch, tone
 
 
 @pytest.mark.parametrize("rate", [8000, 16000, 44100, 48000])
@@ -31,6 +31,7 @@ def test_frequencies_above_8_khz_do_not_alias(tmp_path):
         ("a.wav", lambda path: path.touch(), "not readable"),
         ("a.wav", lambda path: path.write_text("words " * 99), "not readable"),
         ("a.wav", lambda path: path.write_text("ffconcat version 1.0\nfile b.wav"), "not readable"),
+        ("a.wav", lambda path: soundfile.write(path, tone(440), 16000, endian="BIG"), "big-endian"),
         ("a.raw", lambda path: path.write_bytes(bytes(99)), "not readable"),
         ("a.wav", lambda path: soundfile.write(path, np.zeros(0), 44100), "no samples"),
         ("a.wav", lambda path: soundfile.write(path, [0, np.nan], 16000, "FLOAT"), "NaN"),
@@ -113,3 +114,15 @@ def test_every_16_bit_value_survives_storage():
 
 def test_overshoot_clips_instead_of_wrapping():
     assert to_pcm(np.float32([1.0, 1.5, -1.5])).tolist() == [32767, 32767, -32768]
+
+
+def test_a_hole_in_a_file_never_passes_in_silence(tmp_path, caplog):
+    for name in ("a.flac", "a.ogg"):
+        soundfile.write(tmp_path / name, chirp(10), 16000)
+        whole = (tmp_path / name).read_bytes()
+        hole = len(whole) * 2 // 3
+        (tmp_path / name).write_bytes(whole[:hole] + bytes(50) + whole[hole + 50 :])
+    with pytest.raises(CorpusError, match="damaged"):
+        read_audio(tmp_path / "a.flac")
+    read_audio(tmp_path / "a.ogg")
+    assert "shorter than its header says" in caplog.text

@@ -142,3 +142,9 @@ def test_ids_facts_and_copies(tmp_path, write_wav, prepared):
 def test_mistakes_name_the_file_and_line(tmp_path, files, message):
     with pytest.raises(CorpusError, match=message):
         kaldi.read(source=directory(tmp_path, **files))
+
+
+def test_one_file_at_two_speeds_is_one_person_under_any_names(tmp_path, write_wav, prepared):
+    scp = "u a.wav\nv sox a.wav -t wav - speed 0.9 |"
+    write_wav(directory(tmp_path / "Train", scp, "u yes\nv yes", "u ann\nv slowly") / "a.wav")
+    assert prepared("kaldi", tmp_path / "Train")[0] == {"train": [("ann", "yes")] * 2}

@@ -99,3 +99,37 @@ def test_other_columns_are_facts_where_they_hold_for_a_speaker(folder, prepared)
     assert train.facts == {"gender": ["F", None], "age": ["31", None]}
     assert (report["facts"]["age"]["conflicting"], report["columns_of_utterances"]) == (1, ["take"])
     assert [utterance.id for utterance in train] == ["a", "a#2", "a#3", "a#4"]
+
+
+@pytest.mark.parametrize(
+    "names", ["start_time,stop_time", "Start (s),End (s)", "start_sec,stop_sec"]
+)
+def test_times_under_other_names(folder, prepared, names):
+    (folder / "m.csv").write_text(f"audio,text,speaker,{names}\nw/a.wav,yes,ann,0.01,0.03")
+    assert load_corpus(prepared("manifest", folder)[2], "train").samples.tolist() == [320]
+
+
+@pytest.mark.parametrize(("names", "noted"), [("from,to", 2), ("start,until", 1), ("start,end", 0)])
+def test_times_that_were_not_understood_are_noticed(folder, prepared, names, noted):
+    rows = "w/a.wav,yes,ann,0,0.02\nw/a.wav,no,ann,0.02,0.04"
+    (folder / "m.csv").write_text(f"audio,text,speaker,{names}\n{rows}")
+    assert sum(map(len, prepared("manifest", folder)[1]["audio_notes"].values())) == noted
+
+
+def test_a_missing_clip_is_not_taken_from_another_folder(folder, prepared, write_wav):
+    write_wav(folder / "c.wav")
+    (folder / "w/m.csv").write_text(HEADER + "c.wav,no,ann\na.wav,yes,ann")
+    assert prepared("manifest", folder / "w/m.csv")[0] == {"train": [("ann", "yes")]}
+
+
+def test_a_manifest_that_is_not_read_is_named(folder, prepared, caplog):
+    for name in ("train.jsonl", "test.json"):
+        (folder / name).write_text('{"audio": "w/a.wav", "text": "yes", "speaker": 1}')
+    prepared("manifest", folder)
+    assert "test.json, which" in caplog.text
+
+
+def test_a_users_own_table_is_train_in_any_folder(tmp_path, write_wav, prepared):
+    write_wav(tmp_path / "dev/a.wav")
+    (tmp_path / "dev/metadata.csv").write_text("audio,text,speaker,path\na.wav,yes,ann")
+    assert list(prepared("manifest", tmp_path / "dev")[0]) == ["train"]

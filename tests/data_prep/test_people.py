@@ -50,6 +50,12 @@ def test_people_with_like_names_stay_apart(report_on, names):
         ("19-198 19-227 26-495", 2, "'19-198' and '19-227' look like one person's chapters"),
         ("ann_session1 ann_session2 bob_session1", 2, "sessions"),
         ("Ann ann bob", 2, "two spellings"),
+        ("ann speed0.9-ann bob", 2, "a copy and its original"),
+        ("ann_aug ann bob", 2, "a copy and its original"),
+        ("ses1_ann ses2_ann ses1_bob", 2, "sessions"),
+        ("ann_a ann_b bob_a", 2, "sessions"),
+        ("spk_1_1 spk_1_2 spk_2_1", 2, "sessions"),
+        ("ann_2024-05-01 ann_2024-06-01 bob_2024-05-01", 2, "sessions"),
     ],
 )
 def test_a_corpus_that_looks_split_says_so(report_on, caplog, names, times, sign):
@@ -76,6 +82,8 @@ def test_a_map_says_who_is_who_in_every_split(report_on, speaker_map):
     [
         ("ann,a\nann,b", "line 3: ann is already a"),
         ("ann,", "line 2: a cell is empty"),
+        ("ann,Zoe\nbob,zoe.", "both 'Zoe' and 'zoe.'"),
+        ("ann,bob\nbob,cy", "'bob' is a person, and also a speaker"),
         ("cy,a", "names no speaker of this corpus"),
         ("ann,a\nsp0.9-ann,b", "copies of one speaker"),
     ],
@@ -83,3 +91,7 @@ def test_a_map_says_who_is_who_in_every_split(report_on, speaker_map):
 def test_a_map_that_cannot_be_right_is_refused(report_on, rows, message):
     with pytest.raises(CorpusError, match=message):
         report_on("ann sp0.9-ann", f"speaker,person\n{rows}")
+
+
+def test_a_map_that_misses_a_chapter_keeps_the_warning(report_on):
+    assert report_on("19-198 19-227 26-495", "speaker,person\n19-198,ann")["looks_split"]
