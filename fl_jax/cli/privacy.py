@@ -3,13 +3,16 @@
 import argparse
 import dataclasses
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fl_jax.cli.numbers import count
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.privacy.correlation import NOISES
 from fl_jax.privacy.mechanism import SAMPLINGS, usual_sampling
 from fl_jax.privacy.statement import statement
+
+if TYPE_CHECKING:
+    from fl_jax.privacy.accounting import Guarantee
 
 CAVEAT = "not the run's own: it ignores starting models, lost rounds and partition"
 
@@ -52,7 +55,7 @@ def settings(arguments: argparse.Namespace, needed: tuple[str, ...]) -> dict[str
         from fl_jax.training.stored_run import StoredRun
 
         found = StoredRun(arguments.run).accounting_settings()
-        if getattr(arguments, "noise", None) not in (None, found["noise"]) or arguments.sampling:
+        if any(vars(arguments).get(x) not in (None, found[x]) for x in ("noise", "sampling")):
             del found["sampling"], found["separation"]  # They went with the run's own mechanism.
     found |= {key: value for key, value in vars(arguments).items() if value is not None}
     if missing := [f"--{key.replace('_', '-')}" for key in needed if key not in found]:
@@ -61,8 +64,6 @@ def settings(arguments: argparse.Namespace, needed: tuple[str, ...]) -> dict[str
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from fl_jax.privacy.guarantee import privacy_guarantee
-
     noise = tuple(key for key in _NOISE if getattr(arguments, key) is not None)
     flags = (*_NOISE, *_SETTING, *_MECHANISM)
     if arguments.run and all(getattr(arguments, key) is None for key in flags):
@@ -74,10 +75,29 @@ def main(arguments: argparse.Namespace) -> None:
         usual = usual_sampling(given.get("noise", "independent"), given.get("separation"))
         given.setdefault("sampling", usual)
         with users_mistake():
-            found = dataclasses.asdict(privacy_guarantee(**given))
+            found = dataclasses.asdict(_what_if(given, arguments.run))
         caveat = "not the run's own: " if arguments.run else ""
         if caveat:
             found["caveat"] = CAVEAT
     else:
         raise UsageError("Give one of --noise-multiplier, --sigma and --epsilon.")
     print(json.dumps(found) if arguments.json else caveat + statement(found))
+
+
+def _what_if(given: dict[str, Any], run: str | None) -> "Guarantee":
+    """An extended run keeps its matrix, and so does a question about its own mechanism."""
+    from fl_jax.privacy.design import designed
+    from fl_jax.privacy.guarantee import guarantee_of, privacy_guarantee
+
+    if run is None:
+        return privacy_guarantee(**given)
+    from fl_jax.training.stored_run import StoredRun
+
+    own = StoredRun(run).ledger.terms
+    kept = {"noise": own.correlation.kind, "sampling": own.sampling, "separation": own.separation}
+    if not kept.items() <= given.items():
+        return privacy_guarantee(**given)
+    sizes = (given["population"], given["cohort_size"], given["rounds"])
+    terms = designed(*sizes, sampling=own.sampling, separation=own.separation)
+    rest = {key: given[key] for key in ("rounds", "delta", "accountant", *_NOISE) if key in given}
+    return guarantee_of(dataclasses.replace(terms, correlation=own.correlation), **rest)

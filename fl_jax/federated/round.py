@@ -84,8 +84,8 @@ class FederatedAveraging:
         """The weights of `state`, which may be another algorithm's, with a fresh optimizer.
 
         The round count goes on, so the same key keeps giving fresh noise. Draw each cohort with
-        that count too, and give `guarantee` the rounds of all phases. An adapted bound and the
-        buffers of correlated noise go on as well, where this algorithm has the like.
+        that count too, and give `guarantee` the rounds of all phases. An adapted bound goes on
+        as well. So do the buffers of correlated noise, if the noise is the same.
         """
         return self._begin(state.params, state.round, Memory.of(state).private_sum)
 
@@ -198,7 +198,7 @@ class FederatedAveraging:
     def _init(self, weights: PyTree, rounds_taken: Array, earlier: SumState) -> ServerState:
         fresh, aggregator = self._private_sum.init(widen(weights)), self.aggregation.aggregator
         memory = self._server.init(weights)._replace(
-            private_sum=SumState(*map(_if_alike, earlier, fresh)),
+            private_sum=fresh.after(earlier),
             aggregator=None if aggregator is None else aggregator.init(widen(weights)),
         )
         return self._state(weights, memory, rounds_taken)
@@ -230,10 +230,6 @@ class FederatedAveraging:
 def _with_frozen_weights(state: ServerState, params: PyTree) -> ServerState:
     """They join outside the jitted call, which would return a copy of them."""
     return state._replace(params=with_frozen(state.params, params))
-
-
-def _if_alike(earlier: PyTree, fresh: PyTree) -> PyTree:
-    return earlier if jax.tree.map(jnp.shape, earlier) == jax.tree.map(jnp.shape, fresh) else fresh
 
 
 def _training_key(state: ServerState, key: PRNGKeyArray) -> PRNGKeyArray:

@@ -15,7 +15,10 @@ from fl_jax.trees.norms import widen
 
 
 class ServerState(NamedTuple):
-    """The model, the server optimizer's state, and the number of rounds taken."""
+    """The model, the server optimizer's state, and the number of rounds taken.
+
+    Under correlated noise, `optimizer_state` also holds its buffers, which must stay secret.
+    """
 
     params: PyTree
     optimizer_state: optax.OptState
@@ -44,7 +47,8 @@ class Memory(NamedTuple):
         return kept if isinstance(kept, Memory) else Memory(kept)
 
     def packed(self) -> optax.OptState:
-        return self if jax.tree.leaves(self[1:]) else self.optimizer
+        has_more = self.aggregator is not None or jax.tree.leaves(self[1:])
+        return self if has_more else self.optimizer
 
 
 @dataclasses.dataclass(frozen=True)

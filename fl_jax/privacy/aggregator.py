@@ -8,7 +8,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 from fl_jax.errors import UsageError
 
 # Through these, what one client sends could depend on another client's data.
-_SIDE_CHANNELS = ("pure_callback", "io_callback", "ffi_call", "Ref{")
+_SIDE_CHANNELS = ("_callback", "ffi_call", "Ref{", "custom_vmap", "custom_partitioning")
 
 
 @runtime_checkable
@@ -17,7 +17,7 @@ class Aggregator(Protocol):
 
     A client's update is clipped, encoded, held within the bound again, and summed. The sum gets its
     noise and is decoded. Only `decode` changes the state, and it sees only the noisy mean, so ε
-    holds whatever these functions compute. For the same reason there is no state for each client.
+    holds for any pure functions. For the same reason there is no state for each client.
     """
 
     def init(self, weights: PyTree, /) -> PyTree:
@@ -45,8 +45,8 @@ def require_pure(aggregator: Aggregator, weights: PyTree) -> None:
     decode, decoded = jax.make_jaxpr(aggregator.decode, return_shape=True)(weights, state, key)
     if any(channel in f"{encode}{decode}" for channel in _SIDE_CHANNELS):
         raise UsageError(
-            f"{name} calls back to the host or writes to a reference. That could pass one client's "
-            "update to others, and void ε. Keep what it needs in its state."
+            f"{name} calls back to the host, writes to a reference, or has its own vmap. That "
+            "could pass one client's update to others, and void ε. Keep what it needs in its state."
         )
     if _shapes(encoded) != _shapes(weights):
         raise UsageError(f"{name}.encode must return the structure and shapes of the update.")

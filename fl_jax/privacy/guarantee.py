@@ -7,7 +7,7 @@ from fl_jax.checks import require_positive
 from fl_jax.privacy.accounting import Guarantee, account
 from fl_jax.privacy.calibration import calibrate
 from fl_jax.privacy.design import designed
-from fl_jax.privacy.mechanism import Mechanism
+from fl_jax.privacy.mechanism import Mechanism, Terms
 
 log = logging.getLogger(__name__)
 
@@ -55,18 +55,31 @@ def privacy_guarantee(
         separation=separation,
         target=None if epsilon is None else (epsilon, delta),
     )
+    return guarantee_of(terms, rounds, delta, accountant, noise_multiplier, sigma, epsilon)
+
+
+def guarantee_of(
+    terms: Terms,
+    rounds: int,
+    delta: float,
+    accountant: str,
+    noise_multiplier: float | None = None,
+    sigma: float | None = None,
+    epsilon: float | None = None,
+) -> Guarantee:
+    """With the matrix of `terms`, and the amount of noise that one of the last three gives."""
 
     def mechanisms(z: float) -> list[Mechanism]:
         return [dataclasses.replace(terms, noise_multiplier=z).mechanism(rounds)]
 
     if sigma is not None:
         require_positive("sigma", sigma)
-        noise_multiplier = sigma * cohort_size
+        noise_multiplier = sigma * terms.cohort_size
     if epsilon is not None:
         found = calibrate(mechanisms, epsilon, delta, accountant)
     else:
         found = account(mechanisms(noise_multiplier or 0), delta, accountant)
-    warn_of_large_delta(delta, population)
+    warn_of_large_delta(delta, terms.population)
     return found
 
 

@@ -46,7 +46,7 @@ class PrivacyPlan:
 
     def __post_init__(self) -> None:
         separation = self.sampler().groups
-        private_sum = PrivateSum(self.cohort_size, self.clipping, self.noise)
+        private_sum = PrivateSum(self.cohort_size, self.clipping, self.noise, self.drop_out)
         object.__setattr__(self, "_private_sum", private_sum)
         if self.noise is not None:
             require_accountable(self.noise)

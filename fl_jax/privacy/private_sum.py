@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import zlib
 from typing import NamedTuple
 
 import jax
@@ -31,10 +32,25 @@ class SumState(NamedTuple):
       bound: The next round's, if it adapts.
       buffers: Of correlated noise. They give the noise away, so no client and no user's code gets
         them.
+      noise_id: Tells the noise that filled them from another.
     """
 
     bound: Array | None = None
     buffers: Buffers = ()
+    noise_id: Array | None = None
+
+    def after(self, earlier: "SumState") -> "SumState":
+        """This fresh state, with what it may take over from an earlier phase's.
+
+        Another noise's buffers would make a mechanism whose ε is neither one's.
+        """
+        bound = self.bound if self.bound is None or earlier.bound is None else earlier.bound
+        if [x.shape for x in earlier.buffers] != [x.shape for x in self.buffers]:
+            return self._replace(bound=bound)
+        is_same = earlier.noise_id == self.noise_id
+        return SumState(
+            bound, optax.tree.where(is_same, earlier.buffers, self.buffers), self.noise_id
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,12 +59,14 @@ class PrivateSum:
 
     Attributes:
       cohort_size: S, which divides the sum. It is public: how many clients turned up is not.
+      drop_out: The share that is expected to send no vote on an adaptive bound.
       bound: C: how far one client can move the sum; at first, if it adapts. None is no limit.
     """
 
     cohort_size: float
     clipping: Clipping | None = None
     noise: Noise | None = None
+    drop_out: float = 0.0
     bound: float | None = dataclasses.field(init=False, default=None)
 
     def __post_init__(self) -> None:
@@ -95,7 +113,8 @@ class PrivateSum:
         bound = jnp.float32(self.bound) if self._adaptive else None
         if not isinstance(self.noise, CorrelatedNoise):
             return SumState(bound)
-        return SumState(bound, self.noise.empty_buffers((weights, bound)))
+        noise_id = jnp.uint32(zlib.crc32(repr(self.noise).encode()))
+        return SumState(bound, self.noise.empty_buffers((weights, bound)), noise_id)
 
     def clip(self, update: PyTree, adapted_bound: Array | None) -> Enforced:
         """On a client. The result is within the bound, whatever the rule does."""
@@ -121,14 +140,15 @@ class PrivateSum:
         """
         if self._adaptive is None or state.bound is None:
             total, buffers = self._noisy(total, self.bound, key, state.buffers)
-            return self._mean(total), SumState(None, buffers)
+            return self._mean(total), state._replace(buffers=buffers)
         # The votes become one more coordinate of the sum, scaled so that they get their own noise.
         # One client moves that longer vector by at most `reach`, so z accounts for it as a whole.
         reach = state.bound / math.sqrt(1 - self._count_share**2)
         scale = 2 * self._count_share * reach if self._count_share else jnp.float32(1)
         (total, scaled), buffers = self._noisy((total, scale * votes), reach, key, state.buffers)
-        bound = self._adaptive.next_bound(state.bound, 0.5 + self._mean(scaled / scale))
-        return self._mean(total), SumState(bound, buffers)
+        within_share = 0.5 + self._mean(scaled / scale) / (1 - self.drop_out)
+        bound = self._adaptive.next_bound(state.bound, within_share)
+        return self._mean(total), state._replace(bound=bound, buffers=buffers)
 
     def layer_bounds(self, weights: PyTree) -> np.ndarray | None:
         """For the diagnostics: each layer's own part of `bound`, if it has one."""

@@ -88,3 +88,29 @@ def test_the_updates_and_the_count_together_have_the_noise_that_is_accounted(noi
 def test_a_count_with_too_little_noise_is_refused():
     with pytest.raises(ValueError, match=r"needs a count_noise above 1, and has 1 "):
         fl_jax.PrivacyPlan(100, 20, fl_jax.AdaptiveClip(0.1), fl_jax.GaussianNoise(2.0))
+
+
+def test_drop_outs_leave_the_quantile_where_it_was():
+    plan = fl_jax.PrivacyPlan(1000, 100, fl_jax.AdaptiveClip(0.1, quantile=0.9), drop_out=0.3)
+    algorithm, norms = averaging(plan=plan), np.linspace(0, 1, 70)[:, None]
+    state, cohort = algorithm.init([np.float32(0)]), fl_jax.Cohort(norms, np.ones((70, 1), bool))
+    for _ in range(200):
+        state, _ = algorithm.round(state, cohort, jax.random.key(0))
+    assert algorithm.bound(state) == pytest.approx(0.9, abs=0.02)
+
+
+def test_only_the_same_noise_takes_over_a_phases_buffers():
+    def with_blt(decay):
+        noise = fl_jax.BLTNoise(1.0, [decay], [0.5])
+        return averaging(cohort_size=1, clipping=fl_jax.GlobalClip(1.0), noise=noise)
+
+    def noise_after(algorithm, state):
+        return state.params[0] - algorithm.round(state, nobody, key)[0].params[0]
+
+    nobody, key = fl_jax.Cohort(np.zeros((1, 1)), np.zeros((1, 1), bool)), jax.random.key(3)
+    first, other = with_blt(0.9), with_blt(0.5)
+    state, _ = first.round(first.init([np.zeros(9999, "float32")]), nobody, key)
+    # Row 2 of the inverse matrix is (−0.5, 1), and the weights hold minus the first round's noise.
+    for algorithm, share in ((first, 0.5), (other, 0)):
+        second = noise_after(algorithm, algorithm.next_phase(state))
+        assert np.mean(second * state.params[0]) == pytest.approx(share, abs=0.04)

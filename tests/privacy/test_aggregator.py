@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.custom_batching import custom_vmap
 
 import fl_jax
 from tests.privacy.test_plan import build, ones
@@ -51,6 +52,8 @@ def test_the_server_side_sees_the_sum_only_after_its_noise():
     [
         ({"encode": lambda _, x, state, key: jax.pure_callback(np.sign, x, x)}, "calls back"),
         ({"encode": lambda _, x, state, key: jax.lax.pmean(x, "clients")}, "mix clients"),
+        ({"encode": lambda _, x, state, key: jax.debug.callback(print, x) or x}, "calls back"),
+        ({"encode": lambda _, x, state, key: custom_vmap(jnp.sign)(x)}, "its own vmap"),
         ({"encode": lambda _, x, state, key: x[:1]}, "shapes of the update"),
         ({"decode": lambda _, x, state, key: (x, x)}, r"must return \(mean, state\)"),
     ],
@@ -58,3 +61,11 @@ def test_the_server_side_sees_the_sum_only_after_its_noise():
 def test_one_that_could_void_epsilon_is_refused_before_a_round(methods, message):
     with pytest.raises(ValueError, match=message):
         counting(**methods).init(np.zeros(3, "float32"))
+
+
+def test_it_needs_no_state():
+    algorithm = counting(
+        init=lambda *_: (), encode=lambda _, x, *rest: x, decode=lambda _, x, *rest: (2 * x, ())
+    )
+    state, _ = algorithm.round(algorithm.init(np.zeros(1, "float32")), ones(3), jax.random.key(0))
+    assert abs(state.params[0]) == pytest.approx(6)

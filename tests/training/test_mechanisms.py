@@ -124,3 +124,12 @@ def test_what_cannot_be_accounted_is_refused_before_training(settings, message, 
     with pytest.raises(ValueError, match=message):
         fl_jax.run("lamb_perlayer", small(corpus, tmp_path, *settings.split()))
     assert not (tmp_path / "ledger.json").exists()
+
+
+@pytest.mark.parametrize("flags", ["--delta 1e-5", "--sampling separated"])
+def test_a_question_about_a_run_keeps_its_matrix_and_separation(blt, capsys, flags):
+    out, own = blt
+    assert main(["privacy", "--run", str(out), "--rounds", "24", *flags.split(), "--json"]) == 0
+    sensitivity = np.linalg.norm(matrix_of(out, 24)[:, ::SEPARATION].sum(axis=1))
+    rho = (sensitivity / own["noise_multiplier"]) ** 2 / 2
+    assert json.loads(capsys.readouterr().out)["rho"] == pytest.approx(rho)
