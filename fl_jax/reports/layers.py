@@ -67,10 +67,14 @@ def layer_maps(group: Group, name: str) -> Plot:
         # At least a factor of two, or rounding would look like a pattern.
         low, high = min(positive.min(), positive.max() / 2), positive.max()
         scale = Normalize(0, 1) if key == "clipped_share" else LogNorm(low, high)
-        image = ax.imshow(grid, norm=scale, aspect="auto", interpolation="nearest")
+        # Not `imshow`, which would put pixels into the PDF.
+        image = ax.pcolormesh(*map(np.arange, grid.shape[::-1]), grid, norm=scale)
+        ax.invert_yaxis()
         bar = figure.colorbar(image, format=lambda x, _: f"{float(f'{x:.2g}'):g}")
         bar.set_ticks(np.asarray(scale.inverse(np.linspace(0, 1, 4))).tolist())
         bar.minorticks_off()
+        if bar.solids:
+            bar.solids.set(rasterized=False, edgecolor="face")
         ticks = np.arange(0, blocks.max() + 1, blocks.max() // 4 + 1 or 1)
         ax.set_xticks([0, *(ticks + 1)], ["–" if blocks.max() < 8 else "", *map(str, ticks)])
         ax.set_yticks(range(len(kinds)), kinds if index % 4 == 0 else [""] * len(kinds), size=6)

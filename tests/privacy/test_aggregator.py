@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.custom_batching import custom_vmap
+from jax.custom_batching import sequential_vmap
 
 import fl_jax
 from tests.privacy.test_plan import build, ones
@@ -53,7 +53,7 @@ def test_the_server_side_sees_the_sum_only_after_its_noise():
         ({"encode": lambda _, x, state, key: jax.pure_callback(np.sign, x, x)}, "calls back"),
         ({"encode": lambda _, x, state, key: jax.lax.pmean(x, "clients")}, "mix clients"),
         ({"encode": lambda _, x, state, key: jax.debug.callback(print, x) or x}, "calls back"),
-        ({"encode": lambda _, x, state, key: custom_vmap(jnp.sign)(x)}, "its own vmap"),
+        ({"encode": lambda _, x, state, key: sequential_vmap(jnp.sign)(x)}, "its own vmap"),
         ({"encode": lambda _, x, state, key: x[:1]}, "shapes of the update"),
         ({"decode": lambda _, x, state, key: (x, x)}, r"must return \(mean, state\)"),
     ],

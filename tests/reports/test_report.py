@@ -57,6 +57,8 @@ def test_a_study_gets_one_page_that_holds_all_its_figures(study):
     }
     for name in names:
         assert base64.b64encode((study / f"figures/{name}.png").read_bytes()).decode() in page
+        assert b"/Subtype /Image" not in (study / f"figures/{name}.pdf").read_bytes()
+        assert len((study / f"figures/{name}.csv").read_bytes().splitlines()) > 2
     assert not re.search(r'(src|href)="(?!data:|#)', page)
     assert "<script" not in page
     assert HOSTILE in html.unescape(page)
