@@ -40,7 +40,6 @@ validation:
 
 markdown_extensions:
   - toc: {permalink: true, slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}}
-  - pycon  # The doctests in docstrings.
   - pymdownx.highlight
   - pymdownx.snippets: {check_paths: true}
   - pymdownx.superfences:

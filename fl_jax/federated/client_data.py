@@ -19,10 +19,11 @@ from fl_jax.privacy.seeds import Purpose, generator
 class ClientData:
     """Turns each client's arrays into a round's cohort, in shapes that seldom change.
 
-    >>> clients = [np.ones((n, 3)) for n in (1, 5, 40, 2)]
-    >>> data = ClientData(clients, CohortSampler(4, 2), batch_size=4, steps=2)
-    >>> data.cohort(round_number=0).batches.shape[1:]
-    (2, 4, 3)
+    Examples:
+      >>> clients = [np.ones((n, 3)) for n in (1, 5, 40, 2)]
+      >>> data = ClientData(clients, CohortSampler(4, 2), batch_size=4, steps=2)
+      >>> data.cohort(round_number=0).batches.shape[1:]
+      (2, 4, 3)
 
     Args:
       clients: For each client, a pytree with leaves [examples, ...]. Clients differ only in their

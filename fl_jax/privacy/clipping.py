@@ -57,8 +57,9 @@ class _Scaling(abc.ABC):
 class GlobalClip(_Scaling):
     """Scales an update Δ by min(1, C/‖Δ‖), where C is `bound`.
 
-    >>> GlobalClip(1.0)({"w": jnp.array([0.0, 4.0])})
-    {'w': Array([0., 1.], dtype=float32)}
+    Examples:
+      >>> GlobalClip(1.0)({"w": jnp.array([0.0, 4.0])})
+      {'w': Array([0., 1.], dtype=float32)}
     """
 
     def _factors(self, update: PyTree, norms: Array) -> Array:
@@ -78,8 +79,9 @@ class PerLayerClip(_Scaling):
         dotted names fit, and then all are scaled back to Σ C_h² = C². The last match counts.
         Budgets that come from the clients' data void ε.
 
-    >>> PerLayerClip(2.0)([jnp.array(x) for x in (8.0, 0.5, -4.0, 0.0)])[:2]
-    [Array(1., dtype=float32), Array(1., dtype=float32)]
+    Examples:
+      >>> PerLayerClip(2.0)([jnp.array(x) for x in (8.0, 0.5, -4.0, 0.0)])[:2]
+      [Array(1., dtype=float32), Array(1., dtype=float32)]
     """
 
     split: Literal["uniform", "dim"] = "uniform"

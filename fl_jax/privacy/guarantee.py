@@ -28,11 +28,12 @@ def privacy_guarantee(
 ) -> Guarantee:
     """The guarantee of `rounds` rounds, given exactly one of the three ways to state the noise.
 
-    >>> setting = dict(population=10_000, cohort_size=100, rounds=1000, delta=1e-5)
-    >>> round(privacy_guarantee(**setting, noise_multiplier=1.0).epsilon, 2)
-    1.83
-    >>> round(privacy_guarantee(**setting, epsilon=1.83).noise_multiplier, 2)
-    1.0
+    Examples:
+      >>> setting = dict(population=10_000, cohort_size=100, rounds=1000, delta=1e-5)
+      >>> round(privacy_guarantee(**setting, noise_multiplier=1.0).epsilon, 2)
+      1.83
+      >>> round(privacy_guarantee(**setting, epsilon=1.83).noise_multiplier, 2)
+      1.0
 
     Args:
       noise_multiplier: z, the noise on a cohort's sum over the clipping bound.

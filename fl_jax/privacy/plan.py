@@ -20,10 +20,11 @@ class PrivacyPlan:
     Give it to `federated_averaging`, and draw the cohorts with its `sampler`. Its `guarantee` then
     describes the rounds that were really taken: no number is stated twice.
 
-    >>> from fl_jax import GaussianNoise, GlobalClip
-    >>> plan = PrivacyPlan(10_000, 100, clipping=GlobalClip(0.01), noise=GaussianNoise(1.0))
-    >>> round(plan.guarantee(rounds=1000, delta=1e-5).epsilon, 2)
-    1.83
+    Examples:
+      >>> from fl_jax import GaussianNoise, GlobalClip
+      >>> plan = PrivacyPlan(10_000, 100, clipping=GlobalClip(0.01), noise=GaussianNoise(1.0))
+      >>> round(plan.guarantee(rounds=1000, delta=1e-5).epsilon, 2)
+      1.83
 
     Attributes:
       population: K, the number of clients.

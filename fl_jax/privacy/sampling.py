@@ -32,8 +32,9 @@ class CohortSampler:
         not follow the seed. The default is 1, or for "separated" the most that there can be.
       drop_out: The chance that a client who was drawn fails to report. It does not lower ε.
 
-    >>> len(CohortSampler(1000, 10, sampling="fixed").draw(round_number=0))
-    10
+    Examples:
+      >>> len(CohortSampler(1000, 10, sampling="fixed").draw(round_number=0))
+      10
     """
 
     population: int
