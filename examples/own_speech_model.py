@@ -29,7 +29,7 @@ class Recognizer(nnx.Module):
         self.head = nnx.Linear(64, tokens, rngs=rngs)
 
     def __call__(self, features: jax.Array) -> jax.Array:
-        x = features.reshape(len(features), -1, STRIDE * 80)
+        x = features.reshape(len(features), features.shape[1] // STRIDE, STRIDE * 80)
         for layer in (self.first, self.second):
             padded = jnp.pad(x, [(0, 0), (WINDOW // 2, WINDOW // 2), (0, 0)])
             windows = [padded[:, start : start + x.shape[1]] for start in range(WINDOW)]
@@ -39,6 +39,7 @@ class Recognizer(nnx.Module):
 
 # Each speaker is a client.
 train = fl_jax.SpeechClients(folder, "train", seconds=SECONDS)
+test = fl_jax.SpeechClients(folder, "test", seconds=SECONDS)
 graph, weights = nnx.split(Recognizer(train.tokens, nnx.Rngs(0)))
 
 
@@ -62,7 +63,6 @@ for t in range(rounds):
     state, metrics = algorithm.round(state, data.cohort(t), jax.random.key(0))
 
 # Decode each test speaker's utterances, and score them all.
-test = fl_jax.SpeechClients(folder, "test", seconds=SECONDS)
 model, hypotheses = nnx.merge(graph, state.params), []
 for client in test:
     hypotheses += test.decode(model(np.asarray(client["features"])), client["frames"] // STRIDE)

@@ -48,8 +48,6 @@ def as_json(capsys, command):
 def _after_the_tutorial(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("reader"))
-        # The search takes most of a minute, and tests/privacy has it.
-        patch.setattr("fl_jax.privacy.factorization._MOST_BLT_BUFFERS", 0)
         patch.setattr("fl_jax.studies.choices._HALVINGS", 2)
         tiny.wav2vec2(Path("tiny"))
         rng, rows = np.random.default_rng(0), ["audio,text,speaker,gender"]
@@ -79,7 +77,7 @@ def test_the_tutorial_ends_with_an_export_and_a_figure():
     )
     assert re.search(rb"/MediaBox \[ 0 0 234 ", pdf)  # 3.25 inches
     with Path("runs/compared/figures/wer_by_speaker.csv").open(encoding="utf-8-sig") as file:
-        points = {row["runs"]: row for row in csv.DictReader(file) if row["speaker"] == "all"}
+        points = {row["runs"]: row for row in csv.DictReader(file) if row["rank"] == "all"}
     assert list(points) == ["privacy.noise_multiplier=0.0", "privacy.epsilon=8.0"]
     summary = json.loads(Path("runs/private/summary.json").read_text())
     assert float(points["privacy.epsilon=8.0"]["wer"]) == pytest.approx(summary["test"]["wer"])
@@ -152,6 +150,37 @@ def test_the_planned_command_runs_to_the_planned_epsilon(capsys):
     assert (found["population"], summary["privacy"]["secret_seed"]) == (96, True)
     assert 2.97 < summary["privacy"]["epsilon"] == found["privacy"]["epsilon"] <= 3
     assert summary["privacy"]["noise_multiplier"] == found["chosen"]["noise_multiplier"]
+
+
+def test_a_plan_counts_what_the_starting_model_spent(capsys):
+    start = "init_from=runs/private pretrained.blocks=null new_head=false rounds=2 devices=1"
+    asked = f"plan wav2vec2_private {start} cohort_size=9 privacy.noise=independent --epsilon 9"
+    found = as_json(capsys, f"{asked} --data data/mine")
+    assert found["chosen"]["noise_multiplier"] == found["privacy"]["noise_multiplier"]
+    assert (found["chosen"]["cohort_size"], len(found["privacy"]["composed_with"])) == (9, 1)
+    assert command_line.main(shlex.split(f"{asked} --population 999")) == 2
+    assert "may have used the same speakers" in capsys.readouterr().err
+
+
+def test_a_plan_is_refused_where_there_would_be_no_epsilon(capsys):
+    asked = ["plan", "wav2vec2_private", *SMALL, "partition.kind=iid", "--epsilon", "2"]
+    assert command_line.main([*asked, "--population", "999"]) == 2
+    assert "would have no ε" in capsys.readouterr().err
+
+
+def test_a_new_report_leaves_no_figure_of_an_earlier_one():
+    Path("runs/again/figures").mkdir(parents=True)
+    earlier, own = (Path("runs/again/figures", x) for x in ("wer_against_epsilon_2.pdf", "my.pdf"))
+    earlier.touch()
+    own.touch()
+    fl_jax.report("runs/private", "runs/again")
+    assert (earlier.exists(), own.exists()) == (False, True)
+
+
+def test_dev_cannot_choose_among_different_dev_sets():
+    Path("study.yaml").write_text("extends: lamb_perlayer\ntune: {partition.seed: [0, 1]}")
+    with pytest.raises(fl_jax.UsageError, match="different speech"):
+        fl_jax.sweep("study.yaml", ["data=data/mine"])
 
 
 def test_the_page_on_planning():

@@ -3,6 +3,7 @@
 import argparse
 import datetime
 import json
+import math
 from typing import Any
 
 from rich.filesize import decimal
@@ -17,7 +18,7 @@ _NOTES = (
     "Noise left is the σ_DP of independent noise that does as much harm to the running sum. "
     "Chosen (>): the least cohort with at most 1.5 times the least noise, and correlated noise if "
     "it saves a tenth. Only training tells how many rounds a model needs; --rounds and "
-    "--cohort-sizes change them."
+    "--cohort-sizes change them. If your server cannot sample, --sampling separated weighs BLT."
 )
 
 
@@ -67,7 +68,7 @@ def print_advice(arguments: argparse.Namespace) -> None:
         return
     print(f"Ways to reach ε ≤ {arguments.epsilon:g} with {found['population']:,} speakers:\n")
     print_table([_row(choice, choice == found["chosen"]) for choice in found["choices"]])
-    time = datetime.timedelta(seconds=round(found["seconds"]))
+    time = datetime.timedelta(seconds=math.ceil(found["seconds"]))
     speech = ", for speakers like Common Voice's" if populations else ""
     print(
         f"\n{_NOTES}\n",

@@ -63,7 +63,7 @@ def _print_deployments(arguments: argparse.Namespace) -> None:
             {} if target is None else {s: deployments.smallest_population(s, target) for s in sizes}
         )
         if arguments.plot:
-            plot(deployments, table, target, arguments.plot)
+            plot(deployments, table, target, arguments.plot, CAVEAT if arguments.run else None)
     reached = {(found[0], size): found[1] for size, found in least.items() if found}
     warn_of_large_delta(deployments.delta, max(population for population, _ in table | reached))
     if arguments.json:

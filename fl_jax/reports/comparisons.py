@@ -37,6 +37,11 @@ def by_speaker_group(groups: Sequence[Group]) -> Iterator[Table]:
         twin = _twin_without_noise(group, groups)
         if twin and (both := errors_of(twin, group)):
             heading = f"What privacy cost {group.name}, against {twin.name}, on {group.test_data}"
+            if also := _other_differences(group, twin):
+                heading = (
+                    f"{group.name} against {twin.name}, on {group.test_data}. "
+                    f"Besides the noise, they differ in {', '.join(also)}"
+                )
             yield Table(heading, _costs(*both, _speaker_groups(group)))
         else:
             rows = _wers(group.errors, _speaker_groups(group))
@@ -56,11 +61,19 @@ def _twin_without_noise(private: Group, groups: Sequence[Group]) -> Group | None
         same = all(other.runs[0].settings[key] == own[key] for key in ("mode", "init_from"))
         return same and other.test_data == private.test_data and not other.privacy["sigma"]
 
-    def distance(other: Group) -> int:
-        return sum(own.get(key) != value for key, value in other.runs[0].settings.items())
+    def distance(other: Group) -> tuple[int, int]:
+        in_all = sum(own.get(key) != value for key, value in other.runs[0].settings.items())
+        return len(_other_differences(private, other)), in_all
 
     twins = filter(could_be, groups) if private.privacy["sigma"] else ()
     return min((twin for twin in twins if twin.errors), key=distance, default=None)
+
+
+def _other_differences(private: Group, plain: Group) -> list[str]:
+    """The settings that privacy does not account for."""
+    own, other = private.runs[0].settings, plain.runs[0].settings
+    of_privacy = ("privacy.", "clipping.", "sampling", *private.tuned)
+    return [key for key in own if own[key] != other.get(key) and not key.startswith(of_privacy)]
 
 
 def _speaker_groups(group: Group) -> dict[str, list[str]]:

@@ -37,7 +37,7 @@ def learning_curves(groups: Sequence[Group]) -> Iterator[Plot]:
                     points += [{"runs": name, **about, "round": x, "value": y} for x, y in both]
                 ax.set(xlabel="round", ylabel=measure)
                 ax.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-            label(figure, data, _shared(members))
+            label(figure, f"WER on {data}" if data else "", _shared(members))
             caption = f"Means over seeds. Long runs are averaged down to {_MOST_POINTS} points."
             name = numbered(f"learning_{section}", index)
             yield Plot(name, f"Learning curves: {section}", caption, figure, points)
@@ -96,8 +96,8 @@ def wer_by_speaker(groups: Sequence[Group]) -> Iterator[Plot]:
             overall.hlines(series, low, high, color=look(series)["color"])
             overall.plot(found.wer(), series, **look(series))
             about = {"runs": name, "data": str(data)}
-            points.append(about | {"speaker": "all", "wer": found.wer(), "low": low, "high": high})
-            points += [about | {"speaker": rank, "wer": x} for rank, x in enumerate(wers, 1)]
+            points.append(about | {"rank": "all", "wer": found.wer(), "low": low, "high": high})
+            points += [about | {"rank": rank, "wer": x} for rank, x in enumerate(wers, 1)]
         each.set(xlabel="speakers from best to worst, %", ylabel="WER, %", xlim=(0, 100))
         overall.set(xlabel="WER of all, %", yticks=[], ylim=(len(members) - 0.5, -0.5))
         overall.spines["left"].set_visible(False)

@@ -1,6 +1,7 @@
 """Writes report.html, which holds its own figures, and the figures as PNG and PDF."""
 
 import base64
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,10 @@ from fl_jax.runs.files import write_whole
 _MOST_IN_DETAIL = 4
 _SAMPLES = 6
 _PIXELS_PER_INCH = 140
+_FIGURE_FILE = re.compile(
+    r"(wer_against_(noise|epsilon)|wer_by_speaker|learning_[\w-]+|gain|layers|bound)(_\d+)?"
+    r"\.(pdf|png|csv)"
+)
 
 
 def report(runs: str | Path | Sequence[str | Path], out: str | Path | None = None) -> Path:
@@ -36,6 +41,7 @@ def report(runs: str | Path | Sequence[str | Path], out: str | Path | None = Non
     folder = Path(out or (given[0] if len(paths) == 1 else "runs/report")).expanduser()
     with matplotlib.rc_context(STYLE):
         figures = [_saved(plot, folder / "figures") for plot in _plots(groups)]
+    _remove_other_figures(folder / "figures", {figure["name"] for figure in figures})
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -85,6 +91,13 @@ def _saved(plot: Plot, folder: Path) -> dict[str, str]:
     width = f"{_PIXELS_PER_INCH * plot.figure.get_figwidth():.0f}"
     words = {"name": plot.name, "title": plot.title, "caption": plot.caption}
     return words | {"png": png, "width": width}
+
+
+def _remove_other_figures(folder: Path, current: set[str]) -> None:
+    """An earlier report's may state an ε that its run has since passed."""
+    for path in folder.glob("*"):
+        if _FIGURE_FILE.fullmatch(path.name) and path.stem not in current:
+            path.unlink(missing_ok=True)
 
 
 def _results(groups: Sequence[Group], studies: Sequence[dict[str, Any]]) -> list[Any]:

@@ -1,10 +1,11 @@
 """From a corpus or a population, and a target ε, to a command and what it will cost."""
 
 import dataclasses
+import logging
 import math
 import shlex
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,29 @@ from fl_jax.bench.dry_run import dry_run
 from fl_jax.bench.made_up import COMMON_VOICE, write_index_only
 from fl_jax.config.files import load_config
 from fl_jax.config.settings import Config
+from fl_jax.cores import use_cpu_cores
 from fl_jax.errors import UsageError
 from fl_jax.privacy.guarantee import warn_of_large_delta
+from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.ledger import Ledger
 from fl_jax.studies.choices import Choice, Target
 from fl_jax.studies.study import as_override
-from fl_jax.training.corpora import open_corpus
+from fl_jax.training.experiment import Experiment
+from fl_jax.training.run_settings import load_experiment
+from fl_jax.training.stored_model import StoredModel
 
+log = logging.getLogger(__name__)
+
+_CHOSEN_HERE = (
+    "privacy.epsilon",
+    "privacy.sigma",
+    "privacy.noise_multiplier",
+    "privacy.separation",
+)
 _STAND_IN_SPEAKERS = 400
 _STAND_IN_COHORT = 64
+# Every model in docs/results.md learnt under less.
+_MOST_KNOWN_NOISE = 0.05
 
 
 def advise(
@@ -32,28 +48,42 @@ def advise(
 ) -> dict[str, Any]:
     """Without a `population`, it is that of the experiment's corpus."""
     given = [*overrides, *(["data=DIR"] if population else [])]
-    config = load_config(experiment, given)
+    config, asked = load_config(experiment, given), set(map(_key, overrides))
     if config.mode == "central" or config.clipping.kind == "none":
         raise UsageError(f"{experiment} clips no client's update. Plan a private experiment.")
-    speakers = population or len(open_corpus(config).train.speakers)
+    if clashing := asked.intersection(_CHOSEN_HERE):
+        raise UsageError(f"The plan sets {min(clashing)} from --epsilon. Leave it out.")
+    use_cpu_cores(config.devices)
+    sampling = config.cohort_sampling if asked & {"sampling", "privacy.noise"} else "poisson"
+    if population:
+        stand_in = _dry_run_on_a_stand_in(experiment, given, config)
+    else:
+        ledger = _blank_ledger(experiment, given, sampling)
+    speakers = population or ledger.terms.population
     delta = config.privacy.delta
-    if not any(override.startswith("privacy.delta=") for override in overrides):
+    if "privacy.delta" not in asked:
         delta = min(delta, 10.0 ** -math.ceil(math.log10(max(speakers, 2))))
     warn_of_large_delta(delta, speakers)
-    is_asked = any(override.startswith("sampling=") for override in overrides)
-    sampling = config.cohort_sampling if is_asked else "poisson"
-    target = Target(speakers, epsilon, delta, sampling, config.privacy.accountant)
-    chosen, choices = target.choices(config.rounds, cohort_sizes)
+    target = Target(
+        speakers,
+        epsilon,
+        delta,
+        sampling,
+        config.privacy.accountant,
+        noise=config.privacy.noise if "privacy.noise" in asked else None,
+        inherited=() if population else ledger.inherited,
+    )
+    sizes = [*cohort_sizes, *([config.cohort_size] if "cohort_size" in asked else [])]
+    chosen, choices = target.choices(config.rounds, sizes)
+    if chosen.noise_left > _MOST_KNOWN_NOISE:
+        log.warning(
+            "At σ_DP = %.2g, expect a model that is far worse than its start. That takes more "
+            "speakers, a larger cohort or a larger ε to mend.",
+            chosen.noise_left,
+        )
 
-    settings = _settings(chosen, target)
-    keys = {setting.partition("=")[0] for setting in settings}
-    settings = [x for x in given if x.partition("=")[0] not in keys] + settings
-    if population:
-        cost = _cost_on_a_stand_in(experiment, given, config, chosen, population)
-        clauses = {"scope": cost["privacy"].get("scope", ()), "secret_seed": True}
-        cost["privacy"] = dataclasses.asdict(chosen.guarantee) | clauses
-    else:
-        cost = dry_run(experiment, settings)
+    settings = _overridden(given, _settings(chosen, target))
+    cost = _scaled(stand_in, chosen, population) if population else dry_run(experiment, settings)
     wanted = ("seconds", "memory_bytes_per_device", "devices", "device_kind", "privacy")
     return {
         "population": speakers,
@@ -64,8 +94,8 @@ def advise(
     }
 
 
-def _settings(choice: Choice, target: Target) -> list[str]:
-    settings = {
+def _settings(choice: Choice, target: Target) -> dict[str, Any]:
+    return {
         "rounds": choice.rounds,
         "cohort_size": choice.cohort_size,
         "sampling": choice.sampling,
@@ -75,31 +105,69 @@ def _settings(choice: Choice, target: Target) -> list[str]:
         "privacy.delta": target.delta,
         "privacy.secret_seed": True,
     }
-    return [as_override(key, value) for key, value in settings.items()]
 
 
-def _cost_on_a_stand_in(
-    experiment: str, given: Sequence[str], config: Config, choice: Choice, population: int
-) -> dict[str, Any]:
-    """A dry run on a few made-up speakers like Common Voice's, scaled up."""
-    cohort_size = min(choice.cohort_size, _STAND_IN_COHORT)
-    splits = {config.splits.dev or "dev": 2, config.splits.test: 2}
-    splits |= dict.fromkeys(config.splits.train, _STAND_IN_SPEAKERS)
+def _trial(folder: str, cohort_size: int, sampling: str) -> dict[str, Any]:
+    """Settings that any corpus can bear, to learn what does not depend on them."""
+    return {
+        "out": f"{folder}/run",
+        "cohort_size": cohort_size,
+        "sampling": sampling,
+        "privacy.noise": "independent",
+        "privacy.separation": None,
+        "privacy.noise_multiplier": 0.09,  # An adaptive bound takes under a tenth of the cohort.
+        "privacy.accountant": "rdp",
+    }
+
+
+def _blank_ledger(experiment: str, given: Sequence[str], sampling: str) -> Ledger:
+    """It knows the population, and what a starting model has spent."""
     with tempfile.TemporaryDirectory() as folder:
-        settings = {
-            "data": str(write_index_only(Path(folder), COMMON_VOICE, splits)),
-            "out": f"{folder}/run",
-            "cohort_size": cohort_size,
-            "sampling": "poisson",
-            "privacy.noise": "independent",
-            "privacy.separation": None,
-            "privacy.noise_multiplier": 1,
-        }
-        cost = dry_run(experiment, [*given, *(as_override(*pair) for pair in settings.items())])
-    training = (cost["seconds"] - cost["cache_seconds"]) * choice.cohort_size / cohort_size
-    caching = cost["cache_seconds"] * population / (_STAND_IN_SPEAKERS * len(config.splits.train))
-    memory = cost["memory_bytes_per_device"] + choice.copies * cost["bytes_per_client"]
-    return cost | {"seconds": training + caching, "memory_bytes_per_device": memory}
+        config = load_experiment(experiment, _overridden(given, _trial(folder, 1, sampling)))
+        ledger = Experiment(config, RunFolder(str(config.out))).ledger
+    _require_epsilon(ledger.guarantee(1))
+    return ledger
+
+
+def _dry_run_on_a_stand_in(experiment: str, given: Sequence[str], config: Config) -> dict[str, Any]:
+    """On a few made-up speakers like Common Voice's."""
+    if config.init_from and StoredModel(config.init_from).speaker_uses():
+        raise UsageError(f"{config.init_from} may have used the same speakers. Plan with --data.")
+    each = _STAND_IN_SPEAKERS // len(config.splits.train)
+    splits = {config.splits.dev or "dev": 2, config.splits.test: 2}
+    with tempfile.TemporaryDirectory() as folder:
+        write_index_only(
+            Path(folder), COMMON_VOICE, splits | dict.fromkeys(config.splits.train, each)
+        )
+        settings = _trial(folder, _STAND_IN_COHORT, "poisson") | {"data": folder}
+        cost = dry_run(experiment, _overridden(given, settings))
+    _require_epsilon(cost["privacy"])
+    return cost
+
+
+def _scaled(cost: dict[str, Any], choice: Choice, population: int) -> dict[str, Any]:
+    training = (cost["seconds"] - cost["cache_seconds"]) * choice.cohort_size / _STAND_IN_COHORT
+    buffers = choice.copies * cost["bytes_per_client"]
+    clauses = {"scope": cost["privacy"].get("scope", ()), "secret_seed": True}
+    return cost | {
+        "seconds": training + cost["cache_seconds"] * population / _STAND_IN_SPEAKERS,
+        "memory_bytes_per_device": cost["memory_bytes_per_device"] + buffers,
+        "privacy": dataclasses.asdict(choice.guarantee) | clauses,
+    }
+
+
+def _require_epsilon(privacy: Mapping[str, Any]) -> None:
+    if privacy["epsilon"] is None:
+        raise UsageError(f"This experiment would have no ε: {privacy['reason']}.")
+
+
+def _overridden(given: Sequence[str], settings: Mapping[str, Any]) -> list[str]:
+    kept = [override for override in given if _key(override) not in settings]
+    return kept + [as_override(key, value) for key, value in settings.items()]
+
+
+def _key(override: str) -> str:
+    return override.partition("=")[0]
 
 
 def _record(choice: Choice) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from fl_jax.config.files import load_config, run_name
 from fl_jax.config.settings import Config
+from fl_jax.data.corpus import read_report
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.runs.files import read_json
 from fl_jax.runs.folder import RunFolder
@@ -74,7 +75,7 @@ class Cell:
             config = load_config(self.stage.extends, self._overrides(start))
             if len(self.trials()) > 1 and not config.splits.dev:
                 raise ValueError("`tune` chooses on dev: set splits.dev.")
-            if scored_on := {"data", "splits.dev"} & (self.candidate or {}).keys():
+            if scored_on := _keys_that_move_dev(config, set(self.candidate or ())):
                 raise ValueError(
                     f"`tune` cannot rank WERs on different speech. Move {min(scored_on)} to `grid`."
                 )
@@ -121,6 +122,14 @@ class Cell:
     def _labels(self, candidate: Arm) -> list[str]:
         labels = self.arm | candidate | {"seed": self.seed}
         return [f"{axis}={label}" for axis, label in labels.items()]
+
+
+def _keys_that_move_dev(config: Config, keys: set[str]) -> set[str]:
+    moving = keys & {"data", "splits.dev", "synthetic.seed"}
+    if_held_out = keys & {"partition.seed", "partition.held_out_share", "splits.train"}
+    if if_held_out and config.data and config.splits.dev not in read_report(config.data)["splits"]:
+        return moving | if_held_out
+    return moving
 
 
 @functools.lru_cache(MOST_RUNS)

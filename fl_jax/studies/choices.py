@@ -19,6 +19,7 @@ _CLOSE_ENOUGH = 1.5
 # Correlated noise costs memory, and asks more of the server.
 _LEAST_GAIN = 0.1
 _HALVINGS = 7
+_CORRELATED_NOISE = {"poisson": "banded", "separated": "blt"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,46 +43,57 @@ class Choice:
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """What a user asks for. `sampling` is how their server can draw cohorts."""
+    """What a user asks for.
+
+    Attributes:
+      sampling: How their server can draw cohorts.
+      noise: The kind that they insist on, if any.
+      inherited: What a starting model has spent on the same speakers.
+    """
 
     population: int
     epsilon: float
     delta: float
     sampling: str = "poisson"
     accountant: str = "pld"
+    noise: str | None = None
+    inherited: tuple[Mechanism, ...] = ()
 
     def choices(self, rounds: int, cohort_sizes: Sequence[int] = ()) -> tuple[Choice, list[Choice]]:
         """The one to take, and all that were weighed. Only training can tell how many rounds."""
         sizes = sorted(set(cohort_sizes or self._usual_cohort_sizes()))
-        log.info("Finding the noise for %d cohort sizes, and for each mechanism.", len(sizes))
-        by_size = [self._choice(size, rounds, self.sampling) for size in sizes]
+        by_size = [self._choice(size, rounds) for size in sizes]
         least = min(choice.noise_left for choice in by_size)
-        plain = next(choice for choice in by_size if choice.noise_left <= _CLOSE_ENOUGH * least)
+        chosen = next(choice for choice in by_size if choice.noise_left <= _CLOSE_ENOUGH * least)
+        size = chosen.cohort_size
+        others = [self._choice(size, n) for n in sorted({-(-rounds // 2), 2 * rounds} - {rounds})]
 
-        size = plain.cohort_size
-        others = [
-            self._choice(size, rounds, sampling, noise)
-            for sampling, noise in (("poisson", "banded"), ("separated", "blt"))
-            if self.sampling == "poisson" or self.sampling == sampling
-        ]
-        best = min(others, key=lambda choice: choice.noise_left, default=plain)
-        chosen = best if best.noise_left < (1 - _LEAST_GAIN) * plain.noise_left else plain
-        lengths = [self._choice(size, n, self.sampling) for n in (-(-rounds // 2), 2 * rounds)]
-        return chosen, by_size + lengths + others
+        noise = self.noise or _CORRELATED_NOISE.get(self.sampling, "independent")
+        if noise == "independent":
+            return chosen, by_size + others
+        correlated = self._choice(size, rounds, noise)
+        if self.noise or correlated.noise_left < (1 - _LEAST_GAIN) * chosen.noise_left:
+            chosen = correlated
+        is_new = correlated.copies or chosen is correlated
+        return chosen, by_size + others + ([correlated] if is_new else [])
 
     def _usual_cohort_sizes(self) -> list[int]:
         """Everybody, a half of them, a quarter and so on, to two digits."""
         shares = (float(f"{self.population / 2**power:.2g}") for power in range(1, _HALVINGS + 1))
         return [self.population, *(math.ceil(share) for share in shares)]
 
-    def _choice(self, size: int, rounds: int, sampling: str, noise: str = "independent") -> Choice:
-        target = (self.epsilon, self.delta)
+    def _choice(self, size: int, rounds: int, noise: str = "independent") -> Choice:
+        log.info("Calibrating %s noise for %d rounds of %d.", noise, rounds, size)
+        sampling, target = self.sampling, (self.epsilon, self.delta)
         terms = designed(
             self.population, size, rounds, sampling=sampling, noise=noise, target=target
         )
 
         def mechanisms(z: float) -> list[Mechanism]:
-            return [dataclasses.replace(terms, noise_multiplier=z).mechanism(rounds)]
+            return [
+                *self.inherited,
+                dataclasses.replace(terms, noise_multiplier=z).mechanism(rounds),
+            ]
 
         found = calibrate(mechanisms, *target, self.accountant)
         kept = running_sum_error(terms.correlation, rounds) / running_sum_error(INDEPENDENT, rounds)

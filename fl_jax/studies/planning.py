@@ -65,36 +65,44 @@ def plot(
     table: dict[tuple[int, int], Guarantee],
     target: float | None,
     path: Path,
+    caveat: str | None = None,
 ) -> None:
     """Writes the figure, and beside it a CSV of its points."""
     import matplotlib  # Slow to import, and only this needs it.
+    from matplotlib import ticker
 
     from fl_jax.reports import drawing
 
-    found = list(table.values())
+    found, sizes = list(table.values()), sorted({size for _, size in table})
     accountants = " or ".join(sorted({guarantee.accountant.upper() for guarantee in found}))
     with matplotlib.rc_context(drawing.STYLE):
         figure, (axes,) = drawing.column(2.3)
-        for series, size in enumerate(sorted({s for _, s in table})):
+        for series, size in enumerate(sizes):
             populations = sorted(k for k, s in table if s == size)
             epsilons = [table[k, size].epsilon for k in populations]
             axes.loglog(populations, epsilons, label=f"S = {size:,}", **drawing.look(series))
         if target is not None:
             axes.axhline(target, color="grey", linewidth=0.7, label=f"target ε = {target:g}")
-        for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_formatter(drawing.plain_number)
-            axis.set_minor_formatter("")
+        axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+        axes.set_xticks(sorted({population for population, _ in table}))
+        axes.yaxis.set_major_formatter(drawing.plain_number)
+        if max(x.epsilon for x in found) < 100 * min(x.epsilon for x in found):
+            axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+        axes.minorticks_off()
         axes.set(
             xlabel="population K",
             ylabel=f"ε at δ = {delta_text(deployments.delta)}, with a secret seed",
         )
         drawing.label(
             figure,
-            f"σ_DP = {rounded_up(deployments.sigma, 6)}, {deployments.rounds:,} rounds",
+            f"σ_DP = {rounded_up(deployments.sigma, 6)}, {deployments.rounds:,} rounds"
+            + f", S = {sizes[0]:,}" * (len(sizes) == 1),
             f"{deployments.sampling} sampling, {found[0].adjacency} adjacency, {accountants}",
+            caveat,
         )
         figure.savefig(path)
-    drawing.write_points(records(table), path.with_suffix(".csv"))
+    points = [record | {"caveat": caveat} for record in records(table)]
+    drawing.write_points(points, path.with_suffix(".csv"))
 
 
 def records(table: dict[tuple[int, int], Guarantee]) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """A run as its folder records it, wherever that folder now lies."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -12,6 +13,8 @@ from fl_jax.config.files import load_config
 from fl_jax.config.settings import Config, Partition
 from fl_jax.config.values import from_yaml, to_settings
 from fl_jax.config.yaml_text import read_yaml
+from fl_jax.data.corpus import read_report
+from fl_jax.data_prep.errors import CorpusError
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.models.pretrained.checkpoint import Checkpoint
 from fl_jax.models.pretrained.hub import is_hub_name
@@ -83,12 +86,23 @@ class StoredRun:
         return str((self.folder.path.resolve() / from_run).resolve())
 
     def scored_data(self, split: str) -> ScoredData:
-        """Older runs do not record what they held out. Other than usual settings suggest it."""
+        is_held_out = split in self._held_out
+        return ScoredData.of_run(
+            self.config, self.record["corpus"]["fingerprint"], split, is_held_out
+        )
+
+    @functools.cached_property
+    def _held_out(self) -> list[str]:
+        """Older runs did not record it. Without their corpus, only an unusual partition hints."""
+        if "held_out" in self.record or not self.config.data:
+            return self.record.get("held_out", [])
+        with contextlib.suppress(CorpusError):
+            report = read_report(self.config.data)
+            if report["fingerprint"] == self.record["corpus"]["fingerprint"]:
+                return [name for name in ("dev", "test") if name not in report["splits"]]
         own, usual = self.recorded.partition, Partition()
-        is_unusual = (own.seed, own.held_out_share) != (usual.seed, usual.held_out_share)
-        is_held_out = split in self.record.get("held_out", [split] if is_unusual else [])
-        fingerprint = self.record["corpus"]["fingerprint"]
-        return ScoredData.of_run(self.config, fingerprint, split, is_held_out)
+        is_usual = (own.seed, own.held_out_share) == (usual.seed, usual.held_out_share)
+        return [] if is_usual else ["dev", "test"]
 
     @property
     def is_pretrained(self) -> bool:
