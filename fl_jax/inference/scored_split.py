@@ -47,8 +47,8 @@ def open_split(model: StoredModel, data: str | Path | None, split: str | None) -
     report = read_report(folder)
     if split == "test" and split not in report["splits"]:
         raise UsageError(
-            f"{folder} has no test split, and only a run knows whom it held out.\nScore the run, or "
-            f"`fl-jax compare {model.name} RUN`; or give --split for speech that it never trained on."
+            f"{folder} has no test split, and only a run knows whom it held out.\nUse `fl-jax "
+            f"compare {model.name} RUN`, or give --split for speech that it never trained on."
         )
     name = ScoredData(folder.resolve().name, report["fingerprint"], split)
     return ScoredSplit(name, report, Utterances.open(folder, [split]))
