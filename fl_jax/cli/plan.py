@@ -18,9 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "experiment", nargs="*", metavar="EXPERIMENT key=value", help=f"({USUAL_EXPERIMENT})"
     )
     parser.add_argument("--data", metavar="DIR", help="the prepared corpus to plan for")
-    parser.add_argument(
-        "--population", "--populations", dest="populations", type=count, nargs="+", metavar="K"
-    )
+    parser.add_argument("--populations", "--population", type=count, nargs="+", metavar="K")
     parser.add_argument("--epsilon", type=float, help="the target")
     parser.add_argument("--sigma", type=float, help="σ_DP: show ε over deployments with this noise")
     parser.add_argument("--cohort-sizes", type=count, nargs="+", metavar="S")

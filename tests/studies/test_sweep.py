@@ -15,8 +15,10 @@ from fl_jax.config.files import STUDIES, shipped_names
 from fl_jax.reports.tables import by_stage
 from fl_jax.runs.files import write_json
 from fl_jax.runs.folder import RunFolder
+from fl_jax.studies import tables
 from fl_jax.studies.cells import cells
 from fl_jax.studies.study import load_study
+from fl_jax.training.scored_data import ScoredData
 
 pytestmark = pytest.mark.usefixtures("rounds_reused")
 
@@ -51,7 +53,7 @@ def trained(monkeypatch, tmp_path):
         write_json(folder.summary, scores | {"rounds": config.rounds, "test": test})
         folder.metrics.write_text(f'{{"loss": {"null" if rate == 9 else 1}}}\n')
 
-    monkeypatch.setattr("fl_jax.studies.tables._privacy", summarised_privacy)
+    monkeypatch.setattr("fl_jax.studies.tables._read", from_its_summary)
     monkeypatch.setattr("fl_jax.studies.sweep.run_and_report", train)
     monkeypatch.setattr("fl_jax.studies.cells._has_finished", lambda *cell: True)
     monkeypatch.setattr("fl_jax.studies.sweep.report", lambda out: out)
@@ -223,9 +225,10 @@ def test_a_shipped_study_moves_to_the_papers_scale():
     assert [c.server.learning_rate for c in configs] == [1, 2, 1, 2]
 
 
-def summarised_privacy(run, written):
-    """For the runs of `trained`, which have no ledger."""
-    return RunFolder(run).read_summary()["privacy"]
+def from_its_summary(run, written):
+    """For the runs of `trained`, which have no ledger and no hypotheses."""
+    data = ScoredData("commands", "0", "test")
+    return tables._Finished(RunFolder(run).read_summary()["privacy"], None, data, None)
 
 
 def test_a_starting_model_reaches_every_stage_where_none_makes_one():
