@@ -236,8 +236,8 @@ def _of_study(folder: Path, study: dict[str, Any]) -> list[Group]:
         arms[stage, labels] |= {key: own.get(key) for key in ("epsilon", "delta", "secret_seed")}
         arms[stage, labels] |= {column: larger.get(key) for column, key in EXTRAPOLATED.items()}
         arms[stage, labels] |= {
-            "dev_data": str(group.runs[0].dev_data or ""),
-            "test_data": str(group.test_data),
+            "dev_scored_on": str(group.runs[0].dev_data or ""),
+            "test_scored_on": str(group.test_data),
         }
         groups.append(group)
     return groups

@@ -21,8 +21,8 @@ def by_stage(arms: Sequence[Row]) -> dict[str, list[dict[str, str]]]:
     tables: dict[str, list[dict[str, str]]] = {}
     for arm in arms:
         title = arm["stage"]
-        if len({x.get("test_data") for x in arms if x["stage"] == title and x["seeds"]}) > 1:
-            title += f", on {arm.get('test_data') or 'nothing yet'}"
+        if len({x.get("test_scored_on") for x in arms if x["stage"] == title and x["seeds"]}) > 1:
+            title += f", on {arm.get('test_scored_on') or 'nothing yet'}"
         tables.setdefault(title, []).append(_readable(arm))
     for name, rows in tables.items():
         columns = dict.fromkeys(key for row in rows for key in row if row[key])
@@ -44,12 +44,12 @@ def _readable(arm: Row) -> dict[str, str]:
         return f"{rounded_up(epsilon)} at δ = {delta_text(delta)}, for {size}"
 
     def difference() -> str:
-        if arm.get("difference") is None:
+        if arm.get("paired_difference") is None:
             return ""
-        if arm["difference_from"] == describe(arm["arm"]):
+        if arm["paired_with"] == describe(arm["arm"]):
             return "baseline"
-        ends = [end for end in (arm["difference_low"], arm["difference_high"]) if end is not None]
-        return f"{arm['difference']:+.1f} ({interval_text(ends, signed=True) or 'none'})"
+        ends = [end for end in (arm["paired_low"], arm["paired_high"]) if end is not None]
+        return f"{arm['paired_difference']:+.1f} ({interval_text(ends, signed=True) or 'none'})"
 
     seed = seed_kind(arm.get("secret_seed"))
     return {
@@ -66,8 +66,8 @@ def _readable(arm: Row) -> dict[str, str]:
         "extrapolated ε": extrapolated(),
         "seeds": str(arm["seeds"]),
         **{key: str(arm[key] or "") for key in ("diverged", "unfinished")},
-        "dev data": arm.get("dev_data") or "",
-        "test data": arm.get("test_data") or "",
+        "dev scored on": arm.get("dev_scored_on") or "",
+        "test scored on": arm.get("test_scored_on") or "",
     }
 
 

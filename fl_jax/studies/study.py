@@ -23,7 +23,8 @@ MOST_RUNS = 10_000
 _COLUMNS = re.compile(
     r"stage|seeds?|chosen|status|folder|diverged|unfinished|published|wer|epsilon|delta|ε|δ"
     r"|(dev|test|published)[_ ](wer|cer|WER)(_std)?|extrapolated[_ ].*|secret_seed|noise seed"
-    r"|epsilon_scope|ε scope"
+    r"|epsilon_scope|ε scope|(dev|test)[_ ]scored[_ ]on"
+    r"|paired_(with|difference|low|high)|paired difference \(95% interval\)"
 )
 
 # {axis: label}

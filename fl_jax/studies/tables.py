@@ -24,8 +24,8 @@ _LATEX = str.maketrans(
     | {"δ": r"$\delta$"}
 )
 _OWN = ("epsilon", "delta")
-_DATA = ("dev_data", "test_data")
-_DIFFERENCE = ("difference_from", "difference", "difference_low", "difference_high")
+_DATA = ("dev_scored_on", "test_scored_on")
+_DIFFERENCE = ("paired_with", "paired_difference", "paired_low", "paired_high")
 
 
 class _Finished(NamedTuple):
@@ -87,8 +87,8 @@ def _run(cell: Cell) -> Row:
         "folder": cell.folder.relative_to(cell.study.out).as_posix(),
         "secret_seed": privacy.get("secret_seed"),
         "epsilon_scope": "; ".join(privacy.get("scope", ())) or None,
-        "dev_data": str(finished.dev_data) if finished.dev_data else None,
-        "test_data": str(finished.test_data),
+        "dev_scored_on": str(finished.dev_data) if finished.dev_data else None,
+        "test_scored_on": str(finished.test_data),
     }
 
 

@@ -96,8 +96,8 @@ def test_the_figures_plot_the_runs_own_numbers(study):
 def test_the_studys_table_has_each_arms_paired_difference_and_its_data(study):
     first, *others = json.loads((study / "study.json").read_bytes())["arms"][1:]
     for arm in others:
-        assert arm["difference"] == pytest.approx(arm["test_wer"] - first["test_wer"])
-        assert arm["difference_low"] <= arm["difference"] <= arm["difference_high"]
+        assert arm["paired_difference"] == pytest.approx(arm["test_wer"] - first["test_wer"])
+        assert arm["paired_low"] <= arm["paired_difference"] <= arm["paired_high"]
     for name in ("runs.csv", "results.csv", "results.tex", "figures/wer_against_noise.csv"):
         assert "test of synthetic [" in (study / name).read_text("utf-8")
 

@@ -85,7 +85,7 @@ def test_each_arm_chooses_on_dev_and_reports_its_seeds(trained, tmp_path):
     )
     latex = (tmp_path / "x/results.tex").read_text()
     assert r"wide & 4 & 4 & 0.0 $\pm$ 0.0 & 41.7 $\pm$ 2.1 & 12.5 & 1.24 & 0.001 &" in latex
-    assert r"4.2 at $\delta$ = 1e-09, for 200 of 7,000 clients & 3 \\" in latex
+    assert r"4.2 at $\delta$ = 1e-09, for 200 of 7,000 clients & 3 & test of commands" in latex
     assert r"cohort\_size" in latex
 
 
@@ -144,7 +144,7 @@ def test_no_axis_can_hide_a_column(trained, tmp_path):
     columns |= {*by_stage(found["arms"])["main"][0]}
     for axis in columns - {"size", "cohort_size", "server.learning_rate"}:
         (tmp_path / "study.yaml").write_text(f"extends: central\ngrid:\n  {axis}: {{a: }}", "utf-8")
-        with pytest.raises(fl_jax.UsageError, match=f"Rename the axis {axis}"):
+        with pytest.raises(fl_jax.UsageError, match=re.escape(f"Rename the axis {axis}")):
             load_study("study.yaml")
 
 
