@@ -7,8 +7,10 @@ import collections
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullFormatter
+from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import offset_copy
 
 from fl_jax.privacy.statement import all_secret, delta_text, rounded_up, scope_kind, seed_kind
 from fl_jax.reports.drawing import Plot, column, few_at_a_time, label, look, numbered, plain_number
@@ -26,7 +28,7 @@ def learning_curves(groups: Sequence[Group]) -> Iterator[Plot]:
             data = members[0].runs[0].dev_data
             measures = {"loss": "training loss"} | ({"dev_wer": "dev WER, %"} if data else {})
             figure, axes = column(*[1.6] * len(measures))
-            points = []
+            points: list[Row] = []
             for ax, (key, measure) in zip(axes, measures.items(), strict=True):
                 about = {"measure": key, "data": str(data) if key == "dev_wer" else "training"}
                 for series, (name, group) in enumerate(_named(members)):
@@ -37,6 +39,10 @@ def learning_curves(groups: Sequence[Group]) -> Iterator[Plot]:
                     points += [{"runs": name, **about, "round": x, "value": y} for x, y in both]
                 ax.set(xlabel="round", ylabel=measure)
                 ax.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+            axes[-1].set_xlim(axes[0].get_xlim())
+            _on_a_log_scale_if_steep(
+                axes[0], [x["value"] for x in points if x["measure"] == "loss"]
+            )
             label(figure, f"WER on {data}" if data else "", _shared(members))
             caption = f"Means over seeds. Long runs are averaged down to {_MOST_POINTS} points."
             name = numbered(f"learning_{section}", index)
@@ -74,7 +80,7 @@ def wer_against_epsilon(groups: Sequence[Group]) -> Iterator[Plot]:
         ax.set_xscale("log")
         ticks = {rounded_up(g.privacy["epsilon"]): g.privacy["epsilon"] for g in members}
         ax.set_xticks(list(ticks.values()), list(ticks))
-        ax.xaxis.set_minor_formatter(NullFormatter())
+        ax.minorticks_off()
         seed = seed_kind(all_secret(group.privacy["secret_seed"] for group in members))
         scope = scope_kind("; ".join(x for g in members for x in g.privacy.get("scope", ())))
         delta = delta_text(members[0].privacy["delta"])
@@ -121,6 +127,13 @@ def _shared(groups: Sequence[Group]) -> str:
     return describe({k: v for k, v in shared_labels(groups).items() if k != "corpus"})
 
 
+def _on_a_log_scale_if_steep(ax: Axes, values: Sequence[float]) -> None:
+    if values and 0 < 30 * min(values) < max(values):
+        ax.set_yscale("log")
+        ax.yaxis.set_major_formatter(plain_number)
+        ax.minorticks_off()
+
+
 def _curve(group: Group, key: str) -> tuple[list[float], list[float]]:
     width = -(-max(len(run.metrics) for run in group.runs) // _MOST_POINTS) or 1
     bins = collections.defaultdict(list)
@@ -142,10 +155,19 @@ def _by_clipping(groups: Sequence[Group]) -> dict[str, list[Group]]:
 def _wers(members: Sequence[Group], places: dict[Group, float]) -> tuple[Figure, list[Row]]:
     figure, (ax,) = column(2.1)
     data, points = members[0].test_data, list[Row]()
-    for series, (name, own) in enumerate(_by_clipping(members).items()):
+    each = _by_clipping(members)
+    for series, (name, own) in enumerate(each.items()):
         own.sort(key=places.__getitem__)
         means, spreads = [group.wers.mean() for group in own], [group.spread for group in own]
-        ax.errorbar([places[g] for g in own], means, spreads, capsize=2, label=name, **look(series))
+        xs = [places[group] for group in own]
+        drawn = ax.errorbar(xs, means, spreads, capsize=2, label=name, **look(series))
+        ax.autoscale_view()
+        # A little to the side, or the bars would hide each other.
+        aside = offset_copy(
+            ax.transData, figure, 3 * (series - (len(each) - 1) / 2), units="points"
+        )
+        for artist in drawn.get_children():
+            artist.set_transform(aside)
         points += [{"series": name} | _point(group) for group in own]
     if (start := members[0].starting_wer()) is not None:
         ax.axhline(start, color="grey", linewidth=0.7, label="starting model")
