@@ -55,7 +55,10 @@ plugins:
             # Docstrings name only the arguments that need words.
             docstring_options: {warnings: false}
             docstring_section_style: list
-            filters: ["!^_"]
+            filters:
+              - "!^_"
+              # For fl-jax's own use.
+              - "!^(broadcast|placed|noisy_mean|completed|padded|eligible|groups|layer_bounds)$"
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
