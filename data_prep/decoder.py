@@ -5,7 +5,7 @@ import os
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import av
 import numpy as np
@@ -25,6 +25,10 @@ _OPTIONS = {
     # We go by the first frame. FFmpeg's own look at the stream costs more than decoding a clip.
     "probesize": "32",
 }
+# Before version 19, PyAV must be told to bear tags that are not UTF-8.
+_ANY_TAGS: dict[str, Any] = (
+    {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+)
 
 
 class Recording:
@@ -99,7 +103,7 @@ def opened(path: Path) -> Iterator[Recording]:
         if start.startswith(b"RIFX"):  # FFmpeg would read it as little-endian noise.
             raise AudioError(path, "a big-endian WAV, which has to be converted")
         options = _OPTIONS | {"ignore_length": str(int(is_longer))}
-        container = av.open(f"file:{path}", options=options, metadata_errors="ignore")
+        container = av.open(f"file:{path}", options=options, **_ANY_TAGS)
     with container:
         recording = Recording(path, container)
         if is_longer:

@@ -87,7 +87,7 @@ def test_a_wav_is_whole_whatever_its_header_says(tmp_path, stated):
 
 def test_tags_after_a_wavs_samples_are_not_sound(tmp_path):
     soundfile.write(path := tmp_path / "a.wav", tone(440), 16000)
-    path.write_bytes(path.read_bytes() + b"LIST\x0e\0\0\0INFOIART\2\0\0\0a\0")
+    path.write_bytes(path.read_bytes() + b"LIST\x0e\0\0\0INFOIART\2\0\0\0\xe9\0")  # Latin-1
     assert len(read_audio(path)) == 8000
 
 
