@@ -18,12 +18,11 @@ from fl_jax.runs.checkpoints import saved_rounds
 from tests.small_runs import SIGNALLED, lines, small, weights
 
 # The command line, which gives up on a dead process sooner.
-IMPATIENT = """
+HASTE = "from fl_jax.federated import processes; processes._SECONDS_TO_MISS_A_PEER = 15"
+IMPATIENT = f"""
 import sys
 from fl_jax.cli.main import main
-from fl_jax.federated import processes
-
-processes._SECONDS_TO_MISS_A_PEER = 15
+{HASTE}
 sys.exit(main(sys.argv[1:]))
 """
 
@@ -58,7 +57,9 @@ def run_both(overrides, first=("-m", "fl_jax"), second=("-m", "fl_jax")):
 
 def test_two_processes_outlive_a_kill_and_give_the_result_of_one(finished, corpus, tmp_path):
     overrides = small(corpus, tmp_path, "devices=4")
-    killer = ("-c", SIGNALLED, "fl_jax.training.rounds", "_finish", "4", str(int(signal.SIGKILL)))
+    # With the usual patience, it would send its heartbeats too seldom for the other.
+    hasty = SIGNALLED.replace("sys.exit(", f"{HASTE}\nsys.exit(")
+    killer = ("-c", hasty, "fl_jax.training.rounds", "_finish", "4", str(int(signal.SIGKILL)))
     (out, _, survivor), (*_, killed) = run_both(overrides, ("-c", IMPATIENT), killer)
     assert (out, survivor != 0, killed) == ("", True, -signal.SIGKILL)
     assert saved_rounds(tmp_path / "checkpoints") == [2]
