@@ -9,6 +9,11 @@ _USUAL_NAMES = {"sex": "gender", "accents": "accent"}
 _ALWAYS_OF_SPEAKERS = ("gender", "age", "accent")
 
 
+def usual_name(column: str) -> str:
+    """That under which a corpus keeps the fact in this column."""
+    return _USUAL_NAMES.get(column, column)
+
+
 class SpeakerFacts:
     """A speaker has a value if all their clips that give one agree, in any letter case.
 
@@ -23,7 +28,7 @@ class SpeakerFacts:
         spellings: dict[tuple[str, str], str] = {}
         for clip in clips:
             for column, typed in clip.facts:
-                name, speaker = _USUAL_NAMES.get(column, column), clip.speaker or ""
+                name, speaker = usual_name(column), clip.speaker or ""
                 if speaker not in first[name]:
                     first[name][speaker] = spellings.setdefault((name, typed.casefold()), typed)
                     continue

@@ -6,12 +6,12 @@ import itertools
 
 import numpy as np
 
+from fl_jax.data_prep.facts import usual_name
+from fl_jax.data_prep.readers.tables import column_name
 from fl_jax.errors import UsageError
 
 SPEECH = "speech"
 UNKNOWN = "unknown"
-
-_USUAL_NAMES = {"sex": "gender", "accents": "accent"}
 
 Groups = dict[str, list[str]]
 
@@ -30,8 +30,7 @@ class SpeakerTraits:
         return [*sorted(known - {SPEECH}), SPEECH]
 
     def groups(self, by: str) -> Groups:
-        name = "_".join(by.lower().replace("-", " ").split())
-        name = _USUAL_NAMES.get(name, name)
+        name = usual_name(column_name(by))
         if name not in self.names:
             raise UsageError(
                 f"No speaker of this split has a value for {by!r}. Choose --by from: "
