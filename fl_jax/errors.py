@@ -1,4 +1,4 @@
-"""The error for a user's mistake."""
+"""The errors that a user can mend."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,6 +6,10 @@ from collections.abc import Iterator
 
 class UsageError(ValueError):
     """A line or two that name the cause and the remedy. The command line shows no traceback."""
+
+
+class Diverged(UsageError):
+    """A run stopped because its weights, or all of its updates, were NaN or infinite."""
 
 
 @contextlib.contextmanager

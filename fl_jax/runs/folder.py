@@ -32,6 +32,7 @@ class RunFolder:
         self.pretrained = self.path / "pretrained.json"
         self.pretrained_weights = self.path / "pretrained.safetensors"
         self.ledger = self.path / "ledger.json"
+        self.divergence = self.path / "divergence.json"
         self._lock = self.path / ".lock"
 
     @contextlib.contextmanager

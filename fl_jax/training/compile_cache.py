@@ -3,9 +3,9 @@
 import contextlib
 
 import jax
-import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
 
+from fl_jax.caches import cache_folder
 from fl_jax.federated.processes import may_cache_programs
 
 _MOST_BYTES = 2 * 2**30
@@ -19,7 +19,7 @@ def use_compile_cache() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     with contextlib.suppress(OSError):  # With no writable home, a run only starts more slowly.
-        folder = platformdirs.user_cache_path("fl-jax", ensure_exists=True) / "compiled"
+        folder = cache_folder() / "compiled"
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -7,8 +7,8 @@ from typing import Any
 
 import filelock
 import numpy as np
-import platformdirs
 
+from fl_jax.caches import cache_folder
 from fl_jax.config.settings import Config
 from fl_jax.data.corpus import read_report
 from fl_jax.data.partition import at_most, set_aside
@@ -120,7 +120,7 @@ def corpus_folder(config: Config) -> Path:
     if config.data is not None:
         return Path(config.data).expanduser()
     speakers, seed = config.synthetic.speakers, config.synthetic.seed
-    cache = platformdirs.user_cache_path("fl-jax", ensure_exists=True)
+    cache = cache_folder()
     folder = cache / f"synthetic-v{_SYNTHETIC_VERSION}-speakers{speakers}-seed{seed}"
     with filelock.FileLock(cache / f"{folder.name}.lock"):
         if not folder.exists():
