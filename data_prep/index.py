@@ -25,7 +25,6 @@ class Index:
     text_lengths: NDArray[np.int64]  # in characters
     texts: str  # end to end: one string loads far faster than a million
     shard_lengths: NDArray[np.int64]
-    # Format 1 has neither of these.
     ids: list[str] | None = None
     facts: dict[str, list[str | None]] = field(default_factory=dict)  # a value for each speaker
 

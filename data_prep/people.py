@@ -62,7 +62,7 @@ def read_speaker_map(path: Path) -> dict[str, str]:
 
 
 def _check_persons(path: Path, people: Mapping[str, str]) -> None:
-    """A slip here would make one person two, and the map silences the warning."""
+    """A slip here would make one person two, and the map vouches for it."""
     spellings: dict[str, str] = {}
     for person in dict.fromkeys(people.values()):
         if (other := spellings.setdefault(loosely(person), person)) != person:

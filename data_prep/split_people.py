@@ -31,7 +31,7 @@ def signs_of_split_people(
       utterances: How many each speaker has.
       ids: Those of the utterances.
     """
-    vouched = set(report.get("mapped_people", ()))
+    vouched = set(report["mapped_people"])
     doubted = [speaker for speaker in utterances if speaker not in vouched]
     if report["kind"] in _TRUSTED_KINDS or not doubted or len(utterances) < 2:
         return []
@@ -42,7 +42,7 @@ def signs_of_split_people(
     # A map may have renamed some of a person's chapters, and missed the others.
     mapped = [
         name
-        for name, person in report.get("merged_speakers", {}).items()
+        for name, person in report["merged_speakers"].items()
         if person in vouched and not original_of(name, set())
     ]
     known, examples = vouched.union(mapped), dict[str, list[str]]()

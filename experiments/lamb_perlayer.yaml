@@ -11,6 +11,6 @@ server:
   decay_start: 60
   decay_factor: 0.05
 clipping: {kind: per_layer, bound: 0.01, split: dim}
-privacy: {noise_multiplier: 0.61, delta: 1.0e-5}
+privacy: {noise_multiplier: 0.61}
 evaluation: {every: 20}
 speed: {shapes: 7}

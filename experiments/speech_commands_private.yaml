@@ -13,6 +13,6 @@ freeze: [front_end.*]
 client: {epochs: 2, batch_size: 1, learning_rate: 0.001, clip_norm: 4}
 server: {optimizer: lamb, learning_rate: 0.015, decay: cosine, decay_factor: 0.05}
 clipping: {kind: global, bound: 0.01}
-privacy: {epsilon: 8, delta: 1.0e-4}
+privacy: {epsilon: 8, max_delta: 1.0e-4}
 evaluation: {every: 20}
 checkpoint: {every: 20}

@@ -12,7 +12,7 @@ train: [lm_head.*]
 client: {steps: 1, batch_size: 4, learning_rate: 0.1, clip_norm: null}
 server: {optimizer: adam, learning_rate: 0.04, decay: cosine, decay_factor: 0.05}
 clipping: {kind: global, bound: 0.2}
-privacy: {epsilon: 8, delta: 1.0e-4}
+privacy: {epsilon: 8, max_delta: 1.0e-4}
 evaluation: {every: 20}
 checkpoint: {every: 20}
 speed: {cache_mb: 2048}

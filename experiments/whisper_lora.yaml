@@ -11,6 +11,6 @@ client: {steps: 1, batch_size: 1, learning_rate: 0.01, clip_norm: null}
 # Not LAMB, under which a factor that starts at zero hardly moves.
 server: {optimizer: adam, learning_rate: 0.005, decay: cosine, decay_factor: 0.05}
 clipping: {kind: global, bound: 0.01}
-privacy: {epsilon: 8, delta: 1.0e-4}
+privacy: {epsilon: 8, max_delta: 1.0e-4}
 evaluation: {every: 30}
 checkpoint: {every: 10}

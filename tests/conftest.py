@@ -1,6 +1,10 @@
+import copy
 import csv
+import dataclasses
 import logging
 import os
+import random
+import types
 
 import jax
 import numpy as np
@@ -12,7 +16,7 @@ from fl_jax.data_prep.prepare import prepare
 from fl_jax.data_prep.readers import synthetic
 from fl_jax.models.recognizer.model import RecognizerModel
 from fl_jax.training import assembly
-from tests.small_runs import small
+from tests.small_runs import small, with_secret
 
 # Tests compile much and run little. The programs that they start inherit this.
 QUICK_TO_COMPILE = [
@@ -50,7 +54,7 @@ def corpus(tmp_path_factory):
 @pytest.fixture(scope="session")
 def finished(corpus, tmp_path_factory):
     """A small private run's folder, and its summary. Tests that change it take a copy."""
-    out = tmp_path_factory.mktemp("run")
+    out = with_secret(tmp_path_factory.mktemp("run"))
     return out, fl_jax.run("lamb_perlayer", small(corpus, out, "diagnostics.every=2"))
 
 
@@ -90,7 +94,11 @@ def rounds_reused():
         key = repr((*sections, *more, placement, plan))
         if key not in _ALGORITHMS:
             _ALGORITHMS[key] = build(config, model, placement, plan)
-        return _ALGORITHMS[key]
+        # The secret is no part of what is compiled.
+        algorithm = copy.copy(_ALGORITHMS[key])
+        if algorithm._noise_keys:
+            algorithm._noise_keys = dataclasses.replace(algorithm._noise_keys, secret=plan.secret)
+        return algorithm
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(assembly, "build_algorithm", reused)
@@ -123,3 +131,10 @@ def _plain_logging():
 def _no_report_of_each_run(monkeypatch):
     """Drawing takes as long as a small run. Session fixtures and subprocesses still do it."""
     monkeypatch.setattr("fl_jax.reports.reported_run.report", lambda out: out)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_entropy(monkeypatch):
+    """Each new secret differs, but a test gets the same ones every time, so it never flakes."""
+    entropy = types.SimpleNamespace(token_bytes=random.Random(0).randbytes)
+    monkeypatch.setattr("fl_jax.privacy.secrecy.secrets", entropy)

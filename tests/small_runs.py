@@ -1,5 +1,6 @@
 """An experiment that takes seconds."""
 
+import hashlib
 import json
 
 import numpy as np
@@ -18,6 +19,8 @@ SMALL = [
     "checkpoint.every=2",
     "server.decay=none",
 ]
+
+SECRET = hashlib.sha256(b"for tests").digest()
 
 # Runs the command line, and signals itself just before the nth call of a function.
 SIGNALLED = """
@@ -43,6 +46,13 @@ sys.exit(main(arguments))
 
 def small(corpus, out, *overrides):
     return [*SMALL, f"data={corpus}", f"out={out}", *overrides]
+
+
+def with_secret(out):
+    """A new run in that folder gets the secret of the `finished` one."""
+    out.mkdir(exist_ok=True)
+    (out / "secret").write_bytes(SECRET)
+    return out
 
 
 def weights(out):

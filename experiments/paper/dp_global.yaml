@@ -5,5 +5,5 @@ cohort_size: 1024
 partition: {public_share: 0.0}
 client: {steps: 10}
 clipping: {kind: global, bound: 0.01}
-privacy: {sigma: 3.0e-6, delta: 1.0e-9}
+privacy: {sigma: 3.0e-6, max_delta: 1.0e-9}
 extrapolate: {population: 69506000, cohort_size: 204800}

@@ -34,7 +34,7 @@ def dry_run(
     folder = RunFolder(str(config.out))
     setup = Experiment(run_settings.continued(folder, config), folder)
     resumed = max(saved_rounds(folder.checkpoints), default=0)
-    ledger = checked_ledger(setup, resumed)
+    ledger = checked_ledger(setup, folder, resumed)
     schedule = foresee(setup, range(resumed, config.rounds) or range(resumed), devices_planned)
     rate = matmul_rate(setup.placement, config.model.dtype) / setup.placement.size
     rate *= _SHARE_OF_LIMIT * schedule["devices_planned"] * (schedule["device_busy"] or 1)

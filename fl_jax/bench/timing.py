@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from fl_jax.bench.compiling import compile_spans, covered_seconds
 from fl_jax.bench.cost import matmul_rate
@@ -14,7 +13,6 @@ from fl_jax.bench.plain_loop import time_plain_round
 from fl_jax.bench.workloads import UniformWorkload, find_workload, model_of
 from fl_jax.errors import UsageError
 from fl_jax.federated.placement import Placement
-from fl_jax.federated.server import ServerState
 from fl_jax.models.speech_model import parameter_count, trained_count
 from fl_jax.training.failures import explained_failures, require_room
 from fl_jax.training.rounds import take_rounds
@@ -30,10 +28,7 @@ def bench(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     with explained_failures(config):
         feed = workload.feed(config, model, placement)
         key, algorithm = jax.random.key(0), feed.algorithm
-        # Not `init`, which warns when a key begins a second training.
-        state = algorithm.next_phase(
-            ServerState(model.for_round(model.init(key)), None, np.int32(0))
-        )
+        state = algorithm.init(model.for_round(model.init(key)))
         rounds = take_rounds(algorithm, state, feed.waves, key, 1 + config.rounds, model.front_end)
         with compile_spans() as spans:
             _, *timed = (taken.speed for taken in rounds)

@@ -14,6 +14,7 @@ from fl_jax.privacy.clipping import Clipping
 from fl_jax.privacy.mechanism import Mechanism, usual_sampling
 from fl_jax.privacy.noise import noise_with
 from fl_jax.privacy.plan import PrivacyPlan
+from fl_jax.privacy.secrecy import known_secret
 from fl_jax.privacy.statement import statement
 
 if TYPE_CHECKING:
@@ -125,4 +126,6 @@ def _claim(
         z = calibrate(mechanisms, _EPSILON, arguments.delta).noise_multiplier
     z = _ONE_ROUNDS_NOISE if z is None else z
     claim, added = account(mechanisms(z), arguments.delta), noise_with(z, terms.correlation)
-    return PrivacyPlan(terms.population, size, clipping, added, sampling, separation), rounds, claim
+    secret = known_secret(arguments.seed)  # Canaries are nobody, and an audit should repeat.
+    plan = PrivacyPlan(terms.population, size, clipping, added, sampling, separation, secret=secret)
+    return plan, rounds, claim

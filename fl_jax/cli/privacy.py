@@ -14,7 +14,7 @@ from fl_jax.privacy.statement import statement
 if TYPE_CHECKING:
     from fl_jax.privacy.accounting import Guarantee
 
-CAVEAT = "not the run's own: it ignores starting models, lost rounds and partition"
+CAVEAT = "not the run's own: it ignores starting models and partition"
 
 _NOISE = ("noise_multiplier", "sigma", "epsilon")
 _SETTING = ("population", "cohort_size", "rounds", "delta")

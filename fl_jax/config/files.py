@@ -31,10 +31,24 @@ def load_config(experiment: str | Path, overrides: Sequence[str] = ()) -> Config
     settings = _read(path, ())
     settings += _layer("", [parse_override(override) for override in overrides])
     config = build_config(settings)
+    _require_users_word(config, {key: origin for origin, key, _ in settings})
     if config.out is None:
         name = str(experiment) if str(experiment) in shipped_names() else path.stem
         config = dataclasses.replace(config, out=str(Path("runs", run_name(name, overrides))))
     return config
+
+
+def _require_users_word(config: Config, origins: dict[str, str]) -> None:
+    """Subwords carry names into the export, and no recipe can know that a corpus may show them."""
+    tokens = config.tokenizer
+    fits_subwords = tokens.kind == "sentencepiece" and not (tokens.text or tokens.model)
+    is_recipes = origins.get("partition.public_share", "").startswith(f"{SHIPPED}/")
+    if is_recipes and fits_subwords and config.data and config.privacy.noisy:
+        raise UsageError(
+            f"This experiment would fit its subwords on speakers of {config.data}, without noise.\n"
+            "Give public text as tokenizer.text or, if those speakers may be taken as public, add "
+            f"partition.public_share={config.partition.public_share:g} yourself."
+        )
 
 
 def find(name: str, folder: Path, shipped: Path = SHIPPED) -> Path:

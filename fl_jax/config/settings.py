@@ -12,7 +12,7 @@ from fl_jax.checks import (
 )
 from fl_jax.models.adapters import Lora
 from fl_jax.models.recognizer.architecture import Architecture
-from fl_jax.privacy.mechanism import usual_sampling
+from fl_jax.privacy.mechanism import delta_within, usual_sampling
 from fl_jax.speech.augment import SpecAugment
 
 NOISE_KEYS = ("noise_multiplier", "sigma", "epsilon")
@@ -58,6 +58,7 @@ class Partition:
     kind: Literal["speaker", "iid"] = "speaker"
     public_share: float = 0.0
     held_out_share: float = 0.1
+    shares: Literal["auto", "by_name", "by_count"] = "auto"
     most_utterances: int | None = None
     seed: int = 0
 
@@ -218,24 +219,28 @@ class Privacy:
     noise_multiplier: float | None = None
     sigma: float | None = None
     epsilon: float | None = None
-    delta: float = 1e-5
+    delta: float | None = None
+    max_delta: float = 1e-5
     noise: Literal["independent", "blt", "banded"] = "independent"
     separation: int | None = None
     accountant: Literal["pld", "rdp"] = "pld"
-    secret_seed: bool = False
+    secret_seed: bool | None = None
     new_speakers: bool = False
 
     def __post_init__(self) -> None:
         _require(require_positive, self, "noise_multiplier", "sigma", or_zero=True)
         _require(require_positive, self, "epsilon")
         _require(require_count, self, "separation", most=_MOST_CLIENTS)
-        require_delta("delta", self.delta)
+        _require(require_delta, self, "delta", "max_delta")
         if len(given := [key for key in NOISE_KEYS if getattr(self, key) is not None]) > 1:
             raise ValueError(f"{given[0]} and privacy.{given[1]} both set the noise: give only one")
 
     @property
     def noisy(self) -> bool:
         return any(getattr(self, key) for key in NOISE_KEYS)
+
+    def delta_for(self, population: int) -> float:
+        return self.delta or delta_within(population, self.max_delta)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Reads a prepared folder."""
 
+import hashlib
 import json
 import zipfile
 import zlib
@@ -12,9 +13,12 @@ import numpy as np
 
 from fl_jax.data.shards import Shard
 from fl_jax.data_prep import layout
-from fl_jax.data_prep.audio import Waveform, decode_flac
+from fl_jax.data_prep.audio import Waveform, decode_flac, to_pcm
 from fl_jax.data_prep.errors import CorpusError
 from fl_jax.data_prep.index import Index
+from fl_jax.upgrade import corpus as upgrade
+
+_FLAC_MD5 = slice(26, 42)
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Split(Sequence[Utterance]):
     """
 
     def __init__(self, index: Index, shards: Sequence[Shard], name: str = "") -> None:
-        self._name, self._ids, self.facts = name, index.ids, index.facts
+        self._ids, self.facts = upgrade.ids(index.ids, name, len(index.samples)), index.facts
         self.speakers = index.speakers
         self.speaker_index = index.speaker_index
         self.samples = index.samples
@@ -67,9 +71,8 @@ class Split(Sequence[Utterance]):
         return Utterance(speaker, self.text(i), self._waveform(i), self.id(i))
 
     def id(self, i: SupportsIndex) -> str:
-        """The name of utterance `i`. Format 1 kept none, so there it is its place: "train/17"."""
-        i = self._position(i)
-        return f"{self._name}/{i}" if self._ids is None else self._ids[i]
+        """The corpus's own name for utterance `i`."""
+        return self._ids[self._position(i)]
 
     def text(self, i: SupportsIndex) -> str:
         """The normalised transcript of utterance `i`."""
@@ -81,13 +84,22 @@ class Split(Sequence[Utterance]):
         """The waveforms of these utterances, in the order given. Any thread may call it."""
         return [self._waveform(self._position(i)) for i in indices]
 
+    def audio_hash(self, i: int) -> bytes:
+        """The MD5 of its samples. FLAC's header has it, unless the encoder left zeros there."""
+        if any(stated := self._flac(i)[_FLAC_MD5]):
+            return stated
+        return hashlib.md5(to_pcm(self._waveform(i)).tobytes(), usedforsecurity=False).digest()
+
     def _position(self, i: SupportsIndex) -> int:
         """Counts a negative index from the end, and raises IndexError as a list would."""
         return range(len(self))[i]
 
     def _waveform(self, i: int) -> Waveform:
+        return decode_flac(self._flac(i))
+
+    def _flac(self, i: int) -> bytes:
         shard = int(self._shard_starts.searchsorted(i, side="right")) - 1
-        return decode_flac(self._shards[shard].flac(i - int(self._shard_starts[shard])))
+        return self._shards[shard].flac(i - int(self._shard_starts[shard]))
 
 
 def read_report(folder: str | Path) -> dict[str, Any]:
@@ -110,7 +122,7 @@ def read_report(folder: str | Path) -> dict[str, Any]:
             f"{folder} has format {report['format_version']}, and this fl-jax reads up to "
             f"{layout.FORMAT_VERSION}. Upgrade fl-jax, or prepare the corpus again."
         )
-    return report
+    return upgrade.report(report)
 
 
 def load_corpus(folder: str | Path, split: str) -> Split:

@@ -11,21 +11,22 @@ from fl_jax.privacy.seeds import Purpose, generator
 
 
 def set_aside(
-    utterances: Utterances, count: int, purpose: str, seed: int
+    utterances: Utterances, share: float, purpose: str, seed: int, count: int | None = None
 ) -> tuple[Utterances, Utterances]:
-    """The utterances of `count` random speakers, and the rest.
+    """The utterances of about that share of the speakers, or of exactly `count`, and the rest.
 
-    The choice follows the speakers' names, so it is the same in every run with this seed.
+    Each speaker draws a lot from their own name, so no client's part depends on another client.
+    Where no lot falls within the share, the lowest is taken.
     """
     speakers = utterances.speakers
+    lots = np.array([int.from_bytes(_lot(seed, purpose, name)) / 2**256 for name in speakers])
+    count = max(int(np.count_nonzero(lots < share)) if count is None else count, 1)
     if count >= len(speakers):
         raise UsageError(
             f"Too few training speakers ({len(speakers)}) to set {count} aside as {purpose} data. "
             "Lower the share under `partition`, or add speakers."
         )
-    lots = [_lot(seed, purpose, name) for name in speakers]
-    drawn = sorted(range(len(speakers)), key=lots.__getitem__)[:count]
-    chosen = np.isin(utterances.speaker_index, drawn)
+    chosen = np.isin(utterances.speaker_index, np.argsort(lots)[:count])
     return utterances.subset(chosen), utterances.subset(~chosen)
 
 

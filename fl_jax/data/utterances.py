@@ -62,6 +62,10 @@ class Utterances:
         split, within = self._locate(index)
         return self._splits[split].id(within)
 
+    def audio(self, index: int) -> np.ndarray:
+        split, within = self._locate(index)
+        return self._splits[split].audio([within])[0]
+
     def facts(self) -> dict[str, dict[str, str]]:
         """What is known of each speaker."""
         found: dict[str, dict[str, str]] = {speaker: {} for speaker in self.speakers}
@@ -97,8 +101,7 @@ class Utterances:
     def _features(self, front_end: FrontEnd, index: int) -> np.ndarray:
         if isinstance(front_end, StoredFeatures):
             return front_end.read(self.place(index))
-        split, within = self._locate(index)
-        return front_end(self._splits[split].audio([within])[0])
+        return front_end(self.audio(index))
 
     def _locate(self, index: int) -> tuple[int, int]:
         row = int(self._rows[index])

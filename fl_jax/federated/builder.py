@@ -15,6 +15,7 @@ from fl_jax.privacy.clipping import Clipping
 from fl_jax.privacy.noise import Noise
 from fl_jax.privacy.plan import PrivacyPlan, private_sum_of
 from fl_jax.privacy.private_sum import PrivateSum
+from fl_jax.privacy.secrecy import require_secret
 
 
 def federated_averaging(
@@ -26,6 +27,7 @@ def federated_averaging(
     cohort_size: float | None = None,
     clipping: Clipping | None = None,
     noise: Noise | None = None,
+    secret: bytes | None = None,
     aggregator: Aggregator | None = None,
     has_aux: bool = False,
     proximal: float = 0.0,
@@ -46,6 +48,7 @@ def federated_averaging(
       cohort_size: The divisor S, whoever turned up.
       clipping: `GlobalClip`, `PerLayerClip`, `AdaptiveClip`, or a `Clipping` of your own.
       noise: `GaussianNoise`, `BLTNoise` or `BandedNoise`. It needs `clipping`.
+      secret: Without a plan: the 32 bytes from which the noise comes, as for `PrivacyPlan`.
       aggregator: A mechanism of your own around the sum, which leaves ε as it is.
       has_aux: `loss_fn` returns (loss, metrics), and the round sums those metrics.
       proximal: FedProx's μ: (μ/2)·‖θ − θ_server‖² joins the local loss.
@@ -57,14 +60,16 @@ def federated_averaging(
         They may be of any type.
     """
     if plan is not None:
-        if any(part is not None for part in (cohort_size, clipping, noise)):
-            raise ValueError("the plan sets cohort_size, clipping and noise: give it or those")
-        private_sum = private_sum_of(plan)
+        if any(part is not None for part in (cohort_size, clipping, noise, secret)):
+            raise ValueError("the plan sets cohort_size, clipping, noise and secret: give it alone")
+        private_sum, secret = private_sum_of(plan), plan.secret
     elif cohort_size is None:
         raise TypeError("federated_averaging needs a `plan`, or else a `cohort_size`")
     else:
         require_positive("cohort_size", cohort_size)
         private_sum = PrivateSum(cohort_size, clipping, noise)
+    if secret is not None:
+        require_secret(secret)
     if aggregator is not None and not isinstance(aggregator, Aggregator):
         raise TypeError("an aggregator needs the methods `init`, `encode` and `decode`")
     require_positive("proximal", proximal, or_zero=True)
@@ -74,4 +79,4 @@ def federated_averaging(
     training = LocalTraining(loss_fn, client_optimizer, has_aux, proximal, patterns)
     placement = Placement.over(mesh)
     aggregation = Aggregation(training, private_sum, placement, clients_per_chunk, aggregator)
-    return FederatedAveraging(aggregation, server_optimizer, plan)
+    return FederatedAveraging(aggregation, server_optimizer, plan, secret)

@@ -13,7 +13,7 @@ from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.schedule import LocalSchedule, capped_weight
 from fl_jax.federated.waves import MOST_STEPS_IN_WAVE, ClientPlan, Layout, lay_out, round_up
 from fl_jax.privacy.sampling import CohortSampler
-from fl_jax.privacy.seeds import Purpose, generator
+from fl_jax.privacy.seeds import Purpose
 
 
 class ClientData:
@@ -28,7 +28,7 @@ class ClientData:
     Args:
       clients: For each client, a pytree with leaves [examples, ...]. Clients differ only in their
         number of examples, which may be 0.
-      sampler: Draws the cohorts; its seed also drives the shuffling.
+      sampler: Draws the cohorts; it also drives the shuffling.
       batch_size: Examples in a step. A short batch is filled by repeating its own examples.
       steps: Local steps in a round. Give this or `epochs`.
       epochs: Passes over the client's examples in a round.
@@ -102,7 +102,7 @@ class ClientData:
         plans = []
         for client in self._sampler.draw(round_number).tolist():
             count = len(jax.tree.leaves(self._clients[client])[0])
-            rng = generator(self._sampler.seed, Purpose.SHUFFLING, int(round_number), client)
+            rng = self._sampler.generator(Purpose.SHUFFLING, int(round_number), client)
             batches = self._schedule.batches(np.ones(count), rng)
             if batches:
                 plans.append(ClientPlan(client, batches, capped_weight(count, self._weight_cap)))
@@ -120,7 +120,14 @@ class ClientData:
             for target, source in zip(jax.tree.leaves(examples), own, strict=True):
                 target[position, : len(rows)] = np.asarray(source)[rows]
         cohort = layout.cohort((examples, mask) if self._with_mask else examples)
-        return dataclasses.replace(cohort, drawn_by=self._sampler, drawn_for=int(round_number))
+        # A cohort of everybody is the same in every round, so it may be used again.
+        is_everybody = self._sampler.cohort_size == self._sampler.population
+        return dataclasses.replace(
+            cohort,
+            drawn_by=self._sampler,
+            drawn_for=None if is_everybody else np.full(layout.width, round_number, np.int32),
+            doubt=getattr(self._clients, "doubt", None),
+        )
 
 
 def _example_types(clients: Sequence[PyTree]) -> PyTree:

@@ -13,9 +13,9 @@ from fl_jax.privacy.sampling import CohortSampler
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["batches", "step_mask", "client_ids", "weights"],
+    data_fields=["batches", "step_mask", "client_ids", "weights", "drawn_for"],
     meta_fields=["continues"],
-    drop_fields=["drawn_by", "drawn_for"],
+    drop_fields=["drawn_by", "doubt"],
 )
 @dataclasses.dataclass(frozen=True)
 class Cohort:
@@ -30,7 +30,9 @@ class Cohort:
       weights: [clients], clamped to [0, 1] and applied after clipping. The default is 1.
       continues: In a streamed round, the next wave holds further steps of these same clients.
       drawn_by: The sampler, if known, for the round to check against its plan.
-      drawn_for: The round that it was drawn for, if known.
+      drawn_for: [clients]: the round that each was drawn for, if known. A round with noise refuses
+        a number that it has had before.
+      doubt: Why these clients may not be distinct people. A round with noise refuses them.
     """
 
     batches: PyTree
@@ -40,7 +42,8 @@ class Cohort:
     weights: Any = None
     continues: bool = False
     drawn_by: CohortSampler | None = dataclasses.field(default=None, repr=False, compare=False)
-    drawn_for: int | None = dataclasses.field(default=None, repr=False, compare=False)
+    drawn_for: Any = dataclasses.field(default=None, repr=False, compare=False)
+    doubt: str | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def completed(self) -> Self:
         """Checks shapes, fills in the defaults and clamps the weights."""

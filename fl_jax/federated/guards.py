@@ -1,81 +1,97 @@
-"""Catches uses of a round that would make its ε false without any error."""
+"""Refuses cohorts with which a private round's ε would be false."""
 
-import hashlib
+import dataclasses
+import functools
 import warnings
-import weakref
 
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array
 
 from fl_jax.federated.cohort import Cohort
+from fl_jax.federated.noise_keys import on_host
 from fl_jax.federated.server import ServerState
 from fl_jax.privacy.plan import PrivacyPlan
+from fl_jax.privacy.sampling import CohortSampler
 
-# Both span algorithms, since a second phase is often built anew with another optimizer.
-_fresh_counters: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
-_first_weights_by_key: dict[bytes, bytes] = {}
-
-_SAMPLED_WEIGHTS = 64
+_NUMBER = jax.ShapeDtypeStruct((), np.int32)
 
 
-def check_sampler(
-    cohort: Cohort, plan: PrivacyPlan | None, cohort_size: float, is_noisy: bool
-) -> None:
-    """Refuses a cohort that is known not to be the plan's."""
-    if (sampler := cohort.drawn_by) is None:
-        return
-    if plan is not None and sampler != plan.sampler(sampler.seed):
+@dataclasses.dataclass
+class Draws:
+    """Where the cohort of one round, or each of its waves, came from."""
+
+    plan: PrivacyPlan | None
+    cohort_size: float
+    is_noisy: bool
+    _numbers: list[Array] = dataclasses.field(default_factory=list)
+    _groups: int = 1
+
+    def admit(self, cohort: Cohort) -> Cohort:
+        """Refuses a cohort that is known not to be the plan's, or not to consist of people."""
+        if self.is_noisy and cohort.doubt:
+            raise ValueError(f"no ε would cover a person: {cohort.doubt}")
+        if cohort.drawn_by is not None:
+            self._check_sampler(cohort.drawn_by)
+        if self.is_noisy and cohort.drawn_for is not None:
+            self._numbers.append(cohort.drawn_for)
+            if sampler := self.plan.sampler() if self.plan else cohort.drawn_by:
+                self._groups = sampler.groups
+        return dataclasses.replace(cohort, drawn_for=None)
+
+    def recorded_in(self, state: ServerState) -> ServerState:
+        """`state` with the number of the admitted cohort. It must be a new one."""
+        if not self._numbers:
+            return state
+        # A state that was put together by hand has taken one cohort in each of its rounds.
+        last = state.round - 1 if state.last_cohort is None else state.last_cohort
+        check = functools.partial(_new_number, self._groups)
+        number = on_host(check, _NUMBER, self._numbers, last, state.round)
+        return state if state.last_cohort is None else state._replace(last_cohort=number)
+
+    def _check_sampler(self, sampler: CohortSampler) -> None:
+        if self.plan is not None and _design(sampler) != _design(self.plan.sampler()):
+            raise ValueError(
+                f"this cohort was drawn by {type(sampler).__name__}({sampler.population}, "
+                f"{sampler.cohort_size}, sampling={sampler.sampling!r}, "
+                f"separation={sampler.separation}, drop_out={sampler.drop_out}), which the plan "
+                "does not account for: use plan.sampler(seed)"
+            )
+        if self.plan is not None and self.is_noisy and not sampler.is_secret:
+            raise ValueError(
+                "anyone can repeat this cohort's draw from its seed, and the plan's ε counts on "
+                "secret cohorts: use plan.sampler(seed)"
+            )
+        if self.is_noisy and sampler.cohort_size != self.cohort_size:
+            warnings.warn(
+                f"The sampler draws {sampler.cohort_size} clients and the round divides by "
+                f"{self.cohort_size}, so the sampler's σ_DP is not the round's. A PrivacyPlan sets "
+                "both.",
+                stacklevel=4,
+            )
+
+
+def _design(sampler: CohortSampler) -> tuple[object, ...]:
+    sizes = (sampler.population, sampler.cohort_size, sampler.groups)
+    return type(sampler), *sizes, sampler.sampling, sampler.drop_out
+
+
+def _new_number(
+    groups: int, drawn_for: list[np.ndarray], last: np.ndarray, rounds_taken: np.ndarray
+) -> np.ndarray:
+    numbers = np.unique(np.concatenate([np.ravel(x) for x in drawn_for]))
+    remedy = "Draw each round's cohort anew, for `int(state.round)`"
+    if len(numbers) > 1:
+        raise ValueError(f"one round cannot take cohorts {numbers[0]} and {numbers[1]}. {remedy}")
+    number = numbers[0] if len(numbers) else last + 1
+    if number <= last:
         raise ValueError(
-            f"this cohort was drawn by {type(sampler).__name__}({sampler.population}, "
-            f"{sampler.cohort_size}, sampling={sampler.sampling!r}, "
-            f"separation={sampler.separation}, drop_out={sampler.drop_out}), which the plan does "
-            "not account for: use plan.sampler(seed)"
+            f"this state has already taken cohort {last}, and cohort {number} may repeat an "
+            f"earlier one, which would make ε false. {remedy}"
         )
-    if is_noisy and sampler.cohort_size != cohort_size:
-        warnings.warn(
-            f"The sampler draws {sampler.cohort_size} clients and the round divides by "
-            f"{cohort_size}, so the sampler's σ_DP is not the round's. A PrivacyPlan sets both.",
-            stacklevel=4,
+    if (number - rounds_taken) % groups:
+        raise ValueError(
+            f"cohort {number} in round {rounds_taken} would break the separation that ε rests on. "
+            f"{remedy}"
         )
-
-
-def warn_of_wrong_turn(cohort: Cohort, state: ServerState) -> None:
-    """A separation holds only if round t takes its clients from the group of round t."""
-    groups = 1 if cohort.drawn_by is None else cohort.drawn_by.groups
-    if groups == 1 or cohort.drawn_for is None or isinstance(state.round, jax.core.Tracer):
-        return
-    if (cohort.drawn_for - int(state.round)) % groups:
-        warnings.warn(
-            "This cohort was drawn for another round than the state's, which can break the "
-            "separation that ε rests on. Draw it for `int(state.round)`.",
-            stacklevel=4,
-        )
-
-
-def note_fresh(state: ServerState) -> None:
-    """Remembers that `state` is at round 0: to read its count later would stall the devices."""
-    if not isinstance(state.round, jax.core.Tracer):
-        _fresh_counters[id(state.round)] = state.round
-
-
-def warn_of_replay(state: ServerState, key: PRNGKeyArray) -> None:
-    """Warns where a key begins a second training from other weights, and so repeats its noise."""
-    leaves = jax.tree.leaves(state.params)
-    if id(state.round) not in _fresh_counters or any(
-        isinstance(x, jax.core.Tracer) for x in (key, *leaves)
-    ):
-        return
-    with jax.ensure_compile_time_eval():
-        key_bytes = np.asarray(jax.random.key_data(key)).tobytes()
-    weights = [x for x in leaves if jax.numpy.issubdtype(jax.numpy.result_type(x), np.floating)]
-    samples = (np.asarray(x).ravel()[:: np.size(x) // _SAMPLED_WEIGHTS + 1] for x in weights)
-    digest = hashlib.sha256(b"".join(sample.tobytes() for sample in samples)).digest()
-    if _first_weights_by_key.setdefault(key_bytes, digest) != digest:
-        warnings.warn(
-            "This key has already begun a private training from other weights. `init` restarts "
-            "the round count, so the same noise is added again, and no ε holds for the two "
-            "together. To go on from trained weights, use `algorithm.next_phase(state)`. For an "
-            "unrelated training, use another key.",
-            stacklevel=4,
-        )
+    return np.asarray(number, np.int32)

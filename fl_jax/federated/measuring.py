@@ -12,6 +12,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fl_jax.federated.client import LocalState
 from fl_jax.federated.metrics import RoundMetrics, Tally
+from fl_jax.federated.noise_keys import KeyWords
 from fl_jax.federated.ragged import Wave
 from fl_jax.federated.round import FederatedAveraging
 from fl_jax.federated.server import Memory, ServerOptimizer, ServerState
@@ -75,15 +76,21 @@ class MeasuringRound:
 
     def __call__(self, state: ServerState, waves: Iterable[Wave], key: PRNGKeyArray) -> Measured:
         summed = self._sum_waves(self._algorithm.broadcast(state, key), waves)
-        server = jax.device_get(self._jitted_server_norms(state, summed.sums, summed.tally, key))
+        keys = (key, self._algorithm.noise_key(state, key))
+        server = jax.device_get(self._jitted_server_norms(state, summed.sums, summed.tally, *keys))
         ids, clients = self._by_client(summed, len(server.weights))
         return Measured(ids, clients, server)
 
     def _server_norms(
-        self, state: ServerState, sums: PyTree, tally: Tally | None, key: PRNGKeyArray
+        self,
+        state: ServerState,
+        sums: PyTree,
+        tally: Tally | None,
+        key: PRNGKeyArray,
+        noise_key: KeyWords | None,
     ) -> ServerNorms:
         total, weights = sum_rows(sums), widen(self._trained(state.params))
-        mean = self._algorithm.noisy_mean(state, total, key)
+        mean = self._algorithm.noisy_mean(state, total, key, noise_key)
         metrics = RoundMetrics.of(sum_rows(tally))
         direction, _ = self._direction.updates(mean, Memory.of(state).optimizer, weights, metrics)
         return ServerNorms(layer_norms(weights), layer_norms(total), layer_norms(direction))

@@ -6,22 +6,27 @@ import chex
 import jax
 import jax.numpy as jnp
 import optax
+from jax.random import wrap_key_data
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
+from fl_jax.errors import UsageError
 from fl_jax.federated import guards
 from fl_jax.federated.aggregation import Aggregation
 from fl_jax.federated.client import Broadcast, refuse_running_statistics
 from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.metrics import RoundMetrics, Tally, votes
+from fl_jax.federated.noise_keys import KeyWords, NoiseKeys, digest_of
 from fl_jax.federated.ragged import Wave
 from fl_jax.federated.rates import rate_keywords
 from fl_jax.federated.server import Memory, ServerOptimizer, ServerState
 from fl_jax.federated.streaming import WaveSummer
 from fl_jax.privacy.aggregator import require_pure
+from fl_jax.privacy.gaussian import GENERATOR
 from fl_jax.privacy.noise import Noise
 from fl_jax.privacy.plan import PrivacyPlan
 from fl_jax.privacy.private_sum import SumState
+from fl_jax.privacy.secrecy import check_value, new_secret
 from fl_jax.privacy.seeds import Purpose, round_key
 from fl_jax.trees.norms import widen
 from fl_jax.trees.parts import with_frozen
@@ -36,10 +41,12 @@ class FederatedAveraging:
         aggregation: Aggregation,
         server_optimizer: optax.GradientTransformation,
         plan: PrivacyPlan | None = None,
+        secret: bytes | None = None,
     ) -> None:
         self.aggregation, self._plan = aggregation, plan
         self._placement, self._private_sum = aggregation.placement, aggregation.private_sum
         self._is_noisy = self._private_sum.noise_multiplier > 0
+        self._noise_keys = self._shared_noise_keys(secret) if self._is_noisy else None
         self._server = ServerOptimizer(server_optimizer, is_private=self._is_noisy)
         self._sum_waves = WaveSummer(aggregation)
         self._jitted_round = self._placement.jit(self._round)
@@ -73,21 +80,32 @@ class FederatedAveraging:
     def init(self, params: PyTree) -> ServerState:
         """The state before the first round. Neither this nor a round changes `params`.
 
-        The round count starts at 0, and with it a key's noise. To go on from weights that the key
-        has trained, use `next_phase`.
+        The round count starts at 0. To go on from privately trained weights, use `next_phase`.
         """
-        state = self._begin(params, jnp.int32(0), SumState())
-        guards.note_fresh(state)
-        return state
+        return self.next_phase(ServerState(params, None, jnp.int32(0)))
 
     def next_phase(self, state: ServerState) -> ServerState:
         """The weights of `state`, which may be another algorithm's, with a fresh optimizer.
 
-        The round count goes on, so the same key keeps giving fresh noise. Draw each cohort with
-        that count too, and give `guarantee` the rounds of all phases. An adapted bound goes on
-        as well. So do the buffers of correlated noise, if the noise is the same.
+        The round count goes on. Draw each cohort with that count, and give `guarantee` the rounds
+        of all phases. An adapted bound goes on as well. So do the buffers of correlated noise, if
+        the noise is the same.
         """
-        return self._begin(state.params, state.round, Memory.of(state).private_sum)
+        if not jax.tree.leaves(state.params):
+            raise ValueError("params holds no arrays")
+        _check_trained(self.aggregation.training.trained(state.params))
+        params = self._placement.replicate(state.params)
+        weights = self.aggregation.training.trained(params)
+        shapes = jax.eval_shape(widen, weights)
+        if self.aggregation.aggregator is not None:
+            require_pure(self.aggregation.aggregator, shapes)
+        if self._is_noisy:
+            self._private_sum.require_pure_rule(shapes)
+            if state.first_weights is None:
+                state = state._replace(first_weights=digest_of(params), last_cohort=state.round - 1)
+        before = state._replace(params=weights, optimizer_state=None)
+        after = self._placement.jit(self._init)(before, Memory.of(state).private_sum)
+        return _with_frozen_weights(after, params)
 
     def round(
         self, state: ServerState, cohort: Cohort, key: PRNGKeyArray
@@ -95,8 +113,10 @@ class FederatedAveraging:
         """One round, as one jitted call. The same key gives fresh randomness in every round."""
         if cohort.continues:
             raise ValueError("a cohort with continues=True belongs in stream_round")
-        self._check_key(state, key)
-        after, metrics = self._jitted_round(state, self._checked(cohort, state), key)
+        draws = guards.Draws(self._plan, self.cohort_size, self._is_noisy)
+        cohort = draws.admit(cohort)
+        state = draws.recorded_in(state)
+        after, metrics = self._jitted_round(state, cohort, key, self.noise_key(state, key))
         return _with_frozen_weights(after, state.params), metrics
 
     def stream_round(
@@ -110,12 +130,13 @@ class FederatedAveraging:
 
         With `donate`, the new state takes the memory of `state`, which must not be used again.
         """
-        self._check_key(state, key)
-        checked = (self._checked(w, state) if isinstance(w, Cohort) else w for w in waves)
-        summed = self._sum_waves(self.broadcast(state, key), checked)
+        draws = guards.Draws(self._plan, self.cohort_size, self._is_noisy)
+        admitted = (draws.admit(w) if isinstance(w, Cohort) else w for w in waves)
+        summed = self._sum_waves(self.broadcast(state, key), admitted)
+        trained = self._trained(draws.recorded_in(state))
         step = self._server_step_in_place if donate else self._jitted_server_step
-        trained = self._trained(state)
-        after, metrics = step(trained, summed.sums, summed.tally, key, self._server_keywords)
+        keys = (key, self.noise_key(trained, key))
+        after, metrics = step(trained, summed.sums, summed.tally, *keys, self._server_keywords)
         return _with_frozen_weights(after, state.params), metrics
 
     def broadcast(self, state: ServerState, key: PRNGKeyArray) -> Broadcast:
@@ -128,23 +149,30 @@ class FederatedAveraging:
         """A state from the host, laid out on the devices as a round leaves it."""
         state = self._placement.replicate(state)
         trained = self.aggregation.training.trained(state.params)
-        laid_out = self._placement.jit(self._state)(trained, Memory.of(state), state.round)
+        laid_out = self._placement.jit(self._state)(state._replace(params=trained))
         return _with_frozen_weights(laid_out, state.params)
 
-    def noisy_mean(self, state: ServerState, total: PyTree, key: PRNGKeyArray) -> PyTree:
+    def noise_key(self, state: ServerState, key: PRNGKeyArray) -> KeyWords | None:
+        """For the round that follows `state`. Whoever has it can subtract that round's noise."""
+        return None if self._noise_keys is None else self._noise_keys.of_round(state, key)
+
+    def noisy_mean(
+        self, state: ServerState, total: PyTree, key: PRNGKeyArray, noise_key: KeyWords | None
+    ) -> PyTree:
         """What the server optimizer gets, from the sum of the clipped updates."""
         trained = self._trained(state)
-        mean, _ = self._release(trained, total, RoundMetrics.of(None), key)
+        mean, _ = self._release(trained, total, RoundMetrics.of(None), key, noise_key)
         return mean
 
     def _round(
-        self, state: ServerState, cohort: Cohort, key: PRNGKeyArray
+        self, state: ServerState, cohort: Cohort, key: PRNGKeyArray, noise_key: KeyWords | None
     ) -> tuple[ServerState, RoundMetrics]:
         # Each client trains from the server's weights; its update is clipped and summed.
         sums = self.aggregation.zeros(state.params)
         added = self.aggregation.add(sums, self.broadcast(state, key), cohort)
-        trained = self._trained(state)
-        return self._server_step(trained, added.update, added.tally, key, self._server_keywords)
+        return self._server_step(
+            self._trained(state), added.update, added.tally, key, noise_key, self._server_keywords
+        )
 
     def _server_step(
         self,
@@ -152,28 +180,35 @@ class FederatedAveraging:
         sums: PyTree,
         tally: Tally | None,
         key: PRNGKeyArray,
+        noise_key: KeyWords | None,
         keywords: dict[str, ArrayLike],
     ) -> tuple[ServerState, RoundMetrics]:
         """`state` lacks the frozen weights. Each device steps its own slice of the others."""
         # The devices' sums become one, which gets its noise once.
         divided = self._placement.keep_divided
         metrics = RoundMetrics.of(sum_rows(tally))
-        mean, memory = self._release(state, divided(sum_rows(sums)), metrics, key)
+        mean, memory = self._release(state, divided(sum_rows(sums)), metrics, key, noise_key)
 
         # The optimizer takes that mean for a gradient.
         weights, memory, mean = divided((state.params, memory, mean))
         weights, memory = self._server.step(weights, memory, mean, metrics, **keywords)
         weights, memory = divided((weights, memory))
-        return self._state(weights, memory, state.round + 1), metrics
+        after = state._replace(params=weights, optimizer_state=memory, round=state.round + 1)
+        return self._state(after), metrics
 
     def _release(
-        self, state: ServerState, total: PyTree, metrics: RoundMetrics, key: PRNGKeyArray
+        self,
+        state: ServerState,
+        total: PyTree,
+        metrics: RoundMetrics,
+        key: PRNGKeyArray,
+        noise_key: KeyWords | None,
     ) -> tuple[PyTree, Memory]:
         """The noisy mean update, and the server's memory before its optimizer's step."""
         weights, memory = widen(state.params), Memory.of(state)
-        noise_key = round_key(key, Purpose.NOISE, state.round)
+        secret_key = key if noise_key is None else wrap_key_data(noise_key, impl=GENERATOR)
         mean, after = self._private_sum.release(
-            total, votes(metrics), memory.private_sum, noise_key
+            total, votes(metrics), memory.private_sum, secret_key
         )
         chex.assert_trees_all_equal_shapes(mean, weights)
         mean, memory = optax.tree.cast_like(mean, weights), memory._replace(private_sum=after)
@@ -184,28 +219,18 @@ class FederatedAveraging:
         own = optax.tree.cast_like(own, memory.aggregator)
         return optax.tree.cast_like(mean, weights), memory._replace(aggregator=own)
 
-    def _begin(self, params: PyTree, rounds_taken: Array, earlier: SumState) -> ServerState:
-        if not jax.tree.leaves(params):
-            raise ValueError("params holds no arrays")
-        _check_trained(self.aggregation.training.trained(params))
-        params = self._placement.replicate(params)
-        weights = self.aggregation.training.trained(params)
-        if self.aggregation.aggregator is not None:
-            require_pure(self.aggregation.aggregator, jax.eval_shape(widen, weights))
-        state = self._placement.jit(self._init)(weights, rounds_taken, earlier)
-        return _with_frozen_weights(state, params)
-
-    def _init(self, weights: PyTree, rounds_taken: Array, earlier: SumState) -> ServerState:
+    def _init(self, state: ServerState, earlier: SumState) -> ServerState:
+        weights = state.params
         fresh, aggregator = self._private_sum.init(widen(weights)), self.aggregation.aggregator
         memory = self._server.init(weights)._replace(
             private_sum=fresh.after(earlier),
             aggregator=None if aggregator is None else aggregator.init(widen(weights)),
         )
-        return self._state(weights, memory, rounds_taken)
+        return self._state(state._replace(optimizer_state=memory))
 
-    def _state(self, params: PyTree, memory: Memory, rounds_taken: Array) -> ServerState:
+    def _state(self, state: ServerState) -> ServerState:
         """A state whose types and placement are the same in every round, so none recompiles."""
-        state = ServerState(params, memory.packed(), rounds_taken)
+        state = state._replace(optimizer_state=Memory.of(state).packed())
         strongly_typed = jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), state)
         whole = self._placement.keep_replicated(strongly_typed)
         if self._placement.is_multi_process:  # There any one process may read or save the state.
@@ -216,15 +241,15 @@ class FederatedAveraging:
     def _trained(self, state: ServerState) -> ServerState:
         return state._replace(params=self.aggregation.training.trained(state.params))
 
-    def _checked(self, cohort: Cohort, state: ServerState) -> Cohort:
-        guards.check_sampler(cohort, self._plan, self.cohort_size, self._is_noisy)
-        if self._is_noisy:
-            guards.warn_of_wrong_turn(cohort, state)
-        return cohort
-
-    def _check_key(self, state: ServerState, key: PRNGKeyArray) -> None:
-        if self._is_noisy:
-            guards.warn_of_replay(state, key)
+    def _shared_noise_keys(self, secret: bytes | None) -> NoiseKeys:
+        secret = secret or new_secret()
+        is_shared = self._placement.is_multi_process
+        if is_shared and len(set(self._placement.gather(check_value(secret)))) > 1:
+            raise UsageError(
+                "the processes have different secrets: build the plan in each of them after "
+                "`jax.distributed.initialize`, or give all the same `secret`"
+            )
+        return NoiseKeys(self._private_sum, secret)
 
 
 def _with_frozen_weights(state: ServerState, params: PyTree) -> ServerState:

@@ -18,18 +18,24 @@ class ServerState(NamedTuple):
     """The model, the server optimizer's state, and the number of rounds taken.
 
     Under correlated noise, `optimizer_state` also holds its buffers, which must stay secret.
+
+    Attributes:
+      first_weights: Under noise, a digest of the weights that the training began from. Trainings
+        from different weights get different noise.
+      last_cohort: Under noise, the number of the last cohort taken, so that none comes twice.
     """
 
     params: PyTree
     optimizer_state: optax.OptState
     round: Any
+    first_weights: Any = None
+    last_cohort: Any = None
 
 
 class Memory(NamedTuple):
     """All that the server keeps between rounds, but the weights.
 
-    `ServerState` has three fields for good, so this travels as its `optimizer_state`. Where there
-    is only the optimizer's, as in every stored run, it is that alone.
+    It travels as the state's `optimizer_state`. Where there is only the optimizer's, it is that.
 
     Attributes:
       aggregator: The state of a user's `Aggregator`.

@@ -40,6 +40,11 @@ def export(run: str | Path, out: str | Path) -> dict[str, Any]:
     config, files, weights = (
         for_transformers(model) if isinstance(model, Checkpoint) else _own(model)
     )
+    if not all(np.isfinite(x).all() for x in trained.weights.values()):
+        raise UsageError(
+            f"{run} has diverged: its weights after round {trained.round} hold NaN or infinity. "
+            "Train anew, with lower learning rates."
+        )
     contiguous = {name: np.ascontiguousarray(x) for name, x in weights.items()}
     files[WEIGHTS] = safetensors.numpy.save(contiguous, {"format": "pt"})
     privacy = privacy_record(trained, hashlib.sha256(files[WEIGHTS]).hexdigest())
@@ -48,6 +53,8 @@ def export(run: str | Path, out: str | Path) -> dict[str, Any]:
         PRIVACY: _json(privacy),
         "README.md": model_card(privacy, trained.is_pretrained).encode(),
     }
+    if trained.ledger.secret_check:
+        trained.folder.note_export(trained.round)
     _write_folder(out, files)
     return privacy
 

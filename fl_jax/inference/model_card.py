@@ -13,14 +13,13 @@ _NOT_COVERED = (
     "the choice of settings, and any other run on the same speakers",
     "speakers of the dev and test splits, and any that were treated as public",
     "the number of speakers",
-    "the gap between floating-point noise from JAX's generator and ideal Gaussian noise",
+    "what remains of the gap between floating-point noise and ideal Gaussian noise",
 )
 _PRETRAINING = "whatever the starting model had heard before: ε covers the fine-tuning alone"
-_SEEDS = {
-    True: "The noise and the cohorts came from a secret seed, which was never stored.",
-    False: "The seed is known. Whoever knows or guesses it can remove the noise, and ε does not "
-    "hold against them. For a release, train anew with privacy.secret_seed=true.",
-    None: "ε assumes a secret seed, and it was not recorded whether the seed was secret.",
+_NOT_SECRET = {
+    False: "its noise, or that of a model before it, came from a known seed, so anyone with the "
+    "settings can remove it. Train anew without privacy.secret_seed=false",
+    None: "it was not recorded whether its noise came from a secret seed",
 }
 
 
@@ -29,11 +28,11 @@ def privacy_record(run: TrainedRun, weights_sha256: str) -> dict[str, Any]:
     run.require_consistent()
     guarantee, uses = run.ledger.summary(), run.speaker_uses(run.ledger.rounds)
     guarantee.pop("composed_with", None)
-    if guarantee["epsilon"] is None:
-        if guarantee["reason"] == run.ledger.inherited_void:  # That names a folder.
-            guarantee["reason"] = "a starting model may have used these speakers without one"
-    else:
-        guarantee["seed"] = _SEEDS[guarantee["secret_seed"]]
+    if guarantee["epsilon"] is not None and not guarantee["secret_seed"]:
+        reason = _NOT_SECRET[guarantee["secret_seed"]]
+        guarantee |= dict.fromkeys(("epsilon", "delta", "accountant", "rho")) | {"reason": reason}
+    elif guarantee.get("reason", "").startswith("the starting model"):  # That names a folder.
+        guarantee["reason"] = "a starting model may have used these speakers without one"
     return {
         "format_version": EXPORT_FORMAT,
         "weights_sha256": weights_sha256,
@@ -86,8 +85,6 @@ def _guarantee(privacy: dict[str, Any]) -> list[str]:
         f"{privacy['adjacency']} adjacency. The unit of privacy is {privacy['unit']}.",
         *_assumed_of_server(privacy),
         *(f"{clause[0].upper()}{clause[1:]}." for clause in privacy.get("scope", ())),
-        "",
-        privacy["seed"] if privacy["secret_seed"] else f"**{privacy['seed']}**",
         "",
         "ε does not cover:",
         "",

@@ -32,7 +32,7 @@ class ScoredSplit:
         """Before a model spends minutes on it."""
         if by is not None:
             Transcripts.beside(self.utterances, [""] * len(self.utterances)).traits.groups(by)
-        if self.name.split in self.report.get("splits_without_speakers", ()):
+        if self.name.split in self.report["splits_without_speakers"]:
             log.warning("This split names no speakers, so its intervals may be too narrow.")
 
 

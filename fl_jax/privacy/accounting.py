@@ -63,7 +63,7 @@ def account(mechanisms: Sequence[Mechanism], delta: float, accountant: str = "pl
     last = mechanisms[-1]
     if not all(can_compose(mechanism.sampling, last.sampling) for mechanism in mechanisms):
         raise ValueError("fixed-size cohorts differ from others in adjacency, and do not compose")
-    parts = [part for mechanism in mechanisms for part in as_gaussians(mechanism)]
+    parts = [as_gaussians(mechanism) for mechanism in mechanisms]
     with _quiet():
         epsilon = _rdp_epsilon(parts, delta)
         if accountant == "pld" and epsilon > 0:

@@ -1,5 +1,6 @@
 """The seam for a mechanism of a user's own, such as compression."""
 
+from collections.abc import Callable
 from typing import Protocol, runtime_checkable
 
 import jax
@@ -34,20 +35,8 @@ def require_pure(aggregator: Aggregator, weights: PyTree) -> None:
     """Refuses an aggregator that could carry data past the bound, or that would not fit a round."""
     name, key = type(aggregator).__name__, jax.random.key(0)
     state = jax.eval_shape(aggregator.init, weights)
-    try:
-        encode, encoded = jax.make_jaxpr(aggregator.encode, return_shape=True)(weights, state, key)
-    except NameError as error:
-        if "unbound axis name" not in str(error):
-            raise
-        raise UsageError(
-            f"{name}.encode uses the devices' axis, which would mix clients and void ε."
-        ) from error
-    decode, decoded = jax.make_jaxpr(aggregator.decode, return_shape=True)(weights, state, key)
-    if any(channel in f"{encode}{decode}" for channel in _SIDE_CHANNELS):
-        raise UsageError(
-            f"{name} calls back to the host, writes to a reference, or has its own vmap. That "
-            "could pass one client's update to others, and void ε. Keep what it needs in its state."
-        )
+    encoded = traced_alone(f"{name}.encode", aggregator.encode, weights, state, key)
+    decoded = traced_alone(f"{name}.decode", aggregator.decode, weights, state, key)
     if _shapes(encoded) != _shapes(weights):
         raise UsageError(f"{name}.encode must return the structure and shapes of the update.")
     is_pair = isinstance(decoded, tuple | list) and len(decoded) == 2
@@ -55,6 +44,24 @@ def require_pure(aggregator: Aggregator, weights: PyTree) -> None:
         raise UsageError(
             f"{name}.decode must return (mean, state), in the structures and shapes that it gets."
         )
+
+
+def traced_alone(name: str, function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+    """The shapes that a user's function returns. It is refused if it could mix clients."""
+    try:
+        program, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    except NameError as error:
+        if "unbound axis name" not in str(error):
+            raise
+        raise UsageError(
+            f"{name} uses the devices' axis, which would mix clients and void ε."
+        ) from error
+    if any(channel in str(program) for channel in _SIDE_CHANNELS):
+        raise UsageError(
+            f"{name} calls back to the host, writes to a reference, or has its own vmap. That "
+            "could pass one client's update to others, and void ε. Write it as a pure function."
+        )
+    return shapes
 
 
 def _shapes(tree: PyTree) -> PyTree:

@@ -1,7 +1,6 @@
 """What an accountant is told."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any, Self
 
 from fl_jax.checks import require_choice, require_cohort, require_count, require_positive
@@ -18,8 +17,6 @@ class Mechanism:
 
     Attributes:
       separation: b. No user takes part sooner than b rounds after their last.
-      lost: The length of each stretch of rounds that was written out, and then taken again from a
-        checkpoint with other noise. Where all rounds are alike, `rounds` counts those instead.
     """
 
     population: int
@@ -29,7 +26,6 @@ class Mechanism:
     sampling: str = "poisson"
     separation: int = 1
     correlation: Correlation = INDEPENDENT
-    lost: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         require_schedule(self.population, self.cohort_size, self.sampling, self.separation)
@@ -41,7 +37,7 @@ class Mechanism:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls(**_with_correlation(fields | {"lost": tuple(fields.get("lost", ()))}))
+        return cls(**_with_correlation(fields))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,19 +61,25 @@ class Terms:
     def from_json(cls, fields: dict[str, Any]) -> Self:
         return cls(**_with_correlation(fields))
 
-    def mechanism(self, rounds: int, lost: Sequence[int] = ()) -> Mechanism:
-        if self.separation == 1 and not self.correlation.buffers:
-            rounds, lost = rounds + sum(lost), ()
+    def mechanism(self, rounds: int) -> Mechanism:
         return Mechanism(
             self.population,
             self.cohort_size,
             self.noise_multiplier,
-            max(rounds, 1) if lost else rounds,
+            rounds,
             self.sampling,
             self.separation,
             self.correlation,
-            tuple(lost),
         )
+
+
+def delta_within(population: int, most: float) -> float:
+    """`most`, or the largest power of ten within 1/K if that is lower.
+
+    >>> delta_within(10_000, 1e-4), delta_within(10_001, 1e-4)
+    (0.0001, 1e-05)
+    """
+    return min(most, float(f"1e-{len(str(population - 1))}"))
 
 
 def usual_sampling(noise: str, separation: int | None) -> str:
@@ -126,4 +128,4 @@ def require_accountable_pair(correlation: Correlation, sampling: str, separation
 
 
 def _with_correlation(fields: dict[str, Any]) -> dict[str, Any]:
-    return fields | {"correlation": Correlation(**fields.get("correlation", {}))}
+    return fields | {"correlation": Correlation(**fields["correlation"])}

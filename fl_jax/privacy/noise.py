@@ -12,11 +12,8 @@ import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fl_jax.checks import require_count, require_positive
+from fl_jax.privacy import gaussian
 from fl_jax.privacy.correlation import INDEPENDENT, Correlation
-from fl_jax.trees.division import divided
-
-# A CPU draws a multiple of this many values four times as fast as an odd number of them.
-_VECTOR_FRIENDLY = 1024
 
 # Flat vectors of past noise, in the order of the sum's leaves.
 Buffers = tuple[Array, ...]
@@ -37,15 +34,15 @@ class GaussianNoise:
 
     def add_to(self, total: PyTree, sensitivity: float | Array, key: PRNGKeyArray) -> PyTree:
         # One draw for all leaves: a generator for each would dominate the compile time.
-        draw = _standard_normal(key, optax.tree.size(total))
-        return _plus_flat(total, self.multiplier * sensitivity * draw)
+        draw = gaussian.standard_normal(key, optax.tree.size(total))
+        return _with_flat_noise(total, self.multiplier, sensitivity, draw, key)
 
 
 @dataclasses.dataclass(frozen=True)
 class CorrelatedNoise(abc.ABC):
     """Noise of which later rounds take a part back, so that less of it builds up in the weights.
 
-    The server keeps buffers of past noise in its state. They are as secret as the key.
+    The server keeps buffers of past noise in its state. They are as secret as the noise.
     """
 
     multiplier: float
@@ -64,9 +61,9 @@ class CorrelatedNoise(abc.ABC):
         self, total: PyTree, sensitivity: float | Array, key: PRNGKeyArray, buffers: Buffers
     ) -> tuple[PyTree, Buffers]:
         """The buffers are in units of the sensitivity, which may thus change between rounds."""
-        length = _buffer_length(total)
-        noise, buffers = self._correlate(_standard_normal(key, length)[:length], buffers)
-        return _plus_flat(total, self.multiplier * sensitivity * noise), buffers
+        fresh = gaussian.standard_normal(key, _buffer_length(total))
+        noise, buffers = self._correlate(fresh, buffers)
+        return _with_flat_noise(total, self.multiplier, sensitivity, noise, key), buffers
 
     @abc.abstractmethod
     def _correlate(self, fresh: Array, buffers: Buffers) -> tuple[Array, Buffers]:
@@ -131,6 +128,11 @@ class BandedNoise(CorrelatedNoise):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "coefficients", self.correlation.bands)
+        if np.abs(np.roots(self.coefficients)).max(initial=0) > 1 + 1e-9:
+            raise ValueError(
+                "with these coefficients the noise would grow from round to round, until rounding "
+                "voids ε: give positive ones that fall, or use BandedNoise.optimized"
+            )
 
     @classmethod
     def optimized(cls, multiplier: float, *, rounds: int, separation: int) -> Self:
@@ -168,32 +170,24 @@ def correlation_of(noise: Noise | None) -> Correlation:
 def _buffer_length(total: PyTree) -> int:
     """The same on any number of devices, and one that most numbers of them divide."""
     size = optax.tree.size(total)
-    return size + -size % (3 * _VECTOR_FRIENDLY)
+    return size + -size % (3 * gaussian.VECTOR_FRIENDLY)
 
 
-def _plus_flat(total: PyTree, noise: Array) -> PyTree:
+def _with_flat_noise(
+    total: PyTree, multiplier: float, sensitivity: float | Array, noise: Array, key: PRNGKeyArray
+) -> PyTree:
+    """`noise` is in units of multiplier × sensitivity, and in the order of the sum's leaves."""
+    if not multiplier:
+        return total
     leaves, structure = jax.tree.flatten(total)
     ends = np.cumsum([leaf.size for leaf in leaves]).tolist()
-    noisy = [
-        leaf + noise[end - leaf.size : end].reshape(leaf.shape)
-        for leaf, end in zip(leaves, ends, strict=True)
-    ]
-    return jax.tree.unflatten(structure, noisy)
+    dither = gaussian.dither(key, len(noise))
 
+    def noisy(leaf: Array, end: int) -> Array:
+        own = (flat[end - leaf.size : end].reshape(leaf.shape) for flat in (noise, dither))
+        return gaussian.with_noise(leaf, multiplier * sensitivity, *own)
 
-def _standard_normal(key: PRNGKeyArray, count: int) -> Array:
-    """At least `count` values. In a round, each device draws a part of them.
-
-    JAX's generator makes each value from the key and the value's index alone, so a key gives the
-    same noise on any number of devices. Its older mode, and its other generators, do not.
-    """
-    mesh = jax.sharding.get_abstract_mesh()
-    is_threefry = jax.random.key_impl(key) == "threefry2x32"
-    is_by_index = is_threefry and jax.config.values["jax_threefry_partitionable"]
-    if mesh.empty or not (mesh.are_all_axes_auto and is_by_index):
-        return jax.random.normal(key, (count,), "float32")
-    even = count + -count % (mesh.size * _VECTOR_FRIENDLY)
-    return divided(jax.random.normal(key, (even,), "float32"), mesh)
+    return jax.tree.unflatten(structure, map(noisy, leaves, ends))
 
 
 def is_accountable(noise: object) -> bool:

@@ -3,11 +3,13 @@
 import dataclasses
 from typing import TYPE_CHECKING
 
+from fl_jax.checks import require_cohort
 from fl_jax.privacy.clipping import Clipping
 from fl_jax.privacy.mechanism import Terms, require_accountable_pair
 from fl_jax.privacy.noise import Noise, correlation_of, require_accountable
 from fl_jax.privacy.private_sum import PrivateSum
 from fl_jax.privacy.sampling import CohortSampler
+from fl_jax.privacy.secrecy import derive, new_secret, require_secret
 
 if TYPE_CHECKING:
     from fl_jax.privacy.accounting import Guarantee
@@ -34,6 +36,8 @@ class PrivacyPlan:
       noise: `GaussianNoise`, `BLTNoise` or `BandedNoise`. It needs `clipping`. Without it there is
         no ε. One that cannot be accounted with this sampling is refused.
       sampling, separation, drop_out: As for `CohortSampler`.
+      secret: The 32 bytes from which a plan with noise draws that noise and its cohorts. They come
+        from the system's entropy. Give an earlier plan's only to repeat its training exactly.
     """
 
     population: int
@@ -43,18 +47,27 @@ class PrivacyPlan:
     sampling: str = "poisson"
     separation: int | None = None
     drop_out: float = 0.0
+    secret: bytes | None = dataclasses.field(default=None, kw_only=True, repr=False, compare=False)
     _private_sum: PrivateSum = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        separation = self.sampler().groups
+        require_cohort(self.population, self.cohort_size)
         private_sum = PrivateSum(self.cohort_size, self.clipping, self.noise, self.drop_out)
         object.__setattr__(self, "_private_sum", private_sum)
+        if self.secret is not None:
+            require_secret(self.secret)
+        elif self.noise is not None:
+            object.__setattr__(self, "secret", new_secret())
+        separation = self.sampler().groups
         if self.noise is not None:
             require_accountable(self.noise)
             require_accountable_pair(correlation_of(self.noise), self.sampling, separation)
 
     def sampler(self, seed: int = 0) -> CohortSampler:
-        """Draws the plan's cohorts. Whoever knows `seed` knows them, and ε does not hold there."""
+        """Draws the plan's cohorts: from `seed` and, if the plan has noise, from its secret."""
+        secret = None
+        if self.secret is not None and self._private_sum.noise_multiplier:
+            secret = derive(self.secret, "cohorts", self._private_sum.description)
         return CohortSampler(
             self.population,
             self.cohort_size,
@@ -62,6 +75,7 @@ class PrivacyPlan:
             seed=seed,
             separation=self.separation,
             drop_out=self.drop_out,
+            secret=secret,
         )
 
     def guarantee(self, *, rounds: int, delta: float, accountant: str = "pld") -> "Guarantee":

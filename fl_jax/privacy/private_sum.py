@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from fl_jax.checks import require_positive
 from fl_jax.privacy.adaptive import AdaptiveClip
+from fl_jax.privacy.aggregator import traced_alone
 from fl_jax.privacy.clipping import Clipping, PerLayerClip, encoded
 from fl_jax.privacy.enforcement import Enforced, Rescaling, enforce
 from fl_jax.privacy.noise import (
@@ -105,6 +106,12 @@ class PrivateSum:
         return 0.0 if self.noise is None else self.noise.multiplier
 
     @property
+    def description(self) -> str:
+        """Sums that differ in this must not share their noise or their cohorts."""
+        numbers = (self.cohort_size, self.bound or 0, self.update_multiplier)
+        return repr((*map(float, numbers), correlation_of(self.noise)))
+
+    @property
     def update_multiplier(self) -> float:
         """The noise on the updates over the bound: z, and more if a count takes a share."""
         return self.noise_multiplier / math.sqrt(1 - self._count_share**2)
@@ -115,6 +122,14 @@ class PrivateSum:
             return SumState(bound)
         noise_id = jnp.uint32(zlib.crc32(repr(self.noise).encode()))
         return SumState(bound, self.noise.empty_buffers((weights, bound)), noise_id)
+
+    def require_pure_rule(self, weights: PyTree) -> None:
+        """Refuses a user's rule through which one client's update could reach another's."""
+        if self._rule is not None:
+            rule = self._rule
+            traced_alone(
+                type(rule).__name__, lambda update: _arrays(encoded(rule, update)), weights
+            )
 
     def clip(self, update: PyTree, adapted_bound: Array | None) -> Enforced:
         """On a client. The result is within the bound, whatever the rule does."""
@@ -182,3 +197,7 @@ class PrivateSum:
     def _count_share(self) -> float:
         """Of what one client can move: the part that is its vote."""
         return self.noise_multiplier / (2 * self._count_noise)
+
+
+def _arrays(clipped: PyTree | Rescaling) -> PyTree:
+    return None if isinstance(clipped, Rescaling) else clipped

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import logging
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,12 +11,17 @@ import numpy as np
 from fl_jax.checks import require_cohort, require_count, require_fraction
 from fl_jax.privacy.mechanism import Mechanism, require_schedule
 from fl_jax.privacy.noise import Noise, correlation_of, require_accountable
+from fl_jax.privacy.secrecy import derive, new_secret, require_secret
 from fl_jax.privacy.seeds import Purpose, generator
 
 if TYPE_CHECKING:
     from fl_jax.privacy.accounting import Guarantee
 
+log = logging.getLogger(__name__)
+
 _MOST_CHECKED_ROUNDS = 1000
+_MOST_DRAWN_ROUNDS, _MOST_DRAWN_CLIENTS = 20_000, 10**7
+_LEAST_UNGUESSABLE_SEED = 2**64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,10 +34,11 @@ class CohortSampler:
       sampling: With "poisson", each client joins independently, and S do on average. With "fixed",
         exactly S do, which gives a far larger ε for the same noise. With "separated", S do too, and
         ε rests on `separation` alone.
-      seed: Whoever knows it knows every cohort.
+      seed: Makes the draws repeatable. By default they come from the system's entropy.
       separation: b. The clients form b groups, and round t draws from group t mod b. The groups do
         not follow the seed. The default is 1, or for "separated" the most that there can be.
       drop_out: The chance that a client who was drawn fails to report. It does not lower ε.
+      secret: 32 bytes that decide the draws together with `seed`. A plan's sampler has its own.
 
     Examples:
       >>> len(CohortSampler(1000, 10, sampling="fixed").draw(round_number=0))
@@ -41,16 +49,34 @@ class CohortSampler:
     cohort_size: int
     _: dataclasses.KW_ONLY
     sampling: str = "poisson"
-    seed: int = 0
+    seed: int | None = None
     separation: int | None = None
     drop_out: float = 0.0
+    secret: bytes | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         require_cohort(self.population, self.cohort_size)
         object.__setattr__(self, "separation", self.groups)
         require_schedule(self.population, self.cohort_size, self.sampling, self.groups)
-        require_count("seed", self.seed, least=0)
         require_fraction("drop_out", self.drop_out)
+        if self.seed is not None:
+            require_count("seed", self.seed, least=0)
+        if self.secret is not None:
+            require_secret(self.secret)
+        elif self.seed is None:
+            object.__setattr__(self, "secret", new_secret())
+
+    @property
+    def is_secret(self) -> bool:
+        """Whether nobody could guess the draws."""
+        return self.secret is not None or (self.seed or 0) >= _LEAST_UNGUESSABLE_SEED
+
+    def generator(self, purpose: Purpose, *indices: int) -> np.random.Generator:
+        """Random numbers that are as secret as the draws."""
+        seed = int(self.seed or 0)
+        if self.secret is None:
+            return generator(seed, purpose, *indices)
+        return np.random.default_rng(list(derive(self.secret, purpose.name, seed, *indices)))
 
     @property
     def groups(self) -> int:
@@ -62,7 +88,7 @@ class CohortSampler:
     def draw(self, round_number: int) -> np.ndarray:
         """The sorted ids of the clients who report in a round. Give each round its own number."""
         number = int(round_number)
-        rng, size = generator(self.seed, Purpose.SAMPLING, number), self.cohort_size
+        rng, size = self.generator(Purpose.SAMPLING, number), self.cohort_size
         group = None if self.groups == 1 else self.eligible(number)
         candidates = self.population if group is None else len(group)
         if self.sampling == "poisson":
@@ -70,7 +96,7 @@ class CohortSampler:
             size = rng.binomial(candidates, self.groups * self.cohort_size / self.population)
         chosen = rng.choice(candidates, size, replace=False)
         cohort = np.sort(chosen if group is None else group[chosen])
-        return cohort[generator(self.seed, Purpose.DROP_OUT, number).random(size) >= self.drop_out]
+        return cohort[self.generator(Purpose.DROP_OUT, number).random(size) >= self.drop_out]
 
     def eligible(self, round_number: int) -> np.ndarray:
         """The clients whom that round may draw. This is no secret."""
@@ -79,7 +105,11 @@ class CohortSampler:
     def guarantee(
         self, noise: Noise, *, rounds: int, delta: float, accountant: str = "pld"
     ) -> "Guarantee":
-        """The (ε, δ) of `rounds` rounds with this sampler's cohorts and that noise."""
+        """The (ε, δ) of `rounds` rounds with this sampler's cohorts and that noise.
+
+        Sampling lowers ε only while the cohorts are secret. With a seed that can be guessed, and
+        no `secret`, this is the ε of the client who takes part most often.
+        """
         from fl_jax.privacy.accounting import account  # SciPy is slow to import.
         from fl_jax.privacy.guarantee import warn_of_large_delta
 
@@ -90,7 +120,23 @@ class CohortSampler:
             self._require_own_draws(min(rounds, _MOST_CHECKED_ROUNDS))
         found = account([mechanism], delta, accountant)
         warn_of_large_delta(delta, self.population)
-        return found
+        if self.is_secret or self.sampling == "separated":
+            return found
+        log.warning("Cohorts from seed %s are known, which raises ε. Leave `seed` out.", self.seed)
+        # Each turn is one Gaussian, also under banded noise, whose columns have unit norm.
+        turns = Mechanism(1, 1, noise.multiplier, self._most_turns(rounds), self.sampling)
+        known = account([turns], delta, accountant)
+        return dataclasses.replace(
+            found, epsilon=known.epsilon, accountant=known.accountant, rho=known.rho
+        )
+
+    def _most_turns(self, rounds: int) -> int:
+        """Of any client in rounds 0 to `rounds`, since users count them from 0 or from 1."""
+        most = math.ceil(rounds / self.groups)
+        if rounds > _MOST_DRAWN_ROUNDS or rounds * self.cohort_size > _MOST_DRAWN_CLIENTS:
+            return most
+        drawn = np.concatenate([self.draw(number) for number in range(rounds + 1)])
+        return min(int(np.unique(drawn, return_counts=True)[1].max(initial=1)), most)
 
     def _require_own_draws(self, rounds: int) -> None:
         """A subclass may watch the draws, but one that changes them has another ε."""
@@ -106,7 +152,7 @@ class CohortSampler:
 
 @functools.lru_cache(maxsize=2)
 def _public_order(population: int) -> np.ndarray:
-    """A run that resumes with a new secret seed, or a new NumPy, has to keep its separation. So
+    """A training that goes on with another seed, or a new NumPy, has to keep its separation. So
     this has a fixed seed, and the generator whose stream NumPy has frozen.
     """
     order = np.random.RandomState(0).permutation(population)

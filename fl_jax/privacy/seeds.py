@@ -11,7 +11,6 @@ class Purpose(enum.IntEnum):
     """Each value names a stream of random numbers. Changing one changes every stored run's."""
 
     LOCAL_TRAINING = 1
-    NOISE = 2
     SAMPLING = 3
     SHUFFLING = 4
     INITIAL_WEIGHTS = 5

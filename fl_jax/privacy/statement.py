@@ -7,10 +7,7 @@ from typing import Any
 # What a statement may have to add, on account of a starting model or of the corpus.
 FINE_TUNING = "it covers the fine-tuning alone, not what the pretrained model has heard"
 VOUCHED = "it assumes that the exported starting model never used these speakers"
-LOOKS_SPLIT = (
-    "it covers one speaker name, and the corpus looks as if one person is split into several "
-    "(`fl-jax prepare --speaker-map` joins them)"
-)
+PUBLIC = "it does not cover the other speakers who were taken as public"
 
 
 def rounded_up(value: float, digits: int = 3) -> str:
@@ -36,9 +33,7 @@ def statement(guarantee: Mapping[str, Any]) -> str:
     """The fields of a `Guarantee` as one line, or the reason why there is no ε."""
     if guarantee["epsilon"] is None:
         return f"no ε: {guarantee['reason']}"
-    # Summaries of older formats lack the last two keys.
-    sampling, noise = guarantee["sampling"], guarantee.get("noise", "independent")
-    separation = guarantee.get("separation", 1)
+    sampling, noise, separation = (guarantee[key] for key in ("sampling", "noise", "separation"))
     cohorts = f"{'Poisson' if sampling == 'poisson' else 'fixed-size'} cohorts"
     if separation > 1 or sampling == "separated":
         cohorts += f" with a separation of {separation:,}"
@@ -50,29 +45,23 @@ def statement(guarantee: Mapping[str, Any]) -> str:
         f"{guarantee['adjacency']} adjacency",
         f"{guarantee['accountant'].upper()} accountant",
     ]
+    figures = f"ε = {rounded_up(guarantee['epsilon'])} at δ = {delta_text(guarantee['delta'])}"
     notes = [*guarantee.get("scope", ()), seed_note(guarantee)]
-    if noise != "independent":
-        notes.append("checkpoints hold this noise's buffers, and must stay secret")
-    return (
-        f"ε = {rounded_up(guarantee['epsilon'])} at δ = {delta_text(guarantee['delta'])} "
-        f"({', '.join(details)}); {'; '.join(notes)}"
-    )
+    return "; ".join([f"{figures} ({', '.join(details)})", *filter(None, notes)])
 
 
 def seed_note(guarantee: Mapping[str, Any]) -> str:
-    """Whoever knows the seed knows the noise, so an ε is never stated without this."""
-    if "secret_seed" not in guarantee:
-        return "it assumes a secret seed"
+    """Nothing, unless the noise came from a seed that somebody may know."""
     return {
-        True: "secret seed",
+        True: "",
         False: "known seed, which reveals the noise: for a release, train anew with "
         "privacy.secret_seed=true",
-        None: "it assumes a secret seed, which fl-jax 0.1 did not record",
-    }[guarantee["secret_seed"]]
+        None: "it assumes a secret seed, and the run did not record whether it had one",
+    }[guarantee.get("secret_seed", True)]
 
 
 def seed_kind(secret: bool | None) -> str:
-    """`seed_note` in a word."""
+    """For a table or a label."""
     return {True: "secret", False: "known", None: "unrecorded"}[secret]
 
 
@@ -81,7 +70,8 @@ def scope_kind(scope: str) -> str:
     words = {
         FINE_TUNING: "fine-tuning alone",
         VOUCHED: "speakers vouched new",
-        LOOKS_SPLIT: "people may be split",
+        PUBLIC: "not public speakers",
+        "it covers one speaker name": "people may be split",
     }
     return ", ".join(word for clause, word in words.items() if clause in scope)
 

@@ -51,7 +51,7 @@ class Run(StoredRun):
         ledger = self.ledger
         if not self.summary and self.folder.is_claimed():
             ledger = ledger.through(self.config.rounds)
-        if not ledger.rounds + ledger.lost_rounds:
+        if not ledger.rounds_counted:
             raise UsageError(f"{self.folder.path} has not taken a round yet.")
         return privacy_summary(ledger, self.config.extrapolate)
 

@@ -114,7 +114,7 @@ class CheckpointWriter:
             ) from error
 
     def _remove_unfinished(self) -> None:
-        """Orbax's own clean-up would take a checkpoint of format 1 for an unfinished one."""
+        """By name, since Orbax's own clean-up also removes any whose metadata it does not know."""
         for path in (*self._folder.glob("*.orbax-checkpoint-tmp*"), self._folder / "incomplete"):
             shutil.rmtree(path, ignore_errors=True)
 

@@ -9,10 +9,11 @@ from fl_jax.errors import UsageError
 from fl_jax.models.pretrained.checkpoint import PRIVACY, Checkpoint
 from fl_jax.privacy.mechanism import Mechanism
 from fl_jax.runs.lineage import SpeakerUse
+from fl_jax.upgrade import documents
 
 log = logging.getLogger(__name__)
 
-EXPORT_FORMAT = 2
+EXPORT_FORMAT = 3
 # In config.json, where it outlives a privacy.json that was left behind.
 EXPORT_KEY = "fl_jax_export"
 
@@ -23,7 +24,6 @@ def trainings(uses: Iterable[SpeakerUse]) -> list[dict[str, Any]]:
         {
             "mechanism": None if use.mechanism is None else dataclasses.asdict(use.mechanism),
             "secret_seed": use.secret,
-            "looks_split": use.looks_split,
         }
         for use in uses
     ]
@@ -48,14 +48,8 @@ def exported_uses(checkpoint: Checkpoint) -> list[SpeakerUse]:
         record = {}
     try:
         uses = [
-            SpeakerUse(
-                name,
-                None,
-                _mechanism(training["mechanism"]),
-                training["secret_seed"],
-                looks_split=training.get("looks_split", False),
-            )
-            for training in record.get("trainings", ())
+            SpeakerUse(name, None, _mechanism(training["mechanism"]), training["secret_seed"])
+            for training in documents.trainings(record)
         ]
     except (KeyError, TypeError, ValueError) as error:
         raise UsageError(f"{name}: {PRIVACY} is damaged. Export or copy it again.") from error

@@ -10,6 +10,7 @@ import filelock
 
 from fl_jax.errors import UsageError
 from fl_jax.runs.files import DamagedFile, read_json, read_lines
+from fl_jax.upgrade import documents
 
 log = logging.getLogger(__name__)
 
@@ -33,15 +34,18 @@ class RunFolder:
         self.pretrained_weights = self.path / "pretrained.safetensors"
         self.ledger = self.path / "ledger.json"
         self.divergence = self.path / "divergence.json"
+        self.secret = self.path / "secret"
+        self.recordings = self.path / "recordings.npz"
+        self._exported = self.path / "exported"
         self._lock = self.path / ".lock"
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         """Holds the folder for this process. The system frees it however the process ends."""
         created = [path for path in (self.path, *self.path.parents) if not path.exists()]
-        self.path.mkdir(parents=True, exist_ok=True)
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         is_a_runs = any(path.exists() for path in (self._lock, self.record, self.ledger))
-        if not is_a_runs and any(self.path.iterdir()):
+        if not is_a_runs and set(self.path.iterdir()) - {self.secret}:
             raise UsageError(f"{self.path} holds files that are not a run's. Choose another `out`.")
         lock = filelock.FileLock(self._lock, blocking=False)
         try:
@@ -51,6 +55,8 @@ class RunFolder:
                 f"Another run is using {self.path}. Stop it, or choose another `out`."
             ) from error
         try:
+            with contextlib.suppress(OSError):  # Some file systems have no permissions.
+                self.path.chmod(0o700)  # It holds the secret, names and transcripts.
             yield
         finally:
             if list(self.path.iterdir()) == [self._lock]:  # A refused run leaves nothing behind.
@@ -76,8 +82,17 @@ class RunFolder:
         self.read_record()
         if has_checkpoint or self.last_logged_round():
             return True
-        stored = read_json(self.ledger, "lost_rounds")
-        return bool(stored["lost_rounds"] or stored.get("rounds"))
+        return documents.has_counted_rounds(read_json(self.ledger, "speakers"))
+
+    def note_export(self, round_number: int) -> None:
+        """Those weights are out of the owner's hands, so the run may never go back behind them."""
+        with contextlib.suppress(OSError):  # A run cannot go on where nothing can be written.
+            self._exported.mkdir(exist_ok=True)
+            (self._exported / str(round_number)).touch()
+
+    def last_exported_round(self) -> int:
+        names = (path.name for path in self._exported.glob("*"))
+        return max(map(int, filter(str.isdecimal, names)), default=0)
 
     def last_logged_round(self) -> int:
         return max((line["round"] for line in read_lines(self.metrics, "round")), default=0)

@@ -8,7 +8,7 @@ from typing import Any, Self
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.privacy.accounting import Guarantee, account
 from fl_jax.privacy.calibration import calibrate
-from fl_jax.privacy.mechanism import MOST_NOISE, Mechanism, Terms, adjacency
+from fl_jax.privacy.mechanism import MOST_NOISE, Mechanism, Terms, adjacency, delta_within
 from fl_jax.privacy.statement import all_secret, rounded_up
 from fl_jax.runs.lineage import Lineage, SpeakerUse
 
@@ -27,23 +27,24 @@ _account = functools.lru_cache(maxsize=1024)(account)
 
 @dataclasses.dataclass(frozen=True)
 class Ledger:
-    """What a run has spent. Only its counts of rounds ever change, and their sum only grows.
+    """What a run has spent. Only its count of rounds ever changes, and that only grows.
 
     Attributes:
       terms: The mechanism of every round, taken from the plan that the round was built with.
       speakers_are_clients: False under an IID partition.
       target: The ε that the run may not pass.
-      secret_seed: The noise and the cohorts came from the system's entropy.
-      secrecy_recorded: False where only a config.yaml of format 1 says so.
+      secret_seed: The noise and the cohorts come from a secret, and not from `seed`.
+      secret_check: Tells that secret from another, once the run has one.
+      secrecy_recorded: False where only a file that users edit says that the seed was secret.
       inherited: What the starting models spent on the same speakers.
       composed_with: Those models' folders.
       inherited_secret: Whether all of them had secret seeds, as `all_secret` gives it.
-      inherited_void: Why they leave this run no ε, if they do not.
+      inherited_void: Why they or the corpus leave this run no ε, if so.
       scope: What each statement of ε has to add, on account of the corpus or starting models.
       rounds: The furthest round that has been written out.
-      lost_rounds: Rounds that were written out, lost in a kill, and taken again with other noise.
-      lost_stretches: How many of those each kill lost. Formats 1 and 2 lack it, and do not need it.
-      contradiction: For a run of format 1 alone: how its records disagree with its config.yaml.
+      repeated_rounds, repeats: Stretches of rounds that were also taken with other noise, and what
+        those add to ε. Only a run that `fl_jax.upgrade` brought along has any.
+      contradiction: How the run's records disagree about its rounds, if they do.
     """
 
     terms: Terms
@@ -52,6 +53,7 @@ class Ledger:
     target: float | None = None
     speakers_are_clients: bool = True
     secret_seed: bool = False
+    secret_check: str | None = None
     secrecy_recorded: bool = True
     inherited: tuple[Mechanism, ...] = ()
     composed_with: tuple[str, ...] = dataclasses.field(default=(), compare=False)
@@ -59,9 +61,17 @@ class Ledger:
     inherited_void: str | None = None
     scope: tuple[str, ...] = ()
     rounds: int = 0
-    lost_rounds: int = 0
-    lost_stretches: tuple[int, ...] = ()
+    repeated_rounds: tuple[int, ...] = ()
+    repeats: tuple[Mechanism, ...] = ()
     contradiction: str | None = None
+
+    @property
+    def needs_secret(self) -> bool:
+        return self.secret_seed and self.terms.noise_multiplier > 0
+
+    @property
+    def rounds_counted(self) -> int:
+        return self.rounds + sum(self.repeated_rounds)
 
     def after(self, lineage: Lineage) -> Self:
         """With what the starting models have spent."""
@@ -79,20 +89,10 @@ class Ledger:
         """Once that round has been written out."""
         return dataclasses.replace(self, rounds=max(self.rounds, round_number))
 
-    def resumed_at(self, round_number: int) -> Self:
-        """A known seed repeats the later rounds as they were. A secret one spends them again."""
-        if not self.secret_seed or round_number >= self.rounds:
-            return self.through(round_number)
-        lost = (*self._lost(), self.rounds - round_number)
-        return dataclasses.replace(
-            self, rounds=round_number, lost_rounds=sum(lost), lost_stretches=lost
-        )
-
     def with_terms(self, terms: Terms) -> Self:
         """Refuses to go on with another mechanism than that of the rounds taken."""
         for name, then in vars(self.terms).items():
             now = getattr(terms, name)
-            # Format 1 did not record the bound.
             if self.terms.noise_multiplier and then is not None and now != then:
                 raise UsageError(
                     f"This run took its rounds with {_KEY_OF_TERM.get(name, name)} at {then}, and "
@@ -101,21 +101,20 @@ class Ledger:
         return dataclasses.replace(self, terms=terms)
 
     def is_same_run(self, other: "Ledger") -> bool:
-        def lasting(ledger: Ledger) -> Ledger:
-            terms = dataclasses.replace(ledger.terms, bound=None)  # Format 1 lacks it.
-            return dataclasses.replace(
-                ledger, terms=terms, rounds=0, lost_rounds=0, lost_stretches=()
-            )
+        def lasting(ledger: Ledger) -> tuple[object, ...]:
+            terms = dataclasses.replace(ledger.terms, bound=None)
+            asked = (ledger.delta, ledger.accountant, ledger.target, ledger.secret_seed)
+            return terms, asked, ledger.speakers_are_clients, ledger.inherited
 
-        return lasting(self) == lasting(other)
+        secrets = {self.secret_check, other.secret_check} - {None}
+        return lasting(self) == lasting(other) and len(secrets) < 2
 
-    def use_of(self, speakers: list[str], run: str, rounds: int) -> SpeakerUse:
+    def uses_of(self, speakers: list[str], run: str, rounds: int) -> list[SpeakerUse]:
         """What a run inherits that starts from this one's weights after `rounds` rounds."""
         is_private = self.terms.noise_multiplier > 0 and self.speakers_are_clients
         if not is_private or self.contradiction:
-            return SpeakerUse(run, speakers, None, self._own_secrecy())
-        mechanism = self.terms.mechanism(rounds, self._lost())
-        return SpeakerUse(run, speakers, mechanism, self._own_secrecy())
+            return [SpeakerUse(run, speakers, None, self._own_secrecy())]
+        return [SpeakerUse(run, speakers, own, self._own_secrecy()) for own in self._own(rounds)]
 
     def guarantee(self, rounds: int) -> dict[str, Any]:
         """The fields of a `Guarantee`, for the weights after that round.
@@ -130,13 +129,14 @@ class Ledger:
                 "noise_multiplier": terms.noise_multiplier,
                 "sigma": terms.noise_multiplier / terms.cohort_size,
                 "sampling": terms.sampling,
-                "adjacency": adjacency(terms.sampling, terms.separation),
+                "adjacency": _with_public_population(adjacency(terms.sampling, terms.separation)),
                 "noise": terms.correlation.kind,
                 "separation": terms.separation,
                 "reason": reason,
             }
-        mechanisms = (*self.inherited, terms.mechanism(rounds, self._lost()))
+        mechanisms = (*self.inherited, *self._own(rounds))
         found = dataclasses.asdict(_account(mechanisms, self.delta, self.accountant))
+        found["adjacency"] = _with_public_population(found["adjacency"])
         if self.scope:
             found["scope"] = list(self.scope)
         return found | {"secret_seed": all_secret([self._own_secrecy(), self.inherited_secret])}
@@ -147,7 +147,7 @@ class Ledger:
         if found["epsilon"] is None:
             return found
         return found | {
-            "rounds_counted": self.rounds + self.lost_rounds,
+            "rounds_counted": self.rounds_counted,
             "composed_with": list(self.composed_with),
         }
 
@@ -159,7 +159,7 @@ class Ledger:
             raise UsageError("extrapolate has no ε for correlated noise: set its keys to null.")
         sigma = self.terms.noise_multiplier / self.terms.cohort_size
         larger = Mechanism(population, cohort_size, sigma * cohort_size, self.rounds)
-        found = _account((larger,), delta or self.delta, self.accountant)
+        found = _account((larger,), delta or delta_within(population, self.delta), self.accountant)
         sizes = {"population": population, "cohort_size": cohort_size, "rounds": self.rounds}
         scope = {"scope": list(self.scope)} if self.scope else {}
         return dataclasses.asdict(found) | sizes | scope
@@ -199,14 +199,13 @@ class Ledger:
         affordable = bisect.bisect(
             range(1, rounds), self.target, key=lambda n: self.guarantee(n)["epsilon"]
         )
-        lost = f", counting {self.lost_rounds} lost in a kill" if self.lost_rounds else ""
         raise UsageError(
-            f"rounds={rounds} would take ε to {rounded_up(epsilon)}{lost}, past privacy.epsilon="
+            f"rounds={rounds} would take ε to {rounded_up(epsilon)}, past privacy.epsilon="
             f"{self.target:g}. The most that it can take is rounds={affordable} out={out}"
         )
 
-    def _lost(self) -> tuple[int, ...]:
-        return self.lost_stretches or ((self.lost_rounds,) if self.lost_rounds else ())
+    def _own(self, rounds: int) -> tuple[Mechanism, ...]:
+        return *self.repeats, self.terms.mechanism(max(rounds, 1))
 
     def _own_secrecy(self) -> bool | None:
         return None if self.secret_seed and not self.secrecy_recorded else self.secret_seed
@@ -215,3 +214,8 @@ class Ledger:
         if not self.speakers_are_clients:
             return IID
         return self.contradiction or self.inherited_void
+
+
+def _with_public_population(adjacency: str) -> str:
+    """A run states its number of speakers and samples by it, so a removal would show in that."""
+    return "zero-out" if adjacency == "add-remove" else adjacency

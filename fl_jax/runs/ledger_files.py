@@ -19,13 +19,11 @@ from fl_jax.runs.files import FORMAT_VERSION, DamagedFile, read_json, write_json
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger import Ledger
 from fl_jax.runs.lineage import Lineage
-
-_IN_EVERY_FORMAT = ("noise_multiplier", "lost_rounds", "speakers", "earlier")
+from fl_jax.upgrade import documents
 
 
 def save_ledger(folder: RunFolder, ledger: Ledger, lineage: Lineage) -> None:
-    content = {"noise_multiplier": ledger.terms.noise_multiplier} | _fields(ledger)
-    write_json(folder.ledger, _sealed(content | dataclasses.asdict(lineage)))
+    write_json(folder.ledger, _sealed(_fields(ledger) | dataclasses.asdict(lineage)))
 
 
 def for_checkpoint(ledger: Ledger) -> dict[str, Any]:
@@ -34,30 +32,32 @@ def for_checkpoint(ledger: Ledger) -> dict[str, Any]:
 
 def read_stored(folder: RunFolder) -> tuple[dict[str, Any], Lineage]:
     """The contents of ledger.json, in any format, and the lineage in it."""
-    content = read_json(folder.ledger, *_IN_EVERY_FORMAT)
-    if content["format_version"] > 1 or "checksum" in content:
+    content = read_json(folder.ledger, "speakers", "earlier")
+    if documents.is_sealed(content):
         _check_seal(content, folder.ledger)
     try:
-        return content, Lineage.from_json(content)
+        return content, Lineage.from_json(documents.lineage(content))
     except (KeyError, TypeError, ValueError) as error:
         raise DamagedFile(folder.ledger) from error
 
 
-def from_json(content: dict[str, Any]) -> Ledger:
+def from_json(content: dict[str, Any], furthest_round: int = 0) -> Ledger:
+    content = documents.ledger(content, furthest_round)
     names = {field.name for field in dataclasses.fields(Ledger)}
     fields = {name: value for name, value in content.items() if name in names}
     typed: dict[str, Any] = {
         "terms": Terms.from_json(content["terms"]),
         "inherited": tuple(map(Mechanism.from_json, content["inherited"])),
-        "lost_stretches": tuple(content.get("lost_stretches", ())),
+        "repeated_rounds": tuple(content["repeated_rounds"]),
+        "repeats": tuple(map(Mechanism.from_json, content["repeats"])),
         "composed_with": tuple(content["composed_with"]),
-        "scope": tuple(content.get("scope", ())),
+        "scope": tuple(content["scope"]),
     }
     return Ledger(**fields | typed)
 
 
 def checkpoint_copies(folder: RunFolder) -> Iterator[Ledger]:
-    """Those that can be read, newest first. Checkpoints of format 1 have none."""
+    """Those that can be read, newest first."""
     for number in reversed(saved_rounds(folder.checkpoints)):
         path = ledger_path(folder.checkpoints, number)
         with contextlib.suppress(DamagedFile):
@@ -74,9 +74,14 @@ def caught_up(ledger: Ledger, folder: RunFolder) -> Ledger:
                 f"The checkpoints in {folder.path} were not written by the run that its "
                 "ledger.json describes. Put each run's own files back."
             )
-        if copy.lost_rounds > ledger.lost_rounds:
+        if sum(copy.repeated_rounds) > sum(ledger.repeated_rounds):
             ledger = copy
-    return ledger.through(max([folder.last_logged_round(), *saved_rounds(folder.checkpoints)]))
+    return ledger.through(furthest_round(folder))
+
+
+def furthest_round(folder: RunFolder) -> int:
+    logged, exported = folder.last_logged_round(), folder.last_exported_round()
+    return max(logged, exported, *saved_rounds(folder.checkpoints))
 
 
 def _fields(ledger: Ledger) -> dict[str, Any]:

@@ -5,10 +5,15 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from fl_jax.data_prep.split_people import alike, stem
+from fl_jax.data_prep.split_people import stem
 from fl_jax.privacy.mechanism import Mechanism, can_compose
-from fl_jax.privacy.statement import FINE_TUNING, LOOKS_SPLIT, VOUCHED
+from fl_jax.privacy.statement import FINE_TUNING, PUBLIC, VOUCHED
 
+UNNAMED = "the corpus names no speakers, so one person may feed many clients"
+LOOKS_SPLIT = (
+    "the corpus looks as if one person is split into several speakers. Prepare it with "
+    "--speaker-map, to say who is who"
+)
 _WITHOUT_NAMES = (
     ". In place of an export, start from its run's folder, which knows them; or, only if no "
     "training behind it used any of them, set privacy.new_speakers=true"
@@ -20,8 +25,8 @@ class SpeakerUse:
     """Speakers who shaped a model or its tokenizer, through `mechanism` or in the clear.
 
     `secret` says whether the seed of that run was. It is None where that was not recorded.
-    `speakers` is None behind an export, or a corpus that names nobody. That may have been anybody.
-    `aliases` and `looks_split` are as in that run's `Lineage`.
+    `speakers` is None where it may have been anybody, as behind an export.
+    `aliases` and `looks_split` are as in that run's `Lineage`. `shaped` is what they went into.
     """
 
     run: str = dataclasses.field(compare=False)  # A folder may move.
@@ -30,6 +35,7 @@ class SpeakerUse:
     secret: bool | None = False
     aliases: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
     looks_split: bool = dataclasses.field(default=False, compare=False)
+    shaped: str = dataclasses.field(default="the starting model", compare=False)
 
     def names(self) -> set[str]:
         """All by which another corpus may know these speakers."""
@@ -45,7 +51,7 @@ class Lineage:
 
     Attributes:
       pretrained: It goes back to a public model, and nobody can tell whom that has heard.
-      new_speakers: The user vouches that no export behind this run has used its speakers.
+      new_speakers: The user vouches that no use without names was of its speakers.
       aliases: The speaker behind each other name that the corpus's source had for them.
       looks_split: One person seems to have several of these names.
       unnamed: The corpus has no speakers, and utterances stand in for them.
@@ -55,15 +61,14 @@ class Lineage:
     earlier: list[SpeakerUse]
     pretrained: bool = False
     new_speakers: bool = False
-    # These follow from the corpus, and older formats lack them.
     aliases: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
     looks_split: bool = dataclasses.field(default=False, compare=False)
     unnamed: bool = False
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:
-        earlier, content = [], _with_looks_split(content)
-        for use in map(_with_looks_split, content["earlier"]):
+        earlier = []
+        for use in content["earlier"]:
             mechanism = None if use["mechanism"] is None else Mechanism.from_json(use["mechanism"])
             earlier.append(dataclasses.replace(SpeakerUse(**use), mechanism=mechanism))
         names = {field.name for field in dataclasses.fields(cls)} & content.keys()
@@ -73,7 +78,10 @@ class Lineage:
         """This run's own use, with what a later run must know of its speakers."""
         if self.unnamed:
             return SpeakerUse(own.run, None, None, own.secret)
-        return dataclasses.replace(own, aliases=self.aliases, looks_split=self.looks_split)
+        mechanism = None if self.looks_split else own.mechanism
+        return SpeakerUse(
+            own.run, own.speakers, mechanism, own.secret, self.aliases, self.looks_split
+        )
 
     def overlapping(self) -> list[SpeakerUse]:
         """The earlier uses that count towards this run's ε."""
@@ -99,17 +107,17 @@ class Lineage:
 
     def scope(self) -> tuple[str, ...]:
         """What a statement of this run's ε has to add."""
-        is_split = (
-            self.looks_split
-            or any(use.looks_split for use in self.earlier)
-            or any(_joins(use.aliases, self.speakers) for use in self.earlier)
-        )
-        holds = {FINE_TUNING: self.pretrained, VOUCHED: self.is_vouched(), LOOKS_SPLIT: is_split}
+        public = {use.shaped for use in self.apart() if use.speakers and use.mechanism is None}
+        holds = {
+            FINE_TUNING: self.pretrained,
+            VOUCHED: self.is_vouched(),
+            f"{PUBLIC}, for {' and '.join(sorted(public))}": bool(public),
+        }
         return tuple(clause for clause in holds if holds[clause])
 
     def reason_for_no_epsilon(self, sampling: str) -> str | None:
-        if self.unnamed:
-            return "the corpus names no speakers, so one person may feed many clients"
+        if self.unnamed or self.looks_split:
+            return UNNAMED if self.unnamed else LOOKS_SPLIT
         for use in self.overlapping():
             if use.speakers is None:
                 used = f"the starting model {use.run} may have used these speakers"
@@ -121,24 +129,14 @@ class Lineage:
                 advice = ""
             if use.mechanism is None:
                 return f"{used} without a guarantee{advice}"
-            if _joins(self.aliases | self._stems_among_speakers(use), use.speakers or ()):
+            if _joins(self.aliases, use.speakers or ()):
                 return f"{used}, and counted some of them as several people"
+            if _joins(use.aliases, self.speakers):
+                return f"{used}, and knew some of them to be one person"
             if not can_compose(use.mechanism.sampling, sampling):
                 cohorts = f"{use.mechanism.sampling} cohorts, whose adjacency differs"
                 return f"{used} with {cohorts}{advice}"
         return None
-
-    def _stems_among_speakers(self, use: SpeakerUse) -> dict[str, str]:
-        """As when 19-198 and 19-227 have been prepared again, as 19."""
-        own, names = set(self.speakers), use.speakers if use.looks_split else None
-        return {name: stem(name) for name in names or () if name not in own and stem(name) in own}
-
-
-def _with_looks_split(content: dict[str, Any]) -> dict[str, Any]:
-    """Older formats did not record it, and their names may still show it."""
-    if "looks_split" in content:
-        return content
-    return content | {"looks_split": any(alike(content["speakers"] or ()))}
 
 
 def _joins(aliases: Mapping[str, str], names: Iterable[str]) -> bool:

@@ -8,6 +8,7 @@ from tensorboardX.record_writer import RecordWriter
 
 from fl_jax.runs.files import RoundLog, read_lines
 from fl_jax.runs.folder import RunFolder
+from fl_jax.upgrade import documents
 
 _SECONDS_BETWEEN_FLUSHES = 10
 
@@ -63,10 +64,9 @@ class Logs:
 
 def speed_summary(folder: RunFolder) -> dict[str, float | None]:
     keys = ("seconds", "waiting_seconds", "audio_seconds", "computed_seconds")
-    lines = read_lines(folder.speed, *keys)
+    lines = list(map(documents.speed_line, read_lines(folder.speed, *keys)))
     seconds, waiting, audio, computed = (sum(line[key] for line in lines) for key in keys)
-    # Rounds that an earlier release took have no record of these.
-    work, held = (sum(line.get(key, 0) for line in lines) for key in ("device_work", "device_time"))
+    work, held = (sum(line[key] for line in lines) for key in ("device_work", "device_time"))
     return {
         "seconds": seconds,
         "audio_seconds_per_second": audio / seconds if seconds else 0.0,

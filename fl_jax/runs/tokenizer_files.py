@@ -5,6 +5,7 @@ import hashlib
 from fl_jax.runs.files import DamagedFile, read_json, write_json, write_whole
 from fl_jax.runs.folder import RunFolder
 from fl_jax.speech.tokenizer import Characters, Subwords, Tokenizer
+from fl_jax.upgrade import documents
 
 
 def save_tokenizer(folder: RunFolder, tokenizer: Tokenizer) -> None:
@@ -24,8 +25,8 @@ def load_tokenizer(folder: RunFolder) -> Tokenizer:
         tokenizer = Subwords(stored["letters"], model)
     except (FileNotFoundError, ValueError) as error:
         raise DamagedFile(folder.subwords) from error
-    # A model that was cut between two pieces still loads. Format 1 has no digest.
-    if stored.get("sha256") not in (None, hashlib.sha256(model).hexdigest()):
+    sha256 = hashlib.sha256(model).hexdigest()  # A model cut between two pieces still loads.
+    if documents.tokenizer(stored, sha256)["sha256"] != sha256:
         raise DamagedFile(folder.subwords)
     return tokenizer
 

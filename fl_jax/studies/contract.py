@@ -78,7 +78,7 @@ def check_mechanism(
 
 
 def separation(plan: PrivacyPlan) -> Clause:
-    """With a new seed in each round, as if a run with a secret one were resumed that often."""
+    """With a new seed in each round, on which a separation may not depend."""
     promised = plan.sampler().groups
     last, least = np.full(plan.population, -promised), promised
     for number in range(min(3 * promised, _MOST_SCHEDULED_ROUNDS)):
@@ -126,7 +126,7 @@ class Trial:
 
     def covariance(self, rounds: int) -> Clause:
         """The matrix times the noise of empty rounds is white: over rounds, and over weights."""
-        state, nobody = self._start(self._algorithm), _cohort(self._updates(0), False)
+        state, nobody = self._algorithm.init(self._zeros), _cohort(self._updates(0), False)
         noise = []
         for _ in range(rounds):
             unit = self._private_sum.update_multiplier * float(self._algorithm.bound(state) or 0)
@@ -146,7 +146,7 @@ class Trial:
     def invariance(self) -> Clause:
         """Against one device that takes the clients in reverse, in two waves and other chunks."""
         other = self._build(Mesh(jax.local_devices()[:1], "clients"), clients_per_chunk=2)
-        state = self._start(other)
+        state = other.init(self._zeros)
         for number in range(_ROUNDS):
             backwards = jax.tree.map(np.flipud, _cohort(self._updates(number)))
             waves = [_part(backwards, part) for part in (slice(3), slice(3, None))]
@@ -172,7 +172,7 @@ class Trial:
 
     def _first_rounds(self) -> tuple[list[ServerState], int]:
         """The state before each round and after the last, and the compilations after the first."""
-        states = [self._start(self._algorithm)]
+        states = [self._algorithm.init(self._zeros)]
         with compile_spans() as spans:
             for number in range(_ROUNDS):
                 if number == 1:
@@ -183,10 +183,6 @@ class Trial:
 
     def _build(self, mesh: Mesh | None, **options: Any) -> FederatedAveraging:
         return own_round(self._plan, mesh, aggregator=self._aggregator, **options)(_inner_product)
-
-    def _start(self, algorithm: FederatedAveraging) -> ServerState:
-        # Not `init`, which would remember the key and warn of a user's own use of it.
-        return algorithm.next_phase(ServerState(self._zeros, None, np.int32(0)))
 
     def _noisy_sum(self, state: ServerState, cohort: Cohort) -> tuple[np.ndarray, ServerState]:
         """From weights of zero, so that earlier rounds cost it no precision."""

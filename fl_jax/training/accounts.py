@@ -1,7 +1,6 @@
 """Opens a ledger from the settings, and states what one holds."""
 
 import dataclasses
-import logging
 from typing import Any
 
 from fl_jax.config.settings import Config, Extrapolate, Privacy
@@ -11,18 +10,16 @@ from fl_jax.privacy.mechanism import Terms
 from fl_jax.runs.ledger import Ledger
 from fl_jax.runs.lineage import Lineage
 
-log = logging.getLogger(__name__)
-
 
 def blank_ledger(config: Config, terms: Terms, lineage: Lineage) -> Ledger:
     """Before the first round. From then on, the ledger stands and the settings do not."""
     return Ledger(
         terms,
-        delta=config.privacy.delta,
+        delta=config.privacy.delta_for(terms.population),
         accountant=config.privacy.accountant,
         target=config.privacy.epsilon,
         speakers_are_clients=config.partition.kind == "speaker",
-        secret_seed=config.privacy.secret_seed,
+        secret_seed=config.privacy.secret_seed is not False,
     ).after(lineage)
 
 
@@ -42,11 +39,9 @@ def privacy_summary(ledger: Ledger, larger: Extrapolate) -> dict[str, Any]:
     return summary
 
 
-def warn_of_weak_points(ledger: Ledger, larger: Extrapolate) -> None:
+def warn_of_large_deltas(ledger: Ledger, larger: Extrapolate) -> None:
     summary = privacy_summary(ledger, larger)
     if summary["epsilon"] is not None:
         warn_of_large_delta(ledger.delta, ledger.terms.population)
     if extrapolated := summary.get("extrapolated"):
         warn_of_large_delta(extrapolated["delta"], extrapolated["population"])
-    if ledger.secret_seed and ledger.inherited_secret is False:
-        log.warning("A starting model used these speakers with a known `seed`, so known noise.")

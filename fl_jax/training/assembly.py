@@ -120,7 +120,7 @@ def build_aggregator(settings: AggregatorSettings) -> Aggregator | None:
 
 def design_terms(config: Config, population: int) -> Terms:
     """Who takes part and how the noise is correlated, but not yet how much of it there is."""
-    privacy = config.privacy
+    privacy, delta = config.privacy, config.privacy.delta_for(population)
     with users_mistake():
         return designed(
             population,
@@ -129,11 +129,13 @@ def design_terms(config: Config, population: int) -> Terms:
             sampling="fixed" if config.mode == "central" else config.cohort_sampling,
             noise=privacy.noise if privacy.noisy else "independent",
             separation=privacy.separation,
-            target=None if privacy.epsilon is None else (privacy.epsilon, privacy.delta),
+            target=None if privacy.epsilon is None else (privacy.epsilon, delta),
         )
 
 
-def build_plan(config: Config, terms: Terms, clipping: rules.Clipping | None) -> PrivacyPlan:
+def build_plan(
+    config: Config, terms: Terms, clipping: rules.Clipping | None, secret: bytes | None = None
+) -> PrivacyPlan:
     """The one place where a run's noise is made."""
     z = terms.noise_multiplier
     with users_mistake():
@@ -145,6 +147,7 @@ def build_plan(config: Config, terms: Terms, clipping: rules.Clipping | None) ->
             terms.sampling,
             terms.separation,
             config.drop_out,
+            secret=secret,
         )
 
 

@@ -36,6 +36,8 @@ class Corpus:
       looks_split: One person seems to be several training speakers.
     """
 
+    folder: Path
+    train_splits: list[str]
     report: dict[str, Any]
     train: Utterances
     public: Utterances | None
@@ -47,7 +49,7 @@ class Corpus:
 
     def aliases(self, speakers: list[str]) -> dict[str, str]:
         """The other names that the source had for these speakers."""
-        wanted, merged = set(speakers), self.report.get("merged_speakers", {})
+        wanted, merged = set(speakers), self.report["merged_speakers"]
         return {alias: person for alias, person in merged.items() if person in wanted}
 
     def scored_data(self, config: Config, split: str) -> ScoredData:
@@ -67,14 +69,22 @@ class Corpus:
 def open_corpus(config: Config) -> Corpus:
     folder, splits, settings = corpus_folder(config), config.splits, config.partition
     report, train = read_report(folder), Utterances.open(folder, splits.train)
-    is_unnamed = not set(splits.train).isdisjoint(report.get("splits_without_speakers", ()))
-    looks_split = not is_unnamed and people_look_split(report, train)
+    is_unnamed = not set(splits.train).isdisjoint(report["splits_without_speakers"])
+    signs = [] if is_unnamed else signs_of_split(report, train)
+    if signs and config.privacy.noisy:
+        log.warning("One person may be split into several speakers: %s.", "; ".join(signs))
 
-    held_out, count = {}, max(round(settings.held_out_share * len(train.speakers)), 1)
+    def count_of(share: float, utterances: Utterances) -> int | None:
+        return round(share * len(utterances.speakers)) if settings.shares == "by_count" else None
+
+    held_out, share = {}, settings.held_out_share
+    count = count_of(share, train)
     for name in ("test", "dev"):
         if getattr(splits, name) == name and name not in report["splits"]:
-            held_out[name], train = set_aside(train, count, name, settings.seed)
-            log.info("The corpus has no %s split: holding out %d speakers.", name, count)
+            held_out[name], train = set_aside(train, share, name, settings.seed, count)
+            size = len(held_out[name].speakers)
+            log.info("The corpus has no %s split: holding out %d speakers.", name, size)
+            share /= 1 - share  # The same share of all, from those who are left.
     test = held_out.get("test") or Utterances.open(folder, [splits.test])
     dev = (held_out.get("dev") or Utterances.open(folder, [splits.dev])) if splits.dev else None
     if seen := set(test.speakers) & set(train.speakers):
@@ -84,22 +94,22 @@ def open_corpus(config: Config) -> Corpus:
         train = at_most(train, settings.most_utterances, settings.seed)
     public = None
     if settings.public_share:
-        count = max(round(settings.public_share * len(train.speakers)), 1)
-        public, train = set_aside(train, count, "public", settings.seed)
+        count = count_of(settings.public_share, train)
+        public, train = set_aside(train, settings.public_share, "public", settings.seed, count)
     if config.mode == "central":
         train = public = public or train
     train.cache_room = config.speed.cache_mb * 2**20
     if dev:
         dev.cache_room = train.cache_room // 8
-    return Corpus(report, train, public, dev, test, held_out, is_unnamed, looks_split)
+    return Corpus(
+        folder, splits.train, report, train, public, dev, test, held_out, is_unnamed, bool(signs)
+    )
 
 
-def people_look_split(report: dict[str, Any], train: Utterances) -> bool:
-    """From the names themselves, since a corpus of format 1 has no such line in its report."""
+def signs_of_split(report: dict[str, Any], train: Utterances) -> list[str]:
+    """That one person is several of these speakers. The report's own are for other splits too."""
     counts = dict(zip(train.speakers, np.bincount(train.speaker_index).tolist(), strict=True))
-    if signs := signs_of_split_people(report, counts, map(train.id, range(len(train)))):
-        log.warning("One person may be split into several speakers: %s.", "; ".join(signs))
-    return bool(signs)
+    return signs_of_split_people(report, counts, map(train.id, range(len(train))))
 
 
 class LastCorpus:

@@ -19,6 +19,7 @@ from fl_jax.speech.front_end import SAMPLE_RATE
 from fl_jax.speech.speaker_errors import FEW_SPEAKERS, SpeakerErrors
 from fl_jax.speech.speaker_groups import SpeakerTraits
 from fl_jax.training.decoding import Decoder
+from fl_jax.upgrade import documents
 
 Row = dict[str, Any]
 
@@ -27,8 +28,8 @@ Row = dict[str, Any]
 class Transcripts:
     """What a model heard in every utterance of a split, in the split's order.
 
-    A row has `speaker`, `reference` and `hypothesis`. Unless an older release wrote it, it also has
-    `id`, `seconds` and the speaker's `facts`.
+    A row has `id`, `speaker`, `reference`, `hypothesis`, the speaker's `facts`, and `seconds` or
+    None where those are unknown.
     """
 
     rows: list[Row]
@@ -68,7 +69,9 @@ class Transcripts:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        return cls(read_lines(path, "speaker", "reference", "hypothesis"))
+        return cls(
+            list(map(documents.hypothesis, read_lines(path, "speaker", "reference", "hypothesis")))
+        )
 
     def save(self, path: Path) -> Path:
         write_whole(path, "".join(to_json(row) + "\n" for row in self.rows))
@@ -97,7 +100,7 @@ class Transcripts:
 
     @property
     def has_traits(self) -> bool:
-        return "seconds" in self.rows[0]
+        return self.rows[0]["seconds"] is not None
 
     @functools.cached_property
     def traits(self) -> SpeakerTraits:

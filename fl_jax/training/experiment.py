@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import secrets
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
@@ -24,10 +23,12 @@ from fl_jax.models.speech_model import SpeechModel
 from fl_jax.privacy.clipping import PerLayerClip
 from fl_jax.privacy.mechanism import Terms
 from fl_jax.privacy.plan import PrivacyPlan, terms_of
+from fl_jax.privacy.secrecy import derive, known_secret, new_secret
 from fl_jax.privacy.seeds import Purpose, run_seed, seed_key
 from fl_jax.runs.files import read_json
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger import Ledger
+from fl_jax.runs.secret_file import read_secret
 from fl_jax.training import accounts, assembly, feeding
 from fl_jax.training.budgets import measure_budgets
 from fl_jax.training.compile_cache import use_compile_cache
@@ -38,6 +39,8 @@ from fl_jax.training.failures import require_room
 from fl_jax.training.optimizers import build_direction
 from fl_jax.training.origin import find_origin
 from fl_jax.training.prefix_cache import PrefixCache
+from fl_jax.training.run_settings import defining_settings
+from fl_jax.training.sources import SOURCE_KEYS
 from fl_jax.training.starting_model import starting_weights
 from fl_jax.training.stored_run import StoredRun
 from fl_jax.trees.parts import trained_part, with_frozen
@@ -49,6 +52,8 @@ class Experiment:
     Attributes:
       plan: What the sampler, the round and the ledger's terms are all made from.
       ledger: As the folder had it, or blank.
+      secret: The folder's, or a new one. Only a run with noise and a secret seed uses it.
+      stored: The run so far, if it has begun.
       model: What the rounds train: `whole_model`, less any prefix that is in `cache`.
       cohorts_for: From a number of devices, what `cohorts` would be on them.
     """
@@ -60,7 +65,9 @@ class Experiment:
         self.placement = Placement.on_first(config.devices)
         use_compile_cache()
         self.corpus = opener(config)
-        stored = StoredRun(folder.path) if folder.has_begun() else None
+        self.stored = stored = StoredRun(folder.path) if folder.has_begun() else None
+        fresh = new_secret()  # Every process takes part in drawing it.
+        self.secret = read_secret(folder) or fresh
         self.origin = find_origin(config, self.corpus, stored)
         clients = _clients(config, self.corpus.train)
 
@@ -77,11 +84,14 @@ class Experiment:
             self.algorithm, rounds=config.rounds, direction=build_direction(config.server)
         )
 
-        seed = run_seed(config.seed, generation=len(self.origin.lineage.earlier))
-        if self.ledger.secret_seed:
+        seed = self._known_seed()
+        if self.ledger.needs_secret and self.plan.secret:
             # The minibatches too: they follow a client's number, which other speakers shift.
-            seed = self.placement.gather(secrets.randbits(128))[0]
-        self.key, self._sampler = seed_key(seed, Purpose.ROUNDS), self.plan.sampler(seed)
+            seed = int.from_bytes(derive(self.plan.secret, "minibatches"))
+        self.key, self._sampler = (
+            seed_key(seed, Purpose.ROUNDS),
+            self.plan.sampler(self._known_seed()),
+        )
         self.cohorts_for = functools.partial(
             feeding.build_cohorts, config, self.corpus.train, clients, trained, self.algorithm, seed
         )
@@ -160,8 +170,27 @@ class Experiment:
             ledger = stored.ledger
             terms = dataclasses.replace(ledger.terms, population=population)
         clipping = assembly.build_clipping(config.clipping, self.budgets)
-        plan = assembly.build_plan(config, terms, clipping)
+        plan = assembly.build_plan(config, terms, clipping, self._secret_of_plan(ledger))
         return plan, ledger.with_terms(terms_of(plan))
+
+    def _secret_of_plan(self, ledger: Ledger) -> bytes:
+        """It follows all that decides the rounds' sums.
+
+        So a round that is taken again gets the same noise only if it has the same sum, and a copy
+        of the folder with another setting shares no noise with this one.
+        """
+        if not ledger.secret_seed:
+            return known_secret(self._known_seed())
+        settings = {
+            key: value
+            for key, value in defining_settings(self.config).items()
+            if key not in SOURCE_KEYS and key != "privacy.delta"
+        }
+        corpus, digests = self.corpus.report["fingerprint"], self.origin.digests
+        return derive(self.secret, "run", repr(settings), ledger.delta, corpus, digests)
+
+    def _known_seed(self) -> int:
+        return run_seed(self.config.seed, generation=len(self.origin.lineage.earlier))
 
     def _initial_weights(self) -> PyTree:
         require_room(self.model, self.placement)
@@ -184,9 +213,9 @@ class Experiment:
         return measure_budgets(config, public, self.model, self.placement, self._initial_weights())
 
     def _state_of(self, params: PyTree) -> ServerState:
-        # Not `init`, which would take a sweep's runs for phases of one: `run_seed` parts those.
-        before = ServerState(self.model.for_round(params), optimizer_state=None, round=np.int32(0))
-        return self.algorithm.next_phase(before)
+        state = self.algorithm.init(self.model.for_round(params))
+        # The plan's secret follows the first weights already, and a checkpoint has no digest.
+        return state._replace(first_weights=None, last_cohort=None)
 
 
 def _clients(config: Config, train: Utterances) -> Sequence[np.ndarray]:

@@ -39,7 +39,8 @@ class Recorder(contextlib.ExitStack):
         )
         self._show = self.enter_context(progress_bar("round"))
 
-    def record(self, taken: TakenRound, *, stopping: bool) -> None:
+    def record(self, taken: TakenRound, *, stopping: bool, is_sound: bool) -> None:
+        """Weights that may be diverging do not take the place of an earlier checkpoint."""
         number, line = taken.number, taken.metrics
         self._ledger = self._ledger.through(number)
         self._warn_of_non_finite(line)
@@ -48,10 +49,8 @@ class Recorder(contextlib.ExitStack):
             line |= {key: guarantee[key] for key in ("epsilon", "secret_seed") if key in guarantee}
             if guarantee["epsilon"] is not None and self._ledger.scope:
                 line["epsilon_scope"] = "; ".join(self._ledger.scope)
-        saving = stopping or number % self._checkpoint_every == 0
-        # Between checkpoints, the log is the record of the rounds that a secret seed has spent.
-        durable = saving or self._ledger.secret_seed
-        self._logs.append(line, taken.speed, taken.layers, durable=durable)
+        saving = stopping or (is_sound and number % self._checkpoint_every == 0)
+        self._logs.append(line, taken.speed, taken.layers, durable=saving)
         if saving:
             self._save(taken)
         self._show(number, self._rounds, self._status(number, line["loss"]))
@@ -71,7 +70,7 @@ class Recorder(contextlib.ExitStack):
             self._has_warned = True
             log.warning(
                 "Round %(round)d: %(non_finite)d of %(clients)d updates were NaN or infinite, and "
-                "added nothing. If that goes on, lower the learning rates.",
+                "added nothing.",
                 dict(line),
             )
 
@@ -83,7 +82,8 @@ class Recorder(contextlib.ExitStack):
         step = -(-self._rounds // _EPSILON_UPDATES)
         guarantee = self._ledger.guarantee(min(-(-number // step) * step, self._rounds))
         if guarantee["epsilon"] is not None:
-            seed, scope = seed_kind(guarantee["secret_seed"]), "; ".join(self._ledger.scope)
-            notes = ", ".join(filter(None, (f"{seed} seed", scope_kind(scope))))
-            parts.append(f"ε ≤ {rounded_up(guarantee['epsilon'])} ({notes})")
+            secret, scope = guarantee["secret_seed"], "; ".join(self._ledger.scope)
+            notes = ["" if secret else f"{seed_kind(secret)} seed", scope_kind(scope)]
+            note = f" ({', '.join(filter(None, notes))})" if any(notes) else ""
+            parts.append(f"ε ≤ {rounded_up(guarantee['epsilon'])}{note}")
         return "  ".join(parts)

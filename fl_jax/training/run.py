@@ -8,17 +8,20 @@ from collections.abc import Callable
 from typing import Any
 
 from fl_jax.config.settings import Config
-from fl_jax.errors import UsageError
+from fl_jax.errors import Diverged, UsageError
 from fl_jax.federated import processes
 from fl_jax.federated.server import ServerState
 from fl_jax.models.speech_model import parameter_count, trained_count
+from fl_jax.privacy.secrecy import check_value
 from fl_jax.runs.checkpoints import read_state, saved_rounds
 from fl_jax.runs.files import write_json
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger import Ledger
 from fl_jax.runs.logs import speed_summary
+from fl_jax.runs.secret_file import require_own_secret
 from fl_jax.training import accounts, run_settings
 from fl_jax.training.corpora import Corpus, open_corpus
+from fl_jax.training.divergence import DivergenceWatch
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.failures import explained_failures
 from fl_jax.training.interrupts import Interrupted, deferred_signals
@@ -26,6 +29,8 @@ from fl_jax.training.optimizers import build_schedule
 from fl_jax.training.recorder import Recorder
 from fl_jax.training.rounds import take_rounds
 from fl_jax.training.run_record import write_start
+from fl_jax.trees.parts import trained_part
+from fl_jax.upgrade import run_folder as upgrade
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +51,7 @@ def train_and_test(
         return _summarise(setup, folder, state, ledger.through(int(state.round)))
 
 
-def checked_ledger(setup: Experiment, resumed: int) -> Ledger:
+def checked_ledger(setup: Experiment, folder: RunFolder, resumed: int) -> Ledger:
     """The ledger with which the run goes on after that round, if it may go on to its end."""
     config = setup.config
     if resumed > config.rounds:
@@ -54,9 +59,18 @@ def checked_ledger(setup: Experiment, resumed: int) -> Ledger:
             f"{config.out} has taken {resumed} rounds, more than rounds={config.rounds}. "
             "Raise `rounds`, or choose another `out`."
         )
-    ledger = setup.ledger.resumed_at(resumed)
+    if resumed < (exported := folder.last_exported_round()):
+        raise UsageError(
+            f"Round {exported} of {config.out} was exported, and the run would go back to round "
+            f"{resumed}. Two versions of a round could cancel its noise.\nRestore "
+            f"checkpoints/{exported} from a copy, or choose another `out`."
+        )
+    ledger = upgrade.ledger_to_go_on(setup.ledger, resumed, config.rounds).through(resumed)
+    if ledger.needs_secret and (resumed < config.rounds or not ledger.secret_check):
+        require_own_secret(folder, ledger.secret_check)
+        ledger = dataclasses.replace(ledger, secret_check=check_value(setup.secret))
     ledger.check(config.rounds, str(config.out))
-    accounts.warn_of_weak_points(ledger.through(config.rounds), config.extrapolate)
+    accounts.warn_of_large_deltas(ledger.through(config.rounds), config.extrapolate)
     return ledger
 
 
@@ -66,12 +80,8 @@ def _start(setup: Experiment, folder: RunFolder) -> tuple[ServerState, Ledger]:
     if saved_rounds(folder.checkpoints):
         stored = read_state(folder.checkpoints, setup.checkpointed(setup.state_shapes()))
     resumed = 0 if stored is None else int(stored.round)
-    ledger = checked_ledger(setup, resumed)
+    ledger = checked_ledger(setup, folder, resumed)
     _warn_of_idle_training(setup)
-    if setup.origin.lineage.is_vouched():
-        log.warning(
-            "privacy.new_speakers=true: ε is false if the export used any of these speakers."
-        )
     mine = [resumed, setup.corpus.identity, run_settings.defining_settings(config)]
     if any(other != mine for other in placement.gather(mine)):
         raise UsageError(
@@ -82,6 +92,7 @@ def _start(setup: Experiment, folder: RunFolder) -> tuple[ServerState, Ledger]:
     if placement.is_writer:
         if resumed < config.rounds:
             folder.withdraw_results()
+            folder.divergence.unlink(missing_ok=True)
         write_start(folder, setup, ledger)
         log.info("%s", _introduction(setup, folder, resumed))
     return state, ledger
@@ -117,6 +128,7 @@ def _unwritable(setup: Experiment) -> dict[str, int]:
 
 def _train(setup: Experiment, folder: RunFolder, state: ServerState, ledger: Ledger) -> ServerState:
     config, placement, signalled = setup.config, setup.placement, 0
+    watch, cause = DivergenceWatch(placement, config.rounds), None
     with contextlib.ExitStack() as stack:
         signals, recorder = stack.enter_context(deferred_signals()), None
         if placement.is_writer:
@@ -131,19 +143,35 @@ def _train(setup: Experiment, folder: RunFolder, state: ServerState, ledger: Led
             layers = setup.diagnose(state) if is_diagnosed else {}
             taken = dataclasses.replace(next(rounds), layers=layers)
             state = taken.state
+            if cause := watch.cause(trained_part(state.params, setup.model.frozen), taken.metrics):
+                break
             if taken.number % config.evaluation.every == 0 and setup.corpus.dev:
                 scores = setup.transcripts(setup.corpus.dev, state).scores()
                 data = str(setup.corpus.scored_data(config, str(config.splits.dev)))
                 taken.metrics.update(dev_wer=scores["wer"], dev_cer=scores["cer"], dev_data=data)
             signalled = max(placement.gather(max(signals, default=0)))
             if recorder is not None:
-                recorder.record(taken, stopping=bool(signalled) or taken.number == config.rounds)
+                stopping = bool(signalled) or taken.number == config.rounds
+                recorder.record(taken, stopping=stopping, is_sound=watch.is_sound)
             if signalled:
                 break
     placement.gather(None)  # A process that left before the save was done would abort the writer.
+    if cause:
+        raise _diverged(folder, int(state.round), cause, placement.is_writer)
     if signalled:
         raise Interrupted(signalled, f"Saved round {int(state.round)}. The same command resumes.")
     return state
+
+
+def _diverged(folder: RunFolder, number: int, cause: str, is_writer: bool) -> Diverged:
+    if is_writer:
+        write_json(folder.divergence, {"round": number, "reason": cause})
+    saved = saved_rounds(folder.checkpoints)
+    kept = f"The checkpoint of round {saved[-1]} is kept." if saved else "It has no checkpoint."
+    return Diverged(
+        f"The run diverged in round {number}: {cause}. {kept}\n"
+        "Lower client.learning_rate or server.learning_rate, in another `out`."
+    )
 
 
 def _summarise(

@@ -7,13 +7,17 @@ import platform
 from typing import Any
 
 from fl_jax.config.values import to_yaml
+from fl_jax.data.recordings import recordings_in
 from fl_jax.federated.placement import Placement
 from fl_jax.models.pretrained.checkpoint import Checkpoint
+from fl_jax.privacy.secrecy import check_value
 from fl_jax.runs.files import write_json, write_whole
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger import Ledger
 from fl_jax.runs.ledger_files import save_ledger
 from fl_jax.runs.pretrained_files import save_pretrained
+from fl_jax.runs.recordings_file import load_recordings, save_recordings
+from fl_jax.runs.secret_file import save_secret
 from fl_jax.runs.tokenizer_files import save_tokenizer
 from fl_jax.training.experiment import Experiment
 
@@ -23,14 +27,14 @@ _PACKAGES = ("fl-jax", "jax", "jaxlib", "flax", "optax", "dp-accounting", "jax-p
 def write_start(folder: RunFolder, experiment: Experiment, ledger: Ledger) -> None:
     """Writes run.json last, so that the other files are there whenever it is."""
     basis = experiment.origin.basis
-    record = folder.read_record() if folder.has_begun() else {}
+    record = dict(experiment.stored.record) if experiment.stored else {}
     record.pop("format_version", None)
     record.setdefault("corpus", experiment.corpus.identity)
-    record.setdefault("held_out", list(experiment.corpus.held_out))
+    record["held_out"] = list(experiment.corpus.held_out)
     record.setdefault("planned_rounds", experiment.config.rounds)
     if experiment.origin.starting_round is not None:
         record.setdefault("seed_round", experiment.origin.starting_round)
-    record.setdefault("sources", experiment.origin.digests)
+    record["sources"] = experiment.origin.digests
     setting = environment(experiment.placement)
     if setting not in record.setdefault("environments", []):
         record["environments"].append(setting)
@@ -43,6 +47,16 @@ def write_start(folder: RunFolder, experiment: Experiment, ledger: Ledger) -> No
         save_pretrained(folder, basis)
     else:
         save_tokenizer(folder, basis)
+    if ledger.secret_check == check_value(experiment.secret):
+        save_secret(folder, experiment.secret)
+    if not (experiment.stored and load_recordings(folder)):
+        own = recordings_in(experiment.corpus.folder, experiment.corpus.train_splits)
+        others = (
+            x
+            for x in experiment.origin.heard
+            if (x.corpus, x.speakers) != (own.corpus, own.speakers)
+        )
+        save_recordings(folder, [own, *others])
     save_ledger(folder, ledger, experiment.origin.lineage)
     if experiment.budgets:
         write_json(folder.budgets, {"budgets": experiment.budgets})

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fl_jax.config.files import load_config
-from fl_jax.config.settings import Config, Hosts
+from fl_jax.config.settings import Config, Hosts, Partition, Privacy
 from fl_jax.config.values import to_settings
 from fl_jax.data.corpus import read_report
 from fl_jax.errors import UsageError
@@ -15,6 +15,7 @@ from fl_jax.runs.folder import RunFolder
 from fl_jax.training.corpora import corpus_folder
 from fl_jax.training.sources import SOURCE_KEYS, digest_at
 from fl_jax.training.stored_run import StoredRun
+from fl_jax.upgrade import run_folder as upgrade
 
 # These change where or how fast a run goes, or how often it is looked at, but not its weights.
 _FREE_KEYS = (
@@ -30,6 +31,7 @@ _FREE_KEYS = (
     "hosts",
     "model.remat",
     "model.attention",
+    "privacy.max_delta",
 )
 
 
@@ -41,40 +43,27 @@ def load_experiment(experiment: str | Path, overrides: Sequence[str] = ()) -> Co
         return config
     stored = StoredRun(folder.path)
     is_overridden = any(override.partition("=")[0].strip() == "out" for override in overrides)
-    if not is_overridden and _has_its_own_out(stored, config):
+    if not is_overridden and upgrade.has_its_own_out(
+        folder, stored.recorded, stored.config, config
+    ):
         config = dataclasses.replace(config, out=str(folder.path))
     return stored.with_paths_followed(config)
-
-
-def _has_its_own_out(stored: StoredRun, config: Config) -> bool:
-    """Whether `out` is as the run wrote it, though the folder may have moved since."""
-    if "config" in stored.record:
-        return config.out == stored.recorded.out
-    # Format 1 has no record of `out` that an edit leaves alone.
-    here, out = stored.folder.path.resolve(), Path(str(config.out)).expanduser().resolve()
-    summary = stored.folder.read_summary()
-    if summary and Path(summary["out"]).name not in (out.name, "", ".."):
-        return False
-    if out == here or stored.config.data != stored.recorded.data:  # Its corpus moved with it.
-        return True
-    raise UsageError(
-        f"{stored.folder.config} names another folder than its own, and does not show whether it "
-        f"was moved or edited.\nAdd out={stored.folder.path} to go on there, or out={out}."
-    )
 
 
 def continued(folder: RunFolder, config: Config) -> Config:
     """`config` with its open settings fixed, as they were at the start if the run has begun."""
     if not folder.has_begun():
-        return _resolved(config, config.rounds)
+        return _resolved(_with_usual_choices(config), config.rounds)
     stored = StoredRun(folder.path)
     stored.require_consistent()
-    config = _resolved(config, stored.record["planned_rounds"])
+    config = _resolved(_with_choices(config, stored.recorded), stored.record["planned_rounds"])
     before = stored.settings_as_taken()
     changes = [
         f"{key} was {before[key]} and is now {value}"
         for key, value in defining_settings(config).items()
-        if value != before[key] and not _has_only_moved(stored, key, before[key], value)
+        if value != before[key]
+        and not (key == "privacy.delta" and value is None)
+        and not _has_only_moved(stored, key, before[key], value)
     ]
     if changes:
         raise UsageError(
@@ -111,8 +100,33 @@ def _has_only_moved(stored: StoredRun, key: str, then: Any, now: Any) -> bool:
         return False
     if now == stored.moved_along(then):
         return True
-    recorded = stored.record.get("sources", {}).get(key)
+    recorded = stored.record["sources"].get(key)
     return recorded is not None and recorded == digest_at(key, now)
+
+
+def _with_usual_choices(config: Config) -> Config:
+    """A new run divides a corpus as its starting model did, so that they agree on who is public."""
+    usual = Config(partition=Partition(shares="by_name"), privacy=Privacy(secret_seed=True))
+    if config.init_from and RunFolder(config.init_from).record.exists():
+        start = StoredRun(config.init_from)
+        if (
+            start.record["corpus"]["fingerprint"]
+            == read_report(corpus_folder(config))["fingerprint"]
+        ):
+            usual = dataclasses.replace(usual, partition=start.recorded.partition)
+    return _with_choices(config, usual)
+
+
+def _with_choices(config: Config, chosen: Config) -> Config:
+    """What `config` leaves open of δ, the secrecy and the shares is as in `chosen`."""
+    privacy, partition = config.privacy, config.partition
+    if privacy.delta is None:
+        privacy = dataclasses.replace(privacy, delta=chosen.privacy.delta)
+    if privacy.secret_seed is None:
+        privacy = dataclasses.replace(privacy, secret_seed=chosen.privacy.secret_seed)
+    if partition.shares == "auto":
+        partition = dataclasses.replace(partition, shares=chosen.partition.shares)
+    return dataclasses.replace(config, privacy=privacy, partition=partition)
 
 
 def _resolved(config: Config, planned_rounds: int) -> Config:

@@ -20,6 +20,7 @@ class ScoredData:
     def of_run(cls, config: Config, fingerprint: str, split: str, is_held_out: bool) -> Self:
         partition = config.partition
         how = (
+            f"{'' if partition.shares == 'by_count' else 'about '}"
             f"{partition.held_out_share:g} of {'+'.join(config.splits.train)}, "
             f"with seed {partition.seed}"
         )

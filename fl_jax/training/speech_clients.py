@@ -15,12 +15,13 @@ from numpy.typing import ArrayLike
 from fl_jax.checks import require_positive
 from fl_jax.data.corpus import read_report
 from fl_jax.data.utterances import Utterances
+from fl_jax.runs.lineage import LOOKS_SPLIT, UNNAMED
 from fl_jax.speech import ctc
 from fl_jax.speech.batch import NO_LABEL
 from fl_jax.speech.front_end import SAMPLE_RATE
 from fl_jax.speech.log_mel import LogMel
 from fl_jax.speech.tokenizer import Characters
-from fl_jax.training.corpora import people_look_split
+from fl_jax.training.corpora import signs_of_split
 from fl_jax.training.evaluation import Transcripts
 from fl_jax.training.scored_data import ScoredData
 
@@ -51,6 +52,7 @@ class SpeechClients(Sequence[dict[str, Any]]):
     Attributes:
       speakers: The clients' names.
       tokens: How many logits a model must give at each position. Token 0 is the blank.
+      doubt: Why the speakers may not be distinct people, if so. A round with noise refuses them.
     """
 
     def __init__(self, folder: str | Path, split: str, *, seconds: float) -> None:
@@ -72,10 +74,11 @@ class SpeechClients(Sequence[dict[str, Any]]):
             self._own[utterances.speaker_index[index]].append(index)
         if left_out := np.count_nonzero(~fits):
             log.warning("%d utterances are too long for seconds=%g.", left_out, seconds)
-        if split in report.get("splits_without_speakers", ()):
-            log.warning("This split names no speakers: no ε of its clients covers a person.")
-        else:
-            people_look_split(report, utterances)
+        self.doubt = None
+        if split in report["splits_without_speakers"]:
+            self.doubt = UNNAMED
+        elif signs_of_split(report, utterances):
+            self.doubt = LOOKS_SPLIT
 
     def __len__(self) -> int:
         return len(self.speakers)

@@ -1,6 +1,5 @@
 """A run as its folder records it, wherever that folder now lies."""
 
-import contextlib
 import dataclasses
 import functools
 import logging
@@ -10,17 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from fl_jax.config.files import load_config
-from fl_jax.config.settings import Config, Partition
+from fl_jax.config.settings import Config
 from fl_jax.config.values import from_yaml, to_settings
-from fl_jax.config.yaml_text import read_yaml
-from fl_jax.data.corpus import read_report
-from fl_jax.data_prep.errors import CorpusError
-from fl_jax.errors import UsageError, users_mistake
+from fl_jax.errors import UsageError
 from fl_jax.models.pretrained.checkpoint import Checkpoint
 from fl_jax.models.pretrained.hub import is_hub_name
-from fl_jax.privacy.mechanism import Terms
-from fl_jax.privacy.seeds import run_seed
-from fl_jax.runs import format1, ledger_files
+from fl_jax.runs import ledger_files
 from fl_jax.runs.files import DamagedFile
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger import Ledger
@@ -28,6 +22,7 @@ from fl_jax.runs.lineage import Lineage
 from fl_jax.runs.pretrained_files import load_pretrained, stored_source
 from fl_jax.training import accounts
 from fl_jax.training.scored_data import ScoredData
+from fl_jax.upgrade import run_folder as upgrade
 
 log = logging.getLogger(__name__)
 
@@ -37,23 +32,18 @@ class StoredRun:
 
     def __init__(self, path: str | Path) -> None:
         self.folder = RunFolder(path)
-        self.record = self.folder.read_record()
+        self.record = upgrade.record(self.folder)
 
     @functools.cached_property
     def recorded(self) -> Config:
         """The settings with which the run last began or resumed."""
-        if "config" in self.record:
-            return from_yaml("\n".join(self.record["config"]), f"{self.folder.record}: ")
-        # Format 1 has only config.yaml, of which `speed` is the last section.
-        if not self.folder.config.exists() or not read_yaml(self.folder.config).get("speed"):
-            raise DamagedFile(self.folder.config)
-        return load_config(self.folder.config)
+        return from_yaml("\n".join(self.record["config"]), f"{self.folder.record}: ")
 
     @functools.cached_property
     def config(self) -> Config:
         """`recorded`, with `data` and `extrapolate` as config.yaml has them, and moved paths."""
         config = self.recorded
-        if "config" in self.record and self._config_file_differs():
+        if self._config_file_differs():
             try:
                 edited = load_config(self.folder.config)
             except UsageError as error:
@@ -93,16 +83,7 @@ class StoredRun:
 
     @functools.cached_property
     def _held_out(self) -> list[str]:
-        """Older runs did not record it. Without their corpus, only an unusual partition hints."""
-        if "held_out" in self.record or not self.config.data:
-            return self.record.get("held_out", [])
-        with contextlib.suppress(CorpusError):
-            report = read_report(self.config.data)
-            if report["fingerprint"] == self.record["corpus"]["fingerprint"]:
-                return [name for name in ("dev", "test") if name not in report["splits"]]
-        own, usual = self.recorded.partition, Partition()
-        is_usual = (own.seed, own.held_out_share) == (usual.seed, usual.held_out_share)
-        return [] if is_usual else ["dev", "test"]
+        return upgrade.held_out(self.record, self.config)
 
     @property
     def is_pretrained(self) -> bool:
@@ -121,16 +102,12 @@ class StoredRun:
     def ledger(self) -> Ledger:
         """With every round that has been written out so far."""
         try:
-            content, lineage = ledger_files.read_stored(self.folder)
+            ledger = upgrade.ledger(self.folder, self.record)
         except DamagedFile as error:
-            if (ledger := next(ledger_files.checkpoint_copies(self.folder), None)) is None:
+            if (copy := next(ledger_files.checkpoint_copies(self.folder), None)) is None:
                 raise
             log.warning("%s Until then, ε is read from the newest checkpoint.", error)
-        else:
-            is_format1 = content["format_version"] == 1
-            ledger = (
-                self._migrated(content, lineage) if is_format1 else ledger_files.from_json(content)
-            )
+            ledger = copy
         return ledger_files.caught_up(ledger, self.folder)
 
     def require_consistent(self) -> None:
@@ -143,9 +120,9 @@ class StoredRun:
     def privacy(self) -> dict[str, Any]:
         """The guarantee of all that the run has written so far."""
         self.require_consistent()
-        if not self.ledger.rounds + self.ledger.lost_rounds:
+        if not self.ledger.rounds_counted:
             raise UsageError(f"{self.folder.path} has not taken a round yet.")
-        accounts.warn_of_weak_points(self.ledger, self.config.extrapolate)
+        accounts.warn_of_large_deltas(self.ledger, self.config.extrapolate)
         return accounts.privacy_summary(self.ledger, self.config.extrapolate)
 
     def accounting_settings(self) -> dict[str, Any]:
@@ -186,17 +163,6 @@ class StoredRun:
             "privacy.accountant": ledger.accountant,
             "privacy.secret_seed": ledger.secret_seed,
         }
-
-    def _migrated(self, content: dict[str, Any], lineage: Lineage) -> Ledger:
-        config, population = self.recorded, len(lineage.speakers)
-        z = content["noise_multiplier"]
-        terms = Terms(population, config.cohort_size, config.cohort_sampling, None, z)
-        claimed = dataclasses.replace(
-            accounts.blank_ledger(config, terms, lineage), lost_rounds=content["lost_rounds"]
-        )
-        seed = run_seed(config.seed, generation=len(lineage.earlier))
-        with users_mistake(f"{self.folder.path}: "):
-            return format1.migrated(claimed, lineage, self.folder, seed)
 
     def _config_file_differs(self) -> bool:
         path = self.folder.config

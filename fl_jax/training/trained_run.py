@@ -60,9 +60,9 @@ class TrainedRun(StoredRun):
     def speaker_uses(self, rounds: int | None = None) -> list[SpeakerUse]:
         """What a run inherits that starts from these weights, or from those after `rounds`."""
         name = str(self.folder.path.resolve())
-        own = self.ledger.use_of(
+        own = self.ledger.uses_of(
             self.lineage.speakers, name, self.round if rounds is None else rounds
         )
         if self.ledger.contradiction:
             log.warning("%s counts as not private: %s.", name, self.ledger.contradiction)
-        return [*self.lineage.earlier, self.lineage.described(own)]
+        return [*self.lineage.earlier, *map(self.lineage.described, own)]

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import Mesh
 
 from fl_jax.bench.doctor.trial_round import TrialRound
 from fl_jax.federated.builder import federated_averaging
@@ -15,7 +16,7 @@ from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.placement import Placement
 from fl_jax.privacy.clipping import PerLayerClip
 from fl_jax.privacy.noise import GaussianNoise
-from fl_jax.privacy.seeds import Purpose, round_key
+from fl_jax.privacy.secrecy import known_secret
 from fl_jax.speech.batch import Batch, Shape
 from fl_jax.speech.device_log_mel import Hops, with_log_mels
 from fl_jax.speech.log_mel import log_mel
@@ -64,6 +65,7 @@ def _mean_update(placement: Placement, gradient: np.ndarray, noise: float) -> np
         cohort_size=1,
         clipping=PerLayerClip(1.0),
         noise=GaussianNoise(noise),
+        secret=known_secret(0),
         mesh=placement.mesh,
     )
     state = algorithm.init(np.zeros(_WEIGHTS, "float32"))
@@ -78,9 +80,10 @@ def _bound_error(placement: Placement) -> float:
 
 
 def _noise_error(placement: Placement) -> float:
-    with jax.default_device(jax.devices("cpu")[0]):
-        expected = jax.random.normal(round_key(jax.random.key(1), Purpose.NOISE, 0), (_WEIGHTS,))
-    return _relative_error(_mean_update(placement, np.zeros(_WEIGHTS), 1.0), np.asarray(expected))
+    """Against the same round on one CPU."""
+    cpu = Placement.over(Mesh(jax.devices("cpu")[:1], "cpu"))
+    found, expected = (_mean_update(x, np.zeros(_WEIGHTS), 1.0) for x in (placement, cpu))
+    return _relative_error(found, expected)
 
 
 def _feature_error() -> float:

@@ -1,4 +1,4 @@
-"""Makes the ledger of a run that was stored in format 1.
+"""Makes the settings and the ledger of a run that was stored in format 1.
 
 Format 1 kept the noise multiplier and the speakers, and took the rest from config.yaml, which may
 have been edited since. Its summary and its log also show what the rounds were, and they decide.
@@ -6,31 +6,81 @@ have been edited since. Its summary and its log also show what the rounds were, 
 
 import dataclasses
 import math
+from pathlib import Path
 from typing import Any
 
 from scipy import stats
 
+from fl_jax.config.files import load_config
+from fl_jax.config.settings import Config
+from fl_jax.config.values import to_yaml
+from fl_jax.config.yaml_text import read_yaml
+from fl_jax.errors import UsageError, users_mistake
+from fl_jax.privacy.mechanism import Terms
 from fl_jax.privacy.sampling import CohortSampler
+from fl_jax.privacy.seeds import run_seed
 from fl_jax.runs.checkpoints import saved_rounds
-from fl_jax.runs.files import read_lines
+from fl_jax.runs.files import DamagedFile, read_lines
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger import IID, Ledger
 from fl_jax.runs.lineage import Lineage
+from fl_jax.upgrade import lost_rounds
 
 _MOST_CHECKED_EPSILONS = 8
 _MOST_CHECKED_COHORTS = 5000
 # Versions of the accountant differ by less.
 _TOLERANCE = 2e-3
+_ONE_NAME = (
+    "it covers one speaker name, and the corpus looks as if one person is split into several "
+    "(`fl-jax prepare --speaker-map` joins them)"
+)
 
 
-def migrated(claimed: Ledger, lineage: Lineage, folder: RunFolder, seed: int) -> Ledger:
-    """The ledger that config.yaml has `claimed`, corrected by the run's other files.
+def config_lines(folder: RunFolder) -> list[str]:
+    # A file that was cut short would be filled with defaults. `speed` is its last section.
+    if not folder.config.exists() or not read_yaml(folder.config).get("speed"):
+        raise DamagedFile(folder.config)
+    return to_yaml(load_config(folder.config)).split("\n")
 
-    Args:
-      seed: What drew the cohorts, unless the seed was secret.
-    """
-    # Only a secret seed loses rounds. Short of that, nothing shows that the seed was one.
-    claimed = dataclasses.replace(claimed, secrecy_recorded=claimed.lost_rounds > 0)
+
+def has_its_own_out(folder: RunFolder, given: Config, has_corpus_moved: bool) -> bool:
+    """Format 1 has no record of `out` that an edit leaves alone."""
+    here, out = folder.path.resolve(), Path(str(given.out)).expanduser().resolve()
+    summary = folder.read_summary()
+    if summary and Path(summary["out"]).name not in (out.name, "", ".."):
+        return False
+    if out == here or has_corpus_moved:
+        return True
+    raise UsageError(
+        f"{folder.config} names another folder than its own, and does not show whether it "
+        f"was moved or edited.\nAdd out={folder.path} to go on there, or out={out}."
+    )
+
+
+def ledger(content: dict[str, Any], lineage: Lineage, folder: RunFolder, config: Config) -> Ledger:
+    """The one that `config` claims, corrected by the run's other files."""
+    population, privacy, lost = len(lineage.speakers), config.privacy, content["lost_rounds"]
+    z = content["noise_multiplier"]
+    claimed = Ledger(
+        Terms(population, config.cohort_size, config.cohort_sampling, None, z),
+        privacy.delta_for(population),
+        privacy.accountant,
+        privacy.epsilon,
+        speakers_are_clients=config.partition.kind == "speaker",
+        secret_seed=bool(privacy.secret_seed),
+        # Only a secret seed lost rounds. Short of that, nothing shows that the seed was one.
+        secrecy_recorded=lost > 0,
+        repeated_rounds=(lost,) if lost else (),
+    )
+    seed = run_seed(config.seed, generation=len(lineage.earlier))
+    with users_mistake(f"{folder.path}: "):
+        # Like later formats, it keeps its ε where the corpus looks split, and says so.
+        found = _corrected(claimed, dataclasses.replace(lineage, looks_split=False), folder, seed)
+    return dataclasses.replace(found, scope=found.scope + (_ONE_NAME,) * lineage.looks_split)
+
+
+def _corrected(claimed: Ledger, lineage: Lineage, folder: RunFolder, seed: int) -> Ledger:
+    """`seed` drew the cohorts, unless the seed was secret."""
     if not claimed.terms.noise_multiplier:
         return claimed.after(lineage)
     summary, lines = folder.read_summary(), read_lines(folder.metrics, "round")
@@ -46,6 +96,8 @@ def migrated(claimed: Ledger, lineage: Lineage, folder: RunFolder, seed: int) ->
 def _checked(ledger: Ledger, lines: list[dict[str, Any]], seed: int) -> Ledger:
     if ledger.terms.cohort_size > ledger.terms.population:
         return _contradicted(ledger, "it has fewer clients than a cohort", "cohort_size")
+    repeats = lost_rounds.as_mechanisms(ledger.terms.mechanism(1), ledger.repeated_rounds)
+    ledger = dataclasses.replace(ledger, repeats=tuple(repeats))
     if not _epsilons_fit(ledger, lines):
         keys = "cohort_size, sampling, partition.kind, privacy.delta or privacy.accountant"
         return _contradicted(ledger, "its metrics.jsonl has other values of ε", keys)
@@ -57,6 +109,7 @@ def _checked(ledger: Ledger, lines: list[dict[str, Any]], seed: int) -> Ledger:
 
 def _as_summarised(ledger: Ledger, privacy: dict[str, Any]) -> Ledger:
     cohort_size = round(privacy["noise_multiplier"] / privacy["sigma"])
+    lost = sum(ledger.repeated_rounds)
     return dataclasses.replace(
         ledger,
         terms=dataclasses.replace(
@@ -66,7 +119,7 @@ def _as_summarised(ledger: Ledger, privacy: dict[str, Any]) -> Ledger:
         # A summary says "rdp" also where PLD was asked for and gave way.
         accountant="pld" if privacy["accountant"] == "pld" else ledger.accountant,
         speakers_are_clients=privacy.get("reason") != IID,
-        rounds=privacy.get("rounds_counted", ledger.lost_rounds) - ledger.lost_rounds,
+        rounds=privacy.get("rounds_counted", lost) - lost,
     )
 
 
@@ -80,7 +133,7 @@ def _epsilons_fit(ledger: Ledger, lines: list[dict[str, Any]]) -> bool:
                 return False
             continue
         # The line may be older than some of the lost rounds.
-        least = dataclasses.replace(ledger, lost_rounds=0).guarantee(line["round"])["epsilon"]
+        least = dataclasses.replace(ledger, repeats=()).guarantee(line["round"])["epsilon"]
         if not least * (1 - _TOLERANCE) <= line["epsilon"] <= most * (1 + _TOLERANCE):
             return False
     return True

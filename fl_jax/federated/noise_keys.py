@@ -1,0 +1,68 @@
+"""Each round's key for the noise, which the host makes from the secret."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray, PyTree, UInt32
+
+from fl_jax.federated.server import ServerState
+from fl_jax.privacy.private_sum import PrivateSum
+from fl_jax.privacy.secrecy import derive
+
+KeyWords = UInt32[Array, "4"]
+
+_WORDS = jax.ShapeDtypeStruct((4,), np.uint32)
+
+
+@dataclasses.dataclass(frozen=True)
+class NoiseKeys:
+    """A round that is taken again gets the same noise. Any other round gets its own."""
+
+    private_sum: PrivateSum
+    secret: bytes = dataclasses.field(repr=False)
+
+    def of_round(self, state: ServerState, key: PRNGKeyArray) -> KeyWords:
+        # `last_cohort` goes along so that, inside a user's jit, its check cannot be dropped.
+        return on_host(
+            self._words,
+            _WORDS,
+            (state.round, jax.random.key_data(key), state.first_weights),
+            state.last_cohort,
+        )
+
+    def _words(self, context: tuple[np.ndarray | None, ...], _: object) -> np.ndarray:
+        numbers = [None if x is None else x.tolist() for x in context]
+        return _as_words(derive(self.secret, "noise", self.private_sum.description, *numbers))
+
+
+def digest_of(params: PyTree) -> KeyWords:
+    """Of its floating-point leaves."""
+
+    def digest(leaves: list[np.ndarray]) -> np.ndarray:
+        found = hashlib.sha256()
+        for leaf in leaves:
+            found.update(leaf.tobytes())
+        return _as_words(found.digest())
+
+    floats = [x for x in jax.tree.leaves(params) if jax.dtypes.issubdtype(x.dtype, np.floating)]
+    return on_host(digest, _WORDS, floats)
+
+
+def on_host(
+    function: Callable[..., np.ndarray], result: jax.ShapeDtypeStruct, *args: PyTree
+) -> Array:
+    """Calls a NumPy function now or, inside a user's `jit` or `scan`, whenever that runs."""
+
+    def with_numpy(*args: PyTree) -> PyTree:
+        return function(*jax.tree.map(np.asarray, args))
+
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args)):
+        return jax.pure_callback(with_numpy, result, *args, vmap_method="sequential")
+    return with_numpy(*args)
+
+
+def _as_words(digest: bytes) -> np.ndarray:
+    return np.frombuffer(digest, "<u4", count=4).astype(np.uint32)

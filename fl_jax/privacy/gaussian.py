@@ -1,0 +1,59 @@
+"""Gaussian noise in float32 that shows nothing of the sum that it is added to.
+
+`jax.random.normal` alone would not do. It has only 2²³ values and none past 5.4 σ, and the last
+bits of a noisy number can show what the noise was added to (Mironov, CCS 2012).
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from fl_jax.trees.division import divided
+
+# Its keys have 128 bits, and it makes each value from the key and the value's index alone. So a
+# key gives the same noise on any number of devices.
+GENERATOR = "threefry4x32"
+# A CPU draws a multiple of this many values four times as fast as an odd number of them.
+VECTOR_FRIENDLY = 1024
+
+# Their sum fills the gaps between one draw's values, and reaches past 10 σ.
+_DRAWS = 4
+# A step is wider than the gap between two float32 numbers, anywhere within 8 σ.
+_STEPS_PER_SIGMA = 2.0**20
+
+
+def standard_normal(key: PRNGKeyArray, count: int) -> Float[Array, " count"]:
+    def add_draw(number: Array, total: Array) -> Array:
+        return _on_devices(total + jax.random.normal(keys[number], total.shape, "float32"))
+
+    keys, zeros = _keys(key), _on_devices(jnp.zeros(_padded(count), "float32"))
+    return jax.lax.fori_loop(0, _DRAWS, add_draw, zeros)[:count] / _DRAWS**0.5
+
+
+def dither(key: PRNGKeyArray, count: int) -> Float[Array, " count"]:
+    """Uniform in [0, 1), and independent of `standard_normal` with the same key."""
+    return _on_devices(jax.random.uniform(_keys(key)[_DRAWS], (_padded(count),), "float32"))[:count]
+
+
+def with_noise(values: Array, sigma: float | Array, noise: Array, dither: Array) -> Array:
+    """values + σ·noise, with its last bits replaced by random ones.
+
+    The result is rounded down to a step of 2⁻²⁰ σ, and then put anywhere within that step. That
+    only post-processes the noisy value, so it costs no ε.
+    """
+    steps = jnp.floor((values / sigma + noise) * _STEPS_PER_SIGMA)
+    return (steps + dither) / _STEPS_PER_SIGMA * sigma
+
+
+def _keys(key: PRNGKeyArray) -> PRNGKeyArray:
+    return jax.random.split(key, _DRAWS + 1)
+
+
+def _padded(count: int) -> int:
+    return count + -count % (max(jax.sharding.get_abstract_mesh().size, 1) * VECTOR_FRIENDLY)
+
+
+def _on_devices(values: Array) -> Array:
+    """In a round, each device draws a part of the values."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return divided(values, mesh) if not mesh.empty and mesh.are_all_axes_auto else values

@@ -1,0 +1,51 @@
+"""The secret behind a private training's noise and cohorts, and the keys that come from it.
+
+Whoever knows the secret can subtract the noise. So it stays on the host, and a device gets only
+one round's key, as an argument: a constant would be written to disk with the compiled program.
+"""
+
+import hmac
+import json
+import secrets
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+SECRET_BYTES = 32
+
+
+def new_secret() -> bytes:
+    """From the system's entropy. All processes of a job must call this, and all get the first's."""
+    own = secrets.token_bytes(SECRET_BYTES)
+    if not jax.distributed.is_initialized():
+        return own
+    return multihost_utils.broadcast_one_to_all(np.frombuffer(own, np.uint32)).tobytes()
+
+
+def require_secret(secret: object) -> None:
+    if not (isinstance(secret, bytes) and len(secret) == SECRET_BYTES):
+        raise ValueError(
+            f"secret must be {SECRET_BYTES} random bytes, such as an earlier plan's `secret`. "
+            "Leave it out to get a new one."
+        )
+
+
+def derive(secret: bytes, purpose: str, *context: object) -> bytes:
+    """Another secret for each purpose and context, which reveals nothing of `secret` or the others.
+
+    >>> derive(bytes(32), "noise", 1) == derive(bytes(32), "noise", 2)
+    False
+    """
+    message = json.dumps([purpose, *context], sort_keys=True, default=repr)
+    return hmac.digest(secret, message.encode(), "sha256")
+
+
+def check_value(secret: bytes) -> str:
+    """Tells one secret from another, and may be stored where the secret may not."""
+    return derive(secret, "check")[:8].hex()
+
+
+def known_secret(seed: int) -> bytes:
+    """Stands in for a secret in a simulation that anyone should be able to repeat."""
+    return derive(bytes(SECRET_BYTES), "known seed", seed)

@@ -1,0 +1,34 @@
+"""Keeps the secret behind a run's noise and cohorts, so that the run resumes exactly."""
+
+import contextlib
+
+from fl_jax.errors import UsageError
+from fl_jax.privacy.secrecy import SECRET_BYTES, check_value
+from fl_jax.runs.files import DamagedFile, write_whole
+from fl_jax.runs.folder import RunFolder
+
+
+def read_secret(folder: RunFolder) -> bytes | None:
+    """None if it is missing or cut short. Only a run that has rounds to take needs it."""
+    secret = folder.secret.read_bytes() if folder.secret.is_file() else b""
+    return secret if len(secret) == SECRET_BYTES else None
+
+
+def require_own_secret(folder: RunFolder, check: str | None) -> None:
+    """`check` is the ledger's, or None if the run has not used a secret yet."""
+    secret = read_secret(folder)
+    if check is None and secret is None and folder.secret.exists():
+        raise UsageError(f"{folder.secret} must hold {SECRET_BYTES} random bytes. Remove it.")
+    if check is not None and (secret is None or check_value(secret) != check):
+        raise DamagedFile(
+            folder.secret,
+            "The run needs its own secret to go on: restore it from a copy.\nWithout it, the run "
+            "can still be scored and exported, and a new one can start from it with init_from.",
+        )
+
+
+def save_secret(folder: RunFolder, secret: bytes) -> None:
+    if not folder.secret.exists():
+        write_whole(folder.secret, secret)
+        with contextlib.suppress(OSError):
+            folder.secret.chmod(0o600)  # For copies of the folder, which may be open to others.
