@@ -109,8 +109,8 @@ def _warn_of_speakers(report: dict[str, Any]) -> None:
         )
     if signs := report["looks_split"]:
         log.warning(
-            f"One person may be split into several speakers: {'; '.join(signs)}. ε covers one "
-            "speaker, and will say so. Give --speaker-map to say who is who."
+            f"One person may be split into several speakers: {'; '.join(signs)}. A run will have "
+            "no ε until you prepare the corpus with --speaker-map, to say who is who."
         )
     for shared in report["shared_speakers"]:
         training, held_out = shared["splits"]

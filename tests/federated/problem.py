@@ -53,6 +53,7 @@ def build(loss_fn=loss, **options):
         ),
         "server_optimizer": optax.sgd(1.0),
         "cohort_size": 8,
+        "secret": bytes(32),
     }
     return fl_jax.federated_averaging(loss_fn, **defaults | options)
 

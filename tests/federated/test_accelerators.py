@@ -13,7 +13,6 @@ import fl_jax
 from fl_jax.config.files import load_config
 from fl_jax.federated import processes
 from fl_jax.federated.placement import Placement
-from fl_jax.privacy.seeds import Purpose, round_key
 from fl_jax.training.optimizers import build_client_optimizer, build_server_optimizer
 from tests.federated.problem import KEY, build, flat, make_cohort, make_params, mesh_of
 
@@ -28,17 +27,20 @@ def large_round(devices, server):
         cohort_size=1,
         clipping=fl_jax.PerLayerClip(1.0),
         noise=fl_jax.GaussianNoise(1.0),
+        secret=bytes(32),
         mesh=mesh_of(devices),
     )
 
 
-@pytest.mark.parametrize("devices", [1, 3, 4])
-def test_a_key_gives_one_flat_draw_of_noise_on_any_devices(devices):
-    algorithm = large_round(devices, optax.sgd(1.0))
-    zeros = jax.tree.map(np.zeros_like, LARGE)
-    state, _ = algorithm.round(algorithm.init(zeros), NOBODY, KEY)
-    expected = jax.random.normal(round_key(KEY, Purpose.NOISE, 0), flat(LARGE).shape)
-    assert_allclose(-flat(state.params), expected, rtol=3e-7)
+def test_a_secret_gives_the_same_noise_on_any_devices():
+    def noise(devices):
+        algorithm, zeros = large_round(devices, optax.sgd(1.0)), jax.tree.map(np.zeros_like, LARGE)
+        return flat(algorithm.round(algorithm.init(zeros), NOBODY, KEY)[0].params)
+
+    on_one = noise(1)
+    assert on_one.std() == pytest.approx(1, rel=0.01)
+    for devices in (3, 4):
+        assert_allclose(noise(devices), on_one, atol=2e-6)
 
 
 def test_each_device_steps_a_slice_and_a_donated_state_is_used_up(compilations):

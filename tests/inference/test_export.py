@@ -36,7 +36,9 @@ def test_an_export_of_our_recogniser_loads_again_and_scores_as_its_run(export, f
     assert fl_jax.evaluate(export, corpus)["cer"] == summary["test"]["cer"]
 
 
-def test_an_export_states_the_runs_epsilon_and_that_its_seed_is_known(export, finished):
+def test_an_export_states_the_runs_epsilon_under_an_adjacency_that_allows_for_its_population(
+    export, finished
+):
     privacy, card = (
         json.loads((export / "privacy.json").read_text()),
         (export / "README.md").read_text(),
@@ -44,11 +46,9 @@ def test_an_export_states_the_runs_epsilon_and_that_its_seed_is_known(export, fi
     own = finished[1]["privacy"]
     assert (privacy["epsilon"], privacy["delta"]) == (own["epsilon"], own["delta"])
     assert 0 <= float(re.search(r"ε = ([\d.]+)", card)[1]) - own["epsilon"] < 0.01
-    assert privacy["secret_seed"] is False
+    assert (privacy["secret_seed"], privacy["adjacency"]) == (True, "zero-out")
     for text in (card, json.dumps(privacy)):
-        assert all(
-            words in text for words in ("seed is known", "one speaker", "choice of settings")
-        )
+        assert all(words in text for words in ("zero-out", "one speaker", "choice of settings"))
 
 
 def test_an_export_holds_no_speaker_transcript_path_or_optimizer(export, finished, corpus):

@@ -10,6 +10,7 @@ from scipy import linalg, stats
 import fl_jax
 from fl_jax.privacy.accounting import account
 from fl_jax.privacy.mechanism import Mechanism
+from fl_jax.upgrade import lost_rounds
 from tests.privacy import dense
 
 BLT = fl_jax.BLTNoise(1.0, [0.9, 0.5], [0.2, 0.3])
@@ -27,7 +28,7 @@ def random_noise(rng, kind, separation):
     if kind == "blt":
         decays, scales = rng.uniform(0, 1, 3), rng.dirichlet(np.ones(4))[:3]
         return fl_jax.BLTNoise(z, decays, scales), lambda n: dense.blt_matrix(decays, scales, n)
-    bands = [1, *rng.uniform(-1, 1, rng.integers(separation))]
+    bands = [1, *rng.uniform(-1, 1, rng.integers(separation)) / separation]
     return fl_jax.BandedNoise(z, bands), lambda n: dense.banded_matrix(bands, n)
 
 
@@ -57,13 +58,14 @@ def test_epsilon_is_that_of_the_worst_schedule_under_the_whole_matrix(kind):
 
 
 @pytest.mark.parametrize("kind", ["blt", "banded"])
-def test_rounds_lost_in_kills_are_covered_wherever_they_were(kind):
+def test_rounds_that_an_older_run_lost_in_kills_are_covered_wherever_they_were(kind):
     rng, rounds, separation = np.random.default_rng(1), 12, 4
     for _ in range(10):
         noise, matrix = random_noise(rng, kind, separation)
         lost = tuple(rng.choice([1, 3, 6], rng.integers(1, 4)).tolist())
-        setting = (1000, 10, 1.0, rounds, "separated", separation, noise.correlation, lost)
-        claimed = 2 * account([Mechanism(*setting)], 1e-5).rho
+        setting = (1000, 10, 1.0, rounds, "separated", separation, noise.correlation)
+        kept = Mechanism(*setting)
+        claimed = 2 * account([*lost_rounds.as_mechanisms(kept, lost), kept], 1e-5).rho
         for _ in range(20):
             kills = [(int(rng.integers(rounds + 1)), length) for length in lost]
             gram, times = dense.gram_with_kills(matrix(rounds + 6), rounds, kills)
@@ -158,6 +160,8 @@ def plan(noise, **options):
         (lambda: fl_jax.BLTNoise(1, [0.5], [-0.1]), "non-negative"),
         (lambda: fl_jax.BLTNoise(1, [np.nan], [0.1]), "non-negative"),
         (lambda: fl_jax.BLTNoise(1, [0.5], []), "one decay and one scale"),
+        (lambda: fl_jax.BandedNoise(1, [1, 2]), "would grow"),
+        (lambda: fl_jax.BandedNoise(1, [1, -0.9, -0.9]), "would grow"),
         (lambda: plan(None, drop_out=1), "drop_out"),
     ],
 )

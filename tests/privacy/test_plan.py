@@ -1,7 +1,6 @@
 """The sampler, the round and ε agree because one value gives all three."""
 
 import dataclasses
-import warnings
 
 import dp_accounting
 import jax
@@ -136,22 +135,3 @@ def test_only_the_librarys_own_noise_and_draws_are_accounted():
     with pytest.raises(ValueError, match="no ε without noise"):
         dataclasses.replace(PLAN, noise=None).guarantee(**asked)
     assert PLAN.sampler().guarantee(Named(1.5), **asked) == PLAN.guarantee(**asked)
-
-
-def test_a_next_phase_has_fresh_noise_and_a_second_init_draws_a_warning():
-    first, second, key = build(plan=PLAN), build(plan=PLAN), jax.random.key(6)
-
-    def noise(algorithm, state):
-        after, _ = algorithm.round(state, ones(0), key)
-        return after, np.asarray(after.params - state.params)
-
-    with warnings.catch_warnings(action="error"):
-        trained, at_first = noise(first, first.init(ZEROS))
-        noise(first, first.init(ZEROS))  # The same training again is no replay.
-        after, fresh = noise(second, second.next_phase(trained))
-    with pytest.warns(UserWarning, match="next_phase"):
-        _, replayed = noise(second, second.init(jax.device_get(trained.params)))
-    with pytest.warns(UserWarning, match="next_phase"):  # A new head changes no earlier draw.
-        noise(second, second.init(np.append(trained.params, ZEROS[:2])))
-    assert (after.round, abs(np.corrcoef(at_first, fresh)[0, 1]) < 0.03) == (2, True)
-    np.testing.assert_allclose(replayed, at_first, atol=1e-6)

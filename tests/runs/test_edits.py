@@ -22,7 +22,7 @@ from tests.small_runs import lines, small
 pytestmark = pytest.mark.usefixtures("rounds_reused")
 
 # docs/runs.md lists these as accepted.
-FREE = ("out", "data", "rounds", "devices", "model.remat", "model.attention")
+FREE = ("out", "data", "rounds", "devices", "model.remat", "model.attention", "privacy.max_delta")
 FREE_SECTIONS = ("extrapolate.", "evaluation.", "diagnostics.", "checkpoint.", "speed.", "hosts.")
 # Text whose valid values its type does not list.
 OTHER_TEXT = {
@@ -116,7 +116,7 @@ def test_an_edit_that_would_lower_epsilon_is_refused_when_it_is_run(copy, change
 
 
 def test_an_edit_reaches_neither_the_report_nor_a_run_that_starts_from_it(finished, copy, corpus):
-    edit(copy, cohort_size=1, **{"privacy.secret_seed": True, "privacy.delta": 0.01})
+    edit(copy, cohort_size=1, **{"privacy.secret_seed": False, "privacy.delta": 0.01})
     assert statement(finished[1]["privacy"]) in fl_jax.report(copy).read_text()
     heir = fl_jax.run("lamb_perlayer", small(corpus, "heir", f"init_from={copy}", "rounds=1"))
     assert heir["privacy"]["epsilon"] > finished[1]["privacy"]["epsilon"]

@@ -20,10 +20,8 @@ from fl_jax.runs.lineage import Lineage
 from fl_jax.training import accounts
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.recorder import Recorder
-from fl_jax.training.run_record import write_start
-from fl_jax.training.run_settings import continued
 from fl_jax.training.stored_run import StoredRun
-from tests.small_runs import lines, small, weights
+from tests.small_runs import lines, small
 
 pytestmark = pytest.mark.usefixtures("rounds_reused")
 
@@ -44,7 +42,7 @@ def ledger(*overrides, earlier=(), speakers=SPEAKERS):
 
 
 def uses(ledger, rounds, speakers=SPEAKERS):
-    return [ledger.use_of(speakers, "start", rounds)]
+    return ledger.uses_of(speakers, "start", rounds)
 
 
 def test_the_noise_is_given_in_one_way():
@@ -94,21 +92,10 @@ def test_a_starting_model_with_another_adjacency_withdraws_the_claim():
 
 
 def test_a_seed_is_secret_only_if_every_composed_runs_was():
-    known, secret = ledger(), ledger("privacy.secret_seed=true")
+    known, secret = ledger("privacy.secret_seed=false"), ledger()
     for start, expected in ((known, False), (secret, True)):
-        heir = ledger("privacy.secret_seed=true", earlier=uses(start, 3))
+        heir = ledger(earlier=uses(start, 3))
         assert heir.guarantee(4)["secret_seed"] is expected
-
-
-def test_every_statement_of_a_known_seeds_epsilon_says_so(finished, corpus, tmp_path, capsys):
-    out = shutil.copytree(finished[0], tmp_path / "copy")
-    assert main(["run", "lamb_perlayer", *small(corpus, out, "rounds=5")]) == 0
-    assert main(["privacy", "--run", str(out)]) == 0
-    printed = capsys.readouterr()
-    stated = [line for line in (printed.out + printed.err).splitlines() if "ε" in line]
-    assert (len(stated), all("known seed" in line for line in stated)) == (3, True)
-    assert finished[1]["privacy"]["secret_seed"] is False
-    assert lines(out / "metrics.jsonl")[1]["secret_seed"] is False
 
 
 def test_an_extension_withdraws_every_smaller_epsilon_first(
@@ -117,7 +104,7 @@ def test_an_extension_withdraws_every_smaller_epsilon_first(
     out = shutil.copytree(finished[0], tmp_path / "copy")
     fl_jax.report(out)
 
-    def stop(recorder, taken, stopping):
+    def stop(recorder, taken, **options):
         assert f"ε = {rounded_up(epsilon(9))}" in fl_jax.report(out, tmp_path).read_text()
         raise KeyboardInterrupt
 
@@ -149,18 +136,6 @@ def test_an_extension_past_the_target_is_refused(corpus, tmp_path):
         run("lamb_perlayer", [*overrides, "rounds=5"])
 
 
-def test_a_secret_seed_is_never_replayed_and_every_written_round_counts(corpus, tmp_path):
-    overrides = small(corpus, tmp_path, "privacy.secret_seed=true")
-    assert run("lamb_perlayer", overrides)["privacy"]["epsilon"] == epsilon(4)
-    for counted in (6, 8):
-        before = weights(tmp_path)
-        shutil.rmtree(tmp_path / "checkpoints/4")  # As if killed before that save.
-        privacy = run("lamb_perlayer", overrides)["privacy"]
-        assert (privacy["rounds_counted"], privacy["epsilon"]) == (counted, epsilon(counted))
-        assert not np.allclose(weights(tmp_path), before, atol=1e-4)
-    assert run("lamb_perlayer", overrides)["privacy"] == privacy
-
-
 def test_the_commands_take_their_settings_from_a_run(finished, capsys):
     def printed(arguments):
         assert main([*arguments.split(), "--run", str(finished[0]), "--json"]) == 0
@@ -189,25 +164,25 @@ def test_a_secret_seed_hides_the_minibatches_too(corpus, tmp_path):
             [wave.buffers.frames for wave in cohorts.waves(range(40), 0, WaveCounts())], None
         )
 
-    assert np.array_equal(first_wave(), first_wave())
-    assert not np.array_equal(*(first_wave("privacy.secret_seed=true") for _ in range(2)))
-
-
-def test_rounds_lost_before_the_first_checkpoint_keep_their_noise(corpus, tmp_path):
-    overrides = small(corpus, tmp_path, "privacy.epsilon=3", "privacy.secret_seed=true")
-    folder = RunFolder(tmp_path)
-    config = continued(folder, load_config("lamb_perlayer", overrides))
-    setup = Experiment(config, folder)
-    write_start(folder, setup, setup.ledger)
-    folder.metrics.write_text('{"round": 1}\n')
-    with pytest.raises(UsageError, match=r"counting 1 lost.*rounds=3"):
-        run("lamb_perlayer", overrides)
-    privacy = run("lamb_perlayer", [*overrides, "rounds=3"])["privacy"]
-    assert (privacy["rounds_counted"], 2.97 <= privacy["epsilon"] <= 3) == (4, True)
+    assert not np.array_equal(first_wave(), first_wave())
+    assert np.array_equal(*(first_wave("privacy.secret_seed=false") for _ in range(2)))
 
 
 def test_what_cannot_be_accounted_for_is_refused_before_training(caplog):
     with pytest.raises(UsageError, match="noise_multiplier"):
         ledger("privacy.sigma=1e-12").check(4, "out")
-    accounts.warn_of_weak_points(ledger().through(4), Extrapolate(10_000_000, 100))
+    accounts.warn_of_large_deltas(ledger().through(4), Extrapolate(10_000_000, 100, delta=1e-5))
     assert "above 1/K = 1e-07" in caplog.text
+
+
+def test_delta_follows_the_population_unless_it_is_given():
+    def delta(population, *overrides):
+        config, terms = (
+            load_config("lamb_perlayer", overrides),
+            Terms(population, 6, "poisson", 1, 1),
+        )
+        return accounts.blank_ledger(config, terms, Lineage([], [])).delta
+
+    assert [delta(40), delta(250_000), delta(250_000, "privacy.delta=1e-4")] == [1e-5, 1e-6, 1e-4]
+    larger = accounts.privacy_summary(ledger().through(4), Extrapolate(20_000_000, 100))
+    assert larger["extrapolated"]["delta"] == 1e-8

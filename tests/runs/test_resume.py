@@ -12,7 +12,7 @@ from fl_jax import UsageError, run
 from fl_jax.config.files import load_config
 from fl_jax.runs import checkpoints
 from fl_jax.runs.folder import RunFolder
-from tests.small_runs import SIGNALLED, lines, small, weights
+from tests.small_runs import SIGNALLED, lines, small, weights, with_secret
 
 pytestmark = pytest.mark.usefixtures("rounds_reused")
 
@@ -33,11 +33,11 @@ def assert_same_run(out, summary, finished):
 
 @pytest.fixture
 def copy(finished, tmp_path):
-    return shutil.copytree(finished[0], tmp_path / "copy")
+    return shutil.copytree(finished[0], tmp_path / "copy", ignore=shutil.ignore_patterns("export*"))
 
 
 def test_a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(finished, corpus, tmp_path):
-    overrides = small(corpus, tmp_path, "checkpoint.keep=1")
+    overrides = small(corpus, with_secret(tmp_path), "checkpoint.keep=1")
     moments = [
         ("fl_jax.runs.checkpoints", "_to_save", 2),  # As the first save begins.
         (ORBAX_CHECKPOINTER, "finalize", 2),  # In the second, when all is written.
@@ -53,7 +53,7 @@ def test_a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(finished
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_first(finished, corpus, tmp_path, number):
-    overrides = small(corpus, tmp_path)
+    overrides = small(corpus, with_secret(tmp_path))
     stopped = run_until("fl_jax.training.rounds", "_finish", 3, number, overrides)
     assert (stopped.returncode, stopped.stdout) == (128 + number, "")
     assert stopped.stderr.endswith("Saved round 3. The same command resumes.\n")
@@ -62,7 +62,7 @@ def test_a_signal_saves_first(finished, corpus, tmp_path, number):
 
 
 def test_more_rounds_extend_a_run(finished, corpus, tmp_path):
-    run("lamb_perlayer", small(corpus, tmp_path, "rounds=3"))
+    run("lamb_perlayer", small(corpus, with_secret(tmp_path), "rounds=3"))
     assert_same_run(tmp_path, run(tmp_path / "config.yaml", ["rounds=4"]), finished)
 
 

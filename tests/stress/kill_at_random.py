@@ -1,8 +1,9 @@
 """Kills a private run at random moments, and watches what its files state. Run it as `make stress`.
 
-The run is extended whenever it finishes, so kills also fall around its summary and its report. At
-no time may a file state less than the ε of the weights beside it, and the run must end with the
-weights of one that was never killed.
+The run has a target ε and its default, secret seed. It is taken a few rounds further whenever it
+finishes, so kills also fall around its summary and its report. At no time may a file state less
+than the ε of the weights beside it. The run must end within its target, with the weights of one
+that had the same secret and was never killed.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import multiprocessing
 import os
 import random
 import re
+import shutil
 import sys
 import tempfile
 import time
@@ -23,10 +25,15 @@ import numpy as np
 
 from fl_jax.cli.main import main as fl_jax_main
 from fl_jax.training.stored_run import StoredRun
-from tests.small_runs import lines, small, weights
+from tests.privacy import dense
+from tests.small_runs import SMALL, lines, weights
 
-POPULATION, COHORT_SIZE, Z, DELTA = 40, 6, 0.61, 1e-5
-ROUNDS_ADDED = 8
+POPULATION, COHORT_SIZE, SEPARATION, TARGET, DELTA = 40, 6, 4, 8, 1e-5
+ROUNDS, ROUNDS_ADDED = 240, 8
+NOISES = {
+    "independent": [],
+    "blt": ["privacy.noise=blt", f"privacy.separation={SEPARATION}"],
+}
 # fl-jax's grid and the oracle's differ, and each gives an upper bound.
 TOLERANCE = 1e-3
 # Each run is forked from a process that has only imported, which is most of a start.
@@ -35,10 +42,15 @@ PROCESSES.set_forkserver_preload(["fl_jax.cli.main", "fl_jax.reports.reported_ru
 
 
 @functools.cache
-def true_epsilon(rounds):
-    gaussian = dp_accounting.GaussianDpEvent(Z)
+def true_epsilon(out, rounds):
+    terms = json.loads((out / "ledger.json").read_text())["terms"]
+    z, correlation = terms["noise_multiplier"], terms["correlation"]
+    if correlation["kind"] == "blt":
+        matrix = dense.blt_matrix(correlation["decays"], correlation["scales"], rounds)
+        return dense.gaussian_epsilon(np.linalg.norm(matrix[:, ::SEPARATION].sum(1)) / z, DELTA)
+    gaussian = dp_accounting.GaussianDpEvent(z)
     event = dp_accounting.PoissonSampledDpEvent(COHORT_SIZE / POPULATION, gaussian)
-    accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=0.01)
+    accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=0.001)
     return accountant.compose(event, rounds).get_epsilon(DELTA)
 
 
@@ -55,8 +67,8 @@ def start(out, *arguments):
     return process
 
 
-def start_run(corpus, out, rounds):
-    return start(out, "run", "lamb_perlayer", *small(corpus, out, f"rounds={rounds}"))
+def start_run(settings, out, rounds):
+    return start(out, "run", "lamb_perlayer", *settings, f"out={out}", f"rounds={rounds}")
 
 
 def finish(process, out, allowed=(0,)):
@@ -83,12 +95,14 @@ def check_files(out):
     with contextlib.suppress(FileNotFoundError):
         stated["report"] = float(re.search(r"ε = ([\d.]+)", (out / "report.html").read_text())[1])
     for name, epsilon in stated.items():
-        assert epsilon >= true_epsilon(rounds) * (1 - TOLERANCE), f"the {name} is behind {rounds}"
+        assert epsilon >= true_epsilon(out, rounds) * (1 - TOLERANCE), (
+            f"the {name} is behind {rounds}"
+        )
 
 
 def check_command(out):
     if rounds := newest_weights(out):
-        assert StoredRun(out).privacy()["epsilon"] >= true_epsilon(rounds) * (1 - TOLERANCE)
+        assert StoredRun(out).privacy()["epsilon"] >= true_epsilon(out, rounds) * (1 - TOLERANCE)
 
 
 def watch(process, out, until):
@@ -112,15 +126,15 @@ def elapsed(seconds):
     return lambda: time.monotonic() > end
 
 
-def kill_at_random(corpus, out, kills, rng):
-    """Returns the number of rounds that the run was last asked for."""
+def kill_at_random(settings, out, kills, rng):
     # Most of a start writes nothing, so each wait begins as a file changes, and lasts up to this.
     waits = {"tokenizer.json": 0.05, "run.json": 1, "ledger.json": 4, "hypotheses/dev.jsonl": 2}
     waits |= {"checkpoints": 2, "tensorboard": 3}
-    rounds, killed = ROUNDS_ADDED, 0
+    # The first rounds fix the noise, so they must be asked for with all that are planned.
+    rounds, killed = ROUNDS, 0
     while killed < kills:
         after = rng.choice([*waits, "checkpoints", "checkpoints"])
-        process = start_run(corpus, out, rounds)
+        process = start_run(settings, out, rounds)
         try:
             watch(process, out, changed(out / after))
             watch(process, out, elapsed(rng.uniform(0, waits[after])))
@@ -133,31 +147,41 @@ def kill_at_random(corpus, out, kills, rng):
             killed += 1
             saved = " ".join(sorted(path.name for path in out.glob("checkpoints/*")))
             print(f"kill {killed}, after {after}: rounds={rounds}, saved {saved}", flush=True)
-        if (out / "summary.json").exists() and newest_weights(out) == rounds:
-            rounds += ROUNDS_ADDED
-    return rounds
+        if saved := newest_weights(out):
+            rounds = min((saved // ROUNDS_ADDED + 1) * ROUNDS_ADDED, ROUNDS)
+        assert saved < ROUNDS, "the run ended before its kills: raise ROUNDS, or take fewer"
+
+
+def compare_with_unbroken(settings, killed, unbroken):
+    unbroken.mkdir()
+    shutil.copy(killed / "secret", unbroken)
+    for out in (killed, unbroken):
+        finish(start_run(settings, out, ROUNDS), out)
+    check_files(killed)
+    np.testing.assert_array_equal(weights(killed), weights(unbroken))
+    assert lines(killed / "metrics.jsonl") == lines(unbroken / "metrics.jsonl")
+    ours, theirs = (json.loads((out / "summary.json").read_text()) for out in (killed, unbroken))
+    assert ours["privacy"] == theirs["privacy"]
+    assert ours["privacy"]["epsilon"] <= TARGET
+    return ours["privacy"]["epsilon"]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        corpus, killed, unbroken = (Path(scratch, name) for name in ("corpus", "killed", "whole"))
-        prepare = ("prepare", "synthetic", "--speakers", POPULATION, "--out", corpus)
-        finish(start(corpus, *prepare), corpus)
-        rounds = kill_at_random(corpus, killed, arguments.kills, random.Random(arguments.seed))
-        for out in (killed, unbroken):
-            finish(start_run(corpus, out, rounds), out)
-        check_files(killed)
-        np.testing.assert_array_equal(weights(killed), weights(unbroken))
-        assert lines(killed / "metrics.jsonl") == lines(unbroken / "metrics.jsonl")
-        ours, theirs = (
-            json.loads((out / "summary.json").read_text()) for out in (killed, unbroken)
+        corpus, rng = Path(scratch, "corpus"), random.Random(arguments.seed)
+        finish(
+            start(corpus, "prepare", "synthetic", "--speakers", POPULATION, "--out", corpus), corpus
         )
-        assert ours["privacy"] == theirs["privacy"]
-    print(f"After {arguments.kills} kills and {rounds} rounds: an unbroken run's weights and ε.")
+        for name, noise in NOISES.items():
+            killed, unbroken = Path(scratch, name), Path(scratch, f"{name}_unbroken")
+            settings = [*SMALL, f"data={corpus}", f"privacy.epsilon={TARGET}", *noise]
+            kill_at_random(settings, killed, arguments.kills, rng)
+            epsilon = compare_with_unbroken(settings, killed, unbroken)
+            print(f"{name}: an unbroken run's weights after {arguments.kills} kills, ε = {epsilon}")
 
 
 if __name__ == "__main__":

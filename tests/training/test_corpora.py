@@ -38,7 +38,7 @@ def test_the_public_share_is_seeded_and_apart_from_the_clients(corpus):
         opened(corpus, share, experiment="central"),
     )
     assert central.train.speakers == federated.public.speakers
-    assert len(central.train.speakers) == 8
+    assert len(opened(corpus, share, "partition.shares=by_count").public.speakers) == 8
     assert (
         sorted(central.train.speakers + federated.train.speakers) == opened(corpus).train.speakers
     )
@@ -49,7 +49,7 @@ def test_dev_and_test_speakers_are_held_out_where_a_corpus_has_none(make_corpus)
     folder = make_corpus(
         [("train", f"s{'x' * (n % 20)}", f"s{'x' * (n % 20)}", 0.1) for n in range(40)]
     )
-    found = opened(folder)
+    found = opened(folder, "partition.shares=by_count")
     parts = [found.train, found.dev, found.test]
     assert [len(part.speakers) for part in parts] == [16, 2, 2]
     assert len({name for part in parts for name in part.speakers}) == 20

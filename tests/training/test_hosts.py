@@ -15,7 +15,7 @@ from fl_jax import UsageError
 from fl_jax.config.files import load_config
 from fl_jax.federated import processes
 from fl_jax.runs.checkpoints import saved_rounds
-from tests.small_runs import SIGNALLED, lines, small, weights
+from tests.small_runs import SIGNALLED, lines, small, weights, with_secret
 
 # The command line, which gives up on a dead process sooner.
 HASTE = "from fl_jax.federated import processes; processes._SECONDS_TO_MISS_A_PEER = 15"
@@ -56,7 +56,7 @@ def run_both(overrides, first=("-m", "fl_jax"), second=("-m", "fl_jax")):
 
 
 def test_two_processes_outlive_a_kill_and_give_the_result_of_one(finished, corpus, tmp_path):
-    overrides = small(corpus, tmp_path, "devices=4")
+    overrides = small(corpus, with_secret(tmp_path), "devices=4")
     # With the usual patience, it would send its heartbeats too seldom for the other.
     hasty = SIGNALLED.replace("sys.exit(", f"{HASTE}\nsys.exit(")
     killer = ("-c", hasty, "fl_jax.training.rounds", "_finish", "4", str(int(signal.SIGKILL)))

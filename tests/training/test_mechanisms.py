@@ -12,7 +12,7 @@ import fl_jax
 from fl_jax.cli.main import main
 from fl_jax.training.stored_run import StoredRun
 from tests.privacy import dense
-from tests.small_runs import lines, small, weights
+from tests.small_runs import lines, small, weights, with_secret
 
 pytestmark = pytest.mark.usefixtures("rounds_reused")
 
@@ -28,7 +28,7 @@ BLT = [
 
 @pytest.fixture(scope="module")
 def blt(corpus, tmp_path_factory, rounds_reused):
-    out = tmp_path_factory.mktemp("blt")
+    out = with_secret(tmp_path_factory.mktemp("blt"))
     return out, fl_jax.run("lamb_perlayer", small(corpus, out, *BLT))["privacy"]
 
 
@@ -73,19 +73,15 @@ def test_a_resume_is_exact_and_an_extension_past_the_target_is_refused(blt, corp
         fl_jax.run("lamb_perlayer", small(corpus, out, *BLT, "rounds=12"))
 
 
-def test_an_extension_keeps_the_matrix_and_counts_each_kill_of_a_secret_seed(corpus, tmp_path):
-    settings = [x for x in BLT if not x.startswith("privacy.epsilon")]
-    settings = small(corpus, tmp_path, *settings, "privacy.secret_seed=true")
+def test_an_extension_keeps_the_matrix_and_is_accounted_whole(corpus, tmp_path):
+    settings = small(corpus, tmp_path, *(x for x in BLT if not x.startswith("privacy.epsilon")))
     fl_jax.run("lamb_perlayer", settings)
     matrix = matrix_of(tmp_path, 10)
-    for number in (7, 8):
-        shutil.rmtree(tmp_path / f"checkpoints/{number}")
     privacy = fl_jax.run("lamb_perlayer", [*settings, "rounds=10"])["privacy"]
     assert_array_equal(matrix_of(tmp_path, 10), matrix)
-    gram, times = dense.gram_with_kills(matrix, 10, [(6, 2)])
-    worst = max(gram[np.ix_(times % 4 == g, times % 4 == g)].sum() for g in range(4))
-    assert worst <= 2 * privacy["rho"] * privacy["noise_multiplier"] ** 2 < 2 * worst
-    assert (privacy["rounds_counted"], StoredRun(tmp_path).privacy()) == (12, privacy)
+    worst = dense.worst_case(matrix.T @ matrix, range(10), SEPARATION)
+    assert 2 * privacy["rho"] * privacy["noise_multiplier"] ** 2 == pytest.approx(worst)
+    assert (privacy["rounds_counted"], StoredRun(tmp_path).privacy()) == (10, privacy)
 
 
 def test_an_export_has_the_mechanism_but_no_buffer_and_an_heir_composes_it(blt, corpus, tmp_path):

@@ -1,35 +1,71 @@
-"""What ε says when a corpus's speakers are not its people."""
+"""What becomes of ε when a corpus's speakers are not its people, or have other names elsewhere."""
 
 import json
-from pathlib import Path
+import shutil
 
+import jax
+import numpy as np
+import optax
 import pytest
+import soundfile
 
 import fl_jax
 from fl_jax.cli.main import main
+from fl_jax.config.files import load_config
+from fl_jax.data.recordings import recordings_in, same_speakers
 from fl_jax.data_prep.prepare import prepare
 from fl_jax.privacy.mechanism import Mechanism
-from fl_jax.privacy.statement import LOOKS_SPLIT
+from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.lineage import Lineage, SpeakerUse
-from tests.small_runs import lines, small
+from fl_jax.training.corpora import open_corpus
+from fl_jax.training.earlier_speakers import recognised
+from fl_jax.training.experiment import Experiment
+from tests.small_runs import small
 
 pytestmark = pytest.mark.usefixtures("rounds_reused")
 
-SHORT = ("rounds=2", "splits.dev=null", "privacy.noise_multiplier=1")
+SHORT = ("rounds=1", "splits.dev=null", "privacy.noise_multiplier=1")
+NAMES = [f"p{letter}" for letter in "abcdefghijkl"]
 
 
-def test_a_corpus_that_looks_split_says_so_wherever_epsilon_stands(make_corpus, tmp_path, capsys):
-    rows = [("train", f"{k // 3}-{k}", "yes", 0.4) for k in range(12)] * 2
-    corpus = make_corpus([*rows, ("test", "cy", "no", 0.4)])
-    assert main(["run", "lamb_perlayer", *small(corpus, tmp_path, *SHORT)]) == 0
-    assert "one person is split" in capsys.readouterr().out
-    assert main(["privacy", "--run", str(tmp_path)]) == 0
-    assert "one person is split" in capsys.readouterr().out
-    for name in ("summary.json", "metrics.jsonl"):
-        assert "one person is split" in (tmp_path / name).read_text()
-    assert "one person is split" in fl_jax.report(tmp_path).read_text()
-    (heard,) = lines(Path(fl_jax.evaluate(tmp_path, split="test")["hypotheses"]))
-    assert (heard["id"], heard["speaker"]) == ("24", "cy")
+def rows_of(names):
+    """The audio follows a row's place alone, so other names rename the same recordings."""
+    return [("train", name, "yes", 0.4) for name in names] + [("test", "cy", "no", 0.4)]
+
+
+def privacy_of(corpus, *overrides):
+    """What a run would state, without taking its round."""
+    config = load_config("lamb_perlayer", small(corpus, "nowhere", *SHORT, *overrides))
+    return Experiment(config, RunFolder("nowhere")).ledger.through(1).summary()
+
+
+@pytest.mark.parametrize(
+    "names", [[f"{k // 3}-{k}" for k in range(12)] * 2, NAMES], ids=["chapters", "one clip each"]
+)
+def test_a_corpus_that_looks_split_has_no_epsilon_until_a_map_vouches(names, make_corpus, tmp_path):
+    split = make_corpus(rows_of(names))
+    privacy = privacy_of(split)
+    assert (privacy["epsilon"], "--speaker-map" in privacy["reason"]) == (None, True)
+    with pytest.raises(fl_jax.UsageError, match=r"cannot be met.*split"):
+        privacy_of(split, "privacy.noise_multiplier=null", "privacy.epsilon=3")
+    (people := tmp_path / "people.csv").write_text(
+        "speaker,person\n" + "".join(f"{x},{y}\n" for x, y in zip(names, NAMES, strict=False))
+    )
+    assert privacy_of(make_corpus(rows_of(names), speaker_map=people))["epsilon"] > 0
+
+
+def test_from_python_a_round_with_noise_refuses_such_speakers(make_corpus):
+    clients = fl_jax.SpeechClients(make_corpus(rows_of(NAMES)), "train", seconds=0.5)
+    plan = fl_jax.PrivacyPlan(12, 2, fl_jax.GlobalClip(1), fl_jax.GaussianNoise(1))
+    cohort = fl_jax.ClientData(clients, plan.sampler(), batch_size=1, steps=1).cohort(0)
+    algorithm = fl_jax.federated_averaging(
+        lambda w, batch, key: w,
+        plan=plan,
+        client_optimizer=optax.sgd(1),
+        server_optimizer=optax.sgd(1),
+    )
+    with pytest.raises(ValueError, match="--speaker-map"):
+        algorithm.round(algorithm.init(0.0), cohort, jax.random.key(0))
 
 
 def test_a_corpus_without_speakers_has_no_epsilon(make_corpus, tmp_path):
@@ -37,9 +73,61 @@ def test_a_corpus_without_speakers_has_no_epsilon(make_corpus, tmp_path):
     manifest = made.with_name("rows.csv")
     manifest.write_text(manifest.read_text().replace("speaker", "room"))
     prepare("manifest", tmp_path / "corpus", source=manifest)
-    summary = fl_jax.run("lamb_perlayer", small(tmp_path / "corpus", tmp_path / "run", *SHORT))
-    assert summary["privacy"]["epsilon"] is None
-    assert "names no speakers" in json.dumps(summary["privacy"])
+    fl_jax.run("lamb_perlayer", small(tmp_path / "corpus", tmp_path / "run", *SHORT))
+    assert main(["export", str(tmp_path / "run"), "--out", str(tmp_path / "export")]) == 0
+    privacy = json.loads((tmp_path / "export/privacy.json").read_text())
+    assert (privacy["epsilon"], "names no speakers" in privacy["reason"]) == (None, True)
+
+
+@pytest.fixture(scope="module")
+def start(make_corpus, tmp_path_factory, rounds_reused):
+    """A private run, whose corpus is gone."""
+    corpus, out = make_corpus(rows_of(NAMES * 2)), tmp_path_factory.mktemp("start")
+    fl_jax.run("lamb_perlayer", small(corpus, out, *SHORT))
+    shutil.rmtree(corpus)
+    return out
+
+
+def epsilon(rounds):
+    setting = {"population": 12, "cohort_size": 6, "noise_multiplier": 1, "delta": 1e-5}
+    return pytest.approx(fl_jax.privacy_guarantee(**setting, rounds=rounds).epsilon, rel=1e-4)
+
+
+def test_renamed_speakers_are_known_by_their_recordings(start, make_corpus):
+    renamed = [f"x{name}" for name in NAMES]
+    assert privacy_of(make_corpus(rows_of(renamed * 2)), f"init_from={start}")[
+        "epsilon"
+    ] == epsilon(2)
+    # Each of these has recordings of two of the earlier speakers.
+    regrouped = make_corpus(rows_of(np.repeat(renamed, 2)))
+    assert privacy_of(regrouped, f"init_from={start}")["epsilon"] is None
+
+
+def test_other_recordings_are_other_speakers_only_while_that_can_be_checked(
+    start, make_corpus, tmp_path
+):
+    others = make_corpus(
+        [(split, f"x{name}", text, 0.5) for split, name, text, _ in rows_of(NAMES * 2)]
+    )
+    assert privacy_of(others, f"init_from={start}")["epsilon"] == epsilon(1)
+    bare = shutil.copytree(start, tmp_path / "bare", ignore=shutil.ignore_patterns("recordings.*"))
+    assert privacy_of(others, f"init_from={bare}")["epsilon"] == epsilon(2)
+
+
+def test_a_recording_is_the_same_in_any_lossless_file_and_silence_is_nobodys(tmp_path):
+    hiss = np.random.default_rng(0).integers(-999, 999, 8000, dtype="int16")
+    for suffix in ("wav", "flac"):
+        for name, audio in (("hiss", hiss), ("quiet", 0 * hiss)):
+            soundfile.write(tmp_path / f"{name}.{suffix}", audio, 16000)
+        table = [f"{name}.{suffix},yes,{name}{suffix}" for name in ("hiss", "quiet")]
+        (tmp_path / "rows.csv").write_text("\n".join(["audio,text,speaker", *table]))
+        flac = bytearray((tmp_path / f"hiss.{suffix}").read_bytes())
+        if suffix == "flac":  # As from an encoder that could not go back to write its MD5.
+            flac[26:42] = bytes(16)
+            (tmp_path / "hiss.flac").write_bytes(flac)
+        prepare("manifest", tmp_path / suffix, source=tmp_path / "rows.csv")
+    heard = recordings_in(tmp_path / "wav", ["train"])
+    assert same_speakers(tmp_path / "flac", ["train"], heard) == {("hissflac", "hisswav")}
 
 
 def test_a_starting_model_is_matched_under_a_persons_other_names():
@@ -55,15 +143,20 @@ def test_a_starting_model_is_matched_under_a_persons_other_names():
     assert "several people" in after("19-1", "19-2").reason_for_no_epsilon("poisson")
 
 
-def test_names_alone_show_that_an_older_run_was_split():
-    def scope(*speakers):
-        return Lineage.from_json({"speakers": speakers, "earlier": []}).scope()
-
-    assert (scope("ann", "sp0.9-ann", "bob"), scope("ann", "bob")) == ((LOOKS_SPLIT,), ())
-
-
-def test_a_split_starting_model_is_known_after_its_corpus_is_put_right():
+@pytest.mark.parametrize("names", [["19", "26"], ["ann", "bob"]])
+def test_a_starting_model_on_a_split_corpus_leaves_no_epsilon(names, make_corpus):
     private = Mechanism(population=3, cohort_size=1, noise_multiplier=1, rounds=1)
     split = SpeakerUse("seed", ["19-1", "19-2", "26-1"], private, looks_split=True)
-    assert "several people" in Lineage(["19", "26"], [split]).reason_for_no_epsilon("poisson")
-    assert Lineage(["ann", "bob"], [split]).scope() == (LOOKS_SPLIT,)
+    folder = make_corpus(rows_of(names * 2))
+    corpus = open_corpus(load_config("lamb_perlayer", [f"data={folder}", "splits.dev=null"]))
+    reason = Lineage(names, recognised([split], [], corpus)).reason_for_no_epsilon("poisson")
+    assert "without a guarantee" in reason
+
+
+def test_only_the_user_may_take_speakers_as_public_and_the_statement_says_so(corpus):
+    with pytest.raises(fl_jax.UsageError, match=r"(?s)subwords.*partition\.public_share"):
+        load_config("subwords", [f"data={corpus}"])
+    assert load_config("subwords").partition.public_share
+    given = ["tokenizer.kind=sentencepiece", "tokenizer.pieces=36", "partition.public_share=0.3"]
+    (clause,) = privacy_of(corpus, *given)["scope"]
+    assert clause.endswith("taken as public, for the subwords")

@@ -43,9 +43,9 @@ def test_a_central_step_is_the_optimizers_step_on_the_mean_gradient(devices):
 @pytest.fixture(scope="module")
 def seed(corpus, tmp_path_factory):
     out = tmp_path_factory.mktemp("seed")
-    summary = run(
-        "central", small(corpus, out, "partition.public_share=0.25", "client.batch_size=2")
-    )
+    # A run that starts from it has to take this over, or their public speakers would differ.
+    share = ["partition.public_share=0.25", "partition.shares=by_count"]
+    summary = run("central", small(corpus, out, *share, "client.batch_size=2"))
     assert (summary["population"], summary["privacy"]["epsilon"]) == (10, None)
     return out
 
@@ -83,7 +83,7 @@ def test_a_seed_that_does_not_fit_is_refused_by_name(seed, corpus, tmp_path, cha
 
 
 def test_another_alphabet_needs_a_new_head(seed, make_corpus, tmp_path):
-    german = make_corpus([("train", f"s{n}", "süß", 0.5) for n in range(12)], language="de")
+    german = make_corpus([("train", f"s{n}", "süß", 0.5) for n in range(16)], language="de")
     overrides = small(german, tmp_path, *STILL, f"init_from={seed}")
     with pytest.raises(UsageError, match=r"(?s)differ in ßäöü.*new_head=true"):
         run("lamb_perlayer", overrides)

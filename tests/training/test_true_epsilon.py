@@ -18,7 +18,7 @@ import pytest
 from scipy import stats
 
 from fl_jax.cli.main import main
-from tests.small_runs import lines, small
+from tests.small_runs import lines, small, with_secret
 
 POPULATION, COHORT_SIZE, ROUNDS, BOUND, Z, DELTA = 40, 10, 13, 0.01, 0.8, 1e-5
 
@@ -35,7 +35,7 @@ class Overreaching:
 @pytest.fixture(scope="module")
 def observed(corpus, tmp_path_factory):
     """The run's folder, and each round's sum with its noise, in units of the bound."""
-    out = tmp_path_factory.mktemp("weighed")
+    out = with_secret(tmp_path_factory.mktemp("weighed"))
     settings = [
         *(f"rounds={ROUNDS}", f"cohort_size={COHORT_SIZE}", f"privacy.noise_multiplier={Z}"),
         *("server.optimizer=sgd", "server.learning_rate=1", "splits.dev=null"),
