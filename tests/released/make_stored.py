@@ -1,4 +1,4 @@
-"""Made stored/ with the code of 6e9b9a6, run in an empty folder.
+"""Made stored/6e9b9a6/ with the code of that release, run in an empty folder.
 
 It is kept as the record of that data. Never run it with later code: the data stands for what users
 already have on their disks.

@@ -17,7 +17,7 @@ from tests.small_runs import lines
 
 pytestmark = pytest.mark.usefixtures("rounds_reused")
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parent / "stored" / "6e9b9a6"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
 # Where the runs were made. Nothing is there now.
 STARTED_FROM = "init_from=/srv/study/finished"
