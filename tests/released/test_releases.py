@@ -1,0 +1,146 @@
+"""What e18c226 and ad02207 stored opens as they opened it, and goes on to the ε that they reached.
+
+Each release's expected.json is its own account of that data; see make_releases.py. The noise and
+the cohorts of further rounds are free to change, so nothing that follows from them is compared.
+"""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.numpy
+
+import fl_jax
+from fl_jax.cli.main import main
+from tests.small_runs import lines
+
+pytestmark = pytest.mark.usefixtures("rounds_reused")
+
+STORED = Path(__file__).parent / "stored"
+RELEASES = ["e18c226", "ad02207"]
+EXPECTED = {name: json.loads((STORED / name / "expected.json").read_text()) for name in RELEASES}
+FIRST_CORPUS = "../6e9b9a6/corpus"
+
+each_release = pytest.mark.parametrize("release", RELEASES)
+each_run = pytest.mark.parametrize(
+    ("release", "run"), [(name, run) for name in RELEASES for run in EXPECTED[name]["runs"]]
+)
+
+
+@pytest.fixture(autouse=True)
+def copy(release, tmp_path, monkeypatch):
+    """The tests run in their release's folder of this copy."""
+    folder = shutil.copytree(STORED, tmp_path / "stored")
+    monkeypatch.chdir(folder / release)
+    return folder
+
+
+@pytest.fixture
+def read_only(copy):
+    """Root may write all the same, so this also checks that nothing did."""
+    modes = {path: path.stat().st_mode for path in (copy, *copy.rglob("*"))}
+    before = contents(copy)
+    for path, mode in modes.items():
+        path.chmod(mode & ~0o222)
+    yield
+    for path, mode in modes.items():
+        path.chmod(mode)
+    assert contents(copy) == before
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def weights_sha256(run, tmp_path):
+    """An export is the public way to a run's weights."""
+    assert main(["export", run, "--out", str(tmp_path / "exported")]) == 0
+    weights = safetensors.numpy.load_file(tmp_path / "exported" / "model.safetensors")
+    parts = (name.encode() + weights[name].tobytes() for name in sorted(weights))
+    return hashlib.sha256(b"".join(parts)).hexdigest()
+
+
+def stated_privacy(run, capsys):
+    capsys.readouterr()
+    assert main(["privacy", "--run", run, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def assert_same_privacy(found, expected):
+    assert found["epsilon"] == pytest.approx(expected["epsilon"], rel=1e-4)
+    assert (found["delta"], found["secret_seed"]) == (expected["delta"], expected["secret_seed"])
+
+
+def speakers_of(run):
+    """From the files that a run, or an evaluation of it, has written."""
+    rows = {split: lines(Path(run, "hypotheses", f"{split}.jsonl")) for split in ("dev", "test")}
+    scored = {split: sorted({row["speaker"] for row in rows[split]}) for split in rows}
+    return {"train": json.loads(Path(run, "ledger.json").read_text())["speakers"]} | scored
+
+
+@pytest.mark.parametrize("release", ["ad02207"])
+@pytest.mark.usefixtures("read_only")
+def test_the_corpus_opens(release):
+    corpus, expected = fl_jax.load_corpus("corpus", "train"), EXPECTED[release]["corpus"]
+    assert [[x.id, x.speaker, x.text] for x in corpus] == expected["utterances"]
+    assert {name: list(values) for name, values in corpus.facts.items()} == expected["facts"]
+    assert corpus[0].audio.shape == (5600,)
+    assert abs(corpus[0].audio).max() == pytest.approx(0.01, rel=0.01)
+
+
+@each_run
+@pytest.mark.usefixtures("read_only")
+def test_a_read_only_run_has_the_same_weights_epsilon_and_hypotheses(
+    release, run, tmp_path, capsys
+):
+    expected = EXPECTED[release]["runs"][run]
+    assert weights_sha256(run, tmp_path) == expected["weights_sha256"]
+    assert_same_privacy(stated_privacy(run, capsys), expected["privacy"])
+    where = ("corpus", "train") if release == "ad02207" else (FIRST_CORPUS, "test")
+    tested = expected["speakers"]["test"]
+    clips = [x.audio for x in fl_jax.load_corpus(*where) if x.speaker in tested]
+    assert fl_jax.load_model(run).transcribe(clips) == expected["hypotheses"]
+
+
+@each_run
+def test_a_run_is_scored_on_the_same_speakers_and_gains_only_hypotheses(release, run, copy):
+    expected = EXPECTED[release]["runs"][run]
+    shutil.rmtree(Path(run, "hypotheses"), ignore_errors=True)
+    before = contents(copy)
+    fl_jax.evaluate(run, split="dev")
+    heard = [row["hypothesis"] for row in lines(Path(fl_jax.evaluate(run)["hypotheses"]))]
+    assert heard == expected["hypotheses"]
+    assert speakers_of(run) == expected["speakers"]
+    shutil.rmtree(Path(run, "hypotheses"))
+    assert contents(copy) == before
+
+
+@each_run
+def test_the_same_command_goes_on_to_the_same_epsilon_with_the_same_speakers(release, run, capsys):
+    expected = EXPECTED[release]["runs"][run]
+    shutil.rmtree(Path(run, "hypotheses"), ignore_errors=True)
+    summary = fl_jax.run(expected["experiment"], expected["overrides"])
+    assert_same_privacy(summary["privacy"], expected["privacy_at_end"])
+    assert_same_privacy(stated_privacy(run, capsys), expected["privacy_at_end"])
+    assert speakers_of(run) == expected["speakers"]
+    assert (summary["rounds"], summary["population"]) == (9, len(expected["speakers"]["train"]))
+
+
+@each_release
+@pytest.mark.usefixtures("read_only")
+def test_a_read_only_export_transcribes_the_same(release):
+    clips = [utterance.audio for utterance in fl_jax.load_corpus(FIRST_CORPUS, "test")]
+    heard = fl_jax.load_model("export").transcribe(clips)
+    assert heard == EXPECTED[release]["export"]["transcripts"]
+
+
+@each_release
+def test_a_run_from_the_export_gets_its_weights_and_the_same_epsilon(release, tmp_path):
+    """The run's learning rate is 0, so it ends with the weights that it read."""
+    expected, before = EXPECTED[release]["export"], contents(Path("export"))
+    new = expected["new_run"]
+    assert_same_privacy(fl_jax.run(new["experiment"], new["overrides"])["privacy"], new["privacy"])
+    assert weights_sha256("from_export", tmp_path) == expected["weights_sha256"]
+    assert contents(Path("export")) == before
