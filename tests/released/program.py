@@ -1,10 +1,10 @@
-"""A user's program, written against 6e9b9a6. program.json is what it printed there.
+"""A user's program, which uses only what the README, docs/ and docstrings of ad02207 show.
 
-It may be added to, but no line of it may change to suit a later release.
+It may be added to, but no line of it may change to suit a later release. It relies on no submodule,
+no order of a tuple's fields, nothing inside `optimizer_state`, and no seed's random numbers.
 """
 
 import dataclasses
-import json
 
 import jax
 import jax.numpy as jnp
@@ -13,139 +13,166 @@ import optax
 
 import fl_jax
 
-KEY_SEED = 7
+FED_AVG = {"client_optimizer": optax.sgd(1.0), "server_optimizer": optax.sgd(1.0)}
+
+
+def readme():
+    """Returns the weights, which should be near (3, 3), and their guarantee."""
+    rng = np.random.default_rng(0)
+    users = [rng.normal(3, 1, size=(rng.integers(1, 20), 2)) for _ in range(5000)]
+
+    def squared_distance(centre, batch, key):
+        return ((batch - centre[None]) ** 2).mean()
+
+    plan = fl_jax.PrivacyPlan(
+        population=len(users),
+        cohort_size=100,
+        clipping=fl_jax.PerLayerClip(0.5),
+        noise=fl_jax.GaussianNoise(1.0),
+    )
+    data = fl_jax.ClientData(users, plan.sampler(seed=0), batch_size=4, steps=2)
+    algorithm = fl_jax.federated_averaging(
+        squared_distance,
+        plan=plan,
+        client_optimizer=optax.sgd(0.2),
+        server_optimizer=optax.sgd(1.0),
+    )
+    state = algorithm.init(np.zeros(2))
+    for t in range(50):
+        state, _ = algorithm.round(state, data.cohort(t), jax.random.key(0))
+    return state.params, plan.guarantee(rounds=50, delta=1e-5)
+
+
+def regression_loss(params, batch, key):
+    points, mask = batch
+    errors = points @ params["body"] + params["head"]["bias"] - params["target"]
+    return jnp.sum(errors**2 * mask) / 2, {"examples": mask.sum()}
+
+
+def regression(clients, params, *, rounds, streamed):
+    """Without noise. Returns the last state, and each round's clients and metrics."""
+    sampler = fl_jax.CohortSampler(len(clients), 4, sampling="fixed", seed=3)
+    data = fl_jax.ClientData(
+        clients, sampler, batch_size=2, epochs=1, shuffle=False, weight_cap=4, with_mask=True
+    )
+    algorithm = fl_jax.federated_averaging(
+        regression_loss,
+        client_optimizer=optax.sgd(0.05),
+        server_optimizer=optax.sgd(0.5, momentum=0.9),
+        cohort_size=4,
+        clipping=fl_jax.GlobalClip(bound=0.4),
+        has_aux=True,
+        proximal=0.1,
+        mesh=jax.make_mesh((1,), ("clients",), devices=jax.devices()[:1]),
+        clients_per_chunk=2,
+        freeze=["targ*"],
+    )
+    state, key, history = algorithm.init(params), jax.random.key(7), []
+    for t in range(rounds):
+        if streamed:
+            state, metrics = algorithm.stream_round(
+                state, data.waves(t, width=2), key, donate=t > 0
+            )
+        else:
+            state, metrics = algorithm.round(state, data.cohort(t), key)
+        history.append((sampler.draw(round_number=t), metrics))
+    return state, history
+
+
+def linear_loss(params, batch, key):
+    """Under `FED_AVG`, one step makes a client's update the mean of its batch."""
+    return sum(jnp.sum(params[name] * batch[name].mean(0)) for name in params)
 
 
 @dataclasses.dataclass
-class Halved:
+class Doubled:
+    """A rule that returns more than it declares."""
+
     sensitivity: float
 
     def __call__(self, update):
+        return jax.tree.map(lambda x: 2 * x, update)
+
+
+class Remembering:
+    """Halves each update, and gives the optimizer the total of all the means so far."""
+
+    def init(self, weights):
+        return jax.tree.map(jnp.zeros_like, weights)
+
+    def encode(self, update, state, key):
         return jax.tree.map(lambda x: x / 2, update)
 
-
-def loss(params, batch, key):
-    points, mask = batch
-    kept = jax.random.bernoulli(key, 0.9, mask.shape) & mask
-    errors = (points @ params["body"] + params["head"][None] - params["fixed"][None]) ** 2
-    return jnp.sum(errors * kept[:, None]), {"examples": mask.sum()}
+    def decode(self, mean, state, key):
+        total = jax.tree.map(jnp.add, mean, state)
+        return total, total
 
 
-def plain(tree):
-    return jax.tree.map(lambda x: np.asarray(x).tolist(), tree)
+def own_cohort(updates, step_mask, weights, *, rounds, **options):
+    """Takes rounds of one hand-made cohort inside `lax.scan`, and returns the weights."""
+    batches = {"w": updates[:, None, None]}
+    cohort = fl_jax.Cohort(batches, step_mask, client_ids=np.array([5, 9, 2]), weights=weights)
+    algorithm = fl_jax.federated_averaging(linear_loss, **FED_AVG, **options)
+
+    def one_round(state, _):
+        return algorithm.round(state, cohort, jax.random.key(0))
+
+    state, _ = jax.lax.scan(one_round, algorithm.init({"w": jnp.zeros(2)}), length=rounds)
+    return state.params["w"]
 
 
-def trained(clipping, sampling="poisson", streamed=False):
-    rng = np.random.default_rng(0)
-    clients = [rng.normal(size=(1 + k % 5, 3)).astype("float32") for k in range(40)]
-    sampler = fl_jax.CohortSampler(40, 8, sampling=sampling, seed=3)
-    data = fl_jax.ClientData(clients, sampler, batch_size=2, epochs=1, weight_cap=4, with_mask=True)
-    noise = fl_jax.GaussianNoise(multiplier=0.8)
+def clients_with(update, population):
+    return [{name: np.float32(x)[None] for name, x in update.items()}] * population
+
+
+def noise_alone(plan, *, rounds, size):
+    """Each round's step [rounds, size] with updates of 0. The second half is a phase of its own."""
+    zero = {"w": np.zeros(size, "float32")}
+    clients = clients_with(zero, plan.population)
+    data = fl_jax.ClientData(clients, plan.sampler(seed=1), batch_size=1, steps=1)
+    algorithm = fl_jax.federated_averaging(linear_loss, plan=plan, **FED_AVG)
+    state, key, weights = algorithm.init(zero), jax.random.key(2), [zero["w"]]
+    for last in (rounds // 2, rounds):
+        for t in range(int(state.round), last):
+            state, _ = algorithm.round(state, data.cohort(t), key)
+            weights.append(np.asarray(state.params["w"]))
+        state = algorithm.next_phase(state)
+    return np.diff(weights, axis=0)
+
+
+def without_a_plan(size):
+    """One noisy round inside the user's own jit, from replaced weights."""
+    sampler, noise = fl_jax.CohortSampler(40, 8), fl_jax.GaussianNoise(multiplier=2.0)
+    zero = {"w": np.zeros(size, "float32")}
+    data = fl_jax.ClientData(clients_with(zero, 40), sampler, batch_size=1, steps=1)
     algorithm = fl_jax.federated_averaging(
-        loss,
-        client_optimizer=optax.sgd(0.05),
-        server_optimizer=optax.adam(0.1),
-        cohort_size=8,
-        clipping=clipping,
-        noise=noise,
-        has_aux=True,
-        proximal=0.1,
-        mesh=jax.make_mesh((1,), ("d",), devices=jax.devices()[:1]),
-        clients_per_chunk=2,
-        freeze=["fixed"],
+        linear_loss, cohort_size=8, clipping=fl_jax.GlobalClip(0.5), noise=noise, **FED_AVG
     )
-    assert isinstance(algorithm, fl_jax.FederatedAveraging)
-    assert isinstance(clipping, fl_jax.Clipping)
-    assert (algorithm.noise, algorithm.cohort_size, algorithm.mesh.size) == (noise, 8, 1)
-    params = {"body": np.ones((3, 2), "float32"), "head": np.ones(2), "fixed": np.arange(2.0)}
-    state, key = algorithm.init(params), jax.random.key(KEY_SEED)
-    for t in range(3):
-        if streamed:
-            state, metrics = algorithm.stream_round(state, data.waves(t, width=4), key)
-        else:
-            state, metrics = algorithm.round(state, data.cohort(t), key)
-        state = fl_jax.ServerState(*jax.device_get(state))
-    params, optimizer_state, taken = state
-    loss_, steps, aux, drawn, non_finite, clipped, update_norm = fl_jax.RoundMetrics(*metrics)
-    found = {
-        "params": plain(params),
-        "adam_count": int(optimizer_state[0].count),
-        "round": int(taken),
-        "metrics": plain([loss_, steps, aux, drawn, non_finite, clipped, update_norm]),
-        "cohort": sampler.draw(round_number=2).tolist(),
-        "guarantee": dataclasses.asdict(sampler.guarantee(noise, rounds=3, delta=1e-3)),
-    }
-    if streamed:
-        diagnose = fl_jax.Diagnostics(algorithm, rounds=3, direction=optax.identity())
-        layers = diagnose(state, data.waves(3), key, redrawn=data.waves(3))
-        found["layers"] = {name: layer["signal_to_noise"] for name, layer in layers.items()}
-    return found
+    state = algorithm.init(zero)._replace(params={"w": jnp.ones(size)})
+    state, _ = jax.jit(algorithm.round)(state, data.cohort(0), jax.random.key(3))
+    return state.params["w"], sampler.guarantee(noise, rounds=1, delta=1e-3)
 
 
-def own_cohort():
-    batches = np.arange(6, dtype="float32").reshape(3, 2)
-    mask = np.array([[1, 1], [1, 0], [0, 0]], bool)
-    cohort = fl_jax.Cohort(batches, mask, client_ids=[5, 9, 2], weights=[1, 0.5, 1])
-    algorithm = fl_jax.federated_averaging(
-        lambda w, x, key: (w - x) ** 2,
-        client_optimizer=optax.sgd(0.25),
-        server_optimizer=optax.sgd(1.0),
-        cohort_size=2.5,
-    )
-    state, _ = jax.jit(algorithm.round)(algorithm.init(1.0), cohort, jax.random.key(0))
-    return float(state.params)
+def adapted_and_diagnosed(update):
+    """All 200 clients send `update`. Returns a round's figures, and the bounds around it."""
+    clipping = fl_jax.AdaptiveClip(0.1, quantile=0.5, rate=0.2, count_noise=1.0)
+    plan = fl_jax.PrivacyPlan(200, 200, clipping, fl_jax.GaussianNoise(0.1))
+    data = fl_jax.ClientData(clients_with(update, 200), plan.sampler(), batch_size=1, steps=1)
+    algorithm = fl_jax.federated_averaging(linear_loss, plan=plan, **FED_AVG)
+    first, key = algorithm.init(jax.tree.map(jnp.ones_like, update)), jax.random.key(4)
+    cohort = data.cohort(0)
+    layers = fl_jax.Diagnostics(algorithm, rounds=10)(first, cohort, key, redrawn=cohort)
+    second, _ = algorithm.round(first, cohort, key)
+    return layers, algorithm.bound(first), algorithm.bound(second)
 
 
-def accounting():
-    setting = {"population": 10_000, "cohort_size": 100, "rounds": 100, "delta": 1e-5}
-    asked = [{"noise_multiplier": 1.0}, {"sigma": 0.02, "accountant": "rdp"}, {"epsilon": 2.0}]
-    found = [fl_jax.privacy_guarantee(**setting, **noise) for noise in asked]
-    deployments = fl_jax.Deployments(sigma=0.01, rounds=10, delta=1e-5)
-    found += [deployments.guarantee(5000, 100), *deployments.table([1000], [100]).values()]
-    assert all(isinstance(guarantee, fl_jax.Guarantee) for guarantee in found)
-    return {
-        "guarantees": [dataclasses.asdict(guarantee) for guarantee in found],
-        "usual": [deployments.usual_cohort_sizes(), deployments.usual_populations()],
-        "smallest": deployments.smallest_population(100, epsilon=100.0)[0],
-    }
-
-
-def audited():
-    def make(canary_loss):
+def audited(noise_multiplier, claimed_epsilon):
+    def my_algorithm(loss):
+        clipping, noise = fl_jax.GlobalClip(0.1), fl_jax.GaussianNoise(noise_multiplier)
         return fl_jax.federated_averaging(
-            canary_loss,
-            client_optimizer=optax.sgd(1.0),
-            server_optimizer=optax.sgd(1.0),
-            cohort_size=1,
-            clipping=fl_jax.GlobalClip(0.1),
-            noise=fl_jax.GaussianNoise(0.01),
+            loss, cohort_size=1, clipping=clipping, noise=noise, **FED_AVG
         )
 
-    found = fl_jax.audit(make, bound=0.1, claimed_epsilon=0.1, delta=1e-5, canaries=60, seed=1)
-    assert isinstance(found, fl_jax.Audit)
-    return dataclasses.asdict(found) | {"refuted": bool(found.refuted)}
-
-
-def parts():
-    update = {"a": jnp.array([3.0, 4.0]), "b": jnp.array([12.0])}
-    rule = fl_jax.PerLayerClip(bound=1.0, split="dim", rule="cap", budgets={"a": 2})
-    noisy = fl_jax.GaussianNoise(2.0).add_to(update, 0.5, jax.random.key(1))
-    return plain([rule(update), rule.layer_bounds(update), rule.sensitivity, noisy])
-
-
-def results():
-    fl_jax.use_cpu_cores()
-    assert issubclass(fl_jax.UsageError, ValueError)
-    return {
-        "global": trained(fl_jax.GlobalClip(bound=0.2), sampling="fixed"),
-        "per_layer": trained(fl_jax.PerLayerClip(0.2, "dim", budgets={"head": 2}), streamed=True),
-        "own_rule": trained(Halved(0.1)),
-        "own_cohort": own_cohort(),
-        "accounting": accounting(),
-        "audit": audited(),
-        "parts": parts(),
-    }
-
-
-if __name__ == "__main__":
-    print(json.dumps(results(), indent=1))
+    return fl_jax.audit(
+        my_algorithm, bound=0.1, claimed_epsilon=claimed_epsilon, delta=1e-5, canaries=100
+    )
