@@ -16,6 +16,11 @@ from tests.federated.problem import KEY, build, loss, make_cohort, make_params
 from tests.models.clips import TOKENIZER
 
 
+def begun(algorithm, params):
+    """With the same noise for any first weights."""
+    return algorithm.init(params)._replace(first_weights=None)
+
+
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_frozen_tensor_is_a_constant_of_the_loss(streamed):
     params, cohort = make_params(), make_cohort()
@@ -27,11 +32,11 @@ def test_a_frozen_tensor_is_a_constant_of_the_loss(streamed):
     }
     frozen = build(freeze=["hid*"], **options)
     take = frozen.stream_round if streamed else frozen.round
-    state, _ = take(frozen.init(params), [cohort] if streamed else cohort, KEY)
+    state, _ = take(begun(frozen, params), [cohort] if streamed else cohort, KEY)
 
     constant = {"hidden": params.pop("hidden")}
     without = build(lambda p, batch, key: loss(p | constant, batch, key), **options)
-    expected, _ = without.round(without.init(params), cohort, KEY)
+    expected, _ = without.round(begun(without, params), cohort, KEY)
     np.testing.assert_array_equal(state.params["hidden"], constant["hidden"])
     for name in params:
         np.testing.assert_allclose(state.params[name], expected.params[name], rtol=1e-5)
@@ -57,10 +62,10 @@ def test_a_frozen_leaf_may_be_of_any_type(streamed):
 
     frozen, cohort = build(looked_up, freeze="tables.*", **options), make_cohort()
     take = frozen.stream_round if streamed else frozen.round
-    start = frozen.init(make_params() | {"tables": tables})
+    start = begun(frozen, make_params() | {"tables": tables})
     state, _ = take(start, [cohort] if streamed else cohort, KEY)
     plain = build(**options)
-    expected, _ = plain.round(plain.init(make_params()), cohort, KEY)
+    expected, _ = plain.round(begun(plain, make_params()), cohort, KEY)
     assert state.params.pop("tables")["order"].tolist() == [3, 2, 1, 0]
     chex.assert_trees_all_close(state.params, expected.params, atol=1e-6)
 

@@ -133,7 +133,7 @@ def test_in_its_groups_turn_a_client_is_drawn_at_the_rate_that_is_accounted():
 
 
 def test_clients_drop_out_at_their_rate_and_lower_no_epsilon():
-    whole, leaky = separated(4), separated(4, drop_out=0.1)
+    whole, leaky = separated(4, seed=0), separated(4, seed=0, drop_out=0.1)
     assert all(set(leaky.draw(t)) <= set(whole.draw(t)) for t in range(50))
     assert stats.binomtest(sum(len(leaky.draw(t)) for t in range(500)), 5000, 0.9).pvalue > 1e-3
     for sampler in (whole, fl_jax.CohortSampler(1000, 10)):

@@ -30,7 +30,8 @@ def test_it_stops_with_its_last_sound_checkpoint(corpus, tmp_path, capsys, monke
             return dataclasses.replace(
                 taken, metrics=taken.metrics | {"clients": 3, "non_finite": 3}
             )
-        return dataclasses.replace(taken, state=jax.tree.map(lambda x: x * np.inf, taken.state))
+        broken = jax.tree.map(lambda x: x * np.inf, taken.state.params)
+        return dataclasses.replace(taken, state=taken.state._replace(params=broken))
 
     monkeypatch.setattr(rounds, "_finish", diverging)
     overrides = small(corpus, tmp_path, "rounds=9", "checkpoint.every=1", "checkpoint.keep=1")
