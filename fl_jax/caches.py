@@ -5,8 +5,13 @@ from pathlib import Path
 import platformdirs
 
 
+def cache_path() -> Path:
+    return platformdirs.user_cache_path("fl-jax")
+
+
 def cache_folder() -> Path:
-    """It holds features of private speech, so only its owner may enter it."""
-    folder = platformdirs.user_cache_path("fl-jax", ensure_exists=True)
+    """Makes it. It holds features of private speech, so only its owner may enter it."""
+    folder = cache_path()
+    folder.mkdir(parents=True, exist_ok=True)
     folder.chmod(0o700)
     return folder

@@ -2,15 +2,13 @@
 
 import contextlib
 import logging
-import os
 import shutil
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import numpy as np
-import platformdirs
 from rich.filesize import decimal
 
+from fl_jax.caches import cache_folder, cache_path
 from fl_jax.data.utterances import Utterances
 from fl_jax.federated.placement import Placement
 from fl_jax.models.pretrained.families import Pretrained
@@ -20,8 +18,8 @@ from fl_jax.training.rows import RowMapper
 
 log = logging.getLogger(__name__)
 
-# Raise it when a prefix's output changes, so that no stale copy is used.
-_VERSION = 1
+# Raise it when a prefix's output or its file changes, so that no stale copy is used.
+_VERSION = 2
 
 
 class PrefixCache:
@@ -33,12 +31,13 @@ class PrefixCache:
 
     def __init__(self, model: Pretrained, fingerprint: str, placement: Placement) -> None:
         self._model, self._placement = model, placement
-        self._root = platformdirs.user_cache_path("fl-jax") / "prefixes"
+        self._root = cache_path() / "prefixes"
         name = f"v{_VERSION}-{fingerprint[:16]}-{model.prefix_digest()[:16]}"
         self.rest = model.after_prefix(self._root / name)
         assert isinstance(self.rest.front_end, StoredFeatures)
         self._stored = self.rest.front_end
         self._prefix = RowMapper(model.prefix, model, placement)
+        self._sound: set[str] = set()
 
     def has_room(self, splits: Sequence[Utterances], most_bytes: float) -> bool:
         """On every process. Where it has none, a warning says so."""
@@ -49,8 +48,8 @@ class PrefixCache:
         )
         free = 0
         with contextlib.suppress(OSError):
-            # The features tell much of the speech, so they are their owner's alone.
-            self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            cache_folder()
+            self._root.mkdir(mode=0o700, exist_ok=True)
             free = shutil.disk_usage(self._root).free
         if all(self._placement.gather(needed <= most_bytes and to_write <= free)):
             return True
@@ -73,9 +72,10 @@ class PrefixCache:
             self._compute(split, self.missing(split))  # Processes may have disks of their own.
 
     def missing(self, split: Utterances) -> list[int]:
-        sizes = self._stored.byte_count(split.samples)
-        paths = (self._stored.path(split.place(index)) for index in range(len(split)))
-        return [i for i, x in enumerate(paths) if not x.exists() or x.stat().st_size != sizes[i]]
+        """Those with no sound file. One that has passed its checksum is not read again here."""
+        places = [split.place(index) for index in range(len(split))]
+        self._sound.update(x for x in places if x not in self._sound and self._stored.is_sound(x))
+        return [index for index, place in enumerate(places) if place not in self._sound]
 
     def _compute(self, split: Utterances, indices: list[int]) -> None:
         if not indices:
@@ -88,12 +88,5 @@ class PrefixCache:
         with progress_bar("utterances") as update:
             for done, (index, rows) in enumerate(outputs, start=1):
                 features = np.concatenate([row.output[: row.positions] for row in rows])
-                _write(self._stored.path(split.place(index)), features)
+                self._stored.write(split.place(index), features)
                 update(done, len(indices))
-
-
-def _write(path: Path, features: np.ndarray) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_suffix(f".{os.uname().nodename}-{os.getpid()}")
-    scratch.write_bytes(features.tobytes())
-    scratch.replace(path)

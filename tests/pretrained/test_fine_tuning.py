@@ -10,7 +10,7 @@ import fl_jax
 from fl_jax.cli.main import main
 from fl_jax.runs.checkpoints import read_newest
 from fl_jax.runs.folder import RunFolder
-from fl_jax.training import prefix_cache
+from fl_jax.speech.stored_features import StoredFeatures
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.run_settings import load_experiment
 from tests.pretrained import tiny
@@ -88,15 +88,18 @@ def test_a_resumed_run_computes_only_what_the_cache_has_lost_and_ends_as_an_unbr
 ):
     public, run, _ = tuned
     tune(corpus, public, tmp_path / "run", *PART, "rounds=1")
-    computed, write = [], prefix_cache._write
-    monkeypatch.setattr(
-        "fl_jax.training.prefix_cache._write", lambda *x: (computed.append(x[0]), write(*x))
-    )
-    setup = Experiment(load_experiment(run / "config.yaml"), RunFolder(run))
-    cut = setup.model.front_end.path("dev/3")
+    computed, write = [], StoredFeatures.write
+    monkeypatch.setattr(StoredFeatures, "write", lambda *x: (computed.append(x[1]), write(*x)))
+    stored = Experiment(load_experiment(run / "config.yaml"), RunFolder(run)).model.front_end
+    places = ["dev/3", "dev/4", "dev/5"]
+    cut, zeroed, swapped = map(stored.path, places)
+    swapped.write_bytes(cut.read_bytes())
     cut.write_bytes(cut.read_bytes()[:-4])
+    zeroed.write_bytes(bytes(zeroed.stat().st_size))
+    with pytest.raises(fl_jax.UsageError, match="cache was lost or damaged"):
+        stored.read("dev/4")
     tune(corpus, public, tmp_path / "run", *PART)
-    assert computed == [cut]
+    assert sorted(computed) == places
     np.testing.assert_array_equal(weights(tmp_path / "run"), weights(run))
 
 
