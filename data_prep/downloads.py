@@ -42,13 +42,14 @@ def cache_folder() -> Path:
 
 
 def fetch(download: Download, progress: Progress) -> Path:
-    """The file in the cache, where it gets its name only once its checksum matches."""
+    """The file in the cache. One that has been damaged there is fetched again."""
     path = cache_folder() / download.name
     partial = path.with_name(f"{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.chmod(0o700)
         with filelock.FileLock(f"{path}.lock"):
-            if not path.exists():
+            if not (path.exists() and _matches(download, path)):
                 _complete(download, partial, progress)
                 _verify(download, partial)
                 partial.rename(path)
@@ -82,10 +83,13 @@ def _complete(download: Download, partial: Path, progress: Progress) -> None:
                 progress(file.tell(), download.size)
 
 
+def _matches(download: Download, path: Path) -> bool:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest() == download.sha256
+
+
 def _verify(download: Download, partial: Path) -> None:
-    with partial.open("rb") as file:
-        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-    if sha256 != download.sha256:
+    if not _matches(download, partial):
         partial.unlink()
         raise CorpusError(
             f"{download.url} does not match its published checksum, so it was discarded. "

@@ -18,9 +18,8 @@ def staged(out: Path) -> Iterator[tuple[Path, Path]]:
         # On the file system of `out`, so that a rename can finish the job.
         nearest = next(parent for parent in target.parents if parent.exists())
         with tempfile.TemporaryDirectory(".incomplete", f".{target.name}.", nearest) as temporary:
-            # One level down, because a temporary directory is readable by its owner alone.
             folder, scratch = Path(temporary, "corpus"), Path(temporary, "source")
-            folder.mkdir()
+            folder.mkdir(0o700)  # It will hold people's speech and names.
             scratch.mkdir()
             yield folder, scratch
             target.parent.mkdir(parents=True, exist_ok=True)

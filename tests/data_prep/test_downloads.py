@@ -60,6 +60,18 @@ def test_only_the_wanted_splits_are_fetched_and_only_once(server, prepared):
     assert server.asked == [("dev-clean.tar.gz", 0)]
 
 
+def test_a_download_that_was_damaged_in_the_cache_is_fetched_again(server, prepared, tmp_path):
+    rows, _, _ = prepared("librispeech", splits="dev-clean")
+    kept = tmp_path / "cache/dev-clean.tar.gz"
+    kept.write_bytes(bytes(kept.stat().st_size))
+    assert prepared("librispeech", splits="dev-clean")[0] == rows
+
+
+def test_downloads_and_the_corpus_are_their_owners_alone(server, prepared, tmp_path):
+    *_, corpus = prepared("librispeech", splits="dev-clean")
+    assert {folder.stat().st_mode & 0o777 for folder in (corpus, tmp_path / "cache")} == {0o700}
+
+
 @pytest.mark.parametrize("resumes", [True, False])
 def test_a_broken_transfer_is_taken_up_again(server, prepared, resumes):
     server.resumes, server.breaks_after = resumes, 150_000
