@@ -19,7 +19,7 @@ _BLOCK_SAMPLES = 2**18
 _MOST_PADDING_SECONDS = 0.1
 # FFmpeg also opens playlists, which would lead it to other files and to the network.
 _OPTIONS = {
-    "protocol_whitelist": "file",
+    "protocol_whitelist": "file,subfile",
     "format_whitelist": "wav,flac,mp3,ogg,mov,matroska,nistsphere,"
     "aac,aiff,amr,asf,au,caf,ircam,voc,w64,wv",
     # We go by the first frame. FFmpeg's own look at the stream costs more than decoding a clip.
@@ -98,12 +98,14 @@ def opened(path: Path) -> Iterator[Recording]:
         if not path.stat().st_size:
             raise AudioError(path, "not readable as audio (the file is empty)")
         with path.open("rb") as file:
+            offset = file.seek(_start_of_wav(file))
             start = file.read(12)
             is_longer = start[::8] == b"RW" and _goes_past_its_header(file)  # RIFF, size, WAVE
         if start.startswith(b"RIFX"):  # FFmpeg would read it as little-endian noise.
             raise AudioError(path, "a big-endian WAV, which has to be converted")
         options = _OPTIONS | {"ignore_length": str(int(is_longer))}
-        container = av.open(f"file:{path}", options=options, **_ANY_TAGS)
+        view = f"subfile,,start,{offset},end,0,,:" if offset else ""
+        container = av.open(f"{view}file:{path}", options=options, **_ANY_TAGS)
     with container:
         recording = Recording(path, container)
         if is_longer:
@@ -117,6 +119,16 @@ def _explained(path: Path) -> Iterator[None]:
         yield
     except (av.FFmpegError, OSError) as error:
         raise AudioError(path, f"not readable as audio ({error.strerror})") from error
+
+
+def _start_of_wav(file: BinaryIO) -> int:
+    """Past any ID3 tags. FFmpeg skips those itself before an MP3 or a FLAC, but not a WAV."""
+    offset = 0
+    while len(header := file.read(10)) == 10 and header.startswith(b"ID3"):
+        size = sum(byte << shift for byte, shift in zip(header[6:], (21, 14, 7, 0), strict=True))
+        has_footer = bool(header[5] & 0x10)
+        offset = file.seek(size + 10 * has_footer, os.SEEK_CUR)
+    return offset if header.startswith(b"RIF") else 0
 
 
 def _goes_past_its_header(wav: BinaryIO) -> bool:

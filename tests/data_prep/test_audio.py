@@ -126,3 +126,16 @@ def test_a_hole_in_a_file_never_passes_in_silence(tmp_path, caplog):
         read_audio(tmp_path / "a.flac")
     read_audio(tmp_path / "a.ogg")
     assert "shorter than its header says" in caplog.text
+
+
+@pytest.mark.parametrize("sizes", [[21], [300, 2**21 + 5]])
+def test_a_wav_behind_id3_tags_is_the_same_wav(tmp_path, write_wav, caplog, sizes):
+    path = tmp_path / "a,b:c.wav"
+    expected = write_wav(path)
+    tags = (
+        b"ID3\3\0\0" + bytes(size // 128**k % 128 for k in (3, 2, 1, 0)) + bytes(size)
+        for size in sizes
+    )
+    path.write_bytes(b"".join(tags) + path.read_bytes())
+    np.testing.assert_array_equal(read_audio(path), expected)
+    assert not caplog.text
