@@ -49,13 +49,17 @@ class RowMapper:
     ) -> Iterator[tuple[int, list[Row]]]:
         """Each utterance with its rows, in any order, given the utterances' lengths."""
         rows = collections.defaultdict(list)
+        features: dict[int, np.ndarray] = {}
         for length, pieces in self._pieces_by_length(frames).items():
             shape = self._shape(length, pieces)
             for first in range(0, len(pieces), shape.rows):
                 group = pieces[first : first + shape.rows]
-                for piece, output in zip(
-                    group, self._apply(params, group, shape, read), strict=False
-                ):
+                # A long recording spans many groups, and is read for the first of them alone.
+                wanted = dict.fromkeys(piece.utterance for piece in group)
+                features = {index: features[index] for index in wanted if index in features}
+                features |= read([index for index in wanted if index not in features])
+                outputs = self._apply(params, group, shape, features)
+                for piece, output in zip(group, outputs, strict=False):
                     rows[piece.utterance].append(Row(output, self._positions(piece)))
                     if piece.end == frames[piece.utterance]:
                         yield piece.utterance, rows.pop(piece.utterance)
@@ -81,9 +85,8 @@ class RowMapper:
         return Shape(devices * min(_power_of_two(needed), room), length, slots=1, labels=0)
 
     def _apply(
-        self, params: PyTree, pieces: list[_Piece], shape: Shape, read: FeatureReader
+        self, params: PyTree, pieces: list[_Piece], shape: Shape, features: Mapping[int, np.ndarray]
     ) -> np.ndarray:
-        features = read([piece.utterance for piece in pieces])
         batch, no_targets = Batch.empty((), shape, self._front_end), np.zeros(0, np.int32)
         for row, (utterance, start, end) in enumerate(pieces):
             content = (features[utterance][start:end], no_targets, 0)
