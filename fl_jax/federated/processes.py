@@ -4,6 +4,9 @@ import os
 import sys
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, PartitionSpec
 
 from fl_jax.cores import use_cpu_cores
 from fl_jax.errors import UsageError, users_mistake
@@ -42,6 +45,8 @@ def join(
             heartbeat_timeout_seconds=_SECONDS_TO_MISS_A_PEER,
             shutdown_timeout_seconds=_SECONDS_TO_MISS_A_PEER,
         )
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        _connect_gloo()
 
 
 def is_writer() -> bool:
@@ -52,6 +57,22 @@ def is_writer() -> bool:
 def may_cache_programs() -> bool:
     """Not where processes tune kernels together: one that finds a program would stall the rest."""
     return jax.process_count() == 1 or _TUNE_ALONE in os.environ.get("XLA_FLAGS", "")
+
+
+def _connect_gloo() -> None:
+    """While the processes are still in step.
+
+    Gloo connects a group of devices at its first exchange, and then waits only 30 s for a late
+    one. A run has two kinds of group: one device of each process, and all devices.
+    """
+    multihost_utils.process_allgather(np.int32(0))
+    total = jax.shard_map(
+        lambda: jax.lax.psum(jax.lax.axis_index("all"), "all"),
+        mesh=Mesh(np.array(jax.devices()), ("all",)),
+        in_specs=(),
+        out_specs=PartitionSpec(),
+    )
+    jax.block_until_ready(jax.jit(total)())
 
 
 def _keep_standard_output_for_results() -> None:
