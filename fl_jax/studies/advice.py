@@ -11,7 +11,7 @@ from typing import Any
 
 from fl_jax.bench.dry_run import dry_run
 from fl_jax.bench.made_up import COMMON_VOICE, write_index_only
-from fl_jax.config.files import load_config
+from fl_jax.config.files import run_name
 from fl_jax.config.settings import Config
 from fl_jax.cores import use_cpu_cores
 from fl_jax.errors import UsageError
@@ -21,7 +21,7 @@ from fl_jax.runs.ledger import Ledger
 from fl_jax.studies.choices import Choice, Target
 from fl_jax.studies.study import as_override
 from fl_jax.training.experiment import Experiment
-from fl_jax.training.run_settings import load_experiment
+from fl_jax.training.run_settings import continued, load_experiment
 from fl_jax.training.stored_model import StoredModel
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def advise(
 ) -> dict[str, Any]:
     """Without a `population`, it is that of the experiment's corpus."""
     given = [*overrides, *(["data=DIR"] if population else [])]
-    config, asked = load_config(experiment, given), set(map(_key, overrides))
+    config, asked = load_experiment(experiment, given), set(map(_key, overrides))
     if config.mode == "central" or config.clipping.kind == "none":
         raise UsageError(f"{experiment} clips no client's update. Plan a private experiment.")
     if clashing := asked.intersection(_CHOSEN_HERE):
@@ -82,7 +82,13 @@ def advise(
             chosen.noise_left,
         )
 
-    settings = _overridden(given, _settings(chosen, target))
+    planned = _settings(chosen, target)
+    if config.privacy.separation:  # The experiment's own went with its own mechanism.
+        planned.setdefault("privacy.separation", None)
+    settings = _overridden(given, planned)
+    if "out" not in asked and _is_taken(experiment, settings):
+        name = run_name(Path(str(config.out)).name, settings)
+        settings.append(as_override("out", str(Path(str(config.out)).with_name(name))))
     cost = _scaled(stand_in, chosen, population) if population else dry_run(experiment, settings)
     wanted = ("seconds", "memory_bytes_per_device", "devices", "device_kind", "privacy")
     return {
@@ -92,6 +98,16 @@ def advise(
         **{key: cost[key] for key in wanted},
         "command": shlex.join(["fl-jax", "run", experiment, *settings]),
     }
+
+
+def _is_taken(experiment: str, settings: Sequence[str]) -> bool:
+    """Whether its `out` holds another experiment, as that of a run's config.yaml does."""
+    config = load_experiment(experiment, settings)
+    try:
+        continued(RunFolder(str(config.out)), config)
+    except UsageError:
+        return True
+    return False
 
 
 def _settings(choice: Choice, target: Target) -> dict[str, Any]:

@@ -1,9 +1,13 @@
 import json
+import shlex
+from pathlib import Path
 
 import pytest
 
 import fl_jax
 from fl_jax.cli.main import main
+from fl_jax.studies.advice import advise
+from fl_jax.training.run_settings import load_experiment
 
 SETTING = "--sigma 1e-5 --rounds 2006 --delta 1e-9 --accountant rdp"
 
@@ -31,3 +35,14 @@ def test_the_default_grid_shows_useful_and_useless_deployments(capsys):
     assert main(f"plan {SETTING} --json".split()) == 0
     epsilons = [cell["epsilon"] for cell in json.loads(capsys.readouterr().out)["table"]]
     assert min(epsilons) < 1 < 100 < max(epsilons)
+
+
+def test_a_plan_from_a_runs_config_names_a_folder_of_its_own(finished, monkeypatch):
+    wanted = ("seconds", "memory_bytes_per_device", "devices", "device_kind", "privacy")
+    monkeypatch.setattr("fl_jax.studies.advice.dry_run", lambda *_: dict.fromkeys(wanted))
+    given = ["privacy.noise=independent", "privacy.accountant=rdp"]
+    found = advise(str(finished[0] / "config.yaml"), given, epsilon=8, cohort_sizes=[4])
+    _, _, experiment, *settings = shlex.split(found["command"])
+    config = load_experiment(experiment, settings)
+    assert (config.cohort_size, config.privacy.epsilon) == (4, 8)
+    assert not Path(config.out).exists()
