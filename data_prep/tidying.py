@@ -31,10 +31,12 @@ class Tidied:
 
 
 def tidied(listing: Listing, rules: CountedRules) -> Tidied:
+    named = {_encodable(split): clips for split, clips in listing.splits.items()}
+    listing = dataclasses.replace(listing, splits=named)
     ids = {split: utterance_ids(clips) for split, clips in listing.splits.items()}
     speakers = {
         split: [
-            f"{split}/{name}" if clip.speaker is None else plain_name(clip.speaker)
+            _encodable(f"{split}/{name}" if clip.speaker is None else plain_name(clip.speaker))
             for clip, name in zip(clips, ids[split], strict=True)
         ]
         for split, clips in listing.splits.items()
@@ -58,6 +60,11 @@ def tidied(listing: Listing, rules: CountedRules) -> Tidied:
             tidy = Clip(clip.file, person, text, clip.audio, name, clip.facts, notes)
             splits.setdefault(split, []).append(tidy)
     return Tidied(splits, skipped, people, sorted(without_speakers))
+
+
+def _encodable(name: str) -> str:
+    """JSON can hold a lone surrogate, and so can a folder's name that is not UTF-8."""
+    return name.encode(errors="backslashreplace").decode()
 
 
 def _copies(clips: Sequence[Clip]) -> Iterator[tuple[str, str]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from fl_jax.cli.terminal import print_table, printable
+from fl_jax.cli.terminal import print_table, show
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.privacy.statement import rounded_up, statements
 
@@ -64,20 +64,22 @@ def print_advice(arguments: argparse.Namespace) -> None:
             cohort_sizes=arguments.cohort_sizes or (),
         )
     if arguments.json:
-        print(json.dumps(found))
+        show(json.dumps(found))
         return
-    print(f"Ways to reach ε ≤ {arguments.epsilon:g} with {found['population']:,} speakers:\n")
+    show(f"Ways to reach ε ≤ {arguments.epsilon:g} with {found['population']:,} speakers:", "")
     print_table([_row(choice, choice == found["chosen"]) for choice in found["choices"]])
     time = datetime.timedelta(seconds=math.ceil(found["seconds"]))
     speech = ", for speakers like Common Voice's" if populations else ""
-    print(
-        f"\n{_NOTES}\n",
+    show(
+        "",
+        _NOTES,
+        "",
         *statements(found["privacy"]),
         f"time: roughly {time} on {found['devices']} × {found['device_kind']}{speech}, "
         "without compiling and scoring",
-        f"memory per device: {decimal(found['memory_bytes_per_device'])}, for the round itself\n",
-        printable(found["command"]),
-        sep="\n",
+        f"memory per device: {decimal(found['memory_bytes_per_device'])}, for the round itself",
+        "",
+        found["command"],
     )
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from fl_jax.checks import require_count
 from fl_jax.cli.numbers import count
 from fl_jax.cli.privacy import add_correlation_arguments
+from fl_jax.cli.terminal import show
 from fl_jax.errors import users_mistake
 from fl_jax.privacy.clipping import Clipping
 from fl_jax.privacy.mechanism import Mechanism, usual_sampling
@@ -79,19 +80,19 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.json:
         checks = {name: x._asdict() | {"holds": x.holds} for name, x in clauses.items()}
         result = dataclasses.asdict(found) | {"refuted": is_refuted, "rounds": rounds}
-        print(json.dumps(result | {"checks": checks, "claim": dataclasses.asdict(claim)}))
+        show(json.dumps(result | {"checks": checks, "claim": dataclasses.asdict(claim)}))
         return int(is_refuted)
     span = "one round" if rounds == 1 else f"{rounds:,} rounds"
     cohorts = "every client" if plan.cohort_size == plan.population else "such cohorts"
-    print(
-        f"claimed: {statement(dataclasses.asdict(claim))}, and {span} with {cohorts}\n"
+    show(
+        f"claimed: {statement(dataclasses.asdict(claim))}, and {span} with {cohorts}",
         f"audited: ε ≥ {math.floor(100 * found.lower_bound) / 100} with "
         f"{100 * found.confidence:g}% confidence ({found.right} of {found.guesses} guesses "
-        f"right); this audit can show at most {found.largest_bound:.2f}"
+        f"right); this audit can show at most {found.largest_bound:.2f}",
     )
     for name, clause in clauses.items():
-        print(f"the {name} is {'as stated' if clause.holds else 'NOT as stated'}")
-    print(f"the claim is {'REFUTED' if is_refuted else 'not refuted'}")
+        show(f"the {name} is {'as stated' if clause.holds else 'NOT as stated'}")
+    show(f"the claim is {'REFUTED' if is_refuted else 'not refuted'}")
     return int(is_refuted)
 
 

@@ -3,6 +3,8 @@
 import argparse
 import json
 
+from fl_jax.cli.terminal import show
+
 _LINE = (
     "{workload}: {seconds_per_round:.4g} s a round of {cohort_size:,} clients on {devices} × "
     "{device_kind}, {share_of_limit:.0%} of the limit"
@@ -24,4 +26,4 @@ def main(arguments: argparse.Namespace) -> None:
     setting = (arguments.workload, arguments.overrides)
     line = _LINE + (_SWEPT if arguments.sweep else _ALONE)
     for result in sweep(*setting) if arguments.sweep else [bench(*setting)]:
-        print(json.dumps(result) if arguments.json else line.format(**result), flush=True)
+        show(json.dumps(result) if arguments.json else line.format(**result))

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from fl_jax.cli.evaluate import MODEL, add_split_arguments
-from fl_jax.cli.terminal import print_table, printable
+from fl_jax.cli.terminal import print_table, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,17 +24,14 @@ def main(arguments: argparse.Namespace) -> None:
         arguments.first, arguments.second, arguments.data, arguments.split, arguments.by
     )
     if arguments.json:
-        print(json.dumps(found))
+        show(json.dumps(found))
         return
     speech = ", which is synthetic" if found["synthetic"] else ""
-    print(printable(f"WER in % on {ScoredData.named_in(found)}{speech}"))
-    print(
-        printable(f"first: {arguments.first}"), printable(f"second: {arguments.second}"), sep="\n"
-    )
+    show(f"WER in % on {ScoredData.named_in(found)}{speech}")
+    show(f"first: {arguments.first}", f"second: {arguments.second}", "")
     parts = {"all": found, "each one's worst tenth": found["worst_decile"]}
     parts |= {f"{arguments.by}: {label}": own for label, own in found.get("groups", {}).items()}
-    print()
     print_table([{"": name} | paired_row(own, "first", "second") for name, own in parts.items()])
     if any(own["small"] for own in parts.values()):
-        print(SMALL_NOTE)
-    print(f"\n{verdict(found)} The interval covers other speakers, but not other seeds.")
+        show(SMALL_NOTE)
+    show("", f"{verdict(found)} The interval covers other speakers, but not other seeds.")

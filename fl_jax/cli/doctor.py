@@ -7,6 +7,8 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from fl_jax.cli.terminal import show
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true")
@@ -16,7 +18,7 @@ def main(arguments: argparse.Namespace) -> int:
     from fl_jax.bench.doctor.examination import examine
 
     found = examine()
-    print(json.dumps(found) if arguments.json else "\n".join(_lines(found)))
+    show(*([json.dumps(found)] if arguments.json else _lines(found)))
     return 0 if found["passed"] else 1
 
 

@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from fl_jax.cli.terminal import print_table, printable
+from fl_jax.cli.terminal import print_table, show
 
 MODEL = "a run, an export, a saved folder or hf:ORG/NAME"
 
@@ -31,25 +31,23 @@ def main(arguments: argparse.Namespace) -> None:
 
     result = evaluate(arguments.run, arguments.data, arguments.split, arguments.by)
     if arguments.json:
-        print(json.dumps(result))
+        show(json.dumps(result))
         return
     speech = " of synthetic speech" if result["synthetic"] else ""
-    print(
-        printable(
-            f"{result['split']} WER {result['wer']:.1f}%, CER {result['cer']:.1f}% on "
-            f"{result['utterances']:,} utterances{speech}: {ScoredData.named_in(result)}"
-        )
+    show(
+        f"{result['split']} WER {result['wer']:.1f}%, CER {result['cer']:.1f}% on "
+        f"{result['utterances']:,} utterances{speech}: {ScoredData.named_in(result)}"
     )
-    print(
+    show(
         f"95% interval over speakers: {interval_text(result['interval']) or 'none, for one'}. "
         f"Their worst tenth: {result['worst_decile_wer']:.1f}%. "
-        + ", ".join(f"{count} {kind}" for kind, count in _edits(result).items())
-        + "\n"
+        + ", ".join(f"{count} {kind}" for kind, count in _edits(result).items()),
+        "",
     )
     if arguments.by is None:
-        print(" WER %  CER %   words  speaker")
+        show(" WER %  CER %   words  speaker")
         for speaker, own in result["speakers"].items():
-            print(printable(f"{own['wer']:6.1f} {own['cer']:6.1f} {own['words']:7d}  {speaker}"))
+            show(f"{own['wer']:6.1f} {own['cer']:6.1f} {own['words']:7d}  {speaker}")
         return
     rows = [
         {
@@ -64,7 +62,7 @@ def main(arguments: argparse.Namespace) -> None:
     ]
     print_table(rows)
     if any(own["small"] for own in result["groups"].values()):
-        print(SMALL_NOTE)
+        show(SMALL_NOTE)
 
 
 def _edits(scores: dict[str, Any]) -> dict[str, str]:

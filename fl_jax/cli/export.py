@@ -2,6 +2,7 @@
 
 import argparse
 
+from fl_jax.cli.terminal import show
 from fl_jax.privacy.statement import statement
 
 
@@ -14,4 +15,4 @@ def main(arguments: argparse.Namespace) -> None:
     from fl_jax.inference.export import export
 
     privacy = export(arguments.run, arguments.out)
-    print(arguments.out, statement(privacy), sep="\n")
+    show(arguments.out, statement(privacy))

@@ -23,10 +23,9 @@ from fl_jax.cli import (
     sweep,
     transcribe,
 )
-from fl_jax.cli.terminal import printable
+from fl_jax.cli.terminal import tell
 from fl_jax.data_prep.errors import CorpusError
 from fl_jax.errors import UsageError
-from fl_jax.training.progress import console
 
 # Each has `add_arguments` and `main`, and imports what is slow to import only in `main`.
 COMMANDS = {
@@ -56,7 +55,7 @@ class _ConsoleHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        console.out(printable(prefix + record.getMessage()), highlight=False)
+        tell(prefix + record.getMessage())
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -66,10 +65,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(sys.argv[1:] if arguments is None else list(arguments))
     except (UsageError, CorpusError, OSError) as error:
-        print(printable(f"fl-jax: {error}"), file=sys.stderr)
+        tell(f"fl-jax: {error}")
         return 2
     except KeyboardInterrupt as interrupt:
-        print(f"fl-jax: {str(interrupt) or 'Interrupted.'}", file=sys.stderr)
+        tell(f"fl-jax: {str(interrupt) or 'Interrupted.'}")
         return 128 + getattr(interrupt, "signal_number", signal.SIGINT)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from fl_jax.cli.advice import USUAL_EXPERIMENT, print_advice
 from fl_jax.cli.numbers import count
 from fl_jax.cli.privacy import CAVEAT, add_shared_arguments, settings
+from fl_jax.cli.terminal import show
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.privacy.mechanism import SAMPLINGS
 from fl_jax.privacy.statement import delta_text, rounded_up
@@ -66,7 +67,7 @@ def _print_deployments(arguments: argparse.Namespace) -> None:
     warn_of_large_delta(deployments.delta, max(population for population, _ in table | reached))
     if arguments.json:
         caveat = {"caveat": CAVEAT} if arguments.run else {}
-        print(json.dumps({"table": records(table), "smallest": records(reached)} | caveat))
+        show(json.dumps({"table": records(table), "smallest": records(reached)} | caveat))
         return
 
     def cell(guarantee: Any) -> str:
@@ -74,14 +75,14 @@ def _print_deployments(arguments: argparse.Namespace) -> None:
         return rounded_up(guarantee.epsilon) + mark
 
     adjacency = next(iter(table.values())).adjacency
-    print(
+    show(
         f"ε at δ = {delta_text(deployments.delta)} for "
         f"σ_DP = {rounded_up(deployments.sigma, 6)} and "
         f"{deployments.rounds:,} rounds ({deployments.sampling} sampling, {adjacency} adjacency, "
         f"{deployments.accountant.upper()} accountant; * is RDP instead); it assumes a secret seed"
     )
     if arguments.run:
-        print(CAVEAT)
+        show(CAVEAT)
     rows = [["cohort size", "z", *(f"K = {k:,}" for k in populations)]]
     for size in sizes:
         cells = (cell(table[k, size]) if (k, size) in table else "" for k in populations)
@@ -92,4 +93,4 @@ def _print_deployments(arguments: argparse.Namespace) -> None:
             row.append(f"{found[0]:,}" if found else "unreachable")
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        print(*map(str.rjust, row, widths), sep="  ")
+        show("  ".join(map(str.rjust, row, widths)))

@@ -2,13 +2,12 @@
 
 import argparse
 import contextlib
-import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fl_jax.cli.terminal import printable
+from fl_jax.cli.terminal import show
 from fl_jax.data_prep.prepare import KINDS, prepare
 from fl_jax.training.progress import progress_bar
 
@@ -49,9 +48,7 @@ def main(arguments: argparse.Namespace) -> None:
     given = {name: value for name, value in vars(arguments).items() if value is not None}
     with _Bars() as bars:
         report = prepare(progress=bars.clips, transfer_progress=bars.transfer, **given)
-    summary = "\n".join(map(printable, _describe(report, arguments.out / "report.json")))
-    encoding = sys.stdout.encoding or "utf-8"  # which may lack the characters that were dropped
-    print(summary.encode(encoding, "backslashreplace").decode(encoding))
+    show(*_describe(report, arguments.out / "report.json"))
 
 
 class _Bars(contextlib.ExitStack):

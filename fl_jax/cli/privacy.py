@@ -6,6 +6,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from fl_jax.cli.numbers import count
+from fl_jax.cli.terminal import show
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.privacy.correlation import NOISES
 from fl_jax.privacy.mechanism import SAMPLINGS, usual_sampling
@@ -81,7 +82,7 @@ def main(arguments: argparse.Namespace) -> None:
             found["caveat"] = CAVEAT
     else:
         raise UsageError("Give one of --noise-multiplier, --sigma and --epsilon.")
-    print(json.dumps(found) if arguments.json else caveat + statement(found))
+    show(json.dumps(found) if arguments.json else caveat + statement(found))
 
 
 def _what_if(given: dict[str, Any], run: str | None) -> "Guarantee":

@@ -2,6 +2,8 @@
 
 import argparse
 
+from fl_jax.cli.terminal import show
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN", help="the folder of a run or a study")
@@ -11,4 +13,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     from fl_jax.reports.page import report
 
-    print(report(arguments.runs, arguments.out))
+    show(str(report(arguments.runs, arguments.out)))

@@ -8,6 +8,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from fl_jax.checks import require_count
+from fl_jax.cli.terminal import show
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.privacy.statement import statements
 
@@ -33,7 +34,7 @@ def main(arguments: argparse.Namespace) -> None:
         with users_mistake():
             require_count("--devices-planned", arguments.devices_planned, most=_MOST_PLANNED)
     if arguments.experiment is None:
-        print(*shipped_names(), sep="\n")
+        show(*shipped_names())
         return
     from fl_jax.bench.dry_run import dry_run
     from fl_jax.federated.processes import is_writer
@@ -44,10 +45,10 @@ def main(arguments: argparse.Namespace) -> None:
     else:
         found = run(arguments.experiment, arguments.overrides)
     if is_writer() and arguments.json:
-        print(json.dumps(found))
+        show(json.dumps(found))
     elif is_writer():
         describe = _costs if arguments.dry_run else _results
-        print(*describe(found), *statements(found["privacy"]), sep="\n")
+        show(*describe(found), *statements(found["privacy"]))
 
 
 def _results(summary: dict[str, Any]) -> list[str]:

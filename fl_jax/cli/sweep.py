@@ -1,10 +1,8 @@
 """Run a grid of experiments and tabulate it; the same command again resumes it."""
 
 import argparse
-import sys
 
-from rich.console import Console
-from rich.table import Table
+from fl_jax.cli.terminal import print_table, show, tell
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,19 +20,17 @@ def main(arguments: argparse.Namespace) -> int:
     from fl_jax.studies.sweep import sweep
 
     if arguments.study is None:
-        print(*shipped_names(STUDIES), sep="\n")
+        show(*shipped_names(STUDIES))
         return 0
     if arguments.list:
         for number, cell in enumerate(cells(load_study(arguments.study, arguments.overrides))):
-            print(number, cell)
+            show(f"{number} {cell}")
         return 0
     found = sweep(arguments.study, arguments.overrides, cell=arguments.cell)
-    print(found["out"])
+    show(found["out"])
     for stage, rows in by_stage(found["arms"]).items():
-        table = Table(*rows[0], title=stage, title_justify="left", box=None)
-        for row in rows:
-            table.add_row(*row.values())
-        Console(markup=False, highlight=False, emoji=False, width=1000).print("", table)
+        show("", stage)
+        print_table(rows)
     if failures := found["failures"]:
-        print(f"fl-jax: {len(failures)} runs failed. The same command retries.", file=sys.stderr)
+        tell(f"fl-jax: {len(failures)} runs failed. The same command retries.")
     return 1 if failures else 0

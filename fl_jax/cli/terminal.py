@@ -1,18 +1,23 @@
-"""Users' text on a terminal."""
+"""All that the commands print goes through here, so that users' text stays text."""
 
-import re
+import sys
 from collections.abc import Mapping, Sequence
 
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from fl_jax.printable import printable
+from fl_jax.training.progress import console
 
 
-def printable(text: str) -> str:
-    """A name from a corpus must not move the cursor, or rewrite a line that states ε.
+def show(*lines: str) -> None:
+    """Results. Each stays one line, whatever it holds and whatever the terminal can encode."""
+    text = "".join(f"{printable(line)}\n" for line in lines)
+    encoding = sys.stdout.encoding or "utf-8"
+    sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    sys.stdout.flush()
 
-    >>> print(printable("a\\x1b[2Kb"))
-    a\\x1b[2Kb
-    """
-    return _CONTROLS.sub(lambda control: f"\\x{ord(control[0]):02x}", text)
+
+def tell(message: str) -> None:
+    """On standard error, above any progress bar. A line break may be a name's, so none is kept."""
+    console.out(printable(message.replace("\n", " ")), highlight=False)
 
 
 def print_table(rows: Sequence[Mapping[str, str]]) -> None:
@@ -20,4 +25,4 @@ def print_table(rows: Sequence[Mapping[str, str]]) -> None:
     lines = [list(map(printable, line)) for line in (rows[0], *(row.values() for row in rows))]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for first, *others in lines:
-        print("  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]).rstrip())
+        show("  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]).rstrip())

@@ -2,6 +2,8 @@
 
 import argparse
 
+from fl_jax.cli.terminal import show
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -13,4 +15,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     from fl_jax.inference.scoring import transcribe
 
-    print(*transcribe(arguments.run, arguments.files), sep="\n")
+    show(*transcribe(arguments.run, arguments.files))

@@ -10,6 +10,7 @@ import numpy as np
 
 from fl_jax.cores import core_count
 from fl_jax.data.corpus import Split, load_corpus
+from fl_jax.data_prep.layout import stored_name
 from fl_jax.speech.front_end import FrontEnd
 from fl_jax.speech.stored_features import StoredFeatures
 
@@ -77,9 +78,9 @@ class Utterances:
         return found
 
     def place(self, index: int) -> str:
-        """Where it lies in the corpus, such as "train/17"."""
+        """Where it lies in the corpus, such as "train/17". It is safe as a relative path."""
         split, within = self._locate(index)
-        return f"{self._names[split]}/{within}"
+        return f"{stored_name(self._names[split])}/{within}"
 
     def features(self, front_end: FrontEnd, indices: Iterable[int]) -> dict[int, np.ndarray]:
         """Each is computed once, on every core.

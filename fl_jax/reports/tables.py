@@ -108,7 +108,7 @@ def as_csv(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> bytes:
     """With a byte-order mark, by which a spreadsheet knows UTF-8."""
     text = io.StringIO()
     csv.writer(text).writerows(map(_inert, row) for row in (header, *rows))
-    return text.getvalue().encode("utf-8-sig")
+    return text.getvalue().encode("utf-8-sig", "backslashreplace")
 
 
 def _inert(cell: Any) -> Any:

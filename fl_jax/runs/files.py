@@ -43,8 +43,10 @@ def write_whole(path: Path, content: str | bytes) -> None:
     """A kill or a full disk leaves the old file or the new one, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.incomplete")
+    if isinstance(content, str):
+        content = content.encode(errors="backslashreplace")  # A name may hold a lone surrogate.
     with scratch.open("wb") as file:
-        file.write(content.encode() if isinstance(content, str) else content)
+        file.write(content)
         file.flush()
         os.fsync(file.fileno())
     scratch.replace(path)
@@ -65,7 +67,8 @@ def to_json(content: Any, indent: int | None = None) -> str:
             return {key: finite(item) for key, item in value.items()}
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    return json.dumps(finite(content), indent=indent, ensure_ascii=False)
+    text = json.dumps(finite(content), indent=indent, ensure_ascii=False)
+    return text.encode(errors="backslashreplace").decode()  # That is JSON for a lone surrogate.
 
 
 class RoundLog:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from rich import progress
 from rich.console import Console
 
+from fl_jax.printable import printable
+
 Update = Callable[..., None]
 
 console = Console(stderr=True)
@@ -18,8 +20,9 @@ _SECONDS_BETWEEN_LINES = 15
 @contextlib.contextmanager
 def progress_bar(label: str) -> Iterator[Update]:
     """Yields `update(done, total, status="")`."""
+    label = printable(label)
     bar = progress.Progress(
-        progress.TextColumn(label, markup=False),
+        progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(bar_width=None),
         progress.MofNCompleteColumn(),
         progress.TextColumn("{task.fields[status]}", markup=False),
