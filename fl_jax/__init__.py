@@ -22,7 +22,8 @@ from fl_jax.privacy.sampling import CohortSampler
 if TYPE_CHECKING:
     from fl_jax.data.corpus import load_corpus
     from fl_jax.inference.loaded_model import load_model
-    from fl_jax.inference.scoring import compare, evaluate, transcribe
+    from fl_jax.inference.scoring import compare, evaluate
+    from fl_jax.inference.transcription import transcribe
     from fl_jax.privacy.accounting import Guarantee
     from fl_jax.privacy.guarantee import privacy_guarantee
     from fl_jax.reports.page import report
@@ -52,7 +53,7 @@ _LAZY = {
     "report": "fl_jax.reports.page",
     "run": "fl_jax.reports.reported_run",
     "sweep": "fl_jax.studies.sweep",
-    "transcribe": "fl_jax.inference.scoring",
+    "transcribe": "fl_jax.inference.transcription",
 }
 
 __all__ = [

@@ -2,7 +2,7 @@
 
 import argparse
 
-from fl_jax.cli.terminal import show
+from fl_jax.cli.terminal import show, tell
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +12,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", metavar="FILE", help="WAV, FLAC, MP3 or Ogg")
 
 
-def main(arguments: argparse.Namespace) -> None:
-    from fl_jax.inference.scoring import transcribe
+def main(arguments: argparse.Namespace) -> int:
+    from fl_jax.inference.transcription import each_transcript
 
-    show(*transcribe(arguments.run, arguments.files))
+    status = 0
+    for heard in each_transcript(arguments.run, arguments.files):
+        if not isinstance(heard, str):
+            tell(f"fl-jax: {heard}")
+            heard, status = "", 2  # An empty line, so that lines still match files.
+        show(heard)
+    return status

@@ -1,8 +1,9 @@
 """A model on the devices, ready to transcribe."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +20,7 @@ from fl_jax.models.pretrained.whisper.model import in_language
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.runs.exports import EXPORT_KEY
 from fl_jax.speech.batch import Batch
+from fl_jax.speech.front_end import SAMPLE_RATE
 from fl_jax.training import assembly
 from fl_jax.training.compile_cache import use_compile_cache
 from fl_jax.training.decoding import Decoder
@@ -26,7 +28,10 @@ from fl_jax.training.rows import RowMapper
 from fl_jax.training.stored_model import StoredModel
 from fl_jax.trees.layers import from_named_leaves, named_leaves
 
+Clip = TypeVar("Clip")
+
 _CLIPS_AT_ONCE = 256
+_SAMPLES_AT_ONCE = 600 * SAMPLE_RATE
 
 
 def load_model(model: str | Path) -> "LoadedModel":
@@ -66,10 +71,7 @@ class LoadedModel:
 
     def transcribe(self, clips: Iterable[ArrayLike]) -> list[str]:
         """One transcript for each clip, of any length."""
-        clips, heard = list(clips), []
-        for start in range(0, len(clips), _CLIPS_AT_ONCE):
-            heard += self._transcribe(clips[start : start + _CLIPS_AT_ONCE])
-        return heard
+        return [text for batch in in_batches(clips, np.size) for text in self._transcribe(batch)]
 
     def logits(self, clip: ArrayLike) -> Float[np.ndarray, "frames tokens"]:
         """A CTC model's scores for each token in each frame of its output, before the softmax."""
@@ -110,3 +112,16 @@ class LoadedModel:
 
 def decoder_of(model: LoadedModel) -> tuple[Decoder, PyTree]:
     return model._decoder, model._params
+
+
+def in_batches(clips: Iterable[Clip], samples: Callable[[Clip], int]) -> Iterator[list[Clip]]:
+    """Enough at a time to fill the devices, and so few that memory stays flat."""
+    batch, held = [], 0
+    for clip in clips:
+        batch.append(clip)
+        held += samples(clip)
+        if len(batch) == _CLIPS_AT_ONCE or held >= _SAMPLES_AT_ONCE:
+            yield batch
+            batch, held = [], 0
+    if batch:
+        yield batch

@@ -42,6 +42,28 @@ def test_transcribe_hears_in_files_what_evaluation_heard(finished, corpus, tmp_p
     assert "missing.wav" in capsys.readouterr().err
 
 
+def test_transcribe_prints_as_it_goes_and_outlives_a_bad_file(
+    finished, tmp_path, monkeypatch, capsys
+):
+    printed, files = [], [str(tmp_path / f"{number}.wav") for number in range(6)]
+    for file, seconds in zip(files, (3, 0, 1, 2, 5, 0), strict=True):
+        soundfile.write(file, np.full(16000 * seconds, 0.1), 16000)
+
+    def hear(model, clips):
+        printed.append(capsys.readouterr().out)
+        return [f"{len(clip) // 16000}\ns" for clip in clips]
+
+    monkeypatch.setattr("fl_jax.inference.loaded_model._SAMPLES_AT_ONCE", 4 * 16000)
+    monkeypatch.setattr("fl_jax.inference.loaded_model.LoadedModel._transcribe", hear)
+    assert main(["transcribe", str(finished[0]), *files]) == 2
+    assert printed == ["", "3\\ns\n\n1\\ns\n"]
+    out, err = capsys.readouterr()
+    assert (out, "5.wav" in err) == ("2\\ns\n5\\ns\n\n", True)
+    with pytest.raises(ValueError, match=r"1\.wav.*\n.*5\.wav") as refusal:
+        fl_jax.transcribe(finished[0], files)
+    assert refusal.value.transcripts == ["3\ns", None, "1\ns", "2\ns", "5\ns", None]
+
+
 def test_subwords_travel_with_the_model(corpus, tmp_path):
     subwords = small(corpus, tmp_path / "a", "partition.public_share=0.25", "rounds=1")
     first = fl_jax.run("subwords", subwords)
