@@ -170,15 +170,6 @@ def test_a_plan_is_refused_where_there_would_be_no_epsilon(capsys):
     assert "would have no ε" in capsys.readouterr().err
 
 
-def test_a_new_report_leaves_no_figure_of_an_earlier_one():
-    Path("runs/again/figures").mkdir(parents=True)
-    earlier, own = (Path("runs/again/figures", x) for x in ("wer_against_epsilon_2.pdf", "my.pdf"))
-    earlier.touch()
-    own.touch()
-    fl_jax.report("runs/private", "runs/again")
-    assert (earlier.exists(), own.exists()) == (False, True)
-
-
 def test_dev_cannot_choose_among_different_dev_sets():
     Path("study.yaml").write_text("extends: lamb_perlayer\ntune: {partition.seed: [0, 1]}")
     with pytest.raises(fl_jax.UsageError, match="different speech"):

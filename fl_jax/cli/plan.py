@@ -41,7 +41,7 @@ def main(arguments: argparse.Namespace) -> None:
 
 def _print_deployments(arguments: argparse.Namespace) -> None:
     from fl_jax.privacy.guarantee import warn_of_large_delta
-    from fl_jax.studies.planning import Deployments, plot, records
+    from fl_jax.studies.planning import Deployments, plot, records, require_free
 
     given, target = settings(arguments, ("sigma", "rounds", "delta")), arguments.epsilon
     if given.pop("noise", "independent") != "independent":
@@ -52,6 +52,8 @@ def _print_deployments(arguments: argparse.Namespace) -> None:
     if given.pop("separation", 1) > 1 or given.get("sampling") == "separated":
         raise UsageError("This plans for cohorts with no separation. Add --sampling poisson.")
     with users_mistake():
+        if arguments.plot:
+            require_free(arguments.plot)
         deployments = Deployments(**given)
         sizes = arguments.cohort_sizes or deployments.usual_cohort_sizes()
         populations = arguments.populations or deployments.usual_populations()

@@ -1,20 +1,26 @@
-"""Scores a model on a corpus, compares two, and transcribes files."""
+"""Scores a model on a corpus, and compares two."""
 
 import logging
-from collections.abc import Sequence
+import os
+import re
 from pathlib import Path
 from typing import Any
 
+from fl_jax.data_prep.layout import stored_name
 from fl_jax.errors import UsageError
-from fl_jax.inference.loaded_model import LoadedModel, decoder_of, load_model
+from fl_jax.inference.loaded_model import LoadedModel, decoder_of
 from fl_jax.inference.scored_split import ScoredSplit, open_split
+from fl_jax.runs.ownership import refuse_to_replace
 from fl_jax.speech.speaker_errors import paired
 from fl_jax.training.evaluation import Transcripts
 from fl_jax.training.stored_model import StoredModel
 
 log = logging.getLogger(__name__)
 
-_FILES_AT_ONCE = 256
+# How the hypotheses of each release begin, or what a power cut leaves of them.
+_OWN_HYPOTHESES = re.compile(
+    rb'\{("id": ".*", )?"speaker": ".*", "reference": ".*", "hypothesis": "|[\0\n]*\Z'
+)
 
 
 def evaluate(
@@ -33,12 +39,13 @@ def evaluate(
     stored = StoredModel(run)
     speech = open_split(stored, data, split)
     speech.check(by)
+    path = _hypotheses_file(stored, speech)
     transcripts = _transcripts(stored, speech)
     return {
         **speech.description(),
         "round": stored.run.round if stored.run else None,
         **transcripts.detailed_scores(by),
-        "hypotheses": _saved(transcripts, stored, speech),
+        "hypotheses": _saved(transcripts, path),
     }
 
 
@@ -69,9 +76,10 @@ def compare(
             "--data and --split, for speech that neither has trained on."
         )
     speech.check(by)
+    paths = [_hypotheses_file(model, speech) for model in models]
     heard = [_transcripts(model, speech) for model in models]
-    for transcripts, model in zip(heard, models, strict=True):
-        _saved(transcripts, model, speech)
+    for transcripts, path in zip(heard, paths, strict=True):
+        _saved(transcripts, path)
     one, other = (transcripts.speaker_errors for transcripts in heard)
     found = {
         "models": [str(first), str(second)],
@@ -86,17 +94,6 @@ def compare(
     return found
 
 
-def transcribe(run: str | Path, files: Sequence[str | Path] | str | Path) -> list[str]:
-    """One transcript for each audio file, of any length, sample rate and channel count."""
-    from fl_jax.data_prep.cutting import read_audio  # Nothing else here needs FFmpeg loaded.
-
-    files = [files] if isinstance(files, str | Path) else list(files)
-    model, heard = load_model(run), []
-    for start in range(0, len(files), _FILES_AT_ONCE):
-        heard += model.transcribe(map(read_audio, files[start : start + _FILES_AT_ONCE]))
-    return heard
-
-
 def _transcripts(stored: StoredModel, speech: ScoredSplit) -> Transcripts:
     report = speech.report
     decoder, params = decoder_of(LoadedModel(stored, report["language"]))
@@ -105,14 +102,23 @@ def _transcripts(stored: StoredModel, speech: ScoredSplit) -> Transcripts:
     return Transcripts.of(speech.utterances, decoder, params, report)
 
 
-def _saved(transcripts: Transcripts, stored: StoredModel, speech: ScoredSplit) -> str | None:
+def _hypotheses_file(stored: StoredModel, speech: ScoredSplit) -> Path | None:
+    """Only a run keeps them, and never in place of a user's file."""
     if not (run := stored.run):
         return None
     data = speech.name
-    is_own = data.fingerprint == run.record["corpus"]["fingerprint"]
-    name = data.split if is_own else f"{data.split}-{data.fingerprint[:8]}"
+    name = stored_name(data.split) if "/" in data.split else data.split
+    if data.fingerprint != run.record["corpus"]["fingerprint"]:
+        name += f"-{data.fingerprint[:8]}"
+    path = run.folder.hypotheses / f"{name}.jsonl"
+    if os.access(path, os.R_OK) and not _OWN_HYPOTHESES.match(path.read_bytes()):
+        refuse_to_replace([path])
+    return path
+
+
+def _saved(transcripts: Transcripts, path: Path | None) -> str | None:
     try:
-        return str(transcripts.save(run.folder.hypotheses / f"{name}.jsonl"))
+        return str(transcripts.save(path)) if path else None
     except OSError as error:  # Somebody else's run can still be scored.
         log.warning("Cannot save the hypotheses: %s", error)
         return None

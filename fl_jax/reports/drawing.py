@@ -4,15 +4,15 @@ import io
 import math
 import textwrap
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
+from fl_jax.printable import printable
 from fl_jax.reports.tables import Row, all_columns, as_csv
-from fl_jax.runs.files import write_whole
 
 Item = TypeVar("Item")
 
@@ -102,20 +102,21 @@ def label(figure: Figure, *title: object) -> None:
     figure.set_figheight(figure.get_figheight() + added)
 
 
-def save(plot: Plot, folder: Path) -> bytes:
-    """Writes it as PNG, PDF and CSV, and returns the PNG."""
-    files = {"png": io.BytesIO(), "pdf": io.BytesIO()}
-    for kind, file in files.items():
-        plot.figure.savefig(file, format=kind)
+def as_files(plot: Plot) -> dict[str, bytes]:
+    """Its PNG, PDF and CSV, by their names."""
+    for text in plot.figure.findobj(Text):  # Matplotlib's warning would quote a control character.
+        text.set_text("\n".join(map(printable, text.get_text().split("\n"))))
+    files = {f"{plot.name}.csv": points_csv(plot.points)}
+    for kind in ("png", "pdf"):
+        plot.figure.savefig(file := io.BytesIO(), format=kind)
         plot.figure.set_layout_engine("none")  # Once is enough, and it takes most of the time.
-        write_whole(folder / f"{plot.name}.{kind}", file.getvalue())
-    write_points(plot.points, folder / f"{plot.name}.csv")
-    return files["png"].getvalue()
+        files[f"{plot.name}.{kind}"] = file.getvalue()
+    return files
 
 
-def write_points(points: Sequence[Row], path: Path) -> None:
+def points_csv(points: Sequence[Row]) -> bytes:
     columns = all_columns(points)
-    write_whole(path, as_csv(columns, (map(point.get, columns) for point in points)))
+    return as_csv(columns, (map(point.get, columns) for point in points))
 
 
 def wrapped(text: str, width: int = _LINE_LENGTH) -> str:

@@ -1,7 +1,6 @@
 """Writes report.html, which holds its own figures, and the figures as PNG and PDF."""
 
 import base64
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,17 +12,13 @@ import numpy as np
 from fl_jax.errors import UsageError
 from fl_jax.privacy.statement import statements
 from fl_jax.reports import comparisons, layers, outcomes, tables
-from fl_jax.reports.drawing import STYLE, Plot, plain_number, save
+from fl_jax.reports.drawing import STYLE, Plot, as_files, plain_number
 from fl_jax.reports.groups import Group, Run, grouped, load_groups
-from fl_jax.runs.files import write_whole
+from fl_jax.runs import report_files
 
 _MOST_IN_DETAIL = 4
 _SAMPLES = 6
 _PIXELS_PER_INCH = 140
-_FIGURE_FILE = re.compile(
-    r"(wer_against_(noise|epsilon)|wer_by_speaker|learning_[\w-]+|gain|layers|bound)(_\d+)?"
-    r"\.(pdf|png|csv)"
-)
 
 
 def report(runs: str | Path | Sequence[str | Path], out: str | Path | None = None) -> Path:
@@ -39,9 +34,13 @@ def report(runs: str | Path | Sequence[str | Path], out: str | Path | None = Non
         raise UsageError("A report needs the folder of a run or of a study.")
     groups, studies = load_groups(paths)
     folder = Path(out or (given[0] if len(paths) == 1 else "runs/report")).expanduser()
+    sections = {group.section for group in groups}
+    report_files.require_free(folder, sections)
+    figures, files = [], dict[str, bytes]()
     with matplotlib.rc_context(STYLE):
-        figures = [_saved(plot, folder / "figures") for plot in _plots(groups)]
-    _remove_other_figures(folder / "figures", {figure["name"] for figure in figures})
+        for plot in _plots(groups):
+            files |= as_files(plot)
+            figures.append(_shown(plot, files[f"{plot.name}.png"]))
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -63,8 +62,8 @@ def report(runs: str | Path | Sequence[str | Path], out: str | Path | None = Non
         most_in_detail=_MOST_IN_DETAIL,
         samples={g.name: rows for g in _some(groups) if (rows := _samples(g))},
     )
-    write_whole(folder / "report.html", page)
-    return folder / "report.html"
+    report_files.replace(folder, sections, page, files)
+    return folder / report_files.PAGE
 
 
 def _plots(groups: Sequence[Group]) -> Iterator[Plot]:
@@ -86,18 +85,10 @@ def _some(groups: Sequence[Group]) -> list[Group]:
     return [groups[round(place)] for place in places]
 
 
-def _saved(plot: Plot, folder: Path) -> dict[str, str]:
-    png = base64.b64encode(save(plot, folder)).decode()
+def _shown(plot: Plot, png: bytes) -> dict[str, str]:
     width = f"{_PIXELS_PER_INCH * plot.figure.get_figwidth():.0f}"
     words = {"name": plot.name, "title": plot.title, "caption": plot.caption}
-    return words | {"png": png, "width": width}
-
-
-def _remove_other_figures(folder: Path, current: set[str]) -> None:
-    """An earlier report's may state an ε that its run has since passed."""
-    for path in folder.glob("*"):
-        if _FIGURE_FILE.fullmatch(path.name) and path.stem not in current:
-            path.unlink(missing_ok=True)
+    return words | {"png": base64.b64encode(png).decode(), "width": width}
 
 
 def _results(groups: Sequence[Group], studies: Sequence[dict[str, Any]]) -> list[Any]:

@@ -8,6 +8,8 @@ from typing import Any
 from fl_jax.config.settings import Config
 from fl_jax.federated.processes import is_writer
 from fl_jax.reports.page import report
+from fl_jax.runs import report_files
+from fl_jax.runs.folder import RunFolder
 from fl_jax.training.corpora import Corpus, open_corpus
 from fl_jax.training.run import train_and_test
 from fl_jax.training.run_settings import load_experiment
@@ -31,6 +33,7 @@ def run(experiment: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]
 def run_and_report(
     config: Config, opener: Callable[[Config], Corpus] = open_corpus
 ) -> dict[str, Any]:
+    report_files.require_free(RunFolder(str(config.out)).path, [config.mode])
     summary = train_and_test(config, opener)
     if is_writer():
         log.info("Wrote %s", report(summary["out"]))

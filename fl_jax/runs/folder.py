@@ -10,6 +10,7 @@ import filelock
 
 from fl_jax.errors import UsageError
 from fl_jax.runs.files import DamagedFile, read_json, read_lines
+from fl_jax.runs.report_files import withdraw_report
 from fl_jax.upgrade import documents
 
 log = logging.getLogger(__name__)
@@ -122,9 +123,3 @@ class RunFolder:
         """Removes each file that states an ε, before a round makes it too small."""
         self.summary.unlink(missing_ok=True)
         withdraw_report(self.path)
-
-
-def withdraw_report(folder: Path) -> None:
-    """Removes the page, and the figures with an ε in them."""
-    for path in (folder / "report.html", *folder.glob("figures/wer_against_*")):
-        path.unlink(missing_ok=True)

@@ -1,6 +1,7 @@
 """How large a deployment must be for a noise level σ_DP to give a useful ε."""
 
 import dataclasses
+import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,8 +12,12 @@ from fl_jax.privacy.accounting import Guarantee, account
 from fl_jax.privacy.calibration import least_within
 from fl_jax.privacy.mechanism import Mechanism
 from fl_jax.privacy.statement import delta_text, rounded_up
+from fl_jax.runs.files import write_whole
+from fl_jax.runs.ownership import is_drawn, refuse_to_replace
 
 LARGEST_POPULATION = 10**10
+
+_POINTS_HEADER = "population,cohort_size,epsilon,".encode("utf-8-sig")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,9 +105,20 @@ def plot(
             f"{deployments.sampling} sampling, {found[0].adjacency} adjacency, {accountants}",
             caveat,
         )
-        figure.savefig(path)
+        kind = path.suffix.removeprefix(".") or "png"
+        figure.savefig(drawn := io.BytesIO(), format=kind)
     points = [record | {"caveat": caveat} for record in records(table)]
-    drawing.write_points(points, path.with_suffix(".csv"))
+    write_whole(path.with_suffix(".csv"), drawing.points_csv(points))
+    write_whole(path if path.suffix else path.with_suffix(".png"), drawn.getvalue())
+
+
+def require_free(path: Path) -> None:
+    """Refuses to plot over a user's files. An earlier plot is known by the points beside it."""
+    figure, points = path.with_suffix(path.suffix or ".png"), path.with_suffix(".csv")
+    has_points = points.is_file() and points.read_bytes().startswith(_POINTS_HEADER)
+    is_signed = figure.suffix.lower() not in (".png", ".pdf", ".svg") or is_drawn(figure)
+    is_own = {figure: has_points and is_signed, points: has_points}
+    refuse_to_replace(file for file in is_own if file.exists() and not is_own[file])
 
 
 def records(table: dict[tuple[int, int], Guarantee]) -> list[dict[str, Any]]:
