@@ -23,9 +23,13 @@ from fl_jax.training.accounts import privacy_summary
 from fl_jax.training.evaluation import Transcripts
 from fl_jax.training.run_settings import defining_settings
 from fl_jax.training.scored_data import ScoredData
+from fl_jax.training.sources import digest_at
 from fl_jax.training.stored_run import StoredRun
 
 log = logging.getLogger(__name__)
+
+# What a run counts as that diverged, and so has no scores.
+DIVERGED_WER = 100.0
 
 _MOST_LABELS = 4
 
@@ -36,6 +40,7 @@ class Run(StoredRun):
         self.corpus = self.record["corpus"]
         self.metrics = read_lines(self.folder.metrics, "round")
         self.summary = self.folder.read_summary()
+        self.diverged = not self.summary and self.folder.divergence.exists()
 
     @property
     def dev_data(self) -> ScoredData | None:
@@ -51,7 +56,7 @@ class Run(StoredRun):
         ledger = self.ledger
         if not self.summary and self.folder.is_claimed():
             ledger = ledger.through(self.config.rounds)
-        if not ledger.rounds_counted:
+        if not (ledger.rounds_counted or self.diverged):
             raise UsageError(f"{self.folder.path} has not taken a round yet.")
         return privacy_summary(ledger, self.config.extrapolate)
 
@@ -124,7 +129,8 @@ class Group:
 
     @functools.cached_property
     def wers(self) -> np.ndarray:
-        return np.array([run.summary["test"]["wer"] for run in self.runs if run.summary])
+        scored = [run.summary["test"]["wer"] for run in self.runs if run.summary]
+        return np.array(scored + [DIVERGED_WER for run in self.runs if run.diverged])
 
     @property
     def test_data(self) -> ScoredData:
@@ -134,7 +140,7 @@ class Group:
     def errors(self) -> SpeakerErrors | None:
         """Each test speaker's, as a mean over seeds."""
         each = [run.transcripts.speaker_errors for run in self.runs if run.transcripts]
-        return SpeakerErrors.mean(each) if each else None
+        return mean_errors(each, sum(run.diverged for run in self.runs))
 
     @property
     def spread(self) -> float:
@@ -168,6 +174,9 @@ class Group:
         start = RunFolder(self.config.init_from) if self.config.init_from else None
         if not (start and (summary := start.read_summary())):
             return None
+        then = self.runs[0].record.get("sources", {}).get("init_from")
+        if then and digest_at("init_from", str(start.path)) not in (then, None):
+            return None  # It has been trained further, or anew.
         return summary["test"]["wer"] if Run(start.path).test_data == self.test_data else None
 
     def apart_from(self, *prefixes: str) -> Hashable:
@@ -175,6 +184,14 @@ class Group:
         ignored = (*prefixes, *self.tuned)
         kept = {k: v for k, v in self.runs[0].settings.items() if not k.startswith(ignored)}
         return self.section, self.test_data, json.dumps(kept)
+
+
+def mean_errors(scored: Sequence[SpeakerErrors], diverged: int) -> SpeakerErrors | None:
+    """Over seeds, of which each that diverged has every word wrong."""
+    if not scored:
+        return None
+    all_wrong = dataclasses.replace(scored[0], errors=scored[0].words)
+    return SpeakerErrors.mean([*scored, *[all_wrong] * diverged])
 
 
 def load_groups(paths: Sequence[Path]) -> tuple[list[Group], list[dict[str, Any]]]:

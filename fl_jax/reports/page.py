@@ -119,7 +119,8 @@ def _result(run: Run) -> dict[str, str]:
     summary = run.summary or {}
     row = {
         "run": run.folder.path.name,
-        "rounds": f"{run.folder.last_logged_round()} of {run.config.rounds}",
+        "rounds": f"{run.folder.last_logged_round()} of {run.config.rounds}"
+        + ", diverged" * run.diverged,
         "parameters": f"{summary['parameters']:,}" if summary else "",
     }
     for split, rate in (("dev", "wer"), ("test", "wer"), ("test", "cer")):

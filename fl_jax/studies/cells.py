@@ -2,18 +2,33 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from fl_jax.config.files import load_config, run_name
+from fl_jax.config.files import run_name
 from fl_jax.config.settings import Config
 from fl_jax.data.corpus import read_report
 from fl_jax.errors import UsageError, users_mistake
-from fl_jax.runs.files import read_json
+from fl_jax.runs.files import read_json, read_lines
 from fl_jax.runs.folder import RunFolder
+from fl_jax.studies import freshness
 from fl_jax.studies.study import MOST_RUNS, Arm, Settings, Stage, Study, as_override
-from fl_jax.training import run_settings
+from fl_jax.training.run_settings import load_experiment
+
+
+class Outcome(NamedTuple):
+    """A run that diverged has no summary, unless an older release let it go on to its end."""
+
+    summary: dict[str, Any] | None
+    diverged: bool
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """The lower, the better."""
+        wer = self.summary.get("dev", {}).get("wer", 0) if self.summary else math.inf
+        return self.diverged, wer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,10 +61,9 @@ class Cell:
         return [dataclasses.replace(self, seed=first, candidate=point) for point in points]
 
     def best_trial(self) -> "Cell | None":
-        """The one with the lowest dev WER, of those that have finished."""
-        finished = [(cell, found) for cell in self.trials() if (found := cell.summary())]
-        scored = [(found.get("dev", {}).get("wer", 0), cell) for cell, found in finished]
-        return min(scored, key=lambda pair: pair[0])[1] if scored else None
+        """The one with the lowest dev WER, of those that have ended. Any that diverged are last."""
+        ended = [(cell, found) for cell in self.trials() if (found := cell.outcome())]
+        return min(ended, key=lambda pair: pair[1].rank)[0] if ended else None
 
     def settled(self) -> "Cell | None":
         """This cell with its candidate, if that is known yet."""
@@ -64,7 +78,16 @@ class Cell:
         return self.study.out / self.stage_name / run_name(first, others).lstrip(".")
 
     def config(self) -> Config:
-        return load_config(self.stage.extends, self._overrides(self._start()))
+        """Refuses a folder whose run began from another model than the study now gives it."""
+        config = load_experiment(self.stage.extends, self._overrides(self._start()))
+        if RunFolder(self.folder).has_begun() and (
+            source := freshness.changed_source(self.study, config)
+        ):
+            raise UsageError(
+                f"{source} has changed since this run began from it. Remove {self.folder} to "
+                "train it again, or choose another `out`."
+            )
+        return config
 
     def check(self) -> Config:
         """Refuses wrong settings before anything has been trained."""
@@ -72,7 +95,7 @@ class Cell:
             if {"seed", "out"} & self.stage.overrides(self.arm, self.candidate or {}).keys():
                 raise ValueError("the study sets each run's `seed` and `out`. Give `seeds`.")
             start = {"init_from": self.stage.init_from} if self.stage.init_from else {}
-            config = load_config(self.stage.extends, self._overrides(start))
+            config = load_experiment(self.stage.extends, self._overrides(start))
             if len(self.trials()) > 1 and not config.splits.dev:
                 raise ValueError("`tune` chooses on dev: set splits.dev.")
             if scored_on := _keys_that_move_dev(config, set(self.candidate or ())):
@@ -81,17 +104,21 @@ class Cell:
                 )
             return config
 
-    def summary(self) -> dict[str, Any] | None:
-        """The run's summary.json, if it has finished as the study now describes it."""
+    def outcome(self) -> Outcome | None:
+        """How the run ended, if it has done so as the study now describes it."""
         folder = RunFolder(self.folder)
-        if not (found := folder.read_summary()):
+        if not (folder.summary.exists() or folder.divergence.exists()):
             return None
         try:
-            overrides, written = self._overrides(self._start()), folder.summary.stat().st_mtime_ns
-            finished = _has_finished(self.study, self.stage_name, overrides, written)
+            start = self._start()
+            runs = (self.folder, *start.values())
+            stamps = tuple(freshness.stamp(self.study, run) for run in runs)
+            described = (self.study, self.stage_name, self._overrides(start))
+            if folder.summary.exists():
+                return _finished(*described, self.folder, stamps)
+            return Outcome(None, diverged=True) if freshness.has_diverged(*described) else None
         except UsageError:  # Running the cell reports it.
             return None
-        return found if finished else None
 
     def _start(self) -> Settings:
         """The `init_from` of a stage that has a starting model."""
@@ -99,6 +126,8 @@ class Cell:
             return {}
         if not (best := source.best_trial()):
             raise UsageError(f"Its starting model, {source}, has not finished.")
+        if not RunFolder(best.folder).summary.exists():
+            raise UsageError(f"Its starting model, {source}, diverged. Change its settings.")
         folder, now = RunFolder(self.folder), read_json(RunFolder(best.folder).summary)["rounds"]
         if folder.record.exists() and (then := folder.read_record().get("seed_round", now)) != now:
             raise UsageError(
@@ -133,10 +162,19 @@ def _keys_that_move_dev(config: Config, keys: set[str]) -> set[str]:
 
 
 @functools.lru_cache(MOST_RUNS)
-def _has_finished(study: Study, stage: str, overrides: tuple[str, ...], written: int) -> bool:
-    """Configs are slow to load, so an answer stands until the summary is `written` again."""
-    config = load_config(study.stages[stage].extends, overrides)
-    return run_settings.has_finished(RunFolder(str(config.out)), config)
+def _finished(
+    study: Study,
+    stage: str,
+    overrides: tuple[str, ...],
+    run: Path,
+    stamps: tuple[freshness.Stamp, ...],
+) -> Outcome | None:
+    """An answer stands until the run's summary, or its starting model's, changes."""
+    folder = RunFolder(run)
+    if not ((summary := folder.read_summary()) and freshness.has_finished(study, stage, overrides)):
+        return None
+    last = read_lines(folder.metrics, "loss")[-1:]
+    return Outcome(summary, any(line["loss"] is None for line in last))
 
 
 def cells(study: Study) -> Iterator[Cell]:

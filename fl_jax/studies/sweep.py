@@ -9,10 +9,11 @@ from typing import Any
 import filelock
 
 from fl_jax.data.corpus import read_report
-from fl_jax.errors import UsageError
+from fl_jax.errors import Diverged, UsageError
 from fl_jax.reports.page import report
 from fl_jax.reports.reported_run import run_and_report
-from fl_jax.runs.folder import withdraw_report
+from fl_jax.runs import report_files
+from fl_jax.runs.ownership import is_study_folder
 from fl_jax.studies import tables
 from fl_jax.studies.cells import Cell, cells
 from fl_jax.studies.study import Study, load_study
@@ -26,7 +27,8 @@ def sweep(
 ) -> dict[str, Any]:
     """Takes a study's unfinished runs, writes its tables and report, and returns its study.json.
 
-    A run that fails is listed under "failures", and is tried again by the next call.
+    A run that fails is listed under "failures", and is tried again by the next call. One that
+    diverges is a result: it counts as 100% WER.
 
     Args:
       study: A shipped name or a YAML file.
@@ -41,6 +43,7 @@ def sweep(
     trials = {str(trial): trial for each in chosen for trial in each.trials()}
     for data in {trial.check().data for trial in trials.values()} - {None}:
         read_report(str(data))
+    _claim_folder(loaded)
     # What another process holds is passed over at first, and waited for at the end.
     for wait in (False, True):
         for each in chosen:
@@ -53,6 +56,15 @@ def sweep(
         if any(arm["seeds"] for arm in found["arms"]) and (cell is None or complete):
             log.info("Wrote %s", report(loaded.out))
     return found | {"failures": worker.failures}
+
+
+def _claim_folder(study: Study) -> None:
+    """Refuses, and leaves as it was, one in which a user's file would be replaced."""
+    # Another process may be between one report and the next.
+    with _tables_lock(study) if is_study_folder(study.out) else contextlib.nullcontext():
+        tables.require_free(study.out)
+        report_files.require_free(study.out, study.stages)
+    study.out.mkdir(0o700, parents=True, exist_ok=True)  # Its report has names and transcripts.
 
 
 def _tables_lock(study: Study) -> filelock.BaseFileLock:
@@ -80,12 +92,14 @@ class _Worker:
 
     def _run(self, cell: Cell) -> None:
         try:
-            if not cell.summary():
+            if not cell.outcome():
                 with _tables_lock(cell.study):  # So that `fl-jax report` can show the runs so far.
                     tables.write(cell.study)
-                    withdraw_report(cell.study.out)
+                    report_files.withdraw_report(cell.study.out, cell.study.stages)
                 log.info("%s", cell)
                 run_and_report(cell.config(), self._opener)
+        except Diverged as error:  # That is a result, and to try again would give the same.
+            log.warning("%s diverged: %s", cell, error)
         except Exception as error:  # Whatever ends one run, the others are still wanted.
             self._fail(cell, str(error) if isinstance(error, UsageError) else repr(error))
 

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fl_jax.privacy.statement import all_secret
-from fl_jax.reports.groups import Run, grouped
+from fl_jax.reports.groups import DIVERGED_WER, Run, grouped, mean_errors
 from fl_jax.reports.tables import EXTRAPOLATED, Row, all_columns, as_csv, by_stage, describe
-from fl_jax.runs.files import read_lines, write_json, write_whole
+from fl_jax.runs.files import write_json, write_whole
 from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.ownership import is_study_folder, refuse_to_replace
 from fl_jax.speech.speaker_errors import SpeakerErrors, paired
 from fl_jax.studies.cells import Cell, cells
+from fl_jax.studies.freshness import Stamp, stamp
 from fl_jax.studies.study import MOST_RUNS, Study
 from fl_jax.training.accounts import privacy_summary
 from fl_jax.training.scored_data import ScoredData
@@ -23,6 +25,7 @@ _LATEX = str.maketrans(
     | {"<": "$<$", ">": "$>$", "|": "$|$", "±": r"$\pm$", "ε": r"$\varepsilon$"}
     | {"δ": r"$\delta$"}
 )
+_FILES = ("study.json", "runs.csv", "results.csv", "results.tex")
 _OWN = ("epsilon", "delta")
 _DATA = ("dev_scored_on", "test_scored_on")
 _DIFFERENCE = ("paired_with", "paired_difference", "paired_low", "paired_high")
@@ -45,16 +48,23 @@ def write(study: Study) -> dict[str, Any]:
         for name, stage in study.stages.items()
         for arm in stage.arms()
     ]
-    _add_differences(study.out, arms, runs)
+    _add_differences(study, arms, runs)
+    content = {"study": study.name, "out": str(study.out), "arms": arms, "runs": runs}
+    content = write_json(study.out / "study.json", content)  # First: it marks the rest as ours.
     write_whole(study.out / "runs.csv", _csv(runs))
     write_whole(study.out / "results.csv", _csv(arms))
     write_whole(study.out / "results.tex", "\n".join(map(_latex, by_stage(arms).values())))
-    content = {"study": study.name, "out": str(study.out), "arms": arms, "runs": runs}
-    return write_json(study.out / "study.json", content)
+    return content
+
+
+def require_free(out: Path) -> None:
+    """Refuses a folder in which the tables would replace a user's files."""
+    present = [out / name for name in _FILES if (out / name).exists()]
+    refuse_to_replace(() if is_study_folder(out) else present)
 
 
 def _run(cell: Cell) -> Row:
-    summary = cell.summary() if cell.candidate is not None else None
+    outcome = cell.outcome() if cell.candidate is not None else None
     best = cell.best_trial()
     row: Row = {
         "stage": cell.stage_name,
@@ -69,16 +79,16 @@ def _run(cell: Cell) -> Row:
         "epsilon_scope": None,
         **dict.fromkeys(_DATA),
     }
-    if not summary:
+    if not outcome:
         return row
-    folder = RunFolder(cell.folder)
-    diverged = any(line["loss"] is None for line in read_lines(folder.metrics, "loss")[-1:])
-    finished = _finished(folder.path)
+    finished = _finished(cell.study, cell.folder)
+    lost = {"wer": DIVERGED_WER, "cer": DIVERGED_WER}
+    summary = outcome.summary or {"test": lost, "dev": lost if finished.dev_data else {}}
     privacy = finished.privacy
     # Test scores of the points that dev turned down would only tempt a choice on test.
     test = summary["test"] if row["chosen"] else {}
     return row | {
-        "status": "diverged" if diverged else "finished",
+        "status": "diverged" if outcome.diverged else "finished",
         "dev_wer": summary.get("dev", {}).get("wer"),
         "test_wer": test.get("wer"),
         "test_cer": test.get("cer"),
@@ -92,20 +102,25 @@ def _run(cell: Cell) -> Row:
     }
 
 
-def _finished(run: Path) -> _Finished:
-    return _read(run.resolve(), RunFolder(run).summary.stat().st_mtime_ns)
+def _finished(study: Study, run: Path) -> _Finished:
+    # With no summary, nothing shows that it is still the same run.
+    return _read(run, stamp(study, run)) if RunFolder(run).summary.exists() else _read_now(run)
 
 
 @functools.lru_cache(MOST_RUNS)
-def _read(path: Path, written: int) -> _Finished:
-    """ε is from the run's ledger. An answer stands until its summary is `written` again."""
+def _read(path: Path, stamp: Stamp) -> _Finished:
+    return _read_now(path)
+
+
+def _read_now(path: Path) -> _Finished:
+    """ε is from the run's ledger."""
     run = Run(path)
     privacy = privacy_summary(run.ledger, run.recorded.extrapolate)
     errors = run.transcripts.speaker_errors if run.transcripts else None
     return _Finished(privacy, run.dev_data, run.test_data, errors)
 
 
-def _add_differences(out: Path, arms: Sequence[Row], runs: Sequence[Row]) -> None:
+def _add_differences(study: Study, arms: Sequence[Row], runs: Sequence[Row]) -> None:
     """Against the stage's first arm on the same speech. To pick the best would choose on test."""
     counted = grouped(
         (run for run in runs if run["chosen"] and run["folder"]),
@@ -115,10 +130,11 @@ def _add_differences(out: Path, arms: Sequence[Row], runs: Sequence[Row]) -> Non
     for arm in arms:
         arm |= dict.fromkeys(_DIFFERENCE)
         name = describe(arm["arm"])
-        finished = [_finished(out / run["folder"]) for run in counted.get((arm["stage"], name), ())]
-        if not (name and (each := [run.errors for run in finished if run.errors])):
+        folders = [study.out / run["folder"] for run in counted.get((arm["stage"], name), ())]
+        finished = [_finished(study, folder) for folder in folders]
+        stopped = sum(not RunFolder(folder).summary.exists() for folder in folders)
+        if not (name and (own := mean_errors([x.errors for x in finished if x.errors], stopped))):
             continue
-        own = SpeakerErrors.mean(each)
         first, baseline = baselines.setdefault((arm["stage"], finished[0].test_data), (name, own))
         if baseline.is_paired_with(own):
             found = paired(baseline, own)
@@ -127,7 +143,7 @@ def _add_differences(out: Path, arms: Sequence[Row], runs: Sequence[Row]) -> Non
 
 
 def _arm(runs: Sequence[Row], published_wer: float | None) -> Row:
-    """A diverged run counts, with the WER that it has."""
+    """A diverged run counts too, or the mean would be that of the survivors."""
     counted = [run for run in runs if run["chosen"] and run["status"] != "unfinished"]
     row: Row = {key: runs[0][key] for key in ("stage", "arm")} | {
         "tuned": counted[0]["tuned"] if counted else {},

@@ -13,6 +13,8 @@ from fl_jax.cli.main import main
 from fl_jax.privacy.statement import statement
 from fl_jax.reports import layers, outcomes
 from fl_jax.reports.groups import Group, load_groups
+from fl_jax.runs.files import write_json
+from fl_jax.studies import tables
 from fl_jax.studies.cells import cells
 from fl_jax.studies.study import load_study
 from tests.small_runs import SMALL, lines
@@ -160,7 +162,53 @@ def test_only_runs_as_the_study_describes_them_count(change, finished, study, co
     (tmp_path / "report.json").write_text(json.dumps(report | {"fingerprint": "another"}))
     given = [*arguments(corpus, study), *change.format(other=tmp_path).split()]
     found = cells(load_study(study.parent / "study.yaml", given))
-    assert sum(bool(cell.summary()) for cell in found) == finished
+    assert sum(bool(cell.outcome()) for cell in found) == finished
+
+
+@pytest.fixture
+def copied(study, corpus, tmp_path):
+    """Loads a copy of the study, with overrides."""
+    out = shutil.copytree(study, tmp_path / "out")
+    for record in out.glob("*/*/run.json"):
+        record.write_text(record.read_text().replace(str(study), str(out)))
+    return lambda *more: load_study(study.parent / "study.yaml", [*arguments(corpus, out), *more])
+
+
+def test_runs_from_a_starting_model_that_was_replaced_no_longer_count(copied):
+    seed, first, second, *_ = cells(copied())
+    assert all(cell.outcome() for cell in cells(copied()))
+    shutil.rmtree(seed.folder / "checkpoints/4/weights")
+    shutil.copytree(first.folder / "checkpoints/4/weights", seed.folder / "checkpoints/4/weights")
+    record = json.loads((second.folder / "run.json").read_bytes())
+    del record["sources"]  # As an older release wrote it.
+    (second.folder / "run.json").write_text(json.dumps(record))
+    assert [bool(cell.outcome()) for cell in cells(copied())] == [True, False, True, False, False]
+    with pytest.raises(fl_jax.UsageError, match="has changed since this run began from it"):
+        first.config()
+
+
+@pytest.mark.parametrize("has_begun", [True, False])
+def test_a_run_that_diverged_stands_while_its_settings_do(copied, has_begun):
+    *_, last = cells(copied())
+    (last.folder / "summary.json").unlink()
+    write_json(last.folder / "divergence.json", {"round": 3, "reason": "NaN"})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fl_jax.runs.folder.RunFolder.has_begun", lambda folder: has_begun)
+        for change, stands in [("rounds=9", True), ("rounds=2", False), ("client.steps=3", False)]:
+            *_, changed = cells(copied(f"main:{change}"))
+            assert bool(changed.outcome()) == stands
+
+
+def test_a_report_counts_a_run_that_diverged_as_all_wrong(copied):
+    *_, last = cells(loaded := copied())
+    (last.folder / "summary.json").unlink()
+    write_json(last.folder / "divergence.json", {"round": 3, "reason": "NaN"})
+    assert tables.write(loaded)["runs"][-1]["status"] == "diverged"
+    *_, finished, diverged = groups = load_groups([loaded.out])[0]
+    (noise,) = outcomes.wer_against_noise(groups)
+    assert noise.points[-1]["wer"] == 100
+    both = Group([*finished.runs, *diverged.runs], "", {})
+    assert both.wers.mean() == both.errors.wer() == pytest.approx((finished.wers[0] + 100) / 2)
 
 
 def test_a_study_says_why_it_cannot_use_a_folder(study, corpus):

@@ -12,6 +12,7 @@ import pytest
 import fl_jax
 from fl_jax.cli.main import main
 from fl_jax.config.files import STUDIES, shipped_names
+from fl_jax.errors import Diverged
 from fl_jax.reports.tables import by_stage
 from fl_jax.runs.files import write_json
 from fl_jax.runs.folder import RunFolder
@@ -48,14 +49,18 @@ def trained(monkeypatch, tmp_path):
         if config.rounds == 13 and config.cohort_size == 4 and config.seed == 1:
             raise FloatingPointError("overflow")
         folder, rate = RunFolder(config.out), config.server.learning_rate
+        if rate == 7 or (config.rounds == 14 and config.seed == 1):
+            write_json(folder.divergence, {"round": 1, "reason": "NaN"})
+            raise Diverged("NaN")
         scores = {"dev": {"wer": abs(rate - config.cohort_size)}, "privacy": PRIVACY}
         test = {"wer": 10 * rate + config.seed**2, "cer": 0}
         write_json(folder.summary, scores | {"rounds": config.rounds, "test": test})
         folder.metrics.write_text(f'{{"loss": {"null" if rate == 9 else 1}}}\n')
 
-    monkeypatch.setattr("fl_jax.studies.tables._read", from_its_summary)
+    monkeypatch.setattr("fl_jax.studies.tables._read_now", as_if_read)
     monkeypatch.setattr("fl_jax.studies.sweep.run_and_report", train)
-    monkeypatch.setattr("fl_jax.studies.cells._has_finished", lambda *cell: True)
+    for check in ("has_finished", "has_diverged"):
+        monkeypatch.setattr(f"fl_jax.studies.freshness.{check}", lambda *cell: True)
     monkeypatch.setattr("fl_jax.studies.sweep.report", lambda out: out)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "study.yaml").write_text(STUDY)
@@ -116,6 +121,52 @@ def test_it_outlives_runs_that_fail_or_diverge(trained, tmp_path, capsys):
         (r["seeds"], r["diverged"], r["unfinished"]) for r in table(tmp_path / "x/results.csv")
     ]
     assert counts[2:] == [("3", "3", "0"), ("2", "2", "1")] * 2
+
+
+ONE_ARM = ["out=x", "size=wide", "main:cohort_size=4"]
+
+
+def test_a_run_that_diverges_is_a_result_of_100_percent(trained):
+    for _ in range(2):
+        found = fl_jax.sweep("study.yaml", [*ONE_ARM, "main:rounds=14"])
+        assert (found["failures"], len(trained)) == ({}, 1 + 3 + 2)
+    arm = found["arms"][-1]
+    assert (arm["seeds"], arm["diverged"], arm["unfinished"]) == (3, 1, 0)
+    assert arm["test_wer"] == pytest.approx((40 + 100 + 44) / 3)
+
+
+@pytest.mark.parametrize(("rates", "chosen"), [("7,9,500", "500"), ("7", "7")])
+def test_dev_takes_a_run_that_diverged_only_where_all_did(trained, rates, chosen):
+    found = fl_jax.sweep("study.yaml", [*ONE_ARM, f"main:server.learning_rate={rates}"])
+    assert (found["failures"], found["arms"][-1]["tuned"]) == ({}, {"server.learning_rate": chosen})
+
+
+def test_nothing_starts_from_a_run_that_diverged(trained):
+    found = fl_jax.sweep("study.yaml", [*ONE_ARM, "seeds=0", "seed:server.learning_rate=7"])
+    assert len(trained) == 1
+    assert all("diverged" in reason for reason in found["failures"].values())
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["study.json", "runs.csv", "results.tex", "report.html", "figures/learning_main.pdf"],
+)
+def test_a_users_file_in_the_way_is_named_before_any_run(trained, tmp_path, name):
+    (tmp_path / "x/figures").mkdir(parents=True)
+    (tmp_path / "x" / name).write_text("{}")
+    before = set(tmp_path.rglob("*"))
+    with pytest.raises(fl_jax.UsageError, match=name):
+        fl_jax.sweep("study.yaml", ["out=x"])
+    assert (trained, set(tmp_path.rglob("*"))) == ([], before)
+
+
+def test_a_studys_folder_is_its_owners_alone_and_keeps_their_figures(trained, tmp_path):
+    fl_jax.sweep("study.yaml", [*ONE_ARM, "seeds=0"])
+    assert (tmp_path / "x").stat().st_mode & 0o777 == 0o700
+    (tmp_path / "x/figures").mkdir()
+    (own := tmp_path / "x/figures/wer_against_age.pdf").touch()
+    assert not fl_jax.sweep("study.yaml", [*ONE_ARM, "seeds=0,1"])["failures"]
+    assert own.exists()
 
 
 def test_a_given_seed_model_replaces_the_seed_stage(trained):
@@ -225,10 +276,10 @@ def test_a_shipped_study_moves_to_the_papers_scale():
     assert [c.server.learning_rate for c in configs] == [1, 2, 1, 2]
 
 
-def from_its_summary(run, written):
+def as_if_read(run):
     """For the runs of `trained`, which have no ledger and no hypotheses."""
     data = ScoredData("commands", "0", "test")
-    return tables._Finished(RunFolder(run).read_summary()["privacy"], None, data, None)
+    return tables._Finished(PRIVACY, None, data, None)
 
 
 def test_a_starting_model_reaches_every_stage_where_none_makes_one():
