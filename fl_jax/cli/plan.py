@@ -81,7 +81,7 @@ def _print_deployments(arguments: argparse.Namespace) -> None:
         f"ε at δ = {delta_text(deployments.delta)} for "
         f"σ_DP = {rounded_up(deployments.sigma, 6)} and "
         f"{deployments.rounds:,} rounds ({deployments.sampling} sampling, {adjacency} adjacency, "
-        f"{deployments.accountant.upper()} accountant; * is RDP instead); it assumes a secret seed"
+        f"{deployments.accountant.upper()} accountant; * is RDP instead)"
     )
     if arguments.run:
         show(CAVEAT)

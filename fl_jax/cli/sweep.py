@@ -18,6 +18,7 @@ def main(arguments: argparse.Namespace) -> int:
     from fl_jax.studies.cells import cells
     from fl_jax.studies.study import load_study
     from fl_jax.studies.sweep import sweep
+    from fl_jax.studies.total import total_statement
 
     if arguments.study is None:
         show(*shipped_names(STUDIES))
@@ -31,6 +32,7 @@ def main(arguments: argparse.Namespace) -> int:
     for stage, rows in by_stage(found["arms"]).items():
         show("", stage)
         print_table(rows)
+    show("", total_statement(found))
     if failures := found["failures"]:
         tell(f"fl-jax: {len(failures)} runs failed. The same command retries.")
     return 1 if failures else 0

@@ -1,5 +1,6 @@
 """The (ε, δ) of training, from dp-accounting."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -63,7 +64,7 @@ def account(mechanisms: Sequence[Mechanism], delta: float, accountant: str = "pl
     last = mechanisms[-1]
     if not all(can_compose(mechanism.sampling, last.sampling) for mechanism in mechanisms):
         raise ValueError("fixed-size cohorts differ from others in adjacency, and do not compose")
-    parts = [as_gaussians(mechanism) for mechanism in mechanisms]
+    parts = _merged([as_gaussians(mechanism) for mechanism in mechanisms])
     with _quiet():
         epsilon = _rdp_epsilon(parts, delta)
         if accountant == "pld" and epsilon > 0:
@@ -82,6 +83,14 @@ def account(mechanisms: Sequence[Mechanism], delta: float, accountant: str = "pl
         separation=int(last.separation),
         rho=_rho(parts),
     )
+
+
+def _merged(parts: Sequence[Gaussians]) -> list[Gaussians]:
+    """A study composes hundreds of mechanisms, of a few kinds."""
+    times = collections.Counter[Gaussians]()
+    for part in parts:
+        times[part._replace(times=1)] += part.times
+    return [one._replace(times=count) for one, count in times.items()]
 
 
 def _rho(parts: Sequence[Gaussians]) -> float | None:

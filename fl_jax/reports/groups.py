@@ -18,6 +18,7 @@ from fl_jax.errors import UsageError
 from fl_jax.reports.tables import EXTRAPOLATED, describe
 from fl_jax.runs.files import DamagedFile, read_json, read_lines
 from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.ledger import Ledger
 from fl_jax.speech.speaker_errors import SpeakerErrors
 from fl_jax.training.accounts import privacy_summary
 from fl_jax.training.evaluation import Transcripts
@@ -50,13 +51,18 @@ class Run(StoredRun):
     def test_data(self) -> ScoredData:
         return self.scored_data(self.config.splits.test)
 
+    @property
+    def spent(self) -> Ledger:
+        """A run that diverged has taken a round, though it may have written none."""
+        return self.ledger.through(1) if self.diverged and not self.ledger.rounds else self.ledger
+
     @functools.cached_property
     def guarantee(self) -> dict[str, Any]:
         """While the run goes on, that of its last round: the page must not fall behind it."""
-        ledger = self.ledger
+        ledger = self.spent
         if not self.summary and self.folder.is_claimed():
             ledger = ledger.through(self.config.rounds)
-        if not (ledger.rounds_counted or self.diverged):
+        if not ledger.rounds_counted:
             raise UsageError(f"{self.folder.path} has not taken a round yet.")
         return privacy_summary(ledger, self.config.extrapolate)
 

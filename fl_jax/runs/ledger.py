@@ -109,12 +109,18 @@ class Ledger:
         secrets = {self.secret_check, other.secret_check} - {None}
         return lasting(self) == lasting(other) and len(secrets) < 2
 
+    def own_mechanisms(self, rounds: int) -> tuple[Mechanism, ...]:
+        return *self.repeats, self.terms.mechanism(max(rounds, 1))
+
     def uses_of(self, speakers: list[str], run: str, rounds: int) -> list[SpeakerUse]:
         """What a run inherits that starts from this one's weights after `rounds` rounds."""
         is_private = self.terms.noise_multiplier > 0 and self.speakers_are_clients
         if not is_private or self.contradiction:
             return [SpeakerUse(run, speakers, None, self._own_secrecy())]
-        return [SpeakerUse(run, speakers, own, self._own_secrecy()) for own in self._own(rounds)]
+        return [
+            SpeakerUse(run, speakers, own, self._own_secrecy())
+            for own in self.own_mechanisms(rounds)
+        ]
 
     def guarantee(self, rounds: int) -> dict[str, Any]:
         """The fields of a `Guarantee`, for the weights after that round.
@@ -129,14 +135,14 @@ class Ledger:
                 "noise_multiplier": terms.noise_multiplier,
                 "sigma": terms.noise_multiplier / terms.cohort_size,
                 "sampling": terms.sampling,
-                "adjacency": _with_public_population(adjacency(terms.sampling, terms.separation)),
+                "adjacency": with_public_population(adjacency(terms.sampling, terms.separation)),
                 "noise": terms.correlation.kind,
                 "separation": terms.separation,
                 "reason": reason,
             }
-        mechanisms = (*self.inherited, *self._own(rounds))
+        mechanisms = (*self.inherited, *self.own_mechanisms(rounds))
         found = dataclasses.asdict(_account(mechanisms, self.delta, self.accountant))
-        found["adjacency"] = _with_public_population(found["adjacency"])
+        found["adjacency"] = with_public_population(found["adjacency"])
         if self.scope:
             found["scope"] = list(self.scope)
         return found | {"secret_seed": all_secret([self._own_secrecy(), self.inherited_secret])}
@@ -204,9 +210,6 @@ class Ledger:
             f"{self.target:g}. The most that it can take is rounds={affordable} out={out}"
         )
 
-    def _own(self, rounds: int) -> tuple[Mechanism, ...]:
-        return *self.repeats, self.terms.mechanism(max(rounds, 1))
-
     def _own_secrecy(self) -> bool | None:
         return None if self.secret_seed and not self.secrecy_recorded else self.secret_seed
 
@@ -216,6 +219,6 @@ class Ledger:
         return self.contradiction or self.inherited_void
 
 
-def _with_public_population(adjacency: str) -> str:
+def with_public_population(adjacency: str) -> str:
     """A run states its number of speakers and samples by it, so a removal would show in that."""
     return "zero-out" if adjacency == "add-remove" else adjacency

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 import shlex
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -16,8 +15,10 @@ from fl_jax.config.settings import Config
 from fl_jax.cores import use_cpu_cores
 from fl_jax.errors import UsageError
 from fl_jax.privacy.guarantee import warn_of_large_delta
+from fl_jax.privacy.mechanism import delta_within
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.ledger import Ledger
+from fl_jax.runs.ledger import Ledger, with_public_population
+from fl_jax.runs.lineage import LOOKS_SPLIT
 from fl_jax.studies.choices import Choice, Target
 from fl_jax.studies.study import as_override
 from fl_jax.training.experiment import Experiment
@@ -55,14 +56,19 @@ def advise(
         raise UsageError(f"The plan sets {min(clashing)} from --epsilon. Leave it out.")
     use_cpu_cores(config.devices)
     sampling = config.cohort_sampling if asked & {"sampling", "privacy.noise"} else "poisson"
+    if not population:
+        ledger = _blank_ledger(experiment, given, sampling)
+        if ledger.inherited_void == LOOKS_SPLIT:
+            log.warning("This corpus has no ε: %s. The command needs that one as DIR.", LOOKS_SPLIT)
+            population, given = ledger.terms.population, _overridden(given, {"data": "DIR"})
+        else:
+            _require_epsilon(ledger.guarantee(1))
     if population:
         stand_in = _dry_run_on_a_stand_in(experiment, given, config)
-    else:
-        ledger = _blank_ledger(experiment, given, sampling)
     speakers = population or ledger.terms.population
-    delta = config.privacy.delta
+    delta = config.privacy.delta_for(speakers)
     if "privacy.delta" not in asked:
-        delta = min(delta, 10.0 ** -math.ceil(math.log10(max(speakers, 2))))
+        delta = delta_within(speakers, delta)
     warn_of_large_delta(delta, speakers)
     target = Target(
         speakers,
@@ -85,6 +91,8 @@ def advise(
     planned = _settings(chosen, target)
     if config.privacy.separation:  # The experiment's own went with its own mechanism.
         planned.setdefault("privacy.separation", None)
+    if config.privacy.secret_seed is False and "privacy.secret_seed" not in asked:
+        planned["privacy.secret_seed"] = True
     settings = _overridden(given, planned)
     if "out" not in asked and _is_taken(experiment, settings):
         name = run_name(Path(str(config.out)).name, settings)
@@ -119,7 +127,6 @@ def _settings(choice: Choice, target: Target) -> dict[str, Any]:
         **({"privacy.separation": choice.separation} if choice.separation > 1 else {}),
         "privacy.epsilon": target.epsilon,
         "privacy.delta": target.delta,
-        "privacy.secret_seed": True,
     }
 
 
@@ -140,9 +147,8 @@ def _blank_ledger(experiment: str, given: Sequence[str], sampling: str) -> Ledge
     """It knows the population, and what a starting model has spent."""
     with tempfile.TemporaryDirectory() as folder:
         config = load_experiment(experiment, _overridden(given, _trial(folder, 1, sampling)))
-        ledger = Experiment(config, RunFolder(str(config.out))).ledger
-    _require_epsilon(ledger.guarantee(1))
-    return ledger
+        out = RunFolder(str(config.out))
+        return Experiment(continued(out, config), out).ledger
 
 
 def _dry_run_on_a_stand_in(experiment: str, given: Sequence[str], config: Config) -> dict[str, Any]:
@@ -165,6 +171,7 @@ def _scaled(cost: dict[str, Any], choice: Choice, population: int) -> dict[str, 
     training = (cost["seconds"] - cost["cache_seconds"]) * choice.cohort_size / _STAND_IN_COHORT
     buffers = choice.copies * cost["bytes_per_client"]
     clauses = {"scope": cost["privacy"].get("scope", ()), "secret_seed": True}
+    clauses["adjacency"] = with_public_population(choice.guarantee.adjacency)
     return cost | {
         "seconds": training + cost["cache_seconds"] * population / _STAND_IN_SPEAKERS,
         "memory_bytes_per_device": cost["memory_bytes_per_device"] + buffers,

@@ -155,7 +155,12 @@ class Cell:
 
 def _keys_that_move_dev(config: Config, keys: set[str]) -> set[str]:
     moving = keys & {"data", "splits.dev", "synthetic.seed"}
-    if_held_out = keys & {"partition.seed", "partition.held_out_share", "splits.train"}
+    if_held_out = keys & {
+        "partition.seed",
+        "partition.held_out_share",
+        "partition.shares",
+        "splits.train",
+    }
     if if_held_out and config.data and config.splits.dev not in read_report(config.data)["splits"]:
         return moving | if_held_out
     return moving

@@ -96,7 +96,7 @@ def plot(
         axes.minorticks_off()
         axes.set(
             xlabel="population K",
-            ylabel=f"ε at δ = {delta_text(deployments.delta)}, with a secret seed",
+            ylabel=f"ε at δ = {delta_text(deployments.delta)}",
         )
         drawing.label(
             figure,

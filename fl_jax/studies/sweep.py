@@ -17,6 +17,7 @@ from fl_jax.runs.ownership import is_study_folder
 from fl_jax.studies import tables
 from fl_jax.studies.cells import Cell, cells
 from fl_jax.studies.study import Study, load_study
+from fl_jax.studies.total import STILL_RUNNING, no_total, total
 from fl_jax.training.corpora import LastCorpus
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ def sweep(
             with contextlib.suppress(filelock.Timeout):
                 worker.finish(each, wait)
     with _tables_lock(loaded):
-        found = tables.write(loaded)
+        found = tables.write(loaded, total(loaded.out))
         # The cells of a job array leave the page to the last of them.
         complete = not any(arm["unfinished"] for arm in found["arms"])
         if any(arm["seeds"] for arm in found["arms"]) and (cell is None or complete):
@@ -94,7 +95,7 @@ class _Worker:
         try:
             if not cell.outcome():
                 with _tables_lock(cell.study):  # So that `fl-jax report` can show the runs so far.
-                    tables.write(cell.study)
+                    tables.write(cell.study, no_total(STILL_RUNNING))
                     report_files.withdraw_report(cell.study.out, cell.study.stages)
                 log.info("%s", cell)
                 run_and_report(cell.config(), self._opener)

@@ -38,7 +38,7 @@ class _Finished(NamedTuple):
     errors: SpeakerErrors | None
 
 
-def write(study: Study) -> dict[str, Any]:
+def write(study: Study, total: dict[str, Any]) -> dict[str, Any]:
     runs = [_run(each.settled() or each) for each in cells(study)]
     arms = [
         _arm(
@@ -49,7 +49,7 @@ def write(study: Study) -> dict[str, Any]:
         for arm in stage.arms()
     ]
     _add_differences(study, arms, runs)
-    content = {"study": study.name, "out": str(study.out), "arms": arms, "runs": runs}
+    content = {"study": study.name, "out": str(study.out), **total, "arms": arms, "runs": runs}
     content = write_json(study.out / "study.json", content)  # First: it marks the rest as ours.
     write_whole(study.out / "runs.csv", _csv(runs))
     write_whole(study.out / "results.csv", _csv(arms))
@@ -115,7 +115,7 @@ def _read(path: Path, stamp: Stamp) -> _Finished:
 def _read_now(path: Path) -> _Finished:
     """ε is from the run's ledger."""
     run = Run(path)
-    privacy = privacy_summary(run.ledger, run.recorded.extrapolate)
+    privacy = privacy_summary(run.spent, run.recorded.extrapolate)
     errors = run.transcripts.speaker_errors if run.transcripts else None
     return _Finished(privacy, run.dev_data, run.test_data, errors)
 

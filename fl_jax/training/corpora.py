@@ -121,6 +121,7 @@ class LastCorpus:
     def __call__(self, config: Config) -> Corpus:
         keys = ("data", "synthetic", "splits", "partition", "mode", "speed")
         division = [getattr(config, key) for key in keys]
+        division.append(read_report(corpus_folder(config))["fingerprint"])  # It may be made anew.
         if self._last is None or self._last[0] != division:
             self._last = division, open_corpus(config)
         return self._last[1]

@@ -107,7 +107,8 @@ def _has_only_moved(stored: StoredRun, key: str, then: Any, now: Any) -> bool:
 def _with_usual_choices(config: Config) -> Config:
     """A new run divides a corpus as its starting model did, so that they agree on who is public."""
     usual = Config(partition=Partition(shares="by_name"), privacy=Privacy(secret_seed=True))
-    if config.init_from and RunFolder(config.init_from).record.exists():
+    has_corpus = config.data is None or Path(config.data).expanduser().exists()
+    if has_corpus and config.init_from and RunFolder(config.init_from).record.exists():
         start = StoredRun(config.init_from)
         if (
             start.record["corpus"]["fingerprint"]

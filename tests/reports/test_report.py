@@ -12,7 +12,7 @@ import fl_jax
 from fl_jax.cli.main import main
 from fl_jax.privacy.statement import statement
 from fl_jax.reports import layers, outcomes
-from fl_jax.reports.groups import Group, load_groups
+from fl_jax.reports.groups import Group, Run, load_groups
 from fl_jax.runs.files import write_json
 from fl_jax.studies import tables
 from fl_jax.studies.cells import cells
@@ -203,10 +203,13 @@ def test_a_report_counts_a_run_that_diverged_as_all_wrong(copied):
     *_, last = cells(loaded := copied())
     (last.folder / "summary.json").unlink()
     write_json(last.folder / "divergence.json", {"round": 3, "reason": "NaN"})
-    assert tables.write(loaded)["runs"][-1]["status"] == "diverged"
+    assert tables.write(loaded, {})["runs"][-1]["status"] == "diverged"
     *_, finished, diverged = groups = load_groups([loaded.out])[0]
     (noise,) = outcomes.wer_against_noise(groups)
     assert noise.points[-1]["wer"] == 100
+    first_round = Run(last.folder)
+    first_round.ledger = dataclasses.replace(first_round.ledger, rounds=0)
+    assert 0 < first_round.guarantee["epsilon"] < diverged.privacy["epsilon"]
     both = Group([*finished.runs, *diverged.runs], "", {})
     assert both.wers.mean() == both.errors.wer() == pytest.approx((finished.wers[0] + 100) / 2)
 

@@ -1,0 +1,37 @@
+"""A study states the ε of all its runs on the same speakers."""
+
+import json
+
+import pytest
+
+import fl_jax
+from fl_jax.cli.main import main
+from tests.small_runs import SMALL
+
+pytestmark = pytest.mark.usefixtures("rounds_reused")
+
+STUDY = """
+extends: lamb_perlayer
+stages:
+  first: {}
+  later: {init_from: first, seeds: [0, 1]}
+"""
+
+
+def test_each_run_counts_once_and_one_without_noise_voids_the_total(
+    finished, corpus, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr("fl_jax.studies.sweep.report", lambda out: out)
+    (study := tmp_path / "study.yaml").write_text(STUDY)
+    given = [*SMALL, "rounds=1", f"data={corpus}", f"out={tmp_path}/out"]
+    given.append(f"first:init_from={finished[0]}")
+    assert main(["sweep", str(study), *given]) == 0
+    assert "all runs together: ε = " in capsys.readouterr().out
+    found = json.loads((tmp_path / "out/study.json").read_text())
+    setting = {"population": 40, "cohort_size": 6, "noise_multiplier": 0.61, "delta": 1e-5}
+    expected = fl_jax.privacy_guarantee(**setting, rounds=4 + 1 + 2).epsilon
+    assert found["total_epsilon"] == pytest.approx(expected, rel=1e-4)
+
+    study.write_text(STUDY + "  plain: {settings: {privacy.noise_multiplier: 0}}\n")
+    found = fl_jax.sweep(study, given)
+    assert (found["total_epsilon"], "plain/seed=0" in found["reason"]) == (None, True)
