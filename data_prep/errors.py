@@ -21,3 +21,11 @@ class LineError(CorpusError):
 
     def __init__(self, path: Path, line: int, cause_and_remedy: str) -> None:
         super().__init__(f"{path}, line {line}: {cause_and_remedy}.")
+
+
+def require_utf8(path: Path) -> None:
+    """ArrayRecord opens no other path."""
+    try:
+        str(path).encode()
+    except UnicodeEncodeError as error:
+        raise CorpusError(f"The path {path} is not UTF-8. Give the corpus one that is.") from error

@@ -6,13 +6,14 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from .errors import CorpusError
+from .errors import CorpusError, require_utf8
 
 
 @contextlib.contextmanager
 def staged(out: Path) -> Iterator[tuple[Path, Path]]:
     """Yields a folder that becomes `out` on success, and a scratch folder that is then deleted."""
     target = out.resolve()
+    require_utf8(target)
     try:
         _check_is_free(out)
         # On the file system of `out`, so that a rename can finish the job.

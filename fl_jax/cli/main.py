@@ -67,6 +67,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (UsageError, CorpusError, OSError) as error:
         tell(f"fl-jax: {error}")
         return 2
+    except UnicodeEncodeError as error:  # From a file's name, or an argument, in other bytes.
+        tell(f"fl-jax: {error.object:.200} is not UTF-8 text. Rename it, or type it again.")
+        return 2
     except KeyboardInterrupt as interrupt:
         tell(f"fl-jax: {str(interrupt) or 'Interrupted.'}")
         return 128 + getattr(interrupt, "signal_number", signal.SIGINT)

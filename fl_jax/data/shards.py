@@ -6,7 +6,7 @@ from pathlib import Path
 from array_record.python.array_record_module import ArrayRecordReader
 from google.protobuf import descriptor_pb2, message_factory, text_format
 
-from fl_jax.data_prep.errors import CorpusError
+from fl_jax.data_prep.errors import CorpusError, require_utf8
 
 # The part of tf.train.Example that the store uses: a map from names to byte strings.
 _EXAMPLE_SCHEMA = """
@@ -33,6 +33,7 @@ class Shard:
     """One ArrayRecord file. It opens at the first read, and any thread may read it."""
 
     def __init__(self, path: Path) -> None:
+        require_utf8(path)
         self._path = path
         self._reader: ArrayRecordReader | None = None
         self._lock = threading.Lock()

@@ -39,6 +39,8 @@ def test_a_first_run_prepares_synthetic_speech_and_prints_only_results(
         ("run lamb_perlayer data={corpus} splits.test=eval", "train, dev, test"),
         ("run lamb_perlayer data={corpus} cohort_size=2 out={corpus}", "not a run's"),
         ("prepare synthetic --out {corpus}", "not an empty folder"),
+        ("prepare synthetic --out b\udcff", "not UTF-8"),
+        ("run lamb_perlayer data=b\udcff", "not UTF-8"),
         ("prepare timit --out x", "invalid choice"),
         ("bench huge", "tiny, small"),
         ("train", "invalid choice"),
