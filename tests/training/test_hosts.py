@@ -100,3 +100,14 @@ def test_slurm_is_left_to_jax_and_refused_outside_srun(monkeypatch):
     monkeypatch.setattr(sys, "__stdout__", None)
     processes.join(slurm=True)
     assert [options["cluster_detection_method"] for options in calls] == ["slurm"]
+
+
+def test_cpu_processes_make_their_first_exchanges_as_they_join(monkeypatch):
+    steps = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *a, **k: steps.append("joined"))
+    monkeypatch.setattr(processes, "_connect_gloo", lambda: steps.append("connected"))
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    monkeypatch.setenv("XLA_FLAGS", "")
+    monkeypatch.setattr(sys, "__stdout__", None)
+    processes.join(coordinator="127.0.0.1:1", count=2, index=0)
+    assert steps == ["joined", "connected"]
