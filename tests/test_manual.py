@@ -149,7 +149,7 @@ def test_the_planned_command_runs_to_the_planned_epsilon(capsys):
         capsys, f"plan wav2vec2_private {shlex.join(SMALL)} --data data/mine --epsilon 3"
     )
     summary = as_json(capsys, f"{found['command'].removeprefix('fl-jax ')} out=runs/planned")
-    assert (found["population"], summary["privacy"]["secret_seed"]) == (96, True)
+    assert (found["population"], summary["privacy"]["secret_seed"]) == (105, True)
     assert 2.97 < summary["privacy"]["epsilon"] == found["privacy"]["epsilon"] <= 3
     assert summary["privacy"]["noise_multiplier"] == found["chosen"]["noise_multiplier"]
 

@@ -13,6 +13,7 @@ from fl_jax.federated.cohort import Cohort
 from fl_jax.federated.schedule import LocalSchedule, capped_weight
 from fl_jax.federated.waves import MOST_STEPS_IN_WAVE, ClientPlan, Layout, lay_out, round_up
 from fl_jax.privacy.sampling import CohortSampler
+from fl_jax.privacy.secrecy import require_shared
 from fl_jax.privacy.seeds import Purpose
 
 
@@ -61,6 +62,7 @@ class ClientData:
         self._schedule = LocalSchedule(batch_size, steps, epochs, shuffle)
         self._batch_size, self._weight_cap, self._with_mask = batch_size, weight_cap, with_mask
         self._example = _example_types(clients)
+        self._is_secret_unchecked = jax.process_count() > 1
 
     def cohort(self, round_number: int) -> Cohort:
         """One round's whole cohort, for `round`.
@@ -83,6 +85,9 @@ class ClientData:
         The default width is 256 for each device. Memory follows neither the size of the cohort
         nor its longest client. Under `jax.distributed`, each process gets its own share.
         """
+        if self._is_secret_unchecked and self._sampler.secret:
+            require_shared(self._sampler.secret, "sampler")  # Or two could take one client.
+            self._is_secret_unchecked = False
         devices = jax.local_device_count()
         if width is None:
             width = round_up(min(self._usual_width(), 256 * devices), devices)

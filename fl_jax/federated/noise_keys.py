@@ -38,11 +38,11 @@ class NoiseKeys:
         return _as_words(derive(self.secret, "noise", self.private_sum.description, *numbers))
 
 
-def digest_of(params: PyTree) -> KeyWords:
-    """Of its floating-point leaves."""
+def digest_of(params: PyTree, training_number: int) -> KeyWords:
+    """Of its floating-point leaves, and of which of a plan's trainings starts from them."""
 
     def digest(leaves: list[np.ndarray]) -> np.ndarray:
-        found = hashlib.sha256()
+        found = hashlib.sha256(training_number.to_bytes(8))
         for leaf in leaves:
             found.update(leaf.tobytes())
         return _as_words(found.digest())

@@ -10,7 +10,6 @@ from jax.random import wrap_key_data
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
-from fl_jax.errors import UsageError
 from fl_jax.federated import guards
 from fl_jax.federated.aggregation import Aggregation
 from fl_jax.federated.client import Broadcast, refuse_running_statistics
@@ -24,9 +23,9 @@ from fl_jax.federated.streaming import WaveSummer
 from fl_jax.privacy.aggregator import require_pure
 from fl_jax.privacy.gaussian import GENERATOR
 from fl_jax.privacy.noise import Noise
-from fl_jax.privacy.plan import PrivacyPlan
+from fl_jax.privacy.plan import PrivacyPlan, next_training
 from fl_jax.privacy.private_sum import SumState
-from fl_jax.privacy.secrecy import check_value, new_secret
+from fl_jax.privacy.secrecy import new_secret, require_shared
 from fl_jax.privacy.seeds import Purpose, round_key
 from fl_jax.trees.norms import widen
 from fl_jax.trees.parts import with_frozen
@@ -47,6 +46,7 @@ class FederatedAveraging:
         self._placement, self._private_sum = aggregation.placement, aggregation.private_sum
         self._is_noisy = self._private_sum.noise_multiplier > 0
         self._noise_keys = self._shared_noise_keys(secret) if self._is_noisy else None
+        self._training_number = next_training(plan) if plan else 0
         self._server = ServerOptimizer(server_optimizer, is_private=self._is_noisy)
         self._sum_waves = WaveSummer(aggregation)
         self._jitted_round = self._placement.jit(self._round)
@@ -102,7 +102,8 @@ class FederatedAveraging:
         if self._is_noisy:
             self._private_sum.require_pure_rule(shapes)
             if state.first_weights is None:
-                state = state._replace(first_weights=digest_of(params), last_cohort=state.round - 1)
+                digest = digest_of(params, self._training_number)
+                state = state._replace(first_weights=digest, last_cohort=state.round - 1)
         before = state._replace(params=weights, optimizer_state=None)
         after = self._placement.jit(self._init)(before, Memory.of(state).private_sum)
         return _with_frozen_weights(after, params)
@@ -243,12 +244,8 @@ class FederatedAveraging:
 
     def _shared_noise_keys(self, secret: bytes | None) -> NoiseKeys:
         secret = secret or new_secret()
-        is_shared = self._placement.is_multi_process
-        if is_shared and len(set(self._placement.gather(check_value(secret)))) > 1:
-            raise UsageError(
-                "the processes have different secrets: build the plan in each of them after "
-                "`jax.distributed.initialize`, or give all the same `secret`"
-            )
+        if self._placement.is_multi_process:
+            require_shared(secret, "plan")
         return NoiseKeys(self._private_sum, secret)
 
 

@@ -47,7 +47,11 @@ class PrivacyPlan:
     sampling: str = "poisson"
     separation: int | None = None
     drop_out: float = 0.0
-    secret: bytes | None = dataclasses.field(default=None, kw_only=True, repr=False, compare=False)
+    secret: bytes | None = dataclasses.field(default=None, kw_only=True, repr=False)
+    # Counts the algorithms built on a secret that was drawn here. `dataclasses.replace` shares it.
+    _built: list[None] | None = dataclasses.field(
+        default=None, kw_only=True, repr=False, compare=False
+    )
     _private_sum: PrivateSum = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -58,6 +62,7 @@ class PrivacyPlan:
             require_secret(self.secret)
         elif self.noise is not None:
             object.__setattr__(self, "secret", new_secret())
+            object.__setattr__(self, "_built", [])
         separation = self.sampler().groups
         if self.noise is not None:
             require_accountable(self.noise)
@@ -89,6 +94,17 @@ class PrivacyPlan:
 def private_sum_of(plan: PrivacyPlan) -> PrivateSum:
     """The round's part of a plan."""
     return plan._private_sum
+
+
+def next_training(plan: PrivacyPlan) -> int:
+    """A number for each algorithm built from the plan, so that no two share their noise.
+
+    It is 0 for the first, and for all if the secret was given: then repeating is the point.
+    """
+    if plan._built is None:
+        return 0
+    plan._built.append(None)
+    return len(plan._built) - 1
 
 
 def terms_of(plan: PrivacyPlan) -> Terms:

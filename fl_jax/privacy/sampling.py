@@ -52,7 +52,7 @@ class CohortSampler:
     seed: int | None = None
     separation: int | None = None
     drop_out: float = 0.0
-    secret: bytes | None = dataclasses.field(default=None, repr=False, compare=False)
+    secret: bytes | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         require_cohort(self.population, self.cohort_size)

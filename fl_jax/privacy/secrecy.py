@@ -12,6 +12,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from fl_jax.errors import UsageError
+
 SECRET_BYTES = 32
 
 
@@ -28,6 +30,16 @@ def require_secret(secret: object) -> None:
         raise ValueError(
             f"secret must be {SECRET_BYTES} random bytes, such as an earlier plan's `secret`. "
             "Leave it out to get a new one."
+        )
+
+
+def require_shared(secret: bytes, holder: str) -> None:
+    """Refuses processes whose secrets differ. All processes of a job must call this."""
+    found = multihost_utils.process_allgather(np.frombuffer(derive(secret, "check"), np.uint32))
+    if (found != found[0]).any():
+        raise UsageError(
+            f"the processes have different secrets: build the {holder} in each of them after "
+            "`jax.distributed.initialize`, or give all the same `secret`"
         )
 
 

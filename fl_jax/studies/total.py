@@ -6,6 +6,7 @@ from typing import Any
 from fl_jax.privacy.accounting import account
 from fl_jax.privacy.mechanism import Mechanism
 from fl_jax.privacy.statement import all_secret, delta_text, rounded_up, seed_note
+from fl_jax.training.sources import digest_at
 from fl_jax.training.stored_run import StoredRun
 
 STILL_RUNNING = "a run of the study was still going on"
@@ -43,12 +44,24 @@ def _composed(runs: list[StoredRun], study: Path) -> dict[str, Any]:
         if own["epsilon"] is None:
             name = run.folder.path.relative_to(study)
             return no_total(f"{name} used the same speakers, and has no ε: {own['reason']}")
+    if replaced := _replaced_start(runs):
+        return no_total(f"{replaced.relative_to(study)} was trained anew after a run began from it")
     delta = min(own["delta"] for own in each)
     return {
         "total_epsilon": account(_mechanisms(runs), delta).epsilon,
         "total_delta": delta,
         "secret_seed": all_secret(own["secret_seed"] for own in each),
     }
+
+
+def _replaced_start(runs: list[StoredRun]) -> Path | None:
+    """A run's folder that no longer holds the model that another began from. Both have a cost."""
+    folders = {str(run.folder.path.resolve()): run.folder.path for run in runs}
+    starts = {(run.recorded.init_from, run.record["sources"].get("init_from")) for run in runs}
+    for path, digest in starts:
+        if path in folders and digest and digest != digest_at("init_from", path):
+            return folders[path]
+    return None
 
 
 def _mechanisms(runs: list[StoredRun]) -> list[Mechanism]:

@@ -181,13 +181,17 @@ class Experiment:
         """
         if not ledger.secret_seed:
             return known_secret(self._known_seed())
+        # Defaults are left out, so that a setting that a later release adds changes no noise.
+        defaults = defining_settings(Config())
         settings = {
             key: value
             for key, value in defining_settings(self.config).items()
-            if key not in SOURCE_KEYS and key != "privacy.delta"
+            if key not in (*SOURCE_KEYS, "privacy.delta") and value != defaults.get(key)
         }
         corpus, digests = self.corpus.report["fingerprint"], self.origin.digests
-        return derive(self.secret, "run", repr(settings), ledger.delta, corpus, digests)
+        return derive(
+            self.secret, "run", repr(sorted(settings.items())), ledger.delta, corpus, digests
+        )
 
     def _known_seed(self) -> int:
         return run_seed(self.config.seed, generation=len(self.origin.lineage.earlier))

@@ -59,7 +59,9 @@ def lowered_paper_round(platform, *overrides):
         model.weight_shapes,
     )
     cohort = Cohort(workload.batches(config, model.front_end, 4), np.ones((4, 10), bool))
-    traced = jax.jit(algorithm.round).trace(state, cohort, jax.random.key(0))
+    traced = jax.jit(algorithm._jitted_round).trace(
+        state, cohort, jax.random.key(0), np.zeros(4, "uint32")
+    )
     return traced.lower(lowering_platforms=(platform,)).as_text()
 
 

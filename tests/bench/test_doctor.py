@@ -6,6 +6,7 @@ import jax
 
 from fl_jax.bench.doctor import checks, examination
 from fl_jax.cli.main import main
+from fl_jax.privacy.gaussian import standard_normal
 
 ON_EIGHT_DEVICES = """
 import sys, fl_jax
@@ -32,9 +33,9 @@ def test_wrong_noise_a_nan_and_a_crash_are_each_reported_with_status_one(monkeyp
         yield checks.Check("a kernel", lambda: 1 / 0, 1)
 
     def too_little(key, count):
-        return 0.99 * jax.random.normal(key, (count,))
+        return 0.99 * standard_normal(key, count)
 
-    monkeypatch.setattr("fl_jax.privacy.noise._standard_normal", too_little)
+    monkeypatch.setattr("fl_jax.privacy.gaussian.standard_normal", too_little)
     monkeypatch.setattr(examination, "checks_for", some_checks)
     monkeypatch.setattr(examination, "matmul_rate", lambda placement, dtype: 2e12)
     assert main(["doctor"]) == 1

@@ -12,13 +12,14 @@ from fl_jax.data.cohorts import WaveCounts
 from fl_jax.federated.ragged import SharedWave
 from fl_jax.runs.folder import RunFolder
 from fl_jax.training.experiment import Experiment
+from fl_jax.training.run_settings import load_experiment
 from tests.bench.paper_corpora import write_corpus
 from tests.data.waves import steps_of
-from tests.small_runs import small, weights
+from tests.small_runs import small, weights, with_secret
 
 
 def experiment(name, overrides, tmp_path):
-    return Experiment(load_config(name, overrides), RunFolder(tmp_path / "none"))
+    return Experiment(load_config(name, overrides), RunFolder(with_secret(tmp_path / "none")))
 
 
 def busy_by_count(setup, rounds):
@@ -47,8 +48,8 @@ def test_the_planned_figure_is_that_of_the_waves(corpus, tmp_path, change):
     assert foresee(on_one, range(4), devices_planned=4) == found
 
 
-def test_a_run_reports_the_figure_of_its_waves(finished, corpus, tmp_path):
-    setup = experiment("lamb_perlayer", small(corpus, tmp_path), tmp_path)
+def test_a_run_reports_the_figure_of_its_waves(finished):
+    setup = Experiment(load_experiment(finished[0] / "config.yaml"), RunFolder(finished[0]))
     speed, planned = finished[1]["speed"], foresee(setup, range(4), None)
     assert speed["device_busy"] == pytest.approx(busy_by_count(setup, range(4)))
     assert speed["padding_share"] == pytest.approx(planned["padding_share"])

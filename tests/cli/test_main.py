@@ -22,7 +22,7 @@ def test_a_first_run_prepares_synthetic_speech_and_prints_only_results(
     printed = capsys.readouterr()
     out, scores, privacy = printed.out.splitlines()
     assert "on synthetic speech" in scores
-    assert all(word in privacy for word in ("ε = ", "δ = 1e-05", "Poisson", "add-remove", "PLD"))
+    assert all(word in privacy for word in ("ε = ", "δ = 1e-05", "Poisson", "zero-out", "PLD"))
     assert (tmp_path / out / "summary.json").exists()
     assert all(word in printed.err for word in ("4/4", "loss", "dev WER", "ε ≤"))
 

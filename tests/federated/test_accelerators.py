@@ -124,6 +124,7 @@ def test_on_a_pod_that_nobody_joined_one_host_writes_and_none_caches(monkeypatch
     assert (processes.is_writer(), processes.may_cache_programs()) == (False, False)
 
     monkeypatch.setattr(jax.distributed, "initialize", lambda *arguments, **options: None)
+    monkeypatch.setattr(processes, "_connect_gloo", lambda: None)
     monkeypatch.setattr("sys.__stdout__", None)
     processes.join(coordinator="127.0.0.1:1", count=2, index=1)
     assert processes.may_cache_programs()

@@ -1,6 +1,7 @@
 """A private fine-tuning that takes seconds."""
 
 import fl_jax
+from tests.small_runs import with_secret
 
 SETTINGS = [
     "rounds=2",
@@ -22,5 +23,7 @@ SETTINGS = [
 
 def tune(corpus, model, out, *overrides):
     out.parent.joinpath("defaults.yaml").write_text("seed: 0")
+    if not out.exists():
+        with_secret(out)
     given = [f"data={corpus}", f"init_from={model}", f"out={out}", *SETTINGS, *overrides]
     return fl_jax.run(out.parent / "defaults.yaml", given)

@@ -201,8 +201,9 @@ def test_characters_that_the_vocabulary_lacks_are_counted(make_corpus, tmp_path,
     tiny.wav2vec2(tmp_path / "public", tokens=[x for x in tiny.CAPITALS if x != "Z"])
     measured = ["clipping.split=public", "partition.public_share=0.25"]
     summary = tune(corpus, tmp_path / "public", tmp_path / "run", "train=lm_head.*", *measured)
-    assert summary["unwritable_characters"] == {"z": 12, "-": 6}
-    assert "'z' × 12, '-' × 6" in caplog.text
+    private = len(json.loads((tmp_path / "run/ledger.json").read_text())["speakers"])
+    assert summary["unwritable_characters"] == {"z": 2 * private, "-": private}
+    assert f"'z' × {2 * private}, '-' × {private}" in caplog.text
     assert lines(tmp_path / "run" / "hypotheses" / "dev.jsonl")[0]["hypothesis"] == ""
 
 

@@ -39,7 +39,7 @@ def cut(name):
         (edit(hidden_size="-"), "lack 'hidden_size'"),
         (edit(num_hidden_layers=3), "encoder.layers.2.* is missing"),
         (edit(num_hidden_layers=10**9), "blocks"),
-        (edit(fl_jax_export=3), "Upgrade fl-jax"),
+        (edit(fl_jax_export=99), "Upgrade fl-jax"),
         (cut("model.safetensors"), "model.safetensors is missing, cut short"),
         (cut("config.json"), "config.json is cut short"),
         (lambda x: (x / "model.safetensors").rename(x / "pytorch_model.bin"), "Pickled"),

@@ -75,6 +75,30 @@ def test_only_the_same_secret_repeats_the_noise_and_the_cohorts(algorithm):
     assert_independent(noise_of(algorithm), noise_of(build(plan=other)))
 
 
+def test_trainings_from_one_plan_share_no_noise_and_its_secret_repeats_the_first():
+    plan = new_plan()
+    first, second = noise_of(build(plan=plan)), noise_of(build(plan=plan))
+    assert_independent(
+        first, second, noise_of(build(plan=dataclasses.replace(plan, population=99)))
+    )
+    assert_array_equal(first, noise_of(build(plan=new_plan(secret=plan.secret))))
+
+
+def test_plans_and_samplers_with_other_secrets_are_not_equal():
+    """Or a cache that is keyed on one, as `jax.jit`'s is, would hand out another's secret."""
+    one, other = new_plan(), new_plan()
+    assert one == new_plan(secret=one.secret) != other
+    assert one.sampler() == one.sampler() != other.sampler()
+
+
+def test_processes_whose_samplers_differ_are_refused(monkeypatch):
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    gathered = "jax.experimental.multihost_utils.process_allgather"
+    monkeypatch.setattr(gathered, lambda own: np.stack([own, own + 1]))
+    with pytest.raises(fl_jax.UsageError, match="different secrets: build the sampler"):
+        data_of(fl_jax.CohortSampler(200, 20)).waves(0)
+
+
 def test_without_a_plan_too():
     def noise(**secret):
         return noise_of(build(cohort_size=20, clipping=CLIPPING, noise=NOISE, **secret))

@@ -10,7 +10,7 @@ from fl_jax.cli.main import main
 from fl_jax.runs.report_files import withdraw_report
 from tests.small_runs import small
 
-OLD_RUN = Path(__file__).parents[1] / "released/stored/finished"
+OLD_RUN = Path(__file__).parents[1] / "released/stored/6e9b9a6/finished"
 USERS = {"figures/wer_against_age.pdf", "figures/learning_rate.png", "notes.txt"}
 PLAN = "plan --sigma 0.01 --rounds 2 --delta 1e-5 --accountant rdp --populations 1e3 --plot"
 

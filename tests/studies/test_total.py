@@ -1,12 +1,14 @@
 """A study states the ε of all its runs on the same speakers."""
 
 import json
+import shutil
 
 import pytest
 
 import fl_jax
 from fl_jax.cli.main import main
-from tests.small_runs import SMALL
+from fl_jax.studies.total import total
+from tests.small_runs import SMALL, small
 
 pytestmark = pytest.mark.usefixtures("rounds_reused")
 
@@ -31,6 +33,14 @@ def test_each_run_counts_once_and_one_without_noise_voids_the_total(
     setting = {"population": 40, "cohort_size": 6, "noise_multiplier": 0.61, "delta": 1e-5}
     expected = fl_jax.privacy_guarantee(**setting, rounds=4 + 1 + 2).epsilon
     assert found["total_epsilon"] == pytest.approx(expected, rel=1e-4)
+
+    # The later runs still hold what the first model learnt, and nothing in the study counts it.
+    first = tmp_path / "out/first/seed=0"
+    kept = first.rename(tmp_path / "kept")
+    fl_jax.run("lamb_perlayer", small(corpus, first, "rounds=1"))
+    assert "first/seed=0 was trained anew" in total(tmp_path / "out")["reason"]
+    shutil.rmtree(first)
+    kept.rename(first)
 
     study.write_text(STUDY + "  plain: {settings: {privacy.noise_multiplier: 0}}\n")
     found = fl_jax.sweep(study, given)

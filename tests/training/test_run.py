@@ -12,18 +12,21 @@ from tensorboardX.proto.event_pb2 import Event
 import fl_jax
 from fl_jax import run
 from fl_jax.data.corpus import read_report
-from tests.small_runs import lines, small, weights
+from fl_jax.runs.folder import RunFolder
+from fl_jax.training.experiment import Experiment
+from fl_jax.training.run_settings import load_experiment
+from tests.small_runs import lines, small, weights, with_secret
 
 
 def test_the_run_folder(finished, corpus):
     out, summary = finished
     assert json.loads((out / "summary.json").read_text()) == summary
-    assert (summary["format_version"], summary["rounds"], summary["synthetic"]) == (3, 4, True)
+    assert (summary["format_version"], summary["rounds"], summary["synthetic"]) == (4, 4, True)
     metrics = lines(out / "metrics.jsonl")
     assert [line["round"] for line in metrics] == [1, 2, 3, 4]
     assert ["dev_wer" in line for line in metrics] == [False, True, False, True]
-    sampler = fl_jax.CohortSampler(40, 6)
-    assert [line["clients"] for line in metrics] == [len(sampler.draw(t)) for t in range(4)]
+    setup = Experiment(load_experiment(out / "config.yaml"), RunFolder(out))
+    assert [line["clients"] for line in metrics] == [len(setup.clients(t)) for t in range(4)]
 
     heard, test = lines(out / "hypotheses/test.jsonl"), fl_jax.load_corpus(corpus, "test")
     references = [test.text(i) for i in range(len(test))]
@@ -38,12 +41,12 @@ def test_epsilon_is_the_trained_models_own(finished):
     event = dp_accounting.PoissonSampledDpEvent(6 / 40, gaussian)
     expected = dp_accounting.pld.PLDAccountant().compose(event, 4).get_epsilon(1e-5)
     assert expected <= privacy["epsilon"] <= 1.001 * expected
-    assert (privacy["sampling"], privacy["adjacency"]) == ("poisson", "add-remove")
+    assert (privacy["sampling"], privacy["adjacency"]) == ("poisson", "zero-out")
 
 
 def test_devices_chunks_and_shapes_change_no_result(finished, corpus, tmp_path):
     other = ["devices=4", "speed.shapes=2", "speed.clients_per_chunk=2", "speed.cache_mb=0"]
-    run("lamb_perlayer", small(corpus, tmp_path, *other))
+    run("lamb_perlayer", small(corpus, with_secret(tmp_path), *other))
     assert_allclose(weights(tmp_path), weights(finished[0]), atol=1e-4)
 
 

@@ -27,7 +27,11 @@ SCALED_DOWN = [
 def every_split(make_corpus):
     splits = [*LIBRISPEECH, "train", "dev", "test"]
     return make_corpus(
-        [(s, f"{s}{n}", "yes no", 0.6) for s in splits for n in range(40 if s == "train" else 4)]
+        [
+            (s, f"{s}{n}", "yes no", 0.6)
+            for s in splits
+            for n in [*range(40 if s == "train" else 4)] * 2
+        ]
     )
 
 
@@ -35,22 +39,28 @@ def scaled_down(data, out):
     return [*SCALED_DOWN, f"data={data}", f"out={out}", "init_from=null", "tokenizer.pieces=32"]
 
 
+def settings(name, data, out):
+    return [*scaled_down(data, out), *["partition.public_share=0.2"] * (name == "subwords")]
+
+
 def parts(name):
-    config = load_config(name, scaled_down("x", "x"))
+    config = load_config(name, settings(name, "x", "x"))
     clipping, model = config.clipping.kind != "none", config.model.dtype
     return config.mode, clipping, model, config.tokenizer.kind, bool(config.freeze)
 
 
 @pytest.mark.parametrize("name", OWN)
 def test_every_shipped_experiment_is_ready_to_train(name, every_split, tmp_path):
-    setup = Experiment(load_config(name, scaled_down(every_split, tmp_path)), RunFolder(tmp_path))
+    setup = Experiment(
+        load_config(name, settings(name, every_split, tmp_path)), RunFolder(tmp_path)
+    )
     assert len(batches_by_client(setup.waves(0, WaveCounts()))) == 4
 
 
 # The others differ from these in numbers and names only, and each round costs a compilation.
 @pytest.mark.parametrize("name", {parts(name): name for name in OWN}.values())
 def test_every_kind_of_shipped_experiment_takes_a_round(name, every_split, tmp_path):
-    summary = run(name, scaled_down(every_split, tmp_path))
+    summary = run(name, settings(name, every_split, tmp_path))
     (line,) = lines(tmp_path / "metrics.jsonl")
     assert (summary["rounds"], line["clients"], line["non_finite"]) == (1, 4, 0)
     assert line["loss"] > 0
