@@ -32,8 +32,10 @@ def test_wrong_noise_a_nan_and_a_crash_are_each_reported_with_status_one(monkeyp
         yield checks.Check("a sum", lambda: float("nan"), 1)
         yield checks.Check("a kernel", lambda: 1 / 0, 1)
 
+    on_the_devices_and_on_the_cpu = iter([0.99, 1.0])
+
     def too_little(key, count):
-        return 0.99 * standard_normal(key, count)
+        return next(on_the_devices_and_on_the_cpu) * standard_normal(key, count)
 
     monkeypatch.setattr("fl_jax.privacy.gaussian.standard_normal", too_little)
     monkeypatch.setattr(examination, "checks_for", some_checks)
