@@ -58,7 +58,7 @@ plugins:
             filters:
               - "!^_"
               # For fl-jax's own use.
-              - "!^(broadcast|placed|noise_key|noisy_mean|generator|completed|padded|eligible|groups|layer_bounds)$"
+              - "!^(broadcast|placed|trained|generator|eligible|groups|layer_bounds)$"
             merge_init_into_class: true
             separate_signature: true
             show_bases: false

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from .errors import CorpusError
-from .people import read_speaker_map
 from .readers import common_voice, kaldi, librispeech, manifest, speech_commands, synthetic
 from .records import Listing, Progress, TransferProgress
 from .sources import open_source
-from .staging import staged
+from .speakers.people import read_speaker_map
+from .storage.staging import staged
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,9 @@ def prepare(
         listing = _READERS[kind](**options)
         listing = dataclasses.replace(listing, alphabet=alphabet, speaker_map=speaker_map)
 
-        from .store import write_store  # only now: it imports tensorflow-datasets, which is slow
+        from .storage.store import (
+            write_store,  # only now: it imports tensorflow-datasets, which is slow
+        )
 
         report = write_store(folder, kind, listing, progress)
     _warn_of_speakers(report)

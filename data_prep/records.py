@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from .audio import Waveform
+from .audio.stored import Waveform
 
 Progress = Callable[[int, int], None]  # done, total
 TransferProgress = Callable[[str, int, int], None]  # label, bytes done, bytes in all

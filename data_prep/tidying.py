@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from .ids import utterance_ids
-from .people import People, find_people, plain_name
 from .records import Clip, Listing, Part, Skipped
-from .text_changes import CountedRules
+from .speakers.people import People, find_people, plain_name
+from .transcripts.text_changes import CountedRules
 
 _SHARED_AUDIO = (
     "another row gives this audio other words: was a column of times or channels missed?"

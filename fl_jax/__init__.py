@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from fl_jax.cores import use_cpu_cores
 from fl_jax.errors import UsageError
 from fl_jax.federated.builder import federated_averaging
-from fl_jax.federated.client_data import ClientData
-from fl_jax.federated.cohort import Cohort
+from fl_jax.federated.cohorts.client_data import ClientData
+from fl_jax.federated.cohorts.cohort import Cohort
 from fl_jax.federated.diagnostics import Diagnostics
 from fl_jax.federated.metrics import RoundMetrics
 from fl_jax.federated.round import FederatedAveraging
@@ -20,17 +20,17 @@ from fl_jax.privacy.plan import PrivacyPlan
 from fl_jax.privacy.sampling import CohortSampler
 
 if TYPE_CHECKING:
+    from fl_jax.accounting.accountant import Guarantee
+    from fl_jax.accounting.guarantee import privacy_guarantee
+    from fl_jax.auditing.canaries import Audit, audit
+    from fl_jax.auditing.contract import check_mechanism
     from fl_jax.data.corpus import load_corpus
     from fl_jax.inference.loaded_model import load_model
     from fl_jax.inference.scoring import compare, evaluate
     from fl_jax.inference.transcription import transcribe
-    from fl_jax.privacy.accounting import Guarantee
-    from fl_jax.privacy.guarantee import privacy_guarantee
+    from fl_jax.planning.deployments import Deployments
     from fl_jax.reports.page import report
     from fl_jax.reports.reported_run import run
-    from fl_jax.studies.audit import Audit, audit
-    from fl_jax.studies.contract import check_mechanism
-    from fl_jax.studies.planning import Deployments
     from fl_jax.studies.sweep import sweep
     from fl_jax.training.speech_clients import SpeechClients, ctc_loss
 
@@ -38,18 +38,18 @@ __version__ = "0.3.0"
 
 # Imported on first use, so that the round needs only JAX and optax.
 _LAZY = {
-    "Audit": "fl_jax.studies.audit",
-    "Deployments": "fl_jax.studies.planning",
+    "Audit": "fl_jax.auditing.canaries",
+    "Deployments": "fl_jax.planning.deployments",
     "SpeechClients": "fl_jax.training.speech_clients",
     "compare": "fl_jax.inference.scoring",
     "ctc_loss": "fl_jax.training.speech_clients",
-    "audit": "fl_jax.studies.audit",
-    "check_mechanism": "fl_jax.studies.contract",
-    "Guarantee": "fl_jax.privacy.accounting",
+    "audit": "fl_jax.auditing.canaries",
+    "check_mechanism": "fl_jax.auditing.contract",
+    "Guarantee": "fl_jax.accounting.accountant",
     "load_corpus": "fl_jax.data.corpus",
     "load_model": "fl_jax.inference.loaded_model",
     "evaluate": "fl_jax.inference.scoring",
-    "privacy_guarantee": "fl_jax.privacy.guarantee",
+    "privacy_guarantee": "fl_jax.accounting.guarantee",
     "report": "fl_jax.reports.page",
     "run": "fl_jax.reports.reported_run",
     "sweep": "fl_jax.studies.sweep",

@@ -1,6 +1,5 @@
-import copy
 import csv
-import dataclasses
+import gc
 import logging
 import os
 import random
@@ -12,10 +11,13 @@ import pytest
 import soundfile
 
 import fl_jax
+from fl_jax.accounting.correlation import Correlation
 from fl_jax.data_prep.prepare import prepare
 from fl_jax.data_prep.readers import synthetic
-from fl_jax.models.recognizer.model import RecognizerModel
-from fl_jax.training import assembly
+from fl_jax.parts import assembly
+from fl_jax.reports import reported_run
+from fl_jax.scoring.batching import RowMapper
+from tests import shared_programs
 from tests.small_runs import small, with_secret
 
 # Tests compile much and run little. The programs that they start inherit this.
@@ -31,7 +33,8 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
-_ALGORITHMS = {}
+# Tracing makes millions of objects, and little garbage that only the collector can free.
+gc.set_threshold(200_000, 50, 50)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -40,6 +43,13 @@ def _own_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     shared_by_workers = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ["XDG_CACHE_HOME"] = str(shared_by_workers / "cache")
+    # With no limit on its size, JAX need not list the whole cache each time that it adds a program.
+    for name, value in {
+        "jax_compilation_cache_dir": str(shared_by_workers / "compiled"),
+        "jax_persistent_cache_min_compile_time_secs": 0.1,
+    }.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
 
 
 @pytest.fixture(scope="session")
@@ -55,7 +65,9 @@ def corpus(tmp_path_factory):
 def finished(corpus, tmp_path_factory):
     """A small private run's folder, and its summary. Tests that change it take a copy."""
     out = with_secret(tmp_path_factory.mktemp("run"))
-    return out, fl_jax.run("lamb_perlayer", small(corpus, out, "diagnostics.every=2"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(reported_run, "report", fl_jax.report)
+        return out, fl_jax.run("lamb_perlayer", small(corpus, out, "diagnostics.every=2"))
 
 
 @pytest.fixture(scope="session")
@@ -77,36 +89,40 @@ def make_corpus(tmp_path_factory):
     return make
 
 
-@pytest.fixture(scope="module")
-def rounds_reused():
-    """For tests of a run's files. To trace the same round again is most of a small run's time."""
-    build = assembly.build_algorithm
-
-    def reused(config, model, placement, plan):
-        if (
-            config.server.decay != "none"
-            or config.lora.rank
-            or not isinstance(model, RecognizerModel)
-        ):
-            return build(config, model, placement, plan)
-        sections = (config.mode, config.model, config.augment, config.client, config.server)
-        more = (config.aggregator, config.speed, model.frozen, model.tokenizer.size)
-        key = repr((*sections, *more, placement, plan))
-        if key not in _ALGORITHMS:
-            _ALGORITHMS[key] = build(config, model, placement, plan)
-        # The secret is no part of what is compiled.
-        algorithm = copy.copy(_ALGORITHMS[key])
-        if algorithm._noise_keys:
-            algorithm._noise_keys = dataclasses.replace(algorithm._noise_keys, secret=plan.secret)
-        return algorithm
-
+@pytest.fixture(scope="session", autouse=True)
+def _quick_runs():
+    """Runs share their programs, and skip what takes longer than their training."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(assembly, "build_algorithm", reused)
+        patch.setattr(assembly, "build_algorithm", shared_programs.shared_algorithm)
+        patch.setattr(RowMapper, "__init__", shared_programs.shared_row_mapper)
+        patch.setattr("fl_jax.bench.dry_run.matmul_rate", lambda *_: 1e11)  # No test is timed.
+        patch.setattr(reported_run, "report", _page_without_figures)
+        yield
+
+
+def _page_without_figures(out):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fl_jax.reports.page._plots", lambda groups: ())
+        return fl_jax.report(out)
+
+
+@pytest.fixture
+def fresh_programs(monkeypatch):
+    monkeypatch.setattr(assembly, "build_algorithm", shared_programs.build_algorithm)
+    monkeypatch.setattr(RowMapper, "__init__", shared_programs.build_row_mapper)
+
+
+@pytest.fixture(scope="module")
+def any_blt():
+    """The search for the best BLT takes ten seconds, and a test of a run's files needs only one."""
+    blt = Correlation("blt", (0.9, 0.5), (0.2, 0.3))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fl_jax.accounting.factorization.best_blt", lambda *_: blt)
         yield
 
 
 @pytest.fixture
-def compilations():
+def compilations(fresh_programs):
     """The functions that have been compiled during this test."""
     names = []
 
@@ -125,12 +141,6 @@ def _plain_logging():
     yield
     log = logging.getLogger("fl_jax")
     log.handlers, log.propagate = [], True
-
-
-@pytest.fixture(autouse=True)
-def _no_report_of_each_run(monkeypatch):
-    """Drawing takes as long as a small run. Session fixtures and subprocesses still do it."""
-    monkeypatch.setattr("fl_jax.reports.reported_run.report", lambda out: out)
 
 
 @pytest.fixture(autouse=True)

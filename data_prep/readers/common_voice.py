@@ -9,7 +9,7 @@ from pathlib import Path
 from ..errors import CorpusError
 from ..records import Clip, Listing, Part, Skipped
 from .finding import by_name, choose_splits, find_folders
-from .tables import Row, read_table
+from .formats.tables import Row, read_table
 
 # The others come and go between releases.
 _COLUMNS = {name: (name,) for name in ("client_id", "path", "sentence")}

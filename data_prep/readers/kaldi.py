@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from ..errors import CorpusError, LineError
 from ..records import Clip, Listing, Part, Skipped
-from . import numbers
 from .finding import AudioFinder, by_name, choose_splits, find_folders
-from .lines import read_mapping
-from .pipes import NotUnderstood, piped_part
+from .formats import numbers
+from .formats.lines import read_mapping
+from .formats.pipes import NotUnderstood, piped_part
 
 _SPLIT_NAME = re.compile("train|dev|test|eval|valid")
 _FACTS = ("gender", "age", "accent")

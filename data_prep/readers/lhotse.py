@@ -8,10 +8,10 @@ from typing import Any
 
 from ..errors import CorpusError
 from ..records import Clip, Part, Skipped
-from .columns import AUDIO_NAMES
-from .documents import is_json, read_records
 from .finding import AudioFinder
-from .pipes import NotUnderstood, piped_part
+from .formats.columns import AUDIO_NAMES
+from .formats.documents import is_json, read_records
+from .formats.pipes import NotUnderstood, piped_part
 
 _Entry = dict[str, Any]
 

@@ -11,7 +11,7 @@ from ..archives import archive_stem, is_archive
 from ..errors import CorpusError
 from ..records import Clip, Listing, Part, Skipped
 from .finding import by_name, choose_splits, find_folders
-from .lines import read_mapping
+from .formats.lines import read_mapping
 
 _TRANSCRIPTS = "[!.]*.trans.txt"
 # The first two columns of SPEAKERS.TXT. Comments start with a semicolon.

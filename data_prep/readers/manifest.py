@@ -9,13 +9,14 @@ from typing import Any
 
 from ..errors import CorpusError
 from ..records import Clip, Listing, Part, Skipped
-from . import lhotse, numbers
-from .columns import ColumnFinder, Columns
-from .documents import Record, is_json, read_records
+from . import lhotse
 from .finding import AudioFinder, choose_splits
+from .formats import numbers
+from .formats.columns import ColumnFinder, Columns
+from .formats.documents import Record, is_json, read_records
+from .formats.parquet import Extracted, read_parquet
+from .formats.tables import column_name, read_table
 from .manifest_files import find_manifests
-from .parquet import Extracted, read_parquet
-from .tables import column_name, read_table
 
 _WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
 

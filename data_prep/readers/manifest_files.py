@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..errors import CorpusError
 from .finding import find_folders
-from .lines import read_lines
+from .formats.lines import read_lines
 
 log = logging.getLogger(__name__)
 

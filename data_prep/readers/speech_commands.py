@@ -9,7 +9,7 @@ from pathlib import Path
 from ..errors import CorpusError
 from ..records import Clip, Listing, Part, Skipped
 from .finding import find_folders
-from .lines import read_lines
+from .formats.lines import read_lines
 
 _LISTS = {"dev": "validation_list.txt", "test": "testing_list.txt"}
 _CLIPS = "[!_.]*/[!.]*.wav"  # neither `_background_noise_` nor what macOS adds to an archive

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..audio import Waveform
+from ..audio.stored import Waveform
 from ..errors import CorpusError
 from ..records import Clip, Listing
 from ..synthetic.lexicon import PRONUNCIATIONS

@@ -13,7 +13,7 @@ import numpy as np
 import scipy.fft
 from numpy.typing import NDArray
 
-from ..audio import SAMPLE_RATE, Waveform
+from ..audio.stored import SAMPLE_RATE, Waveform
 from . import tract
 from .voice import Voice
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 
-from fl_jax.federated.placement import Placement
+from fl_jax.execution.placement import Placement
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.speech.batch import Shape
 

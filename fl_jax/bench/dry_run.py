@@ -10,14 +10,16 @@ import numpy as np
 
 from fl_jax.bench.cost import matmul_rate
 from fl_jax.bench.foresight import foresee
-from fl_jax.federated import processes
-from fl_jax.federated.cohort import Cohort
+from fl_jax.execution import processes
+from fl_jax.federated.cohorts.cohort import Cohort
 from fl_jax.federated.server import ServerState
 from fl_jax.models.speech_model import parameter_count, trained_count
+from fl_jax.parts import accounts
 from fl_jax.runs.checkpoints import saved_rounds
 from fl_jax.runs.folder import RunFolder
 from fl_jax.speech.batch import Batch
-from fl_jax.training import accounts, run_settings
+from fl_jax.training import run_settings
+from fl_jax.training.checkpoint_state import stored_part
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.run import checked_ledger
 from fl_jax.trees.layers import byte_count
@@ -48,7 +50,7 @@ def dry_run(
         "memory_bytes_per_device": _memory(setup, state),
         **schedule,
         "bytes_per_client": 4 * trained_count(setup.model),
-        "disk_bytes": (config.checkpoint.keep + 1) * byte_count(setup.checkpointed(state)),
+        "disk_bytes": (config.checkpoint.keep + 1) * byte_count(stored_part(setup, state)),
         "seconds": config.rounds * schedule["operations_per_round"] / rate + cache_seconds,
         "cache_seconds": cache_seconds,
         "privacy": accounts.privacy_summary(ledger.through(config.rounds), config.extrapolate),
@@ -58,7 +60,7 @@ def dry_run(
 def _memory(setup: Experiment, state: ServerState) -> int:
     """The compiler's figure for a round in which each device has the dearest chunk."""
     ladder = setup.cohorts.ladder
-    chunks = ((menu.width, shape) for menu in setup.cohorts.menus.values() for shape in menu.shapes)
+    chunks = ((own.width, shape) for own in setup.cohorts.buckets.values() for shape in own.shapes)
     width, shape = max(chunks, key=lambda chunk: chunk[0] * ladder.cost(chunk[1]))
     mask = np.ones((width * setup.placement.size, 1), bool)
     cohort = Cohort(Batch.empty(mask.shape, shape, ladder.model.front_end), mask)

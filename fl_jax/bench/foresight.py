@@ -1,4 +1,4 @@
-"""Books a run's rounds without taking them, to find how well they would fill its devices."""
+"""Plans a run's rounds without taking them, to find how well they would fill its devices."""
 
 import collections
 import dataclasses
@@ -9,19 +9,19 @@ import numpy as np
 
 from fl_jax.bench.cost import operations_of
 from fl_jax.data.cohorts import SpeechCohorts, WaveCounts
-from fl_jax.federated.timetable import AnyBooking, Booking
+from fl_jax.execution.timetable import AnyPlan, WavePlan
 from fl_jax.speech.batch import Shape
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.rounds import of_all_processes
 
-# Booking stops after the round that reaches one of these, which takes some seconds.
+# WavePlan stops after the round that reaches one of these, which takes some seconds.
 _MOST_ROUNDS, _MOST_CLIENTS, _MOST_UTTERANCES = 200, 20_000, 10**6
 _BUSY_ENOUGH = 0.85
 
 
 @dataclasses.dataclass
 class _Totals:
-    """Over the booked rounds. `chunk_work` is `work`, had every chunk been full."""
+    """Over the planned rounds. `chunk_work` is `work`, had every chunk been full."""
 
     rounds: int = 0
     utterances: int = 0
@@ -40,8 +40,8 @@ def foresee(setup: Experiment, rounds: range, devices_planned: int | None) -> di
     devices, totals = devices_planned or setup.placement.size, _Totals()
     for number in rounds[: min(_MOST_ROUNDS, math.ceil(_MOST_CLIENTS / setup.config.cohort_size))]:
         counts, clients = WaveCounts(), setup.clients(number, of_all_processes=is_planned)
-        for booking in cohorts.bookings(clients, number, counts):
-            _add(totals, booking, cohorts)
+        for plan in cohorts.plans(clients, number, counts):
+            _add(totals, plan, cohorts)
         totals.rounds += 1
         totals.computed_frames += counts.computed_frames
         totals.work += counts.work
@@ -64,13 +64,13 @@ def foresee(setup: Experiment, rounds: range, devices_planned: int | None) -> di
     }
 
 
-def _add(totals: _Totals, booking: AnyBooking, cohorts: SpeechCohorts) -> None:
-    utterances = [index for step in booking.contents() for index in step.utterances]
-    samples, computed = cohorts.planner.utterances.samples[utterances], booking.computed()
+def _add(totals: _Totals, plan: AnyPlan, cohorts: SpeechCohorts) -> None:
+    utterances = [index for step in plan.contents() for index in step.utterances]
+    samples, computed = cohorts.planner.utterances.samples[utterances], plan.computed()
     totals.utterances += len(utterances)
     totals.frames += int(cohorts.ladder.model.front_end.frame_count(samples).sum())
     totals.steps.update(computed)
-    width = booking.menu.width if isinstance(booking, Booking) else 1
+    width = plan.buckets.width if isinstance(plan, WavePlan) else 1
     totals.chunk_work += sum(map(cohorts.ladder.cost, computed)) / width
 
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fl_jax.data.corpus import Split
-from fl_jax.data_prep import layout
-from fl_jax.data_prep.alphabets import ALPHABETS
-from fl_jax.data_prep.audio import Waveform
-from fl_jax.data_prep.index import Index
+from fl_jax.data_prep.audio.stored import Waveform
+from fl_jax.data_prep.storage import layout
+from fl_jax.data_prep.storage.index import Index
+from fl_jax.data_prep.transcripts.alphabets import ALPHABETS
 from fl_jax.speech.front_end import SAMPLE_RATE
 
 _TEXT = "the quick brown fox jumps over a lazy dog " * 12

@@ -9,9 +9,9 @@ from jaxtyping import PRNGKeyArray, PyTree
 from fl_jax.bench.workloads import plan_of
 from fl_jax.config.settings import Config
 from fl_jax.models.speech_model import SpeechModel
+from fl_jax.parts.optimizers import build_optimizer
 from fl_jax.privacy.plan import private_sum_of
 from fl_jax.speech.batch import Batch
-from fl_jax.training.optimizers import build_optimizer
 from fl_jax.trees.parts import trained_part, with_frozen
 
 

@@ -12,7 +12,7 @@ from fl_jax.bench.cost import matmul_rate
 from fl_jax.bench.plain_loop import time_plain_round
 from fl_jax.bench.workloads import UniformWorkload, find_workload, model_of
 from fl_jax.errors import UsageError
-from fl_jax.federated.placement import Placement
+from fl_jax.execution.placement import Placement
 from fl_jax.models.speech_model import parameter_count, trained_count
 from fl_jax.training.failures import explained_failures, require_room
 from fl_jax.training.rounds import take_rounds

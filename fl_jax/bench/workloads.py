@@ -17,24 +17,23 @@ from fl_jax.data.cohorts import CLIENTS_PER_PLACE, WaveCounts
 from fl_jax.data.partition import by_speaker
 from fl_jax.data.shapes import SpeechSteps
 from fl_jax.data.utterances import Utterances
-from fl_jax.data_prep.text import ALPHABETS
+from fl_jax.data_prep.transcripts.text import ALPHABETS
 from fl_jax.errors import UsageError
-from fl_jax.federated.menus import menu_for
-from fl_jax.federated.placement import Placement
-from fl_jax.federated.ragged import Wave, assemble
+from fl_jax.execution.assemble import assemble
+from fl_jax.execution.placement import Placement
+from fl_jax.execution.timetable import Job, Timetable, buckets_for
+from fl_jax.execution.wave import AnyWave
 from fl_jax.federated.round import FederatedAveraging
-from fl_jax.federated.timetable import Job, Timetable
-from fl_jax.models.pretrained.checkpoint import Checkpoint
 from fl_jax.models.speech_model import SpeechModel
+from fl_jax.parts import assembly, feeding
 from fl_jax.privacy.plan import PrivacyPlan
+from fl_jax.sources.public_model import PublicModel, prepared_for_run
+from fl_jax.sources.stored_model import StoredModel
 from fl_jax.speech.batch import Batch, Shape
 from fl_jax.speech.front_end import FrontEnd, position_count
 from fl_jax.speech.tokenizer import Characters
-from fl_jax.training import assembly, feeding
-from fl_jax.training.pretrained_start import prepared_for_run
 from fl_jax.training.rounds import WaveSource
-from fl_jax.training.stored_model import StoredModel
-from fl_jax.trees.rows import first_row
+from fl_jax.trees.axes import take
 
 TOKENIZER = Characters(ALPHABETS["en"])
 
@@ -90,13 +89,11 @@ class RaggedWorkload(Workload):
         cohorts = feeding.build_cohorts(config, speech, clients, model, algorithm, config.seed)
         everyone = feeding.own_clients(np.arange(len(clients)), cohorts.planner, 1, 0)
 
-        def waves(round_number: int, counts: WaveCounts) -> Iterator[Wave]:
+        def waves(round_number: int, counts: WaveCounts) -> Iterator[AnyWave]:
             # The same steps in every round, so that no timed one meets a new shape.
             return cohorts.waves(everyone, 0, counts)
 
-        shapes = (
-            s for wave in cohorts.bookings(everyone, 0, WaveCounts()) for s in wave.computed()
-        )
+        shapes = (s for wave in cohorts.plans(everyone, 0, WaveCounts()) for s in wave.computed())
         return Feed(algorithm, waves, operations_of(model, shapes))
 
 
@@ -112,19 +109,22 @@ class UniformWorkload(Workload):
         shape, form = self.shape(config, model.front_end), SpeechSteps(model)
         own = math.ceil(config.cohort_size / placement.size)
         width = feeding.chunk_widths(model, algorithm, own)(shape)
-        batches = first_row(self.batches(config, model.front_end, 1))
+        batches = take(self.batches(config, model.front_end, 1))
         steps = [Batch(*arrays) for arrays in zip(*batches, strict=True)]
         job = Job(0, 1.0, [shape] * len(steps), steps)
-        timetable, menu = Timetable(placement.size, form.cost), menu_for([job], form, width, own)
+        timetable, buckets = (
+            Timetable(placement.size, form.cost),
+            buckets_for([job], form, width, own),
+        )
 
-        def waves(round_number: int, counts: WaveCounts) -> Iterator[Wave]:
+        def waves(round_number: int, counts: WaveCounts) -> Iterator[AnyWave]:
             clients = range(config.cohort_size if round_number else 1)
             at_once = CLIENTS_PER_PLACE * placement.size * width
             for first in clients[::at_once]:
                 jobs = [job._replace(client_id=k) for k in clients[first : first + at_once]]
-                for booking in timetable.book(jobs, menu):
-                    counts.add(booking, timetable, model.front_end.stride)
-                    yield assemble(booking, form, Batch.copy_to)
+                for plan in timetable.plan(jobs, buckets):
+                    counts.add(plan, timetable, model.front_end.stride)
+                    yield assemble(plan, form, Batch.copy_to)
 
         return Feed(algorithm, waves, config.cohort_size * operations_of(model, job.shapes))
 
@@ -184,10 +184,10 @@ WORKLOADS: dict[str, Workload] = {
 def model_of(config: Config, placement: Placement) -> SpeechModel:
     """A pretrained one is whole: nothing is cached."""
     start = StoredModel(config.init_from).content() if config.init_from else None
-    if not isinstance(start, Checkpoint):
+    if not isinstance(start, PublicModel):
         return assembly.build_model(config, TOKENIZER, placement)
     english = {"language": "en", "alphabet": TOKENIZER.letters}
-    return assembly.build_pretrained(config, prepared_for_run(start, config, english))
+    return assembly.build_pretrained(config, prepared_for_run(start.checkpoint, config, english))
 
 
 def find_workload(name: str) -> Workload:
@@ -200,6 +200,10 @@ def plan_of(config: Config) -> PrivacyPlan:
     """As if the cohorts came from a population that allows any separation."""
     population = config.cohort_size * (config.privacy.separation or _USUAL_SEPARATION)
     # A short benchmark would leave correlated noise too few buffers to stand for a real run's.
-    terms = assembly.design_terms(dataclasses.replace(config, rounds=_USUAL_ROUNDS), population)
-    terms = dataclasses.replace(terms, noise_multiplier=config.privacy.noise_multiplier or 0)
-    return assembly.build_plan(config, terms, assembly.build_clipping(config.clipping))
+    parameters = assembly.design_parameters(
+        dataclasses.replace(config, rounds=_USUAL_ROUNDS), population
+    )
+    parameters = dataclasses.replace(
+        parameters, noise_multiplier=config.privacy.noise_multiplier or 0
+    )
+    return assembly.build_plan(config, parameters, assembly.build_clipping(config.clipping))

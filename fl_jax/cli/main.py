@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from fl_jax import __version__
-from fl_jax.cli import (
+from fl_jax.cli.commands import (
     audit,
     bench,
     compare,

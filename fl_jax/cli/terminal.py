@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from fl_jax.printable import printable
-from fl_jax.training.progress import console
+from fl_jax.progress import console
 
 
 def show(*lines: str) -> None:

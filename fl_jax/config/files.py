@@ -40,10 +40,8 @@ def load_config(experiment: str | Path, overrides: Sequence[str] = ()) -> Config
 
 def _require_users_word(config: Config, origins: dict[str, str]) -> None:
     """Subwords carry names into the export, and no recipe can know that a corpus may show them."""
-    tokens = config.tokenizer
-    fits_subwords = tokens.kind == "sentencepiece" and not (tokens.text or tokens.model)
     is_recipes = origins.get("partition.public_share", "").startswith(f"{SHIPPED}/")
-    if is_recipes and fits_subwords and config.data and config.privacy.noisy:
+    if is_recipes and config.tokenizer.is_fitted and config.data and config.privacy.noisy:
         raise UsageError(
             f"This experiment would fit its subwords on speakers of {config.data}, without noise.\n"
             "Give public text as tokenizer.text or, if those speakers may be taken as public, add "

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from fl_jax.accounting.mechanism import delta_within, usual_sampling
 from fl_jax.checks import (
     require_cohort,
     require_count,
@@ -12,7 +13,6 @@ from fl_jax.checks import (
 )
 from fl_jax.models.adapters import Lora
 from fl_jax.models.recognizer.architecture import Architecture
-from fl_jax.privacy.mechanism import delta_within, usual_sampling
 from fl_jax.speech.augment import SpecAugment
 
 NOISE_KEYS = ("noise_multiplier", "sigma", "epsilon")
@@ -82,6 +82,11 @@ class Tokens:
         if self.text and self.model:
             raise ValueError("text and tokenizer.model are both set: set one of them to null")
 
+    @property
+    def is_fitted(self) -> bool:
+        """Whether a new tokenizer would come from the corpus's public speakers."""
+        return self.kind == "sentencepiece" and not (self.text or self.model)
+
 
 @dataclass(frozen=True)
 class Model(Architecture):
@@ -137,6 +142,7 @@ class Client(Optimizer):
     unit: Literal["utterances", "seconds"] = "utterances"
     shuffle: bool = True
     proximal: float = 0.0
+    weighting: Literal["equal", "examples"] = "equal"
     weight_cap: float | None = None
 
     def __post_init__(self) -> None:
@@ -144,6 +150,8 @@ class Client(Optimizer):
         _require(require_count, self, "steps", "epochs", most=_MOST_STEPS)
         _require(require_positive, self, "batch_size", "weight_cap")
         require_positive("proximal", self.proximal, or_zero=True)
+        if self.weighting == "examples" and self.weight_cap:
+            raise ValueError("weighting and client.weight_cap both weigh clients: give only one")
         if self.steps and self.epochs:
             raise ValueError("steps and client.epochs are both set: set one of them to null")
 
@@ -370,6 +378,11 @@ class Config:
             )
         if self.privacy.noisy and self.clipping.kind == "none":
             raise ValueError("noise needs clipping: set clipping.kind to global or per_layer")
+        if self.privacy.noisy and self.client.weighting == "examples":
+            raise ValueError(
+                "client.weighting=examples would let one client outweigh the noise, and void ε: "
+                "set client.weight_cap instead"
+            )
         if self.clipping.measured and not self.partition.public_share:
             raise ValueError("clipping.split=public needs speakers: set partition.public_share")
 

@@ -23,9 +23,16 @@ _MOST_DIGITS = 100
 
 def build_config(settings: Iterable[tuple[str, str, Any]]) -> Config:
     """Applies each (origin, key, value) to the defaults, in order. The origin prefixes errors."""
-    merged, prefixes = OmegaConf.create(dataclasses.asdict(Config())), {}
+    defaults, prefixes = dataclasses.asdict(Config()), {}
+    merged, unchanged = OmegaConf.create(defaults), flatten(defaults)
     for origin, key, value in settings:
         check_key(origin, key)
+        # OmegaConf is slow, and a run's config.yaml repeats a hundred defaults.
+        if key in key_types() and key in unchanged and repr(value) == repr(unchanged[key]):
+            continue
+        unchanged = {
+            x: usual for x, usual in unchanged.items() if not f"{key}.".startswith(f"{x}.")
+        }
         prefix = prefixes[key if key in key_types() else key.rpartition(".")[0]] = (
             f"{origin}{key}: "
         )

@@ -1,6 +1,8 @@
 """Reads YAML as people mean it. To YAML 1.1, 010 is eight, 1:30 is ninety and `no` is false."""
 
 import contextlib
+import copy
+import functools
 import re
 import typing
 from collections.abc import Iterator
@@ -64,11 +66,16 @@ def parse_yaml(source: bytes) -> Any:
     return None if root is None else _content(root)
 
 
+@functools.lru_cache(maxsize=1024)  # A study reads the same files and overrides for each run.
+def _values(text: str) -> Any:
+    return OmegaConf.to_container(OmegaConf.create(text))
+
+
 def _content(root: yaml.Node) -> Any:
     """OmegaConf makes the values: it reads 1e-5 as a number, and refuses a key given twice."""
     _respell(root, "", set())
     try:
-        return OmegaConf.to_container(OmegaConf.create(yaml.serialize(root)))
+        return copy.deepcopy(_values(yaml.serialize(root)))
     except yaml.MarkedYAMLError as error:  # Its line numbers are not those of the user's file.
         raise yaml.YAMLError(error.problem) from error
 

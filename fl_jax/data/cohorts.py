@@ -13,9 +13,17 @@ from fl_jax.data.jobs import Jobs, PackedStep
 from fl_jax.data.planner import Planner
 from fl_jax.data.shapes import ShapeLadder
 from fl_jax.errors import UsageError
-from fl_jax.federated.menus import menu_for
-from fl_jax.federated.ragged import Wave, assemble
-from fl_jax.federated.timetable import AnyBooking, Booking, Job, Menu, Sharing, Timetable
+from fl_jax.execution.assemble import assemble
+from fl_jax.execution.timetable import (
+    AnyPlan,
+    Buckets,
+    Job,
+    Sharing,
+    Timetable,
+    WavePlan,
+    buckets_for,
+)
+from fl_jax.execution.wave import AnyWave
 from fl_jax.speech.batch import NO_LABEL, Batch, Shape
 
 # A shape that the sample lacks gets waves of its own, in which most devices are idle.
@@ -42,10 +50,10 @@ class WaveCounts:
     time: float = 0.0
     left_out: int = 0
 
-    def add(self, booking: AnyBooking, timetable: Timetable, stride: int) -> None:
-        work, time = timetable.work_and_time(booking)
+    def add(self, plan: AnyPlan, timetable: Timetable, stride: int) -> None:
+        work, time = timetable.work_and_time(plan)
         self.work, self.time = self.work + work, self.time + time
-        positions = sum(shape.rows * shape.positions for shape in booking.computed())
+        positions = sum(shape.rows * shape.positions for shape in plan.computed())
         self.computed_frames += positions * stride
 
 
@@ -77,31 +85,33 @@ class SpeechCohorts:
         self.timetable = Timetable(devices, ladder.cost, sharing)
         # Of a fixed seed, so that runs which differ only in theirs compile the same programs.
         sample = _sample(Jobs(dataclasses.replace(planner, seed=0), ladder, width), planner)
-        self.menus = {
-            width: self._menu(jobs, width, share=len(jobs) / len(sample))
+        self.buckets = {
+            width: self._buckets(jobs, width, share=len(jobs) / len(sample))
             for width, jobs in self._by_width(sample).items()
         }
 
-    def waves(self, clients: np.ndarray, round_number: int, counts: WaveCounts) -> Iterator[Wave]:
-        """A wave's audio is read when the wave is asked for."""
-        return map(self._read, self.bookings(clients, round_number, counts))
-
-    def bookings(
+    def waves(
         self, clients: np.ndarray, round_number: int, counts: WaveCounts
-    ) -> Iterator[AnyBooking]:
+    ) -> Iterator[AnyWave]:
+        """A wave's audio is read when the wave is asked for."""
+        return map(self._read, self.plans(clients, round_number, counts))
+
+    def plans(
+        self, clients: np.ndarray, round_number: int, counts: WaveCounts
+    ) -> Iterator[AnyPlan]:
         """The waves without their audio. There is at least one. Put the largest clients first."""
         devices = self.timetable.devices
-        at_once = CLIENTS_PER_PLACE * devices * max(self.menus)
+        at_once = CLIENTS_PER_PLACE * devices * max(self.buckets)
         for first in range(0, len(clients), at_once):
             jobs = self._jobs_of(clients[first : first + at_once], round_number, counts)
             for width, alike in self._by_width(jobs).items():
-                if width not in self.menus:
-                    self.menus[width] = self._menu(alike, width, share=0)
-                for booking in self.timetable.book(alike, self.menus[width]):
-                    counts.add(booking, self.timetable, self._front_end.stride)
-                    yield booking
+                if width not in self.buckets:
+                    self.buckets[width] = self._buckets(alike, width, share=0)
+                for plan in self.timetable.plan(alike, self.buckets[width]):
+                    counts.add(plan, self.timetable, self._front_end.stride)
+                    yield plan
         if not counts.time:
-            yield Booking(next(iter(self.menus.values())), [[]] * devices)
+            yield WavePlan(next(iter(self.buckets.values())), [[]] * devices)
 
     def _jobs_of(self, clients: Iterable[int], number: int, counts: WaveCounts) -> Iterator[Job]:
         for client in clients:
@@ -116,11 +126,11 @@ class SpeechCohorts:
             by_width[self._jobs.width(job)].append(job)
         return by_width
 
-    def _menu(self, sample: Sequence[Job], width: int, share: float) -> Menu:
-        return menu_for(sample, self.ladder, width, share * self._clients_per_device)
+    def _buckets(self, sample: Sequence[Job], width: int, share: float) -> Buckets:
+        return buckets_for(sample, self.ladder, width, share * self._clients_per_device)
 
-    def _read(self, booking: AnyBooking) -> Wave:
-        indices = (index for step in booking.contents() for index in step.utterances)
+    def _read(self, plan: AnyPlan) -> AnyWave:
+        indices = (index for step in plan.contents() for index in step.utterances)
         features = self.planner.utterances.features(self._front_end, indices)
         stride, overhang = self._front_end.stride, self._front_end.overhang
 
@@ -135,7 +145,7 @@ class SpeechCohorts:
                 batch.fill((row,), content, stride, overhang)
 
         with ThreadPoolExecutor(self.timetable.devices) as threads:
-            return assemble(booking, self.ladder, fill, threads.map)
+            return assemble(plan, self.ladder, fill, threads.map)
 
 
 def _sample(jobs: Jobs, planner: Planner) -> list[Job]:

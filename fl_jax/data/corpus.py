@@ -12,10 +12,10 @@ from typing import Any, SupportsIndex, overload
 import numpy as np
 
 from fl_jax.data.shards import Shard
-from fl_jax.data_prep import layout
-from fl_jax.data_prep.audio import Waveform, decode_flac, to_pcm
+from fl_jax.data_prep.audio.stored import Waveform, decode_flac, to_pcm
 from fl_jax.data_prep.errors import CorpusError
-from fl_jax.data_prep.index import Index
+from fl_jax.data_prep.storage import layout
+from fl_jax.data_prep.storage.index import Index
 from fl_jax.upgrade import corpus as upgrade
 
 _FLAC_MD5 = slice(26, 42)

@@ -9,7 +9,7 @@ import numpy as np
 from fl_jax.data.packing import UtteranceSize
 from fl_jax.data.planner import Planner
 from fl_jax.data.shapes import ShapeLadder
-from fl_jax.federated.timetable import Job
+from fl_jax.execution.timetable import Job
 from fl_jax.speech.batch import Shape
 from fl_jax.speech.front_end import position_count
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from fl_jax.data.grouping import balance_batches
 from fl_jax.data.utterances import Utterances
-from fl_jax.federated.schedule import LocalSchedule, capped_weight
-from fl_jax.federated.waves import ClientPlan
+from fl_jax.federated.cohorts.layout import ClientPlan
+from fl_jax.federated.cohorts.schedule import LocalSchedule, capped_weight
 from fl_jax.privacy.seeds import Purpose, generator
 from fl_jax.speech.front_end import SAMPLE_RATE
 
@@ -24,6 +24,7 @@ class Planner:
     Attributes:
       clients: Each client's utterances.
       in_seconds: Batch sizes and the weight cap are in seconds of audio, not in utterances.
+      by_examples: A client's weight is its amount of data, with no cap.
       max_seconds, max_tokens: Longer utterances are left out of training.
     """
 
@@ -33,13 +34,15 @@ class Planner:
     seed: int
     in_seconds: bool = False
     weight_cap: float | None = None
+    by_examples: bool = False
     max_seconds: float = 30.0
     max_tokens: int = 400
 
     def plan(self, client: int, round_number: int) -> ClientPlan:
         rng = generator(self.seed, Purpose.SHUFFLING, round_number, client)
         own = self.clients[client]
-        if self.schedule.steps and self.schedule.shuffle and self.weight_cap is None:
+        is_weighed = self.by_examples or self.weight_cap is not None
+        if self.schedule.steps and self.schedule.shuffle and not is_weighed:
             # A few steps reach only the start of a shuffle, so a large client is spared the rest.
             reach = math.ceil(self.schedule.steps * self.schedule.batch_size * _MOST_CLIPS_A_UNIT)
             own = rng.choice(own, reach, replace=False) if len(own) > reach else own
@@ -48,7 +51,8 @@ class Planner:
         batches = [own[batch].tolist() for batch in self.schedule.batches(sizes, rng)]
         if self.schedule.shuffle:
             batches = balance_batches(batches, self.utterances.samples, not self.in_seconds, rng)
-        return ClientPlan(client, batches, capped_weight(sizes.sum(), self.weight_cap))
+        weight = sizes.sum() if self.by_examples else capped_weight(sizes.sum(), self.weight_cap)
+        return ClientPlan(client, batches, weight, sizes.sum())
 
     @functools.cached_property
     def work(self) -> np.ndarray:

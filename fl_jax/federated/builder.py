@@ -1,16 +1,18 @@
 """Builds a round from a user's loss, optimizers and privacy plan."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import optax
 from jax.sharding import Mesh
 
-from fl_jax.checks import require_count, require_positive
-from fl_jax.federated.aggregation import Aggregation
-from fl_jax.federated.client import LocalTraining, LossFn
-from fl_jax.federated.placement import Placement
+from fl_jax.checks import require_choice, require_count, require_positive
+from fl_jax.execution.placement import Placement
+from fl_jax.federated.algorithm import Algorithm
+from fl_jax.federated.client import LocalGradient, LocalTraining, LossFn
 from fl_jax.federated.round import FederatedAveraging
-from fl_jax.privacy.aggregator import Aggregator
+from fl_jax.federated.server import ServerOptimizer
+from fl_jax.privacy.aggregator import Aggregator, Codec
 from fl_jax.privacy.clipping import Clipping
 from fl_jax.privacy.noise import Noise
 from fl_jax.privacy.plan import PrivacyPlan, private_sum_of
@@ -31,6 +33,7 @@ def federated_averaging(
     aggregator: Aggregator | None = None,
     has_aux: bool = False,
     proximal: float = 0.0,
+    weighting: Literal["equal", "examples"] = "equal",
     mesh: Mesh | None = None,
     clients_per_chunk: int | None = None,
     freeze: Sequence[str] = (),
@@ -52,6 +55,8 @@ def federated_averaging(
       aggregator: A mechanism of your own around the sum, which leaves ε as it is.
       has_aux: `loss_fn` returns (loss, metrics), and the round sums those metrics.
       proximal: FedProx's μ: (μ/2)·‖θ − θ_server‖² joins the local loss.
+      weighting: With "examples", the mean weighs each client by their number of examples, and needs
+        no `cohort_size`. It cannot go with noise.
       mesh: The devices to shard clients over. The default is all of them.
       clients_per_chunk: How many clients one device trains at once. It changes speed and memory,
         not the result. The default suits the hardware.
@@ -63,11 +68,19 @@ def federated_averaging(
         if any(part is not None for part in (cohort_size, clipping, noise, secret)):
             raise ValueError("the plan sets cohort_size, clipping, noise and secret: give it alone")
         private_sum, secret = private_sum_of(plan), plan.secret
-    elif cohort_size is None:
+    elif cohort_size is None and weighting != "examples":
         raise TypeError("federated_averaging needs a `plan`, or else a `cohort_size`")
     else:
+        cohort_size = 1 if cohort_size is None else cohort_size
         require_positive("cohort_size", cohort_size)
         private_sum = PrivateSum(cohort_size, clipping, noise)
+    require_choice("weighting", weighting, ("equal", "examples"))
+    is_private = private_sum.noise_multiplier > 0
+    if weighting == "examples" and is_private:
+        raise ValueError(
+            "weighting by examples would let one client outweigh the noise, and void ε. Under "
+            "noise, weigh by min(1, examples / cap): set `weight_cap`"
+        )
     if secret is not None:
         require_secret(secret)
     if aggregator is not None and not isinstance(aggregator, Aggregator):
@@ -76,7 +89,28 @@ def federated_averaging(
     if clients_per_chunk is not None:
         require_count("clients_per_chunk", clients_per_chunk)
     patterns = (freeze,) if isinstance(freeze, str) else tuple(freeze)
-    training = LocalTraining(loss_fn, client_optimizer, has_aux, proximal, patterns)
-    placement = Placement.over(mesh)
-    aggregation = Aggregation(training, private_sum, placement, clients_per_chunk, aggregator)
-    return FederatedAveraging(aggregation, server_optimizer, plan, secret)
+    algorithm = Algorithm(
+        LocalTraining(loss_fn, client_optimizer, has_aux, proximal, patterns),
+        private_sum,
+        ServerOptimizer(server_optimizer, is_private),
+        None if aggregator is None else Codec(aggregator),
+        weighting,
+    )
+    return FederatedAveraging(algorithm, Placement.over(mesh), clients_per_chunk, plan, secret)
+
+
+def central_training(
+    loss_fn: LossFn,
+    *,
+    optimizer: optax.GradientTransformation,
+    batches_per_step: int,
+    has_aux: bool = False,
+    mesh: Mesh | None = None,
+    clients_per_chunk: int | None = None,
+    freeze: Sequence[str] = (),
+) -> FederatedAveraging:
+    """Data-parallel training. A round is one step on the mean gradient of a cohort's batches."""
+    keep_gradient = optax.chain(optax.trace(decay=1.0), optax.set_to_zero())
+    local = LocalGradient(loss_fn, keep_gradient, has_aux, proximal=0.0, freeze=tuple(freeze))
+    algorithm = Algorithm(local, PrivateSum(batches_per_step), ServerOptimizer(optimizer, False))
+    return FederatedAveraging(algorithm, Placement.over(mesh), clients_per_chunk)

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
-from fl_jax.federated.cohort import Cohort
+from fl_jax.execution.for_each_client import WithBatch
+from fl_jax.execution.wave import Client
+from fl_jax.federated.model_state import refuse_running_statistics
 from fl_jax.trees.layers import byte_count
 from fl_jax.trees.norms import widen
 from fl_jax.trees.parts import trained_part, with_frozen
 
 LossFn = Callable[[PyTree, PyTree, PRNGKeyArray], Any]
-# Calls a function with a step's batch. Where that may have several shapes, it is traced for each.
-WithBatch = Callable[[Callable[[PyTree], PyTree]], PyTree]
 
 
 class Broadcast(NamedTuple):
@@ -25,14 +25,14 @@ class Broadcast(NamedTuple):
 
     Attributes:
       bound: The clipping bound, if it adapts.
-      keywords: For the `update` of the clients' optimizer.
+      rate: Keywords for the `update` of the clients' optimizer.
     """
 
     params: PyTree
     bound: Array | None
-    aggregator_state: PyTree
+    aggregator: PyTree
     key: PRNGKeyArray
-    keywords: dict[str, ArrayLike]
+    rate: dict[str, ArrayLike]
 
 
 class LocalState(NamedTuple):
@@ -51,7 +51,7 @@ class LocalState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class LocalTraining:
-    """Trains one client. Its methods take a `Cohort` without the client axis."""
+    """Trains one client."""
 
     loss_fn: LossFn
     optimizer: optax.GradientTransformation
@@ -62,32 +62,18 @@ class LocalTraining:
     def trained(self, params: PyTree) -> PyTree:
         return trained_part(params, self.freeze)
 
-    def start(self, sent: Broadcast, batch: PyTree) -> LocalState:
-        """The server's weights and a fresh optimizer. Any batch will do."""
-        _, aux = jax.eval_shape(self._loss, sent.params, batch, sent.key)
+    def start(self, sent: Broadcast, example: PyTree) -> LocalState:
+        """The server's weights and a fresh optimizer."""
+        _, aux = self._cached_loss.eval_shape(sent.params, example, sent.key)
         refuse_running_statistics(aux, "the loss's metrics")
-        return self.restart(sent, aux)
-
-    def restart(self, sent: Broadcast, aux: PyTree) -> LocalState:
-        """`start`, given the shapes of the loss's metrics. That spares tracing the loss."""
         aux_sum = widen(jax.tree.map(jnp.zeros_like, aux))
         own = widen(self.trained(sent.params))
         return LocalState(own, self.optimizer.init(own), jnp.int32(0), jnp.float32(0), aux_sum)
 
-    def train(self, local: LocalState, sent: Broadcast, client: Cohort) -> LocalState:
-        """Takes the client's real steps. Masked ones are never visited, so they cost nothing."""
-        real_steps_first = jnp.argsort(~client.step_mask, stable=True)
-
-        def step(i: Array, local: LocalState) -> LocalState:
-            batch = jax.tree.map(lambda x: x[real_steps_first[i]], client.batches)
-            return self.step(local, sent, client, lambda function: function(batch))
-
-        return jax.lax.fori_loop(0, client.step_mask.sum(), step, local)
-
     def step(
-        self, local: LocalState, sent: Broadcast, client: Cohort, with_batch: WithBatch
+        self, sent: Broadcast, local: LocalState, client: Client, with_batch: WithBatch
     ) -> LocalState:
-        key = jax.random.fold_in(jax.random.fold_in(sent.key, client.client_ids), local.steps)
+        key = jax.random.fold_in(jax.random.fold_in(sent.key, client.id), local.steps)
 
         def objective(params: PyTree, batch: PyTree) -> tuple[Array, tuple[Array, PyTree]]:
             loss, aux = self._loss(_for_loss(params, sent.params), batch, key)
@@ -107,7 +93,7 @@ class LocalTraining:
             value=value,
             grad=grad,
             value_fn=lambda params: with_batch(functools.partial(objective, params))[0],
-            **sent.keywords,
+            **sent.rate,
         )
         return LocalState(
             optax.apply_updates(local.params, updates),
@@ -117,18 +103,14 @@ class LocalTraining:
             optax.tree.add(local.aux_sum, widen(aux)),
         )
 
-    def update(self, server_params: PyTree, local: LocalState) -> PyTree:
+    def update(self, sent: Broadcast, local: LocalState) -> PyTree:
         """Δ = start − end."""
-        return optax.tree.sub(widen(self.trained(server_params)), local.params)
+        return optax.tree.sub(widen(self.trained(sent.params)), local.params)
 
-    def shared_bytes(self, params: PyTree) -> int:
-        """Those of the frozen weights."""
-        return byte_count(params) - byte_count(self.trained(params))
+    def memory(self, sent: Broadcast, example: PyTree) -> tuple[Callable[[], int], int]:
+        """A step's own: what its backward pass keeps, and its weights. Then the frozen weights."""
 
-    def working_bytes(self, params: PyTree, batch: PyTree, key: PRNGKeyArray) -> int:
-        """An estimate of a step's own memory: what its backward pass keeps, and its weights."""
-
-        def kept(params: PyTree, batch: PyTree) -> PyTree:
+        def kept(params: PyTree, batch: PyTree, key: PRNGKeyArray) -> PyTree:
             def loss(own: PyTree) -> tuple[Array, PyTree]:
                 return self._loss(_for_loss(own, params), batch, key)
 
@@ -138,7 +120,13 @@ class LocalTraining:
             residuals = [x for x in jax.tree.leaves(backward) if id(x) not in shared]
             return residuals, self.optimizer.init(own), [own] * 3
 
-        return byte_count(jax.eval_shape(kept, params, batch))
+        frozen = byte_count(sent.params) - byte_count(self.trained(sent.params))
+        return lambda: byte_count(jax.eval_shape(kept, sent.params, example, sent.key)), frozen
+
+    @functools.cached_property
+    def _cached_loss(self) -> Any:
+        """For its shapes, which several programs need: jit traces it only once."""
+        return jax.jit(lambda *arguments: self._loss(*arguments))
 
     def _loss(self, params: PyTree, batch: PyTree, key: PRNGKeyArray) -> tuple[Array, PyTree]:
         result = self.loss_fn(params, batch, key)
@@ -153,25 +141,16 @@ class LocalTraining:
         return jnp.asarray(loss), aux
 
 
-def encoding_key(key: PRNGKeyArray, client: Cohort) -> PRNGKeyArray:
+class LocalGradient(LocalTraining):
+    """For central training: a "client" that reports its gradient, which start − end would round."""
+
+    def update(self, sent: Broadcast, local: LocalState) -> PyTree:
+        return widen(optax.tree.get(local.optimizer_state, "trace"))
+
+
+def encoding_key(key: PRNGKeyArray, client: Client) -> PRNGKeyArray:
     """The client's key for the aggregator: that of a step which no client reaches."""
-    return jax.random.fold_in(jax.random.fold_in(key, client.client_ids), jnp.uint32(2**32 - 1))
-
-
-def refuse_running_statistics(tree: PyTree, where: str) -> None:
-    """Refuses the state that BatchNorm keeps in Flax Linen or NNX."""
-
-    def is_batch_stat(node: object) -> bool:
-        return type(node).__name__ == "BatchStat"
-
-    for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_batch_stat):
-        name = jax.tree_util.keystr(path)
-        if jax.tree.leaves(node) and (is_batch_stat(node) or "batch_stats" in name):
-            raise ValueError(
-                f"{name} in {where} is a BatchNorm running statistic. Such state follows the "
-                "clients' data without passing through clipping: use LayerNorm or GroupNorm, or "
-                "freeze statistics that came from public data."
-            )
+    return jax.random.fold_in(jax.random.fold_in(key, client.id), jnp.uint32(2**32 - 1))
 
 
 def _for_loss(own: PyTree, server_params: PyTree) -> PyTree:

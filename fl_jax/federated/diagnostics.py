@@ -7,9 +7,9 @@ import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
 from fl_jax.checks import require_count
-from fl_jax.federated.cohort import Cohort
+from fl_jax.execution.wave import AnyWave
+from fl_jax.federated.cohorts.cohort import Cohort
 from fl_jax.federated.measuring import Measured, MeasuringRound
-from fl_jax.federated.ragged import Wave
 from fl_jax.federated.round import FederatedAveraging
 from fl_jax.federated.server import ServerState
 from fl_jax.privacy.seeds import Purpose, round_key
@@ -45,9 +45,9 @@ class Diagnostics:
     def __call__(
         self,
         state: ServerState,
-        cohort: Cohort | Iterable[Wave],
+        cohort: Cohort | Iterable[Cohort | AnyWave],
         key: PRNGKeyArray,
-        redrawn: Cohort | Iterable[Wave] | None = None,
+        redrawn: Cohort | Iterable[Cohort | AnyWave] | None = None,
     ) -> dict[str, dict[str, float]]:
         """{layer: {figure: value}} for the round that these arguments make; {} without clients.
 
@@ -58,11 +58,11 @@ class Diagnostics:
           redrawn: The same clients, by `client_ids`, with other minibatches. Ψ needs it.
         """
         first = second = self._round(state, _waves(cohort), key)
-        if not len(first.client_ids):
+        if not len(first.clients.ids):
             return {}
         if redrawn is not None:
             second = self._round(state, _waves(redrawn), round_key(key, Purpose.SECOND_DRAW, 0))
-        trained = self._algorithm.aggregation.training.trained(state.params)
+        trained = self._algorithm.trained(state).params
         with np.errstate(divide="ignore", invalid="ignore"):
             found = _spread(first) | self._scales(first, trained, state) | _psi(first, second)
             found |= self._terms(found, first.clients.steps.mean())
@@ -72,7 +72,7 @@ class Diagnostics:
         }
 
     def _scales(self, measured: Measured, trained: PyTree, state: ServerState) -> Columns:
-        private_sum = self._algorithm.aggregation.private_sum
+        private_sum = self._algorithm.private_sum
         server, sizes = measured.server, layer_sizes(trained)
         bound = float(self._algorithm.bound(state) or np.nan)
         if (bounds := private_sum.layer_bounds(trained)) is None:
@@ -117,7 +117,7 @@ def _spread(measured: Measured) -> Columns:
 
 def _psi(first: Measured, second: Measured) -> Columns:
     """One-way analysis of variance of ‖G‖, with two draws for each client."""
-    shared, i, j = np.intersect1d(first.client_ids, second.client_ids, return_indices=True)
+    shared, i, j = np.intersect1d(first.clients.ids, second.clients.ids, return_indices=True)
     intra = inter = np.full(len(first.server.weights), np.nan)
     if second is not first and len(shared):
         draws = np.stack([first.clients.gradient_sum[i], second.clients.gradient_sum[j]])
@@ -128,5 +128,5 @@ def _psi(first: Measured, second: Measured) -> Columns:
     return {"psi_intra": intra, "psi_inter": inter}
 
 
-def _waves(cohort: Cohort | Iterable[Wave]) -> Iterable[Wave]:
+def _waves(cohort: Cohort | Iterable[Cohort | AnyWave]) -> Iterable[Cohort | AnyWave]:
     return [cohort] if isinstance(cohort, Cohort) else cohort

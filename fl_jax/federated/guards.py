@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from fl_jax.federated.cohort import Cohort
+from fl_jax.execution.wave import AnyWave
+from fl_jax.federated.cohorts.cohort import Cohort
 from fl_jax.federated.noise_keys import on_host
 from fl_jax.federated.server import ServerState
 from fl_jax.privacy.plan import PrivacyPlan
@@ -27,8 +28,10 @@ class Draws:
     _numbers: list[Array] = dataclasses.field(default_factory=list)
     _groups: int = 1
 
-    def admit(self, cohort: Cohort) -> Cohort:
+    def admit(self, cohort: Cohort | AnyWave) -> Cohort | AnyWave:
         """Refuses a cohort that is known not to be the plan's, or not to consist of people."""
+        if not isinstance(cohort, Cohort):
+            return cohort
         if self.is_noisy and cohort.doubt:
             raise ValueError(f"no ε would cover a person: {cohort.doubt}")
         if cohort.drawn_by is not None:
@@ -37,7 +40,7 @@ class Draws:
             self._numbers.append(cohort.drawn_for)
             if sampler := self.plan.sampler() if self.plan else cohort.drawn_by:
                 self._groups = sampler.groups
-        return dataclasses.replace(cohort, drawn_for=None)
+        return cohort
 
     def recorded_in(self, state: ServerState) -> ServerState:
         """`state` with the number of the admitted cohort. It must be a new one."""

@@ -10,29 +10,30 @@ import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from fl_jax.federated.client import LocalState
-from fl_jax.federated.metrics import RoundMetrics, Tally
-from fl_jax.federated.noise_keys import KeyWords
-from fl_jax.federated.ragged import Wave
+from fl_jax.execution.for_each_client import Executor, across_processes
+from fl_jax.execution.wave import AnyWave, Client
+from fl_jax.federated.algorithm import Algorithm
+from fl_jax.federated.client import Broadcast, LocalState
+from fl_jax.federated.cohorts.cohort import Cohort, as_waves
+from fl_jax.federated.metrics import Contribution, RoundMetrics
 from fl_jax.federated.round import FederatedAveraging
-from fl_jax.federated.server import Memory, ServerOptimizer, ServerState
-from fl_jax.federated.streaming import SummedWaves, WaveSummer
-from fl_jax.privacy.enforcement import Enforced
+from fl_jax.federated.server import ServerOptimizer, ServerState
+from fl_jax.trees.axes import take
 from fl_jax.trees.layers import layer_names
 from fl_jax.trees.norms import layer_norms, widen
-from fl_jax.trees.rows import sum_rows
 
 
 class ClientNorms(NamedTuple):
     """Norms of [clients, layers], for the clients whose updates were finite.
 
     Attributes:
-      steps: [clients].
+      ids, steps: [clients].
       gradient, largest_gradient: The mean and the largest over local steps, before local clipping.
       gradient_sum: ‖G‖, where G is the sum of those gradients.
       update, clipped: ‖Δ‖ before and after clipping.
     """
 
+    ids: Any
     steps: Any
     gradient: Any
     largest_gradient: Any
@@ -50,7 +51,6 @@ class ServerNorms(NamedTuple):
 
 
 class Measured(NamedTuple):
-    client_ids: np.ndarray
     clients: ClientNorms
     server: ServerNorms
 
@@ -62,54 +62,65 @@ class MeasuringRound:
     """
 
     def __init__(
-        self, algorithm: FederatedAveraging, direction: optax.GradientTransformation
+        self, trainer: FederatedAveraging, direction: optax.GradientTransformation
     ) -> None:
-        self._algorithm, aggregation = algorithm, algorithm.aggregation
+        self._trainer, algorithm, executor = trainer, trainer.algorithm, trainer.executor
         self._direction = ServerOptimizer(direction, is_private=False)
-        self._placement, self._trained = aggregation.placement, aggregation.training.trained
-        watched = optax.chain(_watch_gradients(), aggregation.training.optimizer)
-        training = dataclasses.replace(aggregation.training, optimizer=watched)
-        self._sum_waves = WaveSummer(
-            dataclasses.replace(aggregation, training=training, observe=_client_norms)
-        )
-        self._jitted_server_norms = self._placement.jit(self._server_norms)
+        watched = optax.chain(_watch_gradients(), algorithm.local.optimizer)
+        local = dataclasses.replace(algorithm.local, optimizer=watched)
+        program = _Measuring(**vars(dataclasses.replace(algorithm, local=local)))
+        self._executor = Executor(program, executor.placement, executor.clients_per_chunk)
+        self._jitted_server_norms = trainer.placement.jit(self._server_norms)
 
-    def __call__(self, state: ServerState, waves: Iterable[Wave], key: PRNGKeyArray) -> Measured:
-        summed = self._sum_waves(self._algorithm.broadcast(state, key), waves)
-        keys = (key, self._algorithm.noise_key(state, key))
-        server = jax.device_get(self._jitted_server_norms(state, summed.sums, summed.tally, *keys))
-        ids, clients = self._by_client(summed, len(server.weights))
-        return Measured(ids, clients, server)
+    def __call__(
+        self, state: ServerState, waves: Iterable[Cohort | AnyWave], key: PRNGKeyArray
+    ) -> Measured:
+        trainer = self._trainer
+        sent, waves = trainer.broadcast(state, key), as_waves(waves, trainer.algorithm.weighting)
+        totals, records = across_processes(self._executor, trainer.placement, sent, waves)
+        keys = (key, trainer.noise_keys.of_round(state, key))
+        server = jax.device_get(self._jitted_server_norms(trainer.trained(state), totals, *keys))
+        return Measured(self._by_client(records, len(server.weights)), server)
 
     def _server_norms(
-        self,
-        state: ServerState,
-        sums: PyTree,
-        tally: Tally | None,
-        key: PRNGKeyArray,
-        noise_key: KeyWords | None,
+        self, state: ServerState, totals: Contribution | None, *keys: PRNGKeyArray
     ) -> ServerNorms:
-        total, weights = sum_rows(sums), widen(self._trained(state.params))
-        mean = self._algorithm.noisy_mean(state, total, key, noise_key)
-        metrics = RoundMetrics.of(sum_rows(tally))
-        direction, _ = self._direction.updates(mean, Memory.of(state).optimizer, weights, metrics)
-        return ServerNorms(layer_norms(weights), layer_norms(total), layer_norms(direction))
+        total, weights = Contribution.of_all(totals, state.params), widen(state.params)
+        mean, _ = self._trainer.algorithm.noisy_mean(state, total, *keys)
+        metrics = RoundMetrics.of(total.tally)
+        direction, _ = self._direction.updates(mean, state.optimizer_state, weights, metrics)
+        signal = self._trainer.algorithm.of_a_full_cohort(total).update
+        return ServerNorms(*map(layer_norms, (weights, signal, direction)))
 
-    def _by_client(self, summed: SummedWaves, layers: int) -> tuple[np.ndarray, ClientNorms]:
+    def _by_client(self, records: list[ClientNorms], layers: int) -> ClientNorms:
         # One client of padding, so that no process has an empty list.
-        parts = [(np.zeros(1, "uint32"), ClientNorms(np.zeros(1, int), *np.zeros((5, 1, layers))))]
-        for ids, norms in jax.device_get(summed.records):
-            if np.ndim(ids) > 1:  # A ragged wave's, by device, stint and place in the chunk.
-                norms = ClientNorms(*(part.reshape(-1, *part.shape[3:]) for part in norms))
-            rows = len(norms.steps)  # More than the ids, where the devices needed padding.
-            parts.append((np.resize(np.asarray(ids, "uint32"), rows), norms))
-        found = jax.tree.map(lambda *rows: np.concatenate(rows), *parts)
-        if self._placement.is_multi_process:
-            found = jax.tree.map(self._placement.gather_rows, found)
-        ids, norms = found
-        counted = np.flatnonzero(norms.steps)
-        in_order = counted[np.argsort(ids[counted], kind="stable")]
-        return ids[in_order], ClientNorms(*(part[in_order].astype(float) for part in norms))
+        padding = ClientNorms(*np.zeros((2, 1, 1, 1), "uint32"), *np.zeros((5, 1, 1, 1, layers)))
+        found = jax.tree.map(
+            lambda *parts: np.concatenate([x.reshape(-1, *x.shape[3:]) for x in parts]),
+            padding,
+            *jax.device_get(records),
+        )
+        if self._trainer.placement.is_multi_process:
+            found = jax.tree.map(self._trainer.placement.gather_arrays, found)
+        counted = np.flatnonzero(found.steps)
+        return take(found, counted[np.argsort(found.ids[counted], kind="stable")])
+
+
+class _Measuring(Algorithm):
+    def finish(
+        self, sent: Broadcast, local: LocalState, client: Client
+    ) -> tuple[Contribution, ClientNorms]:
+        update, (seen, _) = self.local.update(sent, local), local.optimizer_state
+        clipped = self.clip(sent, update, client)
+        return self.contribution(local, clipped, client), ClientNorms(
+            ids=client.id,
+            steps=jnp.where(clipped.usable, local.steps, 0),
+            gradient=seen.norm_sum / jnp.maximum(local.steps, 1),
+            largest_gradient=seen.largest_norm,
+            gradient_sum=layer_norms(seen.total),
+            update=layer_norms(update),
+            clipped=layer_norms(clipped.update),
+        )
 
 
 class _Gradients(NamedTuple):
@@ -129,15 +140,3 @@ def _watch_gradients() -> optax.GradientTransformation:
         return gradient, _Gradients(total, seen.norm_sum + norms, largest)
 
     return optax.GradientTransformation(init, update)
-
-
-def _client_norms(local: LocalState, update: PyTree, enforced: Enforced) -> ClientNorms:
-    seen, _ = local.optimizer_state
-    return ClientNorms(
-        steps=jnp.where(enforced.usable, local.steps, 0),
-        gradient=seen.norm_sum / jnp.maximum(local.steps, 1),
-        largest_gradient=seen.largest_norm,
-        gradient_sum=layer_norms(seen.total),
-        update=layer_norms(update),
-        clipped=layer_norms(enforced.update),
-    )

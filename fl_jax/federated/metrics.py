@@ -1,35 +1,68 @@
-"""What a round reports."""
+"""What clients add to a round's sum, and what the round reports of it."""
 
 from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, PyTree
+
+from fl_jax.federated.client import LocalState
+from fl_jax.privacy.enforcement import Enforced
+from fl_jax.trees.axes import sum_leading_axis
+from fl_jax.trees.norms import widen
 
 
 class Tally(NamedTuple):
-    """Sums over clients, from which a round's metrics come."""
+    """Sums over clients. One whose update is not finite counts in the first two alone.
+
+    Attributes:
+      votes: For adaptive clipping: ½ for each update within the bound, and −½ for each other.
+    """
 
     clients: Array
     non_finite: Array
     clipped: Array
     steps: Array
+    weight: Array
+    votes: Array
     loss: Array
     update_norm: Array
     aux: PyTree
 
     @classmethod
-    def zero(cls, aux: PyTree = None) -> Self:
-        """The tally of no clients. `aux` has the shapes and types of the loss's metrics."""
+    def of_client(cls, local: LocalState, clipped: Enforced, weight: Array) -> Self:
+        is_real = local.steps > 0
+
+        def if_counted(value: Array) -> Array:
+            return jnp.where(is_real & clipped.usable, value, 0)
+
         return cls(
-            clients=jnp.int32(0),
-            non_finite=jnp.int32(0),
-            clipped=jnp.int32(0),
-            steps=jnp.int32(0),
-            loss=jnp.float32(0),
-            update_norm=jnp.float32(0),
-            aux=jax.tree.map(jnp.zeros_like, aux),
+            clients=is_real.astype("int32"),
+            non_finite=(is_real & ~clipped.usable).astype("int32"),
+            clipped=if_counted((clipped.was_beyond | clipped.was_shrunk).astype("int32")),
+            steps=if_counted(local.steps),
+            weight=if_counted(weight),
+            votes=if_counted(0.5 - clipped.was_beyond.astype("float32")),
+            loss=if_counted(local.loss_sum),
+            update_norm=if_counted(clipped.length.astype("float32")),
+            aux=jax.tree.map(if_counted, local.aux_sum),
         )
+
+
+class Contribution(NamedTuple):
+    """Of one client or of several: the sum of their weighted and clipped updates, and the tally."""
+
+    update: PyTree
+    tally: Tally
+
+    @classmethod
+    def of_all(cls, by_device: Self | None, weights: PyTree) -> Self:
+        """`by_device` is None for a round that had no wave."""
+        if by_device is not None:
+            return sum_leading_axis(by_device)
+        tally = Tally._make([jnp.int32(0)] * 4 + [jnp.float32(0)] * 4 + [None])
+        return cls(optax.tree.zeros_like(widen(weights)), tally)
 
 
 class RoundMetrics(NamedTuple):
@@ -43,7 +76,7 @@ class RoundMetrics(NamedTuple):
       clients: Clients with at least one real step.
       non_finite: Clients whose update held NaN or infinity. They added zero to the sum, and
         count in `clients` but in no other field.
-      clipped: Clients whose update was longer than the clipping bound.
+      clipped: Clients whose update was longer than the clipping bound, before or after encoding.
       update_norm: The mean of ‖Δ‖ before clipping.
     """
 
@@ -56,9 +89,7 @@ class RoundMetrics(NamedTuple):
     update_norm: Array
 
     @classmethod
-    def of(cls, tally: Tally | None) -> Self:
-        if tally is None:
-            tally = Tally.zero()
+    def of(cls, tally: Tally) -> Self:
         return cls(
             loss=tally.loss / jnp.maximum(tally.steps, 1),
             steps=tally.steps,
@@ -68,8 +99,3 @@ class RoundMetrics(NamedTuple):
             clipped=tally.clipped,
             update_norm=tally.update_norm / jnp.maximum(tally.clients - tally.non_finite, 1),
         )
-
-
-def votes(metrics: RoundMetrics) -> Array:
-    """For adaptive clipping: ½ for each finite update within the bound, and −½ for each other."""
-    return (metrics.clients - metrics.non_finite) / 2 - metrics.clipped

@@ -3,16 +3,17 @@
 import dataclasses
 import hashlib
 from collections.abc import Callable
+from typing import Self
 
 import jax
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree, UInt32
 
+from fl_jax.execution.placement import Placement
 from fl_jax.federated.server import ServerState
+from fl_jax.privacy.gaussian import GENERATOR
 from fl_jax.privacy.private_sum import PrivateSum
-from fl_jax.privacy.secrecy import derive
-
-KeyWords = UInt32[Array, "4"]
+from fl_jax.privacy.secrecy import derive, new_secret, require_shared
 
 _WORDS = jax.ShapeDtypeStruct((4,), np.uint32)
 
@@ -22,23 +23,38 @@ class NoiseKeys:
     """A round that is taken again gets the same noise. Any other round gets its own."""
 
     private_sum: PrivateSum
-    secret: bytes = dataclasses.field(repr=False)
+    secret: bytes | None = dataclasses.field(repr=False)
 
-    def of_round(self, state: ServerState, key: PRNGKeyArray) -> KeyWords:
+    @classmethod
+    def shared(cls, private_sum: PrivateSum, secret: bytes | None, placement: Placement) -> Self:
+        """With `secret` or a new one, which every process must have."""
+        if not private_sum.noise_multiplier:
+            return cls(private_sum, None)
+        secret = secret or new_secret()
+        if placement.is_multi_process:
+            require_shared(secret, "plan")
+        return cls(private_sum, secret)
+
+    @property
+    def is_noisy(self) -> bool:
+        return self.secret is not None
+
+    def of_round(self, state: ServerState, key: PRNGKeyArray) -> PRNGKeyArray:
+        """For the round that follows `state`. Whoever has it can subtract that round's noise."""
+        if self.secret is None:
+            return key
+        context = (state.round, jax.random.key_data(key), state.first_weights)
         # `last_cohort` goes along so that, inside a user's jit, its check cannot be dropped.
-        return on_host(
-            self._words,
-            _WORDS,
-            (state.round, jax.random.key_data(key), state.first_weights),
-            state.last_cohort,
-        )
+        words = on_host(self._words, _WORDS, context, state.last_cohort)
+        return jax.random.wrap_key_data(words, impl=GENERATOR)
 
     def _words(self, context: tuple[np.ndarray | None, ...], _: object) -> np.ndarray:
+        assert self.secret is not None
         numbers = [None if x is None else x.tolist() for x in context]
         return _as_words(derive(self.secret, "noise", self.private_sum.description, *numbers))
 
 
-def digest_of(params: PyTree, training_number: int) -> KeyWords:
+def digest_of(params: PyTree, training_number: int) -> UInt32[Array, "4"]:
     """Of its floating-point leaves, and of which of a plan's trainings starts from them."""
 
     def digest(leaves: list[np.ndarray]) -> np.ndarray:

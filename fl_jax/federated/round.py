@@ -1,35 +1,28 @@
-"""Federated averaging with user-level differential privacy."""
+"""`Algorithm` on the devices: jitted, with the checks that ε needs from its caller."""
 
 from collections.abc import Iterable
 
-import chex
 import jax
 import jax.numpy as jnp
-import optax
-from jax.random import wrap_key_data
 from jax.sharding import Mesh
-from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from fl_jax.federated import guards
-from fl_jax.federated.aggregation import Aggregation
-from fl_jax.federated.client import Broadcast, refuse_running_statistics
-from fl_jax.federated.cohort import Cohort
-from fl_jax.federated.metrics import RoundMetrics, Tally, votes
-from fl_jax.federated.noise_keys import KeyWords, NoiseKeys, digest_of
-from fl_jax.federated.ragged import Wave
-from fl_jax.federated.rates import rate_keywords
-from fl_jax.federated.server import Memory, ServerOptimizer, ServerState
-from fl_jax.federated.streaming import WaveSummer
-from fl_jax.privacy.aggregator import require_pure
-from fl_jax.privacy.gaussian import GENERATOR
+from fl_jax.execution.for_each_client import Executor, across_processes
+from fl_jax.execution.placement import Placement
+from fl_jax.execution.wave import AnyWave, DenseWave
+from fl_jax.federated.algorithm import Algorithm
+from fl_jax.federated.client import Broadcast
+from fl_jax.federated.cohorts.cohort import Cohort, as_waves
+from fl_jax.federated.guards import Draws
+from fl_jax.federated.metrics import Contribution, RoundMetrics
+from fl_jax.federated.model_state import require_trainable
+from fl_jax.federated.noise_keys import NoiseKeys, digest_of
+from fl_jax.federated.server import Rates, ServerState
 from fl_jax.privacy.noise import Noise
 from fl_jax.privacy.plan import PrivacyPlan, next_training
 from fl_jax.privacy.private_sum import SumState
-from fl_jax.privacy.secrecy import new_secret, require_shared
-from fl_jax.privacy.seeds import Purpose, round_key
 from fl_jax.trees.norms import widen
 from fl_jax.trees.parts import with_frozen
-from fl_jax.trees.rows import sum_rows
 
 
 class FederatedAveraging:
@@ -37,35 +30,38 @@ class FederatedAveraging:
 
     def __init__(
         self,
-        aggregation: Aggregation,
-        server_optimizer: optax.GradientTransformation,
+        algorithm: Algorithm,
+        placement: Placement,
+        clients_per_chunk: int | None,
         plan: PrivacyPlan | None = None,
         secret: bytes | None = None,
     ) -> None:
-        self.aggregation, self._plan = aggregation, plan
-        self._placement, self._private_sum = aggregation.placement, aggregation.private_sum
-        self._is_noisy = self._private_sum.noise_multiplier > 0
-        self._noise_keys = self._shared_noise_keys(secret) if self._is_noisy else None
+        self.algorithm, self.placement, self._plan = algorithm, placement, plan
+        self.private_sum = algorithm.private_sum
+        self.noise_keys = NoiseKeys.shared(algorithm.private_sum, secret, placement)
         self._training_number = next_training(plan) if plan else 0
-        self._server = ServerOptimizer(server_optimizer, is_private=self._is_noisy)
-        self._sum_waves = WaveSummer(aggregation)
-        self._jitted_round = self._placement.jit(self._round)
-        self._jitted_server_step = self._placement.jit(self._server_step)
-        self._server_step_in_place = self._placement.jit(self._server_step, donate_argnums=0)
-        self._server_keywords = rate_keywords(server_optimizer)
-        self.training_key = self._placement.jit(_training_key)
+        self.executor = Executor(algorithm, placement.local, clients_per_chunk)
+        # `round` takes one cohort for all processes, where a stream holds each one's own clients.
+        self._global_executor = Executor(algorithm, placement, clients_per_chunk)
+        self._rates = Rates.of(algorithm.local.optimizer, algorithm.server.optimizer)
+        self._jitted_init = placement.jit(self._init)
+        self._jitted_layout = placement.jit(self._laid_out)
+        self._jitted_round = placement.jit(self._round)
+        self._jitted_server_step = placement.jit(self._server_step)
+        self._server_step_in_place = placement.jit(self._server_step, donate_argnums=0)
+        self._jitted_broadcast = placement.jit(algorithm.broadcast)
 
     @property
     def mesh(self) -> Mesh:
-        return self._placement.mesh
+        return self.placement.mesh
 
     @property
     def cohort_size(self) -> float:
-        return self._private_sum.cohort_size
+        return self.private_sum.cohort_size
 
     @property
     def noise(self) -> Noise | None:
-        return self._private_sum.noise
+        return self.private_sum.noise
 
     @property
     def plan(self) -> PrivacyPlan | None:
@@ -74,8 +70,7 @@ class FederatedAveraging:
 
     def bound(self, state: ServerState) -> float | Array | None:
         """The clipping bound of the round that follows `state`. Only `AdaptiveClip` changes it."""
-        adapted = Memory.of(state).private_sum.bound
-        return self._private_sum.bound if adapted is None else adapted
+        return self.private_sum.bound_in(state.privacy.bound)
 
     def init(self, params: PyTree) -> ServerState:
         """The state before the first round. Neither this nor a round changes `params`.
@@ -91,22 +86,19 @@ class FederatedAveraging:
         of all phases. An adapted bound goes on as well. So do the buffers of correlated noise, if
         the noise is the same.
         """
-        if not jax.tree.leaves(state.params):
-            raise ValueError("params holds no arrays")
-        _check_trained(self.aggregation.training.trained(state.params))
-        params = self._placement.replicate(state.params)
-        weights = self.aggregation.training.trained(params)
-        shapes = jax.eval_shape(widen, weights)
-        if self.aggregation.aggregator is not None:
-            require_pure(self.aggregation.aggregator, shapes)
-        if self._is_noisy:
-            self._private_sum.require_pure_rule(shapes)
+        require_trainable(state.params, self.algorithm.local.freeze)
+        params = self.placement.replicate(state.params)
+        before = ServerState(self.algorithm.local.trained(params), None, state.round)
+        shapes = jax.eval_shape(widen, before.params)
+        if self.algorithm.codec:
+            self.algorithm.codec.require_pure(shapes)
+        if self.noise_keys.is_noisy:
+            self.private_sum.require_pure_rule(shapes)
             if state.first_weights is None:
                 digest = digest_of(params, self._training_number)
                 state = state._replace(first_weights=digest, last_cohort=state.round - 1)
-        before = state._replace(params=weights, optimizer_state=None)
-        after = self._placement.jit(self._init)(before, Memory.of(state).private_sum)
-        return _with_frozen_weights(after, params)
+        before = before._replace(first_weights=state.first_weights, last_cohort=state.last_cohort)
+        return _with_frozen_weights(self._jitted_init(before, state.privacy), params)
 
     def round(
         self, state: ServerState, cohort: Cohort, key: PRNGKeyArray
@@ -114,14 +106,19 @@ class FederatedAveraging:
         """One round, as one jitted call. The same key gives fresh randomness in every round."""
         if cohort.continues:
             raise ValueError("a cohort with continues=True belongs in stream_round")
-        draws = guards.Draws(self._plan, self.cohort_size, self._is_noisy)
-        cohort = draws.admit(cohort)
+        draws = self._new_draws()
+        (wave,) = as_waves([draws.admit(cohort)], self.algorithm.weighting)
         state = draws.recorded_in(state)
-        after, metrics = self._jitted_round(state, cohort, key, self.noise_key(state, key))
+        after, metrics = self._jitted_round(state, wave, key, self.noise_keys.of_round(state, key))
         return _with_frozen_weights(after, state.params), metrics
 
     def stream_round(
-        self, state: ServerState, waves: Iterable[Wave], key: PRNGKeyArray, *, donate: bool = False
+        self,
+        state: ServerState,
+        waves: Iterable[Cohort | AnyWave],
+        key: PRNGKeyArray,
+        *,
+        donate: bool = False,
     ) -> tuple[ServerState, RoundMetrics]:
         """`round` for a cohort that comes in any number of waves, which may differ in shape.
 
@@ -131,138 +128,72 @@ class FederatedAveraging:
 
         With `donate`, the new state takes the memory of `state`, which must not be used again.
         """
-        draws = guards.Draws(self._plan, self.cohort_size, self._is_noisy)
-        admitted = (draws.admit(w) if isinstance(w, Cohort) else w for w in waves)
-        summed = self._sum_waves(self.broadcast(state, key), admitted)
-        trained = self._trained(draws.recorded_in(state))
+        draws = self._new_draws()
+        admitted = as_waves(map(draws.admit, waves), self.algorithm.weighting)
+        sent = self.broadcast(state, key)
+        totals, _ = across_processes(self.executor, self.placement, sent, admitted)
+        trained = self.trained(draws.recorded_in(state))
         step = self._server_step_in_place if donate else self._jitted_server_step
-        keys = (key, self.noise_key(trained, key))
-        after, metrics = step(trained, summed.sums, summed.tally, *keys, self._server_keywords)
+        noise_key = self.noise_keys.of_round(trained, key)
+        after, metrics = step(trained, totals, key, noise_key, self._rates)
         return _with_frozen_weights(after, state.params), metrics
 
     def broadcast(self, state: ServerState, key: PRNGKeyArray) -> Broadcast:
-        """What the clients of the next round get."""
-        keywords = rate_keywords(self.aggregation.training.optimizer)
-        key, memory = self.training_key(state, key), Memory.of(state)
-        return Broadcast(state.params, memory.private_sum.bound, memory.aggregator, key, keywords)
+        """What the next round's clients get. The weights pass no jit, which would copy them."""
+        self.private_sum.require_whole(state.privacy)
+        unsent = {"params": None, "optimizer_state": None, "remainder": None}
+        small = state._replace(**unsent, privacy=SumState(state.privacy.bound))
+        return self._jitted_broadcast(small, key, self._rates)._replace(params=state.params)
+
+    def trained(self, state: ServerState) -> ServerState:
+        """Without the frozen weights."""
+        return state._replace(params=self.algorithm.local.trained(state.params))
 
     def placed(self, state: ServerState) -> ServerState:
         """A state from the host, laid out on the devices as a round leaves it."""
-        state = self._placement.replicate(state)
-        trained = self.aggregation.training.trained(state.params)
-        laid_out = self._placement.jit(self._state)(state._replace(params=trained))
+        state = self.placement.replicate(state)
+        laid_out = self._jitted_layout(self.trained(state))
         return _with_frozen_weights(laid_out, state.params)
 
-    def noise_key(self, state: ServerState, key: PRNGKeyArray) -> KeyWords | None:
-        """For the round that follows `state`. Whoever has it can subtract that round's noise."""
-        return None if self._noise_keys is None else self._noise_keys.of_round(state, key)
-
-    def noisy_mean(
-        self, state: ServerState, total: PyTree, key: PRNGKeyArray, noise_key: KeyWords | None
-    ) -> PyTree:
-        """What the server optimizer gets, from the sum of the clipped updates."""
-        trained = self._trained(state)
-        mean, _ = self._release(trained, total, RoundMetrics.of(None), key, noise_key)
-        return mean
+    def _init(self, state: ServerState, earlier: SumState) -> ServerState:
+        return self._laid_out(self.algorithm.init(state, earlier))
 
     def _round(
-        self, state: ServerState, cohort: Cohort, key: PRNGKeyArray, noise_key: KeyWords | None
+        self, state: ServerState, wave: DenseWave, key: PRNGKeyArray, noise_key: PRNGKeyArray
     ) -> tuple[ServerState, RoundMetrics]:
-        # Each client trains from the server's weights; its update is clipped and summed.
-        sums = self.aggregation.zeros(state.params)
-        added = self.aggregation.add(sums, self.broadcast(state, key), cohort)
-        return self._server_step(
-            self._trained(state), added.update, added.tally, key, noise_key, self._server_keywords
-        )
+        self.private_sum.require_whole(state.privacy)
+        sent = self.algorithm.broadcast(state, key, self._rates)
+        totals, _ = self._global_executor(sent, [wave])
+        return self._server_step(self.trained(state), totals, key, noise_key, self._rates)
 
     def _server_step(
         self,
         state: ServerState,
-        sums: PyTree,
-        tally: Tally | None,
+        totals: Contribution | None,
         key: PRNGKeyArray,
-        noise_key: KeyWords | None,
-        keywords: dict[str, ArrayLike],
+        noise_key: PRNGKeyArray,
+        rates: Rates,
     ) -> tuple[ServerState, RoundMetrics]:
-        """`state` lacks the frozen weights. Each device steps its own slice of the others."""
-        # The devices' sums become one, which gets its noise once.
-        divided = self._placement.keep_divided
-        metrics = RoundMetrics.of(sum_rows(tally))
-        mean, memory = self._release(state, divided(sum_rows(sums)), metrics, key, noise_key)
+        """Adding the devices' sums is the round's one all-reduce. Each then steps its own slice."""
+        divided = self.placement.keep_divided
+        total = divided(Contribution.of_all(totals, state.params))
+        mean, state = divided(self.algorithm.noisy_mean(state, total, key, noise_key))
+        metrics = RoundMetrics.of(total.tally)
+        state = divided(self.algorithm.update_server(state, mean, metrics, rates))
+        return self._laid_out(state), self.placement.keep_replicated(metrics)
 
-        # The optimizer takes that mean for a gradient.
-        weights, memory, mean = divided((state.params, memory, mean))
-        weights, memory = self._server.step(weights, memory, mean, metrics, **keywords)
-        weights, memory = divided((weights, memory))
-        after = state._replace(params=weights, optimizer_state=memory, round=state.round + 1)
-        return self._state(after), metrics
+    def _laid_out(self, state: ServerState) -> ServerState:
+        """With the same types and placement in every round, so that none recompiles."""
+        state = jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), state)
+        if self.placement.is_multi_process:  # There any one process may read or save the state.
+            return self.placement.keep_replicated(state)
+        sent = {"params": state.params, "aggregator": state.aggregator}
+        return self.placement.keep_divided(state)._replace(**self.placement.keep_replicated(sent))
 
-    def _release(
-        self,
-        state: ServerState,
-        total: PyTree,
-        metrics: RoundMetrics,
-        key: PRNGKeyArray,
-        noise_key: KeyWords | None,
-    ) -> tuple[PyTree, Memory]:
-        """The noisy mean update, and the server's memory before its optimizer's step."""
-        weights, memory = widen(state.params), Memory.of(state)
-        secret_key = key if noise_key is None else wrap_key_data(noise_key, impl=GENERATOR)
-        mean, after = self._private_sum.release(
-            total, votes(metrics), memory.private_sum, secret_key
-        )
-        chex.assert_trees_all_equal_shapes(mean, weights)
-        mean, memory = optax.tree.cast_like(mean, weights), memory._replace(private_sum=after)
-        if (aggregator := self.aggregation.aggregator) is None:
-            return mean, memory
-        own_key = round_key(key, Purpose.DECODING, state.round)
-        mean, own = aggregator.decode(mean, memory.aggregator, own_key)
-        own = optax.tree.cast_like(own, memory.aggregator)
-        return optax.tree.cast_like(mean, weights), memory._replace(aggregator=own)
-
-    def _init(self, state: ServerState, earlier: SumState) -> ServerState:
-        weights = state.params
-        fresh, aggregator = self._private_sum.init(widen(weights)), self.aggregation.aggregator
-        memory = self._server.init(weights)._replace(
-            private_sum=fresh.after(earlier),
-            aggregator=None if aggregator is None else aggregator.init(widen(weights)),
-        )
-        return self._state(state._replace(optimizer_state=memory))
-
-    def _state(self, state: ServerState) -> ServerState:
-        """A state whose types and placement are the same in every round, so none recompiles."""
-        state = state._replace(optimizer_state=Memory.of(state).packed())
-        strongly_typed = jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), state)
-        whole = self._placement.keep_replicated(strongly_typed)
-        if self._placement.is_multi_process:  # There any one process may read or save the state.
-            return whole
-        divided = self._placement.keep_divided(strongly_typed.optimizer_state)
-        return whole._replace(optimizer_state=divided)
-
-    def _trained(self, state: ServerState) -> ServerState:
-        return state._replace(params=self.aggregation.training.trained(state.params))
-
-    def _shared_noise_keys(self, secret: bytes | None) -> NoiseKeys:
-        secret = secret or new_secret()
-        if self._placement.is_multi_process:
-            require_shared(secret, "plan")
-        return NoiseKeys(self._private_sum, secret)
+    def _new_draws(self) -> Draws:
+        return Draws(self._plan, self.cohort_size, self.noise_keys.is_noisy)
 
 
 def _with_frozen_weights(state: ServerState, params: PyTree) -> ServerState:
-    """They join outside the jitted call, which would return a copy of them."""
+    """Put the frozen weights back here: a jitted call would copy them."""
     return state._replace(params=with_frozen(state.params, params))
-
-
-def _training_key(state: ServerState, key: PRNGKeyArray) -> PRNGKeyArray:
-    return round_key(key, Purpose.LOCAL_TRAINING, state.round)
-
-
-def _check_trained(weights: PyTree) -> None:
-    refuse_running_statistics(weights, "params")
-    for path, leaf in jax.tree.leaves_with_path(weights):
-        if not jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
-            raise ValueError(
-                f"params{jax.tree_util.keystr(path)} is {jnp.result_type(leaf)}. Every leaf must "
-                "be a trainable float, or be named in `freeze`: other state would bypass clipping."
-            )

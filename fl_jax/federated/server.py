@@ -1,12 +1,14 @@
-"""The server's step: from the noisy mean update to new weights."""
+"""What the server keeps, and its step from the noisy mean update to new weights."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jaxtyping import PyTree
+from jaxtyping import ArrayLike, PyTree
 
 from fl_jax.errors import UsageError
 from fl_jax.federated.metrics import RoundMetrics
@@ -15,11 +17,14 @@ from fl_jax.trees.norms import widen
 
 
 class ServerState(NamedTuple):
-    """The model, the server optimizer's state, and the number of rounds taken.
-
-    Under correlated noise, `optimizer_state` also holds its buffers, which must stay secret.
+    """All that the server keeps between rounds. What a training has no use for is None.
 
     Attributes:
+      params: The model's weights.
+      round: The number of rounds taken.
+      aggregator: The state of a user's `Aggregator`.
+      remainder: For weights in half precision, what rounding has taken from them so far.
+      privacy: An adapted bound, and the buffers of correlated noise, which must stay secret.
       first_weights: Under noise, a digest of the weights that the training began from. Trainings
         from different weights get different noise.
       last_cohort: Under noise, the number of the last cohort taken, so that none comes twice.
@@ -28,33 +33,11 @@ class ServerState(NamedTuple):
     params: PyTree
     optimizer_state: optax.OptState
     round: Any
-    first_weights: Any = None
-    last_cohort: Any = None
-
-
-class Memory(NamedTuple):
-    """All that the server keeps between rounds, but the weights.
-
-    It travels as the state's `optimizer_state`. Where there is only the optimizer's, it is that.
-
-    Attributes:
-      aggregator: The state of a user's `Aggregator`.
-      remainder: For weights in half precision, what rounding has taken from them so far.
-    """
-
-    optimizer: optax.OptState
     aggregator: PyTree = None
     remainder: PyTree = None
-    private_sum: SumState = SumState()
-
-    @classmethod
-    def of(cls, state: ServerState) -> "Memory":
-        kept = state.optimizer_state
-        return kept if isinstance(kept, Memory) else Memory(kept)
-
-    def packed(self) -> optax.OptState:
-        has_more = self.aggregator is not None or jax.tree.leaves(self[1:])
-        return self if has_more else self.optimizer
+    privacy: SumState = SumState()
+    first_weights: Any = None
+    last_cohort: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,20 +51,24 @@ class ServerOptimizer:
     optimizer: optax.GradientTransformation
     is_private: bool
 
-    def init(self, weights: PyTree) -> Memory:
-        wide = widen(weights)
-        return Memory(self.optimizer.init(wide), remainder=_remainder(wide, weights))
+    def init(self, state: ServerState) -> ServerState:
+        wide = widen(state.params)
+        return state._replace(
+            optimizer_state=self.optimizer.init(wide), remainder=_remainder(wide, state.params)
+        )
 
     def step(
-        self, weights: PyTree, memory: Memory, mean: PyTree, metrics: RoundMetrics, **keywords: Any
-    ) -> tuple[PyTree, Memory]:
-        exact = widen(weights)
-        if memory.remainder is not None:
-            exact = jax.tree.map(_plus, exact, memory.remainder)
-        updates, state = self.updates(mean, memory.optimizer, exact, metrics, **keywords)
+        self, state: ServerState, mean: PyTree, metrics: RoundMetrics, rate: dict[str, ArrayLike]
+    ) -> ServerState:
+        exact = widen(state.params)
+        if state.remainder is not None:
+            exact = jax.tree.map(_plus, exact, state.remainder)
+        updates, after = self.updates(mean, state.optimizer_state, exact, metrics, **rate)
         exact = optax.apply_updates(exact, updates)
-        weights = jax.tree.map(_rounded_like, exact, weights)
-        return weights, memory._replace(optimizer=state, remainder=_remainder(exact, weights))
+        weights = jax.tree.map(_rounded_like, exact, state.params)
+        return state._replace(
+            params=weights, optimizer_state=after, remainder=_remainder(exact, weights)
+        )
 
     def updates(
         self,
@@ -89,23 +76,15 @@ class ServerOptimizer:
         state: optax.OptState,
         weights: PyTree,
         metrics: RoundMetrics,
-        **keywords: Any,
+        **rate: ArrayLike,
     ) -> tuple[PyTree, optax.OptState]:
         """The optimizer's `update`. It is shown the round's loss only if it fails without."""
-        optimizer = optax.with_extra_args_support(self.optimizer)
         try:
-            return self.optimizer.update(mean, state, weights, **keywords)
-        except (TypeError, ValueError) as error:
-            failure = error
-        try:
-            stepped = optimizer.update(mean, state, weights, value=metrics.loss, grad=mean)
-        except (TypeError, ValueError) as error:
-            if "value_fn" not in str(error):
-                raise failure from None
-            raise UsageError(
-                "The server optimizer asks for `value_fn`, as a line search does, but the server "
-                "has no data to compute a loss on. Use it as the client optimizer, or take another."
-            ) from error
+            return self.optimizer.update(mean, state, weights, **rate)
+        except (TypeError, ValueError):
+            stepped = optax.with_extra_args_support(self.optimizer).update(
+                mean, state, weights, value=metrics.loss, grad=mean, value_fn=_no_loss_function
+            )
         if self.is_private:
             raise UsageError(
                 "The server optimizer asks for the loss (`value`), which carries no noise and "
@@ -114,6 +93,47 @@ class ServerOptimizer:
         # A round that nobody joined has no loss, and the 0 in its place would pass for the best.
         standing_still = (optax.tree.zeros_like(stepped[0]), state)
         return optax.tree.where(metrics.steps > 0, stepped, standing_still)
+
+
+class _AtRate(optax.GradientTransformationExtraArgs):
+    rate: float
+
+
+def at_rate(
+    make: Callable[[ArrayLike], optax.GradientTransformation], rate: float
+) -> optax.GradientTransformation:
+    """`make(rate)`, whose rate is an argument of a streamed round: a new one compiles nothing.
+
+    `optax.inject_hyperparams` would put the rate into the state, and so into checkpoints.
+    """
+
+    def update(*arguments: PyTree, learning_rate: ArrayLike = rate, **unused: Any) -> PyTree:
+        return make(learning_rate).update(*arguments)
+
+    optimizer = _AtRate(make(rate).init, update)
+    optimizer.rate = rate
+    return optimizer
+
+
+class Rates(NamedTuple):
+    """Keywords for each optimizer's `update`, if `at_rate` made it."""
+
+    client: dict[str, ArrayLike]
+    server: dict[str, ArrayLike]
+
+    @classmethod
+    def of(cls, *optimizers: optax.GradientTransformation) -> Self:
+        return cls._make(
+            {"learning_rate": np.float32(x.rate)} if isinstance(x, _AtRate) else {}
+            for x in optimizers
+        )
+
+
+def _no_loss_function(*arguments: Any, **keywords: Any) -> NoReturn:
+    raise UsageError(
+        "The server optimizer asks for `value_fn`, as a line search does, but the server has no "
+        "data to compute a loss on. Use it as the client optimizer, or take another."
+    )
 
 
 def _remainder(exact: PyTree, rounded: PyTree) -> PyTree:

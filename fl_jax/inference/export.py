@@ -1,6 +1,5 @@
 """Writes a run's model, and nothing else of the run, as a folder that can be published."""
 
-import dataclasses
 import hashlib
 import json
 import tempfile
@@ -15,18 +14,11 @@ from fl_jax.errors import UsageError
 from fl_jax.inference.model_card import model_card, privacy_record
 from fl_jax.models.pretrained.checkpoint import (
     CONFIG,
-    OWN_TYPE,
     PRIVACY,
-    SUBWORDS,
     WEIGHTS,
-    Checkpoint,
 )
-from fl_jax.models.pretrained.families import for_transformers
-from fl_jax.models.recognizer.architecture import Architecture
 from fl_jax.runs.exports import EXPORT_FORMAT, EXPORT_KEY
-from fl_jax.runs.tokenizer_files import kind_of
-from fl_jax.speech.tokenizer import Subwords
-from fl_jax.training.trained_run import OwnModel, TrainedRun
+from fl_jax.sources.trained_run import TrainedRun
 
 
 def export(run: str | Path, out: str | Path) -> dict[str, Any]:
@@ -36,10 +28,7 @@ def export(run: str | Path, out: str | Path) -> dict[str, Any]:
         raise UsageError(f"{out} exists and is not an empty folder. Remove it, or pick another.")
     # The weights are read before the ledger, which in a run that goes on can then only be ahead.
     trained = TrainedRun(run)
-    model = trained.model
-    config, files, weights = (
-        for_transformers(model) if isinstance(model, Checkpoint) else _own(model)
-    )
+    config, files, weights = trained.model.for_export()
     if not all(np.isfinite(x).all() for x in trained.weights.values()):
         raise UsageError(
             f"{run} has diverged: its weights after round {trained.round} hold NaN or infinity. "
@@ -51,29 +40,12 @@ def export(run: str | Path, out: str | Path) -> dict[str, Any]:
     files |= {
         CONFIG: _json(config | {EXPORT_KEY: EXPORT_FORMAT}),
         PRIVACY: _json(privacy),
-        "README.md": model_card(privacy, trained.is_pretrained).encode(),
+        "README.md": model_card(privacy, trained.model.is_pretrained).encode(),
     }
     if trained.ledger.secret_check:
         trained.folder.note_export(trained.round)
     _write_folder(out, files)
     return privacy
-
-
-def _own(model: OwnModel) -> tuple[dict[str, Any], dict[str, bytes], Mapping[str, np.ndarray]]:
-    if model.settings.custom:
-        raise UsageError(
-            "A run with model.custom cannot be exported: to open it would run the code that it "
-            "names. Its weights are in the run's newest checkpoint."
-        )
-    keys = [field.name for field in dataclasses.fields(Architecture)]
-    config = {
-        "model_type": OWN_TYPE,
-        "model": {key: getattr(model.settings, key) for key in keys},
-        "tokenizer": kind_of(model.tokenizer),
-        "letters": model.tokenizer.letters,
-    }
-    files = {SUBWORDS: model.tokenizer.model} if isinstance(model.tokenizer, Subwords) else {}
-    return config, files, model.weights
 
 
 def _write_folder(out: Path, files: Mapping[str, bytes]) -> None:

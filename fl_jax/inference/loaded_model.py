@@ -10,23 +10,16 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 from numpy.typing import ArrayLike
 
-from fl_jax.config.settings import Config
-from fl_jax.errors import UsageError
-from fl_jax.federated.placement import Placement
+from fl_jax.errors import UsageError, users_mistake
+from fl_jax.execution.compile_cache import use_compile_cache
+from fl_jax.execution.placement import Placement
 from fl_jax.models.ctc_model import CtcTraining
-from fl_jax.models.pretrained.checkpoint import Checkpoint
-from fl_jax.models.pretrained.families import is_whisper, model_of
-from fl_jax.models.pretrained.whisper.model import in_language
-from fl_jax.models.speech_model import SpeechModel
-from fl_jax.runs.exports import EXPORT_KEY
+from fl_jax.scoring.batching import RowMapper
+from fl_jax.scoring.decoding import Decoder
+from fl_jax.sources.stored_model import StoredModel
 from fl_jax.speech.batch import Batch
 from fl_jax.speech.front_end import SAMPLE_RATE
-from fl_jax.training import assembly
-from fl_jax.training.compile_cache import use_compile_cache
-from fl_jax.training.decoding import Decoder
-from fl_jax.training.rows import RowMapper
-from fl_jax.training.stored_model import StoredModel
-from fl_jax.trees.layers import from_named_leaves, named_leaves
+from fl_jax.trees.layers import from_named_leaves
 
 Clip = TypeVar("Clip")
 
@@ -50,21 +43,8 @@ class LoadedModel:
         """Whisper is told the `language`, unless it was tuned here for one."""
         self._placement, content = Placement.on_first(None), stored.content()
         use_compile_cache()
-        model: SpeechModel
-        if isinstance(content, Checkpoint):
-            is_tuned = stored.run or EXPORT_KEY in content.config
-            if language and is_whisper(content) and not is_tuned:
-                content = in_language(content, language)
-            model = model_of(content)
-        else:
-            config = Config(model=content.settings)
-            model = assembly.build_model(config, content.tokenizer, self._placement)
-            shapes = {name: x.shape for name, x in named_leaves(model.weight_shapes).items()}
-            if shapes != {name: x.shape for name, x in content.weights.items()}:
-                raise UsageError(
-                    f"The weights in {stored.name} do not fit its settings of `model` and its "
-                    "tokenizer. Put those back as they were."
-                )
+        with users_mistake(f"{stored.name}: "):
+            model = content.for_inference(self._placement, language)
         params = model.for_round(from_named_leaves(model.weight_shapes, content.weights))
         self._model, self._params = model, self._placement.replicate(params)
         self._decoder = Decoder(model, self._placement)

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from fl_jax.models.pretrained.checkpoint import PRIVACY, Checkpoint
+from fl_jax.accounting.statement import delta_text, rounded_up
 from fl_jax.models.pretrained.hub import is_hub_name
-from fl_jax.privacy.statement import delta_text, rounded_up
 from fl_jax.runs.exports import EXPORT_FORMAT, trainings
-from fl_jax.training.trained_run import TrainedRun
+from fl_jax.sources.trained_run import TrainedRun
 
 _UNIT = "one speaker, with all of their speech, as the corpus tells speakers apart"
 _NOT_COVERED = (
@@ -103,7 +102,7 @@ def _assumed_of_server(privacy: dict[str, Any]) -> list[str]:
 
 def _before_this_run(run: TrainedRun) -> list[str]:
     """Whose speech is in the weights, and outside ε."""
-    found = [_PRETRAINING] if run.is_pretrained else []
+    found = [_PRETRAINING] if run.model.is_pretrained else []
     for use in run.lineage.apart():
         how = "**without any guarantee**" if use.mechanism is None else "with an ε of its own"
         found.append(f"other speakers, whom an earlier step towards this model used {how}")
@@ -112,15 +111,8 @@ def _before_this_run(run: TrainedRun) -> list[str]:
 
 def _starting_model(run: TrainedRun) -> dict[str, Any]:
     """The first one. `trained_since` says that other runs lie between that and this run."""
-    if not isinstance(run.model, Checkpoint):
-        return {"name": "random weights", "trained_since": bool(run.recorded.init_from)}
-    if of_export := run.model.document(PRIVACY).get("starting_model"):
-        return of_export | {"trained_since": True}
-    source = run.model.source
-    return {
-        "name": source.name if is_hub_name(source.name) else "a saved folder",
-        "revision": source.revision,
-        "weights_sha256": source.weights_sha256,
-        "trained_since": "seed_round" in run.record
-        or any(x.speakers is None for x in run.lineage.earlier),
-    }
+    if run.model.is_pretrained:
+        since = "seed_round" in run.record or any(x.speakers is None for x in run.lineage.earlier)
+    else:
+        since = bool(run.recorded.init_from)
+    return {"trained_since": since} | run.model.ancestor()

@@ -8,11 +8,11 @@ from typing import Any
 from fl_jax.data.corpus import read_report
 from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError
-from fl_jax.training.corpora import corpus_folder, open_corpus
-from fl_jax.training.evaluation import Transcripts
-from fl_jax.training.scored_data import ScoredData
-from fl_jax.training.stored_model import StoredModel
-from fl_jax.training.trained_run import TrainedRun
+from fl_jax.parts.corpora import corpus_folder, open_corpus
+from fl_jax.parts.scored_data import ScoredData
+from fl_jax.scoring.transcripts import Transcripts
+from fl_jax.sources.stored_model import StoredModel
+from fl_jax.sources.trained_run import TrainedRun
 
 log = logging.getLogger(__name__)
 

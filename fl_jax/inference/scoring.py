@@ -6,14 +6,14 @@ import re
 from pathlib import Path
 from typing import Any
 
-from fl_jax.data_prep.layout import stored_name
+from fl_jax.data_prep.storage.layout import stored_name
 from fl_jax.errors import UsageError
 from fl_jax.inference.loaded_model import LoadedModel, decoder_of
 from fl_jax.inference.scored_split import ScoredSplit, open_split
 from fl_jax.runs.ownership import refuse_to_replace
-from fl_jax.speech.speaker_errors import paired
-from fl_jax.training.evaluation import Transcripts
-from fl_jax.training.stored_model import StoredModel
+from fl_jax.scoring.speaker_errors import paired
+from fl_jax.scoring.transcripts import Transcripts
+from fl_jax.sources.stored_model import StoredModel
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from fl_jax.data_prep.audio import Waveform
-from fl_jax.data_prep.cutting import read_audio
+from fl_jax.data_prep.audio.cutting import read_audio
+from fl_jax.data_prep.audio.stored import Waveform
 from fl_jax.data_prep.errors import AudioError
 from fl_jax.errors import UsageError
 from fl_jax.inference.loaded_model import in_batches, load_model

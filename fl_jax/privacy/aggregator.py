@@ -1,15 +1,15 @@
 """The seam for a mechanism of a user's own, such as compression."""
 
-from collections.abc import Callable
+import dataclasses
 from typing import Protocol, runtime_checkable
 
 import jax
+import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
 from fl_jax.errors import UsageError
-
-# Through these, what one client sends could depend on another client's data.
-_SIDE_CHANNELS = ("_callback", "ffi_call", "Ref{", "custom_vmap", "custom_partitioning")
+from fl_jax.privacy.isolation import one_client_at_a_time, require_pure
+from fl_jax.trees.stacks import stack_like, unstack
 
 
 @runtime_checkable
@@ -31,37 +31,37 @@ class Aggregator(Protocol):
         """On the server: what its optimizer gets, in the shapes of `mean`, and the next state."""
 
 
-def require_pure(aggregator: Aggregator, weights: PyTree) -> None:
-    """Refuses an aggregator that could carry data past the bound, or that would not fit a round."""
-    name, key = type(aggregator).__name__, jax.random.key(0)
-    state = jax.eval_shape(aggregator.init, weights)
-    encoded = traced_alone(f"{name}.encode", aggregator.encode, weights, state, key)
-    decoded = traced_alone(f"{name}.decode", aggregator.decode, weights, state, key)
-    if _shapes(encoded) != _shapes(weights):
-        raise UsageError(f"{name}.encode must return the structure and shapes of the update.")
-    is_pair = isinstance(decoded, tuple | list) and len(decoded) == 2
-    if not is_pair or _shapes(tuple(decoded)) != _shapes((weights, state)):
-        raise UsageError(
-            f"{name}.decode must return (mean, state), in the structures and shapes that it gets."
-        )
+@dataclasses.dataclass(frozen=True)
+class Codec:
+    """Calls a user's aggregator with a leaf for each layer, and with one client at a time."""
 
+    aggregator: Aggregator
 
-def traced_alone(name: str, function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
-    """The shapes that a user's function returns. It is refused if it could mix clients."""
-    try:
-        program, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    except NameError as error:
-        if "unbound axis name" not in str(error):
-            raise
-        raise UsageError(
-            f"{name} uses the devices' axis, which would mix clients and void ε."
-        ) from error
-    if any(channel in str(program) for channel in _SIDE_CHANNELS):
-        raise UsageError(
-            f"{name} calls back to the host, writes to a reference, or has its own vmap. That "
-            "could pass one client's update to others, and void ε. Write it as a pure function."
-        )
-    return shapes
+    def init(self, weights: PyTree) -> PyTree:
+        return self.aggregator.init(unstack(weights))
+
+    def encode(self, update: PyTree, state: PyTree, key: PRNGKeyArray) -> PyTree:
+        encode = one_client_at_a_time(self.aggregator.encode)
+        return stack_like(update, encode(unstack(update), state, key))
+
+    def decode(self, mean: PyTree, state: PyTree, key: PRNGKeyArray) -> tuple[PyTree, PyTree]:
+        decoded, after = self.aggregator.decode(unstack(mean), state, key)
+        return optax.tree.cast_like((stack_like(mean, decoded), after), (mean, state))
+
+    def require_pure(self, weights: PyTree) -> None:
+        """Refuses one that could carry data past the bound, or that would not fit a round."""
+        name, aggregator = type(self.aggregator).__name__, self.aggregator
+        weights, state = jax.eval_shape(lambda x: (unstack(x), self.init(x)), weights)
+        arguments = (weights, state, jax.eval_shape(jax.random.key, 0))
+        encoded = require_pure(f"{name}.encode", aggregator.encode, *arguments)
+        decoded = require_pure(f"{name}.decode", aggregator.decode, *arguments)
+        if _shapes(encoded) != _shapes(weights):
+            raise UsageError(f"{name}.encode must return the structure and shapes of the update.")
+        is_pair = isinstance(decoded, tuple | list) and len(decoded) == 2
+        if not is_pair or _shapes(tuple(decoded)) != _shapes((weights, state)):
+            raise UsageError(
+                f"{name}.decode must return (mean, state), in the structures and shapes it gets."
+            )
 
 
 def _shapes(tree: PyTree) -> PyTree:

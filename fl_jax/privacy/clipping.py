@@ -4,16 +4,20 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Literal, Protocol, runtime_checkable
+from typing import Literal, Protocol, TypeGuard, runtime_checkable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from fl_jax.checks import require_choice, require_positive
+from fl_jax.errors import UsageError
 from fl_jax.privacy.enforcement import Rescaling, shrinkage
+from fl_jax.privacy.isolation import one_client_at_a_time
 from fl_jax.trees.layers import layer_names, layer_sizes, matching, scale_layers
 from fl_jax.trees.norms import layer_norms, norm, widen
+from fl_jax.trees.stacks import stack_like, unstack
 
 _LARGEST_FACTOR = 1e38
 
@@ -114,6 +118,14 @@ class PerLayerClip(_Scaling):
 
 def encoded(rule: Clipping, update: PyTree) -> PyTree | Rescaling:
     """`rule(update)`, or only its factors if all that it does is to scale layers."""
-    if isinstance(rule, _Scaling) and type(rule).__call__ is _Scaling.__call__:
+    if is_built_in(rule):
         return Rescaling(functools.partial(rule._factors, update))
-    return rule(update)
+    plain = unstack(update)
+    result = one_client_at_a_time(rule)(plain)
+    if jax.tree.map(jnp.shape, result) != jax.tree.map(jnp.shape, plain):
+        raise UsageError("a clipping rule must return the structure and shapes that it gets")
+    return stack_like(update, result)
+
+
+def is_built_in(rule: Clipping) -> TypeGuard[_Scaling]:
+    return type(rule) in (GlobalClip, PerLayerClip)

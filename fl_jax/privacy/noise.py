@@ -11,9 +11,9 @@ import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from fl_jax.accounting.correlation import INDEPENDENT, Correlation
 from fl_jax.checks import require_count, require_positive
 from fl_jax.privacy import gaussian
-from fl_jax.privacy.correlation import INDEPENDENT, Correlation
 
 # Flat vectors of past noise, in the order of the sum's leaves.
 Buffers = tuple[Array, ...]
@@ -95,7 +95,7 @@ class BLTNoise(CorrelatedNoise):
     @classmethod
     def optimized(cls, multiplier: float, *, rounds: int, separation: int) -> Self:
         """With the least error in the sums' running total, for its ε. It takes some seconds."""
-        from fl_jax.privacy.factorization import best_blt  # Slow to import.
+        from fl_jax.accounting.factorization import best_blt  # Slow to import.
 
         require_count("rounds", rounds)
         require_count("separation", separation)
@@ -137,7 +137,7 @@ class BandedNoise(CorrelatedNoise):
     @classmethod
     def optimized(cls, multiplier: float, *, rounds: int, separation: int) -> Self:
         """With that many bands, and the least error in the sums' running total."""
-        from fl_jax.privacy.factorization import best_banded  # Slow to import.
+        from fl_jax.accounting.factorization import best_banded  # Slow to import.
 
         require_count("rounds", rounds)
         return cls(multiplier, best_banded(rounds, separation).bands)
@@ -190,19 +190,11 @@ def _with_flat_noise(
     return jax.tree.unflatten(structure, map(noisy, leaves, ends))
 
 
-def is_accountable(noise: object) -> bool:
-    """Whether it is this module's code that adds the noise. No other's ε is known."""
-    if isinstance(noise, CorrelatedNoise):
-        return type(noise) in (BLTNoise, BandedNoise)
-    adds = getattr(getattr(noise, "add_to", None), "__func__", None)
-    return isinstance(noise, GaussianNoise) and adds is GaussianNoise.add_to
-
-
 def require_accountable(noise: object) -> None:
     if not isinstance(noise, Noise):
         raise ValueError("there is no ε without noise: pass the round's GaussianNoise")
-    if not is_accountable(noise):
+    if type(noise) not in (GaussianNoise, BLTNoise, BandedNoise):
         raise ValueError(
-            f"{type(noise).__name__} replaces add_to or may, so its ε is unknown: only the noise "
-            "that GaussianNoise, BLTNoise and BandedNoise themselves add is accounted"
+            f"the ε of {type(noise).__name__} is unknown: only GaussianNoise, BLTNoise and "
+            "BandedNoise themselves are accounted, and no subclass"
         )

@@ -3,16 +3,24 @@
 import dataclasses
 from typing import TYPE_CHECKING
 
+from fl_jax.accounting.mechanism import PrivacyParameters, require_accountable_pair
 from fl_jax.checks import require_cohort
 from fl_jax.privacy.clipping import Clipping
-from fl_jax.privacy.mechanism import Terms, require_accountable_pair
-from fl_jax.privacy.noise import Noise, correlation_of, require_accountable
+from fl_jax.privacy.noise import Noise, correlation_of
 from fl_jax.privacy.private_sum import PrivateSum
 from fl_jax.privacy.sampling import CohortSampler
 from fl_jax.privacy.secrecy import derive, new_secret, require_secret
 
 if TYPE_CHECKING:
-    from fl_jax.privacy.accounting import Guarantee
+    from fl_jax.accounting.accountant import Guarantee
+
+
+@dataclasses.dataclass(repr=False)
+class _DrawnSecret:
+    """One that a plan drew itself, and how many algorithms have been built on it."""
+
+    secret: bytes | None
+    algorithms: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +56,8 @@ class PrivacyPlan:
     separation: int | None = None
     drop_out: float = 0.0
     secret: bytes | None = dataclasses.field(default=None, kw_only=True, repr=False)
-    # Counts the algorithms built on a secret that was drawn here. `dataclasses.replace` shares it.
-    _built: list[None] | None = dataclasses.field(
+    # An argument, so that `dataclasses.replace` passes it on together with the secret.
+    _drawn: _DrawnSecret | None = dataclasses.field(
         default=None, kw_only=True, repr=False, compare=False
     )
     _private_sum: PrivateSum = dataclasses.field(init=False, repr=False)
@@ -62,10 +70,9 @@ class PrivacyPlan:
             require_secret(self.secret)
         elif self.noise is not None:
             object.__setattr__(self, "secret", new_secret())
-            object.__setattr__(self, "_built", [])
+            object.__setattr__(self, "_drawn", _DrawnSecret(self.secret))
         separation = self.sampler().groups
         if self.noise is not None:
-            require_accountable(self.noise)
             require_accountable_pair(correlation_of(self.noise), self.sampling, separation)
 
     def sampler(self, seed: int = 0) -> CohortSampler:
@@ -101,16 +108,16 @@ def next_training(plan: PrivacyPlan) -> int:
 
     It is 0 for the first, and for all if the secret was given: then repeating is the point.
     """
-    if plan._built is None:
+    if plan._drawn is None or plan._drawn.secret != plan.secret:
         return 0
-    plan._built.append(None)
-    return len(plan._built) - 1
+    plan._drawn.algorithms += 1
+    return plan._drawn.algorithms - 1
 
 
-def terms_of(plan: PrivacyPlan) -> Terms:
+def parameters_of(plan: PrivacyPlan) -> PrivacyParameters:
     """The ledger's part of a plan."""
     private_sum = private_sum_of(plan)
-    return Terms(
+    return PrivacyParameters(
         plan.population,
         plan.cohort_size,
         plan.sampling,

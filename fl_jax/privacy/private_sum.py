@@ -13,17 +13,18 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from fl_jax.checks import require_positive
 from fl_jax.privacy.adaptive import AdaptiveClip
-from fl_jax.privacy.aggregator import traced_alone
-from fl_jax.privacy.clipping import Clipping, PerLayerClip, encoded
+from fl_jax.privacy.clipping import Clipping, PerLayerClip, encoded, is_built_in
 from fl_jax.privacy.enforcement import Enforced, Rescaling, enforce
+from fl_jax.privacy.isolation import require_pure
 from fl_jax.privacy.noise import (
     Buffers,
     CorrelatedNoise,
     Noise,
     correlation_of,
-    is_accountable,
     noise_with,
+    require_accountable,
 )
+from fl_jax.trees.stacks import unstack
 
 
 class SumState(NamedTuple):
@@ -89,9 +90,9 @@ class PrivateSum:
             )
         if self.clipping is None:
             raise ValueError("noise needs clipping, whose bound sets its scale: pass `clipping`")
-        if is_accountable(self.noise):
-            own = noise_with(float(self.noise.multiplier), correlation_of(self.noise))
-            object.__setattr__(self, "noise", own)
+        require_accountable(self.noise)
+        own = noise_with(float(self.noise.multiplier), correlation_of(self.noise))
+        object.__setattr__(self, "noise", own)
         if self._count_share >= 1:
             z = self.noise_multiplier
             raise ValueError(
@@ -123,13 +124,25 @@ class PrivateSum:
         noise_id = jnp.uint32(zlib.crc32(repr(self.noise).encode()))
         return SumState(bound, self.noise.empty_buffers((weights, bound)), noise_id)
 
+    def require_whole(self, state: SumState) -> None:
+        lacks_buffers = isinstance(self.noise, CorrelatedNoise) and state.noise_id is None
+        if lacks_buffers or (self._adaptive and state.bound is None):
+            raise ValueError(
+                "this state lacks `privacy`, which holds the adapted bound and the noise's "
+                "buffers. Save and restore the whole state, and change it with `_replace`"
+            )
+
     def require_pure_rule(self, weights: PyTree) -> None:
         """Refuses a user's rule through which one client's update could reach another's."""
-        if self._rule is not None:
-            rule = self._rule
-            traced_alone(
-                type(rule).__name__, lambda update: _arrays(encoded(rule, update)), weights
-            )
+        if self._rule is not None and not is_built_in(self._rule):
+            require_pure(type(self._rule).__name__, self._rule, jax.eval_shape(unstack, weights))
+
+    def bound_in(self, adapted_bound: Array | None) -> float | Array | None:
+        return self.bound if adapted_bound is None else adapted_bound
+
+    def hold_within_bound(self, update: PyTree, encoded: PyTree, adapted: Array | None) -> Enforced:
+        """On a client: `encoded`, which an aggregator made of `update`."""
+        return enforce(update, encoded, self.bound_in(adapted))
 
     def clip(self, update: PyTree, adapted_bound: Array | None) -> Enforced:
         """On a client. The result is within the bound, whatever the rule does."""
@@ -197,7 +210,3 @@ class PrivateSum:
     def _count_share(self) -> float:
         """Of what one client can move: the part that is its vote."""
         return self.noise_multiplier / (2 * self._count_noise)
-
-
-def _arrays(clipped: PyTree | Rescaling) -> PyTree:
-    return None if isinstance(clipped, Rescaling) else clipped

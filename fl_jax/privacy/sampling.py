@@ -8,18 +8,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fl_jax.accounting.mechanism import Mechanism, require_schedule
 from fl_jax.checks import require_cohort, require_count, require_fraction
-from fl_jax.privacy.mechanism import Mechanism, require_schedule
 from fl_jax.privacy.noise import Noise, correlation_of, require_accountable
 from fl_jax.privacy.secrecy import derive, new_secret, require_secret
 from fl_jax.privacy.seeds import Purpose, generator
 
 if TYPE_CHECKING:
-    from fl_jax.privacy.accounting import Guarantee
+    from fl_jax.accounting.accountant import Guarantee
 
 log = logging.getLogger(__name__)
 
-_MOST_CHECKED_ROUNDS = 1000
 _MOST_DRAWN_ROUNDS, _MOST_DRAWN_CLIENTS = 20_000, 10**7
 _LEAST_UNGUESSABLE_SEED = 2**64
 
@@ -110,14 +109,14 @@ class CohortSampler:
         Sampling lowers ε only while the cohorts are secret. With a seed that can be guessed, and
         no `secret`, this is the ε of the client who takes part most often.
         """
-        from fl_jax.privacy.accounting import account  # SciPy is slow to import.
-        from fl_jax.privacy.guarantee import warn_of_large_delta
+        from fl_jax.accounting.accountant import account  # SciPy is slow to import.
+        from fl_jax.accounting.guarantee import warn_of_large_delta
 
         require_accountable(noise)
         setting = (self.population, self.cohort_size, noise.multiplier, rounds, self.sampling)
         mechanism = Mechanism(*setting, self.separation or 1, correlation_of(noise))
         if type(self) is not CohortSampler:
-            self._require_own_draws(min(rounds, _MOST_CHECKED_ROUNDS))
+            raise ValueError(f"{type(self).__name__} may draw other cohorts, so its ε is unknown")
         found = account([mechanism], delta, accountant)
         warn_of_large_delta(delta, self.population)
         if self.is_secret or self.sampling == "separated":
@@ -137,17 +136,6 @@ class CohortSampler:
             return most
         drawn = np.concatenate([self.draw(number) for number in range(rounds + 1)])
         return min(int(np.unique(drawn, return_counts=True)[1].max(initial=1)), most)
-
-    def _require_own_draws(self, rounds: int) -> None:
-        """A subclass may watch the draws, but one that changes them has another ε."""
-        fields = dataclasses.fields(CohortSampler)
-        plain = CohortSampler(**{field.name: getattr(self, field.name) for field in fields})
-        for number in range(rounds):
-            if not np.array_equal(self.draw(number), plain.draw(number)):
-                raise ValueError(
-                    f"{type(self).__name__} draws other cohorts than CohortSampler does, so its ε "
-                    "is unknown"
-                )
 
 
 @functools.lru_cache(maxsize=2)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fl_jax.reports.groups import Group, grouped
 from fl_jax.reports.tables import paired_row, speakers_text
-from fl_jax.speech.speaker_errors import FEW_SPEAKERS, SpeakerErrors, interval_text, paired
+from fl_jax.scoring.speaker_errors import FEW_SPEAKERS, SpeakerErrors, interval_text, paired
 
 # A fact with more values than this is a name, or a number.
 _MOST_GROUPS = 20

@@ -15,17 +15,17 @@ import numpy as np
 
 from fl_jax.config.settings import Config
 from fl_jax.errors import UsageError
+from fl_jax.parts.accounts import privacy_summary
+from fl_jax.parts.scored_data import ScoredData
 from fl_jax.reports.tables import EXTRAPOLATED, describe
 from fl_jax.runs.files import DamagedFile, read_json, read_lines
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.ledger import Ledger
-from fl_jax.speech.speaker_errors import SpeakerErrors
-from fl_jax.training.accounts import privacy_summary
-from fl_jax.training.evaluation import Transcripts
+from fl_jax.runs.ledger.ledger import Ledger
+from fl_jax.scoring.speaker_errors import SpeakerErrors
+from fl_jax.scoring.transcripts import Transcripts
+from fl_jax.sources.stored_model import digest_at
+from fl_jax.sources.stored_run import StoredRun
 from fl_jax.training.run_settings import defining_settings
-from fl_jax.training.scored_data import ScoredData
-from fl_jax.training.sources import digest_at
-from fl_jax.training.stored_run import StoredRun
 
 log = logging.getLogger(__name__)
 

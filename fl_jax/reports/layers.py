@@ -11,7 +11,7 @@ from fl_jax.reports.comparisons import errors_of
 from fl_jax.reports.drawing import Plot, panels, plain_number, wrapped
 from fl_jax.reports.groups import Group, grouped, names_among
 from fl_jax.reports.tables import Row
-from fl_jax.speech.speaker_errors import paired
+from fl_jax.scoring.speaker_errors import paired
 
 TERMS = {
     "dp_noise_term": "DP noise",

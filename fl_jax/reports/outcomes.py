@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import offset_copy
 
-from fl_jax.privacy.statement import all_secret, delta_text, rounded_up, scope_kind, seed_kind
+from fl_jax.accounting.statement import all_secret, delta_text, rounded_up, scope_kind, seed_kind
 from fl_jax.reports.drawing import Plot, column, few_at_a_time, label, look, numbered, plain_number
 from fl_jax.reports.groups import Group, grouped, names_among, shared_labels
 from fl_jax.reports.tables import Row, describe

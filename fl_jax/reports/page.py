@@ -9,8 +9,8 @@ import jinja2
 import matplotlib
 import numpy as np
 
+from fl_jax.accounting.statement import statements
 from fl_jax.errors import UsageError
-from fl_jax.privacy.statement import statements
 from fl_jax.reports import comparisons, layers, outcomes, tables
 from fl_jax.reports.drawing import STYLE, Plot, as_files, plain_number
 from fl_jax.reports.groups import Group, Run, grouped, load_groups

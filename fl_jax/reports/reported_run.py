@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from fl_jax.config.settings import Config
-from fl_jax.federated.processes import is_writer
+from fl_jax.execution.processes import is_writer
+from fl_jax.parts.corpora import Corpus, open_corpus
 from fl_jax.reports.page import report
 from fl_jax.runs import report_files
 from fl_jax.runs.folder import RunFolder
-from fl_jax.training.corpora import Corpus, open_corpus
 from fl_jax.training.run import train_and_test
 from fl_jax.training.run_settings import load_experiment
 

@@ -5,8 +5,8 @@ import io
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fl_jax.privacy.statement import delta_text, rounded_up, scope_kind, seed_kind
-from fl_jax.speech.speaker_errors import FEW_SPEAKERS, interval_text
+from fl_jax.accounting.statement import delta_text, rounded_up, scope_kind, seed_kind
+from fl_jax.scoring.speaker_errors import FEW_SPEAKERS, interval_text
 
 Row = dict[str, Any]
 

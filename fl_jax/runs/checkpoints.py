@@ -19,6 +19,9 @@ from fl_jax.trees.stacks import stack_like, unstack
 
 Arrays = dict[str, np.ndarray]
 
+# The fields of the state that a checkpoint's "optimizer" holds, in this order.
+_KEPT = tuple(field for field in ServerState._fields if field not in ("params", "round"))
+
 log = logging.getLogger(__name__)
 
 
@@ -49,18 +52,23 @@ def read_state(folder: Path, like: ServerState) -> ServerState:
     plain = unstack(like)
     shapes = {name: np.shape(leaf) for name, leaf in named_leaves(plain.params).items()}
     is_same_model = shapes == {name: array.shape for name, array in weights.items()}
-    if not is_same_model or len(optimizer) != len(jax.tree.leaves(plain.optimizer_state)):
+    if not is_same_model or len(optimizer) != len(jax.tree.leaves(_kept(plain))):
         raise UsageError(
             f"{folder / str(number)} holds another model or optimizer than the settings `model`, "
             "`freeze` and `server` describe. Put them back as they were, or choose another `out`."
         )
     in_order = [optimizer[str(position)] for position in range(len(optimizer))]
-    stored = ServerState(
-        from_named_leaves(plain.params, weights),
-        jax.tree.unflatten(jax.tree.structure(plain.optimizer_state), in_order),
-        np.array(number, np.int32),
+    kept = jax.tree.unflatten(jax.tree.structure(_kept(plain)), in_order)
+    stored = plain._replace(
+        params=from_named_leaves(plain.params, weights),
+        round=np.array(number, np.int32),
+        **dict(zip(_KEPT, kept, strict=True)),
     )
     return stack_like(like, stored)
+
+
+def _kept(state: ServerState) -> tuple[PyTree, ...]:
+    return tuple(getattr(state, field) for field in _KEPT)
 
 
 class CheckpointWriter:
@@ -98,7 +106,7 @@ class CheckpointWriter:
     def _write(self, number: int, state: ServerState, ledger: dict[str, Any]) -> None:
         state = unstack(state)
         # By position: the names of optax's state classes are not ours to keep stable.
-        optimizer = named_leaves(jax.tree.leaves(state.optimizer_state))
+        optimizer = named_leaves(jax.tree.leaves(_kept(state)))
         parts = ocp.args.Composite(
             weights=_to_save(named_leaves(state.params)),
             optimizer=_to_save(optimizer),

@@ -5,10 +5,10 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
+from fl_jax.accounting.mechanism import Mechanism
 from fl_jax.errors import UsageError
 from fl_jax.models.pretrained.checkpoint import PRIVACY, Checkpoint
-from fl_jax.privacy.mechanism import Mechanism
-from fl_jax.runs.lineage import SpeakerUse
+from fl_jax.runs.ledger.lineage import SpeakerUse
 from fl_jax.upgrade import documents
 
 log = logging.getLogger(__name__)

@@ -10,6 +10,7 @@ import filelock
 
 from fl_jax.data.corpus import read_report
 from fl_jax.errors import Diverged, UsageError
+from fl_jax.parts.corpora import LastCorpus
 from fl_jax.reports.page import report
 from fl_jax.reports.reported_run import run_and_report
 from fl_jax.runs import report_files
@@ -18,7 +19,6 @@ from fl_jax.studies import tables
 from fl_jax.studies.cells import Cell, cells
 from fl_jax.studies.study import Study, load_study
 from fl_jax.studies.total import STILL_RUNNING, no_total, total
-from fl_jax.training.corpora import LastCorpus
 
 log = logging.getLogger(__name__)
 

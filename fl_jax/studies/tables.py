@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fl_jax.privacy.statement import all_secret
+from fl_jax.accounting.statement import all_secret
+from fl_jax.parts.accounts import privacy_summary
+from fl_jax.parts.scored_data import ScoredData
 from fl_jax.reports.groups import DIVERGED_WER, Run, grouped, mean_errors
 from fl_jax.reports.tables import EXTRAPOLATED, Row, all_columns, as_csv, by_stage, describe
 from fl_jax.runs.files import write_json, write_whole
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ownership import is_study_folder, refuse_to_replace
-from fl_jax.speech.speaker_errors import SpeakerErrors, paired
+from fl_jax.scoring.speaker_errors import SpeakerErrors, paired
 from fl_jax.studies.cells import Cell, cells
 from fl_jax.studies.freshness import Stamp, stamp
 from fl_jax.studies.study import MOST_RUNS, Study
-from fl_jax.training.accounts import privacy_summary
-from fl_jax.training.scored_data import ScoredData
 
 _LATEX = str.maketrans(
     {c: f"\\{c}" for c in "&%$#_{}"}

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from fl_jax.privacy.accounting import account
-from fl_jax.privacy.mechanism import Mechanism
-from fl_jax.privacy.statement import all_secret, delta_text, rounded_up, seed_note
-from fl_jax.training.sources import digest_at
-from fl_jax.training.stored_run import StoredRun
+from fl_jax.accounting.accountant import account
+from fl_jax.accounting.mechanism import Mechanism
+from fl_jax.accounting.statement import all_secret, delta_text, rounded_up, seed_note
+from fl_jax.sources.stored_model import digest_at
+from fl_jax.sources.stored_run import StoredRun
 
 STILL_RUNNING = "a run of the study was still going on"
 
@@ -21,7 +21,7 @@ def total(study: Path) -> dict[str, Any]:
     try:
         runs = [StoredRun(record.parent) for record in sorted(study.glob("*/*/run.json"))]
         runs = [run for run in runs if run.ledger.rounds_counted or run.folder.is_claimed()]
-        protected = set().union(*(_names(x) for x in runs if x.ledger.terms.noise_multiplier))
+        protected = set().union(*(_names(x) for x in runs if x.ledger.parameters.noise_multiplier))
         return _composed([run for run in runs if protected & _names(run)], study)
     except ValueError as error:  # A damaged run, or cohorts whose adjacencies differ.
         return no_total(str(error))

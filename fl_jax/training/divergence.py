@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from fl_jax.federated.placement import Placement
+from fl_jax.execution.placement import Placement
 
 # One speaker whose update is never finite must not stop a run, also where cohorts are small.
 _MOST_FAILED_UPDATES = 8

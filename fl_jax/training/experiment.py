@@ -8,49 +8,46 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from fl_jax.accounting.mechanism import PrivacyParameters
 from fl_jax.checks import require_cohort
 from fl_jax.config.settings import Config
 from fl_jax.data import partition
 from fl_jax.data.cohorts import WaveCounts
 from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError, users_mistake
+from fl_jax.execution.compile_cache import use_compile_cache
+from fl_jax.execution.placement import Placement
+from fl_jax.execution.wave import AnyWave
 from fl_jax.federated.diagnostics import Diagnostics
-from fl_jax.federated.placement import Placement
-from fl_jax.federated.ragged import Wave
 from fl_jax.federated.server import ServerState
-from fl_jax.models.pretrained.checkpoint import Checkpoint
-from fl_jax.models.speech_model import SpeechModel
+from fl_jax.parts import accounts, assembly, feeding
+from fl_jax.parts.budgets import measure_budgets
+from fl_jax.parts.corpora import Corpus, open_corpus
+from fl_jax.parts.optimizers import build_direction
+from fl_jax.parts.prefix_cache import PrefixCache
 from fl_jax.privacy.clipping import PerLayerClip
-from fl_jax.privacy.mechanism import Terms
-from fl_jax.privacy.plan import PrivacyPlan, terms_of
+from fl_jax.privacy.plan import PrivacyPlan, parameters_of
 from fl_jax.privacy.secrecy import derive, known_secret, new_secret
 from fl_jax.privacy.seeds import Purpose, run_seed, seed_key
 from fl_jax.runs.files import read_json
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.ledger import Ledger
+from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.secret_file import read_secret
-from fl_jax.training import accounts, assembly, feeding
-from fl_jax.training.budgets import measure_budgets
-from fl_jax.training.compile_cache import use_compile_cache
-from fl_jax.training.corpora import Corpus, open_corpus
-from fl_jax.training.decoding import Decoder
-from fl_jax.training.evaluation import Transcripts
+from fl_jax.scoring.decoding import Decoder
+from fl_jax.scoring.transcripts import Transcripts
+from fl_jax.sources.origin import find_origin
+from fl_jax.sources.stored_model import SOURCE_KEYS
+from fl_jax.sources.stored_run import StoredRun
 from fl_jax.training.failures import require_room
-from fl_jax.training.optimizers import build_direction
-from fl_jax.training.origin import find_origin
-from fl_jax.training.prefix_cache import PrefixCache
 from fl_jax.training.run_settings import defining_settings
-from fl_jax.training.sources import SOURCE_KEYS
-from fl_jax.training.starting_model import starting_weights
-from fl_jax.training.stored_run import StoredRun
-from fl_jax.trees.parts import trained_part, with_frozen
+from fl_jax.trees.parts import trained_part
 
 
 class Experiment:
     """The parts of an experiment that is ready to take rounds.
 
     Attributes:
-      plan: What the sampler, the round and the ledger's terms are all made from.
+      plan: What the sampler, the round and the ledger's parameters are all made from.
       ledger: As the folder had it, or blank.
       secret: The folder's, or a new one. Only a run with noise and a secret seed uses it.
       stored: The run so far, if it has begun.
@@ -71,7 +68,8 @@ class Experiment:
         self.origin = find_origin(config, self.corpus, stored)
         clients = _clients(config, self.corpus.train)
 
-        self.whole_model, self.cache = self._model_and_cache()
+        self.whole_model = self.origin.source.for_training(config, self.placement)
+        self.cache = PrefixCache.if_it_helps(self.whole_model, self.corpus, config, self.placement)
         self.model = self.cache.rest if self.cache else self.whole_model
         self.decoder = Decoder(self.model, self.placement)
         self.budgets = self._measured_budgets(stored)
@@ -97,8 +95,12 @@ class Experiment:
         )
         self.cohorts = self.cohorts_for()
 
+    def first_weights(self) -> PyTree:
+        require_room(self.model, self.placement)
+        return self.origin.source.first_weights(self.model, self.config)
+
     def initial_state(self) -> ServerState:
-        state = self._state_of(self._initial_weights())
+        state = self._state_of(self.first_weights())
         if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) for x in jax.tree.leaves(state)):
             raise UsageError(
                 "The server's state holds a typed random key, which a checkpoint cannot. "
@@ -111,18 +113,6 @@ class Experiment:
         shapes = jax.eval_shape(self._state_of, self.model.weight_shapes)
         return jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
 
-    def checkpointed(self, state: ServerState) -> ServerState:
-        """Without a pretrained model's frozen weights. Any other model is stored nowhere else."""
-        if not isinstance(self.origin.basis, Checkpoint):
-            return state
-        return state._replace(params=trained_part(state.params, self.model.frozen))
-
-    def restored(self, stored: ServerState) -> ServerState:
-        """Undoes `checkpointed`, on the devices."""
-        if isinstance(self.origin.basis, Checkpoint):
-            stored = stored._replace(params=with_frozen(stored.params, self._initial_weights()))
-        return self.algorithm.placed(stored)
-
     def transcripts(self, utterances: Utterances, state: ServerState) -> Transcripts:
         return Transcripts.of(utterances, self.decoder, state.params, self.corpus.report)
 
@@ -131,7 +121,7 @@ class Experiment:
         share = (1, 0) if of_all_processes else (jax.process_count(), jax.process_index())
         return feeding.own_clients(self._sampler.draw(round_number), self.cohorts.planner, *share)
 
-    def waves(self, round_number: int, counts: WaveCounts, draw: int = 0) -> Iterator[Wave]:
+    def waves(self, round_number: int, counts: WaveCounts, draw: int = 0) -> Iterator[AnyWave]:
         """Each `draw` gives the same clients other minibatches."""
         return self.cohorts.waves(self.clients(round_number), round_number + (draw << 31), counts)
 
@@ -140,38 +130,26 @@ class Experiment:
         cohort, redrawn = (self.waves(int(state.round), WaveCounts(), draw) for draw in (0, 1))
         return self._diagnostics(state, cohort, self.key, redrawn)
 
-    def _model_and_cache(self) -> tuple[SpeechModel, PrefixCache | None]:
-        basis, most_bytes = self.origin.basis, 1e9 * self.config.speed.disk_cache_gb
-        if not isinstance(basis, Checkpoint):
-            own = assembly.build_model(self.config, basis, self.placement)
-            is_chosen = self.config.train or self.config.lora.rank
-            if self.config.new_head and is_chosen and "head.kernel" in own.frozen:
-                raise UsageError("The new head would stay random. Add head.* to `train`.")
-            return own, None
-        model = assembly.build_pretrained(self.config, basis)
-        if not (model.prefix_stages and most_bytes):
-            return model, None
-        cache = PrefixCache(model, self.corpus.report["fingerprint"], self.placement)
-        return model, cache if cache.has_room(self.corpus.splits, most_bytes) else None
-
     def _plan_and_ledger(
         self, population: int, stored: StoredRun | None
     ) -> tuple[PrivacyPlan, Ledger]:
         """A run that has begun keeps its noise and its separation, however long it then runs."""
         config = self.config
         if stored is None:
-            terms = assembly.design_terms(config, population)
+            parameters = assembly.design_parameters(config, population)
             # A search for the best matrix may end a little elsewhere on another host.
-            terms = Terms.from_json(self.placement.gather(dataclasses.asdict(terms))[0])
-            ledger = accounts.blank_ledger(config, terms, self.origin.lineage)
+            parameters = PrivacyParameters.from_json(
+                self.placement.gather(dataclasses.asdict(parameters))[0]
+            )
+            ledger = accounts.blank_ledger(config, parameters, self.origin.lineage)
             z = accounts.noise_multiplier(config.privacy, ledger, config.rounds)
-            terms = dataclasses.replace(terms, noise_multiplier=z)
+            parameters = dataclasses.replace(parameters, noise_multiplier=z)
         else:
             ledger = stored.ledger
-            terms = dataclasses.replace(ledger.terms, population=population)
+            parameters = dataclasses.replace(ledger.parameters, population=population)
         clipping = assembly.build_clipping(config.clipping, self.budgets)
-        plan = assembly.build_plan(config, terms, clipping, self._secret_of_plan(ledger))
-        return plan, ledger.with_terms(terms_of(plan))
+        plan = assembly.build_plan(config, parameters, clipping, self._secret_of_plan(ledger))
+        return plan, ledger.with_parameters(parameters_of(plan))
 
     def _secret_of_plan(self, ledger: Ledger) -> bytes:
         """It follows all that decides the rounds' sums.
@@ -196,13 +174,6 @@ class Experiment:
     def _known_seed(self) -> int:
         return run_seed(self.config.seed, generation=len(self.origin.lineage.earlier))
 
-    def _initial_weights(self) -> PyTree:
-        require_room(self.model, self.placement)
-        params = self.model.init(seed_key(self.config.seed, Purpose.INITIAL_WEIGHTS))
-        if start := self.origin.starting_model:
-            return starting_weights(start, params, self.config.new_head)
-        return params
-
     def _measured_budgets(self, stored: StoredRun | None) -> dict[str, float] | None:
         """Those of clipping.split=public. It refuses patterns that match nothing, too."""
         config, public = self.config, self.corpus.public
@@ -214,7 +185,7 @@ class Experiment:
             return read_json(stored.folder.budgets, "budgets")["budgets"]
         if self.cache:
             self.cache.fill([public])
-        return measure_budgets(config, public, self.model, self.placement, self._initial_weights())
+        return measure_budgets(config, public, self.model, self.placement, self.first_weights())
 
     def _state_of(self, params: PyTree) -> ServerState:
         state = self.algorithm.init(self.model.for_round(params))

@@ -9,7 +9,7 @@ from rich.filesize import decimal
 
 from fl_jax.config.settings import Config
 from fl_jax.errors import UsageError
-from fl_jax.federated.placement import Placement
+from fl_jax.execution.placement import Placement
 from fl_jax.models.speech_model import SpeechModel, parameter_count
 
 # In float32: the weights before and after a round, at the very least.

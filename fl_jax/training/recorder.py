@@ -4,17 +4,15 @@ import contextlib
 import logging
 from typing import Any
 
-import jax
-import numpy as np
-
-from fl_jax.privacy.statement import rounded_up, scope_kind, seed_kind
+from fl_jax.accounting.statement import rounded_up, scope_kind, seed_kind
+from fl_jax.progress import progress_bar
 from fl_jax.runs.checkpoints import CheckpointWriter
 from fl_jax.runs.folder import RunFolder, withdraw_report
-from fl_jax.runs.ledger import Ledger
-from fl_jax.runs.ledger_files import for_checkpoint, save_ledger
+from fl_jax.runs.ledger.ledger import Ledger
+from fl_jax.runs.ledger.ledger_files import for_checkpoint, save_ledger
 from fl_jax.runs.logs import Logs
+from fl_jax.training.checkpoint_state import for_saving
 from fl_jax.training.experiment import Experiment
-from fl_jax.training.progress import progress_bar
 from fl_jax.training.rounds import TakenRound
 
 log = logging.getLogger(__name__)
@@ -28,7 +26,7 @@ class Recorder(contextlib.ExitStack):
     def __init__(self, setup: Experiment, folder: RunFolder, ledger: Ledger, resumed: int) -> None:
         super().__init__()
         self._folder, self._ledger, self._lineage = folder, ledger, setup.origin.lineage
-        config, self._checkpointed = setup.config, setup.checkpointed
+        config, self._setup = setup.config, setup
         self._rounds, self._evaluation_every = config.rounds, config.evaluation.every
         self._checkpoint_every = config.checkpoint.every
         self._dev_wer: float | None = None
@@ -61,8 +59,7 @@ class Recorder(contextlib.ExitStack):
             withdraw_report(self._folder.path)
             self._has_saved = True
         save_ledger(self._folder, self._ledger, self._lineage)
-        # A copy, since the next round overwrites the state while it is being written.
-        state = jax.tree.map(np.array, self._checkpointed(taken.state))
+        state = for_saving(self._setup, taken.state)
         self._checkpoints.save(taken.number, state, for_checkpoint(self._ledger))
 
     def _warn_of_non_finite(self, line: dict[str, Any]) -> None:

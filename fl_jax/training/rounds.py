@@ -11,15 +11,16 @@ from jaxtyping import PRNGKeyArray
 
 from fl_jax.data.cohorts import WaveCounts
 from fl_jax.data.prefetch import Prefetcher
+from fl_jax.execution.assemble import on_devices
+from fl_jax.execution.placement import Placement
+from fl_jax.execution.wave import AnyWave
 from fl_jax.federated.metrics import RoundMetrics
-from fl_jax.federated.placement import Placement
-from fl_jax.federated.ragged import Wave, on_devices
 from fl_jax.federated.round import FederatedAveraging
-from fl_jax.federated.server import Memory, ServerState
+from fl_jax.federated.server import ServerState
 from fl_jax.speech.front_end import FrontEnd
 
 # (the round's number from 0, counts to fill in) -> this process's waves
-WaveSource = Callable[[int, WaveCounts], Iterable[Wave]]
+WaveSource = Callable[[int, WaveCounts], Iterable[AnyWave]]
 
 _WAVES_AHEAD = 4
 
@@ -48,15 +49,15 @@ def take_rounds(
     Each round takes the memory of the state before it, so copy a state that has to last.
     """
     first, counts = int(state.round), WaveCounts()
-    placement, local = algorithm.aggregation.placement, algorithm.aggregation.placement.local
+    placement, local = algorithm.placement, algorithm.placement.local
 
-    def stream() -> Iterator[Wave | WaveCounts]:
+    def stream() -> Iterator[AnyWave | WaveCounts]:
         for taken in range(first, last):
             counts = WaveCounts()
             yield from (on_devices(wave, local) for wave in source(taken, counts))
             yield counts
 
-    def waves() -> Iterator[Wave]:
+    def waves() -> Iterator[AnyWave]:
         nonlocal counts
         while not isinstance(item := next(items), WaveCounts):
             yield item
@@ -64,7 +65,7 @@ def take_rounds(
 
     with Prefetcher(stream(), _WAVES_AHEAD) as items:
         for number in range(first + 1, last + 1):
-            adapted = Memory.of(state).private_sum.bound
+            adapted = state.privacy.bound
             bound = {} if adapted is None else {"bound": float(adapted)}
             start, waited = time.perf_counter(), items.waited
             state, metrics = jax.block_until_ready(

@@ -9,27 +9,28 @@ from typing import Any
 
 from fl_jax.config.settings import Config
 from fl_jax.errors import Diverged, UsageError
-from fl_jax.federated import processes
+from fl_jax.execution import processes
 from fl_jax.federated.server import ServerState
 from fl_jax.models.speech_model import parameter_count, trained_count
+from fl_jax.parts import accounts
+from fl_jax.parts.corpora import Corpus, open_corpus
+from fl_jax.parts.optimizers import build_schedule
 from fl_jax.privacy.secrecy import check_value
-from fl_jax.runs.checkpoints import read_state, saved_rounds
+from fl_jax.runs.checkpoints import saved_rounds
 from fl_jax.runs.files import write_json
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.ledger import Ledger
+from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.logs import speed_summary
 from fl_jax.runs.secret_file import require_own_secret
-from fl_jax.training import accounts, run_settings
-from fl_jax.training.corpora import Corpus, open_corpus
+from fl_jax.training import run_settings
+from fl_jax.training.checkpoint_state import read_saved, restored
 from fl_jax.training.divergence import DivergenceWatch
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.failures import explained_failures
 from fl_jax.training.interrupts import Interrupted, deferred_signals
-from fl_jax.training.optimizers import build_schedule
 from fl_jax.training.recorder import Recorder
 from fl_jax.training.rounds import take_rounds
 from fl_jax.training.run_record import write_start
-from fl_jax.trees.parts import trained_part
 from fl_jax.upgrade import run_folder as upgrade
 
 log = logging.getLogger(__name__)
@@ -78,7 +79,7 @@ def _start(setup: Experiment, folder: RunFolder) -> tuple[ServerState, Ledger]:
     """Checks that the run may go on from where it is, and only then writes to its folder."""
     config, placement, stored = setup.config, setup.placement, None
     if saved_rounds(folder.checkpoints):
-        stored = read_state(folder.checkpoints, setup.checkpointed(setup.state_shapes()))
+        stored = read_saved(setup, folder)
     resumed = 0 if stored is None else int(stored.round)
     ledger = checked_ledger(setup, folder, resumed)
     _warn_of_idle_training(setup)
@@ -88,7 +89,7 @@ def _start(setup: Experiment, folder: RunFolder) -> tuple[ServerState, Ledger]:
             "The processes differ in their settings, corpus or checkpoints. Give all the same "
             "command, and an `out` that all of them can read."
         )
-    state = setup.initial_state() if stored is None else setup.restored(stored)
+    state = setup.initial_state() if stored is None else restored(setup, stored)
     if placement.is_writer:
         if resumed < config.rounds:
             folder.withdraw_results()
@@ -143,7 +144,7 @@ def _train(setup: Experiment, folder: RunFolder, state: ServerState, ledger: Led
             layers = setup.diagnose(state) if is_diagnosed else {}
             taken = dataclasses.replace(next(rounds), layers=layers)
             state = taken.state
-            if cause := watch.cause(trained_part(state.params, setup.model.frozen), taken.metrics):
+            if cause := watch.cause(setup.algorithm.trained(state).params, taken.metrics):
                 break
             if taken.number % config.evaluation.every == 0 and setup.corpus.dev:
                 scores = setup.transcripts(setup.corpus.dev, state).scores()

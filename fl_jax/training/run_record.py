@@ -1,24 +1,20 @@
 """What a run writes down each time that it starts."""
 
 import contextlib
-import dataclasses
 import importlib.metadata
 import platform
 from typing import Any
 
 from fl_jax.config.values import to_yaml
 from fl_jax.data.recordings import recordings_in
-from fl_jax.federated.placement import Placement
-from fl_jax.models.pretrained.checkpoint import Checkpoint
+from fl_jax.execution.placement import Placement
 from fl_jax.privacy.secrecy import check_value
 from fl_jax.runs.files import write_json, write_whole
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.ledger import Ledger
-from fl_jax.runs.ledger_files import save_ledger
-from fl_jax.runs.pretrained_files import save_pretrained
-from fl_jax.runs.recordings_file import load_recordings, save_recordings
+from fl_jax.runs.ledger.ledger import Ledger
+from fl_jax.runs.ledger.ledger_files import save_ledger
+from fl_jax.runs.ledger.recordings_file import load_recordings, save_recordings
 from fl_jax.runs.secret_file import save_secret
-from fl_jax.runs.tokenizer_files import save_tokenizer
 from fl_jax.training.experiment import Experiment
 
 _PACKAGES = ("fl-jax", "jax", "jaxlib", "flax", "optax", "dp-accounting", "jax-privacy", "numpy")
@@ -26,7 +22,6 @@ _PACKAGES = ("fl-jax", "jax", "jaxlib", "flax", "optax", "dp-accounting", "jax-p
 
 def write_start(folder: RunFolder, experiment: Experiment, ledger: Ledger) -> None:
     """Writes run.json last, so that the other files are there whenever it is."""
-    basis = experiment.origin.basis
     record = dict(experiment.stored.record) if experiment.stored else {}
     record.pop("format_version", None)
     record.setdefault("corpus", experiment.corpus.identity)
@@ -42,11 +37,7 @@ def write_start(folder: RunFolder, experiment: Experiment, ledger: Ledger) -> No
     config = to_yaml(experiment.config)
     record["config"] = config.split("\n")
 
-    if isinstance(basis, Checkpoint):
-        record.setdefault("pretrained", dataclasses.asdict(basis.source))
-        save_pretrained(folder, basis)
-    else:
-        save_tokenizer(folder, basis)
+    record = experiment.origin.source.save(folder) | record
     if ledger.secret_check == check_value(experiment.secret):
         save_secret(folder, experiment.secret)
     if not (experiment.stored and load_recordings(folder)):

@@ -11,10 +11,10 @@ from fl_jax.config.values import to_settings
 from fl_jax.data.corpus import read_report
 from fl_jax.errors import UsageError
 from fl_jax.models.pretrained.hub import is_hub_name
+from fl_jax.parts.corpora import corpus_folder
 from fl_jax.runs.folder import RunFolder
-from fl_jax.training.corpora import corpus_folder
-from fl_jax.training.sources import SOURCE_KEYS, digest_at
-from fl_jax.training.stored_run import StoredRun
+from fl_jax.sources.stored_model import SOURCE_KEYS, digest_at
+from fl_jax.sources.stored_run import StoredRun
 from fl_jax.upgrade import run_folder as upgrade
 
 # These change where or how fast a run goes, or how often it is looked at, but not its weights.

@@ -15,15 +15,15 @@ from numpy.typing import ArrayLike
 from fl_jax.checks import require_positive
 from fl_jax.data.corpus import read_report
 from fl_jax.data.utterances import Utterances
-from fl_jax.runs.lineage import LOOKS_SPLIT, UNNAMED
+from fl_jax.parts.corpora import signs_of_split
+from fl_jax.parts.scored_data import ScoredData
+from fl_jax.runs.ledger.lineage import LOOKS_SPLIT, UNNAMED
+from fl_jax.scoring.transcripts import Transcripts
 from fl_jax.speech import ctc
 from fl_jax.speech.batch import NO_LABEL
 from fl_jax.speech.front_end import SAMPLE_RATE
 from fl_jax.speech.log_mel import LogMel
 from fl_jax.speech.tokenizer import Characters
-from fl_jax.training.corpora import signs_of_split
-from fl_jax.training.evaluation import Transcripts
-from fl_jax.training.scored_data import ScoredData
 
 log = logging.getLogger(__name__)
 

@@ -33,16 +33,16 @@ def per_layer(function: Callable[[Array], Array], tree: PyTree) -> Float[Array, 
 
 def layer_names(tree: PyTree) -> list[str]:
     """Such as "blocks.0.qkv.kernel"."""
-    return [name for names, _ in _layers_of_leaves(tree) for name in names]
+    return [name for names, _ in layers_of_leaves(tree) for name in names]
 
 
 def layer_sizes(tree: PyTree) -> np.ndarray:
-    return np.array([size for names, size in _layers_of_leaves(tree) for _ in names])
+    return np.array([size for names, size in layers_of_leaves(tree) for _ in names])
 
 
 def scale_layers(factors: Float[Array, " layers"], tree: PyTree) -> PyTree:
     leaves, structure = jax.tree.flatten(tree)
-    ends = np.cumsum([len(names) for names, _ in _layers_of_leaves(tree)]).tolist()
+    ends = np.cumsum([len(names) for names, _ in layers_of_leaves(tree)]).tolist()
     scaled = (
         leaf * factors[start:end].reshape((end - start, *[1] * leaf.ndim)[: leaf.ndim])
         for leaf, start, end in zip(leaves, [0, *ends], ends, strict=False)
@@ -79,12 +79,13 @@ def matching(pattern: str, names: Sequence[str]) -> list[str]:
     return found
 
 
-def _layers_of_leaves(tree: PyTree) -> Iterator[tuple[list[str], int]]:
+def layers_of_leaves(tree: PyTree) -> Iterator[tuple[list[str], int]]:
     """For each leaf, the names of its layers and the size of one."""
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_stack):
         if not is_stack(node):
             yield [dotted(path)], math.prod(jnp.shape(node))
             continue
-        for inner, leaf in jax.tree.leaves_with_path(node.blocks):
-            names = [f"{dotted(path)}.{block}.{dotted(inner)}" for block in range(leaf.shape[0])]
-            yield names, math.prod(leaf.shape[1:])
+        for blocks, group in node.numbered():
+            for inner, leaf in jax.tree.leaves_with_path(group):
+                names = [f"{dotted(path)}.{block}.{dotted(inner)}" for block in blocks]
+                yield names, math.prod(leaf.shape[1:])

@@ -6,7 +6,7 @@ import jax
 from jaxtyping import PyTree
 
 from fl_jax.errors import UsageError
-from fl_jax.trees.layers import dotted, layer_names, matching
+from fl_jax.trees.layers import layer_names, layers_of_leaves, matching
 
 
 def trained_part(params: PyTree, freeze: Sequence[str]) -> PyTree:
@@ -17,7 +17,11 @@ def trained_part(params: PyTree, freeze: Sequence[str]) -> PyTree:
     frozen = {name for pattern in freeze for name in matching(pattern, names)}
     if frozen.issuperset(names):
         raise UsageError("freeze matches every tensor, which leaves nothing to train.")
-    return jax.tree.map_with_path(lambda path, x: None if dotted(path) in frozen else x, params)
+    leaves, structure = jax.tree.flatten(params)
+    # A model stacks only blocks that are frozen alike, so a leaf's first layer stands for all.
+    is_frozen = (own[0] in frozen for own, _ in layers_of_leaves(params))
+    pairs = zip(leaves, is_frozen, strict=True)
+    return jax.tree.unflatten(structure, [None if drop else leaf for leaf, drop in pairs])
 
 
 def with_frozen(trained: PyTree, params: PyTree) -> PyTree:

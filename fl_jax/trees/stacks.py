@@ -1,45 +1,58 @@
-"""Like blocks of a deep model, held as one block with a leading axis.
+"""Like blocks of a deep model, held as few blocks with a leading axis.
 
 What a round compiles then does not grow with the depth. Only a model makes a `Stack`. Other code
-goes through `trees.layers`, to which each block's tensor is still a layer of its own.
+goes through `trees.layers`, to which each block's tensor is still a layer of its own, and a user's
+code gets the tree that the stack stands for.
 """
 
 import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from fl_jax.trees.axes import take
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Stack:
-    """Stands for {0: block, 1: block, ...}. Each leaf has a leading axis of separate layers."""
+    """Stands for {0: block, 1: block, ...}.
 
-    blocks: PyTree
+    Attributes:
+      groups: Runs of successive blocks that are frozen alike. Each leaf has an axis of blocks.
+      sizes: How many blocks each group has.
+    """
+
+    groups: tuple[PyTree, ...]
+    sizes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+    def numbered(self) -> Iterator[tuple[range, PyTree]]:
+        """Each group, after the numbers of its blocks."""
+        bounds = itertools.pairwise(itertools.accumulate(self.sizes, initial=0))
+        return zip(itertools.starmap(range, bounds), self.groups, strict=True)
 
 
 def is_stack(node: object) -> bool:
     return isinstance(node, Stack)
 
 
-def unwrap(tree: PyTree) -> PyTree:
-    """The same arrays, without the marks that say which are stacked."""
-    return jax.tree.map(lambda x: x.blocks if is_stack(x) else x, tree, is_leaf=is_stack)
-
-
 def unstack(tree: PyTree) -> PyTree:
-    """The tree that the stacks stand for, with a leaf for each layer, on the host."""
+    """The tree that the stacks stand for, with a leaf for each layer."""
 
     def spread(node: PyTree) -> PyTree:
         if not is_stack(node):
             return node
-        leaves, structure = jax.tree.flatten(node.blocks)
-        blocks = (jax.tree.unflatten(structure, layers) for layers in zip(*leaves, strict=True))
-        return dict(enumerate(blocks))
+        return {
+            number: take(group, number - numbers.start)
+            for numbers, group in node.numbered()
+            for number in numbers
+        }
 
-    return jax.tree.map(spread, jax.device_get(tree), is_leaf=is_stack)
+    return jax.tree.map(spread, tree, is_leaf=is_stack)
 
 
 def stack_like(like: PyTree, tree: PyTree) -> PyTree:
@@ -51,6 +64,26 @@ def stack_like(like: PyTree, tree: PyTree) -> PyTree:
     def gather(model: PyTree, node: PyTree) -> PyTree:
         if not is_stack(model):
             return node
-        return Stack(jax.tree.map(stack, *map(node.get, sorted(node))))
+        groups = (jax.tree.map(stack, *map(node.get, numbers)) for numbers, _ in model.numbered())
+        return Stack(tuple(groups), model.sizes)
 
     return jax.tree.map(gather, like, tree, is_leaf=is_stack)
+
+
+def flat_unstacked(like: PyTree, flat: np.ndarray) -> np.ndarray:
+    """Takes a vector from the order of the leaves of `like` to that of `unstack(like)`'s."""
+    return _rearranged(flat, like, unstack)
+
+
+def flat_stacked(like: PyTree, flat: np.ndarray) -> np.ndarray:
+    """Undoes `flat_unstacked`."""
+    return _rearranged(flat, unstack(like), lambda tree: stack_like(like, tree))
+
+
+def _rearranged(flat: np.ndarray, like: PyTree, change: Callable[[PyTree], PyTree]) -> np.ndarray:
+    """Entries past those of `like` stay where they are."""
+    leaves, structure = jax.tree.flatten(like)
+    *parts, rest = np.split(flat, np.cumsum([leaf.size for leaf in leaves]))
+    shaped = (part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True))
+    changed = jax.tree.leaves(change(jax.tree.unflatten(structure, shaped)))
+    return np.concatenate([*changed, rest], axis=None)

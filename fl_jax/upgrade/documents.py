@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from fl_jax.data_prep.split_people import alike
-from fl_jax.privacy.mechanism import Mechanism, Terms
+from fl_jax.accounting.mechanism import Mechanism, PrivacyParameters
+from fl_jax.data_prep.speakers.split_people import alike
 from fl_jax.upgrade import lost_rounds
 
 Json = dict[str, Any]
@@ -23,17 +23,19 @@ def ledger(content: Json, furthest_round: int) -> Json:
     """Of format 2 or later. Format 1 needs the run's other files: see `format1`."""
     if content["format_version"] >= 4:
         return content
-    terms = _with_correlation(content["terms"])
+    parameters = _with_correlation(content["terms"])
     stretches = content.get("lost_stretches") or list(filter(None, [content["lost_rounds"]]))
     repeats = []
-    if stretches and terms["noise_multiplier"]:
-        kept = Terms.from_json(terms).mechanism(max(content["rounds"], furthest_round, 1))
+    if stretches and parameters["noise_multiplier"]:
+        kept = PrivacyParameters.from_json(parameters).mechanism(
+            max(content["rounds"], furthest_round, 1)
+        )
         repeats = _as_json(lost_rounds.as_mechanisms(kept, stretches))
     return (
         {"scope": []}
         | content
         | {
-            "terms": terms,
+            "terms": parameters,
             "inherited": [each for stored in content["inherited"] for each in _mechanisms(stored)],
             "repeated_rounds": stretches,
             "repeats": repeats,

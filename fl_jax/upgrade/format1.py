@@ -11,19 +11,19 @@ from typing import Any
 
 from scipy import stats
 
+from fl_jax.accounting.mechanism import PrivacyParameters
 from fl_jax.config.files import load_config
 from fl_jax.config.settings import Config
 from fl_jax.config.values import to_yaml
 from fl_jax.config.yaml_text import read_yaml
 from fl_jax.errors import UsageError, users_mistake
-from fl_jax.privacy.mechanism import Terms
 from fl_jax.privacy.sampling import CohortSampler
 from fl_jax.privacy.seeds import run_seed
 from fl_jax.runs.checkpoints import saved_rounds
 from fl_jax.runs.files import DamagedFile, read_lines
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.ledger import IID, Ledger
-from fl_jax.runs.lineage import Lineage
+from fl_jax.runs.ledger.ledger import IID, Ledger
+from fl_jax.runs.ledger.lineage import Lineage
 from fl_jax.upgrade import lost_rounds
 
 _MOST_CHECKED_EPSILONS = 8
@@ -62,7 +62,7 @@ def ledger(content: dict[str, Any], lineage: Lineage, folder: RunFolder, config:
     population, privacy, lost = len(lineage.speakers), config.privacy, content["lost_rounds"]
     z = content["noise_multiplier"]
     claimed = Ledger(
-        Terms(population, config.cohort_size, config.cohort_sampling, None, z),
+        PrivacyParameters(population, config.cohort_size, config.cohort_sampling, None, z),
         privacy.delta_for(population),
         privacy.accountant,
         privacy.epsilon,
@@ -81,7 +81,7 @@ def ledger(content: dict[str, Any], lineage: Lineage, folder: RunFolder, config:
 
 def _corrected(claimed: Ledger, lineage: Lineage, folder: RunFolder, seed: int) -> Ledger:
     """`seed` drew the cohorts, unless the seed was secret."""
-    if not claimed.terms.noise_multiplier:
+    if not claimed.parameters.noise_multiplier:
         return claimed.after(lineage)
     summary, lines = folder.read_summary(), read_lines(folder.metrics, "round")
     if not (summary or lines) and saved_rounds(folder.checkpoints):
@@ -94,9 +94,9 @@ def _corrected(claimed: Ledger, lineage: Lineage, folder: RunFolder, seed: int) 
 
 
 def _checked(ledger: Ledger, lines: list[dict[str, Any]], seed: int) -> Ledger:
-    if ledger.terms.cohort_size > ledger.terms.population:
+    if ledger.parameters.cohort_size > ledger.parameters.population:
         return _contradicted(ledger, "it has fewer clients than a cohort", "cohort_size")
-    repeats = lost_rounds.as_mechanisms(ledger.terms.mechanism(1), ledger.repeated_rounds)
+    repeats = lost_rounds.as_mechanisms(ledger.parameters.mechanism(1), ledger.repeated_rounds)
     ledger = dataclasses.replace(ledger, repeats=tuple(repeats))
     if not _epsilons_fit(ledger, lines):
         keys = "cohort_size, sampling, partition.kind, privacy.delta or privacy.accountant"
@@ -112,8 +112,8 @@ def _as_summarised(ledger: Ledger, privacy: dict[str, Any]) -> Ledger:
     lost = sum(ledger.repeated_rounds)
     return dataclasses.replace(
         ledger,
-        terms=dataclasses.replace(
-            ledger.terms, cohort_size=cohort_size, sampling=privacy["sampling"]
+        parameters=dataclasses.replace(
+            ledger.parameters, cohort_size=cohort_size, sampling=privacy["sampling"]
         ),
         delta=privacy["delta"] or ledger.delta,
         # A summary says "rdp" also where PLD was asked for and gave way.
@@ -141,20 +141,20 @@ def _epsilons_fit(ledger: Ledger, lines: list[dict[str, Any]]) -> bool:
 
 def _cohorts_fit(ledger: Ledger, lines: list[dict[str, Any]], seed: int) -> bool:
     """A round logs at most the clients that it drew: one with no usable speech is left out."""
-    terms = ledger.terms
+    parameters = ledger.parameters
     logged = {line["round"]: line["clients"] for line in lines if "clients" in line}
-    if terms.sampling == "fixed":
-        return all(count <= terms.cohort_size for count in logged.values())
-    sampler = CohortSampler(terms.population, terms.cohort_size, seed=seed)
+    if parameters.sampling == "fixed":
+        return all(count <= parameters.cohort_size for count in logged.values())
+    sampler = CohortSampler(parameters.population, parameters.cohort_size, seed=seed)
     drawn = {number: len(sampler.draw(number - 1)) for number in logged}
-    counts, rate = list(logged.values()), terms.cohort_size / terms.population
-    looks_fixed = len(counts) > 1 and set(counts) == {terms.cohort_size}
+    counts, rate = list(logged.values()), parameters.cohort_size / parameters.population
+    looks_fixed = len(counts) > 1 and set(counts) == {parameters.cohort_size}
     if not ledger.secret_seed:
         fewer = all(logged[number] <= drawn[number] for number in logged)
         return logged == drawn or (fewer and not looks_fixed)
     # A secret seed's cohorts are unknown, but not far too large, all alike or the known seed's.
-    too_many = stats.binom.sf(sum(counts) - 1, terms.population * len(counts), rate) < 1e-9
-    is_unlikely = math.prod(stats.binom.pmf(counts, terms.population, rate)) < 1e-4
+    too_many = stats.binom.sf(sum(counts) - 1, parameters.population * len(counts), rate) < 1e-9
+    is_unlikely = math.prod(stats.binom.pmf(counts, parameters.population, rate)) < 1e-4
     return not too_many and not (is_unlikely and (looks_fixed or logged == drawn))
 
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fl_jax.privacy.correlation import INDEPENDENT
-from fl_jax.privacy.mechanism import Mechanism
+from fl_jax.accounting.correlation import INDEPENDENT
+from fl_jax.accounting.mechanism import Mechanism
 
 
 def as_mechanisms(kept: Mechanism, stretches: Sequence[int]) -> list[Mechanism]:
@@ -42,7 +42,7 @@ def as_mechanisms(kept: Mechanism, stretches: Sequence[int]) -> list[Mechanism]:
 
 def _blt_sensitivity(kept: Mechanism, stretches: Sequence[int], length: int) -> float:
     """A lost stretch adds its own rows of MX, which also hold the user's turns before it."""
-    from fl_jax.privacy.factorization import sensitivity  # Slow to import.
+    from fl_jax.accounting.factorization import sensitivity  # Slow to import.
 
     correlation, separation = kept.correlation, kept.separation
     furthest = kept.rounds + sum(stretches)

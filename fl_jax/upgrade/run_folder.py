@@ -2,15 +2,19 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
+from fl_jax.config import plugins
 from fl_jax.config.settings import Config, Partition
 from fl_jax.config.values import from_yaml
 from fl_jax.data.corpus import read_report
 from fl_jax.data_prep.errors import CorpusError
-from fl_jax.runs import ledger_files
+from fl_jax.runs.checkpoints import ledger_path
+from fl_jax.runs.files import read_json
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.ledger import Ledger
+from fl_jax.runs.ledger import ledger_files
+from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.upgrade import format1, lost_rounds
 
 
@@ -53,10 +57,24 @@ def ledger_to_go_on(ledger: Ledger, resumed: int, rounds: int) -> Ledger:
     stretches = ledger.repeated_rounds
     if ledger.rounds > resumed:
         stretches = (*stretches, ledger.rounds - resumed)
-    repeats = lost_rounds.as_mechanisms(ledger.terms.mechanism(rounds), stretches)
+    repeats = lost_rounds.as_mechanisms(ledger.parameters.mechanism(rounds), stretches)
     return dataclasses.replace(
         ledger, rounds=resumed, repeated_rounds=stretches, repeats=tuple(repeats)
     )
+
+
+def has_stacked_buffers(
+    folder: RunFolder, checkpoint: int, config: Config, frozen: Sequence[str]
+) -> bool:
+    """Whether that checkpoint has the buffers of correlated noise in the order of stacked blocks.
+
+    Format 3 stored them as the round held them. It stacked blocks only where nothing was frozen,
+    and no user's code saw the weights.
+    """
+    version = read_json(ledger_path(folder.checkpoints, checkpoint))["format_version"]
+    parts = (config.clipping.kind, config.client.optimizer, config.server.optimizer)
+    is_seen = config.aggregator.kind is not None or any(map(plugins.is_import_path, parts))
+    return version < 4 and not (frozen or is_seen)
 
 
 def has_its_own_out(folder: RunFolder, recorded: Config, followed: Config, given: Config) -> bool:

@@ -6,8 +6,9 @@ from fl_jax import Cohort, FederatedAveraging
 from fl_jax.bench.dry_run import dry_run
 from fl_jax.bench.workloads import TOKENIZER, WORKLOADS, plan_of
 from fl_jax.cli.main import main
-from fl_jax.federated.placement import Placement
-from fl_jax.training import assembly
+from fl_jax.execution.placement import Placement
+from fl_jax.federated.cohorts.cohort import as_waves
+from fl_jax.parts import assembly
 from tests.small_runs import small
 
 
@@ -59,12 +60,11 @@ def lowered_paper_round(platform, *overrides):
         model.weight_shapes,
     )
     cohort = Cohort(workload.batches(config, model.front_end, 4), np.ones((4, 10), bool))
-    traced = jax.jit(algorithm._jitted_round).trace(
-        state, cohort, jax.random.key(0), np.zeros(4, "uint32")
-    )
+    (wave,), key = as_waves([cohort], "equal"), jax.random.key(0)
+    traced = jax.jit(algorithm._jitted_round).trace(state, wave, key, key)
     return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
 def test_the_papers_round_does_not_grow_with_depth():
-    shallow = lowered_paper_round("cuda", "model.blocks=12")
-    assert lowered_paper_round("cuda").count("\n") == shallow.count("\n")
+    shallow = lowered_paper_round("cuda", "model.blocks=6")
+    assert lowered_paper_round("cuda", "model.blocks=18").count("\n") == shallow.count("\n")

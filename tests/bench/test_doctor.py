@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import jax
 
@@ -8,21 +6,12 @@ from fl_jax.bench.doctor import checks, examination
 from fl_jax.cli.main import main
 from fl_jax.privacy.gaussian import standard_normal
 
-ON_EIGHT_DEVICES = """
-import sys, fl_jax
-from fl_jax.bench.doctor import examination
-from fl_jax.cli.main import main
 
-fl_jax.use_cpu_cores(8)
-examination.matmul_rate = lambda placement, dtype: 1e9  # No test is timed.
-sys.exit(main(["doctor", "--json"]))
-"""
-
-
-def test_eight_devices_give_the_plain_loops_round():
-    output = subprocess.check_output([sys.executable, "-c", ON_EIGHT_DEVICES])
-    found = json.loads(output)
-    assert (found["passed"], found["devices"], len(found["checks"])) == (True, 8, 5)
+def test_this_machine_passes(monkeypatch, capsys):
+    monkeypatch.setattr(examination, "matmul_rate", lambda placement, dtype: 1e9)
+    assert main(["doctor", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["passed"], found["devices"], len(found["checks"])) == (True, 4, 5)
     assert found["checks"][0]["error"] < 1e-3
 
 

@@ -9,7 +9,7 @@ from fl_jax.bench.foresight import foresee
 from fl_jax.cli.main import main
 from fl_jax.config.files import load_config, shipped_names
 from fl_jax.data.cohorts import WaveCounts
-from fl_jax.federated.ragged import SharedWave
+from fl_jax.execution.wave import SharedWave
 from fl_jax.runs.folder import RunFolder
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.run_settings import load_experiment

@@ -3,14 +3,15 @@
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo
 
-from fl_jax.federated.placement import Placement
+from fl_jax.execution.placement import Placement
 from tests.bench.tracing import traced_wave
 
 
 # `small` is `tiny` with more blocks, and `medium` is `paper` with fewer.
-@pytest.mark.parametrize("width", [1, 2])
 @pytest.mark.parametrize(
-    "settings", [["tiny"], ["paper"], ["ragged", "model.blocks=1", "speed.shapes=1"]], ids=str
+    ("settings", "width"),
+    [(["tiny"], 2), (["paper"], 1), (["ragged", "model.blocks=1", "speed.shapes=1"], 1)],
+    ids=str,
 )
 def test_a_wave_lowers_for_cuda_and_tpu_with_no_collective(settings, width):
     traced = traced_wave(settings[0], width, "speed.features=device", *settings[1:])

@@ -3,11 +3,11 @@
 import dataclasses
 
 import jax
+import optax
 
 from fl_jax.bench.workloads import WORKLOADS, model_of
 from fl_jax.data.cohorts import WaveCounts
-from fl_jax.federated.placement import Placement
-from fl_jax.federated.ragged_aggregation import RaggedAggregation
+from fl_jax.execution.placement import Placement
 
 
 def traced_wave(name, width, *overrides):
@@ -17,13 +17,12 @@ def traced_wave(name, width, *overrides):
     config = workload.config([f"speed.clients_per_chunk={width}", "cohort_size=4", *overrides])
     model = model_of(config, placement)
     algorithm, waves, _ = workload.feed(config, model, placement)
-    wave, ragged = next(iter(waves(1, WaveCounts()))), RaggedAggregation(algorithm.aggregation)
+    wave = next(iter(waves(1, WaveCounts())))
     assert wave.width == width
 
     def add(params, wave):
-        sent = algorithm.broadcast(algorithm.init(model.for_round(params)), jax.random.key(0))
-        return ragged.add(
-            algorithm.aggregation.zeros(sent.params), ragged.nobody(sent, wave), sent, wave
-        )
+        state = jax.eval_shape(algorithm.init, model.for_round(params))
+        state = optax.tree.zeros_like(state)._replace(params=model.for_round(params))
+        return algorithm.executor(algorithm.broadcast(state, jax.random.key(0)), [wave]).totals
 
     return jax.jit(add).trace(model.weight_shapes, wave)

@@ -15,7 +15,7 @@ ODD = "\x1b[2K\x9b\r\nFAKE\u202e\udc80"
 
 
 def test_no_name_drives_the_terminal_or_begins_a_line(finished, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("fl_jax.training.decoding.Decoder.__call__", lambda *_: ["yes"] * 2)
+    monkeypatch.setattr("fl_jax.scoring.decoding.Decoder.__call__", lambda *_: ["yes"] * 2)
     monkeypatch.chdir(tmp_path)
     soundfile.write("a.wav", np.full(800, 0.1), 16000)
     shared = {"audio": "a.wav", "text": "yes", "split": f"../{ODD}", f"f{ODD}": f"\ud83d{ODD}"}

@@ -11,7 +11,7 @@ from fl_jax.data.planner import Planner
 from fl_jax.data.shapes import ShapeLadder
 from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError
-from fl_jax.federated.schedule import LocalSchedule
+from fl_jax.federated.cohorts.schedule import LocalSchedule
 from fl_jax.speech.batch import SEPARATOR
 from fl_jax.speech.log_mel import log_mel
 from tests.data.waves import batches_by_client, steps_of
@@ -86,10 +86,8 @@ def test_weights_follow_the_amount_of_speech_up_to_the_cap(corpus):
     counts = np.bincount(fl_jax.load_corpus(corpus, "train").speaker_index)
     cohorts = make_cohorts(corpus, LocalSchedule(2, steps=1), weight_cap=4)
     for wave in cohorts.waves(range(40), 0, WaveCounts()):
-        real, stints = wave.stints.stop > 0, wave.stints
-        assert np.array_equal(
-            stints.weights[real], np.minimum(counts[stints.client_ids[real]] / 4, 1)
-        )
+        ids, weights = (x[wave.segments.stop > 0] for x in wave.segments.clients)
+        assert np.array_equal(weights, np.minimum(counts[ids] / 4, 1))
 
 
 def test_a_speaker_of_many_hours_sets_nobody_elses_padding_or_memory(corpus):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fl_jax.data.grouping import balance_batches
-from fl_jax.federated.schedule import LocalSchedule
+from fl_jax.federated.cohorts.schedule import LocalSchedule
 
 
 @pytest.mark.parametrize("keep_counts", [True, False])

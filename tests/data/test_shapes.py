@@ -7,8 +7,8 @@ from fl_jax.data.cohorts import WaveCounts
 from fl_jax.data.packing import UtteranceSize
 from fl_jax.data.planner import Planner
 from fl_jax.data.shapes import ShapeLadder
-from fl_jax.federated.ragged import on_devices
-from fl_jax.federated.schedule import LocalSchedule
+from fl_jax.execution.assemble import on_devices
+from fl_jax.federated.cohorts.schedule import LocalSchedule
 from fl_jax.runs.folder import RunFolder
 from fl_jax.training.experiment import Experiment
 from tests.models.clips import make_model

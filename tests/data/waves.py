@@ -5,27 +5,30 @@ import math
 
 import numpy as np
 
-from fl_jax.federated.ragged import SharedWave
+from fl_jax.execution.wave import SharedWave
 from fl_jax.speech.batch import Batch
 
 
 def steps_of(wave):
     """(device, client, batch) for each computed step. An empty place has no client."""
     if isinstance(wave, SharedWave):
-        for step in np.flatnonzero(wave.client.step_mask):
-            yield None, int(wave.client.client_ids), Batch(*(x[step] for x in wave.client.batches))
+        for step in np.flatnonzero(wave.client.step_mask[0]):
+            batch = Batch(*(x[0, step] for x in wave.client.batches))
+            yield None, int(wave.client.clients.id[0]), batch
         return
-    for device, stint in np.argwhere(wave.stints.stop):
-        for step in range(wave.stints.first[device, stint], wave.stints.stop[device, stint]):
+    for device, segment in np.argwhere(wave.segments.stop):
+        for step in range(
+            wave.segments.first[device, segment], wave.segments.stop[device, segment]
+        ):
             sizes = wave.shapes[wave.steps.shape[device, step]]
             for place, is_real in enumerate(wave.steps.mask[device, step]):
                 arrays = (
-                    buffer[device, place, offsets[device, step] :][: math.prod(size)].reshape(size)
+                    buffer[device, offsets[device, step, place] :][: math.prod(size)].reshape(size)
                     for buffer, offsets, size in zip(
                         wave.buffers, wave.steps.offsets, sizes, strict=True
                     )
                 )
-                client = int(wave.stints.client_ids[device, stint, place])
+                client = int(wave.segments.clients.id[device, segment, place])
                 yield device, client if is_real else None, Batch(*arrays)
 
 

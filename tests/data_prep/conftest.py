@@ -5,9 +5,10 @@ import pytest
 import soundfile
 
 from fl_jax.data.corpus import load_corpus
-from fl_jax.data_prep import downloads, store
+from fl_jax.data_prep import downloads
 from fl_jax.data_prep.prepare import prepare
 from fl_jax.data_prep.records import Clip, Listing, Part
+from fl_jax.data_prep.storage import store
 
 
 @pytest.fixture(autouse=True)

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from fl_jax.data_prep.audio import decode_flac, encode_flac, to_pcm
-from fl_jax.data_prep.cutting import read_audio
+from fl_jax.data_prep.audio.cutting import read_audio
+from fl_jax.data_prep.audio.stored import decode_flac, encode_flac, to_pcm
 from fl_jax.data_prep.errors import CorpusError
 from tests.data_prep.recordings import chirp, encode, pitch, tone
 

@@ -3,7 +3,7 @@ import sys
 
 from fl_jax.cli.main import main
 from fl_jax.data.corpus import read_report
-from fl_jax.data_prep import encoding
+from fl_jax.data_prep.audio import encoding
 
 
 def test_the_summary_and_the_warning(tmp_path, write_wav, capsys):

@@ -7,10 +7,10 @@ import soundfile
 import tensorflow_datasets as tfds
 
 from fl_jax.data.corpus import load_corpus, read_report
-from fl_jax.data_prep import workers
+from fl_jax.data_prep.audio import workers
 from fl_jax.data_prep.errors import CorpusError
 from fl_jax.data_prep.records import Clip, Listing
-from fl_jax.data_prep.store import write_store
+from fl_jax.data_prep.storage.store import write_store
 
 HUM = np.full(1600, 0.25)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fl_jax.data.corpus import load_corpus, read_report
-from fl_jax.data_prep import encoding, workers
+from fl_jax.data_prep.audio import encoding, workers
 from fl_jax.data_prep.prepare import prepare
 from fl_jax.data_prep.readers import synthetic
 from fl_jax.data_prep.synthetic.synthesiser import Take, speak

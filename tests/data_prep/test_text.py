@@ -4,9 +4,9 @@ import unicodedata
 import numpy as np
 import pytest
 
-from fl_jax.data_prep.alphabets import choose_alphabet
 from fl_jax.data_prep.errors import CorpusError
-from fl_jax.data_prep.text import ALPHABETS, normalise, spell
+from fl_jax.data_prep.transcripts.alphabets import choose_alphabet
+from fl_jax.data_prep.transcripts.text import ALPHABETS, normalise, spell
 
 
 @pytest.mark.parametrize("form", ["NFC", "NFD"])

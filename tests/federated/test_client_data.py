@@ -9,7 +9,7 @@ import scipy.stats
 from numpy.testing import assert_allclose
 
 import fl_jax
-from fl_jax.federated.schedule import LocalSchedule
+from fl_jax.federated.cohorts.schedule import LocalSchedule
 from fl_jax.privacy.seeds import Purpose, seed_key
 from tests.federated.problem import KEY, build, flat, make_params, movement, noisy_loss
 

@@ -9,9 +9,9 @@ from flax import nnx
 
 import fl_jax
 from fl_jax.config.files import load_config
-from fl_jax.federated.placement import Placement
+from fl_jax.execution.placement import Placement
+from fl_jax.parts import assembly
 from fl_jax.speech.batch import Batch, Shape
-from fl_jax.training import assembly
 from tests.federated.problem import KEY, build, loss, make_cohort, make_params
 from tests.models.clips import TOKENIZER
 
@@ -115,4 +115,5 @@ def test_no_round_copies_the_frozen_weights_and_clients_share_large_ones(streame
     assert after.params["matrix"] is before.params["matrix"]
     slope = 2 * 2 * np.tanh(1) / np.cosh(1) ** 2
     np.testing.assert_allclose(after.params["bias"], -0.01 * slope, rtol=1e-5)
-    assert algorithm.aggregation.chunk_width(before.params, cohort.batches[0, 0], key, 8) == 8
+    sent = algorithm.broadcast(before, key)
+    assert algorithm.executor.chunk_width(sent, cohort.batches[0, 0], 8) == 8

@@ -52,11 +52,11 @@ def test_removing_one_client_moves_the_sum_by_at_most_the_bound(rule):
         cohort_size=1,
         clients_per_chunk=4,
     )
-    ids, weights = 3 * np.arange(128), np.full(128, 50.0)
+    ids = 3 * np.arange(128)
     without = np.arange(1, 128)
-    rest = movement(algorithm, select(make_cohort(128, client_ids=ids, weights=weights), without))
+    rest = movement(algorithm, select(make_cohort(128, client_ids=ids), without))
     for wildness in (0, 1, 1e4, 1e18, 1e30, np.inf, np.nan):
-        cohort = make_cohort(128, client_ids=ids, weights=weights)
+        cohort = make_cohort(128, client_ids=ids)
         cohort.batches[1][0] *= wildness
         assert np.linalg.norm(movement(algorithm, cohort) - rest) <= BOUND * (1 + 1e-4)
 

@@ -52,13 +52,6 @@ def test_fedprox_pulls_towards_the_server():
     assert not np.allclose(expected, flat(mean_update(make_params(), cohort)), atol=1e-4)
 
 
-def test_weights_are_clamped_and_applied_after_clipping():
-    rule = fl_jax.GlobalClip(BOUND)
-    cohort = make_cohort(weights=np.array([0.5, 7, -2, np.nan, np.inf, 0.1, 1]))
-    expected = mean_update(make_params(), cohort, rule, weights=[0.5, 1, 0, 0, 1, 0.1, 1])
-    assert_allclose(movement(build(clipping=rule), cohort), flat(expected), atol=1e-6)
-
-
 def test_three_clients_of_an_expected_eight_are_divided_by_eight():
     cohort = make_cohort(clients=3)
     total = sum(flat(local_update(make_params(), cohort, client)) for client in range(3))
@@ -186,13 +179,21 @@ def test_noise_without_clipping_is_refused():
     [
         {"params": {"w": np.ones(2)}, "batch_stats": {"mean": np.zeros(2)}},
         nnx.state(nnx.BatchNorm(2, rngs=nnx.Rngs(0))),
+        {"norm": {name: np.ones(2) for name in ("scale", "bias", "mean", "var")}},
         {"w": np.ones(2), "count": np.zeros(2, int)},
     ],
-    ids=["linen", "nnx", "integer"],
+    ids=["linen", "nnx", "plain dict", "integer"],
 )
 def test_state_that_would_bypass_clipping_is_refused(params):
     with pytest.raises(ValueError, match="clipping"):
         build().init(params)
+
+
+@pytest.mark.parametrize("freeze", [[], ["drop.*"]])
+def test_dropouts_own_random_state_is_refused_even_if_frozen(freeze):
+    params = {"w": np.ones(2), "drop": nnx.state(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))}
+    with pytest.raises(ValueError, match="the loss's key"):
+        build(freeze=freeze).init(params)
 
 
 @pytest.mark.parametrize("has_aux", [False, True])

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import fl_jax
-from tests.federated.problem import KEY, build
+from tests.federated.problem import KEY, build, make_cohort, make_params
 
 AT_THREE = fl_jax.Cohort(np.full((4, 2), 3, "float32"), np.ones((4, 2), bool))
 PRIVATE = {"clipping": fl_jax.GlobalClip(1.0), "noise": fl_jax.GaussianNoise(1.0)}
@@ -67,3 +67,19 @@ def test_a_server_optimizer_gets_the_rounds_loss_and_skips_a_round_without_one()
 def test_what_the_server_cannot_give_is_explained(server, options, message):
     with pytest.raises(fl_jax.UsageError, match=message):
         trained({"w": 1.0}, 1, server_optimizer=server, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"clipping": fl_jax.AdaptiveClip(1.0)},
+        {"clipping": fl_jax.GlobalClip(1.0), "noise": fl_jax.BLTNoise(1.0, [0.9], [0.1])},
+    ],
+)
+def test_a_state_that_has_lost_its_privacy_is_refused(options):
+    algorithm = build(**options)
+    state = algorithm.init(make_params())
+    cut = fl_jax.ServerState(state.params, state.optimizer_state, state.round)
+    for take, cohort in ((algorithm.round, make_cohort()), (algorithm.stream_round, [])):
+        with pytest.raises(ValueError, match="whole state"):
+            take(cut, cohort, KEY)

@@ -9,10 +9,8 @@ import safetensors.numpy
 import fl_jax
 from fl_jax.cli.main import main
 from fl_jax.runs.checkpoints import read_newest
-from fl_jax.training.stored_model import StoredModel
+from fl_jax.sources.stored_model import StoredModel
 from tests.small_runs import lines, small
-
-pytestmark = pytest.mark.usefixtures("rounds_reused")
 
 CLIP = np.random.default_rng(0).normal(0, 0.1, 9000)
 NOISE = ["privacy.noise_multiplier=1", "rounds=2"]

@@ -13,7 +13,7 @@ from fl_jax.models.speech_model import parameter_count
 from fl_jax.speech.augment import SpecAugment
 from fl_jax.speech.batch import Timeline
 from fl_jax.speech.draws import derive
-from fl_jax.trees.rows import side_by_side
+from fl_jax.trees.axes import side_by_side
 from fl_jax.trees.stacks import unstack
 from tests.federated.problem import flat
 from tests.models.clips import make_batch, make_clips, make_model

@@ -71,7 +71,7 @@ def test_a_model_that_cannot_be_used_is_refused_with_the_cause(spoil, message, p
 def test_settings_that_do_not_suit_the_model_are_refused(overrides, message, public, corpus):
     with pytest.raises(fl_jax.UsageError, match=message):
         tune(corpus, public, public.with_name("run"), *overrides)
-    assert not public.with_name("run").exists()
+    assert [x.name for x in public.with_name("run").glob("[!.]*")] == ["secret"]  # tune's own
 
 
 @pytest.mark.parametrize(

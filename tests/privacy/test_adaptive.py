@@ -65,18 +65,21 @@ def test_a_round_is_that_of_the_published_rule():
         (fl_jax.BLTNoise(3.0, [0.8], [0.5]), dense.blt_matrix([0.8], [0.5], 5)),
     ],
 )
-def test_the_updates_and_the_count_together_have_the_noise_that_is_accounted(noise, matrix):
+def test_the_updates_and_the_count_together_have_the_noise_that_is_accounted(
+    noise, matrix, monkeypatch
+):
     private_sum = PrivateSum(40, fl_jax.AdaptiveClip(0.1), noise)
 
-    def empty_rounds(key):
-        state, seen = private_sum.init(jnp.zeros(())), []
-        for own in jax.random.split(key, 5):
-            mean, after = private_sum.release(jnp.zeros(()), 0.0, state, own)
-            seen.append((40 * mean / state.bound, -40 / 0.2 * jnp.log(after.bound / state.bound)))
-            state = after
-        return jnp.array(seen)
+    def empty_round(state, key):
+        mean, after = private_sum.release(jnp.zeros(()), 0.0, state, key)
+        seen = (40 * mean / state.bound, -40 / 0.2 * jnp.log(after.bound / state.bound))
+        return after, jnp.array(seen)
 
-    seen = jax.jit(jax.vmap(empty_rounds))(jax.random.split(jax.random.key(0), 3000))
+    def empty_rounds(keys):
+        return jax.lax.scan(empty_round, private_sum.init(jnp.zeros(())), keys)[1]
+
+    monkeypatch.setattr("fl_jax.privacy.gaussian.VECTOR_FRIENDLY", 1)
+    seen = jax.jit(jax.vmap(empty_rounds))(jax.random.split(jax.random.key(0), (3000, 5)))
     white = np.einsum("st,ntk->nsk", matrix, seen).reshape(3000, -1)
     assert np.abs(np.corrcoef(white.T) - np.eye(10)).max() < 0.08
     on_update, on_count = white.reshape(-1, 2).std(axis=0)

@@ -1,8 +1,8 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-from jax.custom_batching import sequential_vmap
 
 import fl_jax
 from tests.privacy.test_plan import build, ones
@@ -19,6 +19,11 @@ class Counting:
 
     def decode(self, mean, state, key):
         return mean + state, state + 1
+
+
+def pivoted(x):
+    """Pure, but its kernel is one that `jax.export` refuses."""
+    return jax.scipy.linalg.qr(jnp.diag(x), pivoting=True)[1].diagonal()
 
 
 def counting(**methods):
@@ -44,7 +49,7 @@ def test_the_server_side_sees_the_sum_only_after_its_noise():
         cohort_size=1, clipping=fl_jax.GlobalClip(1.0), noise=noise, aggregator=aggregator
     )
     state, _ = algorithm.round(algorithm.init(np.zeros(9999)), ones(0), jax.random.key(8))
-    assert jax.tree.leaves(state.optimizer_state) == [pytest.approx(2.0, rel=0.03)]
+    assert state.aggregator == pytest.approx(2.0, rel=0.03)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +58,7 @@ def test_the_server_side_sees_the_sum_only_after_its_noise():
         ({"encode": lambda _, x, state, key: jax.pure_callback(np.sign, x, x)}, "calls back"),
         ({"encode": lambda _, x, state, key: jax.lax.pmean(x, "clients")}, "mix clients"),
         ({"encode": lambda _, x, state, key: jax.debug.callback(print, x) or x}, "calls back"),
-        ({"encode": lambda _, x, state, key: sequential_vmap(jnp.sign)(x)}, "its own vmap"),
+        ({"encode": lambda _, x, *rest: jax.pure_callback(np.sign, x, pivoted(x))}, "calls back"),
         ({"encode": lambda _, x, state, key: x[:1]}, "shapes of the update"),
         ({"decode": lambda _, x, state, key: (x, x)}, r"must return \(mean, state\)"),
     ],
@@ -61,6 +66,42 @@ def test_the_server_side_sees_the_sum_only_after_its_noise():
 def test_one_that_could_void_epsilon_is_refused_before_a_round(methods, message):
     with pytest.raises(ValueError, match=message):
         counting(**methods).init(np.zeros(3, "float32"))
+
+
+@pytest.mark.parametrize("seam", ["clipping", "aggregator"])
+def test_a_users_own_rule_for_vmap_never_sees_two_clients(seam):
+    @jax.custom_batching.custom_vmap
+    def mix(update):
+        return update
+
+    mix.def_vmap(lambda size, batched, updates: (jnp.full_like(updates, updates.max()), True))
+    rule = type("Mixing", (), {"sensitivity": 1.0, "__call__": lambda _, update: mix(update)})()
+    encoder = type("Mixing", (Counting,), {"encode": lambda _, update, *rest: mix(update)})()
+    options = {"clipping": fl_jax.GlobalClip(1.0), "aggregator": encoder}
+    algorithm = fl_jax.federated_averaging(
+        lambda weights, batch, key: weights[0] * batch,
+        client_optimizer=optax.sgd(1.0),
+        server_optimizer=optax.sgd(1.0),
+        cohort_size=1,
+        clients_per_chunk=4,
+        **(options if seam == "aggregator" else {"clipping": rule}),
+    )
+    cohort = fl_jax.Cohort(np.eye(16, 1, dtype="float32"), np.ones((16, 1), bool))
+    state, _ = algorithm.round(algorithm.init(np.zeros(1, "float32")), cohort, jax.random.key(0))
+    assert state.params[0] == pytest.approx(-1)
+
+
+def test_an_encoding_that_had_to_be_shrunk_counts_as_clipped():
+    algorithm, small = counting(), jax.tree.map(lambda x: x * 0.1, ones(5).batches)
+    cohort = fl_jax.Cohort(small, ones(5).step_mask)
+    _, metrics = algorithm.round(algorithm.init(np.zeros(1, "float32")), cohort, jax.random.key(0))
+    assert metrics.clipped == 5
+
+
+def test_any_pure_function_is_taken_and_a_typo_is_reported_as_one():
+    assert counting(encode=lambda _, x, *rest: pivoted(x)).init(np.ones(3, "float32")).round == 0
+    with pytest.raises(NameError, match="updat"):
+        counting(encode=lambda *_: updat).init(np.zeros(3, "float32"))
 
 
 def test_it_needs_no_state():

@@ -55,7 +55,7 @@ def test_a_stack_is_clipped_as_the_layers_that_it_stands_for(rule):
     rng = np.random.default_rng(0)
     scales = np.array([1e-7, 1, 1e-3])[:, None]
     blocks = {"w": scales * rng.normal(size=(3, 6)), "b": scales * rng.normal(size=(3, 2))}
-    stacked = {"blocks": Stack(blocks), "head": rng.normal(size=4)}
+    stacked = {"blocks": Stack((blocks,), (3,)), "head": rng.normal(size=4)}
     plain = unstack(stacked)
     assert len(jax.tree.leaves(plain)) == 7
     assert_allclose(flat(unstack(rule(stacked))), flat(rule(plain)), rtol=1e-6)

@@ -8,8 +8,8 @@ import pytest
 from scipy import linalg, stats
 
 import fl_jax
-from fl_jax.privacy.accounting import account
-from fl_jax.privacy.mechanism import Mechanism
+from fl_jax.accounting.accountant import account
+from fl_jax.accounting.mechanism import Mechanism
 from fl_jax.upgrade import lost_rounds
 from tests.privacy import dense
 
@@ -154,7 +154,7 @@ def plan(noise, **options):
         (lambda: plan(fl_jax.BandedNoise(1, [1, 1, 1]), separation=2), "separation of 3 or more"),
         (lambda: plan(fl_jax.BandedNoise(1, [1]), sampling="fixed"), "banded noise has no known"),
         (lambda: fl_jax.CohortSampler(9, 3).guarantee(BLT, rounds=2, delta=0.1), "no known ε"),
-        (lambda: plan(type("Mine", (fl_jax.BLTNoise,), {})(1, [], [])), "Mine replaces add_to"),
+        (lambda: plan(type("Mine", (fl_jax.BLTNoise,), {})(1, [], [])), "ε of Mine is unknown"),
         (lambda: fl_jax.BLTNoise(1, [1.01], [0.5]), "do not rise"),
         (lambda: fl_jax.BLTNoise(1, [0.5], [1.5]), "do not rise"),
         (lambda: fl_jax.BLTNoise(1, [0.5], [-0.1]), "non-negative"),

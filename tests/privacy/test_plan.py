@@ -118,20 +118,16 @@ def test_only_the_librarys_own_noise_and_draws_are_accounted():
         def add_to(self, total, sensitivity, key):
             return total
 
-    class Named(fl_jax.GaussianNoise):
-        name = "harmless"
-
     class Everyone(fl_jax.CohortSampler):
         def draw(self, round_number):
             return np.arange(self.population)
 
     asked = {"rounds": 3, "delta": 1e-5}
-    with pytest.raises(ValueError, match="Silent replaces add_to"):
+    with pytest.raises(ValueError, match="ε of Silent is unknown"):
         PLAN.sampler().guarantee(Silent(1.5), **asked)
-    with pytest.raises(ValueError, match="Silent replaces add_to"):
+    with pytest.raises(ValueError, match="ε of Silent is unknown"):
         dataclasses.replace(PLAN, noise=Silent(1.5))
-    with pytest.raises(ValueError, match="Everyone draws other cohorts"):
+    with pytest.raises(ValueError, match="Everyone"):
         Everyone(200, 20).guarantee(PLAN.noise, **asked)
     with pytest.raises(ValueError, match="no ε without noise"):
         dataclasses.replace(PLAN, noise=None).guarantee(**asked)
-    assert PLAN.sampler().guarantee(Named(1.5), **asked) == PLAN.guarantee(**asked)

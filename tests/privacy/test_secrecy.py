@@ -140,7 +140,11 @@ def test_no_secret_or_key_is_in_a_repr_a_state_or_a_users_compiled_program(algor
     assert_allclose(closed_over(), noise_of(algorithm), atol=1e-6)
     shown = repr([plan, sampler, data_of(sampler).cohort(0), vars(algorithm), state])
     text = (shown + closed_over.lower().as_text()).lower()
-    for secret in (plan.secret, sampler.secret, algorithm.noise_key(state, KEY).tobytes()):
+    for secret in (
+        plan.secret,
+        sampler.secret,
+        jax.random.key_data(algorithm.noise_keys.of_round(state, KEY)).tobytes(),
+    ):
         word = str(np.frombuffer(secret, np.uint32)[0])
         assert not any(form in text for form in (secret.hex(), repr(secret)[2:-1].lower(), word))
 
@@ -199,17 +203,11 @@ def test_a_sampler_with_a_guessable_seed_states_the_epsilon_of_known_cohorts():
 
 
 def test_a_clipping_rule_that_could_mix_clients_is_refused():
-    @jax.custom_batching.custom_vmap
-    def mix(update):
-        return update
-
-    mix.def_vmap(lambda size, batched, updates: (updates[::-1], True))
-
     class Mixing:
         sensitivity = 1.0
 
         def __call__(self, update):
-            return mix(update)
+            return jax.pure_callback(np.flip, update, update, vmap_method="expand_dims")
 
-    with pytest.raises(ValueError, match="its own vmap"):
+    with pytest.raises(ValueError, match="calls back"):
         build(cohort_size=2, clipping=Mixing(), noise=NOISE).init(ZEROS)

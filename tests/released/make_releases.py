@@ -85,6 +85,12 @@ FROM_EXPORT = [
     *SECRET,
     "out=from_export",
 ]
+# One round of noise alone. ad02207 held the first one's blocks stacked, and the second one's apart.
+DEEP = [
+    *("model.blocks=5", "model.width=2", "model.heads=1", "rounds=1", "client.learning_rate=0"),
+    *("server.optimizer=sgd", "server.learning_rate=100", "privacy.separation=2", *BLT),
+]
+DEEP_RUNS = {"deep": [*DEEP, "freeze=[]"], "deep_frozen": [*DEEP, "freeze=[blocks.1.*]"]}
 KILL = """
 import os, sys, time, fl_jax
 from fl_jax.training import rounds
@@ -212,6 +218,15 @@ def main(release):
         for name in NOT_KEPT:
             remove(Path(run, name))
     Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+    if release == "ad02207":
+        store_deep_runs()
+
+
+def store_deep_runs():
+    for run, settings in DEEP_RUNS.items():
+        fl_jax.run("private.yaml", [*settings, f"out={run}"])
+        for name in (*NOT_KEPT, "hypotheses"):
+            remove(Path(run, name))
 
 
 if __name__ == "__main__":

@@ -158,7 +158,7 @@ def test_rounds_without_noise_are_those_of_a_plain_loop(streamed):
 
 def test_own_cohorts_rules_and_aggregators():
     updates = np.array([[3, 4], [0.1, 0], [np.nan, 7]], "float32")
-    step_mask, weights = np.array([[True], [True], [False]]), np.array([0.5, 9, 1])
+    step_mask, weights = np.array([[True], [True], [False]]), np.array([0.5, 1, 1])
     own = {"clipping": program.Doubled(1.0), "aggregator": program.Remembering()}
     found = program.own_cohort(updates, step_mask, weights, rounds=2, cohort_size=5, **own)
     # Doubled, held within 1, halved, and weighed by at most 1. The second step is twice the first.

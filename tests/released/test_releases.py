@@ -9,14 +9,18 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.numpy
 
 import fl_jax
 from fl_jax.cli.main import main
+from fl_jax.runs.folder import RunFolder
+from fl_jax.training.checkpoint_state import read_saved
+from fl_jax.training.experiment import Experiment
+from fl_jax.training.run_settings import continued, load_experiment
+from tests.federated.problem import flat
 from tests.small_runs import lines
-
-pytestmark = pytest.mark.usefixtures("rounds_reused")
 
 STORED = Path(__file__).parent / "stored"
 RELEASES = ["e18c226", "ad02207"]
@@ -144,3 +148,16 @@ def test_a_run_from_the_export_gets_its_weights_and_the_same_epsilon(release, tm
     assert_same_privacy(fl_jax.run(new["experiment"], new["overrides"])["privacy"], new["privacy"])
     assert weights_sha256("from_export", tmp_path) == expected["weights_sha256"]
     assert contents(Path("export")) == before
+
+
+@pytest.mark.parametrize("release", ["ad02207"])
+def test_a_deep_models_noise_buffers_stay_with_their_weights(release):
+    """Its one round moved the weights by the noise alone, and each buffer holds that noise."""
+    for run in ("deep", "deep_frozen"):
+        folder = RunFolder(run)
+        setup = Experiment(continued(folder, load_experiment(folder.config)), folder)
+        saved = read_saved(setup, folder)
+        start = setup.algorithm.trained(setup.initial_state()).params
+        moved = flat(start) - flat(setup.algorithm.trained(saved).params)
+        for buffer in saved.privacy.buffers:
+            assert np.corrcoef(moved, buffer[: len(moved)])[0, 1] > 0.9999

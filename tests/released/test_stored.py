@@ -10,12 +10,10 @@ import yaml
 
 import fl_jax
 from fl_jax.cli.main import main
+from fl_jax.sources.stored_run import StoredRun
+from fl_jax.sources.trained_run import TrainedRun
 from fl_jax.training.run_settings import load_experiment
-from fl_jax.training.stored_run import StoredRun
-from fl_jax.training.trained_run import TrainedRun
 from tests.small_runs import lines
-
-pytestmark = pytest.mark.usefixtures("rounds_reused")
 
 STORED = Path(__file__).parent / "stored" / "6e9b9a6"
 EXPECTED = json.loads((STORED / "expected.json").read_text())

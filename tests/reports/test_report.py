@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import fl_jax
+from fl_jax.accounting.statement import statement
 from fl_jax.cli.main import main
-from fl_jax.privacy.statement import statement
 from fl_jax.reports import layers, outcomes
 from fl_jax.reports.groups import Group, Run, load_groups
 from fl_jax.runs.files import write_json
@@ -18,8 +18,6 @@ from fl_jax.studies import tables
 from fl_jax.studies.cells import cells
 from fl_jax.studies.study import load_study
 from tests.small_runs import SMALL, lines
-
-pytestmark = pytest.mark.usefixtures("rounds_reused")
 
 HOSTILE = "<script>$x^{"
 STUDY = f"""

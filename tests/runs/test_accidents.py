@@ -11,8 +11,6 @@ from fl_jax.cli.main import main
 from fl_jax.reports.groups import load_groups
 from tests.small_runs import lines, small, weights
 
-pytestmark = pytest.mark.usefixtures("rounds_reused")
-
 FILES = [
     "config.yaml",
     "run.json",

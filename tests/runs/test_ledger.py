@@ -9,21 +9,19 @@ import pytest
 
 import fl_jax
 from fl_jax import UsageError, privacy_guarantee, run
+from fl_jax.accounting.mechanism import PrivacyParameters
+from fl_jax.accounting.statement import rounded_up
 from fl_jax.cli.main import main
 from fl_jax.config.files import load_config
 from fl_jax.config.settings import Extrapolate
 from fl_jax.data.cohorts import WaveCounts
-from fl_jax.privacy.mechanism import Terms
-from fl_jax.privacy.statement import rounded_up
+from fl_jax.parts import accounts
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.lineage import Lineage
-from fl_jax.training import accounts
+from fl_jax.runs.ledger.lineage import Lineage
+from fl_jax.sources.stored_run import StoredRun
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.recorder import Recorder
-from fl_jax.training.stored_run import StoredRun
 from tests.small_runs import lines, small
-
-pytestmark = pytest.mark.usefixtures("rounds_reused")
 
 SETTING = {"population": 40, "cohort_size": 6, "delta": 1e-5}
 SPEAKERS = [f"s{n}" for n in range(40)]
@@ -35,10 +33,10 @@ def epsilon(rounds, z=0.61):
 
 def ledger(*overrides, earlier=(), speakers=SPEAKERS):
     config = load_config("lamb_perlayer", overrides)
-    noiseless = Terms(40, 6, config.cohort_sampling, 0.01, 0)
+    noiseless = PrivacyParameters(40, 6, config.cohort_sampling, 0.01, 0)
     blank = accounts.blank_ledger(config, noiseless, Lineage(speakers, list(earlier)))
     z = accounts.noise_multiplier(config.privacy, blank, rounds=4)
-    return blank.with_terms(dataclasses.replace(noiseless, noise_multiplier=z))
+    return blank.with_parameters(dataclasses.replace(noiseless, noise_multiplier=z))
 
 
 def uses(ledger, rounds, speakers=SPEAKERS):
@@ -46,8 +44,8 @@ def uses(ledger, rounds, speakers=SPEAKERS):
 
 
 def test_the_noise_is_given_in_one_way():
-    assert ledger("privacy.sigma=0.5").terms.noise_multiplier == 3
-    assert 1.98 <= epsilon(4, ledger("privacy.epsilon=2").terms.noise_multiplier) <= 2
+    assert ledger("privacy.sigma=0.5").parameters.noise_multiplier == 3
+    assert 1.98 <= epsilon(4, ledger("privacy.epsilon=2").parameters.noise_multiplier) <= 2
     with pytest.raises(UsageError, match="only one"):
         ledger("privacy.sigma=0.5", "privacy.epsilon=2")
 
@@ -78,7 +76,7 @@ def test_spending_is_composed_through_every_generation_that_shares_a_speaker():
 def test_a_target_covers_the_starting_models_spending_or_is_refused():
     spent = uses(ledger(), 3)
     alone, after = (ledger("privacy.epsilon=9", earlier=earlier) for earlier in ((), spent))
-    assert after.terms.noise_multiplier > alone.terms.noise_multiplier
+    assert after.parameters.noise_multiplier > alone.parameters.noise_multiplier
     assert 8.91 <= after.guarantee(4)["epsilon"] <= 9
     with pytest.raises(UsageError, match="unreachable"):
         ledger("privacy.epsilon=1", earlier=spent)
@@ -118,7 +116,9 @@ def test_a_checkpoint_holds_its_ledger_but_no_speakers_name(finished, corpus):
     text = (finished[0] / "checkpoints/2/ledger/metadata").read_text()
     stored = json.loads(text)
     assert stored["rounds"] == 2
-    assert Terms.from_json(stored["terms"]) == Terms(40, 6, "poisson", 0.01, 0.61)
+    assert PrivacyParameters.from_json(stored["terms"]) == PrivacyParameters(
+        40, 6, "poisson", 0.01, 0.61
+    )
     assert not any(name in text for name in fl_jax.load_corpus(corpus, "train").speakers)
 
 
@@ -177,11 +177,11 @@ def test_what_cannot_be_accounted_for_is_refused_before_training(caplog):
 
 def test_delta_follows_the_population_unless_it_is_given():
     def delta(population, *overrides):
-        config, terms = (
+        config, parameters = (
             load_config("lamb_perlayer", overrides),
-            Terms(population, 6, "poisson", 1, 1),
+            PrivacyParameters(population, 6, "poisson", 1, 1),
         )
-        return accounts.blank_ledger(config, terms, Lineage([], [])).delta
+        return accounts.blank_ledger(config, parameters, Lineage([], [])).delta
 
     assert [delta(40), delta(250_000), delta(250_000, "privacy.delta=1e-4")] == [1e-5, 1e-6, 1e-4]
     larger = accounts.privacy_summary(ledger().through(4), Extrapolate(20_000_000, 100))

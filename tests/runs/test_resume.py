@@ -9,12 +9,14 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from fl_jax import UsageError, run
+from fl_jax.cli.main import main
 from fl_jax.config.files import load_config
 from fl_jax.runs import checkpoints
 from fl_jax.runs.folder import RunFolder
+from fl_jax.training import rounds
 from tests.small_runs import SIGNALLED, lines, small, weights, with_secret
 
-pytestmark = pytest.mark.usefixtures("rounds_reused")
+pytestmark = pytest.mark.usefixtures("any_blt")
 
 ORBAX_CHECKPOINTER = "orbax.checkpoint:CompositeCheckpointHandler"
 
@@ -52,11 +54,17 @@ def test_a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(finished
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_saves_first(finished, corpus, tmp_path, number):
-    overrides = small(corpus, with_secret(tmp_path))
-    stopped = run_until("fl_jax.training.rounds", "_finish", 3, number, overrides)
-    assert (stopped.returncode, stopped.stdout) == (128 + number, "")
-    assert stopped.stderr.endswith("Saved round 3. The same command resumes.\n")
+def test_a_signal_saves_first(finished, corpus, tmp_path, number, monkeypatch, capsys):
+    def signalled(taken, *rest):
+        if taken == 3:
+            signal.raise_signal(number)
+        return finish(taken, *rest)
+
+    overrides, finish = small(corpus, with_secret(tmp_path)), rounds._finish
+    monkeypatch.setattr(rounds, "_finish", signalled)
+    status, printed = main(["run", "lamb_perlayer", *overrides]), capsys.readouterr()
+    assert (status, printed.out) == (128 + number, "")
+    assert printed.err.endswith("Saved round 3. The same command resumes.\n")
     assert checkpoints.saved_rounds(tmp_path / "checkpoints") == [2, 3]
     assert_same_run(tmp_path, run("lamb_perlayer", overrides), finished)
 
@@ -128,6 +136,7 @@ def test_a_full_disk_costs_no_earlier_checkpoint(finished, copy, corpus, monkeyp
 
 def test_a_deep_model_saved_on_four_devices_resumes_on_one(corpus, tmp_path):
     deep = ["model.blocks=5", "evaluation.every=9", "splits.dev=null", "rounds=2"]
+    deep += ["freeze=blocks.1.*", "privacy.noise=blt"]  # Two stacks, with buffers of noise.
     run("lamb_perlayer", small(corpus, tmp_path, *deep, "devices=4", "checkpoint.every=1"))
     unbroken = weights(tmp_path)
     _, (stored,) = checkpoints.read_newest(tmp_path / "checkpoints", "weights")

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import zlib
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -18,8 +19,6 @@ from fl_jax.config.files import load_config, shipped_names
 from fl_jax.runs.folder import RunFolder
 from fl_jax.training.experiment import Experiment
 from tests.small_runs import SECRET, small, weights, with_secret
-
-pytestmark = pytest.mark.usefixtures("rounds_reused")
 
 # Clients learn nothing and the server takes one plain step, so two runs differ by their noise.
 NOISE_ALONE = ["rounds=1", "client.learning_rate=0", "server.optimizer=sgd", "splits.dev=null"]
@@ -116,6 +115,7 @@ def test_the_secret_is_in_no_other_file_and_no_message(corpus, tmp_path):
     ]
     script = f"from fl_jax.cli.main import main; assert not any(map(main, {commands!r}))"
     environment = os.environ | {"XDG_CACHE_HOME": str(cache)}
+    del environment["JAX_COMPILATION_CACHE_DIR"]
     done = subprocess.run(
         [sys.executable, "-c", script], env=environment, capture_output=True, check=True, umask=0o22
     )
@@ -128,7 +128,8 @@ def test_the_secret_is_in_no_other_file_and_no_message(corpus, tmp_path):
 
     setup = Experiment(load_config(run / "config.yaml"), RunFolder(run))
     assert setup.secret == (run / "secret").read_bytes()
-    noise_key = setup.algorithm.noise_key(setup.state_shapes(), setup.key).tobytes()
+    noise_key = setup.algorithm.noise_keys.of_round(setup.state_shapes(), setup.key)
+    noise_key = jax.random.key_data(noise_key).tobytes()
     for secret in (setup.secret, setup.plan.secret, noise_key):
         texts = [secret.hex()[:16], secret.hex()[:16].upper(), repr(secret)[2:-1]]
         texts += [str(int.from_bytes(secret)), str(list(secret))[1:-1]]

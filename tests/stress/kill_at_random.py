@@ -24,7 +24,7 @@ import dp_accounting
 import numpy as np
 
 from fl_jax.cli.main import main as fl_jax_main
-from fl_jax.training.stored_run import StoredRun
+from fl_jax.sources.stored_run import StoredRun
 from tests.privacy import dense
 from tests.small_runs import SMALL, lines, weights
 
@@ -43,8 +43,8 @@ PROCESSES.set_forkserver_preload(["fl_jax.cli.main", "fl_jax.reports.reported_ru
 
 @functools.cache
 def true_epsilon(out, rounds):
-    terms = json.loads((out / "ledger.json").read_text())["terms"]
-    z, correlation = terms["noise_multiplier"], terms["correlation"]
+    parameters = json.loads((out / "ledger.json").read_text())["terms"]
+    z, correlation = parameters["noise_multiplier"], parameters["correlation"]
     if correlation["kind"] == "blt":
         matrix = dense.blt_matrix(correlation["decays"], correlation["scales"], rounds)
         return dense.gaussian_epsilon(np.linalg.norm(matrix[:, ::SEPARATION].sum(1)) / z, DELTA)

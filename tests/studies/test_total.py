@@ -10,8 +10,6 @@ from fl_jax.cli.main import main
 from fl_jax.studies.total import total
 from tests.small_runs import SMALL, small
 
-pytestmark = pytest.mark.usefixtures("rounds_reused")
-
 STUDY = """
 extends: lamb_perlayer
 stages:

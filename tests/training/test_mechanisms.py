@@ -10,11 +10,11 @@ from numpy.testing import assert_array_equal
 
 import fl_jax
 from fl_jax.cli.main import main
-from fl_jax.training.stored_run import StoredRun
+from fl_jax.sources.stored_run import StoredRun
 from tests.privacy import dense
 from tests.small_runs import lines, small, weights, with_secret
 
-pytestmark = pytest.mark.usefixtures("rounds_reused")
+pytestmark = pytest.mark.usefixtures("any_blt")
 
 ROUNDS, SEPARATION, COHORT_SIZE, COUNT_NOISE = 8, 4, 6, 5.0
 # Clients learn nothing and the server takes plain steps, so the weights show the noise alone.
@@ -27,7 +27,7 @@ BLT = [
 
 
 @pytest.fixture(scope="module")
-def blt(corpus, tmp_path_factory, rounds_reused):
+def blt(corpus, tmp_path_factory, any_blt):
     out = with_secret(tmp_path_factory.mktemp("blt"))
     return out, fl_jax.run("lamb_perlayer", small(corpus, out, *BLT))["privacy"]
 

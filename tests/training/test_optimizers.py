@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 from fl_jax.config.settings import Server
 from fl_jax.errors import UsageError
-from fl_jax.training.optimizers import OPTIMIZERS, build_optimizer, build_schedule
+from fl_jax.parts.optimizers import OPTIMIZERS, build_optimizer, build_schedule
 from fl_jax.trees.stacks import Stack, unstack
 from tests.federated.problem import flat
 
@@ -26,7 +26,10 @@ def after_steps(optimizer, params, gradients):
 def test_each_optimizer_equals_optaxs_on_the_layers_of_a_stack(name):
     rng = np.random.default_rng(0)
     params, *gradients = (
-        {"blocks": Stack(rng.normal(size=(3, 4)) * [[1], [9], [0.1]]), "head": rng.normal(size=2)}
+        {
+            "blocks": Stack((rng.normal(size=(3, 4)) * [[1], [9], [0.1]],), (3,)),
+            "head": rng.normal(size=2),
+        }
         for _ in range(4)
     )
     settings = {} if name in ("sgd", "lars") else {"epsilon": 0.01}

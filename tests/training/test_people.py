@@ -10,19 +10,17 @@ import pytest
 import soundfile
 
 import fl_jax
+from fl_jax.accounting.mechanism import Mechanism
 from fl_jax.cli.main import main
 from fl_jax.config.files import load_config
 from fl_jax.data.recordings import recordings_in, same_speakers
 from fl_jax.data_prep.prepare import prepare
-from fl_jax.privacy.mechanism import Mechanism
+from fl_jax.parts.corpora import open_corpus
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.lineage import Lineage, SpeakerUse
-from fl_jax.training.corpora import open_corpus
-from fl_jax.training.earlier_speakers import recognised
+from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
+from fl_jax.sources.earlier_speakers import recognised
 from fl_jax.training.experiment import Experiment
-from tests.small_runs import small
-
-pytestmark = pytest.mark.usefixtures("rounds_reused")
+from tests.small_runs import SMALL, small
 
 SHORT = ("rounds=1", "splits.dev=null", "privacy.noise_multiplier=1")
 NAMES = [f"p{letter}" for letter in "abcdefghijkl"]
@@ -80,7 +78,7 @@ def test_a_corpus_without_speakers_has_no_epsilon(make_corpus, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def start(make_corpus, tmp_path_factory, rounds_reused):
+def start(make_corpus, tmp_path_factory):
     """A private run, whose corpus is gone."""
     corpus, out = make_corpus(rows_of(NAMES * 2)), tmp_path_factory.mktemp("start")
     fl_jax.run("lamb_perlayer", small(corpus, out, *SHORT))
@@ -160,3 +158,23 @@ def test_only_the_user_may_take_speakers_as_public_and_the_statement_says_so(cor
     given = ["tokenizer.kind=sentencepiece", "tokenizer.pieces=36", "partition.public_share=0.3"]
     (clause,) = privacy_of(corpus, *given)["scope"]
     assert clause.endswith("taken as public, for the subwords")
+
+
+def test_a_split_corpus_is_planned_on_its_own_speech(make_corpus, capsys):
+    splits = ["train"] * 20 + ["dev", "test"]
+    corpus = make_corpus([(split, f"p{n}", "no", 0.5) for n, split in enumerate(splits)])
+    asked = ["--data", str(corpus), "--epsilon", "8", "--cohort-sizes", "4", "--json"]
+    assert (
+        main(
+            [
+                "plan",
+                "lamb_perlayer",
+                *SMALL,
+                "limits.seconds=1",
+                "privacy.noise=independent",
+                *asked,
+            ]
+        )
+        == 0
+    )
+    assert "data=DIR" in json.loads(capsys.readouterr().out)["command"]

@@ -56,7 +56,7 @@ def test_a_longer_run_learns_and_compiles_no_more(corpus, tmp_path, compilations
     losses = [line["loss"] for line in lines(tmp_path / "metrics.jsonl")]
     assert np.mean(losses[-10:]) < 0.5 * losses[0]
     counts = collections.Counter(compilations)
-    assert [counts[f"jit({name})"] for name in ("_server_step", "add")] == [1, 1]
+    assert [counts[f"jit({name})"] for name in ("_server_step", "_run_wave")] == [1, 1]
     assert (summary["privacy"]["epsilon"], summary["privacy"]["reason"]) == (None, "no noise")
 
 

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fl_jax import UsageError, run
-from fl_jax.federated.central import central_training
+from fl_jax.federated.builder import central_training
 from fl_jax.runs.checkpoints import read_newest
 from tests.federated.problem import (
     flat,
@@ -21,8 +21,6 @@ from tests.federated.problem import (
     movement,
 )
 from tests.small_runs import small, weights
-
-pytestmark = pytest.mark.usefixtures("rounds_reused")
 
 STILL = ["rounds=1", "server.learning_rate=0"]
 

@@ -11,8 +11,6 @@ import fl_jax
 from fl_jax.cli.main import main
 from tests.small_runs import lines, small
 
-pytestmark = pytest.mark.usefixtures("rounds_reused")
-
 
 def test_evaluate_repeats_the_runs_score_and_splits_it_by_speaker(finished, tmp_path, capsys):
     out = shutil.copytree(finished[0], tmp_path / "moved")

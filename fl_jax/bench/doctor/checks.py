@@ -11,9 +11,9 @@ import optax
 from jax.sharding import Mesh
 
 from fl_jax.bench.doctor.trial_round import TrialRound
+from fl_jax.execution.placement import Placement
 from fl_jax.federated.builder import federated_averaging
-from fl_jax.federated.cohort import Cohort
-from fl_jax.federated.placement import Placement
+from fl_jax.federated.cohorts.cohort import Cohort
 from fl_jax.privacy.clipping import PerLayerClip
 from fl_jax.privacy.noise import GaussianNoise
 from fl_jax.privacy.secrecy import known_secret

@@ -10,7 +10,7 @@ import jax
 from fl_jax.bench.cost import matmul_rate
 from fl_jax.bench.doctor.checks import Check, checks_for
 from fl_jax.cores import core_count
-from fl_jax.federated.placement import Placement
+from fl_jax.execution.placement import Placement
 from fl_jax.training.run_record import software
 
 log = logging.getLogger(__name__)

@@ -10,11 +10,10 @@ from jaxtyping import PyTree
 
 from fl_jax.bench.workloads import TOKENIZER
 from fl_jax.data.shapes import SpeechSteps
+from fl_jax.execution.assemble import assemble, on_devices
+from fl_jax.execution.placement import Placement
+from fl_jax.execution.timetable import Job, Sharing, Timetable, buckets_for
 from fl_jax.federated.builder import federated_averaging
-from fl_jax.federated.menus import menu_for
-from fl_jax.federated.placement import Placement
-from fl_jax.federated.ragged import assemble, on_devices
-from fl_jax.federated.timetable import Job, Sharing, Timetable
 from fl_jax.models.recognizer.architecture import Architecture
 from fl_jax.models.recognizer.model import RecognizerModel
 from fl_jax.privacy.clipping import GlobalClip
@@ -57,8 +56,8 @@ class TrialRound:
         )
         form = SpeechSteps(model)
         timetable = Timetable(placement.size, form.cost, Sharing(lambda job, count: job, 0.0))
-        bookings = timetable.book(self._jobs, menu_for(self._jobs, form, width, clients=2))
-        waves = (on_devices(assemble(b, form, Batch.copy_to), placement) for b in bookings)
+        plans = timetable.plan(self._jobs, buckets_for(self._jobs, form, width, clients=2))
+        waves = (on_devices(assemble(b, form, Batch.copy_to), placement) for b in plans)
         state = algorithm.init(model.for_round(self._params))
         state, _ = algorithm.stream_round(state, waves, jax.random.key(0))
         return _flat(self._params) - _flat(unstack(state.params))

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
@@ -18,16 +19,14 @@ from fl_jax.speech.log_mel import MELS, LogMel
 from fl_jax.speech.tokenizer import Tokenizer
 from fl_jax.trees.layers import layer_names
 from fl_jax.trees.parts import trained_part
-from fl_jax.trees.stacks import Stack, is_stack, stack_like, unwrap
+from fl_jax.trees.stacks import Stack, is_stack, stack_like
 
 
 class RecognizerModel(CtcModel):
-    """A deep one always loops over its blocks. Where it can, it also holds them stacked.
+    """A deep one loops over its blocks, and holds them stacked.
 
     Args:
       selection: The layers that will be trained. The default is all.
-      leaf_for_each_layer: A user's clipping rule or optimizer will see the weights, and would take
-        a stack for one layer.
     """
 
     packs_rows = True
@@ -39,26 +38,32 @@ class RecognizerModel(CtcModel):
         tokenizer: Tokenizer,
         *,
         selection: Selection | None = None,
-        leaf_for_each_layer: bool = False,
     ) -> None:
         build = functools.partial(Recognizer, architecture, augment, tokenizer.size)
-        cuts = _changes_in_freezing(build, selection) if selection else []
+        cuts = (
+            _changes_in_freezing(build, selection)
+            if selection and (selection.train or selection.freeze)
+            else []
+        )
         super().__init__(functools.partial(build, cuts=cuts), LogMel(STRIDE), tokenizer, selection)
         self._architecture, self.attention_length = architecture, 4 * architecture.size.width
-        is_deep = architecture.size.blocks > MOST_UNROLLED_BLOCKS
-        self._holds_stack = is_deep and not self.frozen and not leaf_for_each_layer
+        self._group_sizes = tuple(np.diff([0, *cuts, architecture.size.blocks]).tolist())
 
     def for_round(self, params: PyTree) -> PyTree:
-        return self.stacked(params) if self._holds_stack else params
+        is_deep = self._architecture.size.blocks > MOST_UNROLLED_BLOCKS
+        return self.stacked(params) if is_deep else params
 
     def stacked(self, params: PyTree) -> PyTree:
-        return stack_like({**params, "blocks": Stack(None)}, params)
+        groups = (None,) * len(self._group_sizes)
+        return stack_like({**params, "blocks": Stack(groups, self._group_sizes)}, params)
 
     def logits(
         self, params: PyTree, batch: Batch, key: PRNGKeyArray | None = None
     ) -> Float[Array, "rows positions tokens"]:
-        graph = self._stacked_graph if is_stack(params["blocks"]) else self._graph
-        return nnx.merge(graph, unwrap(params))(batch.features, self.timeline(batch), key)
+        graph = self._graph
+        if is_stack(blocks := params["blocks"]):
+            graph, params = self._stacked_graph, params | {"blocks": dict(enumerate(blocks.groups))}
+        return nnx.merge(graph, params)(batch.features, self.timeline(batch), key)
 
     def step_operations(self, rows: int, positions: int) -> float:
         """Dropped blocks do not count."""
@@ -74,9 +79,9 @@ class RecognizerModel(CtcModel):
 
     @functools.cached_property
     def _stacked_graph(self) -> nnx.GraphDef:
-        """One block in place of the list. A graph holds no shapes, so it takes stacked tensors."""
+        """One block for each group. A graph holds no shapes, so it takes stacked tensors."""
         model: Any = nnx.merge(self._graph, self.weight_shapes)
-        model.blocks = model.blocks[0]
+        model.blocks, model.is_stacked = nnx.List(model.blocks[: len(self._group_sizes)]), True
         return nnx.graphdef(model)
 
 

@@ -45,8 +45,8 @@ class Recognizer(nnx.Module):
         self.architecture, self.augment, self.cuts = architecture, augment, tuple(cuts)
         self.front_end = Subsampling(architecture, rngs)
         blocks = (Block(architecture, rngs) for _ in range(architecture.size.blocks))
-        # `RecognizerModel.stacked` puts one block here, whose tensors have a leading axis.
-        self.blocks: nnx.List | Block = nnx.List(blocks)
+        # If `is_stacked`, there is one for each loop, whose tensors have an axis of blocks.
+        self.blocks, self.is_stacked = nnx.List(blocks), False
         self.norm = layer_norm(architecture, rngs)
         self.head = biased_linear(architecture.size.width, tokens, architecture, rngs)
 
@@ -73,7 +73,7 @@ class Recognizer(nnx.Module):
         shared = (timeline, seeds)
         apply: BlockFn
 
-        if isinstance(self.blocks, nnx.List) and blocks <= MOST_UNROLLED_BLOCKS:
+        if not self.is_stacked and blocks <= MOST_UNROLLED_BLOCKS:
             apply = functools.partial(_apply_block, 0)
             apply = jax.checkpoint(apply) if self.architecture.remat else apply
             for place, block in enumerate(self.blocks):
@@ -84,10 +84,10 @@ class Recognizer(nnx.Module):
         # products with weights, and compute the rest again.
         products = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
         policy = None if self.architecture.remat else products
-        for start, end in itertools.pairwise((0, *self.cuts, blocks)):
+        for loop, (start, end) in enumerate(itertools.pairwise((0, *self.cuts, blocks))):
             apply = functools.partial(_apply_block, start)
             apply = jax.checkpoint(apply, policy=policy, prevent_cse=False)
-            stack = _stacked(self.blocks, range(start, end))
+            stack = self.blocks[loop] if self.is_stacked else _stacked(self.blocks[start:end])
             x = run_kept_blocks(apply, stack, x, kept[start:end], shared)
         return x
 
@@ -107,7 +107,5 @@ def _dropout_seeds(seeds: Seeds | None, place: Array | int) -> Array | None:
     return None if seeds is None else derive(seeds.dropout, place)
 
 
-def _stacked(blocks: nnx.List | Block, indices: range) -> Block:
-    if isinstance(blocks, Block):
-        return blocks
-    return jax.tree.map(lambda *tensors: jnp.stack(tensors), *(blocks[i] for i in indices))
+def _stacked(blocks: Sequence[Block]) -> Block:
+    return jax.tree.map(lambda *tensors: jnp.stack(tensors), *blocks)

@@ -1,0 +1,1 @@
+"""From users' recordings to the audio that is stored."""

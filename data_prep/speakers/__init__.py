@@ -1,0 +1,1 @@
+"""Who the speakers are, and which names are one person."""

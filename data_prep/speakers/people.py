@@ -1,0 +1,143 @@
+"""One person, one client: joins the speaker names that belong to one person."""
+
+import collections
+import dataclasses
+import logging
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from ..errors import CorpusError, LineError
+from ..readers.formats.tables import read_table
+
+log = logging.getLogger(__name__)
+
+# As Kaldi's and Lhotse's scripts name a copy at another speed. Nobody else is called so.
+_SPEED_COPY = re.compile(r"^(sp|tp|vp)\d\.\d+[-_]|[-_](sp|tp|vp)\d\.\d+$", re.IGNORECASE)
+# These name a copy only where the original is there too.
+_OTHER_COPY = re.compile(
+    r"^(rev(erb)?\d*|noise\d*|music|babble|aug\d*)[-_]|[-_](rev(erb)?\d*|rvb|noise|music|babble)$",
+    re.IGNORECASE,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class People:
+    """Who is behind the speakers' names.
+
+    Attributes:
+      aliases: The person behind each name that is not the person's own.
+      vouched: The people whom the user's map names.
+    """
+
+    aliases: dict[str, str]
+    vouched: set[str]
+
+    def __getitem__(self, speaker: str) -> str:
+        return self.aliases.get(speaker, speaker)
+
+
+def plain_name(speaker: str) -> str:
+    """Without differences that nobody can see, which would make one person two clients."""
+    if speaker.isascii():
+        return " ".join(speaker.split())
+    visible = "".join(x for x in speaker if x not in "\ufeff\u200b\u200e\u200f\u2060\xad")
+    return " ".join(unicodedata.normalize("NFC", visible).split())
+
+
+def read_speaker_map(path: Path) -> dict[str, str]:
+    people: dict[str, str] = {}
+    for row in read_table(path, {"speaker": ("speaker",), "person": ("person",)}):
+        speaker, person = (plain_name(row.cells.get(name, "")) for name in ("speaker", "person"))
+        if row.fault or not (speaker and person):
+            cause = row.fault or "a cell is empty"
+            raise LineError(path, row.line, f"{cause}. Give a speaker and a person")
+        if people.setdefault(speaker, person) != person:
+            raise LineError(path, row.line, f"{speaker} is already {people[speaker]}. Keep one")
+    _check_persons(path, people)
+    if not people:
+        raise CorpusError(f"{path} lists nobody. Add a row for each speaker.")
+    return people
+
+
+def _check_persons(path: Path, people: Mapping[str, str]) -> None:
+    """A slip here would make one person two, and the map vouches for it."""
+    spellings: dict[str, str] = {}
+    for person in dict.fromkeys(people.values()):
+        if (other := spellings.setdefault(loosely(person), person)) != person:
+            raise CorpusError(f"{path} has both {other!r} and {person!r}. Spell a person one way.")
+        if people.get(person, person) != person:
+            raise CorpusError(
+                f"In {path}, {person!r} is a person, and also a speaker who is {people[person]!r}. "
+                "Give people names of their own."
+            )
+
+
+def loosely(name: str) -> str:
+    """Equal for what may be two spellings of one name. 1-12 and 11-2 are not."""
+    folded = unicodedata.normalize("NFKC", name).casefold()
+    return re.sub(r"\.0$|[\s_.,;-](?!\d)", "", folded)
+
+
+def original_of(speaker: str, speakers: set[str]) -> str | None:
+    """The speaker of whom this one is a perturbed copy, by its name."""
+    if _SPEED_COPY.search(speaker):
+        return _SPEED_COPY.sub("", speaker, count=1)
+    original = _OTHER_COPY.sub("", speaker, count=1)
+    is_copy = original != speaker and (original in speakers or _SPEED_COPY.search(original))
+    return original if is_copy else None
+
+
+def find_people(
+    speakers: set[str], same_people: Iterable[tuple[str, str]], speaker_map: Mapping[str, str]
+) -> People:
+    links = collections.defaultdict(set)
+    pairs = [(plain_name(one), plain_name(other)) for one, other in same_people]
+    for speaker in speakers:
+        while original := original_of(speaker, speakers):
+            pairs.append((speaker, original))
+            speaker = original
+    for one, other in pairs:
+        links[one].add(other)
+        links[other].add(one)
+
+    aliases: dict[str, str] = {}
+    vouched, unseen = set[str](), set(speakers)
+    while unseen:
+        names = _linked(unseen.pop(), links)
+        unseen -= names
+        mapped = {speaker_map[name] for name in names if name in speaker_map}
+        if len(mapped) > 1:
+            raise CorpusError(
+                f"{', '.join(sorted(names))} are copies of one speaker, and --speaker-map makes "
+                f"them {' and '.join(sorted(mapped))}. Give them one person."
+            )
+        person = min(mapped or names, key=lambda name: (len(name), name))
+        aliases |= {name: person for name in names if name != person}
+        vouched |= mapped
+    _check_map(speaker_map, speakers | set(links))
+    return People(dict(sorted(aliases.items())), vouched)
+
+
+def _linked(first: str, links: Mapping[str, set[str]]) -> set[str]:
+    found, waiting = {first}, [first]
+    while waiting:
+        new = links.get(waiting.pop(), set()) - found
+        found |= new
+        waiting += new
+    return found
+
+
+def _check_map(speaker_map: Mapping[str, str], speakers: set[str]) -> None:
+    unknown = [name for name in speaker_map if name not in speakers]
+    if unknown and len(unknown) == len(speaker_map):
+        raise CorpusError(
+            f"--speaker-map names no speaker of this corpus. It has {unknown[0]!r}, where the "
+            f"corpus has names such as {min(speakers, default='')!r}."
+        )
+    if unknown:
+        log.warning(
+            f"{len(unknown):,} speakers of --speaker-map are not in the corpus, such as "
+            f"{unknown[0]!r}. Check their spelling."
+        )

@@ -1,0 +1,1 @@
+"""The prepared folder, and how it is written."""

@@ -1,0 +1,1 @@
+"""From users' transcripts to the text that is trained on."""

@@ -1,0 +1,39 @@
+"""Every mechanism as independent Gaussians, which dp-accounting knows. See docs/privacy.md."""
+
+import math
+from typing import NamedTuple
+
+from fl_jax.accounting.mechanism import MOST_NOISE, Mechanism
+
+
+class Gaussians(NamedTuple):
+    """`times` sums of sensitivity 1, each of a sample of `cohort_size` out of `population`."""
+
+    noise: float
+    times: int
+    cohort_size: int = 1
+    population: int = 1
+    is_fixed_size: bool = False
+
+    @property
+    def rate(self) -> float:
+        return self.cohort_size / self.population
+
+
+def as_gaussians(mechanism: Mechanism) -> Gaussians:
+    """They are no more private than the mechanism."""
+    # Counting less noise than there is errs on the safe side, and keeps the sums in range.
+    noise = min(float(mechanism.noise_multiplier), MOST_NOISE)
+    population, rounds, separation = mechanism.population, mechanism.rounds, mechanism.separation
+    if mechanism.sampling == "fixed":  # Replacing a client can move the sum by 2C.
+        return Gaussians(noise / 2, rounds, mechanism.cohort_size, population, True)
+    if mechanism.correlation.decays:
+        from fl_jax.accounting.factorization import sensitivity  # Slow to import.
+
+        return Gaussians(noise / sensitivity(mechanism.correlation, rounds, separation), times=1)
+
+    # A user's columns of a banded matrix do not overlap, so each turn is a Gaussian of its own.
+    turns = math.ceil(rounds / separation)
+    if mechanism.sampling == "separated":
+        return Gaussians(noise / math.sqrt(turns), times=1)
+    return Gaussians(noise, turns, separation * mechanism.cohort_size, population)

@@ -1,0 +1,37 @@
+"""Compare two models on one split: the difference in WER, with its interval over speakers."""
+
+import argparse
+import json
+
+from fl_jax.cli.commands.evaluate import MODEL, add_split_arguments
+from fl_jax.cli.terminal import print_table, show
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("first", metavar="MODEL", help=MODEL)
+    parser.add_argument(
+        "second", metavar="MODEL", help="another; its WER less the first's is shown"
+    )
+    add_split_arguments(parser)
+
+
+def main(arguments: argparse.Namespace) -> None:
+    from fl_jax.inference.scoring import compare
+    from fl_jax.parts.scored_data import ScoredData
+    from fl_jax.reports.tables import SMALL_NOTE, paired_row, verdict
+
+    found = compare(
+        arguments.first, arguments.second, arguments.data, arguments.split, arguments.by
+    )
+    if arguments.json:
+        show(json.dumps(found))
+        return
+    speech = ", which is synthetic" if found["synthetic"] else ""
+    show(f"WER in % on {ScoredData.named_in(found)}{speech}")
+    show(f"first: {arguments.first}", f"second: {arguments.second}", "")
+    parts = {"all": found, "each one's worst tenth": found["worst_decile"]}
+    parts |= {f"{arguments.by}: {label}": own for label, own in found.get("groups", {}).items()}
+    print_table([{"": name} | paired_row(own, "first", "second") for name, own in parts.items()])
+    if any(own["small"] for own in parts.values()):
+        show(SMALL_NOTE)
+    show("", f"{verdict(found)} The interval covers other speakers, but not other seeds.")

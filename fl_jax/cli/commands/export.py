@@ -1,0 +1,18 @@
+"""Write a run's model as a folder to publish, with its ε and a model card."""
+
+import argparse
+
+from fl_jax.accounting.statement import statement
+from fl_jax.cli.terminal import show
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", help="a run folder")
+    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
+
+
+def main(arguments: argparse.Namespace) -> None:
+    from fl_jax.inference.export import export
+
+    privacy = export(arguments.run, arguments.out)
+    show(arguments.out, statement(privacy))

@@ -1,0 +1,115 @@
+"""Turn a corpus into a prepared folder."""
+
+import argparse
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from fl_jax.cli.terminal import show
+from fl_jax.data_prep.prepare import KINDS, prepare
+from fl_jax.progress import progress_bar
+
+_EXAMPLES = 8  # report.json has the rest
+_EXAMPLE_LENGTH = 80
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("kind", choices=KINDS)
+    parser.add_argument(
+        "--source",
+        type=Path,
+        help="a folder, an archive or a manifest; librispeech and speech_commands download without",
+    )
+    parser.add_argument("--out", type=Path, required=True, help="a new folder")
+    parser.add_argument("--splits", metavar="A,B", help="only these splits")
+    parser.add_argument("--language", help="en, fr, de, or another with --alphabet")
+    parser.add_argument("--alphabet", metavar="LETTERS", help="the language's, as in a-zñáéíóú")
+    parser.add_argument("--speaker-map", type=Path, help="a table with speaker and person")
+    parser.add_argument(
+        "--data-root", type=Path, help="kaldi, manifest: where the audio's paths begin"
+    )
+    for role in ("audio", "text", "speaker"):
+        parser.add_argument(
+            f"--{role}-column", metavar="NAME", help=f"manifest: that of the {role}"
+        )
+    parser.add_argument(
+        "--whole-files",
+        action="store_true",
+        default=None,
+        help="manifest: ignore the columns of times and channels",
+    )
+    parser.add_argument("--speakers", type=int, help="synthetic: training speakers (10,000)")
+    parser.add_argument("--seed", type=int, help="synthetic: the synthesiser's seed (0)")
+
+
+def main(arguments: argparse.Namespace) -> None:
+    given = {name: value for name, value in vars(arguments).items() if value is not None}
+    with _Bars() as bars:
+        report = prepare(progress=bars.clips, transfer_progress=bars.transfer, **given)
+    show(*_describe(report, arguments.out / "report.json"))
+
+
+class _Bars(contextlib.ExitStack):
+    """A progress bar for each stage, which ends when the next begins."""
+
+    _label = ""
+    _done = -1
+
+    def clips(self, done: int, total: int) -> None:
+        self._show("clips", done, total)
+
+    def transfer(self, label: str, done: int, total: int) -> None:
+        self._show(f"{label} (MB)", -(-done // 10**6), -(-total // 10**6))
+
+    def _show(self, label: str, done: int, total: int) -> None:
+        if label != self._label:
+            self.close()
+            self._update = self.enter_context(progress_bar(label))
+        if (label, done) != (self._label, self._done):
+            self._update(done, total)
+        self._label, self._done = label, done
+
+
+def _describe(report: dict[str, Any], path: Path) -> Iterator[str]:
+    speech = "synthetic " if report["synthetic"] else ""
+    for name, split in report["splits"].items():
+        yield (
+            f"{name}: {split['utterances']:,} {speech}utterances, {split['speakers']:,} speakers, "
+            f"{split['hours']:.2f} h"
+        )
+        spread = report["seconds_per_speaker"][name].items()
+        yield "  seconds a speaker: " + ", ".join(f"{rank} {value:,.1f}" for rank, value in spread)
+    if merged := report["merged_speakers"]:
+        alias, person = next(iter(merged.items()))
+        yield f"speaker names merged into people: {len(merged):,}, such as {alias} into {person}"
+    if facts := report["facts"]:
+        known = (f"{name} ({fact['speakers']:,})" for name, fact in facts.items())
+        yield f"facts about speakers: {', '.join(known)}"
+    if columns := report["columns_of_utterances"]:
+        yield f"columns left out, since they differ within speakers: {', '.join(columns)}"
+    yield from _changes(report, path)
+
+
+def _changes(report: dict[str, Any], path: Path) -> Iterator[str]:
+    for rule, change in report["text_changes"].items():
+        before, after = (_shortened(change["examples"][0][key]) for key in ("before", "after"))
+        yield f"{rule}, in {change['transcripts']:,} transcripts: {before!r} became {after!r}"
+    for change in ("dropped", "transliterated"):
+        if counts := report[f"{change}_characters"]:
+            yield f"characters {change}: {sum(counts.values()):,} ({_commonest(counts)})"
+    for note, files in report["audio_notes"].items():
+        yield f"{len(files):,} clips, such as {', '.join(files[:3])}: {note}"
+    if skipped := report["skipped"]:
+        yield f"{len(skipped):,} clips skipped, all listed in {path}:"
+        for clip in skipped[:_EXAMPLES]:
+            yield f"  {clip['file']}: {clip['reason']}"
+
+
+def _commonest(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{key!r} {count:,}" for key, count in Counter(counts).most_common(_EXAMPLES))
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _EXAMPLE_LENGTH else f"{text[:_EXAMPLE_LENGTH]}..."

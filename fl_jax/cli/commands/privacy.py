@@ -1,0 +1,104 @@
+"""Compute ε from the noise, or the noise from a target ε."""
+
+import argparse
+import dataclasses
+import json
+from typing import TYPE_CHECKING, Any
+
+from fl_jax.accounting.correlation import NOISES
+from fl_jax.accounting.mechanism import SAMPLINGS, usual_sampling
+from fl_jax.accounting.statement import statement
+from fl_jax.cli.numbers import count
+from fl_jax.cli.terminal import show
+from fl_jax.errors import UsageError, users_mistake
+
+if TYPE_CHECKING:
+    from fl_jax.accounting.accountant import Guarantee
+
+CAVEAT = "not the run's own: it ignores starting models and partition"
+
+_NOISE = ("noise_multiplier", "sigma", "epsilon")
+_SETTING = ("population", "cohort_size", "rounds", "delta")
+_MECHANISM = ("sampling", "accountant", "noise", "separation")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--population", type=count, metavar="K")
+    parser.add_argument("--cohort-size", type=count, metavar="S")
+    noise = parser.add_mutually_exclusive_group()
+    noise.add_argument("--noise-multiplier", type=float, metavar="Z")
+    noise.add_argument("--sigma", type=float, help="the paper's σ_DP = Z/S")
+    noise.add_argument("--epsilon", type=float, help="a target, for which to find the noise")
+    parser.add_argument("--sampling", choices=SAMPLINGS, help="(the one that suits the noise)")
+    add_correlation_arguments(parser)
+    add_shared_arguments(parser)
+
+
+def add_correlation_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--noise", choices=NOISES, type=str.lower, help="over rounds (independent)")
+    parser.add_argument(
+        "--separation", type=count, metavar="B", help="the least rounds between a client's rounds"
+    )
+
+
+def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rounds", type=count, metavar="T")
+    parser.add_argument("--delta", type=float, metavar="D")
+    parser.add_argument("--accountant", choices=("pld", "rdp"), help="(pld)")
+    parser.add_argument("--run", help="a run folder, which gives the settings that are left out")
+    parser.add_argument("--json", action="store_true")
+
+
+def settings(arguments: argparse.Namespace, needed: tuple[str, ...]) -> dict[str, Any]:
+    """The needed settings, and any of the mechanism's: from the flags, or else the run."""
+    found: dict[str, Any] = {}
+    if arguments.run:
+        from fl_jax.sources.stored_run import StoredRun
+
+        found = StoredRun(arguments.run).accounting_settings()
+        if any(vars(arguments).get(x) not in (None, found[x]) for x in ("noise", "sampling")):
+            del found["sampling"], found["separation"]  # They went with the run's own mechanism.
+    found |= {key: value for key, value in vars(arguments).items() if value is not None}
+    if missing := [f"--{key.replace('_', '-')}" for key in needed if key not in found]:
+        raise UsageError(f"Give {', '.join(missing)}{'' if arguments.run else ', or --run'}.")
+    return {key: found[key] for key in (*needed, *_MECHANISM) if key in found}
+
+
+def main(arguments: argparse.Namespace) -> None:
+    noise = tuple(key for key in _NOISE if getattr(arguments, key) is not None)
+    flags = (*_NOISE, *_SETTING, *_MECHANISM)
+    if arguments.run and all(getattr(arguments, key) is None for key in flags):
+        from fl_jax.sources.stored_run import StoredRun
+
+        found, caveat = StoredRun(arguments.run).privacy(), ""
+    elif noise or arguments.run:
+        given = settings(arguments, (*_SETTING, *(noise or ("sigma",))))
+        usual = usual_sampling(given.get("noise", "independent"), given.get("separation"))
+        given.setdefault("sampling", usual)
+        with users_mistake():
+            found = dataclasses.asdict(_what_if(given, arguments.run))
+        caveat = "not the run's own: " if arguments.run else ""
+        if caveat:
+            found["caveat"] = CAVEAT
+    else:
+        raise UsageError("Give one of --noise-multiplier, --sigma and --epsilon.")
+    show(json.dumps(found) if arguments.json else caveat + statement(found))
+
+
+def _what_if(given: dict[str, Any], run: str | None) -> "Guarantee":
+    """An extended run keeps its matrix, and so does a question about its own mechanism."""
+    from fl_jax.accounting.design import designed
+    from fl_jax.accounting.guarantee import guarantee_of, privacy_guarantee
+
+    if run is None:
+        return privacy_guarantee(**given)
+    from fl_jax.sources.stored_run import StoredRun
+
+    own = StoredRun(run).ledger.parameters
+    kept = {"noise": own.correlation.kind, "sampling": own.sampling, "separation": own.separation}
+    if not kept.items() <= given.items():
+        return privacy_guarantee(**given)
+    sizes = (given["population"], given["cohort_size"], given["rounds"])
+    parameters = designed(*sizes, sampling=own.sampling, separation=own.separation)
+    rest = {key: given[key] for key in ("rounds", "delta", "accountant", *_NOISE) if key in given}
+    return guarantee_of(dataclasses.replace(parameters, correlation=own.correlation), **rest)

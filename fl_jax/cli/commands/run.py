@@ -1,0 +1,74 @@
+"""Train and test an experiment; the same command again resumes it."""
+
+import argparse
+import datetime
+import json
+from typing import Any
+
+from rich.filesize import decimal
+
+from fl_jax.accounting.statement import statements
+from fl_jax.checks import require_count
+from fl_jax.cli.terminal import show
+from fl_jax.errors import UsageError, users_mistake
+
+_MOST_PLANNED = 4096
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("experiment", nargs="?", help="a shipped name or a YAML file; none to list")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+    parser.add_argument("--dry-run", action="store_true", help="only show its cost and its ε")
+    parser.add_argument(
+        "--devices-planned", type=int, metavar="N", help="with --dry-run: plan for N devices"
+    )
+    parser.add_argument("--json", action="store_true")
+
+
+def main(arguments: argparse.Namespace) -> None:
+    from fl_jax.config.files import shipped_names
+
+    if arguments.devices_planned is not None:
+        if not arguments.dry_run:
+            raise UsageError("--devices-planned needs --dry-run. A real run takes devices=N.")
+        with users_mistake():
+            require_count("--devices-planned", arguments.devices_planned, most=_MOST_PLANNED)
+    if arguments.experiment is None:
+        show(*shipped_names())
+        return
+    from fl_jax.bench.dry_run import dry_run
+    from fl_jax.execution.processes import is_writer
+    from fl_jax.reports.reported_run import run
+
+    if arguments.dry_run:
+        found = dry_run(arguments.experiment, arguments.overrides, arguments.devices_planned)
+    else:
+        found = run(arguments.experiment, arguments.overrides)
+    if is_writer() and arguments.json:
+        show(json.dumps(found))
+    elif is_writer():
+        describe = _costs if arguments.dry_run else _results
+        show(*describe(found), *statements(found["privacy"]))
+
+
+def _results(summary: dict[str, Any]) -> list[str]:
+    from fl_jax.parts.scored_data import ScoredData
+
+    test, speech = summary["test"], " on synthetic speech" if summary["synthetic"] else ""
+    rates = f"test WER {test['wer']:.1f}%, CER {test['cer']:.1f}%{speech}"
+    return [summary["out"], f"{rates}: {ScoredData.named_in(test)}"]
+
+
+def _costs(found: dict[str, Any]) -> list[str]:
+    time = datetime.timedelta(seconds=round(found["seconds"]))
+    return [
+        f"parameters: {found['parameters']:,}",
+        f"trained: {found['trained_parameters']:,}",
+        f"memory per device: {decimal(found['memory_bytes_per_device'])}",
+        f"operations per round: {found['operations_per_round']:.3g}",
+        f"sent per client and round: {decimal(found['bytes_per_client'])} each way",
+        f"disk for checkpoints: {decimal(found['disk_bytes'])}",
+        f"time: roughly {time} on {found['devices_planned']} × {found['device_kind']}",
+        f"devices busy: {found['device_busy'] or 0:.0%}, with {found['padding_share']:.0%} padding",
+        *found["advice"],
+    ]

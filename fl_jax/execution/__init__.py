@@ -1,0 +1,1 @@
+"""Runs a program for each client, on any devices. It knows nothing of privacy or speech."""

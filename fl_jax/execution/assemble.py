@@ -1,0 +1,116 @@
+"""Writes the waves of a timetable into arrays."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from fl_jax.execution.placement import Placement
+from fl_jax.execution.timetable import (
+    STEPS_IN_SHARED_WAVE,
+    AnyPlan,
+    Segment,
+    SharedPlan,
+    StepFormat,
+    StepShape,
+    WavePlan,
+)
+from fl_jax.execution.wave import AnyWave, Client, DenseWave, Segments, SharedWave, Steps, Wave
+from fl_jax.trees.axes import take
+
+# (a step's content, from its `Job`; one client's batch, of zeros) -> None, having written the batch
+Fill = Callable[[Any, PyTree], None]
+
+
+def assemble(plan: AnyPlan, form: StepFormat, fill: Fill, map_devices: Callable = map) -> AnyWave:
+    """`map_devices` may be that of a thread pool."""
+    if isinstance(plan, SharedPlan):
+        return _shared_wave(plan, form, fill)
+    wave = _blank_wave(plan, form)
+
+    def write(device: int) -> None:
+        _write(take(wave, device), plan.segments[device], plan.buckets.shapes, fill)
+
+    list(map_devices(write, range(len(plan.segments))))
+    return wave
+
+
+def on_devices(wave: AnyWave, placement: Placement) -> AnyWave:
+    if not isinstance(wave, SharedWave):
+        return placement.shard(wave)
+    batches = placement.shard(wave.client.batches, axis=2)
+    return wave._replace(client=dataclasses.replace(wave.client, batches=batches))
+
+
+def _blank_wave(plan: WavePlan, form: StepFormat) -> Wave:
+    """Its sizes follow from the buckets alone, so that those are compiled once."""
+    (shapes, width, room), devices = plan.buckets, len(plan.segments)
+    batches = [form.arrays(shape) for shape in shapes]
+    counts = [room / form.cost(shape) for shape in shapes]
+    most = math.ceil(max(counts))
+
+    def zeros(dtype: Any, *shape: int) -> np.ndarray:
+        return np.zeros((devices, *shape), dtype)
+
+    def buffer(*leaves: jax.ShapeDtypeStruct) -> np.ndarray:
+        size = max(count * leaf.size for count, leaf in zip(counts, leaves, strict=True))
+        return zeros(leaves[0].dtype, width * math.ceil(size))
+
+    offsets = jax.tree.map(lambda _: zeros("int32", most, width), batches[0])
+    clients = Client(zeros("uint32", most, width), zeros("float32", most, width))
+    return Wave(
+        jax.tree.map(buffer, *batches),
+        Steps(zeros("int32", most), offsets, zeros(bool, most, width)),
+        Segments(
+            zeros("int32", most),
+            zeros("int32", most),
+            zeros(bool, most),
+            zeros(bool, most),
+            clients,
+        ),
+        count=np.array(list(map(len, plan.segments)), "int32"),
+        shapes=tuple(tuple(leaf.shape for leaf in jax.tree.leaves(batch)) for batch in batches),
+    )
+
+
+def _write(own: Wave, segments: Sequence[Segment], shapes: Sequence[StepShape], fill: Fill) -> None:
+    """One device's part. An empty place in a chunk reads the start of the buffers, to no effect."""
+    buffers, structure = jax.tree.flatten(own.buffers)
+    offsets, used, number = jax.tree.leaves(own.steps.offsets), [0] * len(buffers), 0
+
+    def next_batch(place: int, shape: int) -> PyTree:
+        views = []
+        for leaf, sizes in enumerate(own.shapes[shape]):
+            offsets[leaf][number, place] = start = used[leaf]
+            used[leaf] += math.prod(sizes)
+            views.append(buffers[leaf][start : used[leaf]].reshape(sizes))
+        return jax.tree.unflatten(structure, views)
+
+    for index, (chunk, steps) in enumerate(segments):
+        own.segments.first[index], own.segments.stop[index] = number, number + len(steps)
+        own.segments.begins[index] = steps.start == 0
+        own.segments.ends[index] = steps.stop == len(chunk[0].shapes)
+        own.segments.clients.id[index, : len(chunk)] = [job.client_id for job in chunk]
+        own.segments.clients.weight[index, : len(chunk)] = [job.weight for job in chunk]
+        for step in steps:
+            own.steps.shape[number] = shape = shapes.index(chunk[0].shapes[step])
+            for place, job in enumerate(chunk):
+                if step < len(job.shapes):
+                    assert job.shapes[step] == shapes[shape], "a chunk must share each shape"
+                    own.steps.mask[number, place] = True
+                    fill(job.contents[step], next_batch(place, shape))
+            number += 1
+
+
+def _shared_wave(plan: SharedPlan, form: StepFormat, fill: Fill) -> SharedWave:
+    ((job,), steps), arrays = plan.segment, form.arrays(plan.segment.shapes[0])
+    batches = jax.tree.map(lambda x: np.zeros((1, STEPS_IN_SHARED_WAVE, *x.shape), x.dtype), arrays)
+    for number, step in enumerate(steps):
+        fill(job.contents[step], take(batches, (0, number)))
+    mask = np.arange(STEPS_IN_SHARED_WAVE)[None] < len(steps)
+    client = Client(np.array([job.client_id], "uint32"), np.array([job.weight], "float32"))
+    return SharedWave(DenseWave(batches, mask, client), plan.owner)

@@ -1,0 +1,235 @@
+"""The one executor: runs a program for each client of a cohort, and sums what they return.
+
+Each device takes its own clients at its own pace, since the program for a wave has no collective.
+Memory follows the chunk and the wave, never the cohort.
+"""
+
+import collections
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, PyTree
+
+from fl_jax.execution.placement import Placement
+from fl_jax.execution.wave import AnyWave, Client, DenseWave, Segments, SharedWave, Wave
+from fl_jax.trees.axes import side_by_side, sum_leading_axis, take, with_leading_axis
+
+_WAVES_IN_FLIGHT = 3
+
+# Calls a function with a step's batch. Where that may have several shapes, it is traced for each.
+WithBatch = Callable[[Callable[[PyTree], PyTree]], PyTree]
+
+
+class ClientProgram(Protocol):
+    """Pure functions of one client. `shared` is what all clients get."""
+
+    def start(self, shared: PyTree, example: PyTree) -> PyTree:
+        """A client's state before its first step. `example` is a batch, for its shapes alone."""
+
+    def step(self, shared: PyTree, state: PyTree, client: Client, with_batch: WithBatch) -> PyTree:
+        """Its state after one more step."""
+
+    def finish(self, shared: PyTree, state: PyTree, client: Client) -> tuple[PyTree, PyTree]:
+        """What is summed over clients, and what is kept for each. Padding takes no step before."""
+
+    def memory(self, shared: PyTree, example: PyTree) -> tuple[Callable[[], int], int]:
+        """The bytes that a step needs, to be found on demand, and those that clients share."""
+
+
+class Results(NamedTuple):
+    """Of all a cohort's clients.
+
+    Attributes:
+      totals: Each device's sum, with leaves [devices, ...]. None if there was no wave.
+      records: For each wave, what was kept, with leaves [devices, segments, width, ...]. Those of
+        clients who have not finished in it are zero.
+    """
+
+    totals: PyTree
+    records: list[PyTree]
+
+
+class Executor:
+    """Compiles once for each shape of wave. It also works inside a jitted function."""
+
+    def __init__(
+        self, program: ClientProgram, placement: Placement, clients_per_chunk: int | None
+    ) -> None:
+        self.program, self.placement, self.clients_per_chunk = program, placement, clients_per_chunk
+        # Several programs need its shapes, and jit traces it only once.
+        self._finish = jax.jit(self._finish_chunk)
+        self._from_dense = placement.jit(self._wave_from_dense)
+        self._room = placement.jit(placement.on_each_device(_on_own_part(self._room_for)))
+        self.run_wave = placement.jit(
+            placement.on_each_device(_on_own_part(self._run_wave)), donate_argnums=(1, 2)
+        )
+        self._start_together = placement.jit(self._first_states_together)
+        self._run_together = placement.jit(self._take_steps_together, donate_argnums=1)
+        self._hand_over = placement.jit(placement.on_each_device(_handed_over), donate_argnums=1)
+
+    def __call__(self, shared: PyTree, waves: Iterable[AnyWave]) -> Results:
+        totals: PyTree = None
+        states: PyTree = None
+        together, records = None, []
+        width, in_flight = 0, collections.deque[Array]()
+        for wave in waves:
+            if isinstance(wave, SharedWave):
+                # Gradients are exchanged here, and a CPU device aborts if it waits for long.
+                jax.block_until_ready((states, together))
+                together = together or self._start_together(shared, wave.client)
+                together = self._run_together(shared, together, wave.client)
+                if wave.owner is not None:
+                    held = states if width == 1 else None
+                    states = self._hand_over((together, np.int32(wave.owner)), held)
+                    width, together = 1, None
+                continue
+            if isinstance(wave, DenseWave):
+                wave = self._from_dense(shared, wave)
+            # The chunks of one width all end before those of another begin.
+            if totals is None or wave.width != width:
+                zeros, room = self._room(shared, wave)
+                totals = zeros if totals is None else totals
+                states, width = (states if wave.width == width else room), wave.width
+                del zeros, room
+            totals, states, kept, done = self.run_wave(shared, totals, states, wave)
+            records.append(kept)
+            # Dispatch runs ahead of the devices; unchecked, every wave would sit in their memory.
+            in_flight.append(done)
+            if len(in_flight) > _WAVES_IN_FLIGHT:
+                in_flight.popleft().block_until_ready()
+        return Results(totals, records)
+
+    def chunk_width(self, shared: PyTree, example: PyTree, clients: int) -> int:
+        """How many of its `clients` a device takes at once, if their batches are like `example`."""
+        if self.clients_per_chunk:
+            return min(self.clients_per_chunk, clients)
+        widest = self.placement.default_chunk_width(*self.program.memory(shared, example))
+        # In powers of two, so that like shapes get the same width and can share a program.
+        chunks = -(-clients // 2 ** (widest.bit_length() - 1))
+        return -(-clients // chunks)
+
+    # On one device
+
+    def _run_wave(
+        self, shared: PyTree, total: PyTree, states: PyTree, wave: Wave
+    ) -> tuple[PyTree, PyTree, PyTree, Array]:
+        """`states` are those of the chunk that the wave before left unfinished, if it did."""
+        fresh = self._first_states(shared, wave)
+
+        def run_segment(number: Array, carried: PyTree) -> PyTree:
+            total, states, records = carried
+            segment = take(wave.segments, number)
+            states = optax.tree.where(segment.begins, fresh, states)
+            states = self._take_steps(shared, states, wave, segment)
+            summed, kept = self._finish(shared, states, segment)
+            records = jax.tree.map(lambda x, own: x.at[number].set(own), records, kept)
+            return optax.tree.add(total, summed), states, records
+
+        _, kept = jax.eval_shape(self._finish, shared, fresh, take(wave.segments))
+        segments = len(wave.segments.first)
+        records = jax.tree.map(lambda x: jnp.zeros((segments, *x.shape), x.dtype), kept)
+        return *jax.lax.fori_loop(0, wave.count, run_segment, (total, states, records)), wave.count
+
+    def _take_steps(self, shared: PyTree, states: PyTree, wave: Wave, segment: Segments) -> PyTree:
+        def step_chunk(index: Array, states: PyTree) -> PyTree:
+            step = take(wave.steps, index)
+
+            def step_client(state: PyTree, client: Client, offsets: PyTree, real: Array) -> PyTree:
+                with_batch = functools.partial(_with_batch, wave, offsets, step.shape)
+                stepped = self.program.step(shared, state, client, with_batch)
+                return stepped if wave.width == 1 else optax.tree.where(real, stepped, state)
+
+            return side_by_side(step_client, states, segment.clients, step.offsets, step.mask)
+
+        return jax.lax.fori_loop(segment.first, segment.stop, step_chunk, states)
+
+    def _finish_chunk(
+        self, shared: PyTree, states: PyTree, segment: Segments
+    ) -> tuple[PyTree, PyTree]:
+        each = side_by_side(functools.partial(self.program.finish, shared), states, segment.clients)
+        summed, kept = optax.tree.where(segment.ends, each, optax.tree.zeros_like(each))
+        return sum_leading_axis(summed), kept
+
+    def _first_states(self, shared: PyTree, wave: Wave) -> PyTree:
+        example = wave.batch(take(wave.steps.offsets, (0, 0)), shape=0)
+        state = self.program.start(shared, example)
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, (wave.width, *jnp.shape(x))), state)
+
+    def _room_for(self, shared: PyTree, wave: Wave) -> tuple[PyTree, PyTree]:
+        """A sum of no clients, and room for a chunk's states."""
+        states = self._first_states(shared, wave)
+        total, _ = jax.eval_shape(self._finish, shared, states, take(wave.segments))
+        return optax.tree.zeros_like(total), states
+
+    # On all devices
+
+    def _wave_from_dense(self, shared: PyTree, dense: DenseWave) -> Wave:
+        def on_device(shared: PyTree, own: DenseWave) -> Wave:
+            width = clients = len(own.step_mask)
+            if own.begins and own.ends:  # Otherwise all their states must last to the next wave.
+                width = self.chunk_width(shared, take(own.batches, (0, 0)), clients)
+            return with_leading_axis(own.as_wave(width))
+
+        return self.placement.on_each_device(on_device)(shared, dense.padded(self.placement.size))
+
+    def _first_states_together(self, shared: PyTree, client: DenseWave) -> PyTree:
+        return self.placement.keep_replicated(self._first_states(shared, client.as_wave(1)))
+
+    def _take_steps_together(self, shared: PyTree, states: PyTree, client: DenseWave) -> PyTree:
+        """XLA divides the work as the client's batches are divided."""
+        wave = client.as_wave(1)
+        states = self._take_steps(shared, states, wave, take(wave.segments))
+        return self.placement.keep_replicated(states)
+
+
+def across_processes(
+    own: Executor, everywhere: Placement, shared: PyTree, waves: Iterable[AnyWave]
+) -> Results:
+    """Each process runs its own waves, so they need not agree on their number or shapes."""
+    results = own(everywhere.local_copy(shared), waves)
+    if results.totals is None and everywhere.is_multi_process:
+        raise ValueError("each process needs at least one wave, if only of padding")
+    if everywhere.is_cpu:
+        # XLA aborts when one CPU device waits 40 s for another in the all-reduce that follows.
+        jax.block_until_ready(results.totals)
+    return results._replace(totals=everywhere.joined(results.totals))
+
+
+def _on_own_part(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Hides the axis of devices, which on a device has length 1."""
+    return functools.wraps(function)(
+        lambda shared, *own: with_leading_axis(function(shared, *take(own)))
+    )
+
+
+def _handed_over(given: tuple[PyTree, Array], held: PyTree) -> PyTree:
+    """Every device has the shared client's state already, so nothing is sent."""
+    states, owner = with_leading_axis(given[0]), given[1]
+    return (
+        states if held is None else optax.tree.where(Placement.own_index() == owner, states, held)
+    )
+
+
+def _with_batch(
+    wave: Wave, offsets: PyTree, shape: Array, function: Callable[[PyTree], PyTree]
+) -> PyTree:
+    def branch(number: int) -> PyTree:
+        return function(wave.batch(offsets, number))
+
+    return _switch(shape, [functools.partial(branch, n) for n in range(len(wave.shapes))])
+
+
+def _switch(index: Array, branches: Sequence[Callable[[], PyTree]]) -> PyTree:
+    """`lax.switch`, but a lone branch stays a branch.
+
+    Else XLA would fuse it with what follows, and round it otherwise than beside other shapes.
+    """
+    if len(branches) > 1:
+        return jax.lax.switch(index, branches)
+    only = jax.jit(branches[0])  # Traced once.
+    return jax.lax.switch(index, [only, lambda: optax.tree.zeros_like(jax.eval_shape(only))])

@@ -1,0 +1,163 @@
+"""A wave: as many steps of a cohort's clients as the devices hold at once.
+
+Each device takes its clients in chunks, and the clients of a chunk side by side. A segment is the
+part of a chunk's steps that lies in one wave.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+
+class Client(NamedTuple):
+    """What a program is told of a client, besides its batches."""
+
+    id: Any
+    weight: Any
+
+
+class Steps(NamedTuple):
+    """A device's steps, in order.
+
+    Attributes:
+      shape: [steps]: an index into the wave's `shapes`.
+      offsets: Like a batch, with leaves [steps, width]: where each batch begins in the buffers.
+      mask: bool [steps, width]: False for a client that is padding, or has finished.
+    """
+
+    shape: Any
+    offsets: PyTree
+    mask: Any
+
+
+class Segments(NamedTuple):
+    """A device's segments, in order.
+
+    Attributes:
+      first, stop: [segments]: the range of `Steps`.
+      begins, ends: bool [segments]: whether it holds its clients' first step, and their last.
+      clients: With leaves [segments, width].
+    """
+
+    first: Any
+    stop: Any
+    begins: Any
+    ends: Any
+    clients: Client
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Wave:
+    """The one form that the executor runs. Outside a device, each array has an axis of devices too.
+
+    Attributes:
+      buffers: Like a batch. Each leaf holds the batches end to end along its first axis.
+      count: How many of the segments are real.
+      shapes: For each shape that a step may have, those of a batch's leaves.
+    """
+
+    buffers: PyTree
+    steps: Steps
+    segments: Segments
+    count: Any
+    shapes: tuple[tuple[tuple[int, ...], ...], ...] = dataclasses.field(metadata={"static": True})
+
+    @property
+    def width(self) -> int:
+        return self.steps.mask.shape[-1]
+
+    def batch(self, offsets: PyTree, shape: int) -> PyTree:
+        """On a device: the batch at those offsets, which has the shape of that number."""
+
+        def read(buffer: Array, offset: Array, sizes: tuple[int, ...]) -> Array:
+            length = math.prod(sizes) // max(math.prod(buffer.shape[1:]), 1)
+            return jax.lax.dynamic_slice_in_dim(buffer, offset, length).reshape(sizes)
+
+        buffers, structure = jax.tree.flatten(self.buffers)
+        leaves = map(read, buffers, jax.tree.leaves(offsets), self.shapes[shape])
+        return jax.tree.unflatten(structure, leaves)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DenseWave:
+    """Clients whose batches all have one shape, as leaves [clients, steps, ...].
+
+    Attributes:
+      step_mask: bool [clients, steps]. Masked steps are never computed.
+      begins, ends: Whether it holds these clients' first step, and their last.
+    """
+
+    batches: PyTree
+    step_mask: Any
+    clients: Client
+    begins: bool = dataclasses.field(default=True, metadata={"static": True})
+    ends: bool = dataclasses.field(default=True, metadata={"static": True})
+
+    def padded(self, devices: int) -> "DenseWave":
+        """With the same number of clients for each device, and at least one client and step."""
+        clients, steps = self.step_mask.shape
+        extra = (max(-clients % devices, devices - clients), max(1 - steps, 0))
+
+        def pad(x: Array) -> Array:
+            shape = [size + more for size, more in zip(x.shape, extra, strict=False)]
+            room = jnp.zeros_like(x, shape=(*shape, *x.shape[2:]))
+            return room.at[tuple(map(slice, x.shape[:2]))].set(x)
+
+        return jax.tree.map(pad, self) if any(extra) else self
+
+    def as_wave(self, width: int) -> Wave:
+        """On a device: its clients in chunks of that width."""
+        clients, steps = self.step_mask.shape
+        counts, chunks = self.step_mask.sum(axis=1), -(-clients // width)
+        is_whole = self.begins and self.ends
+        # Longest first, so that clients of like length share a chunk and padding is never reached.
+        order = jnp.argsort(-counts) if is_whole else jnp.arange(clients)
+        members = jnp.pad(order, (0, chunks * width - clients)).reshape(chunks, width)
+        is_real = jnp.arange(chunks * width).reshape(chunks, width) < clients
+        lengths = jnp.where(is_real, counts[members], 0)
+
+        def in_order(table: Array) -> Array:
+            """From [chunks, width, steps] to [chunks × steps, width]."""
+            return table.swapaxes(1, 2).reshape(chunks * steps, width)
+
+        real_steps_first = jnp.argsort(~self.step_mask, axis=1, stable=True)
+        offsets = in_order(members[..., None] * steps + real_steps_first[members])
+        first = steps * jnp.arange(chunks)
+        return Wave(
+            jax.tree.map(lambda x: x.reshape(clients * steps, *x.shape[2:]), self.batches),
+            Steps(
+                shape=jnp.zeros(chunks * steps, int),
+                offsets=jax.tree.map(lambda _: offsets, self.batches),
+                mask=in_order(jnp.arange(steps)[None, None] < lengths[..., None]),
+            ),
+            Segments(
+                first,
+                first + lengths.max(axis=1),
+                jnp.full(chunks, self.begins),
+                jnp.full(chunks, self.ends),
+                jax.tree.map(lambda x: x[members], self.clients),
+            ),
+            count=jnp.count_nonzero(lengths[:, 0]) if is_whole else jnp.asarray(chunks, int),
+            shapes=(tuple(x.shape[2:] for x in jax.tree.leaves(self.batches)),),
+        )
+
+
+class SharedWave(NamedTuple):
+    """First steps of one long client, which all the devices take together.
+
+    Attributes:
+      client: The devices divide the first axis of each of its batches.
+      owner: With the last of these waves, the device that goes on with the client.
+    """
+
+    client: DenseWave
+    owner: int | None
+
+
+AnyWave = Wave | DenseWave | SharedWave

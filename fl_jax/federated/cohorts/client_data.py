@@ -1,0 +1,158 @@
+"""Cohorts from ragged per-client arrays."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from fl_jax.checks import require_count, require_positive
+from fl_jax.federated.cohorts.cohort import Cohort
+from fl_jax.federated.cohorts.layout import (
+    MOST_STEPS_IN_WAVE,
+    ClientPlan,
+    Layout,
+    lay_out,
+    round_up,
+)
+from fl_jax.federated.cohorts.schedule import LocalSchedule, capped_weight
+from fl_jax.privacy.sampling import CohortSampler
+from fl_jax.privacy.secrecy import require_shared
+from fl_jax.privacy.seeds import Purpose
+
+
+class ClientData:
+    """Turns each client's arrays into a round's cohort, in shapes that seldom change.
+
+    Examples:
+      >>> clients = [np.ones((n, 3)) for n in (1, 5, 40, 2)]
+      >>> data = ClientData(clients, CohortSampler(4, 2), batch_size=4, steps=2)
+      >>> data.cohort(round_number=0).batches.shape[1:]
+      (2, 4, 3)
+
+    Args:
+      clients: For each client, a pytree with leaves [examples, ...]. Clients differ only in their
+        number of examples, which may be 0.
+      sampler: Draws the cohorts; it also drives the shuffling.
+      batch_size: Examples in a step. A short batch is filled by repeating its own examples.
+      steps: Local steps in a round. Give this or `epochs`.
+      epochs: Passes over the client's examples in a round.
+      shuffle: Each pass takes the examples in a new order.
+      weight_cap: Weighs a client by min(1, examples / weight_cap). The default is equal weights.
+        A round with `weighting="examples"` uses no cap.
+      with_mask: The loss gets `(examples, mask)`, where `mask` is False for the repeats.
+    """
+
+    def __init__(
+        self,
+        clients: Sequence[PyTree],
+        sampler: CohortSampler,
+        *,
+        batch_size: int,
+        steps: int | None = None,
+        epochs: int | None = None,
+        shuffle: bool = True,
+        weight_cap: float | None = None,
+        with_mask: bool = False,
+    ) -> None:
+        require_count("batch_size", batch_size)
+        if weight_cap is not None:
+            require_positive("weight_cap", weight_cap)
+        if sampler.population != len(clients):
+            raise ValueError(
+                f"the sampler's population is {sampler.population}, but there are "
+                f"{len(clients)} clients: its ε would be wrong"
+            )
+        self._clients, self._sampler = clients, sampler
+        self._schedule = LocalSchedule(batch_size, steps, epochs, shuffle)
+        self._batch_size, self._weight_cap, self._with_mask = batch_size, weight_cap, with_mask
+        self._example = _example_types(clients)
+        self._is_secret_unchecked = jax.process_count() > 1
+
+    def cohort(self, round_number: int) -> Cohort:
+        """One round's whole cohort, for `round`.
+
+        A Poisson cohort is padded to a size that it almost never passes. It is never cut: a larger
+        one costs a compilation. With `epochs`, the cohort's longest client sets the number of
+        steps, to a power of 4; where that is too much padding, use `waves`.
+        """
+        plans = self._plans(round_number)
+        width = self._usual_width()
+        while width < len(plans):
+            width *= 2
+        longest = max((len(plan.batches) for plan in plans), default=1)
+        steps = self._schedule.steps or 4 ** math.ceil(math.log2(max(longest, 4)) / 2)
+        return self._read(Layout(plans, round_up(width, jax.device_count()), steps), round_number)
+
+    def waves(self, round_number: int, *, width: int | None = None) -> Iterator[Cohort]:
+        """The same cohort for `stream_round`, in waves of at most `width` clients.
+
+        The default width is 256 for each device. Memory follows neither the size of the cohort
+        nor its longest client. Under `jax.distributed`, each process gets its own share.
+        """
+        if self._is_secret_unchecked and self._sampler.secret:
+            require_shared(self._sampler.secret, "sampler")  # Or two could take one client.
+            self._is_secret_unchecked = False
+        devices = jax.local_device_count()
+        if width is None:
+            width = round_up(min(self._usual_width(), 256 * devices), devices)
+        require_count("width", width)
+        steps = self._schedule.steps or MOST_STEPS_IN_WAVE
+        plans = self._plans(round_number)[jax.process_index() :: jax.process_count()]
+        layouts = lay_out(plans, width=width, steps=steps, devices=min(devices, width))
+        layouts = layouts if plans else iter([Layout([], width, steps)])
+        return (self._read(layout, round_number) for layout in layouts)
+
+    def _usual_width(self) -> int:
+        sampler = self._sampler
+        margin = math.ceil(5 * math.sqrt(sampler.cohort_size)) * (sampler.sampling == "poisson")
+        return min(sampler.cohort_size + margin, sampler.population)
+
+    def _plans(self, round_number: int) -> list[ClientPlan]:
+        plans = []
+        for client in self._sampler.draw(round_number).tolist():
+            count = len(jax.tree.leaves(self._clients[client])[0])
+            rng = self._sampler.generator(Purpose.SHUFFLING, int(round_number), client)
+            batches = self._schedule.batches(np.ones(count), rng)
+            if batches:
+                plans.append(
+                    ClientPlan(client, batches, capped_weight(count, self._weight_cap), count)
+                )
+        return plans
+
+    def _read(self, layout: Layout, round_number: int) -> Cohort:
+        shape = (layout.width, layout.steps, self._batch_size)
+        examples = jax.tree.map(lambda x: np.zeros(shape + x.shape, x.dtype), self._example)
+        mask = np.zeros(shape, bool)
+        for position, plan in layout.placed():
+            rows = np.array([np.resize(batch, self._batch_size) for batch in plan.batches])
+            lengths = np.array([len(batch) for batch in plan.batches])
+            mask[position, : len(rows)] = np.arange(self._batch_size) < lengths[:, None]
+            own = jax.tree.leaves(self._clients[plan.client_id])
+            for target, source in zip(jax.tree.leaves(examples), own, strict=True):
+                target[position, : len(rows)] = np.asarray(source)[rows]
+        cohort = layout.cohort((examples, mask) if self._with_mask else examples)
+        # A cohort of everybody is the same in every round, so it may be used again.
+        is_everybody = self._sampler.cohort_size == self._sampler.population
+        return dataclasses.replace(
+            cohort,
+            drawn_by=self._sampler,
+            drawn_for=None if is_everybody else np.full(layout.width, round_number, np.int32),
+            doubt=getattr(self._clients, "doubt", None),
+        )
+
+
+def _example_types(clients: Sequence[PyTree]) -> PyTree:
+    """The shapes and types of one example, which must be the same for every client."""
+    example = None
+    for index, client in enumerate(clients):
+        lengths = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(client)}
+        if len(lengths) != 1 or lengths == {()}:
+            raise ValueError(f"client {index} must hold arrays [examples, ...] of equal length")
+        own = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), client)
+        if example is not None and own != example:
+            raise ValueError(f"client {index} has examples {own}, but client 0 has {example}")
+        example = own
+    return example

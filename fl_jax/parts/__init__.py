@@ -1,0 +1,1 @@
+"""Each section of the settings, turned into the part that it describes."""

@@ -1,0 +1,141 @@
+"""Opens an experiment's corpus, and makes the synthetic one when it is missing."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from fl_jax.caches import cache_folder
+from fl_jax.config.settings import Config
+from fl_jax.data.corpus import read_report
+from fl_jax.data.partition import at_most, set_aside
+from fl_jax.data.utterances import Utterances
+from fl_jax.data_prep.prepare import prepare
+from fl_jax.data_prep.speakers.split_people import signs_of_split_people
+from fl_jax.parts.scored_data import ScoredData
+from fl_jax.progress import progress_bar
+
+log = logging.getLogger(__name__)
+
+# Raise it when the synthesiser's output changes, so that no stale copy is used.
+_SYNTHETIC_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    """A prepared corpus, divided as an experiment says.
+
+    Attributes:
+      train: What this run trains on.
+      public: Speech that needs no protection: the public share, or all of a central run's.
+      held_out: Those of dev and test that were taken from the training speakers.
+      is_unnamed: A training split has no speakers.
+      looks_split: One person seems to be several training speakers.
+    """
+
+    folder: Path
+    train_splits: list[str]
+    report: dict[str, Any]
+    train: Utterances
+    public: Utterances | None
+    dev: Utterances | None
+    test: Utterances
+    held_out: dict[str, Utterances]
+    is_unnamed: bool
+    looks_split: bool
+
+    def aliases(self, speakers: list[str]) -> dict[str, str]:
+        """The other names that the source had for these speakers."""
+        wanted, merged = set(speakers), self.report["merged_speakers"]
+        return {alias: person for alias, person in merged.items() if person in wanted}
+
+    def scored_data(self, config: Config, split: str) -> ScoredData:
+        return ScoredData.of_run(config, self.report["fingerprint"], split, split in self.held_out)
+
+    @property
+    def splits(self) -> list[Utterances]:
+        """Those that the rounds and the scores read."""
+        return [split for split in (self.train, self.dev, self.test) if split]
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What a run records of it."""
+        return {key: self.report[key] for key in ("kind", "synthetic", "fingerprint")}
+
+
+def open_corpus(config: Config) -> Corpus:
+    folder, splits, settings = corpus_folder(config), config.splits, config.partition
+    report, train = read_report(folder), Utterances.open(folder, splits.train)
+    is_unnamed = not set(splits.train).isdisjoint(report["splits_without_speakers"])
+    signs = [] if is_unnamed else signs_of_split(report, train)
+    if signs and config.privacy.noisy:
+        log.warning("One person may be split into several speakers: %s.", "; ".join(signs))
+
+    def count_of(share: float, utterances: Utterances) -> int | None:
+        return round(share * len(utterances.speakers)) if settings.shares == "by_count" else None
+
+    held_out, share = {}, settings.held_out_share
+    count = count_of(share, train)
+    for name in ("test", "dev"):
+        if getattr(splits, name) == name and name not in report["splits"]:
+            held_out[name], train = set_aside(train, share, name, settings.seed, count)
+            size = len(held_out[name].speakers)
+            log.info("The corpus has no %s split: holding out %d speakers.", name, size)
+            share /= 1 - share  # The same share of all, from those who are left.
+    test = held_out.get("test") or Utterances.open(folder, [splits.test])
+    dev = (held_out.get("dev") or Utterances.open(folder, [splits.dev])) if splits.dev else None
+    if seen := set(test.speakers) & set(train.speakers):
+        log.warning("%d test speakers are training speakers too, which flatters WER.", len(seen))
+
+    if settings.most_utterances:
+        train = at_most(train, settings.most_utterances, settings.seed)
+    public = None
+    if settings.public_share:
+        count = count_of(settings.public_share, train)
+        public, train = set_aside(train, settings.public_share, "public", settings.seed, count)
+    if config.mode == "central":
+        train = public = public or train
+    train.cache_room = config.speed.cache_mb * 2**20
+    if dev:
+        dev.cache_room = train.cache_room // 8
+    return Corpus(
+        folder, splits.train, report, train, public, dev, test, held_out, is_unnamed, bool(signs)
+    )
+
+
+def signs_of_split(report: dict[str, Any], train: Utterances) -> list[str]:
+    """That one person is several of these speakers. The report's own are for other splits too."""
+    counts = dict(zip(train.speakers, np.bincount(train.speaker_index).tolist(), strict=True))
+    return signs_of_split_people(report, counts, map(train.id, range(len(train))))
+
+
+class LastCorpus:
+    """`open_corpus` for one run after another. Those that divide a corpus alike share features."""
+
+    def __init__(self) -> None:
+        self._last: tuple[object, Corpus] | None = None
+
+    def __call__(self, config: Config) -> Corpus:
+        keys = ("data", "synthetic", "splits", "partition", "mode", "speed")
+        division = [getattr(config, key) for key in keys]
+        division.append(read_report(corpus_folder(config))["fingerprint"])  # It may be made anew.
+        if self._last is None or self._last[0] != division:
+            self._last = division, open_corpus(config)
+        return self._last[1]
+
+
+def corpus_folder(config: Config) -> Path:
+    if config.data is not None:
+        return Path(config.data).expanduser()
+    speakers, seed = config.synthetic.speakers, config.synthetic.seed
+    cache = cache_folder()
+    folder = cache / f"synthetic-v{_SYNTHETIC_VERSION}-speakers{speakers}-seed{seed}"
+    with filelock.FileLock(cache / f"{folder.name}.lock"):
+        if not folder.exists():
+            log.info("Preparing synthetic speech in %s, once.", folder)
+            with progress_bar("synthetic clips") as update:
+                prepare("synthetic", folder, progress=update, speakers=speakers, seed=seed)
+    return folder

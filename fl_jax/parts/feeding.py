@@ -1,0 +1,90 @@
+"""How a run's clients get onto its devices."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+from fl_jax.config.settings import Client, Config
+from fl_jax.data.cohorts import SpeechCohorts
+from fl_jax.data.planner import Planner
+from fl_jax.data.shapes import ShapeLadder
+from fl_jax.data.utterances import Utterances
+from fl_jax.execution.placement import Placement
+from fl_jax.execution.timetable import deal
+from fl_jax.federated.client import Broadcast
+from fl_jax.federated.cohorts.schedule import LocalSchedule
+from fl_jax.federated.round import FederatedAveraging
+from fl_jax.models.device_features import WithDeviceFeatures
+from fl_jax.models.speech_model import SpeechModel
+from fl_jax.speech.batch import Batch, Shape
+from fl_jax.speech.log_mel import LogMel
+
+
+def model_for_training(config: Config, model: SpeechModel, placement: Placement) -> SpeechModel:
+    """A CPU would compute the features again in every step, with the cores that the host has."""
+    place = config.speed.features
+    on_device = place == "device" or (place == "auto" and not placement.is_cpu)
+    return WithDeviceFeatures(model) if on_device and isinstance(model.front_end, LogMel) else model
+
+
+def build_cohorts(
+    config: Config,
+    utterances: Utterances,
+    clients: Sequence[np.ndarray],
+    model: SpeechModel,
+    algorithm: FederatedAveraging,
+    seed: int,
+    planned_devices: int | None = None,
+) -> SpeechCohorts:
+    """For this process's devices, or for `planned_devices` of their kind in one process."""
+    client, placement = config.client, algorithm.placement
+    if config.mode == "central":
+        client = Client(batch_size=client.batch_size, unit=client.unit)
+    steps = client.steps or (None if client.epochs else 1)
+    planner = Planner(
+        utterances,
+        clients,
+        LocalSchedule(client.batch_size, steps, client.epochs, client.shuffle),
+        seed,
+        in_seconds=client.unit == "seconds",
+        weight_cap=client.weight_cap,
+        by_examples=client.weighting == "examples",
+        max_seconds=min(config.limits.seconds, model.most_seconds),
+        max_tokens=config.limits.tokens,
+    )
+    clients_per_device = config.cohort_size / (planned_devices or placement.size)
+    return SpeechCohorts(
+        planner,
+        ShapeLadder(model, planner, config.speed.shapes),
+        chunk_widths(model, algorithm, math.ceil(clients_per_device)),
+        devices=planned_devices or placement.local.size,
+        clients_per_device=clients_per_device,
+        # A bound holds only while no client's rounding depends on the others.
+        may_share=model.packs_rows and algorithm.private_sum.bound is None,
+    )
+
+
+def chunk_widths(
+    model: SpeechModel, algorithm: FederatedAveraging, clients: int
+) -> Callable[[Shape], int]:
+    """How many of a device's `clients` it trains side by side, given their shape."""
+    weights = jax.eval_shape(model.for_round, model.weight_shapes)
+    sent = Broadcast(weights, None, None, jax.random.key(0), {})
+
+    @functools.cache
+    def width(shape: Shape) -> int:
+        batch = Batch.outline(shape, model.front_end)
+        return algorithm.executor.chunk_width(sent, batch, clients)
+
+    return width
+
+
+def own_clients(cohort: np.ndarray, planner: Planner, processes: int, index: int) -> np.ndarray:
+    """One process's share of a cohort, largest first. The shares are about equal work."""
+    cohort = cohort[np.argsort(-planner.work[cohort], kind="stable")]
+    if processes == 1:
+        return cohort
+    return cohort[deal(planner.work[cohort].tolist(), processes)[index]]

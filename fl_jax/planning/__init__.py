@@ -1,0 +1,1 @@
+"""From a population and a target ε to a cohort, noise and mechanism."""

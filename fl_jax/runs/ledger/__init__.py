@@ -1,0 +1,1 @@
+"""The record from which every ε of a run is computed."""

@@ -1,0 +1,232 @@
+"""The record of the rounds that a run has taken. Every ε of a run is read from it."""
+
+import bisect
+import dataclasses
+import functools
+from typing import Any, Self
+
+from fl_jax.accounting.accountant import Guarantee, account
+from fl_jax.accounting.calibration import calibrate
+from fl_jax.accounting.mechanism import (
+    MOST_NOISE,
+    Mechanism,
+    PrivacyParameters,
+    adjacency,
+    delta_within,
+)
+from fl_jax.accounting.statement import all_secret, rounded_up
+from fl_jax.errors import UsageError, users_mistake
+from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
+
+IID = "under an IID partition, one speaker feeds many clients"
+
+# A calibrated run ends within 1% of its target, so less than that is no budget to train on.
+_SPENT_SHARE = 0.99
+_KEY_OF_TERM = {
+    "population": "the number of clients",
+    "bound": "clipping.bound",
+    "noise_multiplier": "privacy.noise_multiplier",
+}
+
+_account = functools.lru_cache(maxsize=1024)(account)
+
+
+@dataclasses.dataclass(frozen=True)
+class Ledger:
+    """What a run has spent. Only its count of rounds ever changes, and that only grows.
+
+    Attributes:
+      parameters: The mechanism of every round, taken from the plan that the round was built with.
+      speakers_are_clients: False under an IID partition.
+      target: The ε that the run may not pass.
+      secret_seed: The noise and the cohorts come from a secret, and not from `seed`.
+      secret_check: Tells that secret from another, once the run has one.
+      secrecy_recorded: False where only a file that users edit says that the seed was secret.
+      inherited: What the starting models spent on the same speakers.
+      composed_with: Those models' folders.
+      inherited_secret: Whether all of them had secret seeds, as `all_secret` gives it.
+      inherited_void: Why they or the corpus leave this run no ε, if so.
+      scope: What each statement of ε has to add, on account of the corpus or starting models.
+      rounds: The furthest round that has been written out.
+      repeated_rounds, repeats: Stretches of rounds that were also taken with other noise, and what
+        those add to ε. Only a run that `fl_jax.upgrade` brought along has any.
+      contradiction: How the run's records disagree about its rounds, if they do.
+    """
+
+    parameters: PrivacyParameters
+    delta: float
+    accountant: str = "pld"
+    target: float | None = None
+    speakers_are_clients: bool = True
+    secret_seed: bool = False
+    secret_check: str | None = None
+    secrecy_recorded: bool = True
+    inherited: tuple[Mechanism, ...] = ()
+    composed_with: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    inherited_secret: bool | None = True
+    inherited_void: str | None = None
+    scope: tuple[str, ...] = ()
+    rounds: int = 0
+    repeated_rounds: tuple[int, ...] = ()
+    repeats: tuple[Mechanism, ...] = ()
+    contradiction: str | None = None
+
+    @property
+    def needs_secret(self) -> bool:
+        return self.secret_seed and self.parameters.noise_multiplier > 0
+
+    @property
+    def rounds_counted(self) -> int:
+        return self.rounds + sum(self.repeated_rounds)
+
+    def after(self, lineage: Lineage) -> Self:
+        """With what the starting models have spent."""
+        uses = lineage.overlapping()
+        return dataclasses.replace(
+            self,
+            inherited=tuple(use.mechanism for use in uses if use.mechanism),
+            composed_with=tuple(use.run for use in uses),
+            inherited_secret=all_secret(use.secret for use in uses),
+            inherited_void=lineage.reason_for_no_epsilon(self.parameters.sampling),
+            scope=lineage.scope(),
+        )
+
+    def through(self, round_number: int) -> Self:
+        """Once that round has been written out."""
+        return dataclasses.replace(self, rounds=max(self.rounds, round_number))
+
+    def with_parameters(self, parameters: PrivacyParameters) -> Self:
+        """Refuses to go on with another mechanism than that of the rounds taken."""
+        for name, then in vars(self.parameters).items():
+            now = getattr(parameters, name)
+            if self.parameters.noise_multiplier and then is not None and now != then:
+                raise UsageError(
+                    f"This run took its rounds with {_KEY_OF_TERM.get(name, name)} at {then}, and "
+                    f"it is now {now}.\nUndo that to resume, or choose another `out`."
+                )
+        return dataclasses.replace(self, parameters=parameters)
+
+    def is_same_run(self, other: "Ledger") -> bool:
+        def lasting(ledger: Ledger) -> tuple[object, ...]:
+            parameters = dataclasses.replace(ledger.parameters, bound=None)
+            asked = (ledger.delta, ledger.accountant, ledger.target, ledger.secret_seed)
+            return parameters, asked, ledger.speakers_are_clients, ledger.inherited
+
+        secrets = {self.secret_check, other.secret_check} - {None}
+        return lasting(self) == lasting(other) and len(secrets) < 2
+
+    def own_mechanisms(self, rounds: int) -> tuple[Mechanism, ...]:
+        return *self.repeats, self.parameters.mechanism(max(rounds, 1))
+
+    def uses_of(self, speakers: list[str], run: str, rounds: int) -> list[SpeakerUse]:
+        """What a run inherits that starts from this one's weights after `rounds` rounds."""
+        is_private = self.parameters.noise_multiplier > 0 and self.speakers_are_clients
+        if not is_private or self.contradiction:
+            return [SpeakerUse(run, speakers, None, self._own_secrecy())]
+        return [
+            SpeakerUse(run, speakers, own, self._own_secrecy())
+            for own in self.own_mechanisms(rounds)
+        ]
+
+    def guarantee(self, rounds: int) -> dict[str, Any]:
+        """The fields of a `Guarantee`, for the weights after that round.
+
+        `secret_seed` says whether it holds against someone who knows the settings. Where there is
+        no guarantee, ε is None beside a `reason`.
+        """
+        parameters = self.parameters
+        reason = self._reason_for_none() if parameters.noise_multiplier else "no noise"
+        if reason is not None:
+            return dict.fromkeys(field.name for field in dataclasses.fields(Guarantee)) | {
+                "noise_multiplier": parameters.noise_multiplier,
+                "sigma": parameters.noise_multiplier / parameters.cohort_size,
+                "sampling": parameters.sampling,
+                "adjacency": with_public_population(
+                    adjacency(parameters.sampling, parameters.separation)
+                ),
+                "noise": parameters.correlation.kind,
+                "separation": parameters.separation,
+                "reason": reason,
+            }
+        mechanisms = (*self.inherited, *self.own_mechanisms(rounds))
+        found = dataclasses.asdict(_account(mechanisms, self.delta, self.accountant))
+        found["adjacency"] = with_public_population(found["adjacency"])
+        if self.scope:
+            found["scope"] = list(self.scope)
+        return found | {"secret_seed": all_secret([self._own_secrecy(), self.inherited_secret])}
+
+    def summary(self) -> dict[str, Any]:
+        """The guarantee of all that has been written out, with what it includes."""
+        found = self.guarantee(self.rounds)
+        if found["epsilon"] is None:
+            return found
+        return found | {
+            "rounds_counted": self.rounds_counted,
+            "composed_with": list(self.composed_with),
+        }
+
+    def extrapolated(
+        self, population: int, cohort_size: int, delta: float | None
+    ) -> dict[str, Any]:
+        """The guarantee of as many rounds, at the same σ_DP, in a larger Poisson deployment."""
+        if self.parameters.correlation.kind != "independent":
+            raise UsageError("extrapolate has no ε for correlated noise: set its keys to null.")
+        sigma = self.parameters.noise_multiplier / self.parameters.cohort_size
+        larger = Mechanism(population, cohort_size, sigma * cohort_size, self.rounds)
+        found = _account((larger,), delta or delta_within(population, self.delta), self.accountant)
+        sizes = {"population": population, "cohort_size": cohort_size, "rounds": self.rounds}
+        scope = {"scope": list(self.scope)} if self.scope else {}
+        return dataclasses.asdict(found) | sizes | scope
+
+    def noise_for(self, target: float, rounds: int) -> float:
+        """About the least multiplier with which `rounds` rounds stay within `target`."""
+        if reason := self._reason_for_none():
+            raise UsageError(f"privacy.epsilon cannot be met: {reason}.")
+        spent = (
+            _account(self.inherited, self.delta, self.accountant).epsilon if self.inherited else 0
+        )
+        if spent >= _SPENT_SHARE * target:
+            raise UsageError(
+                f"privacy.epsilon={target:g} is unreachable: the starting model has already spent "
+                f"ε = {rounded_up(spent)} on these speakers. A target covers both, so raise it."
+            )
+
+        def mechanisms(z: float) -> list[Mechanism]:
+            parameters = dataclasses.replace(self.parameters, noise_multiplier=z)
+            return [*self.inherited, parameters.mechanism(rounds)]
+
+        with users_mistake("privacy."):
+            z = calibrate(mechanisms, target, self.delta, self.accountant).noise_multiplier
+        if z >= MOST_NOISE:
+            raise UsageError(
+                f"privacy.epsilon={target:g} needs a noise multiplier of {MOST_NOISE:g}, with "
+                "which nothing is learnt. Raise it."
+            )
+        return z
+
+    def check(self, rounds: int, out: str) -> None:
+        """Refuses to go on to `rounds` if that cannot be accounted for, or passes the target."""
+        with users_mistake():
+            epsilon = self.through(rounds).summary()["epsilon"]
+        if self.target is None or epsilon is None or epsilon <= self.target:
+            return
+        affordable = bisect.bisect(
+            range(1, rounds), self.target, key=lambda n: self.guarantee(n)["epsilon"]
+        )
+        raise UsageError(
+            f"rounds={rounds} would take ε to {rounded_up(epsilon)}, past privacy.epsilon="
+            f"{self.target:g}. The most that it can take is rounds={affordable} out={out}"
+        )
+
+    def _own_secrecy(self) -> bool | None:
+        return None if self.secret_seed and not self.secrecy_recorded else self.secret_seed
+
+    def _reason_for_none(self) -> str | None:
+        if not self.speakers_are_clients:
+            return IID
+        return self.contradiction or self.inherited_void
+
+
+def with_public_population(adjacency: str) -> str:
+    """A run states its number of speakers and samples by it, so a removal would show in that."""
+    return "zero-out" if adjacency == "add-remove" else adjacency

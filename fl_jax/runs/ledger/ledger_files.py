@@ -1,0 +1,106 @@
+"""Keeps a ledger in ledger.json, and a copy inside each checkpoint.
+
+ledger.json is written before a checkpoint is, so it never counts fewer rounds than any weights
+have taken. The copy appears together with its weights, and outlives a lost ledger.json.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fl_jax.accounting.mechanism import Mechanism, PrivacyParameters
+from fl_jax.errors import UsageError
+from fl_jax.runs.checkpoints import ledger_path, saved_rounds
+from fl_jax.runs.files import FORMAT_VERSION, DamagedFile, read_json, write_json
+from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.ledger.ledger import Ledger
+from fl_jax.runs.ledger.lineage import Lineage
+from fl_jax.upgrade import documents
+
+
+def save_ledger(folder: RunFolder, ledger: Ledger, lineage: Lineage) -> None:
+    write_json(folder.ledger, _sealed(_fields(ledger) | dataclasses.asdict(lineage)))
+
+
+def for_checkpoint(ledger: Ledger) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION} | _sealed(_fields(ledger))
+
+
+def read_stored(folder: RunFolder) -> tuple[dict[str, Any], Lineage]:
+    """The contents of ledger.json, in any format, and the lineage in it."""
+    content = read_json(folder.ledger, "speakers", "earlier")
+    if documents.is_sealed(content):
+        _check_seal(content, folder.ledger)
+    try:
+        return content, Lineage.from_json(documents.lineage(content))
+    except (KeyError, TypeError, ValueError) as error:
+        raise DamagedFile(folder.ledger) from error
+
+
+def from_json(content: dict[str, Any], furthest_round: int = 0) -> Ledger:
+    content = documents.ledger(content, furthest_round)
+    names = {field.name for field in dataclasses.fields(Ledger)}
+    fields = {name: value for name, value in content.items() if name in names}
+    typed: dict[str, Any] = {
+        "parameters": PrivacyParameters.from_json(content["terms"]),
+        "inherited": tuple(map(Mechanism.from_json, content["inherited"])),
+        "repeated_rounds": tuple(content["repeated_rounds"]),
+        "repeats": tuple(map(Mechanism.from_json, content["repeats"])),
+        "composed_with": tuple(content["composed_with"]),
+        "scope": tuple(content["scope"]),
+    }
+    return Ledger(**fields | typed)
+
+
+def checkpoint_copies(folder: RunFolder) -> Iterator[Ledger]:
+    """Those that can be read, newest first."""
+    for number in reversed(saved_rounds(folder.checkpoints)):
+        path = ledger_path(folder.checkpoints, number)
+        with contextlib.suppress(DamagedFile):
+            content = read_json(path)
+            _check_seal(content, path)
+            yield from_json(content)
+
+
+def caught_up(ledger: Ledger, folder: RunFolder) -> Ledger:
+    """`ledger` with every round that any file of the run shows, in case it is an older copy."""
+    for copy in checkpoint_copies(folder):
+        if not ledger.is_same_run(copy):
+            raise UsageError(
+                f"The checkpoints in {folder.path} were not written by the run that its "
+                "ledger.json describes. Put each run's own files back."
+            )
+        if sum(copy.repeated_rounds) > sum(ledger.repeated_rounds):
+            ledger = copy
+    return ledger.through(furthest_round(folder))
+
+
+def furthest_round(folder: RunFolder) -> int:
+    logged, exported = folder.last_logged_round(), folder.last_exported_round()
+    return max(logged, exported, *saved_rounds(folder.checkpoints))
+
+
+def _fields(ledger: Ledger) -> dict[str, Any]:
+    fields = dataclasses.asdict(ledger)
+    del fields["contradiction"]  # A run that has one is never continued, so never saved.
+    fields["terms"] = fields.pop("parameters")  # Its name in the file.
+    return fields
+
+
+def _sealed(content: dict[str, Any]) -> dict[str, Any]:
+    """The checksum is against damage and edits by hand, not against forgery."""
+    return content | {"checksum": _checksum(content)}
+
+
+def _check_seal(content: dict[str, Any], path: Path) -> None:
+    sealed = {key: x for key, x in content.items() if key not in ("format_version", "checksum")}
+    if content.get("checksum") != _checksum(sealed):
+        raise DamagedFile(path, "It is not as the run wrote it: restore it from a copy.")
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]

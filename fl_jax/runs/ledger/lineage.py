@@ -1,0 +1,145 @@
+"""Whose speech has shaped a model: its own clients', and that of the models before it."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from fl_jax.accounting.mechanism import Mechanism, can_compose
+from fl_jax.accounting.statement import FINE_TUNING, PUBLIC, VOUCHED
+from fl_jax.data_prep.speakers.split_people import stem
+
+UNNAMED = "the corpus names no speakers, so one person may feed many clients"
+LOOKS_SPLIT = (
+    "the corpus looks as if one person is split into several speakers. Prepare it with "
+    "--speaker-map, to say who is who"
+)
+_WITHOUT_NAMES = (
+    ". In place of an export, start from its run's folder, which knows them; or, only if no "
+    "training behind it used any of them, set privacy.new_speakers=true"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class SpeakerUse:
+    """Speakers who shaped a model or its tokenizer, through `mechanism` or in the clear.
+
+    `secret` says whether the seed of that run was. It is None where that was not recorded.
+    `speakers` is None where it may have been anybody, as behind an export.
+    `aliases` and `looks_split` are as in that run's `Lineage`. `shaped` is what they went into.
+    """
+
+    run: str = dataclasses.field(compare=False)  # A folder may move.
+    speakers: list[str] | None
+    mechanism: Mechanism | None
+    secret: bool | None = False
+    aliases: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
+    looks_split: bool = dataclasses.field(default=False, compare=False)
+    shaped: str = dataclasses.field(default="the starting model", compare=False)
+
+    def names(self) -> set[str]:
+        """All by which another corpus may know these speakers."""
+        stems = map(stem, self.speakers or ()) if self.looks_split else ()
+        return {*(self.speakers or ()), *self.aliases, *stems}
+
+
+@dataclasses.dataclass(frozen=True)
+class Lineage:
+    """A run's speakers, and every use of speakers before its first round.
+
+    It names people, so unlike the rest of the ledger it stays out of the checkpoints.
+
+    Attributes:
+      pretrained: It goes back to a public model, and nobody can tell whom that has heard.
+      new_speakers: The user vouches that no use without names was of its speakers.
+      aliases: The speaker behind each other name that the corpus's source had for them.
+      looks_split: One person seems to have several of these names.
+      unnamed: The corpus has no speakers, and utterances stand in for them.
+    """
+
+    speakers: list[str]
+    earlier: list[SpeakerUse]
+    pretrained: bool = False
+    new_speakers: bool = False
+    aliases: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
+    looks_split: bool = dataclasses.field(default=False, compare=False)
+    unnamed: bool = False
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> Self:
+        earlier = []
+        for use in content["earlier"]:
+            mechanism = None if use["mechanism"] is None else Mechanism.from_json(use["mechanism"])
+            earlier.append(dataclasses.replace(SpeakerUse(**use), mechanism=mechanism))
+        names = {field.name for field in dataclasses.fields(cls)} & content.keys()
+        return cls(**{name: content[name] for name in names - {"earlier"}}, earlier=earlier)
+
+    def described(self, own: SpeakerUse) -> SpeakerUse:
+        """This run's own use, with what a later run must know of its speakers."""
+        if self.unnamed:
+            return SpeakerUse(own.run, None, None, own.secret)
+        mechanism = None if self.looks_split else own.mechanism
+        return SpeakerUse(
+            own.run, own.speakers, mechanism, own.secret, self.aliases, self.looks_split
+        )
+
+    def overlapping(self) -> list[SpeakerUse]:
+        """The earlier uses that count towards this run's ε."""
+        own = {*self.speakers, *self.aliases}
+
+        def overlaps(use: SpeakerUse) -> bool:
+            if use.speakers is None:
+                # The very same number of speakers belies the user's word.
+                size = use.mechanism.population if use.mechanism else None
+                return size == len(self.speakers) or not self.new_speakers
+            return not own.isdisjoint(use.names())
+
+        return list(filter(overlaps, self.earlier))
+
+    def apart(self) -> list[SpeakerUse]:
+        """The earlier uses that do not count."""
+        counted = self.overlapping()
+        return [use for use in self.earlier if use not in counted]
+
+    def is_vouched(self) -> bool:
+        """Whether ε rests on `new_speakers`."""
+        return any(use.speakers is None for use in self.apart())
+
+    def scope(self) -> tuple[str, ...]:
+        """What a statement of this run's ε has to add."""
+        public = {use.shaped for use in self.apart() if use.speakers and use.mechanism is None}
+        holds = {
+            FINE_TUNING: self.pretrained,
+            VOUCHED: self.is_vouched(),
+            f"{PUBLIC}, for {' and '.join(sorted(public))}": bool(public),
+        }
+        return tuple(clause for clause in holds if holds[clause])
+
+    def reason_for_no_epsilon(self, sampling: str) -> str | None:
+        if self.unnamed or self.looks_split:
+            return UNNAMED if self.unnamed else LOOKS_SPLIT
+        for use in self.overlapping():
+            if use.speakers is None:
+                used = f"the starting model {use.run} may have used these speakers"
+                advice = _WITHOUT_NAMES
+            else:
+                people = {self.aliases.get(name, name) for name in use.names()}
+                shared = len(people.intersection(self.speakers))
+                used = f"the starting model {use.run} used {shared:,} of these speakers"
+                advice = ""
+            if use.mechanism is None:
+                return f"{used} without a guarantee{advice}"
+            if _joins(self.aliases, use.speakers or ()):
+                return f"{used}, and counted some of them as several people"
+            if _joins(use.aliases, self.speakers):
+                return f"{used}, and knew some of them to be one person"
+            if not can_compose(use.mechanism.sampling, sampling):
+                cohorts = f"{use.mechanism.sampling} cohorts, whose adjacency differs"
+                return f"{used} with {cohorts}{advice}"
+        return None
+
+
+def _joins(aliases: Mapping[str, str], names: Iterable[str]) -> bool:
+    """Whether two of these names are known to be one person's."""
+    people = collections.Counter(aliases.get(name, name) for name in names)
+    return any(count > 1 for count in people.values())

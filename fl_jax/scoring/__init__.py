@@ -1,0 +1,1 @@
+"""From a model and a split to transcripts, error rates and their intervals."""

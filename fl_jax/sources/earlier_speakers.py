@@ -1,0 +1,63 @@
+"""Finds a run's speakers among those whom its starting model has heard, under any name."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+
+from fl_jax.data.corpus import read_report
+from fl_jax.data.recordings import Recordings, recordings_in, same_speakers
+from fl_jax.data_prep.errors import CorpusError
+from fl_jax.parts.corpora import Corpus, corpus_folder
+from fl_jax.runs.ledger.lineage import SpeakerUse
+from fl_jax.runs.ledger.recordings_file import load_recordings
+from fl_jax.sources.stored_run import StoredRun
+
+
+def recordings_behind(run: StoredRun, corpus: Corpus) -> list[Recordings]:
+    """As the run's folder has them, or else its own corpus, if that is still to be found."""
+    if stored := load_recordings(run.folder):
+        return stored
+    fingerprint, config = run.record["corpus"]["fingerprint"], run.config
+    if run.record["corpus"]["synthetic"]:
+        return [Recordings.of_nobody(fingerprint, run.lineage.speakers)]
+    for folder in (corpus.folder, corpus_folder(config)):
+        with contextlib.suppress(CorpusError):
+            if read_report(folder)["fingerprint"] == fingerprint:
+                return [recordings_in(folder, config.splits.train)]
+    return []
+
+
+def recognised(
+    uses: Sequence[SpeakerUse], heard: Sequence[Recordings], corpus: Corpus
+) -> list[SpeakerUse]:
+    """`uses`, each with the names that its speakers have in `corpus`.
+
+    Where neither names nor recordings can show that it heard only others, it may have heard anyone.
+    """
+    clients = set(corpus.train.speakers)
+    own_names = clients.union(corpus.aliases(corpus.train.speakers))
+    pairs = [
+        (ours, theirs)
+        for recordings in heard
+        for ours, theirs in sorted(same_speakers(corpus.folder, corpus.train_splits, recordings))
+        if ours in clients
+    ]
+
+    def recognise(use: SpeakerUse) -> SpeakerUse:
+        if use.speakers is None:
+            return use
+        names = set(use.speakers)
+        shared = {(ours, theirs) for ours, theirs in pairs if theirs in names}
+        # One of ours who was several there has had several times the influence that ε allows for.
+        was_split = use.looks_split or len(dict(shared)) < len(shared)
+        use = dataclasses.replace(
+            use,
+            mechanism=None if was_split else use.mechanism,
+            aliases=use.aliases | {ours: theirs for ours, theirs in shared if ours != theirs},
+        )
+        is_known = not use.looks_split and any(names.issubset(x.speakers) for x in heard)
+        if is_known or not own_names.isdisjoint(use.names()):
+            return use
+        return SpeakerUse(use.run, None, use.mechanism, use.secret)
+
+    return list(map(recognise, uses))

@@ -1,0 +1,97 @@
+"""What a run begins from: its tokenizer, its starting model, and whose speech those have used."""
+
+import dataclasses
+
+from fl_jax.config.settings import Config
+from fl_jax.data.recordings import Recordings
+from fl_jax.errors import UsageError
+from fl_jax.parts.corpora import Corpus
+from fl_jax.runs.checkpoints import saved_rounds
+from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
+from fl_jax.sources.earlier_speakers import recognised, recordings_behind
+from fl_jax.sources.model_source import ModelSource
+from fl_jax.sources.own_model import OwnModel
+from fl_jax.sources.stored_model import StoredModel, digest_at
+from fl_jax.sources.stored_run import StoredRun
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """`digests` are those of the files that it was made from, by the keys that name them.
+
+    Attributes:
+      source: The model at round 0.
+      starting_round: Where the start is a run, the round that it had reached.
+      heard: The recordings behind that start.
+    """
+
+    source: ModelSource
+    lineage: Lineage
+    starting_round: int | None = None
+    digests: dict[str, str | None] = dataclasses.field(default_factory=dict)
+    heard: list[Recordings] = dataclasses.field(default_factory=list)
+
+
+def find_origin(config: Config, corpus: Corpus, stored: StoredRun | None) -> Origin:
+    """A run with a checkpoint needs neither the run that it began from nor its public text again.
+
+    Args:
+      stored: The run so far, if it has begun.
+    """
+    if stored is None:
+        return _new_origin(config, corpus)
+    if stored.record["corpus"] != corpus.identity:
+        raise UsageError(
+            f"{stored.folder.path} was trained on another corpus than this `data`. "
+            "Give that corpus to resume, or choose another `out`."
+        )
+    if stored.lineage.speakers != corpus.train.speakers:
+        raise UsageError(
+            f"{stored.folder.path} was trained on other speakers than `partition` and `splits` now "
+            "choose. Put those back as they were, or choose another `out`."
+        )
+    recorded = stored.record["sources"]
+    if saved_rounds(stored.folder.checkpoints):
+        return Origin(stored.start(config.init_from), stored.lineage, digests=recorded)
+    origin = _new_origin(config, corpus)
+    for key, digest in recorded.items():
+        if origin.digests.get(key) != digest:
+            raise UsageError(f"What {key} names has changed since this run began from it.")
+    if not recorded and origin.lineage != stored.lineage:
+        raise UsageError(f"{config.init_from} has changed since this run began from it.")
+    return dataclasses.replace(origin, lineage=stored.lineage)
+
+
+def _new_origin(config: Config, corpus: Corpus) -> Origin:
+    stored = StoredModel(config.init_from) if config.init_from else None
+    if stored is None:
+        source: ModelSource = OwnModel.random(config, corpus)
+    else:
+        source = stored.content().prepared(config, corpus)
+    from_public = ["the clipping budgets"] if config.clipping.measured else []
+    if config.tokenizer.is_fitted and (stored is None or config.new_head):
+        from_public.append("the subwords")
+    heard = recordings_behind(stored.run, corpus) if stored and stored.run else []
+    earlier = recognised(stored.speaker_uses(), heard, corpus) if stored else []
+    if from_public and corpus.public:
+        public, shaped = corpus.public.speakers, " and ".join(from_public)
+        aliases = corpus.aliases(public)
+        earlier.append(SpeakerUse(str(config.out), public, None, aliases=aliases, shaped=shaped))
+    files = {"tokenizer.text": config.tokenizer.text, "tokenizer.model": config.tokenizer.model}
+    digests = {key: digest_at(key, path) for key, path in files.items() if path}
+    lineage = Lineage(
+        corpus.train.speakers,
+        earlier,
+        source.is_pretrained,
+        config.privacy.new_speakers,
+        corpus.aliases(corpus.train.speakers),
+        corpus.looks_split,
+        corpus.is_unnamed,
+    )
+    return Origin(
+        source,
+        lineage,
+        starting_round=stored.run.round if stored and stored.run else None,
+        digests=digests | ({"init_from": stored.digest} if stored else {}),
+        heard=heard,
+    )

@@ -1,0 +1,121 @@
+"""A wav2vec2 or a Whisper: as it was published, or as runs have tuned it since."""
+
+import dataclasses
+import logging
+from typing import Any
+
+from jaxtyping import PyTree
+
+from fl_jax.config.settings import Config, Model, Tokens
+from fl_jax.errors import UsageError
+from fl_jax.execution.placement import Placement
+from fl_jax.models.pretrained import families
+from fl_jax.models.pretrained.checkpoint import GENERATION, PRIVACY, Checkpoint
+from fl_jax.models.pretrained.hub import is_hub_name
+from fl_jax.models.pretrained.wav2vec2.model import HEAD, Wav2Vec2Model, with_blocks, with_new_head
+from fl_jax.models.pretrained.whisper.model import in_language
+from fl_jax.models.speech_model import SpeechModel
+from fl_jax.parts.assembly import build_pretrained
+from fl_jax.parts.corpora import Corpus
+from fl_jax.privacy.seeds import Purpose, generator, seed_key
+from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.pretrained_files import save_pretrained
+from fl_jax.sources.model_source import ExportFiles, Weights
+from fl_jax.speech.augment import SpecAugment
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class PublicModel:
+    """`is_tuned` says that a run has trained it, for a language that it then keeps."""
+
+    checkpoint: Checkpoint
+    is_tuned: bool = False
+    is_pretrained = True
+
+    @property
+    def weights(self) -> Weights:
+        return self.checkpoint.weights
+
+    def prepared(self, config: Config, corpus: Corpus) -> "PublicModel":
+        return PublicModel(prepared_for_run(self.checkpoint, config, corpus.report))
+
+    def for_training(self, config: Config, placement: Placement) -> SpeechModel:
+        return build_pretrained(config, self.checkpoint)
+
+    def first_weights(self, model: SpeechModel, config: Config) -> PyTree:
+        return model.init(seed_key(config.seed, Purpose.INITIAL_WEIGHTS))
+
+    def save(self, folder: RunFolder) -> dict[str, Any]:
+        save_pretrained(folder, self.checkpoint)
+        return {"pretrained": dataclasses.asdict(self.checkpoint.source)}
+
+    def with_trained(self, weights: Weights) -> "PublicModel":
+        shapes = {name: x.shape for name, x in self.weights.items()}
+        if any(shapes.get(name) != x.shape for name, x in weights.items()):
+            raise UsageError(
+                "Its checkpoints do not fit the model that it began from. Put each run's own files "
+                "back."
+            )
+        return PublicModel(families.without_adapters(self.checkpoint.with_weights(weights)), True)
+
+    def for_inference(self, placement: Placement, language: str | None) -> SpeechModel:
+        if language and families.is_whisper(self.checkpoint) and not self.is_tuned:
+            return families.model_of(in_language(self.checkpoint, language))
+        return families.model_of(self.checkpoint)
+
+    def for_export(self) -> ExportFiles:
+        return ExportFiles(*families.for_transformers(self.checkpoint))
+
+    def ancestor(self) -> dict[str, Any]:
+        if of_export := self.checkpoint.document(PRIVACY).get("starting_model"):
+            return of_export | {"trained_since": True}
+        source = self.checkpoint.source
+        name = source.name if is_hub_name(source.name) else "a saved folder"
+        return {"name": name, "revision": source.revision, "weights_sha256": source.weights_sha256}
+
+
+def prepared_for_run(start: Checkpoint, config: Config, corpus: dict[str, Any]) -> Checkpoint:
+    """With its depth, head, language and adapters. `corpus` is its report."""
+    _check_settings(config)
+    rng = generator(config.seed, Purpose.INITIAL_WEIGHTS)
+    needs_head = config.new_head or not families.has_head(start)
+    with families.understood(start):
+        if families.is_whisper(start):
+            start = _whisper(start, config, config.pretrained.language or corpus["language"])
+        else:
+            if config.pretrained.blocks:
+                start = with_blocks(start, config.pretrained.blocks)
+            if needs_head:
+                start = with_new_head(start, corpus["alphabet"], rng)
+    start = start.with_weights(config.lora.factors(families.model_of(start).matrices, rng))
+    model = build_pretrained(config, start)
+    if isinstance(model, Wav2Vec2Model):
+        model.require_vocabulary()
+    if needs_head and HEAD in model.frozen:
+        raise UsageError("The new head would stay random. Add lm_head.* to `train`.")
+    return start
+
+
+def _whisper(start: Checkpoint, config: Config, language: str) -> Checkpoint:
+    if config.new_head or config.pretrained.blocks:
+        raise UsageError("new_head and pretrained.blocks are for wav2vec2, not for Whisper.")
+    chosen = in_language(start, language)
+    if chosen is start and start.document(GENERATION).get("lang_to_id"):
+        raise UsageError(
+            f"{start.source.name} does not know the language {language!r}. Set "
+            "pretrained.language to the code of one that is close, such as en."
+        )
+    return chosen
+
+
+def _check_settings(config: Config) -> None:
+    if config.tokenizer != Tokens() or config.model.custom:
+        raise UsageError(
+            f"{config.init_from} has its own network and tokenizer: leave `tokenizer` and "
+            "model.custom out."
+        )
+    usable = Model(dtype=config.model.dtype, remat=config.model.remat)
+    if config.model != usable or config.augment != SpecAugment():
+        log.warning("A pretrained model ignores `augment`, and `model` but for dtype and remat.")

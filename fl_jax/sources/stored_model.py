@@ -1,0 +1,64 @@
+"""Opens a MODEL: a run, an export, a folder that transformers saved, or a name on the hub."""
+
+import hashlib
+from pathlib import Path
+
+from fl_jax.errors import UsageError
+from fl_jax.models.pretrained.checkpoint import (
+    CONFIG,
+    OWN_TYPE,
+    read_checkpoint,
+)
+from fl_jax.models.pretrained.hub import is_hub_name
+from fl_jax.runs.checkpoints import checksum
+from fl_jax.runs.exports import EXPORT_KEY, exported_uses, require_known_format
+from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.ledger.lineage import SpeakerUse
+from fl_jax.sources.model_source import ModelSource
+from fl_jax.sources.own_model import OwnModel
+from fl_jax.sources.public_model import PublicModel
+from fl_jax.sources.trained_run import TrainedRun
+
+SOURCE_KEYS = ("init_from", "tokenizer.text", "tokenizer.model")
+
+
+class StoredModel:
+    """Its `digest` tells a model that has moved from another. Only a run has a `run`."""
+
+    def __init__(self, name: str | Path) -> None:
+        self.name, self.run = str(name), None
+        folder = RunFolder(name)
+        is_saved = (folder.path / CONFIG).exists() and not folder.record.exists()
+        if is_hub_name(name) or is_saved:
+            self._saved = read_checkpoint(name)
+            require_known_format(self._saved)
+            self.digest = self._saved.source.sha256
+        elif any(path.exists() for path in (folder.record, folder.ledger, folder.checkpoints)):
+            self.run = TrainedRun(name)
+            self.digest = f"{checksum(self.run.weights):08x}"
+        else:
+            raise UsageError(
+                f"{name} is not a run folder or a saved model: it has neither run.json nor "
+                f"{CONFIG}.\nGive such a folder, or hf:ORG/NAME for a model on the hub."
+            )
+
+    def content(self) -> ModelSource:
+        if self.run:
+            return self.run.model
+        if self._saved.config["model_type"] == OWN_TYPE:
+            return OwnModel.from_export(self._saved)
+        return PublicModel(self._saved, is_tuned=EXPORT_KEY in self._saved.config)
+
+    def speaker_uses(self) -> list[SpeakerUse]:
+        """What a run that starts from it inherits."""
+        return self.run.speaker_uses() if self.run else exported_uses(self._saved)
+
+
+def digest_at(key: str, path: str) -> str | None:
+    """Of what one of `SOURCE_KEYS` names, which tells a moved file from another. None if absent."""
+    try:
+        if key == "init_from":
+            return StoredModel(path).digest
+        return hashlib.sha256(Path(path).expanduser().read_bytes()).hexdigest()
+    except (OSError, UsageError):
+        return None

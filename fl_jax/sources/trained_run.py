@@ -1,0 +1,40 @@
+"""A finished or running experiment, with its newest weights."""
+
+import functools
+import logging
+from pathlib import Path
+
+from fl_jax.errors import users_mistake
+from fl_jax.runs.checkpoints import read_newest
+from fl_jax.runs.ledger.lineage import SpeakerUse
+from fl_jax.sources.model_source import ModelSource
+from fl_jax.sources.stored_run import StoredRun
+
+log = logging.getLogger(__name__)
+
+
+class TrainedRun(StoredRun):
+    """`weights` are those of its newest whole checkpoint."""
+
+    def __init__(self, run: str | Path) -> None:
+        super().__init__(run)
+        self.round, (self.weights,) = read_newest(self.folder.checkpoints, "weights")
+        if self.round < self.config.rounds:
+            log.warning("%s is at round %d of %d.", run, self.round, self.config.rounds)
+
+    @functools.cached_property
+    def model(self) -> ModelSource:
+        """The whole of it, with any adapters merged."""
+        start = self.start(self.config.init_from)
+        with users_mistake(f"{self.folder.path}: "):
+            return start.with_trained(self.weights)
+
+    def speaker_uses(self, rounds: int | None = None) -> list[SpeakerUse]:
+        """What a run inherits that starts from these weights, or from those after `rounds`."""
+        name = str(self.folder.path.resolve())
+        own = self.ledger.uses_of(
+            self.lineage.speakers, name, self.round if rounds is None else rounds
+        )
+        if self.ledger.contradiction:
+            log.warning("%s counts as not private: %s.", name, self.ledger.contradiction)
+        return [*self.lineage.earlier, *map(self.lineage.described, own)]

@@ -1,0 +1,91 @@
+"""Two processes on loopback, with two CPU devices each."""
+
+import json
+import signal
+import sys
+
+import jax
+import pytest
+from numpy.testing import assert_allclose
+
+from fl_jax import UsageError
+from fl_jax.config.files import load_config
+from fl_jax.execution import processes
+from fl_jax.runs.checkpoints import saved_rounds
+from tests.execution.loopback import run_two
+from tests.small_runs import SIGNALLED, lines, small, weights, with_secret
+
+# The command line, which gives up on a dead process sooner.
+HASTE = "from fl_jax.execution import processes; processes._SECONDS_TO_MISS_A_PEER = 15"
+IMPATIENT = f"""
+import sys
+from fl_jax.cli.main import main
+{HASTE}
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+def run_both(overrides, first=("-m", "fl_jax"), second=("-m", "fl_jax")):
+    def arguments(address, index):
+        hosts = ["hosts.count=2", f"hosts.coordinator={address}", f"hosts.index={index}"]
+        return [*(first, second)[int(index)], "run", "lamb_perlayer", *overrides, *hosts]
+
+    return run_two(arguments)
+
+
+def test_two_processes_outlive_a_kill_and_give_the_result_of_one(finished, corpus, tmp_path):
+    overrides = small(corpus, with_secret(tmp_path), "devices=4")
+    # With the usual patience, it would send its heartbeats too seldom for the other.
+    hasty = SIGNALLED.replace("sys.exit(", f"{HASTE}\nsys.exit(")
+    killer = ("-c", hasty, "fl_jax.training.rounds", "_finish", "4", str(int(signal.SIGKILL)))
+    (out, _, survivor), (*_, killed) = run_both(overrides, ("-c", IMPATIENT), killer)
+    assert (out, survivor != 0, killed) == ("", True, -signal.SIGKILL)
+    assert saved_rounds(tmp_path / "checkpoints") == [2]
+
+    first, second = run_both([*overrides, "diagnostics.every=4"])
+    assert (first[2], second[2]) == (0, 0), first[1] + second[1]
+    assert (len(first[0].splitlines()), second[0]) == (3, "")
+    assert "Resuming" in first[1]
+    assert_allclose(weights(tmp_path), weights(finished[0]), atol=1e-4)
+    for ours, theirs in zip(
+        *(lines(f / "metrics.jsonl") for f in (tmp_path, finished[0])), strict=True
+    ):
+        assert ours.pop("dev_data", None) == theirs.pop("dev_data", None)
+        assert ours == pytest.approx(theirs, rel=0.01)
+    ours, theirs = (lines(f / "diagnostics.jsonl")[-1]["layers"] for f in (tmp_path, finished[0]))
+    assert ours["head.kernel"] == pytest.approx(theirs["head.kernel"], rel=0.02)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert summary["privacy"] == finished[1]["privacy"]
+    assert summary["speed"]["padding_share"] == finished[1]["speed"]["padding_share"]
+
+
+def test_every_process_names_the_same_default_folder():
+    def out(index):
+        return load_config("central", ["hosts.coordinator=a:1", "hosts.count=2", index]).out
+
+    assert out("hosts.index=0") == out("hosts.index=1") == "runs/central"
+
+
+def test_slurm_is_left_to_jax_and_refused_outside_srun(monkeypatch):
+    calls = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *a, **options: calls.append(options))
+    monkeypatch.delenv("SLURM_STEP_NODELIST", raising=False)
+    with pytest.raises(UsageError, match="srun"):
+        processes.join(slurm=True)
+    monkeypatch.setenv("SLURM_STEP_NODELIST", "localhost")
+    monkeypatch.setenv("SLURM_NTASKS", "2")
+    monkeypatch.setenv("XLA_FLAGS", "")
+    monkeypatch.setattr(sys, "__stdout__", None)
+    processes.join(slurm=True)
+    assert [options["cluster_detection_method"] for options in calls] == ["slurm"]
+
+
+def test_cpu_processes_make_their_first_exchanges_as_they_join(monkeypatch):
+    steps = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *a, **k: steps.append("joined"))
+    monkeypatch.setattr(processes, "_connect_gloo", lambda: steps.append("connected"))
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    monkeypatch.setenv("XLA_FLAGS", "")
+    monkeypatch.setattr(sys, "__stdout__", None)
+    processes.join(coordinator="127.0.0.1:1", count=2, index=0)
+    assert steps == ["joined", "connected"]

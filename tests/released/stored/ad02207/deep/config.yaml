@@ -1,0 +1,144 @@
+data: /srv/stored/ad02207/corpus
+out: /srv/stored/ad02207/deep
+rounds: 1
+cohort_size: 3
+seed: 0
+devices: 2
+init_from: null
+new_head: false
+train: []
+freeze: []
+mode: federated
+sampling: separated
+drop_out: 0.0
+synthetic:
+  speakers: 10000
+  seed: 0
+splits:
+  train:
+  - train
+  dev: dev
+  test: test
+partition:
+  kind: speaker
+  public_share: 0.25
+  held_out_share: 0.1
+  most_utterances: null
+  seed: 0
+tokenizer:
+  kind: auto
+  pieces: 256
+  text: null
+  model: null
+limits:
+  seconds: 30.0
+  tokens: 400
+model:
+  preset: tiny
+  blocks: 5
+  width: 2
+  mlp: null
+  heads: 1
+  layer_norm: pre
+  positions: cape
+  dropout: 0.0
+  layer_drop: 0.0
+  dtype: float32
+  remat: false
+  attention: plain
+  custom: null
+  options: {}
+pretrained:
+  blocks: null
+  dropout: 0.0
+  language: null
+lora:
+  rank: null
+  layers: []
+  freeze_random: null
+augment:
+  frequency_masks: 0
+  frequency_width: 30
+  time_masks: 0
+  time_width: 50
+  time_share: 0.1
+client:
+  optimizer: sgd
+  learning_rate: 0.0
+  clip_norm: 1.0
+  momentum: null
+  beta1: null
+  beta2: null
+  epsilon: null
+  weight_decay: null
+  trust_coefficient: null
+  options: {}
+  steps: 1
+  epochs: null
+  batch_size: 2.0
+  unit: utterances
+  shuffle: true
+  proximal: 0.0
+  weight_cap: null
+server:
+  optimizer: sgd
+  learning_rate: 100.0
+  clip_norm: null
+  momentum: null
+  beta1: null
+  beta2: null
+  epsilon: null
+  weight_decay: null
+  trust_coefficient: null
+  options: {}
+  warmup_rounds: 0
+  decay: none
+  decay_start: 0
+  decay_period: null
+  decay_factor: null
+clipping:
+  kind: global
+  bound: 0.01
+  split: uniform
+  rule: rescale
+  power: 0.5
+  budgets: {}
+  quantile: 0.5
+  rate: 0.2
+  count_noise: null
+  options: {}
+aggregator:
+  kind: null
+  options: {}
+privacy:
+  noise_multiplier: 1.5
+  sigma: null
+  epsilon: null
+  delta: 0.001
+  noise: blt
+  separation: 2
+  accountant: pld
+  secret_seed: true
+  new_speakers: false
+extrapolate:
+  population: null
+  cohort_size: null
+  delta: null
+evaluation:
+  every: 2
+diagnostics:
+  every: null
+checkpoint:
+  every: 3
+  keep: 1
+hosts:
+  coordinator: null
+  count: null
+  index: null
+  slurm: false
+speed:
+  clients_per_chunk: null
+  shapes: 1
+  features: auto
+  cache_mb: 1024
+  disk_cache_gb: 50.0
