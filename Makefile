@@ -36,12 +36,13 @@ docs: $(INSTALLED)
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 bench: $(INSTALLED)
-	@for workload in tiny small medium ragged; do $(BIN)/fl-jax bench $$workload $(ARGS) || exit; done
+	@for workload in sentences tiny small medium ragged; do $(BIN)/fl-jax bench $$workload $(ARGS) || exit; done
 	@$(BIN)/fl-jax bench tiny --sweep $(ARGS)
 
 # pfl-research gets an environment of its own, since it pins other versions of shared packages.
 compare: $(INSTALLED) $(PEER)/.installed
 	@$(BIN)/python benchmarks/against_pfl.py --peer-python $(PEER)/bin/python $(ARGS)
+	@$(BIN)/python benchmarks/against_transformers.py --peer-python $(PEER)/bin/python
 
 $(PEER)/.installed: benchmarks/requirements.txt
 	@$(PYTHON) -m venv $(PEER)

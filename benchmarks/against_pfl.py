@@ -4,7 +4,6 @@ pfl's figure is its best over every number of processes that divides the cores e
 """
 
 import argparse
-import dataclasses
 import json
 import os
 import socket
@@ -14,19 +13,33 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from fl_jax.bench.workloads import TOKENIZER, WORKLOADS
+import numpy as np
+
+from fl_jax.bench.workloads import TOKENIZER, WORKLOADS, UniformWorkload
 from fl_jax.cores import core_count
+from fl_jax.speech.front_end import SAMPLE_RATE
+from fl_jax.speech.log_mel import FRAMES_PER_SECOND
 
 PEER = Path(__file__).with_name("pfl_peer.py")
-COMPARED = ("tiny", "small", "medium", "pretrained")
+COMPARED = ("sentences", "tiny", "small", "medium", "pretrained")
 
 
 def described(name: str, rounds: int) -> dict[str, Any]:
     """All that the peer needs to do the same work."""
     workload = WORKLOADS[name]
     config = workload.config([])
+    shape = (workload.cohort_size, workload.steps * workload.batch_size)
+    if isinstance(workload, UniformWorkload):
+        frames, labels = np.full(shape, workload.frames), np.full(shape, workload.labels)
+    else:
+        speech = workload.speakers(workload.cohort_size)
+        frames, labels = speech.samples * FRAMES_PER_SECOND // SAMPLE_RATE, speech.text_lengths
     return {
-        **dataclasses.asdict(workload),
+        "cohort_size": workload.cohort_size,
+        "steps": workload.steps,
+        "batch_size": workload.batch_size,
+        "frames": frames.reshape(shape).tolist(),
+        "labels": labels.reshape(shape).tolist(),
         **config.model.size._asdict(),
         "heads": config.model.heads,
         "dropout": config.model.dropout,

@@ -30,11 +30,13 @@ MELS, KERNEL, STRIDE = 80, 7, 3
 class CtcNetwork(nn.Module):
     """What pfl asks of a model, given a `forward` from inputs to logits."""
 
-    def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        log_probs = self(inputs).log_softmax(dim=-1).transpose(0, 1)
-        positions, rows, _ = log_probs.shape
-        lengths = [positions] * rows, [labels.shape[1]] * rows
-        return functional.ctc_loss(log_probs, labels.long(), *lengths, reduction="sum") / rows
+    def loss(self, inputs: Tensor, frames: Tensor, labels: Tensor, counts: Tensor) -> Tensor:
+        """A batch is padded to its own longest utterance, and no further."""
+        frames, longest = frames.long(), int(frames.max())
+        log_probs = self(inputs[:, :longest], frames).log_softmax(dim=-1).transpose(0, 1)
+        lengths = frames * len(log_probs) // longest, counts.long()
+        total = functional.ctc_loss(log_probs, labels.long(), *lengths, reduction="sum")
+        return total / len(inputs)
 
     def metrics(self, *batch: Tensor) -> dict[str, Any]:
         return {}
@@ -54,17 +56,17 @@ class Block(nn.Module):
             nn.Linear(work.mlp, width, bias=False),
         )
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, heard: Tensor | None) -> Tensor:
         heads = self.project(x).unflatten(-1, (3 * self.work.heads, -1)).transpose(1, 2)
         mixed = functional.scaled_dot_product_attention(
-            *heads.chunk(3, dim=1), dropout_p=self.work.dropout
+            *heads.chunk(3, dim=1), heard, dropout_p=self.work.dropout
         )
         x = x + self.output(mixed.transpose(1, 2).flatten(2))
         return x + self.mlp(x)
 
 
 class Recognizer(CtcNetwork):
-    """The paper's. It has no padding to mask, and its positions are a fixed table."""
+    """The paper's. Its positions are a fixed table."""
 
     def __init__(self, work: SimpleNamespace) -> None:
         super().__init__()
@@ -77,15 +79,18 @@ class Recognizer(CtcNetwork):
         self.blocks = nn.ModuleList([Block(work) for _ in range(work.blocks)])
         self.head = nn.Sequential(nn.LayerNorm(work.width), nn.Linear(work.width, work.tokens))
         frequencies = torch.logspace(0, -4, work.width // 2)
-        angles = torch.outer(torch.arange(work.frames // STRIDE), frequencies)
+        angles = torch.outer(torch.arange(1 + np.max(work.frames) // STRIDE), frequencies)
         self.table = torch.cat([angles.sin(), angles.cos()], dim=1)
 
-    def forward(self, features: Tensor) -> Tensor:
+    def forward(self, features: Tensor, frames: Tensor) -> Tensor:
         self.train()
-        x = self.front_end(features.mT).mT + self.table
+        x, heard = self.front_end(features.mT).mT, None
+        x = x + self.table[: x.shape[1]]
+        if frames.min() < frames.max():
+            heard = (STRIDE * torch.arange(x.shape[1]) < frames[:, None])[:, None, None]
         for block, draw in zip(self.blocks, torch.rand(len(self.blocks)).tolist(), strict=True):
             if draw >= self.work.layer_drop:
-                x = block(x)
+                x = block(x, heard)
         return self.head(x)
 
 
@@ -102,7 +107,7 @@ class Wav2Vec2(CtcNetwork):
         for tensor in self.network.wav2vec2.encoder.layers.parameters():
             tensor.requires_grad_(tensor.dim() == 1)
 
-    def forward(self, audio: Tensor) -> Tensor:
+    def forward(self, audio: Tensor, frames: Tensor) -> Tensor:
         return self.network.eval()(audio).logits
 
 
@@ -116,12 +121,13 @@ class Stopwatch(TrainingProcessCallback):
 
 
 def random_clients(work: SimpleNamespace) -> FederatedDataset:
-    rng, clips = np.random.default_rng(0), (work.cohort_size, work.steps * work.batch_size)
-    clip = (work.frames,) if work.checkpoint else (work.frames, MELS)
-    inputs = rng.standard_normal((*clips, *clip), np.float32)
-    labels = rng.integers(1, work.tokens, (*clips, work.labels))
+    """`work.frames` and `work.labels` are lengths, for each client and utterance."""
+    rng, frames, counts = np.random.default_rng(0), np.array(work.frames), np.array(work.labels)
+    clip = (frames.max(),) if work.checkpoint else (frames.max(), MELS)
+    inputs = rng.standard_normal((*frames.shape, *clip), np.float32)
+    arrays = (inputs, frames, rng.integers(1, work.tokens, (*counts.shape, counts.max())), counts)
     each_in_turn = get_user_sampler("minimize_reuse", list(range(work.cohort_size)))
-    return FederatedDataset(lambda client: Dataset([inputs[client], labels[client]]), each_in_turn)
+    return FederatedDataset(lambda client: Dataset([x[client] for x in arrays]), each_in_turn)
 
 
 def seconds_per_round(work: SimpleNamespace) -> float:

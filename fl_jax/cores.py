@@ -23,8 +23,18 @@ def use_cpu_cores(devices: int | None = None) -> None:
     Args:
       devices: How many CPU devices to make. The default is one for each core of this process.
     """
+    platforms = jax.config.values["jax_platforms"]
+    if platforms and "cpu" not in platforms.split(","):
+        # Beside an accelerator, the CPU designs correlated noise and answers callbacks.
+        jax.config.update("jax_platforms", f"{platforms},cpu")
     flags = os.environ.get("XLA_FLAGS", "")
     if jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in flags:
         return
     with contextlib.suppress(RuntimeError):  # JAX has started.
         jax.config.update("jax_num_cpu_devices", min(devices or core_count(), _MOST_CPU_DEVICES))
+
+
+def is_tracing_for_cpu() -> bool:
+    """Whether the program that is being traced is for a CPU, whatever this machine has."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return jax.default_backend() == "cpu" if device is None else device.device_kind == "cpu"

@@ -38,8 +38,8 @@ def shared_algorithm(config, model, placement, plan):
     return algorithm
 
 
-def shared_row_mapper(self, function, model, placement):
-    build_row_mapper(self, function, model, placement)
+def shared_row_mapper(self, function, model, placement, **options):
+    build_row_mapper(self, function, model, placement, **options)
     if _signature(model):
         self._function = _first(self._function, function.__name__, _signature(model), placement)
 

@@ -1,20 +1,11 @@
-"""Matrix products, whose count and rate set the least time that the hardware allows."""
+"""The rate of matrix products, which sets the least time that the hardware allows."""
 
-import collections
 import time
-from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 
 from fl_jax.execution.placement import Placement
-from fl_jax.models.speech_model import SpeechModel
-from fl_jax.speech.batch import Shape
-
-
-def operations_of(model: SpeechModel, steps: Iterable[Shape]) -> float:
-    counts = collections.Counter((shape.rows, shape.positions) for shape in steps)
-    return float(sum(count * model.step_operations(*sizes) for sizes, count in counts.items()))
 
 
 def matmul_rate(placement: Placement, dtype: str) -> float:

@@ -1,20 +1,18 @@
 """Plans a run's rounds without taking them, to find how well they would fill its devices."""
 
-import collections
 import dataclasses
 import math
 from typing import Any
 
 import numpy as np
 
-from fl_jax.bench.cost import operations_of
 from fl_jax.data.cohorts import SpeechCohorts, WaveCounts
 from fl_jax.execution.timetable import AnyPlan, WavePlan
 from fl_jax.speech.batch import Shape
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.rounds import of_all_processes
 
-# WavePlan stops after the round that reaches one of these, which takes some seconds.
+# Planning stops after the round that reaches one of these, which takes some seconds.
 _MOST_ROUNDS, _MOST_CLIENTS, _MOST_UTTERANCES = 200, 20_000, 10**6
 _BUSY_ENOUGH = 0.85
 
@@ -27,10 +25,12 @@ class _Totals:
     utterances: int = 0
     frames: int = 0
     computed_frames: int = 0
+    operations: float = 0.0
+    useful_operations: float = 0.0
     work: float = 0.0
     chunk_work: float = 0.0
     time: float = 0.0
-    steps: collections.Counter[Shape] = dataclasses.field(default_factory=collections.Counter)
+    shapes: set[Shape] = dataclasses.field(default_factory=set)
 
 
 def foresee(setup: Experiment, rounds: range, devices_planned: int | None) -> dict[str, Any]:
@@ -44,32 +44,35 @@ def foresee(setup: Experiment, rounds: range, devices_planned: int | None) -> di
             _add(totals, plan, cohorts)
         totals.rounds += 1
         totals.computed_frames += counts.computed_frames
+        totals.operations += counts.operations
+        totals.useful_operations += counts.useful_operations
         totals.work += counts.work
         totals.time += (counts if is_planned else of_all_processes(counts, setup.placement)).time
         if max(setup.placement.gather(totals.utterances)) > _MOST_UTTERANCES:
             break
     own = [totals.work, totals.chunk_work, totals.frames, totals.computed_frames]
-    own.append(operations_of(setup.model, totals.steps.elements()))
+    own += [totals.operations, totals.useful_operations]
     sums = own if is_planned else np.sum(setup.placement.gather(own), axis=0).tolist()
-    work, chunk_work, frames, computed_frames, operations = sums
+    work, chunk_work, frames, computed_frames, operations, useful_operations = sums
     held = devices * totals.time
     return {
         "devices_planned": devices,
         "rounds_planned": totals.rounds,
         "device_busy": work / held if held else None,
         "padding_share": 1 - frames / computed_frames if computed_frames else 0.0,
-        "shapes": len(totals.steps),
+        "wasted_share": 1 - useful_operations / operations if operations else 0.0,
+        "shapes": len(totals.shapes),
         "operations_per_round": operations / totals.rounds,
         "advice": _advice(setup, devices, work / chunk_work, chunk_work / held) if held else [],
     }
 
 
 def _add(totals: _Totals, plan: AnyPlan, cohorts: SpeechCohorts) -> None:
-    utterances = [index for step in plan.contents() for index in step.utterances]
+    utterances = [index for batch in plan.contents() for index in batch.utterances]
     samples, computed = cohorts.planner.utterances.samples[utterances], plan.computed()
     totals.utterances += len(utterances)
     totals.frames += int(cohorts.ladder.model.front_end.frame_count(samples).sum())
-    totals.steps.update(computed)
+    totals.shapes.update(computed)
     width = plan.buckets.width if isinstance(plan, WavePlan) else 1
     totals.chunk_work += sum(map(cohorts.ladder.cost, computed)) / width
 

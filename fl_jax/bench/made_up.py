@@ -1,7 +1,7 @@
 """Splits that have a real corpus's spread of lengths and speakers, but noise for audio."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +15,9 @@ from fl_jax.data_prep.transcripts.alphabets import ALPHABETS
 from fl_jax.speech.front_end import SAMPLE_RATE
 
 _TEXT = "the quick brown fox jumps over a lazy dog " * 12
+
+SENTENCE_SECONDS = (14, 3, 15, 9, 12, 5, 16, 13, 2, 15, 11, 7, 14, 17, 6, 13)
+SENTENCE_CHARACTERS_PER_SECOND = 14
 
 Draw = Callable[[np.random.Generator, int], np.ndarray]
 
@@ -62,8 +65,19 @@ def made_up_index(spread: Spread, speakers: int, seed: int = 0) -> Index:
     for total in spread.speakers(rng, speakers):
         drawn = spread.utterances(rng, int(total) + 1)
         own.append(drawn[: max(np.searchsorted(drawn.cumsum(), total), 1)])
-    seconds = np.concatenate(own)
-    lengths = (spread.characters_per_second * seconds).astype("int64")
+    return _index_of(own, spread.characters_per_second)
+
+
+def sentences_split(speakers: int) -> Split:
+    """Speaker k has the eight lengths from place 3k of `SENTENCE_SECONDS`, which wraps round."""
+    own = [np.take(SENTENCE_SECONDS, 3 * k + np.arange(8), mode="wrap") for k in range(speakers)]
+    return _NoisySplit(_index_of(own, SENTENCE_CHARACTERS_PER_SECOND), shards=[])
+
+
+def _index_of(own: Sequence[np.ndarray], characters_per_second: float) -> Index:
+    """`own` holds the seconds of each speaker's utterances."""
+    seconds, speakers = np.concatenate(own), len(own)
+    lengths = (characters_per_second * seconds).astype("int64")
     return Index(
         speakers=[f"{number:07}" for number in range(speakers)],
         speaker_index=np.repeat(np.arange(speakers, dtype="int32"), list(map(len, own))),

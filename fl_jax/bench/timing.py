@@ -36,7 +36,7 @@ def bench(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     total = {key: sum(line[key] for line in timed) for key in timed[0]}
     peak = (device.memory_stats() or {}).get("peak_bytes_in_use")
     peak = peak or 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    limit = feed.operations / matmul_rate(placement, config.model.dtype)
+    limit = total["useful_operations"] / len(timed) / matmul_rate(placement, config.model.dtype)
     steps_per_device = -(-config.cohort_size // placement.size) * (config.client.steps or 1)
     return {
         "workload": name,
@@ -48,6 +48,7 @@ def bench(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
         "share_of_limit": limit / seconds,
         "device_busy": total["device_work"] / total["device_time"],
         "padding_share": 1 - total["audio_seconds"] / total["computed_seconds"],
+        "wasted_share": 1 - total["useful_operations"] / total["operations"],
         "peak_memory_bytes": peak,
         "cohort_size": config.cohort_size,
         "devices": placement.size,

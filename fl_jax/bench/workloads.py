@@ -2,18 +2,19 @@
 
 import abc
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fl_jax.bench.cost import operations_of
-from fl_jax.bench.made_up import LIBRISPEECH, made_up_split
+from fl_jax.bench.made_up import LIBRISPEECH, made_up_split, sentences_split
 from fl_jax.config.files import parse_override
 from fl_jax.config.settings import Config
 from fl_jax.config.values import build_config
 from fl_jax.data.cohorts import CLIENTS_PER_PLACE, WaveCounts
+from fl_jax.data.corpus import Split
 from fl_jax.data.partition import by_speaker
 from fl_jax.data.shapes import SpeechSteps
 from fl_jax.data.utterances import Utterances
@@ -21,7 +22,7 @@ from fl_jax.data_prep.transcripts.text import ALPHABETS
 from fl_jax.errors import UsageError
 from fl_jax.execution.assemble import assemble
 from fl_jax.execution.placement import Placement
-from fl_jax.execution.timetable import Job, Timetable, buckets_for
+from fl_jax.execution.timetable import Job, MicroBatch, Timetable, buckets_for
 from fl_jax.execution.wave import AnyWave
 from fl_jax.federated.round import FederatedAveraging
 from fl_jax.models.speech_model import SpeechModel
@@ -41,11 +42,10 @@ _USUAL_ROUNDS, _USUAL_SEPARATION = 2000, 400
 
 
 class Feed(NamedTuple):
-    """A workload that is ready to run, and the operations in the matrix products of a round."""
+    """A workload that is ready to run."""
 
     algorithm: FederatedAveraging
     waves: WaveSource
-    operations: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,12 +78,18 @@ class Workload(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class RaggedWorkload(Workload):
-    """Made-up speakers like LibriSpeech's, who are planned, packed and read as a run's are."""
+    """Made-up speakers, who are planned, packed and read as a run's are.
+
+    Attributes:
+      speakers: From their number to their utterances.
+    """
+
+    speakers: Callable[[int], Split]
 
     def feed(self, config: Config, model: SpeechModel, placement: Placement) -> Feed:
         model = feeding.model_for_training(config, model, placement)
         algorithm = assembly.build_algorithm(config, model, placement, plan_of(config))
-        speech = Utterances({"train": made_up_split(LIBRISPEECH, config.cohort_size)})
+        speech = Utterances({"train": self.speakers(config.cohort_size)})
         speech.cache_room = config.speed.cache_mb * 2**20
         clients = by_speaker(speech)
         cohorts = feeding.build_cohorts(config, speech, clients, model, algorithm, config.seed)
@@ -93,8 +99,7 @@ class RaggedWorkload(Workload):
             # The same steps in every round, so that no timed one meets a new shape.
             return cohorts.waves(everyone, 0, counts)
 
-        shapes = (s for wave in cohorts.plans(everyone, 0, WaveCounts()) for s in wave.computed())
-        return Feed(algorithm, waves, operations_of(model, shapes))
+        return Feed(algorithm, waves)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,8 +115,9 @@ class UniformWorkload(Workload):
         own = math.ceil(config.cohort_size / placement.size)
         width = feeding.chunk_widths(model, algorithm, own)(shape)
         batches = take(self.batches(config, model.front_end, 1))
-        steps = [Batch(*arrays) for arrays in zip(*batches, strict=True)]
-        job = Job(0, 1.0, [shape] * len(steps), steps)
+        steps = [[MicroBatch(shape, Batch(*arrays))] for arrays in zip(*batches, strict=True)]
+        job = Job(0, 1.0, steps)
+        useful = len(steps) * shape.rows * form.row_operations(shape.positions)
         timetable, buckets = (
             Timetable(placement.size, form.cost),
             buckets_for([job], form, width, own),
@@ -119,14 +125,15 @@ class UniformWorkload(Workload):
 
         def waves(round_number: int, counts: WaveCounts) -> Iterator[AnyWave]:
             clients = range(config.cohort_size if round_number else 1)
+            counts.useful_operations += len(clients) * useful
             at_once = CLIENTS_PER_PLACE * placement.size * width
             for first in clients[::at_once]:
                 jobs = [job._replace(client_id=k) for k in clients[first : first + at_once]]
                 for plan in timetable.plan(jobs, buckets):
-                    counts.add(plan, timetable, model.front_end.stride)
+                    counts.add(plan, timetable, form)
                     yield assemble(plan, form, Batch.copy_to)
 
-        return Feed(algorithm, waves, config.cohort_size * operations_of(model, job.shapes))
+        return Feed(algorithm, waves)
 
     def batches(self, config: Config, front_end: FrontEnd, clients: int) -> Batch:
         shape, rng = self.shape(config, front_end), np.random.default_rng(0)
@@ -159,6 +166,13 @@ _NORMS_AND_BIASES = {
 }
 
 WORKLOADS: dict[str, Workload] = {
+    "sentences": RaggedWorkload(
+        _recognizer("small", 0.1, 0.0) | {"client.shuffle": False},
+        16,
+        steps=2,
+        batch_size=4,
+        speakers=sentences_split,
+    ),
     "tiny": UniformWorkload(
         _recognizer("tiny", 0.1, 0.0), 128, steps=2, batch_size=2, frames=96, labels=6
     ),
@@ -169,7 +183,11 @@ WORKLOADS: dict[str, Workload] = {
         _recognizer("medium", 0.3, 0.3), 4, steps=3, batch_size=4, frames=600, labels=80
     ),
     "ragged": RaggedWorkload(
-        _recognizer("small", 0.1, 0.0) | {"client.unit": "seconds"}, 16, steps=2, batch_size=60
+        _recognizer("small", 0.1, 0.0) | {"client.unit": "seconds"},
+        16,
+        steps=2,
+        batch_size=60,
+        speakers=functools.partial(made_up_split, LIBRISPEECH),
     ),
     "pretrained": UniformWorkload(
         _NORMS_AND_BIASES, 16, steps=2, batch_size=1, frames=16_000, labels=6

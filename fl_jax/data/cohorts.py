@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from fl_jax.data.jobs import Jobs, PackedStep
+from fl_jax.data.jobs import Jobs, PackedBatch
 from fl_jax.data.planner import Planner
-from fl_jax.data.shapes import ShapeLadder
+from fl_jax.data.shapes import ShapeLadder, SpeechSteps
 from fl_jax.errors import UsageError
 from fl_jax.execution.assemble import assemble
 from fl_jax.execution.timetable import (
@@ -41,20 +41,27 @@ class WaveCounts:
 
     Attributes:
       computed_frames: With padding, and with the places that chunks leave empty.
+      operations, useful_operations: In the matrix products: as computed, and as they would be if
+        each utterance were computed alone, at its own length.
       work, time: The cost of the real steps on all devices, and how long the waves hold them.
       left_out: Utterances.
     """
 
     computed_frames: int = 0
+    operations: float = 0.0
+    useful_operations: float = 0.0
     work: float = 0.0
     time: float = 0.0
     left_out: int = 0
 
-    def add(self, plan: AnyPlan, timetable: Timetable, stride: int) -> None:
+    def add(self, plan: AnyPlan, timetable: Timetable, form: SpeechSteps) -> None:
         work, time = timetable.work_and_time(plan)
         self.work, self.time = self.work + work, self.time + time
-        positions = sum(shape.rows * shape.positions for shape in plan.computed())
-        self.computed_frames += positions * stride
+        for shape, count in collections.Counter(plan.computed()).items():
+            self.computed_frames += (
+                count * shape.rows * shape.positions * form.model.front_end.stride
+            )
+            self.operations += count * shape.rows * form.row_operations(shape.positions)
 
 
 class SpeechCohorts:
@@ -64,6 +71,7 @@ class SpeechCohorts:
       width: How many clients a device trains side by side, given their shape.
       devices: How many devices share a wave.
       clients_per_device: How many clients one of them expects in a round.
+      one_by_one: As for `Jobs`.
       may_share: All the devices may take the steps of a long client together. That rounds its
         update differently, and whether it happens depends on the other clients.
     """
@@ -76,15 +84,18 @@ class SpeechCohorts:
         *,
         devices: int,
         clients_per_device: float,
+        one_by_one: bool,
         may_share: bool,
     ) -> None:
         self.planner, self.ladder, self._front_end = planner, ladder, ladder.model.front_end
-        self._jobs, self._clients_per_device = Jobs(planner, ladder, width), clients_per_device
+        self._jobs = Jobs(planner, ladder, width, one_by_one)
+        self._clients_per_device = clients_per_device
         first_steps = functools.partial(self._jobs.first_steps, devices=devices)
         sharing = Sharing(first_steps, _EXCHANGE_COST) if may_share else None
         self.timetable = Timetable(devices, ladder.cost, sharing)
         # Of a fixed seed, so that runs which differ only in theirs compile the same programs.
-        sample = _sample(Jobs(dataclasses.replace(planner, seed=0), ladder, width), planner)
+        unseeded = Jobs(dataclasses.replace(planner, seed=0), ladder, width, one_by_one)
+        sample = _sample(unseeded, planner)
         self.buckets = {
             width: self._buckets(jobs, width, share=len(jobs) / len(sample))
             for width, jobs in self._by_width(sample).items()
@@ -108,16 +119,21 @@ class SpeechCohorts:
                 if width not in self.buckets:
                     self.buckets[width] = self._buckets(alike, width, share=0)
                 for plan in self.timetable.plan(alike, self.buckets[width]):
-                    counts.add(plan, self.timetable, self._front_end.stride)
+                    counts.add(plan, self.timetable, self.ladder)
+                    counts.useful_operations += self._useful_operations(plan)
                     yield plan
         if not counts.time:
             yield WavePlan(next(iter(self.buckets.values())), [[]] * devices)
+
+    def _useful_operations(self, plan: AnyPlan) -> float:
+        utterances = [index for batch in plan.contents() for index in batch.utterances]
+        return sum(map(self.ladder.row_operations, self._jobs.positions[utterances].tolist()))
 
     def _jobs_of(self, clients: Iterable[int], number: int, counts: WaveCounts) -> Iterator[Job]:
         for client in clients:
             job, left_out = self._jobs.of(int(client), number)
             counts.left_out += left_out
-            if job.shapes:
+            if job.steps:
                 yield job
 
     def _by_width(self, jobs: Iterable[Job]) -> dict[int, list[Job]]:
@@ -130,14 +146,14 @@ class SpeechCohorts:
         return buckets_for(sample, self.ladder, width, share * self._clients_per_device)
 
     def _read(self, plan: AnyPlan) -> AnyWave:
-        indices = (index for step in plan.contents() for index in step.utterances)
+        indices = (index for batch in plan.contents() for index in batch.utterances)
         features = self.planner.utterances.features(self._front_end, indices)
         stride, overhang = self._front_end.stride, self._front_end.overhang
 
-        def fill(step: PackedStep, batch: Batch) -> None:
+        def fill(packed: PackedBatch, batch: Batch) -> None:
             batch.labels[...] = NO_LABEL
-            for row, members in enumerate(step.rows):
-                indices = (step.utterances[member] for member in members)
+            for row, members in enumerate(packed.rows):
+                indices = (packed.step[member] for member in members)
                 content = [
                     (features[index], self._jobs.targets(index), member)
                     for index, member in zip(indices, members, strict=True)
@@ -156,9 +172,9 @@ def _sample(jobs: Jobs, planner: Planner) -> list[Job]:
     for round_number in itertools.count():
         for client in clients:
             job, _ = jobs.of(client, round_number, _MOST_STEPS_OF_SAMPLED)
-            if job.shapes:
+            if job.steps:
                 sample.append(job)
-                steps += len(job.shapes)
+                steps += len(job.steps)
             if len(sample) >= _LEAST_SAMPLED_CLIENTS and steps >= _LEAST_SAMPLED_STEPS:
                 return sample
         if not sample and (round_number + 1) * len(clients) >= _LEAST_SAMPLED_CLIENTS:

@@ -9,16 +9,20 @@ import numpy as np
 from fl_jax.data.packing import UtteranceSize
 from fl_jax.data.planner import Planner
 from fl_jax.data.shapes import ShapeLadder
-from fl_jax.execution.timetable import Job
+from fl_jax.execution.timetable import Job, MicroBatch, Step
 from fl_jax.speech.batch import Shape
 from fl_jax.speech.front_end import position_count
 
 
-class PackedStep(NamedTuple):
-    """A step's utterances, and for each row the indices into them."""
+class PackedBatch(NamedTuple):
+    """A step's utterances, and for each row of one of its batches the indices into them."""
 
-    utterances: Sequence[int]
+    step: Sequence[int]
     rows: Sequence[Sequence[int]]
+
+    @property
+    def utterances(self) -> list[int]:
+        return [self.step[member] for row in self.rows for member in row]
 
 
 class Jobs:
@@ -26,16 +30,19 @@ class Jobs:
 
     Args:
       width: How many clients a device trains side by side, given their shape.
+      one_by_one: A step's sentences are micro-batches of their own, so none is padded to another's
+        length. That suits a CPU, which one sentence keeps busy.
     """
 
     def __init__(
-        self, planner: Planner, ladder: ShapeLadder, width: Callable[[Shape], int]
+        self, planner: Planner, ladder: ShapeLadder, width: Callable[[Shape], int], one_by_one: bool
     ) -> None:
-        self._planner, self._ladder, self._width = planner, ladder, width
+        self._planner, self._ladder = planner, ladder
+        self._width, self._one_by_one = width, one_by_one
         self.targets = functools.lru_cache(2**16)(self._encode)
         front_end = ladder.model.front_end
         frames = front_end.frame_count(planner.utterances.samples)
-        self._positions = position_count(frames, front_end.stride)
+        self.positions = position_count(frames, front_end.stride)
 
     def of(self, client: int, round_number: int, most_steps: int | None = None) -> tuple[Job, int]:
         """The job, and how many utterances it leaves out for having too many tokens."""
@@ -44,32 +51,43 @@ class Jobs:
         usable = ([index for index in batch if len(self.targets(index))] for batch in planned)
         batches = [batch for batch in usable if batch]
         left_out = sum(map(len, planned)) - sum(map(len, batches))
-        job = self._fitted(Job(client, plan.weight, (), ()), batches, devices=1)
+        job = Job(client, plan.weight, list(map(self._step, batches)))
         if len(set(job.shapes)) > 1 and self.width(job) > 1:
             # Clients side by side must have the same shape in every step.
             shape, rows = self._ladder.fit([self._sizes(batch) for batch in batches])
-            steps = list(map(PackedStep, batches, rows))
-            job = job._replace(shapes=[shape] * len(batches), contents=steps)
+            contents = map(PackedBatch, batches, rows)
+            job = job._replace(steps=[[MicroBatch(shape, content)] for content in contents])
         return job, left_out
 
     def width(self, job: Job) -> int:
+        if self._one_by_one and self._ladder.has_sentence(job.shapes):
+            return 1
         return self._width(max(job.shapes, key=self._ladder.cost))
 
     def first_steps(self, job: Job, count: int, devices: int) -> Job:
         """Packed anew, in rows that divide among the devices."""
-        return self._fitted(job, [step.utterances for step in job.contents[:count]], devices)
+        batches = [step[0].content.step for step in job.steps[:count]]
+        return job._replace(steps=[self._whole_step(batch, devices) for batch in batches])
 
-    def _fitted(self, job: Job, batches: Sequence[Sequence[int]], devices: int) -> Job:
-        fits = [self._ladder.fit([self._sizes(batch)], devices) for batch in batches]
-        steps = [PackedStep(batch, fit.rows[0]) for batch, fit in zip(batches, fits, strict=True)]
-        return job._replace(shapes=[fit.shape for fit in fits], contents=steps)
+    def _step(self, batch: Sequence[int]) -> Step:
+        sizes = self._sizes(batch)
+        if not (self._one_by_one and self._ladder.has_sentence(sizes)):
+            return self._whole_step(batch, devices=1)
+        return [
+            MicroBatch(shape, PackedBatch(batch, [members]), share=len(members) / len(batch))
+            for shape, members in self._ladder.micro_batches(sizes)
+        ]
+
+    def _whole_step(self, batch: Sequence[int], devices: int) -> Step:
+        shape, (rows,) = self._ladder.fit([self._sizes(batch)], devices)
+        return [MicroBatch(shape, PackedBatch(batch, rows))]
 
     def _sizes(self, batch: Sequence[int]) -> list[UtteranceSize]:
-        return [UtteranceSize(int(self._positions[i]), len(self.targets(i))) for i in batch]
+        return [UtteranceSize(int(self.positions[i]), len(self.targets(i))) for i in batch]
 
     def _encode(self, index: int) -> np.ndarray:
         """An utterance's targets; none if it cannot be trained on."""
         model = self._ladder.model
         targets = model.tokenizer.encode(self._planner.utterances.text(index))
-        fits = model.can_learn(targets, self._positions[index])
+        fits = model.can_learn(targets, self.positions[index])
         return targets if fits and len(targets) <= self._planner.max_tokens else targets[:0]

@@ -24,7 +24,9 @@ from fl_jax.speech.front_end import SAMPLE_RATE, position_count
 _UNPACKED_SECONDS = 2.0
 # Rows for sentences, and for a step with an utterance that would all but fill one of those.
 _ROW_SECONDS, _LONG_ROW_SECONDS, _MOST_OF_ROW = 16.0, 33.0, 0.75
-# Quick English has 20 characters a second. A step with more gets room for four times as many.
+# A micro-batch has a cost of its own, in adding up its gradient, so shorter speech shares one.
+_LEAST_MICRO_BATCH_SECONDS = 4.0
+# Quick English has 20 characters a second. A batch with more gets room for twice as many.
 _LABELS_PER_SECOND = 20
 # Of a full batch in seconds, what is added for the gaps that packing leaves.
 _PACKING_SLACK = 0.1
@@ -42,10 +44,11 @@ class Fit(NamedTuple):
 
 
 class SpeechSteps:
-    """A model's `StepFormat`."""
+    """A model's `BatchFormat`."""
 
     def __init__(self, model: SpeechModel) -> None:
         self.model = model
+        self.row_operations = functools.cache(functools.partial(model.step_operations, 1))
 
     def cost(self, shape: Shape) -> float:
         """In positions, each weighed by its matrix products."""
@@ -90,6 +93,27 @@ class ShapeLadder(SpeechSteps):
             if all(len(rows) <= shape.rows for rows in packed):
                 return Fit(shape, packed)
         raise AssertionError("the ladder has no end")
+
+    def has_sentence(self, sizes: StepSizes | Sequence[Shape]) -> bool:
+        return max(size.positions for size in sizes) > self._positions(_UNPACKED_SECONDS)
+
+    def micro_batches(self, step: StepSizes) -> list[tuple[Shape, list[int]]]:
+        """Shapes of one row, each with its utterances. A sentence gets one of about its length."""
+        seconds = _LEAST_MICRO_BATCH_SECONDS if self.model.packs_rows else 1
+        least = self._row_length(self._positions(min(seconds, self._max_seconds)))
+        alone, together = [], []
+        for index, size in enumerate(step):
+            shape = self._one_row(max(self._row_length(size.positions), least), size.labels)
+            if self.model.packs_rows and shape == self._one_row(least, 0):
+                together.append(index)
+            else:
+                alone.append((shape, [index]))
+        shared = self._one_row(least, 0)._replace(slots=math.ceil(_LEAST_MICRO_BATCH_SECONDS))
+        rows = pack([step[index] for index in together], shared)
+        return alone + [(shared, [together[member] for member in row]) for row in rows]
+
+    def _one_row(self, positions: int, labels: int) -> Shape:
+        return Shape(1, positions, 1, self._label_room(positions, labels))
 
     def _packed_shapes(
         self, total: int, longest: int, labels: int, devices: int
@@ -144,11 +168,11 @@ class ShapeLadder(SpeechSteps):
     def _find_label_room(self, positions: int, most_labels: int) -> int:
         front_end = self.model.front_end
         seconds = positions * front_end.stride / front_end.frames_per_second
-        if self._positions(1) == self._positions(_LONG_ROW_SECONDS):
+        if self._positions(1) == self._positions(2):
             seconds = 1  # Whisper's rows say nothing of the speech in them.
         room = math.ceil(_LABELS_PER_SECOND * seconds)
         while room < most_labels:
-            room *= 4
+            room *= 2
         return bisect.bisect_left(
             range(1, room + 1),
             True,

@@ -13,20 +13,20 @@ from fl_jax.execution.placement import Placement
 from fl_jax.execution.timetable import (
     STEPS_IN_SHARED_WAVE,
     AnyPlan,
+    BatchFormat,
+    BatchShape,
     Segment,
     SharedPlan,
-    StepFormat,
-    StepShape,
     WavePlan,
 )
 from fl_jax.execution.wave import AnyWave, Client, DenseWave, Segments, SharedWave, Steps, Wave
 from fl_jax.trees.axes import take
 
-# (a step's content, from its `Job`; one client's batch, of zeros) -> None, having written the batch
+# (a `MicroBatch`'s content; one client's batch, of zeros) -> None, having written the batch
 Fill = Callable[[Any, PyTree], None]
 
 
-def assemble(plan: AnyPlan, form: StepFormat, fill: Fill, map_devices: Callable = map) -> AnyWave:
+def assemble(plan: AnyPlan, form: BatchFormat, fill: Fill, map_devices: Callable = map) -> AnyWave:
     """`map_devices` may be that of a thread pool."""
     if isinstance(plan, SharedPlan):
         return _shared_wave(plan, form, fill)
@@ -46,9 +46,9 @@ def on_devices(wave: AnyWave, placement: Placement) -> AnyWave:
     return wave._replace(client=dataclasses.replace(wave.client, batches=batches))
 
 
-def _blank_wave(plan: WavePlan, form: StepFormat) -> Wave:
+def _blank_wave(plan: WavePlan, form: BatchFormat) -> Wave:
     """Its sizes follow from the buckets alone, so that those are compiled once."""
-    (shapes, width, room), devices = plan.buckets, len(plan.segments)
+    (shapes, width, room, accumulates), devices = plan.buckets, len(plan.segments)
     batches = [form.arrays(shape) for shape in shapes]
     counts = [room / form.cost(shape) for shape in shapes]
     most = math.ceil(max(counts))
@@ -62,9 +62,10 @@ def _blank_wave(plan: WavePlan, form: StepFormat) -> Wave:
 
     offsets = jax.tree.map(lambda _: zeros("int32", most, width), batches[0])
     clients = Client(zeros("uint32", most, width), zeros("float32", most, width))
+    micro = (zeros("int32", most), zeros("float32", most)) if accumulates else ()
     return Wave(
         jax.tree.map(buffer, *batches),
-        Steps(zeros("int32", most), offsets, zeros(bool, most, width)),
+        Steps(zeros("int32", most), offsets, zeros(bool, most, width), *micro),
         Segments(
             zeros("int32", most),
             zeros("int32", most),
@@ -77,7 +78,9 @@ def _blank_wave(plan: WavePlan, form: StepFormat) -> Wave:
     )
 
 
-def _write(own: Wave, segments: Sequence[Segment], shapes: Sequence[StepShape], fill: Fill) -> None:
+def _write(
+    own: Wave, segments: Sequence[Segment], shapes: Sequence[BatchShape], fill: Fill
+) -> None:
     """One device's part. An empty place in a chunk reads the start of the buffers, to no effect."""
     buffers, structure = jax.tree.flatten(own.buffers)
     offsets, used, number = jax.tree.leaves(own.steps.offsets), [0] * len(buffers), 0
@@ -91,26 +94,29 @@ def _write(own: Wave, segments: Sequence[Segment], shapes: Sequence[StepShape], 
         return jax.tree.unflatten(structure, views)
 
     for index, (chunk, steps) in enumerate(segments):
-        own.segments.first[index], own.segments.stop[index] = number, number + len(steps)
-        own.segments.begins[index] = steps.start == 0
-        own.segments.ends[index] = steps.stop == len(chunk[0].shapes)
+        own.segments.first[index], own.segments.begins[index] = number, steps.start == 0
         own.segments.clients.id[index, : len(chunk)] = [job.client_id for job in chunk]
         own.segments.clients.weight[index, : len(chunk)] = [job.weight for job in chunk]
         for step in steps:
-            own.steps.shape[number] = shape = shapes.index(chunk[0].shapes[step])
-            for place, job in enumerate(chunk):
-                if step < len(job.shapes):
-                    assert job.shapes[step] == shapes[shape], "a chunk must share each shape"
-                    own.steps.mask[number, place] = True
-                    fill(job.contents[step], next_batch(place, shape))
-            number += 1
+            present = [job.steps[step] for job in chunk if step < len(job.steps)]
+            for side_by_side in zip(*present, strict=True):
+                (shape,) = {shapes.index(batch.shape) for batch in side_by_side}
+                own.steps.shape[number], own.steps.mask[number, : len(present)] = shape, True
+                if own.steps.in_step is not None:
+                    own.steps.in_step[number] = len(present[0])
+                    own.steps.share[number] = side_by_side[0].share
+                for place, batch in enumerate(side_by_side):
+                    fill(batch.content, next_batch(place, shape))
+                number += 1
+        own.segments.stop[index] = number
+        own.segments.ends[index] = steps.stop == len(chunk[0].steps)
 
 
-def _shared_wave(plan: SharedPlan, form: StepFormat, fill: Fill) -> SharedWave:
+def _shared_wave(plan: SharedPlan, form: BatchFormat, fill: Fill) -> SharedWave:
     ((job,), steps), arrays = plan.segment, form.arrays(plan.segment.shapes[0])
     batches = jax.tree.map(lambda x: np.zeros((1, STEPS_IN_SHARED_WAVE, *x.shape), x.dtype), arrays)
-    for number, step in enumerate(steps):
-        fill(job.contents[step], take(batches, (0, number)))
+    for number, content in enumerate(plan.contents()):
+        fill(content, take(batches, (0, number)))
     mask = np.arange(STEPS_IN_SHARED_WAVE)[None] < len(steps)
     client = Client(np.array([job.client_id], "uint32"), np.array([job.weight], "float32"))
     return SharedWave(DenseWave(batches, mask, client), plan.owner)

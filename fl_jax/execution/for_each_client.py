@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from fl_jax.execution.placement import Placement
 from fl_jax.execution.wave import AnyWave, Client, DenseWave, Segments, SharedWave, Wave
@@ -21,8 +21,9 @@ from fl_jax.trees.axes import side_by_side, sum_leading_axis, take, with_leading
 
 _WAVES_IN_FLIGHT = 3
 
-# Calls a function with a step's batch. Where that may have several shapes, it is traced for each.
-WithBatch = Callable[[Callable[[PyTree], PyTree]], PyTree]
+# Sums `function(batch, share)` over a step's micro-batches, each with its share of the step's
+# examples. Most steps are one batch. The function is traced for each shape that a batch may have.
+WithBatch = Callable[[Callable[[PyTree, ArrayLike], PyTree]], PyTree]
 
 
 class ClientProgram(Protocol):
@@ -136,17 +137,22 @@ class Executor:
         return *jax.lax.fori_loop(0, wave.count, run_segment, (total, states, records)), wave.count
 
     def _take_steps(self, shared: PyTree, states: PyTree, wave: Wave, segment: Segments) -> PyTree:
-        def step_chunk(index: Array, states: PyTree) -> PyTree:
-            step = take(wave.steps, index)
+        def step_chunk(carried: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
+            index, states = carried
 
             def step_client(state: PyTree, client: Client, offsets: PyTree, real: Array) -> PyTree:
-                with_batch = functools.partial(_with_batch, wave, offsets, step.shape)
+                with_batch = functools.partial(_with_batch, wave, offsets, step.shape, 1.0)
+                if step.in_step is not None:
+                    with_batch = functools.partial(_with_micro_batches, wave, index)
                 stepped = self.program.step(shared, state, client, with_batch)
                 return stepped if wave.width == 1 else optax.tree.where(real, stepped, state)
 
-            return side_by_side(step_client, states, segment.clients, step.offsets, step.mask)
+            step = take(wave.steps, index)
+            states = side_by_side(step_client, states, segment.clients, step.offsets, step.mask)
+            return index + (1 if step.in_step is None else step.in_step), states
 
-        return jax.lax.fori_loop(segment.first, segment.stop, step_chunk, states)
+        start = (segment.first, states)
+        return jax.lax.while_loop(lambda carried: carried[0] < segment.stop, step_chunk, start)[1]
 
     def _finish_chunk(
         self, shared: PyTree, states: PyTree, segment: Segments
@@ -216,12 +222,27 @@ def _handed_over(given: tuple[PyTree, Array], held: PyTree) -> PyTree:
 
 
 def _with_batch(
-    wave: Wave, offsets: PyTree, shape: Array, function: Callable[[PyTree], PyTree]
+    wave: Wave, offsets: PyTree, shape: Array, share: ArrayLike, function: Callable[..., PyTree]
 ) -> PyTree:
     def branch(number: int) -> PyTree:
-        return function(wave.batch(offsets, number))
+        return function(wave.batch(offsets, number), share)
 
     return _switch(shape, [functools.partial(branch, n) for n in range(len(wave.shapes))])
+
+
+def _with_micro_batches(wave: Wave, first: Array, function: Callable[..., PyTree]) -> PyTree:
+    """Only a client that has its chunk to itself has them."""
+
+    @jax.jit  # Traced once, for the shapes and for the loop.
+    def one(index: Array) -> PyTree:
+        batch = take(wave.steps, index)
+        return _with_batch(wave, take(batch.offsets), batch.shape, batch.share, function)
+
+    stop, zeros = (
+        first + wave.steps.in_step[first],
+        optax.tree.zeros_like(jax.eval_shape(one, first)),
+    )
+    return jax.lax.fori_loop(first, stop, lambda i, total: optax.tree.add(total, one(i)), zeros)
 
 
 def _switch(index: Array, branches: Sequence[Callable[[], PyTree]]) -> PyTree:

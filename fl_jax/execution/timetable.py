@@ -18,8 +18,8 @@ from jaxtyping import PyTree
 
 from fl_jax.trees.layers import byte_count
 
-# Any value that can be hashed and sorted, and that stands for the sizes of a step's arrays.
-StepShape = Any
+# Any value that can be hashed and sorted, and that stands for the sizes of a batch's arrays.
+BatchShape = Any
 
 STEPS_IN_SHARED_WAVE = 8
 # Sharing costs compilations of its own, so it has to save this much of a round.
@@ -33,21 +33,41 @@ _LEAST_BYTES = 8 * 2**20
 _MARGIN = 1.25
 
 
-class StepFormat(Protocol):
-    def cost(self, shape: StepShape) -> float:
-        """The time of a step, in any unit."""
+class BatchFormat(Protocol):
+    def cost(self, shape: BatchShape) -> float:
+        """The time of a batch, in any unit."""
 
-    def arrays(self, shape: StepShape) -> PyTree:
+    def arrays(self, shape: BatchShape) -> PyTree:
         """A batch, as `jax.ShapeDtypeStruct`s. Only their shapes may vary."""
 
 
+class MicroBatch(NamedTuple):
+    """All of a step's examples, or some of them.
+
+    Attributes:
+      content: Whatever is needed to read its data.
+      share: Of the step's examples.
+    """
+
+    shape: BatchShape
+    content: Any
+    share: float = 1.0
+
+
+# Its micro-batches are computed in turn, and their gradients added.
+Step = Sequence[MicroBatch]
+
+
 class Job(NamedTuple):
-    """One client's round: for each step, its shape and whatever is needed to read its data."""
+    """One client's round."""
 
     client_id: int
     weight: float
-    shapes: Sequence[StepShape]
-    contents: Sequence[Any]
+    steps: Sequence[Step]
+
+    @property
+    def shapes(self) -> list[BatchShape]:
+        return _shapes(self.steps)
 
 
 class Segment(NamedTuple):
@@ -57,20 +77,32 @@ class Segment(NamedTuple):
     steps: range
 
     @property
-    def shapes(self) -> Sequence[StepShape]:
-        return self.chunk[0].shapes[self.steps.start : self.steps.stop]
+    def shapes(self) -> list[BatchShape]:
+        return _shapes(self.chunk[0].steps[self.steps.start : self.steps.stop])
 
     @property
     def contents(self) -> list[Any]:
-        return [c for job in self.chunk for c in job.contents[self.steps.start : self.steps.stop]]
+        steps = (s for job in self.chunk for s in job.steps[self.steps.start : self.steps.stop])
+        return [batch.content for step in steps for batch in step]
 
 
 class Buckets(NamedTuple):
-    """What one compiled program takes: shapes, a chunk's width, and the most cost on a device."""
+    """What one compiled program takes.
 
-    shapes: tuple[StepShape, ...]
+    Attributes:
+      width: Of a chunk.
+      room: The most cost on a device.
+      accumulates: A step may have several micro-batches.
+    """
+
+    shapes: tuple[BatchShape, ...]
     width: int
     room: float
+    accumulates: bool
+
+    def hold(self, step: Step, cost: float) -> bool:
+        has_shapes = all(batch.shape in self.shapes for batch in step)
+        return has_shapes and cost <= self.room and (self.accumulates or len(step) == 1)
 
 
 class WavePlan(NamedTuple):
@@ -79,7 +111,7 @@ class WavePlan(NamedTuple):
     buckets: Buckets
     segments: Sequence[Sequence[Segment]]
 
-    def computed(self) -> list[StepShape]:
+    def computed(self) -> list[BatchShape]:
         """The shape of each batch that is computed, also in a chunk's empty places."""
         return [
             s for segment in itertools.chain(*self.segments) for s in segment.shapes
@@ -101,7 +133,7 @@ class SharedPlan(NamedTuple):
     segment: Segment
     owner: int | None
 
-    def computed(self) -> list[StepShape]:
+    def computed(self) -> list[BatchShape]:
         return list(self.segment.shapes)
 
     def contents(self) -> list[Any]:
@@ -125,16 +157,16 @@ class Sharing(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Timetable:
-    """Plans clients on `devices`, given the `cost` of a step of each shape."""
+    """Plans clients on `devices`, given the `cost` of a batch of each shape."""
 
     devices: int
-    cost: Callable[[StepShape], float]
+    cost: Callable[[BatchShape], float]
     sharing: Sharing | None = None
 
     def plan(self, jobs: Sequence[Job], buckets: Buckets) -> Iterator[AnyPlan]:
-        """Waves that hold every step once. Above a width of 1, each job must keep to one shape."""
+        """Waves that hold every step once. Above a width of 1, a job's steps must all be alike."""
         segments = [
-            Segment(chunk, range(len(chunk[0].shapes))) for chunk in _chunks(jobs, buckets.width)
+            Segment(chunk, range(len(chunk[0].steps))) for chunk in _chunks(jobs, buckets.width)
         ]
         segments.sort(key=self.time, reverse=True)
         shared_steps = self._shared_steps(segments) if buckets.width == 1 else []
@@ -151,6 +183,9 @@ class Timetable:
     def time(self, segment: Segment) -> float:
         return sum(map(self.cost, segment.shapes))
 
+    def _step_time(self, step: Step) -> float:
+        return sum(self.cost(batch.shape) for batch in step)
+
     def work_and_time(self, plan: AnyPlan) -> tuple[float, float]:
         """A wave's real steps, summed over the devices, and how long it holds them all."""
         if isinstance(plan, SharedPlan):
@@ -163,25 +198,33 @@ class Timetable:
         return work / plan.buckets.width, max(sum(map(self.time, own)) for own in plan.segments)
 
     def _next_wave(self, queues: list[collections.deque[Segment]], buckets: Buckets) -> WavePlan:
-        upcoming = (queue[0].chunk[0].shapes[queue[0].steps.start] for queue in queues if queue)
-        if rare := [shape for shape in upcoming if shape not in buckets.shapes]:
-            # A program of its own is quicker to compile than one with all the buckets.
-            buckets = Buckets((rare[0],), buckets.width, room=self.cost(rare[0]))
+        upcoming = (queue[0].chunk[0].steps[queue[0].steps.start] for queue in queues if queue)
+        if rare := [step for step in upcoming if not buckets.hold(step, self._step_time(step))]:
+            buckets = self._buckets_of_its_own(rare[0], buckets)
         reaches = [self._reach(queue, buckets) for queue in queues]
         horizon = min((ends[-1] for ends, is_all in reaches if ends and not is_all), default=np.inf)
         counts = [bisect.bisect_right(ends, _SLACK * horizon) for ends, _ in reaches]
         assert any(counts), "a wave needs room for each of its shapes"
         return WavePlan(buckets, list(map(_take, queues, counts)))
 
+    def _buckets_of_its_own(self, step: Step, usual: Buckets) -> Buckets:
+        """For a step that the usual ones cannot hold."""
+        if len(step) == 1:  # One shape is quicker to compile than all of them.
+            return Buckets((step[0].shape,), usual.width, self._step_time(step), accumulates=False)
+        # With the usual shapes too, or each mixture of them would need another program.
+        shapes, room = tuple(sorted({*usual.shapes, *_shapes([step])})), usual.room
+        while room < self._step_time(step):
+            room *= 2
+        return Buckets(shapes, usual.width, room, accumulates=True)
+
     def _reach(self, queue: Iterable[Segment], buckets: Buckets) -> tuple[list[float], bool]:
         """When each of the steps that one wave could hold would end, and whether that is all."""
         ends: list[float] = []
         time = 0.0
         for chunk, steps in queue:
-            for step in steps:
-                shape = chunk[0].shapes[step]
-                time += self.cost(shape)
-                if shape not in buckets.shapes or time > buckets.room:
+            for number in steps:
+                time += self._step_time(step := chunk[0].steps[number])
+                if not buckets.hold(step, time):
                     return ends, False
                 ends.append(time)
         return ends, True
@@ -206,7 +249,7 @@ class Timetable:
 
     def _cut(self, segment: Segment, level: float, sharing: Sharing) -> "_Cut":
         """Leaves at most `level`, but always a last step, after which one device clips."""
-        costs = np.array([self.cost(shape) for shape in segment.shapes])
+        costs = np.array(list(map(self._step_time, segment.chunk[0].steps)))
         from_end = np.cumsum(costs[::-1])
         left = max(int(np.searchsorted(from_end, level, side="right")), 1)
         shape = sharing.first_steps(segment.chunk[0], 1).shapes[0]
@@ -231,7 +274,7 @@ class _Cut(NamedTuple):
     left: float
 
 
-def buckets_for(sample: Sequence[Job], form: StepFormat, width: int, clients: float) -> Buckets:
+def buckets_for(sample: Sequence[Job], form: BatchFormat, width: int, clients: float) -> Buckets:
     """For a device that expects that many `clients` in a round, like those of `sample`.
 
     A step is computed in its own shape whatever the buckets, so they may follow the data.
@@ -239,10 +282,12 @@ def buckets_for(sample: Sequence[Job], form: StepFormat, width: int, clients: fl
     shapes = sorted({shape for job in sample for shape in job.shapes})
     largest = max(shapes, key=form.cost)
     times = [sum(map(form.cost, job.shapes)) for job in sample]
-    steps = max(_LEAST_STEPS, _LEAST_BYTES // (width * byte_count(form.arrays(largest))))
+    steps = [step for job in sample for step in job.steps]
+    dearest = max(sum(form.cost(batch.shape) for batch in step) for step in steps)
+    enough = _LEAST_BYTES // (width * byte_count(form.arrays(largest))) * form.cost(largest)
     usual = _MARGIN * (max(times) + statistics.mean(times) * max(clients / width - 1, 0))
-    room = max(min(usual, steps * form.cost(largest)), form.cost(largest))
-    return Buckets(tuple(shapes), width, room)
+    room = min(usual, max(enough, _LEAST_STEPS * dearest))
+    return Buckets(tuple(shapes), width, room, accumulates=any(len(step) > 1 for step in steps))
 
 
 def deal(costs: Sequence[float], hands: int) -> list[list[int]]:
@@ -259,11 +304,15 @@ def deal(costs: Sequence[float], hands: int) -> list[list[int]]:
     return dealt
 
 
+def _shapes(steps: Iterable[Step]) -> list[BatchShape]:
+    return [batch.shape for step in steps for batch in step]
+
+
 def _chunks(jobs: Sequence[Job], width: int) -> Iterator[list[Job]]:
     """Clients of one shape, and of as like a length as can be."""
     by_shape = collections.defaultdict(list)
-    for job in sorted(jobs, key=lambda job: -len(job.shapes)):
-        by_shape[job.shapes[0]].append(job)
+    for job in sorted(jobs, key=lambda job: -len(job.steps)):
+        by_shape[job.steps[0][0].shape].append(job)
     for alike in by_shape.values():
         yield from (alike[first : first + width] for first in range(0, len(alike), width))
 

@@ -21,17 +21,21 @@ class Client(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """A device's steps, in order.
+    """A device's batches, in order. Each is a step, unless steps have micro-batches.
 
     Attributes:
-      shape: [steps]: an index into the wave's `shapes`.
-      offsets: Like a batch, with leaves [steps, width]: where each batch begins in the buffers.
-      mask: bool [steps, width]: False for a client that is padding, or has finished.
+      shape: [batches]: an index into the wave's `shapes`.
+      offsets: Like a batch, with leaves [batches, width]: where each begins in the buffers.
+      mask: bool [batches, width]: False for a client that is padding, or has finished.
+      in_step, share: [batches], or None if each batch is a step: how many micro-batches its step
+        has, and its share of that step's examples.
     """
 
     shape: Any
     offsets: PyTree
     mask: Any
+    in_step: Any = None
+    share: Any = None
 
 
 class Segments(NamedTuple):
@@ -58,7 +62,7 @@ class Wave:
     Attributes:
       buffers: Like a batch. Each leaf holds the batches end to end along its first axis.
       count: How many of the segments are real.
-      shapes: For each shape that a step may have, those of a batch's leaves.
+      shapes: For each shape that a batch may have, those of its leaves.
     """
 
     buffers: PyTree

@@ -75,16 +75,20 @@ class LocalTraining:
     ) -> LocalState:
         key = jax.random.fold_in(jax.random.fold_in(sent.key, client.id), local.steps)
 
-        def objective(params: PyTree, batch: PyTree) -> tuple[Array, tuple[Array, PyTree]]:
+        def objective(params: PyTree, batch: PyTree, share: ArrayLike) -> PyTree:
             loss, aux = self._loss(_for_loss(params, sent.params), batch, key)
-            if not self.proximal:
-                return loss, (loss, aux)
-            start = self.trained(sent.params)
-            drift = optax.tree.norm(optax.tree.sub(params, start), squared=True)
-            return loss + self.proximal / 2 * drift, (loss, aux)
+            return share * (loss + self._pull(params, sent)), (share * loss, aux)
 
-        gradient = jax.value_and_grad(objective, has_aux=True)
-        (value, (loss, aux)), grad = with_batch(functools.partial(gradient, local.params))
+        def value_and_grad(params: PyTree) -> PyTree:
+            gradient = jax.value_and_grad(objective, has_aux=True)
+            return with_batch(functools.partial(gradient, params))
+
+        def value_fn(params: PyTree) -> Array:
+            """Made from its own gradient: JAX cannot differentiate a loop of varying length."""
+            (value, _), grad = value_and_grad(point := jax.lax.stop_gradient(params))
+            return value + optax.tree.vdot(grad, optax.tree.sub(params, point))
+
+        (value, (loss, aux)), grad = value_and_grad(local.params)
         # The keywords serve line searches and Polyak steps; other optimizers ignore them.
         updates, optimizer_state = optax.with_extra_args_support(self.optimizer).update(
             grad,
@@ -92,7 +96,7 @@ class LocalTraining:
             local.params,
             value=value,
             grad=grad,
-            value_fn=lambda params: with_batch(functools.partial(objective, params))[0],
+            value_fn=value_fn,
             **sent.rate,
         )
         return LocalState(
@@ -122,6 +126,13 @@ class LocalTraining:
 
         frozen = byte_count(sent.params) - byte_count(self.trained(sent.params))
         return lambda: byte_count(jax.eval_shape(kept, sent.params, example, sent.key)), frozen
+
+    def _pull(self, params: PyTree, sent: Broadcast) -> ArrayLike:
+        """FedProx's term."""
+        if not self.proximal:
+            return 0
+        drift = optax.tree.sub(params, self.trained(sent.params))
+        return self.proximal / 2 * optax.tree.norm(drift, squared=True)
 
     @functools.cached_property
     def _cached_loss(self) -> Any:

@@ -62,6 +62,7 @@ def build_cohorts(
         chunk_widths(model, algorithm, math.ceil(clients_per_device)),
         devices=planned_devices or placement.local.size,
         clients_per_device=clients_per_device,
+        one_by_one=placement.is_cpu and (config.speed.clients_per_chunk or 1) == 1,
         # A bound holds only while no client's rounding depends on the others.
         may_share=model.packs_rows and algorithm.private_sum.bound is None,
     )

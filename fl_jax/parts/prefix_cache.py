@@ -40,7 +40,7 @@ class PrefixCache:
         self.rest = model.after_prefix(self._root / name)
         assert isinstance(self.rest.front_end, StoredFeatures)
         self._stored = self.rest.front_end
-        self._prefix = RowMapper(model.prefix, model, placement)
+        self._prefix = RowMapper(model.prefix, model, placement, is_private=True)
         self._sound: set[str] = set()
 
     @classmethod

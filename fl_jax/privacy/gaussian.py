@@ -22,17 +22,23 @@ _DRAWS = 4
 _STEPS_PER_SIGMA = 2.0**20
 
 
-def standard_normal(key: PRNGKeyArray, count: int) -> Float[Array, " count"]:
-    def add_draw(number: Array, total: Array) -> Array:
-        return _on_devices(total + jax.random.normal(keys[number], total.shape, "float32"))
+def draw(key: PRNGKeyArray, count: int) -> tuple[Float[Array, " count"], Float[Array, " count"]]:
+    """Standard normal values and, independent of them, a dither that is uniform in [0, 1).
 
-    keys, zeros = _keys(key), _on_devices(jnp.zeros(_padded(count), "float32"))
-    return jax.lax.fori_loop(0, _DRAWS, add_draw, zeros)[:count] / _DRAWS**0.5
+    One loop draws all the uniform values, and each but the last becomes a normal one. Outside a
+    loop, XLA would draw the dither inside its copies between devices, at a tenth of the speed.
+    """
 
+    def draw_next(number: Array, drawn: tuple[Array, Array]) -> tuple[Array, Array]:
+        total, uniform = drawn
+        total += jnp.where(number > 0, _as_normal(uniform), 0)
+        uniform = jax.random.uniform(keys[number], total.shape, "float32")
+        return _on_devices(total), _on_devices(uniform)
 
-def dither(key: PRNGKeyArray, count: int) -> Float[Array, " count"]:
-    """Uniform in [0, 1), and independent of `standard_normal` with the same key."""
-    return _on_devices(jax.random.uniform(_keys(key)[_DRAWS], (_padded(count),), "float32"))[:count]
+    keys = jax.random.split(key, _DRAWS + 1)
+    zeros = _on_devices(jnp.zeros(_padded(count), "float32"))
+    total, dither = jax.lax.fori_loop(0, _DRAWS + 1, draw_next, (zeros, zeros))
+    return total[:count] / _DRAWS**0.5, dither[:count]
 
 
 def with_noise(values: Array, sigma: float | Array, noise: Array, dither: Array) -> Array:
@@ -45,8 +51,9 @@ def with_noise(values: Array, sigma: float | Array, noise: Array, dither: Array)
     return (steps + dither) / _STEPS_PER_SIGMA * sigma
 
 
-def _keys(key: PRNGKeyArray) -> PRNGKeyArray:
-    return jax.random.split(key, _DRAWS + 1)
+def _as_normal(uniform: Array) -> Array:
+    """A uniform value is a multiple of 2⁻²³. The middle of its step keeps the result symmetric."""
+    return 2**0.5 * jax.lax.erf_inv(2 * uniform - (1 - 2.0**-23))
 
 
 def _padded(count: int) -> int:

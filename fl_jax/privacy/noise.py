@@ -34,8 +34,8 @@ class GaussianNoise:
 
     def add_to(self, total: PyTree, sensitivity: float | Array, key: PRNGKeyArray) -> PyTree:
         # One draw for all leaves: a generator for each would dominate the compile time.
-        draw = gaussian.standard_normal(key, optax.tree.size(total))
-        return _with_flat_noise(total, self.multiplier, sensitivity, draw, key)
+        noise, dither = gaussian.draw(key, optax.tree.size(total))
+        return _with_flat_noise(total, self.multiplier, sensitivity, noise, dither)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,9 +61,9 @@ class CorrelatedNoise(abc.ABC):
         self, total: PyTree, sensitivity: float | Array, key: PRNGKeyArray, buffers: Buffers
     ) -> tuple[PyTree, Buffers]:
         """The buffers are in units of the sensitivity, which may thus change between rounds."""
-        fresh = gaussian.standard_normal(key, _buffer_length(total))
+        fresh, dither = gaussian.draw(key, _buffer_length(total))
         noise, buffers = self._correlate(fresh, buffers)
-        return _with_flat_noise(total, self.multiplier, sensitivity, noise, key), buffers
+        return _with_flat_noise(total, self.multiplier, sensitivity, noise, dither), buffers
 
     @abc.abstractmethod
     def _correlate(self, fresh: Array, buffers: Buffers) -> tuple[Array, Buffers]:
@@ -174,14 +174,13 @@ def _buffer_length(total: PyTree) -> int:
 
 
 def _with_flat_noise(
-    total: PyTree, multiplier: float, sensitivity: float | Array, noise: Array, key: PRNGKeyArray
+    total: PyTree, multiplier: float, sensitivity: float | Array, noise: Array, dither: Array
 ) -> PyTree:
     """`noise` is in units of multiplier × sensitivity, and in the order of the sum's leaves."""
     if not multiplier:
         return total
     leaves, structure = jax.tree.flatten(total)
     ends = np.cumsum([leaf.size for leaf in leaves]).tolist()
-    dither = gaussian.dither(key, len(noise))
 
     def noisy(leaf: Array, end: int) -> Array:
         own = (flat[end - leaf.size : end].reshape(leaf.shape) for flat in (noise, dither))

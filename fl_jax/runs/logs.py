@@ -67,10 +67,14 @@ def speed_summary(folder: RunFolder) -> dict[str, float | None]:
     lines = list(map(documents.speed_line, read_lines(folder.speed, *keys)))
     seconds, waiting, audio, computed = (sum(line[key] for line in lines) for key in keys)
     work, held = (sum(line[key] for line in lines) for key in ("device_work", "device_time"))
+    useful, taken = (
+        sum(line[key] for line in lines) for key in ("useful_operations", "operations")
+    )
     return {
         "seconds": seconds,
         "audio_seconds_per_second": audio / seconds if seconds else 0.0,
         "waiting_share": waiting / seconds if seconds else 0.0,
         "padding_share": 1 - audio / computed if computed else 0.0,
+        "wasted_share": 1 - useful / taken if taken else None,
         "device_busy": work / held if held else None,
     }

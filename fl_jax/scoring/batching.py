@@ -1,6 +1,7 @@
 """Applies a model to utterances, one to a row, on this process's devices."""
 
 import collections
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -15,8 +16,10 @@ from fl_jax.speech.front_end import position_count
 FeatureReader = Callable[[list[int]], dict[int, np.ndarray]]
 
 _ACCELERATOR_OVER_CPU = 8
-# With this many batches of one length, it pays to compile for their longest row exactly.
-_MANY_BATCHES = 16
+# A CPU pays for every position, and an accelerator mostly for compiling.
+_LENGTHS_IN_A_DOUBLING_ON_CPU = 8
+# The `step_operations` whose forward pass takes a CPU about as long as compiling another shape.
+_OPERATIONS_FOR_A_SHAPE = 6e11
 
 
 class Row(NamedTuple):
@@ -30,16 +33,31 @@ class _Piece(NamedTuple):
     utterance: int
     start: int
     end: int
+    positions: int
+    length: int  # Of its row.
 
 
 class RowMapper:
-    """Rows and their number are padded to powers of two, which bounds the compilations."""
+    """Rows are padded to a fixed ladder of lengths, which bounds the compilations.
+
+    Args:
+      is_private: An utterance's shape follows its own length alone, and so does its rounding.
+        Otherwise shapes that would be little used give way to larger ones.
+    """
 
     def __init__(
-        self, function: Callable[[PyTree, Batch], Array], model: SpeechModel, placement: Placement
+        self,
+        function: Callable[[PyTree, Batch], Array],
+        model: SpeechModel,
+        placement: Placement,
+        *,
+        is_private: bool = False,
     ) -> None:
         self._front_end, self._lengths = model.front_end, model.row_lengths
-        self._local = placement.local
+        self._local, self._is_private = placement.local, is_private
+        self._operations = functools.cache(functools.partial(model.step_operations, 1))
+        self._rungs = _LENGTHS_IN_A_DOUBLING_ON_CPU if placement.is_cpu else 1
+        self._used: set[int] = set()
         self._function = self._local.jit(self._local.on_each_device(function))
         factor = 1 if placement.is_cpu else _ACCELERATOR_OVER_CPU
         self._positions_at_once = factor * self._lengths.at_once_on_cpu
@@ -50,51 +68,70 @@ class RowMapper:
         """Each utterance with its rows, in any order, given the utterances' lengths."""
         rows = collections.defaultdict(list)
         features: dict[int, np.ndarray] = {}
-        for length, pieces in self._pieces_by_length(frames).items():
-            shape = self._shape(length, pieces)
-            for first in range(0, len(pieces), shape.rows):
-                group = pieces[first : first + shape.rows]
-                # A long recording spans many groups, and is read for the first of them alone.
-                wanted = dict.fromkeys(piece.utterance for piece in group)
-                features = {index: features[index] for index in wanted if index in features}
-                features |= read([index for index in wanted if index not in features])
-                outputs = self._apply(params, group, shape, features)
-                for piece, output in zip(group, outputs, strict=False):
-                    rows[piece.utterance].append(Row(output, self._positions(piece)))
-                    if piece.end == frames[piece.utterance]:
-                        yield piece.utterance, rows.pop(piece.utterance)
+        for shape, group in self._batches(frames):
+            # A long recording spans many groups, and is read for the first of them alone.
+            wanted = dict.fromkeys(piece.utterance for piece in group)
+            features = {index: features[index] for index in wanted if index in features}
+            features |= read([index for index in wanted if index not in features])
+            outputs = self._apply(params, group, shape, features)
+            for piece, output in zip(group, outputs, strict=False):
+                rows[piece.utterance].append(Row(output, piece.positions))
+                if piece.end == frames[piece.utterance]:
+                    yield piece.utterance, rows.pop(piece.utterance)
 
-    def _pieces_by_length(self, frames: Mapping[int, int]) -> dict[int, list[_Piece]]:
-        by_length, stride = collections.defaultdict(list), self._front_end.stride
-        shortest, longest = self._lengths.shortest, self._lengths.longest
-        for index, count in frames.items():
-            pieces = -(-position_count(count, stride) // longest)
-            positions = -(-position_count(count, stride) // pieces)
-            length = min(max(_power_of_two(positions), shortest), longest)
-            for start in range(0, count, positions * stride):
-                by_length[length].append(
-                    _Piece(index, start, min(start + positions * stride, count))
-                )
-        return by_length
+    def _batches(self, frames: Mapping[int, int]) -> Iterator[tuple[Shape, list[_Piece]]]:
+        """Longest first, so that the spare rows of a batch can take the next pieces for nothing."""
+        pieces = [piece for item in frames.items() for piece in self._pieces(*item)]
+        queue = collections.deque(sorted(pieces, key=lambda piece: -piece.length))
+        lengths = self._worthwhile(collections.Counter(piece.length for piece in pieces))
+        while queue:
+            length = min(x for x in lengths if x >= queue[0].length)
+            shape = self._shape(length, len(pieces))
+            group = [queue.popleft() for _ in range(min(shape.rows, len(queue)))]
+            while self._is_private and group[-1].length < length:
+                queue.appendleft(group.pop())
+            yield shape, group
 
-    def _shape(self, length: int, pieces: list[_Piece]) -> Shape:
-        devices = self._local.size
-        needed, room = -(-len(pieces) // devices), max(self._positions_at_once // length, 1)
-        if needed >= _MANY_BATCHES * room:
-            length = max(map(self._positions, pieces))
-        return Shape(devices * min(_power_of_two(needed), room), length, slots=1, labels=0)
+    def _worthwhile(self, counts: Mapping[int, int]) -> set[int]:
+        """Of the lengths, those that have been compiled, and those that would repay it."""
+        if self._is_private or not self._local.is_cpu:
+            return set(counts)
+        self._used.add(min(_power_of_two(max(counts, default=1)), self._lengths.longest))
+
+        def saving(length: int) -> float:
+            shorter = max((x for x in self._used if x < length), default=0)
+            longer = min(x for x in self._used if x >= length)
+            served = sum(count for x, count in counts.items() if shorter < x <= length)
+            return served * (self._operations(longer) - self._operations(length))
+
+        while counts and saving(best := max(counts, key=saving)) > _OPERATIONS_FOR_A_SHAPE:
+            self._used.add(best)
+        return self._used
+
+    def _pieces(self, index: int, frames: int) -> Iterator[_Piece]:
+        stride, longest = self._front_end.stride, self._lengths.longest
+        count = -(-position_count(frames, stride) // longest)
+        positions = -(-position_count(frames, stride) // count)
+        rung = max(_power_of_two(positions) // 2 // self._rungs, 1)
+        length = min(max(-(-positions // rung) * rung, self._lengths.shortest), longest)
+        for start in range(0, frames, positions * stride):
+            end = min(start + positions * stride, frames)
+            yield _Piece(index, start, end, position_count(end - start, stride), length)
+
+    def _shape(self, length: int, pieces: int) -> Shape:
+        devices, rows = self._local.size, max(self._positions_at_once // length, 1)
+        if not self._is_private:
+            rows = min(rows, _power_of_two(-(-pieces // devices)))
+        return Shape(devices * rows, length, slots=1, labels=0)
 
     def _apply(
         self, params: PyTree, pieces: list[_Piece], shape: Shape, features: Mapping[int, np.ndarray]
     ) -> np.ndarray:
         batch, no_targets = Batch.empty((), shape, self._front_end), np.zeros(0, np.int32)
-        for row, (utterance, start, end) in enumerate(pieces):
+        for row, (utterance, start, end, *_) in enumerate(pieces):
             content = (features[utterance][start:end], no_targets, 0)
             batch.fill((row,), [content], self._front_end.stride)
         return np.asarray(self._function(params, self._local.shard(batch)))
-
-    def _positions(self, piece: _Piece) -> int:
-        return position_count(piece.end - piece.start, self._front_end.stride)
 
 
 def _power_of_two(least: int) -> int:

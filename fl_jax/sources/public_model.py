@@ -12,6 +12,7 @@ from fl_jax.execution.placement import Placement
 from fl_jax.models.pretrained import families
 from fl_jax.models.pretrained.checkpoint import GENERATION, PRIVACY, Checkpoint
 from fl_jax.models.pretrained.hub import is_hub_name
+from fl_jax.models.pretrained.pretrained_model import Tuning
 from fl_jax.models.pretrained.wav2vec2.model import HEAD, Wav2Vec2Model, with_blocks, with_new_head
 from fl_jax.models.pretrained.whisper.model import in_language
 from fl_jax.models.speech_model import SpeechModel
@@ -28,10 +29,11 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class PublicModel:
-    """`is_tuned` says that a run has trained it, for a language that it then keeps."""
+    """`is_tuned` says that a run has trained it, for a language and in a `dtype` that it keeps."""
 
     checkpoint: Checkpoint
     is_tuned: bool = False
+    dtype: str = "float32"
     is_pretrained = True
 
     @property
@@ -58,12 +60,14 @@ class PublicModel:
                 "Its checkpoints do not fit the model that it began from. Put each run's own files "
                 "back."
             )
-        return PublicModel(families.without_adapters(self.checkpoint.with_weights(weights)), True)
+        tuned = families.without_adapters(self.checkpoint.with_weights(weights))
+        return PublicModel(tuned, True, self.dtype)
 
     def for_inference(self, placement: Placement, language: str | None) -> SpeechModel:
-        if language and families.is_whisper(self.checkpoint) and not self.is_tuned:
-            return families.model_of(in_language(self.checkpoint, language))
-        return families.model_of(self.checkpoint)
+        checkpoint = self.checkpoint
+        if language and families.is_whisper(checkpoint) and not self.is_tuned:
+            checkpoint = in_language(checkpoint, language)
+        return families.model_of(checkpoint, Tuning(dtype=self.dtype))
 
     def for_export(self) -> ExportFiles:
         return ExportFiles(*families.for_transformers(self.checkpoint))

@@ -98,7 +98,7 @@ class StoredRun:
             return OwnModel(self.config.model, load_tokenizer(self.folder), {}, described_by)
         places = [self.moved_along(stored_source(self.folder).name), init_from]
         folders = [place for place in places if place and not is_hub_name(place)]
-        return PublicModel(load_pretrained(self.folder, folders))
+        return PublicModel(load_pretrained(self.folder, folders), dtype=self.config.model.dtype)
 
     @functools.cached_property
     def lineage(self) -> Lineage:

@@ -9,9 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from fl_jax.cores import is_tracing_for_cpu
 from fl_jax.speech.batch import NO_LABEL, SEPARATOR
 
 _IMPOSSIBLE = -1e30
+# On an accelerator the recursion takes this many positions at a time. That makes about 60 steps of
+# a row of 500 positions, at about 35 times the arithmetic.
+_STRETCH = 16
 
 
 def positions_needed(targets: np.ndarray) -> int:
@@ -82,25 +86,77 @@ def _forward_backward(
 
 def _arrivals(emitted: Array, live: Array, states: Array, first_state: Array, blank: int) -> Array:
     """The log-probability of all paths that arrive in each state, before it emits."""
-    may_skip = (states != blank) & (states != _after_two(states, blank)[:, :-2])
+    may_skip = (states != blank) & (states != _shifted(states, 2, blank))
+    is_first = jnp.arange(states.shape[1])[None] == first_state[:, None]
+    start = jnp.where(is_first, 0, _IMPOSSIBLE).astype(emitted.dtype)
+    recurse = _position_by_position if is_tracing_for_cpu() else _stretch_by_stretch
+    return recurse(start, emitted.swapaxes(0, 1), live.T, may_skip).swapaxes(0, 1)
+
+
+def _position_by_position(start: Array, emitted: Array, live: Array, may_skip: Array) -> Array:
+    """`emitted`, `live` and the result have the positions first."""
 
     # The carry starts with two impossible states, so that its shifts are slices, which vectorise.
     def advance(paths: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        emitted, live = inputs
-        stay, move = paths[:, 2:], paths[:, 1:-1]
-        skip = jnp.where(may_skip, paths[:, :-2], _IMPOSSIBLE)
-        top = jnp.maximum(stay, jnp.maximum(move, skip))
-        arrived = top + jnp.log(jnp.exp(stay - top) + jnp.exp(move - top) + jnp.exp(skip - top))
-        return _after_two(jnp.where(live[:, None], arrived + emitted, stay), _IMPOSSIBLE), arrived
+        (emitted, live), stay = inputs, paths[..., 2:]
+        skip = jnp.where(may_skip, paths[..., :-2], _IMPOSSIBLE)
+        arrived = _log_sum(stay, paths[..., 1:-1], skip)
+        return _after(2, jnp.where(live[..., None], arrived + emitted, stay), _IMPOSSIBLE), arrived
 
-    is_first = jnp.arange(states.shape[1])[None] == first_state[:, None]
-    start = _after_two(jnp.where(is_first, 0, _IMPOSSIBLE).astype(emitted.dtype), _IMPOSSIBLE)
-    _, arrivals = jax.lax.scan(advance, start, (emitted.swapaxes(0, 1), live.T), unroll=4)
-    return arrivals.swapaxes(0, 1)
+    # Not unrolled, which would make a sentence nine times as slow on a CPU.
+    return jax.lax.scan(advance, _after(2, start, _IMPOSSIBLE), (emitted, live))[1]
 
 
-def _after_two(x: Array, fill: float) -> Array:
-    return jnp.pad(x, [(0, 0), (2, 0)], constant_values=fill)
+def _stretch_by_stretch(start: Array, emitted: Array, live: Array, may_skip: Array) -> Array:
+    """The same in few steps, since each costs an accelerator a launch however little it does.
+
+    First, for all stretches at once, what each does to the paths. Then the paths at the start of
+    each stretch, in turn. Last, the positions within all stretches at once.
+    """
+    positions, count = len(live), -(-len(live) // _STRETCH)
+
+    def by_stretch(x: Array) -> Array:
+        """From [positions, ...] to [positions of a stretch, stretches, ...]."""
+        x = jnp.pad(x, [(0, count * _STRETCH - positions)] + [(0, 0)] * (x.ndim - 1))
+        return x.reshape(count, _STRETCH, *x.shape[1:]).swapaxes(0, 1)
+
+    emitted, live = by_stretch(emitted), by_stretch(live)
+
+    def cross(paths: Array, moves: Array) -> tuple[Array, Array]:
+        origins = jnp.stack([_shifted(paths, n, _IMPOSSIBLE) for n in range(len(moves))])
+        return jax.nn.logsumexp(origins + moves, axis=0), paths
+
+    _, starts = jax.lax.scan(cross, start, _moves(emitted, live, may_skip).swapaxes(0, 1))
+    arrivals = _position_by_position(starts, emitted, live, may_skip[None])
+    return arrivals.swapaxes(0, 1).reshape(-1, *start.shape)[:positions]
+
+
+def _moves(emitted: Array, live: Array, may_skip: Array) -> Array:
+    """[n, stretches, rows, states]: the log-probability of ending there from n states before."""
+
+    def advance(moves: Array, inputs: tuple[Array, Array]) -> tuple[Array, None]:
+        emitted, live = (x[None] for x in inputs)
+        step, skip = (_shifted(_shifted(moves, n, _IMPOSSIBLE), n, _IMPOSSIBLE, 0) for n in (1, 2))
+        arrived = _log_sum(moves, step, jnp.where(may_skip[None, None], skip, _IMPOSSIBLE))
+        return jnp.where(live[..., None], arrived + emitted, moves), None
+
+    none = jnp.full((2 * _STRETCH + 1, *emitted.shape[1:]), _IMPOSSIBLE, emitted.dtype).at[0].set(0)
+    return jax.lax.scan(advance, none, (emitted, live))[0]
+
+
+def _log_sum(*terms: Array) -> Array:
+    top = functools.reduce(jnp.maximum, terms)
+    return top + jnp.log(sum(jnp.exp(term - top) for term in terms))
+
+
+def _after(count: int, x: Array, fill: float) -> Array:
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(count, 0)], constant_values=fill)
+
+
+def _shifted(x: Array, count: int, fill: float, axis: int = -1) -> Array:
+    widths = [(0, 0, 0)] * x.ndim
+    widths[axis] = (count, -count, 0)
+    return jax.lax.pad(x, jnp.asarray(fill, x.dtype), widths)
 
 
 _negative_log_likelihood.defvjp(

@@ -82,13 +82,9 @@ def take_rounds(
 
 
 def of_all_processes(own: WaveCounts, placement: Placement) -> WaveCounts:
-    each = [WaveCounts(**counts) for counts in placement.gather(dataclasses.asdict(own))]
-    return WaveCounts(
-        computed_frames=sum(counts.computed_frames for counts in each),
-        work=sum(counts.work for counts in each),
-        time=max(counts.time for counts in each),
-        left_out=sum(counts.left_out for counts in each),
-    )
+    each = placement.gather(dataclasses.asdict(own))
+    total = WaveCounts(**{name: sum(counts[name] for counts in each) for name in each[0]})
+    return dataclasses.replace(total, time=max(counts["time"] for counts in each))
 
 
 def _finish(
@@ -109,5 +105,7 @@ def _finish(
         "audio_seconds": aux["frames"] / front_end.frames_per_second,
         "computed_seconds": computed / front_end.frames_per_second,
         "padding_share": 1 - aux["frames"] / computed if computed else 0,
+        "operations": counts.operations,
+        "useful_operations": counts.useful_operations,
     }
     return TakenRound(number, state, {"round": number, **line}, {"round": number, **speed})

@@ -66,8 +66,10 @@ def tokenizer(content: Json, sha256: str) -> Json:
 
 
 def speed_line(line: Json) -> Json:
-    """Formats 1 and 2 did not measure how busy the devices were."""
-    return {"device_work": 0, "device_time": 0} | line
+    """Formats 1 and 2 did not measure how busy the devices were, nor format 3 the operations."""
+    return (
+        dict.fromkeys(["device_work", "device_time", "operations", "useful_operations"], 0) | line
+    )
 
 
 def hypothesis(row: Json) -> Json:

@@ -4,7 +4,7 @@ import jax
 
 from fl_jax.bench.doctor import checks, examination
 from fl_jax.cli.main import main
-from fl_jax.privacy.gaussian import standard_normal
+from fl_jax.privacy.gaussian import draw
 
 
 def test_this_machine_passes(monkeypatch, capsys):
@@ -24,9 +24,10 @@ def test_wrong_noise_a_nan_and_a_crash_are_each_reported_with_status_one(monkeyp
     on_the_devices_and_on_the_cpu = iter([0.99, 1.0])
 
     def too_little(key, count):
-        return next(on_the_devices_and_on_the_cpu) * standard_normal(key, count)
+        normal, dither = draw(key, count)
+        return next(on_the_devices_and_on_the_cpu) * normal, dither
 
-    monkeypatch.setattr("fl_jax.privacy.gaussian.standard_normal", too_little)
+    monkeypatch.setattr("fl_jax.privacy.gaussian.draw", too_little)
     monkeypatch.setattr(examination, "checks_for", some_checks)
     monkeypatch.setattr(examination, "matmul_rate", lambda placement, dtype: 2e12)
     assert main(["doctor"]) == 1

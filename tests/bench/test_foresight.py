@@ -8,7 +8,7 @@ import fl_jax
 from fl_jax.bench.foresight import foresee
 from fl_jax.cli.main import main
 from fl_jax.config.files import load_config, shipped_names
-from fl_jax.data.cohorts import WaveCounts
+from fl_jax.data.cohorts import SpeechCohorts, WaveCounts
 from fl_jax.execution.wave import SharedWave
 from fl_jax.runs.folder import RunFolder
 from fl_jax.training.experiment import Experiment
@@ -46,6 +46,23 @@ def test_the_planned_figure_is_that_of_the_waves(corpus, tmp_path, change):
     assert found["device_busy"] < 0.95
     on_one = experiment("lamb_perlayer", small(corpus, tmp_path, *uneven, "devices=1"), tmp_path)
     assert foresee(on_one, range(4), devices_planned=4) == found
+
+
+def test_waste_counts_attention_across_packed_utterances(make_corpus, tmp_path):
+    data = make_corpus(
+        [("train", name, "no", 3.9) for name in "aaaabbbb"] + [("test", "t", "no", 1)]
+    )
+
+    def planned(chunk):
+        own = ["client.batch_size=4", "cohort_size=2", "devices=1", "splits.dev=null"]
+        own += ["speed.shapes=11", f"speed.clients_per_chunk={chunk}"]
+        return foresee(
+            experiment("lamb_perlayer", small(data, tmp_path, *own), tmp_path), [0], None
+        )
+
+    one_by_one, packed = planned(1), planned(2)
+    assert max(one_by_one["padding_share"], packed["padding_share"]) < 0.05
+    assert one_by_one["wasted_share"] < 0.05 < 0.3 < packed["wasted_share"]
 
 
 def test_a_run_reports_the_figure_of_its_waves(finished):
@@ -118,7 +135,11 @@ PAPER = {schedule_settings(name): name for name in shipped_names() if name.start
 
 
 @pytest.mark.parametrize("name", PAPER.values())
-def test_the_papers_recipes_keep_eight_devices_busy(name, paper_corpora, tmp_path):
+def test_the_papers_recipes_keep_eight_devices_busy(name, paper_corpora, tmp_path, monkeypatch):
+    def packed(*arguments, one_by_one, **options):
+        return SpeechCohorts(*arguments, one_by_one=False, **options)
+
+    monkeypatch.setattr("fl_jax.parts.feeding.SpeechCohorts", packed)  # As for accelerators.
     data = paper_corpora["librispeech" if "librispeech" in name else "common_voice"]
     setup = experiment(name, [f"data={data}", "init_from=null", "model.blocks=1"], tmp_path)
     found = foresee(setup, range(max(200 // setup.config.cohort_size, 1)), devices_planned=8)

@@ -10,10 +10,11 @@ from tests.bench.tracing import traced_wave
 # `small` is `tiny` with more blocks, and `medium` is `paper` with fewer.
 @pytest.mark.parametrize(
     ("settings", "width"),
-    [(["tiny"], 2), (["paper"], 1), (["ragged", "model.blocks=1", "speed.shapes=1"], 1)],
+    [(["tiny"], 2), (["paper"], 1), (["ragged", "model.blocks=1", "speed.shapes=1"], 2)],
     ids=str,
 )
-def test_a_wave_lowers_for_cuda_and_tpu_with_no_collective(settings, width):
+def test_a_wave_lowers_for_cuda_and_tpu_with_no_collective(settings, width, monkeypatch):
+    monkeypatch.setattr("fl_jax.speech.ctc.is_tracing_for_cpu", lambda: False)
     traced = traced_wave(settings[0], width, "speed.features=device", *settings[1:])
     for platform in ("cuda", "tpu"):
         text = traced.lower(lowering_platforms=(platform,)).as_text()

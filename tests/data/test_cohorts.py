@@ -25,7 +25,13 @@ def make_cohorts(corpus, schedule, cache_bytes=0, more_clients=(), width=1, **se
     planner = Planner(utterances, clients, schedule, 0, **settings)
     ladder = ShapeLadder(make_model(width=64), planner, rungs=11)
     return SpeechCohorts(
-        planner, ladder, lambda shape: width, devices=2, clients_per_device=4, may_share=False
+        planner,
+        ladder,
+        lambda shape: width,
+        devices=2,
+        clients_per_device=4,
+        one_by_one=False,
+        may_share=False,
     )
 
 

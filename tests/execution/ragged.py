@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from fl_jax.execution.assemble import assemble, on_devices
-from fl_jax.execution.timetable import Job, Sharing, Timetable, buckets_for
+from fl_jax.execution.timetable import Job, MicroBatch, Sharing, Timetable, buckets_for
 from tests.federated import problem
 from tests.federated.problem import flat, make_params
 
@@ -24,7 +24,7 @@ def fill(content, batch):
     batch[0][...], batch[1][...] = content
 
 
-def make_jobs(seed, clients=11, width=1, longest=60):
+def make_jobs(seed, clients=11, width=1, longest=60, divided=False):
     rng, jobs = np.random.default_rng(seed), []
     for client in range(clients):
         steps = longest if client == 3 else rng.integers(1, 7)
@@ -36,12 +36,19 @@ def make_jobs(seed, clients=11, width=1, longest=60):
         contents = [
             (rng.normal(size=(n, 3)), rng.normal(size=n) * (client % 3 + 0.1)) for n in shapes
         ]
-        jobs.append(Job(100 + client, rng.random(), shapes, contents))
+        steps = [as_step(*content, divided and client != 3) for content in contents]
+        jobs.append(Job(100 + client, rng.random(), steps))
     return jobs
 
 
+def as_step(x, y, divided):
+    cuts = {24: [8], 16: [8], RARE: [RARE - 8]}.get(len(y), []) if divided else []
+    parts = zip(np.split(x, cuts), np.split(y, cuts), strict=True)
+    return [MicroBatch(len(part[1]), part, len(part[1]) / len(y)) for part in parts]
+
+
 def plans_for(jobs, devices, width=1, sharing=None):
-    usual = [job for job in jobs if RARE not in job.shapes]
+    usual = [job for job in jobs if max(job.shapes) <= max(SHAPES)]
     buckets = buckets_for(usual, Form, width, clients=3)._replace(room=100.0)
     return list(Timetable(devices, Form.cost, sharing).plan(jobs, buckets))
 
@@ -50,7 +57,8 @@ def plain_mean_update(jobs, rule):
     start, total = make_params(), 0
     for job in jobs:
         local = dict(start)
-        for x, y in job.contents:
+        for step in job.steps:
+            x, y = map(np.concatenate, zip(*(batch.content for batch in step), strict=True))
             slope = problem.gradient(local, x, y)
             rate = problem.LOCAL_RATE * min(1, problem.LOCAL_CLIP / np.linalg.norm(flat(slope)))
             local = {name: local[name] - rate * slope[name] for name in local}

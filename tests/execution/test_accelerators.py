@@ -1,5 +1,8 @@
 """The server's step on several devices, and what only other hardware would show."""
 
+import os
+import subprocess
+import sys
 import types
 
 import jax
@@ -128,3 +131,9 @@ def test_on_a_pod_that_nobody_joined_one_host_writes_and_none_caches(monkeypatch
     monkeypatch.setattr("sys.__stdout__", None)
     processes.join(coordinator="127.0.0.1:1", count=2, index=1)
     assert processes.may_cache_programs()
+
+
+def test_the_cpu_stays_available_beside_a_chosen_accelerator():
+    script = "import jax, fl_jax; fl_jax.use_cpu_cores(); print(jax.config.jax_platforms)"
+    chosen = os.environ | {"JAX_PLATFORMS": "cuda"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=chosen) == b"cuda,cpu\n"

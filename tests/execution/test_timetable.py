@@ -19,7 +19,7 @@ from tests.federated.problem import KEY, build, flat, make_params, mesh_of
     [(1, 1, None), (4, 1, SHARING), (2, 3, None)],
 )
 def test_any_timetable_gives_the_plain_loops_round(devices, width, sharing):
-    jobs, rule = make_jobs(0, width=width), fl_jax.PerLayerClip(0.3)
+    jobs, rule = make_jobs(0, width=width, divided=width == 1), fl_jax.PerLayerClip(0.3)
     algorithm, plans = (
         build(clipping=rule, mesh=mesh_of(devices)),
         plans_for(jobs, devices, width, sharing),
@@ -30,7 +30,7 @@ def test_any_timetable_gives_the_plain_loops_round(devices, width, sharing):
     assert_allclose(
         flat(make_params()) - flat(state.params), plain_mean_update(jobs, rule), atol=2e-6
     )
-    assert (metrics.clients, metrics.steps) == (11, sum(len(job.shapes) for job in jobs))
+    assert (metrics.clients, metrics.steps) == (11, sum(len(job.steps) for job in jobs))
 
 
 def test_randomness_and_diagnostics_do_not_follow_the_timetable():
@@ -48,7 +48,13 @@ def test_randomness_and_diagnostics_do_not_follow_the_timetable():
 def test_every_step_is_planned_once_in_order_and_a_client_stays_on_its_device(seed):
     rng = np.random.default_rng(seed)
     devices, width = int(rng.integers(1, 9)), int(rng.choice([1, 1, 2, 5]))
-    jobs = make_jobs(seed, int(rng.integers(1, 40)), width, longest=int(rng.integers(1, 200)))
+    jobs = make_jobs(
+        seed,
+        int(rng.integers(1, 40)),
+        width,
+        longest=int(rng.integers(1, 200)),
+        divided=width == 1 and seed % 2,
+    )
     taken, homes = collections.defaultdict(list), collections.defaultdict(set)
     for plan in plans_for(jobs, devices, width, SHARING):
         if isinstance(plan, SharedPlan):
@@ -61,9 +67,9 @@ def test_every_step_is_planned_once_in_order_and_a_client_stays_on_its_device(se
             for chunk, steps in segments:
                 assert len(chunk) <= width
                 for job in chunk:
-                    taken[job.client_id] += [step for step in steps if step < len(job.shapes)]
+                    taken[job.client_id] += [step for step in steps if step < len(job.steps)]
                     homes[job.client_id].add(device)
-    assert taken == {job.client_id: list(range(len(job.shapes))) for job in jobs}
+    assert taken == {job.client_id: list(range(len(job.steps))) for job in jobs}
     assert {len(home) for home in homes.values()} == {1}
 
 

@@ -25,11 +25,20 @@ def test_it_is_gaussian_and_its_key_has_128_bits():
     assert jax.random.key_data(key(0)).nbytes == 16
 
 
-def test_it_reaches_past_ten_sigma(monkeypatch):
-    """No test could wait for such a value, so every draw is made the largest that it can be."""
-    largest = stats.norm.ppf(1 - 2**-23)
-    monkeypatch.setattr(jax.random, "normal", lambda key, shape, dtype: np.full(shape, largest))
-    assert gaussian.standard_normal(key(0), 1)[0] > 10
+@pytest.mark.parametrize(("uniform", "sign"), [(0.0, -1), (1 - 2**-23, 1)])
+def test_it_reaches_past_ten_sigma(monkeypatch, uniform, sign):
+    """No test could wait for such a value, so every draw is made the furthest that it can be."""
+    monkeypatch.setattr(
+        jax.random, "uniform", lambda _, shape, dtype: np.full(shape, uniform, dtype)
+    )
+    normal, _ = gaussian.draw(key(0), 1)
+    assert sign * normal[0] == pytest.approx(2 * stats.norm.isf(2**-24), rel=0.01)
+
+
+def test_the_dither_is_uniform_and_independent_of_the_noise():
+    normal, dither = gaussian.draw(key(0), SIZE)
+    assert stats.kstest(dither, "uniform").pvalue > 1e-3
+    assert abs(np.corrcoef(normal, dither)[0, 1]) < 5 / SIZE**0.5
 
 
 @pytest.mark.parametrize("update", [2**-11, 4.137e-4, 0.3])

@@ -30,8 +30,9 @@ def test_every_utterance_is_transcribed_as_it_would_be_alone():
 
 def test_a_recording_of_many_batches_is_read_once():
     lengths = SimpleNamespace(shortest=4, longest=4, at_once_on_cpu=8)
-    model = SimpleNamespace(front_end=make_model(blocks=1).front_end, row_lengths=lengths)
-    mapper, asked = RowMapper(None, model, Placement.on_first(1)), []
+    model = make_model(blocks=1)
+    model.row_lengths = lengths
+    mapper, asked = RowMapper(print, model, Placement.on_first(1)), []
     mapper._function = lambda params, batch: batch.features
     features = [clip[0] for clip in make_clips(600, 12, 240)]
 

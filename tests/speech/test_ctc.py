@@ -11,6 +11,14 @@ from fl_jax.speech.batch import NO_LABEL, SEPARATOR
 from fl_jax.speech.ctc import collapse, ctc_loss, positions_needed
 
 
+@pytest.fixture(autouse=True, scope="module", params=["cpu", "accelerator"])
+def _each_recursion(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fl_jax.speech.ctc.is_tracing_for_cpu", lambda: request.param == "cpu")
+        loss_and_gradient.clear_cache()
+        yield
+
+
 @jax.jit
 def loss_and_gradient(logits, real, labels):
     total = lambda x: ctc_loss(x, real, labels, 0)[0].sum()  # noqa: E731
@@ -32,6 +40,20 @@ def test_loss_and_gradient_equal_optax(seed):
         assert_allclose(loss, expected(logits), rtol=1e-5)
         assert_allclose(gradient, jax.grad(lambda x: expected(x).sum())(logits), atol=5e-5)
     assert aligned.all()
+
+
+def test_a_sentence_has_pytorchs_loss_and_gradient():
+    torch, rng = pytest.importorskip("torch"), np.random.default_rng(0)
+    logits, labels = rng.normal(size=(2, 300, 30)).astype("float32"), rng.integers(1, 30, (2, 120))
+    labels[1, 70:], lengths = 0, np.array([300, 201])
+    loss, _, gradient = loss_and_gradient(logits, np.arange(300) < lengths[:, None], labels)
+    exact = torch.tensor(logits, dtype=torch.float64, requires_grad=True)
+    scores = exact.log_softmax(-1).transpose(0, 1)
+    arguments = (torch.tensor(labels), lengths.tolist(), [120, 70])
+    expected = torch.nn.functional.ctc_loss(scores, *arguments, reduction="none")
+    expected.sum().backward()
+    assert_allclose(loss, expected.detach(), rtol=1e-5)
+    assert_allclose(gradient, exact.grad, atol=5e-4)
 
 
 def test_every_short_target_against_a_sum_over_all_paths():

@@ -12,7 +12,7 @@ from fl_jax.bench.workloads import TOKENIZER
 from fl_jax.data.shapes import SpeechSteps
 from fl_jax.execution.assemble import assemble, on_devices
 from fl_jax.execution.placement import Placement
-from fl_jax.execution.timetable import Job, Sharing, Timetable, buckets_for
+from fl_jax.execution.timetable import Job, MicroBatch, Sharing, Timetable, buckets_for
 from fl_jax.federated.builder import federated_averaging
 from fl_jax.models.recognizer.architecture import Architecture
 from fl_jax.models.recognizer.model import RecognizerModel
@@ -38,7 +38,7 @@ class TrialRound:
         short, long = (Shape(placement.size, positions, 1, 6) for positions in (24, 41))
         steps = [[short] * 12, *[[long] * 2, [short]] * placement.size]
         self._jobs = [
-            Job(client, 1.0, shapes, [self._random_batch(shape) for shape in shapes])
+            Job(client, 1.0, [[MicroBatch(shape, self._random_batch(shape))] for shape in shapes])
             for client, shapes in enumerate(steps)
         ]
 
@@ -71,8 +71,8 @@ class TrialRound:
             training_key = round_key(jax.random.key(0), Purpose.LOCAL_TRAINING, 0)
             for job in self._jobs:
                 params, key = self._params, jax.random.fold_in(training_key, job.client_id)
-                for step, batch in enumerate(job.contents):
-                    slope, _ = gradient(params, batch, jax.random.fold_in(key, step))
+                for step, (batch,) in enumerate(job.steps):
+                    slope, _ = gradient(params, batch.content, jax.random.fold_in(key, step))
                     params = jax.tree.map(
                         lambda x, y: x - _LOCAL_RATE * np.asarray(y), params, slope
                     )

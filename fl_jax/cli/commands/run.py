@@ -70,5 +70,6 @@ def _costs(found: dict[str, Any]) -> list[str]:
         f"disk for checkpoints: {decimal(found['disk_bytes'])}",
         f"time: roughly {time} on {found['devices_planned']} × {found['device_kind']}",
         f"devices busy: {found['device_busy'] or 0:.0%}, with {found['padding_share']:.0%} padding",
+        f"operations that no utterance needs: {found['wasted_share']:.0%}",
         *found["advice"],
     ]

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
+from fl_jax.cores import is_tracing_for_cpu
 from fl_jax.speech import draws
 
 Activation = Callable[[Array], Array]
@@ -187,7 +188,7 @@ class Attention(nnx.Module):
 
         heads = (queries, keys, values)
         is_long = queries.shape[2] * keys.shape[2] > _MOST_SCORES_IN_CACHE
-        in_turn = is_long and jax.default_backend() == "cpu"
+        in_turn = is_long and is_tracing_for_cpu()
         heard = jax.lax.map(one_head, heads) if in_turn else jax.vmap(one_head)(heads)
         return self.out_proj(jnp.moveaxis(heard, 0, 2).reshape(x.shape))
 

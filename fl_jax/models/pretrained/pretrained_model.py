@@ -18,6 +18,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from fl_jax.cores import is_tracing_for_cpu
 from fl_jax.errors import UsageError
 from fl_jax.models import adapters
 from fl_jax.models.pretrained.checkpoint import CONFIG, Checkpoint
@@ -142,7 +143,7 @@ class PretrainedModel(abc.ABC):
         for index, stage in list(enumerate(network.stages()))[self._first_stage : until]:
             context = plain if index < self.prefix_stages else training.child(index)
             apply = stage.apply
-            if stage.is_bulky and jax.default_backend() == "cpu":
+            if stage.is_bulky and is_tracing_for_cpu():
                 apply = _row_by_row(stage.modules[0], is_frozen=index < self.prefix_stages)
             x = self._rematerialised(apply, context)(x)
         return x, plain.real

@@ -81,12 +81,16 @@ class Block(nnx.Module):
         if self.architecture.attention == "cudnn" and not rate:
             return self.output(_fused_attention(parts, heard).reshape(x.shape))
         query, key, value = (part.swapaxes(1, 2) for part in parts)
+        query = query * query.shape[-1] ** -0.5
         scores = jnp.einsum("rhqd,rhkd->rhqk", query, key, preferred_element_type="float32")
-        weights = jax.nn.softmax(jnp.where(heard[:, None], scores * query.shape[-1] ** -0.5, -1e30))
+        scores = jnp.where(heard[:, None], scores, -1e30)
+        weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
         if seeds is not None:
             seeds = derive(seeds[:, None], jnp.arange(heads)[:, None])
-        weights = dropout(weights.astype(x.dtype), rate, seeds, timeline.offset[:, None, None])
-        return self.output((weights @ value).swapaxes(1, 2).reshape(x.shape))
+        kept = dropout(weights.astype(x.dtype), rate, seeds, timeline.offset[:, None, None])
+        # The softmax's division comes last, where there are far fewer numbers to divide.
+        mixed = (kept @ value) / weights.sum(axis=-1, keepdims=True)
+        return self.output(mixed.astype(x.dtype).swapaxes(1, 2).reshape(x.shape))
 
     def _mlp(self, x: Activations, seeds: Array | None) -> Activations:
         if seeds is not None:
