@@ -43,7 +43,7 @@ def dropout(x: Array, rate: float, seeds: Array | None, channels: Array | None =
     channels = jnp.arange(x.shape[-1]) if channels is None else channels
     # The high bits of a product of two random odd numbers are random too, for one multiplication.
     draws = jnp.multiply(
-        *jnp.broadcast_arrays(seeds[..., None] | 1, derive(np.uint32(0), channels) | 1)
+        *jnp.broadcast_arrays(seeds[..., None] | 1, derive(jnp.uint32(0), channels) | 1)
     )
     return jnp.where(survives(draws, rate), x * (1 / (1 - rate)), 0)
 
