@@ -5,7 +5,9 @@ ARGS ?=
 BIN := .venv/bin
 PINS := .ci/constraints.txt
 INSTALLED := .venv/.installed
+ORACLES := .venv/oracles
 PEER := .venv/pfl
+TEST_PYTHON = $(firstword $(wildcard $(ORACLES)/bin/python) $(BIN)/python)
 EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 
 .PHONY: run install oracles test stress lint docs bench compare pins
@@ -15,12 +17,17 @@ run: $(INSTALLED)
 
 install: $(INSTALLED)
 
-# PyTorch and transformers, without which the tests that compare with them skip.
+# PyTorch, transformers and the GPU's compiler, without which some tests skip. They get a layer of
+# their own over .venv, so that PyTorch's CUDA libraries never replace JAX's.
+SITE := -c 'import site; print(site.getsitepackages()[0])'
 oracles: $(INSTALLED)
-	$(BIN)/pip install --quiet --constraint $(PINS) --editable ".[oracles]"
+	$(PYTHON) -m venv --without-pip $(ORACLES)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" \
+		> "$$($(ORACLES)/bin/python $(SITE))/beneath.pth"
+	$(ORACLES)/bin/python -m pip install --quiet --constraint $(PINS) --editable ".[oracles,aot]"
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+	$(TEST_PYTHON) -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
 
 stress: $(INSTALLED)
 	$(BIN)/python -m tests.stress.kill_at_random $(ARGS)
@@ -51,8 +58,8 @@ $(PEER)/.installed: benchmarks/requirements.txt
 
 # Needs uv. Run it after a change to the requirements in setup.cfg.
 pins:
-	uv pip compile setup.cfg --extra dev --extra oracles --universal --python-version 3.11 \
-		--no-header --no-annotate --output-file $(PINS)
+	uv pip compile setup.cfg --extra dev --extra oracles --extra aot --universal \
+		--python-version 3.11 --no-header --no-annotate --output-file $(PINS)
 
 $(INSTALLED): setup.cfg $(PINS)
 	@echo "Installing into .venv" >&2

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from pathlib import Path
 
 import jax
 
@@ -27,6 +28,9 @@ def use_cpu_cores(devices: int | None = None) -> None:
     if platforms and "cpu" not in platforms.split(","):
         # Beside an accelerator, the CPU designs correlated noise and answers callbacks.
         jax.config.update("jax_platforms", f"{platforms},cpu")
+    if not any(Path("/dev").glob("nvidia*")) and not Path("/dev/dxg").exists():
+        # With the extra `aot` and no GPU, JAX would miss CUDA's libraries and print a traceback.
+        os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
     flags = os.environ.get("XLA_FLAGS", "")
     if jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in flags:
         return
@@ -34,7 +38,11 @@ def use_cpu_cores(devices: int | None = None) -> None:
         jax.config.update("jax_num_cpu_devices", min(devices or core_count(), _MOST_CPU_DEVICES))
 
 
-def is_tracing_for_cpu() -> bool:
-    """Whether the program that is being traced is for a CPU, whatever this machine has."""
+def traced_platform() -> str:
+    """What the program being traced is for, such as "gpu", whatever this machine has."""
     device = jax.sharding.get_abstract_mesh().abstract_device
-    return jax.default_backend() == "cpu" if device is None else device.device_kind == "cpu"
+    return jax.default_backend() if device is None else device.platform
+
+
+def is_tracing_for_cpu() -> bool:
+    return traced_platform() == "cpu"

@@ -14,6 +14,7 @@ import fl_jax
 from fl_jax.accounting.correlation import Correlation
 from fl_jax.data_prep.prepare import prepare
 from fl_jax.data_prep.readers import synthetic
+from fl_jax.execution.placement import Placement
 from fl_jax.parts import assembly
 from fl_jax.reports import reported_run
 from fl_jax.scoring.batching import RowMapper
@@ -95,7 +96,8 @@ def _quick_runs():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(assembly, "build_algorithm", shared_programs.shared_algorithm)
         patch.setattr(RowMapper, "__init__", shared_programs.shared_row_mapper)
-        patch.setattr("fl_jax.bench.dry_run.matmul_rate", lambda *_: 1e11)  # No test is timed.
+        # No test is timed. At this rate, a dry run does not try its steps either.
+        patch.setattr(Placement, "matmul_rate", lambda *_: 1.0)
         patch.setattr(reported_run, "report", _page_without_figures)
         yield
 

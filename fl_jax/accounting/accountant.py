@@ -104,7 +104,7 @@ def _rdp_epsilon(parts: Sequence[Gaussians], delta: float) -> float:
     return rdp.compute_epsilon(rdp.RdpAccountant().orders, total, delta)[0]
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=1024)  # Searches for a noise begin at the same few points.
 def _renyi_divergences(one: Gaussians) -> np.ndarray:
     gaussian = dp_accounting.GaussianDpEvent(one.noise)
     if one.is_fixed_size:

@@ -1,72 +1,123 @@
 """What an experiment would cost and guarantee, found without training or writing anything."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from rich.filesize import decimal
 
-from fl_jax.bench.cost import matmul_rate
-from fl_jax.bench.foresight import foresee
+from fl_jax.bench.absent_gpus import AbsentH100s, as_if_cudnn_were_installed
+from fl_jax.bench.compiled_round import CompiledRound, Times
+from fl_jax.bench.foresight import Chunk, Foresight, foresee
+from fl_jax.config.settings import Config
 from fl_jax.execution import processes
-from fl_jax.federated.cohorts.cohort import Cohort
-from fl_jax.federated.server import ServerState
+from fl_jax.execution.placement import SHARE_OF_LIMIT
 from fl_jax.models.speech_model import parameter_count, trained_count
 from fl_jax.parts import accounts
 from fl_jax.runs.checkpoints import saved_rounds
 from fl_jax.runs.folder import RunFolder
-from fl_jax.speech.batch import Batch
 from fl_jax.training import run_settings
 from fl_jax.training.checkpoint_state import stored_part
 from fl_jax.training.experiment import Experiment
+from fl_jax.training.failures import ways_to_save_memory
 from fl_jax.training.run import checked_ledger
 from fl_jax.trees.layers import byte_count
 
-# About what `fl-jax bench` reaches; see docs/performance.md.
-_SHARE_OF_LIMIT = 0.4
+# A longer step is not tried: its time is in its matrix products, which are counted instead.
+_LONGEST_TRIAL_SECONDS = 1.0
 
 
 def dry_run(
-    experiment: str | Path, overrides: Sequence[str] = (), devices_planned: int | None = None
+    experiment: str | Path,
+    overrides: Sequence[str] = (),
+    devices_planned: int | None = None,
+    *,
+    for_h100: bool = False,
 ) -> dict[str, Any]:
     config = run_settings.load_experiment(experiment, overrides)
+    if for_h100:
+        count = devices_planned or config.devices or 1
+        with as_if_cudnn_were_installed():
+            return _costs(config, AbsentH100s.in_one_host(count), count)
     processes.join(**dataclasses.asdict(config.hosts), devices=config.devices)
+    return _costs(config, None, devices_planned)
+
+
+def _costs(
+    config: Config, absent: AbsentH100s | None, devices_planned: int | None
+) -> dict[str, Any]:
     folder = RunFolder(str(config.out))
-    setup = Experiment(run_settings.continued(folder, config), folder)
+    setup = Experiment(run_settings.continued(folder, config), folder, placement=absent)
     resumed = max(saved_rounds(folder.checkpoints), default=0)
     ledger = checked_ledger(setup, folder, resumed)
-    schedule = foresee(setup, range(resumed, config.rounds) or range(resumed), devices_planned)
-    rate = matmul_rate(setup.placement, config.model.dtype) / setup.placement.size
-    rate *= _SHARE_OF_LIMIT * schedule["devices_planned"] * (schedule["device_busy"] or 1)
-    cache_seconds = _prefix_operations(setup) / rate
-    state = setup.state_shapes()
+    foresight = foresee(setup, range(resumed, config.rounds) or range(resumed), devices_planned)
+    schedule, state = foresight.figures, setup.state_shapes()
+
+    @functools.cache
+    def compiled(chunk: Chunk) -> CompiledRound:
+        batch = setup.cohorts.ladder.arrays(chunk.shape)
+        return CompiledRound(setup.algorithm, state, batch, chunk.width)
+
+    memory = compiled(_dearest_chunk(setup)).peak_bytes()
+    room = setup.placement.memory_bytes
+    fits = None if room is None else memory <= room
+    rate = SHARE_OF_LIMIT * setup.placement.matmul_rate(config.model.dtype) / setup.placement.size
+    may_try = setup.placement.is_present and fits is not False and jax.process_count() == 1
+    round_seconds = _round_seconds(setup, foresight, rate, compiled if may_try else None)
+    cache_seconds = _prefix_operations(setup) / rate / schedule["devices_planned"]
+    too_large = [] if room is None or fits else [_will_not_fit(setup, memory, room)]
     return {
         "parameters": parameter_count(setup.whole_model),
         "trained_parameters": trained_count(setup.model),
         "devices": setup.placement.size,
         "device_kind": setup.placement.device.device_kind,
-        "memory_bytes_per_device": _memory(setup, state),
+        "memory_bytes_per_device": memory,
+        "peak_memory_gb": memory / 1e9,
+        "fits": fits,
         **schedule,
+        "advice": too_large + schedule["advice"],
         "bytes_per_client": 4 * trained_count(setup.model),
         "disk_bytes": (config.checkpoint.keep + 1) * byte_count(stored_part(setup, state)),
-        "seconds": config.rounds * schedule["operations_per_round"] / rate + cache_seconds,
+        "seconds": config.rounds * round_seconds + cache_seconds,
         "cache_seconds": cache_seconds,
         "privacy": accounts.privacy_summary(ledger.through(config.rounds), config.extrapolate),
     }
 
 
-def _memory(setup: Experiment, state: ServerState) -> int:
-    """The compiler's figure for a round in which each device has the dearest chunk."""
-    ladder = setup.cohorts.ladder
-    chunks = ((own.width, shape) for own in setup.cohorts.buckets.values() for shape in own.shapes)
-    width, shape = max(chunks, key=lambda chunk: chunk[0] * ladder.cost(chunk[1]))
-    mask = np.ones((width * setup.placement.size, 1), bool)
-    cohort = Cohort(Batch.empty(mask.shape, shape, ladder.model.front_end), mask)
-    compiled = jax.jit(setup.algorithm.round).lower(state, cohort, setup.key).compile()
-    memory = compiled.memory_analysis()
-    return sum(getattr(memory, f"{part}_size_in_bytes") for part in ("argument", "temp", "output"))
+def _dearest_chunk(setup: Experiment) -> Chunk:
+    buckets, ladder = setup.cohorts.buckets.values(), setup.cohorts.ladder
+    chunks = (Chunk(own.width, shape) for own in buckets for shape in own.shapes)
+    return max(chunks, key=lambda x: (x.width * ladder.size(x.shape), x.shape.labels))
+
+
+def _will_not_fit(setup: Experiment, memory: int, room: int) -> str:
+    return (
+        f"It will not fit: a device needs {decimal(memory)}, and JAX has {decimal(room)} there. "
+        f"Try, in this order: {'; '.join(ways_to_save_memory(setup.config))}."
+    )
+
+
+def _round_seconds(
+    setup: Experiment,
+    foresight: Foresight,
+    rate: float,
+    compiled: Callable[[Chunk], CompiledRound] | None,
+) -> float:
+    """From the typical step: tried if `compiled` is given, or at `rate` operations a second."""
+    if foresight.typical is None:
+        return 0
+    (width, shape), ladder = foresight.typical, setup.cohorts.ladder
+    operations = shape.rows * ladder.row_operations(shape.positions)
+    step = operations / rate * (width + ladder.fixed_cost / ladder.size(shape))
+    times = Times(server=0, chunk=0, step=step)
+    if compiled is not None and step < _LONGEST_TRIAL_SECONDS:
+        times = compiled(foresight.typical).times()
+    chunks = foresight.clients / width / foresight.figures["devices_planned"]
+    return times.server + chunks * times.chunk + foresight.time / ladder.cost(shape) * times.step
 
 
 def _prefix_operations(setup: Experiment) -> float:

@@ -1,9 +1,11 @@
 """Plans a run's rounds without taking them, to find how well they would fill its devices."""
 
+import collections
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from fl_jax.data.cohorts import SpeechCohorts, WaveCounts
@@ -15,6 +17,28 @@ from fl_jax.training.rounds import of_all_processes
 # Planning stops after the round that reaches one of these, which takes some seconds.
 _MOST_ROUNDS, _MOST_CLIENTS, _MOST_UTTERANCES = 200, 20_000, 10**6
 _BUSY_ENOUGH = 0.85
+
+
+class Chunk(NamedTuple):
+    """How many clients take a step side by side, and its shape."""
+
+    width: int
+    shape: Shape
+
+
+class Foresight(NamedTuple):
+    """Of an average round.
+
+    Attributes:
+      figures: For the user.
+      time: How long its waves hold the devices, in the unit of a shape's cost.
+      typical: The step that takes most of that time.
+    """
+
+    figures: dict[str, Any]
+    time: float
+    clients: float
+    typical: Chunk | None
 
 
 @dataclasses.dataclass
@@ -30,10 +54,11 @@ class _Totals:
     work: float = 0.0
     chunk_work: float = 0.0
     time: float = 0.0
-    shapes: set[Shape] = dataclasses.field(default_factory=set)
+    clients: int = 0
+    shapes: collections.Counter[Chunk] = dataclasses.field(default_factory=collections.Counter)
 
 
-def foresee(setup: Experiment, rounds: range, devices_planned: int | None) -> dict[str, Any]:
+def foresee(setup: Experiment, rounds: range, devices_planned: int | None) -> Foresight:
     """Figures of the very schedule that the run would follow, from the corpus's index alone."""
     is_planned = devices_planned is not None
     cohorts = setup.cohorts_for(devices_planned) if is_planned else setup.cohorts
@@ -43,6 +68,7 @@ def foresee(setup: Experiment, rounds: range, devices_planned: int | None) -> di
         for plan in cohorts.plans(clients, number, counts):
             _add(totals, plan, cohorts)
         totals.rounds += 1
+        totals.clients += len(clients) * (1 if is_planned else jax.process_count())
         totals.computed_frames += counts.computed_frames
         totals.operations += counts.operations
         totals.useful_operations += counts.useful_operations
@@ -55,16 +81,21 @@ def foresee(setup: Experiment, rounds: range, devices_planned: int | None) -> di
     sums = own if is_planned else np.sum(setup.placement.gather(own), axis=0).tolist()
     work, chunk_work, frames, computed_frames, operations, useful_operations = sums
     held = devices * totals.time
-    return {
+    figures = {
         "devices_planned": devices,
         "rounds_planned": totals.rounds,
         "device_busy": work / held if held else None,
         "padding_share": 1 - frames / computed_frames if computed_frames else 0.0,
         "wasted_share": 1 - useful_operations / operations if operations else 0.0,
-        "shapes": len(totals.shapes),
+        "shapes": len({chunk.shape for chunk in totals.shapes}),
         "operations_per_round": operations / totals.rounds,
         "advice": _advice(setup, devices, work / chunk_work, chunk_work / held) if held else [],
     }
+    times = {
+        c: count * cohorts.ladder.cost(c.shape) / c.width for c, count in totals.shapes.items()
+    }
+    typical = max(times, key=times.__getitem__, default=None)
+    return Foresight(figures, totals.time / totals.rounds, totals.clients / totals.rounds, typical)
 
 
 def _add(totals: _Totals, plan: AnyPlan, cohorts: SpeechCohorts) -> None:
@@ -72,8 +103,8 @@ def _add(totals: _Totals, plan: AnyPlan, cohorts: SpeechCohorts) -> None:
     samples, computed = cohorts.planner.utterances.samples[utterances], plan.computed()
     totals.utterances += len(utterances)
     totals.frames += int(cohorts.ladder.model.front_end.frame_count(samples).sum())
-    totals.shapes.update(computed)
     width = plan.buckets.width if isinstance(plan, WavePlan) else 1
+    totals.shapes.update(Chunk(width, shape) for shape in computed)
     totals.chunk_work += sum(map(cohorts.ladder.cost, computed)) / width
 
 

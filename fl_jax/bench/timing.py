@@ -8,7 +8,6 @@ from typing import Any
 import jax
 
 from fl_jax.bench.compiling import compile_spans, covered_seconds
-from fl_jax.bench.cost import matmul_rate
 from fl_jax.bench.plain_loop import time_plain_round
 from fl_jax.bench.workloads import UniformWorkload, find_workload, model_of
 from fl_jax.errors import UsageError
@@ -23,7 +22,7 @@ def bench(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     workload = find_workload(name)
     config = workload.config(overrides)
     placement = Placement.on_first(config.devices)
-    model = model_of(config, placement)
+    model = model_of(config)
     require_room(model, placement)
     with explained_failures(config):
         feed = workload.feed(config, model, placement)
@@ -36,7 +35,7 @@ def bench(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     total = {key: sum(line[key] for line in timed) for key in timed[0]}
     peak = (device.memory_stats() or {}).get("peak_bytes_in_use")
     peak = peak or 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    limit = total["useful_operations"] / len(timed) / matmul_rate(placement, config.model.dtype)
+    limit = total["useful_operations"] / len(timed) / placement.matmul_rate(config.model.dtype)
     steps_per_device = -(-config.cohort_size // placement.size) * (config.client.steps or 1)
     return {
         "workload": name,
@@ -63,7 +62,7 @@ def sweep(name: str, overrides: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
     placement = Placement.on_first(config.devices)
     most = placement.size
     counts = sorted({min(2**power, most) for power in range(most.bit_length() + 1)})
-    model = model_of(config, placement)
+    model = model_of(config)
     require_room(model, placement)
     if not isinstance(workload, UniformWorkload):
         raise UsageError(f"--sweep needs a workload of one shape, which {name} is not.")

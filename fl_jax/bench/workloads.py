@@ -199,11 +199,11 @@ WORKLOADS: dict[str, Workload] = {
 }
 
 
-def model_of(config: Config, placement: Placement) -> SpeechModel:
+def model_of(config: Config) -> SpeechModel:
     """A pretrained one is whole: nothing is cached."""
     start = StoredModel(config.init_from).content() if config.init_from else None
     if not isinstance(start, PublicModel):
-        return assembly.build_model(config, TOKENIZER, placement)
+        return assembly.build_model(config, TOKENIZER)
     english = {"language": "en", "alphabet": TOKENIZER.letters}
     return assembly.build_pretrained(config, prepared_for_run(start.checkpoint, config, english))
 

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,6 +14,7 @@ from fl_jax.data.planner import Planner
 from fl_jax.data.shapes import ShapeLadder, SpeechSteps
 from fl_jax.errors import UsageError
 from fl_jax.execution.assemble import assemble
+from fl_jax.execution.placement import Placement
 from fl_jax.execution.timetable import (
     AnyPlan,
     Buckets,
@@ -74,6 +75,7 @@ class SpeechCohorts:
       one_by_one: As for `Jobs`.
       may_share: All the devices may take the steps of a long client together. That rounds its
         update differently, and whether it happens depends on the other clients.
+      pooled_on: Each utterance of a wave goes to its device once, which copies it into the steps.
     """
 
     def __init__(
@@ -86,12 +88,15 @@ class SpeechCohorts:
         clients_per_device: float,
         one_by_one: bool,
         may_share: bool,
+        pooled_on: Placement | None = None,
     ) -> None:
         self.planner, self.ladder, self._front_end = planner, ladder, ladder.model.front_end
         self._jobs = Jobs(planner, ladder, width, one_by_one)
-        self._clients_per_device = clients_per_device
+        self._clients_per_device, self._pooled_on = clients_per_device, pooled_on
         first_steps = functools.partial(self._jobs.first_steps, devices=devices)
-        sharing = Sharing(first_steps, _EXCHANGE_COST) if may_share else None
+        # Every device pays a shared step's fixed cost in full.
+        undivided = _EXCHANGE_COST + ladder.fixed_cost * (1 - 1 / devices)
+        sharing = Sharing(first_steps, undivided) if may_share else None
         self.timetable = Timetable(devices, ladder.cost, sharing)
         # Of a fixed seed, so that runs which differ only in theirs compile the same programs.
         unseeded = Jobs(dataclasses.replace(planner, seed=0), ladder, width, one_by_one)
@@ -105,7 +110,14 @@ class SpeechCohorts:
         self, clients: np.ndarray, round_number: int, counts: WaveCounts
     ) -> Iterator[AnyWave]:
         """A wave's audio is read when the wave is asked for."""
-        return map(self._read, self.plans(clients, round_number, counts))
+        features: dict[int, np.ndarray] = {}
+        for plan in self.plans(clients, round_number, counts):
+            wanted = dict.fromkeys(index for batch in plan.contents() for index in batch.utterances)
+            # A client who goes on from the wave before is not read again.
+            features = {index: features[index] for index in wanted if index in features}
+            unread = [index for index in wanted if index not in features]
+            features |= self.planner.utterances.features(self._front_end, unread)
+            yield self._assemble(plan, features)
 
     def plans(
         self, clients: np.ndarray, round_number: int, counts: WaveCounts
@@ -145,9 +157,7 @@ class SpeechCohorts:
     def _buckets(self, sample: Sequence[Job], width: int, share: float) -> Buckets:
         return buckets_for(sample, self.ladder, width, share * self._clients_per_device)
 
-    def _read(self, plan: AnyPlan) -> AnyWave:
-        indices = (index for batch in plan.contents() for index in batch.utterances)
-        features = self.planner.utterances.features(self._front_end, indices)
+    def _assemble(self, plan: AnyPlan, features: Mapping[int, np.ndarray]) -> AnyWave:
         stride, overhang = self._front_end.stride, self._front_end.overhang
 
         def fill(packed: PackedBatch, batch: Batch) -> None:
@@ -161,7 +171,7 @@ class SpeechCohorts:
                 batch.fill((row,), content, stride, overhang)
 
         with ThreadPoolExecutor(self.timetable.devices) as threads:
-            return assemble(plan, self.ladder, fill, threads.map)
+            return assemble(plan, self.ladder, fill, threads.map, self._pooled_on)
 
 
 def _sample(jobs: Jobs, planner: Planner) -> list[Job]:

@@ -44,13 +44,20 @@ class Fit(NamedTuple):
 
 
 class SpeechSteps:
-    """A model's `BatchFormat`."""
+    """A model's `BatchFormat`.
 
-    def __init__(self, model: SpeechModel) -> None:
-        self.model = model
+    Args:
+      fixed_cost: That of a step on nothing, in positions.
+    """
+
+    def __init__(self, model: SpeechModel, fixed_cost: float = 0.0) -> None:
+        self.model, self.fixed_cost = model, fixed_cost
         self.row_operations = functools.cache(functools.partial(model.step_operations, 1))
 
     def cost(self, shape: Shape) -> float:
+        return self.fixed_cost + self.size(shape)
+
+    def size(self, shape: Shape) -> float:
         """In positions, each weighed by its matrix products."""
         return shape.rows * shape.positions * (1 + shape.positions / self.model.attention_length)
 
@@ -66,8 +73,10 @@ class ShapeLadder(SpeechSteps):
       rungs: How many sizes there are within a factor of ten, or up to a full batch in seconds.
     """
 
-    def __init__(self, model: SpeechModel, planner: Planner, rungs: int) -> None:
-        super().__init__(model)
+    def __init__(
+        self, model: SpeechModel, planner: Planner, rungs: int, fixed_cost: float = 0.0
+    ) -> None:
+        super().__init__(model, fixed_cost)
         self._rungs = rungs
         self._batch_size, self._in_seconds = planner.schedule.batch_size, planner.in_seconds
         self._max_seconds = planner.max_seconds

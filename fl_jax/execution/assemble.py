@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from fl_jax.execution.placement import Placement
+from fl_jax.execution.pool import Pool
 from fl_jax.execution.timetable import (
     STEPS_IN_SHARED_WAVE,
     AnyPlan,
@@ -26,17 +27,37 @@ from fl_jax.trees.axes import take
 Fill = Callable[[Any, PyTree], None]
 
 
-def assemble(plan: AnyPlan, form: BatchFormat, fill: Fill, map_devices: Callable = map) -> AnyWave:
-    """`map_devices` may be that of a thread pool."""
+def assemble(
+    plan: AnyPlan,
+    form: BatchFormat,
+    fill: Fill,
+    map_devices: Callable = map,
+    pooled_on: Placement | None = None,
+) -> AnyWave:
+    """`map_devices` may be that of a thread pool.
+
+    With `pooled_on`, a batch's first array is [rows, frames, channels], `fill` gets a `PoolView`
+    in its place, and its buffer is laid out on those devices.
+    """
     if isinstance(plan, SharedPlan):
         return _shared_wave(plan, form, fill)
-    wave = _blank_wave(plan, form)
+    wave, devices = _blank_wave(plan, form), range(len(plan.segments))
+    (first, *others), structure = jax.tree.flatten(wave.buffers)
 
-    def write(device: int) -> None:
-        _write(take(wave, device), plan.segments[device], plan.buckets.shapes, fill)
+    def write(device: int, pool: Pool | None = None) -> None:
+        _write(take(wave, device), plan.segments[device], plan.buckets.shapes, fill, pool)
 
-    list(map_devices(write, range(len(plan.segments))))
-    return wave
+    if pooled_on is None:
+        list(map_devices(write, devices))
+        return wave
+
+    def write_pooled(device: int) -> jax.Array:
+        channels = wave.shapes[0][0][-1]
+        write(device, pool := Pool(first.shape[1] // channels, channels, first.dtype))
+        return pool.buffer_on(pooled_on.mesh.devices[device])
+
+    pooled = pooled_on.from_parts(list(map_devices(write_pooled, devices)))
+    return dataclasses.replace(wave, buffers=jax.tree.unflatten(structure, [pooled, *others]))
 
 
 def on_devices(wave: AnyWave, placement: Placement) -> AnyWave:
@@ -79,18 +100,25 @@ def _blank_wave(plan: WavePlan, form: BatchFormat) -> Wave:
 
 
 def _write(
-    own: Wave, segments: Sequence[Segment], shapes: Sequence[BatchShape], fill: Fill
+    own: Wave,
+    segments: Sequence[Segment],
+    shapes: Sequence[BatchShape],
+    fill: Fill,
+    pool: Pool | None,
 ) -> None:
     """One device's part. An empty place in a chunk reads the start of the buffers, to no effect."""
     buffers, structure = jax.tree.flatten(own.buffers)
     offsets, used, number = jax.tree.leaves(own.steps.offsets), [0] * len(buffers), 0
 
     def next_batch(place: int, shape: int) -> PyTree:
-        views = []
+        views: list[Any] = []
         for leaf, sizes in enumerate(own.shapes[shape]):
             offsets[leaf][number, place] = start = used[leaf]
             used[leaf] += math.prod(sizes)
-            views.append(buffers[leaf][start : used[leaf]].reshape(sizes))
+            if pool is not None and leaf == 0:
+                views.append(pool.view(start, sizes))
+            else:
+                views.append(buffers[leaf][start : used[leaf]].reshape(sizes))
         return jax.tree.unflatten(structure, views)
 
     for index, (chunk, steps) in enumerate(segments):

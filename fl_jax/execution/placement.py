@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import json
+import timeit
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import jax
@@ -19,6 +21,9 @@ from fl_jax.trees.division import divided
 
 _CLIENTS = PartitionSpec("clients")
 _REPLICATED = PartitionSpec()
+
+# Of `matmul_rate`, about what a round of a large model reaches; see docs/performance.md.
+SHARE_OF_LIMIT = 0.4
 
 _WIDEST_CHUNK, _WIDEST_CPU_CHUNK = 256, 16
 _CPU_CACHE_BYTES = 4 * 2**20
@@ -72,6 +77,26 @@ class Placement:
     def is_cpu(self) -> bool:
         return self.device.platform == "cpu"
 
+    @property
+    def is_present(self) -> bool:
+        """False for devices that programs can be compiled for, but not run on."""
+        return self.device.client.runtime_type != "compile_only_runtime"
+
+    @property
+    def memory_bytes(self) -> int | None:
+        """What JAX may use of one accelerator."""
+        stats = self.device.memory_stats() if self.is_present else None
+        return (stats or {}).get("bytes_limit")
+
+    def matmul_rate(self, dtype: str) -> float:
+        """Operations a second of all the devices together, in large matrix products."""
+        own = self.local
+        size = 1536 if own.is_cpu else 8192
+        x = own.shard(jax.random.normal(jax.random.key(0), (own.size * size, size), dtype))
+        y = jax.random.normal(jax.random.key(1), (size, size), dtype)
+        seconds = timeit.repeat(lambda: (x @ y).block_until_ready(), number=1, repeat=8)
+        return self.size * 2 * size**3 / min(seconds)
+
     def default_chunk_width(self, client_bytes: Callable[[], int], shared_bytes: int) -> int:
         """On an accelerator, only as many as it takes to fill it: clients side by side cannot
         skip work that one of them needs. On a CPU, one client, as its cache holds no more.
@@ -83,8 +108,7 @@ class Placement:
             if shared_bytes < _CPU_CACHE_BYTES:
                 return 1
             return int(np.clip(2 * shared_bytes // client_bytes(), 1, _WIDEST_CPU_CHUNK))
-        room = _CHUNK_MEMORY_SHARE * (self.device.memory_stats() or {}).get("bytes_limit", 0)
-        room = min(room or np.inf, _BYTES_TO_FILL_ACCELERATOR)
+        room = min(_CHUNK_MEMORY_SHARE * (self.memory_bytes or np.inf), _BYTES_TO_FILL_ACCELERATOR)
         return int(np.clip(room // client_bytes(), 1, _WIDEST_CHUNK))
 
     # The processes
@@ -153,6 +177,11 @@ class Placement:
             tree, NamedSharding(self.mesh, PartitionSpec(*[None] * axis, "clients"))
         )
 
+    def from_parts(self, parts: list[jax.Array]) -> jax.Array:
+        """Each device's own [1, ...] as one [devices, ...]. Nothing is copied."""
+        shape, sharding = (self.size, *parts[0].shape[1:]), NamedSharding(self.mesh, _CLIENTS)
+        return jax.make_array_from_single_device_arrays(shape, sharding, parts)
+
     def local_copy(self, replicated: PyTree) -> PyTree:
         """Replicated arrays, as arrays on `local`. Nothing is copied."""
         if not self.is_multi_process:
@@ -175,12 +204,16 @@ class Placement:
 
     # Functions
 
+    def tracing(self) -> AbstractContextManager:
+        """What is traced within it takes the branches for these devices."""
+        return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
+
     def jit(self, function: Callable[..., PyTree], **options: Any) -> Callable[..., PyTree]:
         """`jax.jit` here, also where the caller's arrays or current mesh belong elsewhere."""
         jitted = jax.jit(function, **options)
 
         def call(*args: PyTree) -> PyTree:
-            with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            with self.tracing():
                 return jitted(*jax.tree.map(self._moved_here, args))
 
         return call

@@ -46,7 +46,7 @@ class FederatedAveraging:
         self._rates = Rates.of(algorithm.local.optimizer, algorithm.server.optimizer)
         self._jitted_init = placement.jit(self._init)
         self._jitted_layout = placement.jit(self._laid_out)
-        self._jitted_round = placement.jit(self._round)
+        self._jitted_round = placement.jit(self.unguarded_round)
         self._jitted_server_step = placement.jit(self._server_step)
         self._server_step_in_place = placement.jit(self._server_step, donate_argnums=0)
         self._jitted_broadcast = placement.jit(algorithm.broadcast)
@@ -158,9 +158,10 @@ class FederatedAveraging:
     def _init(self, state: ServerState, earlier: SumState) -> ServerState:
         return self._laid_out(self.algorithm.init(state, earlier))
 
-    def _round(
+    def unguarded_round(
         self, state: ServerState, wave: DenseWave, key: PRNGKeyArray, noise_key: PRNGKeyArray
     ) -> tuple[ServerState, RoundMetrics]:
+        """What `round` compiles, without its checks or its secret. No ε holds for it alone."""
         self.private_sum.require_whole(state.privacy)
         sent = self.algorithm.broadcast(state, key, self._rates)
         totals, _ = self._global_executor(sent, [wave])

@@ -44,7 +44,7 @@ class LoadedModel:
         self._placement, content = Placement.on_first(None), stored.content()
         use_compile_cache()
         with users_mistake(f"{stored.name}: "):
-            model = content.for_inference(self._placement, language)
+            model = content.for_inference(language)
         params = model.for_round(from_named_leaves(model.weight_shapes, content.weights))
         self._model, self._params = model, self._placement.replicate(params)
         self._decoder = Decoder(model, self._placement)

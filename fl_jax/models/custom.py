@@ -47,6 +47,8 @@ class CustomModel(CtcModel):
         seeds = None if key is None else Seeds.of(jax.random.fold_in(key, 0), timeline)
         features = visible_features(batch.features, timeline, self._augment, seeds)
         features = features.reshape(batch.features.shape).astype(jnp.float32)
+        if key is not None:  # A step's micro-batches share a key, and must not share their masks.
+            key = jax.random.fold_in(key, 1 + batch.numbers[0, 0])
         logits = nnx.merge(self._graph, params)(features, batch.frames[:, 0], key)
         if logits.shape[:-1] != timeline.real.shape:
             raise UsageError(

@@ -1,6 +1,5 @@
 """Turns each section of the settings into its part. No part is given more than its section."""
 
-import dataclasses
 from collections.abc import Mapping
 
 from fl_jax.accounting.design import designed
@@ -31,21 +30,21 @@ from fl_jax.privacy.seeds import Purpose, generator
 from fl_jax.speech.tokenizer import Tokenizer
 
 
-def build_model(config: Config, tokenizer: Tokenizer, placement: Placement) -> SpeechModel:
+def build_model(config: Config, tokenizer: Tokenizer) -> SpeechModel:
     """The paper's recogniser, or the user's own."""
     if not config.lora.rank:
         is_partial = config.train or config.freeze
-        return _plain_model(
-            config, tokenizer, placement, _selection(config) if is_partial else None
-        )
-    plain = _plain_model(config, tokenizer, placement, selection=None)
+        return _plain_model(config, tokenizer, _selection(config) if is_partial else None)
+    plain = _plain_model(config, tokenizer, selection=None)
     rng = generator(config.seed, Purpose.INITIAL_WEIGHTS)
     return AdaptedModel(plain, config.lora, _selection(config), rng)
 
 
 def build_pretrained(config: Config, start: Checkpoint) -> Pretrained:
     dropout, settings = config.pretrained.dropout, config.model
-    return model_of(start, Tuning(_selection(config), dropout, settings.dtype, settings.remat))
+    is_fused = settings.attention == "cudnn"
+    tuning = Tuning(_selection(config), dropout, settings.dtype, settings.remat, is_fused)
+    return model_of(start, tuning)
 
 
 def _selection(config: Config) -> Selection:
@@ -56,16 +55,12 @@ def _selection(config: Config) -> Selection:
     )
 
 
-def _plain_model(
-    config: Config, tokenizer: Tokenizer, placement: Placement, selection: Selection | None
-) -> SpeechModel:
+def _plain_model(config: Config, tokenizer: Tokenizer, selection: Selection | None) -> SpeechModel:
     settings = config.model
     if settings.custom is not None:
         make = plugins.load("model.custom", settings.custom, settings.options, 2)
         with users_mistake(f"model.custom={settings.custom}: "):
             return CustomModel(make, config.augment, tokenizer, 4 * settings.size.width, selection)
-    if settings.attention == "cudnn" and placement.device.platform != "gpu":
-        settings = dataclasses.replace(settings, attention="plain")
     return RecognizerModel(settings, config.augment, tokenizer, selection=selection)
 
 

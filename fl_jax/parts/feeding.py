@@ -22,6 +22,10 @@ from fl_jax.models.speech_model import SpeechModel
 from fl_jax.speech.batch import Batch, Shape
 from fl_jax.speech.log_mel import LogMel
 
+# What a step costs however small its batch, in positions: it reads and writes all the weights, and
+# launches every kernel. The first is measured on `tiny` and `small`. The second is an estimate.
+_CPU_STEP_COST, _ACCELERATOR_STEP_COST = 20.0, 1000.0
+
 
 def model_for_training(config: Config, model: SpeechModel, placement: Placement) -> SpeechModel:
     """A CPU would compute the features again in every step, with the cores that the host has."""
@@ -56,15 +60,19 @@ def build_cohorts(
         max_tokens=config.limits.tokens,
     )
     clients_per_device = config.cohort_size / (planned_devices or placement.size)
+    fixed_cost = _CPU_STEP_COST if placement.is_cpu else _ACCELERATOR_STEP_COST
     return SpeechCohorts(
         planner,
-        ShapeLadder(model, planner, config.speed.shapes),
+        ShapeLadder(model, planner, config.speed.shapes, fixed_cost),
         chunk_widths(model, algorithm, math.ceil(clients_per_device)),
         devices=planned_devices or placement.local.size,
         clients_per_device=clients_per_device,
         one_by_one=placement.is_cpu and (config.speed.clients_per_chunk or 1) == 1,
         # A bound holds only while no client's rounding depends on the others.
         may_share=model.packs_rows and algorithm.private_sum.bound is None,
+        pooled_on=None
+        if placement.is_cpu and config.speed.features != "device"
+        else placement.local,
     )
 
 
@@ -78,7 +86,8 @@ def chunk_widths(
     @functools.cache
     def width(shape: Shape) -> int:
         batch = Batch.outline(shape, model.front_end)
-        return algorithm.executor.chunk_width(sent, batch, clients)
+        with algorithm.placement.local.tracing():
+            return algorithm.executor.chunk_width(sent, batch, clients)
 
     return width
 

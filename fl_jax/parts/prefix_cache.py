@@ -12,7 +12,7 @@ from rich.filesize import decimal
 from fl_jax.caches import cache_folder, cache_path
 from fl_jax.config.settings import Config
 from fl_jax.data.utterances import Utterances
-from fl_jax.execution.placement import Placement
+from fl_jax.execution.placement import SHARE_OF_LIMIT, Placement
 from fl_jax.models.pretrained.families import Pretrained
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.parts.corpora import Corpus
@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 # Raise it when a prefix's output or its file changes, so that no stale copy is used.
 _VERSION = 2
+# About what a host reads, checks and sends, from a quick local disk.
+_BYTES_A_SECOND = 3e9
 
 
 class PrefixCache:
@@ -51,7 +53,18 @@ class PrefixCache:
         if not (isinstance(model, Pretrained) and model.prefix_stages and most_bytes):
             return None
         cache = cls(model, corpus.report["fingerprint"], placement)
+        if not (placement.is_cpu or cache.saves_time(config.model.dtype)):
+            log.info("These devices compute the frozen layers sooner than they could be read.")
+            return None
         return cache if cache.has_room(corpus.splits, most_bytes) else None
+
+    def saves_time(self, dtype: str) -> bool:
+        """A host reads while its devices compute, but it may not keep up with many quick ones."""
+        positions, local = self._model.row_lengths.at_once_on_cpu, self._placement.local
+        rate = SHARE_OF_LIMIT * local.matmul_rate(dtype)
+        without_cache = self._model.step_operations(1, positions) / rate
+        reading = positions * self._stored.channels * self._stored.dtype.itemsize / _BYTES_A_SECOND
+        return all(self._placement.gather(bool(reading < without_cache)))
 
     def has_room(self, splits: Sequence[Utterances], most_bytes: float) -> bool:
         """On every process. Where it has none, a warning says so."""

@@ -7,7 +7,6 @@ import numpy as np
 from jaxtyping import PyTree
 
 from fl_jax.config.settings import Config
-from fl_jax.execution.placement import Placement
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.parts.corpora import Corpus
 from fl_jax.runs.folder import RunFolder
@@ -36,7 +35,7 @@ class ModelSource(Protocol):
     def prepared(self, config: Config, corpus: Corpus) -> "ModelSource":
         """As a new run with these settings begins: with its head, tokenizer and adapters."""
 
-    def for_training(self, config: Config, placement: Placement) -> SpeechModel: ...
+    def for_training(self, config: Config) -> SpeechModel: ...
 
     def first_weights(self, model: SpeechModel, config: Config) -> PyTree: ...
 
@@ -46,7 +45,7 @@ class ModelSource(Protocol):
     def with_trained(self, weights: Weights) -> "ModelSource":
         """With a checkpoint's weights, and any adapters merged."""
 
-    def for_inference(self, placement: Placement, language: str | None) -> SpeechModel: ...
+    def for_inference(self, language: str | None) -> SpeechModel: ...
 
     def for_export(self) -> ExportFiles: ...
 

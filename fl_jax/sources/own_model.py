@@ -8,7 +8,6 @@ from jaxtyping import PyTree
 from fl_jax.config.settings import Config, Model, Pretrained, Tokens
 from fl_jax.config.values import build_config
 from fl_jax.errors import UsageError
-from fl_jax.execution.placement import Placement
 from fl_jax.models import adapters
 from fl_jax.models.pretrained.checkpoint import OWN_TYPE, SUBWORDS, Checkpoint
 from fl_jax.models.pretrained.families import understood
@@ -64,8 +63,8 @@ class OwnModel:
             tokenizer = _inherited_tokenizer(self, config.tokenizer, corpus.report["alphabet"])
         return OwnModel(config.model, tokenizer, self.weights)
 
-    def for_training(self, config: Config, placement: Placement) -> SpeechModel:
-        model = assembly.build_model(config, self.tokenizer, placement)
+    def for_training(self, config: Config) -> SpeechModel:
+        model = assembly.build_model(config, self.tokenizer)
         if config.new_head and (config.train or config.lora.rank) and "head.kernel" in model.frozen:
             raise UsageError("The new head would stay random. Add head.* to `train`.")
         return model
@@ -92,8 +91,8 @@ class OwnModel:
     def with_trained(self, weights: Weights) -> "OwnModel":
         return dataclasses.replace(self, weights=adapters.merged(weights))
 
-    def for_inference(self, placement: Placement, language: str | None) -> SpeechModel:
-        model = assembly.build_model(Config(model=self.settings), self.tokenizer, placement)
+    def for_inference(self, language: str | None) -> SpeechModel:
+        model = assembly.build_model(Config(model=self.settings), self.tokenizer)
         shapes = {name: x.shape for name, x in named_leaves(model.weight_shapes).items()}
         if shapes != {name: x.shape for name, x in self.weights.items()}:
             raise UsageError(

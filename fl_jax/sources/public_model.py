@@ -8,7 +8,6 @@ from jaxtyping import PyTree
 
 from fl_jax.config.settings import Config, Model, Tokens
 from fl_jax.errors import UsageError
-from fl_jax.execution.placement import Placement
 from fl_jax.models.pretrained import families
 from fl_jax.models.pretrained.checkpoint import GENERATION, PRIVACY, Checkpoint
 from fl_jax.models.pretrained.hub import is_hub_name
@@ -43,7 +42,7 @@ class PublicModel:
     def prepared(self, config: Config, corpus: Corpus) -> "PublicModel":
         return PublicModel(prepared_for_run(self.checkpoint, config, corpus.report))
 
-    def for_training(self, config: Config, placement: Placement) -> SpeechModel:
+    def for_training(self, config: Config) -> SpeechModel:
         return build_pretrained(config, self.checkpoint)
 
     def first_weights(self, model: SpeechModel, config: Config) -> PyTree:
@@ -63,7 +62,7 @@ class PublicModel:
         tuned = families.without_adapters(self.checkpoint.with_weights(weights))
         return PublicModel(tuned, True, self.dtype)
 
-    def for_inference(self, placement: Placement, language: str | None) -> SpeechModel:
+    def for_inference(self, language: str | None) -> SpeechModel:
         checkpoint = self.checkpoint
         if language and families.is_whisper(checkpoint) and not self.is_tuned:
             checkpoint = in_language(checkpoint, language)
@@ -120,6 +119,9 @@ def _check_settings(config: Config) -> None:
             f"{config.init_from} has its own network and tokenizer: leave `tokenizer` and "
             "model.custom out."
         )
-    usable = Model(dtype=config.model.dtype, remat=config.model.remat)
+    given = config.model
+    usable = Model(dtype=given.dtype, remat=given.remat, attention=given.attention)
     if config.model != usable or config.augment != SpecAugment():
-        log.warning("A pretrained model ignores `augment`, and `model` but for dtype and remat.")
+        log.warning(
+            "A pretrained model ignores `augment`, and `model` but for dtype, remat and attention."
+        )

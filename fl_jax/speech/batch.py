@@ -79,7 +79,7 @@ class Batch(NamedTuple):
             frames = len(features) - overhang
             if slot:
                 self.labels[row][label - 1] = SEPARATOR
-            self.features[row][frame : frame + len(features)] = features
+            self.features[*row, frame : frame + len(features)] = features
             self.frames[row][slot], self.numbers[row][slot] = frames, number
             self.labels[row][label : label + len(targets)] = targets
             frame += (position_count(frames, stride) + 1) * stride

@@ -16,6 +16,8 @@ _IMPOSSIBLE = -1e30
 # On an accelerator the recursion takes this many positions at a time. That makes about 60 steps of
 # a row of 500 positions, at about 35 times the arithmetic.
 _STRETCH = 16
+# There a loop's counter and copies are launches too, so a turn takes this many steps.
+_UNROLLED = 4
 
 
 def positions_needed(targets: np.ndarray) -> int:
@@ -103,8 +105,9 @@ def _position_by_position(start: Array, emitted: Array, live: Array, may_skip: A
         arrived = _log_sum(stay, paths[..., 1:-1], skip)
         return _after(2, jnp.where(live[..., None], arrived + emitted, stay), _IMPOSSIBLE), arrived
 
-    # Not unrolled, which would make a sentence nine times as slow on a CPU.
-    return jax.lax.scan(advance, _after(2, start, _IMPOSSIBLE), (emitted, live))[1]
+    # Unrolled, a sentence would be nine times as slow on a CPU.
+    unroll = 1 if is_tracing_for_cpu() else _UNROLLED
+    return jax.lax.scan(advance, _after(2, start, _IMPOSSIBLE), (emitted, live), unroll=unroll)[1]
 
 
 def _stretch_by_stretch(start: Array, emitted: Array, live: Array, may_skip: Array) -> Array:
@@ -123,10 +126,12 @@ def _stretch_by_stretch(start: Array, emitted: Array, live: Array, may_skip: Arr
     emitted, live = by_stretch(emitted), by_stretch(live)
 
     def cross(paths: Array, moves: Array) -> tuple[Array, Array]:
-        origins = jnp.stack([_shifted(paths, n, _IMPOSSIBLE) for n in range(len(moves))])
-        return jax.nn.logsumexp(origins + moves, axis=0), paths
+        ways = (_shifted(paths, n, _IMPOSSIBLE) + move for n, move in enumerate(moves))
+        return _log_sum(*ways), paths
 
-    _, starts = jax.lax.scan(cross, start, _moves(emitted, live, may_skip).swapaxes(0, 1))
+    _, starts = jax.lax.scan(
+        cross, start, _moves(emitted, live, may_skip).swapaxes(0, 1), unroll=_UNROLLED
+    )
     arrivals = _position_by_position(starts, emitted, live, may_skip[None])
     return arrivals.swapaxes(0, 1).reshape(-1, *start.shape)[:positions]
 
@@ -141,7 +146,7 @@ def _moves(emitted: Array, live: Array, may_skip: Array) -> Array:
         return jnp.where(live[..., None], arrived + emitted, moves), None
 
     none = jnp.full((2 * _STRETCH + 1, *emitted.shape[1:]), _IMPOSSIBLE, emitted.dtype).at[0].set(0)
-    return jax.lax.scan(advance, none, (emitted, live))[0]
+    return jax.lax.scan(advance, none, (emitted, live), unroll=_UNROLLED)[0]
 
 
 def _log_sum(*terms: Array) -> Array:

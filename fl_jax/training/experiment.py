@@ -56,10 +56,14 @@ class Experiment:
     """
 
     def __init__(
-        self, config: Config, folder: RunFolder, opener: Callable[[Config], Corpus] = open_corpus
+        self,
+        config: Config,
+        folder: RunFolder,
+        opener: Callable[[Config], Corpus] = open_corpus,
+        placement: Placement | None = None,
     ) -> None:
         self.config = config
-        self.placement = Placement.on_first(config.devices)
+        self.placement = placement or Placement.on_first(config.devices)
         use_compile_cache()
         self.corpus = opener(config)
         self.stored = stored = StoredRun(folder.path) if folder.has_begun() else None
@@ -68,7 +72,7 @@ class Experiment:
         self.origin = find_origin(config, self.corpus, stored)
         clients = _clients(config, self.corpus.train)
 
-        self.whole_model = self.origin.source.for_training(config, self.placement)
+        self.whole_model = self.origin.source.for_training(config)
         self.cache = PrefixCache.if_it_helps(self.whole_model, self.corpus, config, self.placement)
         self.model = self.cache.rest if self.cache else self.whole_model
         self.decoder = Decoder(self.model, self.placement)
@@ -179,7 +183,7 @@ class Experiment:
         config, public = self.config, self.corpus.public
         trained = trained_part(self.model.weight_shapes, self.model.frozen)
         PerLayerClip(1.0, budgets=config.clipping.budgets).layer_bounds(trained)
-        if not (config.clipping.measured and public):
+        if not (config.clipping.measured and public and self.placement.is_present):
             return None
         if stored is not None:
             return read_json(stored.folder.budgets, "budgets")["budgets"]

@@ -30,6 +30,17 @@ def require_room(model: SpeechModel, placement: Placement) -> None:
         )
 
 
+def ways_to_save_memory(config: Config) -> list[str]:
+    """Those that leave the result as it is come first."""
+    ways = {
+        "lower speed.clients_per_chunk (down to 1)": config.speed.clients_per_chunk != 1,
+        "set model.remat=true": not config.model.remat,
+        "set model.dtype=bfloat16": config.model.dtype != "bfloat16",
+        "lower client.batch_size": True,
+    }
+    return [way for way, is_open in ways.items() if is_open]
+
+
 @contextlib.contextmanager
 def explained_failures(config: Config) -> Iterator[None]:
     """Turns running out of memory, and losing another process, into a remedy."""
@@ -42,13 +53,8 @@ def explained_failures(config: Config) -> Iterator[None]:
             or "RESOURCE_EXHAUSTED" in text
             or "Out of memory" in text
         ):
-            remedies = ["lower client.batch_size"]
-            if not config.model.remat:
-                remedies.insert(0, "set model.remat=true")
-            if config.speed.clients_per_chunk != 1:
-                remedies.insert(0, "lower speed.clients_per_chunk (down to 1)")
             raise UsageError(
-                f"Out of memory. Try, in this order: {'; '.join(remedies)}.\n"
+                f"Out of memory. Try, in this order: {'; '.join(ways_to_save_memory(config))}.\n"
                 "To resume with another setting, give the same `out`. `--dry-run` shows the need."
             ) from error
         if "Gloo" in text or "NCCL" in text:

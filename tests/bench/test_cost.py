@@ -1,3 +1,5 @@
+import inspect
+
 import jax
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from tests.small_runs import small
 def test_operations_match_the_compilers_count():
     workload = WORKLOADS["small"]
     config = workload.config(["model.width=256", "model.blocks=2"])
-    model = assembly.build_model(config, TOKENIZER, Placement.on_first(4))
+    model = assembly.build_model(config, TOKENIZER)
     batch = jax.tree.map(lambda x: x[0, 0], workload.batches(config, model.front_end, 1))
     step = jax.jit(jax.grad(model.loss, has_aux=True)).lower(model.weight_shapes, batch, None)
     found = model.step_operations(rows=8, positions=32)
@@ -28,9 +30,26 @@ def test_a_dry_run_foretells_the_run_and_writes_nothing(finished, corpus, tmp_pa
     assert (found["parameters"], found["privacy"]) == (summary["parameters"], summary["privacy"])
     weights = found["bytes_per_client"]
     assert weights == 4 * summary["parameters"]
-    assert 6 * weights < found["memory_bytes_per_device"]  # Weights and two moments, twice.
+    assert 5 * weights < found["memory_bytes_per_device"]  # Two moments, a client's, and the sum.
     stored = sum(path.stat().st_size for path in (finished[0] / "checkpoints").rglob("d/*"))
     assert stored < found["disk_bytes"] < 2 * stored
+
+
+def test_a_dry_runs_time_is_that_of_its_tried_steps(corpus, tmp_path, monkeypatch):
+    def clock(function, number):
+        """A server's step of 3 s, 2 s for a client's start and finish, and 1 s for a step."""
+        _, _, wave, _ = inspect.getclosurevars(function).nonlocals["inputs"]
+        assert function().round == 1
+        steps = int(wave.step_mask[0].sum())
+        return 3 + 2 * (steps > 0) + steps
+
+    monkeypatch.setattr(Placement, "matmul_rate", lambda *_: 1e12)
+    monkeypatch.setattr("fl_jax.bench.compiled_round.timeit.timeit", clock)
+    found = dry_run(
+        "lamb_perlayer", small(corpus, tmp_path, "sampling=fixed", "client.batch_size=1")
+    )
+    assert found["shapes"] == 1
+    assert found["seconds"] == pytest.approx(4 * (3 + 3 * (2 + 2)))
 
 
 def test_running_out_of_memory_names_what_to_lower(corpus, tmp_path, monkeypatch, capsys):
@@ -53,7 +72,7 @@ def test_a_model_that_cannot_fit_the_machine_is_refused_before_it_is_made(monkey
 def lowered_paper_round(platform, *overrides):
     workload = WORKLOADS["paper"]
     config = workload.config(["client.batch_size=1", *overrides])
-    model = assembly.build_model(config, TOKENIZER, Placement.on_first(4))
+    model = assembly.build_model(config, TOKENIZER)
     algorithm = assembly.build_algorithm(config, model, Placement.on_first(4), plan_of(config))
     state = jax.eval_shape(
         lambda params: algorithm.init(model.for_round(params)),

@@ -8,7 +8,7 @@ from fl_jax.privacy.gaussian import draw
 
 
 def test_this_machine_passes(monkeypatch, capsys):
-    monkeypatch.setattr(examination, "matmul_rate", lambda placement, dtype: 1e9)
+    monkeypatch.setattr(examination.Placement, "matmul_rate", lambda placement, dtype: 1e9)
     assert main(["doctor", "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
     assert (found["passed"], found["devices"], len(found["checks"])) == (True, 4, 5)
@@ -29,7 +29,7 @@ def test_wrong_noise_a_nan_and_a_crash_are_each_reported_with_status_one(monkeyp
 
     monkeypatch.setattr("fl_jax.privacy.gaussian.draw", too_little)
     monkeypatch.setattr(examination, "checks_for", some_checks)
-    monkeypatch.setattr(examination, "matmul_rate", lambda placement, dtype: 2e12)
+    monkeypatch.setattr(examination.Placement, "matmul_rate", lambda placement, dtype: 2e12)
     assert main(["doctor"]) == 1
     output = capsys.readouterr().out
     assert "FAILED the noise: off by 1.0e-02" in output

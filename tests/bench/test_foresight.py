@@ -22,15 +22,20 @@ def experiment(name, overrides, tmp_path):
     return Experiment(load_config(name, overrides), RunFolder(with_secret(tmp_path / "none")))
 
 
+def figures(setup, rounds, devices_planned):
+    return foresee(setup, rounds, devices_planned).figures
+
+
 def busy_by_count(setup, rounds):
-    """From the arrays of the waves: a step costs its positions, and attention's on top."""
+    """From the arrays of the waves: a step costs its positions and attention's, and 20 more."""
     work = held = 0
     devices, attention_length = setup.placement.size, 4 * setup.config.model.width
     for wave in (wave for number in rounds for wave in setup.waves(number, WaveCounts())):
         computed = collections.Counter()
         for device, client, batch in steps_of(wave):
             rows, positions = len(batch.features), batch.features.shape[1] // 3
-            cost = rows * positions * (1 + positions / attention_length) / getattr(wave, "width", 1)
+            cost = 20 + rows * positions * (1 + positions / attention_length)
+            cost /= getattr(wave, "width", 1)
             computed[device] += cost
             work += cost * (client is not None)
         held += computed[None] or devices * max(computed.values(), default=0)
@@ -41,11 +46,11 @@ def busy_by_count(setup, rounds):
 def test_the_planned_figure_is_that_of_the_waves(corpus, tmp_path, change):
     uneven = ["speed.shapes=11", "client.steps=null", "client.epochs=1", "devices=4", change]
     setup = experiment("lamb_perlayer", small(corpus, tmp_path, *uneven), tmp_path)
-    found = foresee(setup, range(4), None)
+    found = figures(setup, range(4), None)
     assert 0.2 < found["device_busy"] == pytest.approx(busy_by_count(setup, range(4)))
     assert found["device_busy"] < 0.95
     on_one = experiment("lamb_perlayer", small(corpus, tmp_path, *uneven, "devices=1"), tmp_path)
-    assert foresee(on_one, range(4), devices_planned=4) == found
+    assert figures(on_one, range(4), devices_planned=4) == found
 
 
 def test_waste_counts_attention_across_packed_utterances(make_corpus, tmp_path):
@@ -56,9 +61,8 @@ def test_waste_counts_attention_across_packed_utterances(make_corpus, tmp_path):
     def planned(chunk):
         own = ["client.batch_size=4", "cohort_size=2", "devices=1", "splits.dev=null"]
         own += ["speed.shapes=11", f"speed.clients_per_chunk={chunk}"]
-        return foresee(
-            experiment("lamb_perlayer", small(data, tmp_path, *own), tmp_path), [0], None
-        )
+        setup = experiment("lamb_perlayer", small(data, tmp_path, *own), tmp_path)
+        return figures(setup, [0], None)
 
     one_by_one, packed = planned(1), planned(2)
     assert max(one_by_one["padding_share"], packed["padding_share"]) < 0.05
@@ -67,7 +71,7 @@ def test_waste_counts_attention_across_packed_utterances(make_corpus, tmp_path):
 
 def test_a_run_reports_the_figure_of_its_waves(finished):
     setup = Experiment(load_experiment(finished[0] / "config.yaml"), RunFolder(finished[0]))
-    speed, planned = finished[1]["speed"], foresee(setup, range(4), None)
+    speed, planned = finished[1]["speed"], figures(setup, range(4), None)
     assert speed["device_busy"] == pytest.approx(busy_by_count(setup, range(4)))
     assert speed["padding_share"] == pytest.approx(planned["padding_share"])
 
@@ -99,7 +103,7 @@ def test_a_shared_client_trains_as_on_one_device_and_is_never_shared_under_a_bou
 def test_a_cohort_that_cannot_fill_its_devices_is_told_what_would_help(corpus, tmp_path):
     def advice(devices, *overrides):
         setup = experiment("lamb_perlayer", small(corpus, tmp_path, *overrides), tmp_path)
-        return " ".join(foresee(setup, range(4), devices)["advice"])
+        return " ".join(figures(setup, range(4), devices)["advice"])
 
     assert "too small for 8 devices. Raise cohort_size to 8" in advice(8)
     assert "too few clients for 64 devices" in advice(64)
@@ -142,5 +146,5 @@ def test_the_papers_recipes_keep_eight_devices_busy(name, paper_corpora, tmp_pat
     monkeypatch.setattr("fl_jax.parts.feeding.SpeechCohorts", packed)  # As for accelerators.
     data = paper_corpora["librispeech" if "librispeech" in name else "common_voice"]
     setup = experiment(name, [f"data={data}", "init_from=null", "model.blocks=1"], tmp_path)
-    found = foresee(setup, range(max(200 // setup.config.cohort_size, 1)), devices_planned=8)
+    found = figures(setup, range(max(200 // setup.config.cohort_size, 1)), devices_planned=8)
     assert (found["device_busy"] >= 0.9, found["padding_share"] <= 0.2) == (True, True), found

@@ -114,8 +114,8 @@ def test_no_norm_or_sum_is_a_matrix_product_which_a_gpu_would_take_in_tf32(clipp
 
 
 def test_an_accelerator_takes_only_as_many_clients_as_fill_it(monkeypatch):
-    gpu = types.SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 80e9})
-    monkeypatch.setattr(Placement, "device", gpu)
+    monkeypatch.setattr(Placement, "device", types.SimpleNamespace(platform="gpu"))
+    monkeypatch.setattr(Placement, "memory_bytes", 80e9)
     width = Placement.over(mesh_of(1)).default_chunk_width
     assert (width(lambda: 6e9, 0), width(lambda: 1e6, 0)) == (1, 256)
 

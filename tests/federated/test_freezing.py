@@ -9,7 +9,8 @@ from flax import nnx
 
 import fl_jax
 from fl_jax.config.files import load_config
-from fl_jax.execution.placement import Placement
+from fl_jax.execution.wave import Client
+from fl_jax.federated.client import Broadcast, LocalTraining
 from fl_jax.parts import assembly
 from fl_jax.speech.batch import Batch, Shape
 from tests.federated.problem import KEY, build, loss, make_cohort, make_params
@@ -85,13 +86,15 @@ def test_frozen_blocks_of_a_deep_model_take_no_gradient_work():
     def work(blocks, freeze):
         settings = [f"model.blocks={blocks}", "model.width=8", f"freeze={freeze}"]
         config = load_config("lamb_perlayer", settings)
-        placement = Placement.on_first(1)
-        model = assembly.build_model(config, TOKENIZER, placement)
-        algorithm = assembly.build_algorithm(config, model, placement, fl_jax.PrivacyPlan(1, 1))
-        batches = Batch.empty((1, 1), Shape(1, 8, 1, 2), model.front_end)
-        cohort = fl_jax.Cohort(batches, np.ones((1, 1), bool))
-        state = jax.eval_shape(algorithm.init, model.weight_shapes)
-        return jax.jit(algorithm.round).lower(state, cohort, KEY).compile().as_text().count(" dot(")
+        model = assembly.build_model(config, TOKENIZER)
+        local = LocalTraining(model.loss, optax.sgd(1), True, 0, model.frozen)
+        batch = Batch.empty((), Shape(1, 8, 1, 2), model.front_end)
+
+        def step(params):
+            sent = Broadcast(model.for_round(params), None, None, KEY, {})
+            return local.step(sent, local.start(sent, batch), Client(0, 1), lambda f: f(batch, 1))
+
+        return jax.jit(step).lower(model.weight_shapes).compile().as_text().count(" dot(")
 
     # A loop's forward pass has four products with weights, and two in attention.
     whole = work(5, "front_end.*")

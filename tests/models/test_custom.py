@@ -8,7 +8,7 @@ from flax import nnx
 from fl_jax import UsageError
 from fl_jax.models.custom import CustomModel
 from fl_jax.speech.augment import SpecAugment
-from tests.models.clips import TOKENIZER
+from tests.models.clips import TOKENIZER, make_batch, make_clips
 
 
 def masked_mean(x, real, key):
@@ -31,7 +31,7 @@ def next_position(x, real, key):
     return x + jnp.pad(x[:, 1:], [(0, 0), (0, 1), (0, 0)])
 
 
-def probe(mix):
+def model_with(mix):
     class Model(nnx.Module):
         def __init__(self, tokens, rngs):
             self.hidden = nnx.Linear(240, 8, rngs=rngs)
@@ -42,7 +42,7 @@ def probe(mix):
             real = 3 * jnp.arange(x.shape[1])[None] < lengths[:, None]
             return self.head(mix(x, real[..., None], key))
 
-    CustomModel(Model, SpecAugment(), TOKENIZER, 256).require_independence_of_padding()
+    return CustomModel(Model, SpecAugment(), TOKENIZER, 256)
 
 
 @pytest.mark.parametrize(
@@ -57,9 +57,17 @@ def probe(mix):
 )
 def test_the_probe_refuses_what_depends_on_padding_and_nothing_else(mix, is_refused):
     try:
-        probe(mix)
+        model_with(mix).require_independence_of_padding()
     except UsageError as error:
         refusal = str(error)
     else:
         refusal = ""
     assert ("change with the padding" in refusal) == is_refused
+
+
+def test_the_micro_batches_of_a_step_get_masks_of_their_own():
+    model = model_with(lambda x, real, key: dropout(jnp.ones_like(x), real, key))
+    key, first = jax.random.key(0), make_batch([make_clips(30)], positions=10)
+    second = first._replace(numbers=first.numbers + 1)
+    logits = [model.logits(model.init(key), batch, key) for batch in (first, second)]
+    assert (logits[0] != logits[1]).mean() > 0.9

@@ -15,6 +15,7 @@ from fl_jax.speech.batch import Timeline
 from fl_jax.speech.draws import derive
 from fl_jax.trees.axes import side_by_side
 from fl_jax.trees.stacks import unstack
+from tests.accelerator import as_on_a_gpu
 from tests.federated.problem import flat
 from tests.models.clips import make_batch, make_clips, make_model
 
@@ -79,18 +80,17 @@ def test_padding_and_packing_change_no_training_step():
     assert_allclose(flat(packed), flat(alone), rtol=1e-5, atol=2e-5)
 
 
-def test_fused_attention_gets_the_same_problem_as_plain_attention(monkeypatch):
-    if jax.default_backend() != "gpu":  # JAX's reference stands in for cuDNN's kernel.
-        attend = jax.nn.dot_product_attention
-        monkeypatch.setattr(
-            jax.nn, "dot_product_attention", lambda *a, mask, implementation: attend(*a, mask=mask)
-        )
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_fused_attention_gets_the_same_problem_as_plain_attention(is_packed):
     a, b, c = make_clips(30, 62, 40)
-    batch, results = make_batch([[], [c, a], [b]], 25, slots=2, labels=9), []
+    rows, slots = ([[], [c, a], [b]], 2) if is_packed else ([[], [a], [b]], 1)
+    batch, results = make_batch(rows, 25, slots=slots, labels=9), []
     for attention in ("plain", "cudnn"):
         model = make_model(width=32, blocks=1, dtype="bfloat16", attention=attention)
-        gradient, _ = jax.jit(jax.grad(model.loss, has_aux=True))(model.init(KEY), batch, None)
+        with as_on_a_gpu() as kernel:
+            gradient, _ = jax.jit(jax.grad(model.loss, has_aux=True))(model.init(KEY), batch, None)
         results.append(flat(gradient))
+    assert ("mask" in kernel.call_args.kwargs) == is_packed
     assert np.linalg.norm(results[1] - results[0]) < 0.03 * np.linalg.norm(results[0])
 
 

@@ -8,6 +8,12 @@ import safetensors.numpy
 
 import fl_jax
 from fl_jax.cli.main import main
+from fl_jax.execution.placement import Placement
+from fl_jax.models.pretrained.checkpoint import read_checkpoint
+from fl_jax.models.pretrained.families import model_of
+from fl_jax.models.pretrained.pretrained_model import Tuning
+from fl_jax.models.selection import Selection
+from fl_jax.parts.prefix_cache import PrefixCache
 from fl_jax.runs.checkpoints import read_newest
 from fl_jax.runs.folder import RunFolder
 from fl_jax.speech.stored_features import StoredFeatures
@@ -252,3 +258,13 @@ def test_the_shipped_experiments_move_what_they_train(name, family, trained, cor
     start = safetensors.numpy.load_file(tmp_path / "run" / "pretrained.safetensors")
     _, (end,) = read_newest(tmp_path / "run" / "checkpoints", "weights")
     assert np.abs(end[trained] - start[trained]).mean() > 1e-3
+
+
+def test_accelerators_that_outrun_their_host_do_without_the_cache(tmp_path, monkeypatch):
+    tiny.wav2vec2(tmp_path)
+    model = model_of(read_checkpoint(tmp_path), Tuning(Selection(["lm_head.*"])))
+    cache, helps = PrefixCache(model, "corpus", Placement.on_first(2)), []
+    for rate in (1e9, 1e15):
+        monkeypatch.setattr(Placement, "matmul_rate", lambda *_, rate=rate: rate)
+        helps.append(cache.saves_time("float32"))
+    assert helps == [True, False]

@@ -15,7 +15,8 @@ from fl_jax.models.pretrained.pretrained_model import Tuning
 from fl_jax.models.pretrained.whisper.model import in_language
 from fl_jax.models.selection import Selection
 from fl_jax.speech.whisper_mel import WhisperMel
-from tests.bench.tracing import traced_wave
+from tests.accelerator import as_on_a_gpu
+from tests.federated.problem import flat
 from tests.pretrained import tiny
 from tests.pretrained.batches import batch_of, loss_and_gradient
 from tests.pretrained.tiny import torch, transformers
@@ -190,9 +191,32 @@ def test_no_gradient_is_computed_below_the_lowest_trained_layer(tmp_path):
     assert products(["encoder.layers.1.layer_norm.bias"]) == 3
 
 
-@pytest.mark.parametrize("width", [1, 2])
-def test_a_wave_of_the_pretrained_workload_lowers_for_cuda_and_tpu(width, tmp_path):
-    tiny.wav2vec2(tmp_path)
-    traced = traced_wave("pretrained", width, f"init_from={tmp_path}")
-    for platform in ("cuda", "tpu"):
-        assert "dot_general" in traced.lower(lowering_platforms=(platform,)).as_text()
+@pytest.mark.parametrize(
+    ("family", "train"),
+    [
+        (tiny.wav2vec2, ["encoder.layers.0.feed_forward.*", "encoder.layers.[12].*", "lm_head.*"]),
+        (tiny.whisper, ["encoder.layers.[12].*", "decoder.layers.*.fc1.*", "decoder.layers.2.*"]),
+    ],
+)
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_an_accelerators_loops_give_the_cpus_step(family, train, is_fused, tmp_path, monkeypatch):
+    monkeypatch.setattr("fl_jax.models.fused_attention.require_usable", lambda *_: None)
+    is_whisper = family is tiny.whisper
+    depths = ["encoder_layers", "decoder_layers"] if is_whisper else ["num_hidden_layers"]
+    family(tmp_path, **dict.fromkeys(depths, 3))
+    tuning = Tuning(Selection(train), dropout=0.2, fused_attention=is_fused)
+    model = model_of(in_language(read_checkpoint(tmp_path), "en"), tuning)
+    params, batch = model.init(None), batch_of(model, tiny.noise(4000, 2500), [[5, 6], [7]], 0, 1)
+    trained = {name: x for name, x in params.items() if name not in model.frozen}
+
+    def traced():
+        step = jax.value_and_grad(lambda own: model.loss(params | own, batch, jax.random.key(0))[0])
+        return jax.jit(step).trace(trained)
+
+    on_cpu = traced()
+    with as_on_a_gpu() as kernel:
+        looped = traced()
+    assert (kernel.called, "length=2" in str(looped.jaxpr)) == (is_fused, True)
+    expected, found = (flat(x.lower().compile()(trained)) for x in (on_cpu, looped))
+    np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
+    assert "dot_general" in looped.lower(lowering_platforms=("tpu",)).as_text()

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 
-from fl_jax.bench.cost import matmul_rate
 from fl_jax.bench.doctor.checks import Check, checks_for
 from fl_jax.cores import core_count
 from fl_jax.execution.placement import Placement
@@ -73,6 +72,6 @@ def _described(failure: Exception) -> str:
 def _rate(placement: Placement, dtype: str) -> float | None:
     """None on a device that cannot even multiply, whose failed checks say why."""
     try:
-        return matmul_rate(placement, dtype)
+        return placement.matmul_rate(dtype)
     except RuntimeError:
         return None

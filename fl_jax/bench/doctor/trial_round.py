@@ -6,6 +6,7 @@ import functools
 import jax
 import numpy as np
 import optax
+from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from fl_jax.bench.workloads import TOKENIZER
@@ -57,7 +58,7 @@ class TrialRound:
         form = SpeechSteps(model)
         timetable = Timetable(placement.size, form.cost, Sharing(lambda job, count: job, 0.0))
         plans = timetable.plan(self._jobs, buckets_for(self._jobs, form, width, clients=2))
-        waves = (on_devices(assemble(b, form, Batch.copy_to), placement) for b in plans)
+        waves = (on_devices(assemble(x, form, _fill, map, placement), placement) for x in plans)
         state = algorithm.init(model.for_round(self._params))
         state, _ = algorithm.stream_round(state, waves, jax.random.key(0))
         return _flat(self._params) - _flat(unstack(state.params))
@@ -67,7 +68,8 @@ class TrialRound:
         """The same in float32 on one CPU, a step at a time, and clipped in float64."""
         gradient = jax.jit(jax.grad(self._model.loss, has_aux=True))
         total = np.zeros_like(_flat(self._params))
-        with jax.default_device(jax.devices("cpu")[0]):
+        cpu = Placement.over(Mesh(jax.devices("cpu")[:1], "cpu"))
+        with jax.default_device(cpu.device), cpu.tracing():
             training_key = round_key(jax.random.key(0), Purpose.LOCAL_TRAINING, 0)
             for job in self._jobs:
                 params, key = self._params, jax.random.fold_in(training_key, job.client_id)
@@ -87,6 +89,14 @@ class TrialRound:
             labels = self._rng.integers(1, TOKENIZER.size, 4)
             batch.fill((row,), [(features, labels, row)], self._model.front_end.stride)
         return batch
+
+
+def _fill(source: Batch, target: Batch) -> None:
+    """Row by row, as a pool takes features."""
+    for row, features in enumerate(source.features):
+        target.features[row, 0 : len(features)] = features
+    for to, values in zip(target[1:], source[1:], strict=True):
+        to[...] = values
 
 
 def _model_of(**changes: PyTree) -> RecognizerModel:

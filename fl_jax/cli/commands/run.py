@@ -22,6 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--devices-planned", type=int, metavar="N", help="with --dry-run: plan for N devices"
     )
+    parser.add_argument(
+        "--for",
+        dest="hardware",
+        choices=["h100"],
+        type=str.lower,
+        help="with --dry-run: compile for that GPU, without having one",
+    )
     parser.add_argument("--json", action="store_true")
 
 
@@ -33,6 +40,8 @@ def main(arguments: argparse.Namespace) -> None:
             raise UsageError("--devices-planned needs --dry-run. A real run takes devices=N.")
         with users_mistake():
             require_count("--devices-planned", arguments.devices_planned, most=_MOST_PLANNED)
+    if arguments.hardware and not arguments.dry_run:
+        raise UsageError("--for needs --dry-run. A real run uses the devices that it finds.")
     if arguments.experiment is None:
         show(*shipped_names())
         return
@@ -41,7 +50,12 @@ def main(arguments: argparse.Namespace) -> None:
     from fl_jax.reports.reported_run import run
 
     if arguments.dry_run:
-        found = dry_run(arguments.experiment, arguments.overrides, arguments.devices_planned)
+        found = dry_run(
+            arguments.experiment,
+            arguments.overrides,
+            arguments.devices_planned,
+            for_h100=arguments.hardware == "h100",
+        )
     else:
         found = run(arguments.experiment, arguments.overrides)
     if is_writer() and arguments.json:
@@ -61,10 +75,11 @@ def _results(summary: dict[str, Any]) -> list[str]:
 
 def _costs(found: dict[str, Any]) -> list[str]:
     time = datetime.timedelta(seconds=round(found["seconds"]))
+    verdict = {None: "", True: ", which fits", False: ", which does not fit"}[found["fits"]]
     return [
         f"parameters: {found['parameters']:,}",
         f"trained: {found['trained_parameters']:,}",
-        f"memory per device: {decimal(found['memory_bytes_per_device'])}",
+        f"memory per device: {decimal(found['memory_bytes_per_device'])}{verdict}",
         f"operations per round: {found['operations_per_round']:.3g}",
         f"sent per client and round: {decimal(found['bytes_per_client'])} each way",
         f"disk for checkpoints: {decimal(found['disk_bytes'])}",

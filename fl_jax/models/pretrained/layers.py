@@ -10,12 +10,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
 from fl_jax.cores import is_tracing_for_cpu
+from fl_jax.models import fused_attention
 from fl_jax.speech import draws
 
 Activation = Callable[[Array], Array]
+# What a backward pass may keep: the output of a `Linear`, or of one that widens its input.
+PRODUCT, WIDE_PRODUCT = "product", "wide product"
 
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
@@ -26,6 +30,8 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 # Past this many for one head, a CPU is twice as fast if it takes the heads in turn.
 _MOST_SCORES_IN_CACHE = 500**2
+# Finite, so that a row of padding alone gives no NaN.
+_UNSEEN = -1e30
 
 
 class Context(NamedTuple):
@@ -35,17 +41,19 @@ class Context(NamedTuple):
       frames: Each row's length before the first stage.
       real: The positions that are not padding.
       seeds: Dropout's, for each position; None turns it off.
+      is_fused: Attention is cuDNN's, where the device has it.
     """
 
     frames: Int[Array, " rows"]
     real: Bool[Array, "rows positions"]
     dropout: float = 0.0
     seeds: Array | None = None
+    is_fused: bool = False
 
     def drop(self, x: Array) -> Array:
         return draws.dropout(x, self.dropout, self.seeds)
 
-    def child(self, index: int) -> "Context":
+    def child(self, index: Array | int) -> "Context":
         """With other draws."""
         return self if self.seeds is None else self._replace(seeds=draws.derive(self.seeds, index))
 
@@ -65,6 +73,7 @@ class Stage(NamedTuple):
     is_cheap: bool = False
 
 
+@functools.cache  # Blocks are alike only if their functions are the same.
 def activation(name: str) -> Activation:
     if name not in _ACTIVATIONS:
         raise ValueError(f"its activation {name!r} is none of {', '.join(_ACTIVATIONS)}")
@@ -98,7 +107,8 @@ class Linear(nnx.Module):
         if self.lora_a is not None:
             # Kept apart from the matrix, which a chunk's clients can then share.
             y += x @ self.lora_a[...].astype(x.dtype) @ self.lora_b[...].astype(x.dtype)
-        return y if self.bias is None else y + along_channels(self.bias, y)
+        y = y if self.bias is None else y + along_channels(self.bias, y)
+        return checkpoint_name(y, WIDE_PRODUCT if y.shape[-1] > x.shape[-1] else PRODUCT)
 
 
 class Convolution(nnx.Module):
@@ -173,22 +183,35 @@ class Attention(nnx.Module):
         """The keys and values, each [heads, rows, positions, width]."""
         return self._by_head(self.k_proj(source)), self._by_head(self.v_proj(source))
 
-    def __call__(self, x: Array, memory: tuple[Array, Array], visible: Array | None) -> Array:
-        """`visible` broadcasts to [rows, queries, keys]."""
-        queries, (keys, values) = self._by_head(self.q_proj(x)), memory
+    def __call__(
+        self,
+        x: Array,
+        memory: tuple[Array, Array],
+        context: Context,
+        lengths: Int[Array, " rows"] | None = None,
+        *,
+        is_causal: bool = False,
+    ) -> Array:
+        """A query sees its row's first `lengths` keys and, if `is_causal`, none after its own."""
+        heads = (self._by_head(self.q_proj(x)), *memory)
+        if context.is_fused and fused_attention.is_available():
+            query, key, value = (jnp.moveaxis(part, 0, 2) for part in heads)
+            heard = fused_attention.by_lengths(query, key, value, lengths, is_causal)
+            return self.out_proj(heard.reshape(x.shape))
+        query_count, key_count = x.shape[1], memory[0].shape[2]
 
         def one_head(head: tuple[Array, Array, Array]) -> Array:
             queries, keys, values = head
             scores = jnp.einsum("rqc,rkc->rqk", queries * queries.shape[-1] ** -0.5, keys)
             scores = scores.astype(jnp.promote_types(x.dtype, jnp.float32))
-            if visible is not None:
-                # Finite, so that a row of padding alone gives no NaN.
-                scores = jnp.where(visible, scores, -1e30)
+            if lengths is not None:
+                is_seen = jnp.arange(key_count)[None, None] < lengths[:, None, None]
+                scores = jnp.where(is_seen, scores, _UNSEEN)
+            if is_causal:
+                scores = jnp.where(jnp.tri(query_count, dtype=bool)[None], scores, _UNSEEN)
             return jax.nn.softmax(scores).astype(x.dtype) @ values
 
-        heads = (queries, keys, values)
-        is_long = queries.shape[2] * keys.shape[2] > _MOST_SCORES_IN_CACHE
-        in_turn = is_long and is_tracing_for_cpu()
+        in_turn = query_count * key_count > _MOST_SCORES_IN_CACHE and is_tracing_for_cpu()
         heard = jax.lax.map(one_head, heads) if in_turn else jax.vmap(one_head)(heads)
         return self.out_proj(jnp.moveaxis(heard, 0, 2).reshape(x.shape))
 

@@ -7,8 +7,10 @@ its output can be computed once, and `after_prefix` is the model that takes that
 import abc
 import copy
 import dataclasses
+import functools
 import hashlib
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,9 +22,10 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from fl_jax.cores import is_tracing_for_cpu
 from fl_jax.errors import UsageError
-from fl_jax.models import adapters
+from fl_jax.models import adapters, fused_attention
+from fl_jax.models.pretrained.block_loop import loop_over
 from fl_jax.models.pretrained.checkpoint import CONFIG, Checkpoint
-from fl_jax.models.pretrained.layers import Context, Linear
+from fl_jax.models.pretrained.layers import Attention, Context, Linear, Stage
 from fl_jax.models.selection import Selection
 from fl_jax.speech.batch import Batch, Timeline
 from fl_jax.speech.draws import Seeds
@@ -41,6 +44,7 @@ class Tuning:
     dropout: float = 0.0
     dtype: str = "float32"
     remat: bool = False
+    fused_attention: bool = False
 
 
 class PretrainedModel(abc.ABC):
@@ -59,6 +63,9 @@ class PretrainedModel(abc.ABC):
                 self.matrices[f"{name}.weight"] = module.weight.shape[::-1]
                 if (factor := checkpoint.weights.get(name + adapters.RANDOM_FACTOR)) is not None:
                     module.add_adapter(rank=factor.shape[1])
+            if isinstance(module, Attention) and tuning.fused_attention:
+                head_width = module.q_proj.weight.shape[0] // module.heads
+                fused_attention.require_usable(tuning.dtype, head_width)
         self._graph, state = nnx.split(network)
         self._tree = nnx.to_pure_dict(state)
         self.weight_shapes = self._all_shapes = named_leaves(self._tree)
@@ -105,7 +112,8 @@ class PretrainedModel(abc.ABC):
         config = self.checkpoint.config
         above = ("vocab_size", "num_hidden_layers", "architectures")
         settings = sorted((k, v) for k, v in config.items() if k not in above and "token" not in k)
-        digest = hashlib.sha256(repr((settings, self.front_end, self._tuning.dtype)).encode())
+        arithmetic = (self._tuning.dtype, self._tuning.fused_attention)
+        digest = hashlib.sha256(repr((settings, self.front_end, arithmetic)).encode())
         for name, array in self.prefix_weights().items():
             digest.update(name.encode())
             digest.update(np.ascontiguousarray(array).data)
@@ -136,17 +144,46 @@ class PretrainedModel(abc.ABC):
         """The output of the stages, and which of its positions are real."""
         x = batch.features[..., :-1] if self._first_stage else batch.features
         x, real = jnp.asarray(x, self._tuning.dtype), self.real(batch)
-        plain = training = Context(jnp.asarray(batch.frames[:, 0]), jnp.asarray(real))
+        plain = training = self._context(batch, real)
         if key is not None and self._tuning.dropout:
             seeds = Seeds.of(key, Timeline.of(batch, self.front_end.stride)).dropout
             training = plain._replace(dropout=self._tuning.dropout, seeds=seeds)
-        for index, stage in list(enumerate(network.stages()))[self._first_stage : until]:
-            context = plain if index < self.prefix_stages else training.child(index)
-            apply = stage.apply
-            if stage.is_bulky and is_tracing_for_cpu():
-                apply = _row_by_row(stage.modules[0], is_frozen=index < self.prefix_stages)
-            x = self._rematerialised(apply, context)(x)
-        return x, plain.real
+        stages = network.stages()[:until]
+        cut = min(self.prefix_stages, len(stages))
+        x = self._run_stages(network, range(self._first_stage, cut), x, plain)
+        return self._run_stages(network, range(cut, len(stages)), x, training), plain.real
+
+    def _context(self, batch: Batch, real: Array) -> Context:
+        frames = jnp.asarray(batch.frames[:, 0])
+        return Context(frames, jnp.asarray(real), is_fused=self._tuning.fused_attention)
+
+    def _run_stages(self, network: Any, numbers: range, x: Array, context: Context) -> Array:
+        """An accelerator loops over like blocks. A CPU would spend its time slicing weights."""
+        stages, blocks = network.stages(), network.encoder.layers
+        block_of = {} if is_tracing_for_cpu() else _whole_blocks(stages, blocks, numbers)
+
+        def loop_kind(number: int) -> object:
+            return number in block_of and self._block_kind(f"encoder.layers.{block_of[number]}.")
+
+        for is_loop, group in itertools.groupby(numbers, key=loop_kind):
+            run = list(group)
+            if is_loop:
+                alike = blocks[block_of[run[0]] : block_of[run[-1]] + 1]
+                apply = functools.partial(_apply_block, context, run[0])
+                x = loop_over(alike, apply, x, remat=self._tuning.remat)
+                continue
+            for number in run:
+                stage_fn = stages[number].apply
+                if stages[number].is_bulky and is_tracing_for_cpu():
+                    is_frozen = number < self.prefix_stages
+                    stage_fn = _row_by_row(stages[number].modules[0], is_frozen)
+                x = self._rematerialised(stage_fn, context.child(number))(x)
+        return x
+
+    def _block_kind(self, prefix: str) -> dict[str, bool]:
+        """Whether each of a block's layers is frozen. Blocks of one kind can share a loop."""
+        layers = (name for name in self._all_shapes if name.startswith(prefix))
+        return {name.removeprefix(prefix): name in self.frozen for name in layers}
 
     def _rematerialised(self, apply: Any, *arguments: Any) -> Any:
         def applied(x: Array) -> Array:
@@ -169,6 +206,24 @@ class PretrainedModel(abc.ABC):
                     f"The weights of {self.checkpoint.source.name} do not fit its {CONFIG}: {name} "
                     f"is {'missing' if found is None else found.shape}, not {wanted.shape}."
                 )
+
+
+def _whole_blocks(stages: Sequence[Stage], blocks: Sequence[Any], numbers: range) -> dict[int, int]:
+    """From a stage's number to its block's, for the blocks that lie wholly within `numbers`."""
+    number_of = {id(stage.modules[0]): number for number, stage in enumerate(stages)}
+    found: dict[int, int] = {}
+    for place, block in enumerate(blocks):
+        own = [number_of[id(stage.modules[0])] for stage in block.stages()]
+        if own[0] in numbers and own[-1] in numbers:
+            found |= dict.fromkeys(own, place)
+    return found
+
+
+def _apply_block(context: Context, first_stage: int, block: Any, x: Array, place: Array) -> Array:
+    stages = block.stages()
+    for offset, stage in enumerate(stages):
+        x = stage.apply(x, context.child(first_stage + place * len(stages) + offset))
+    return x
 
 
 def _row_by_row(module: nnx.Module, is_frozen: bool) -> Callable[[Array, Context], Array]:

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Literal, NamedTuple
 
 from fl_jax.checks import require_choice, require_count, require_fraction
+from fl_jax.models import fused_attention
 
 
 class Size(NamedTuple):
@@ -60,11 +61,8 @@ class Architecture:
             raise ValueError(
                 f"width must be even and a multiple of heads ({self.heads}); got {self.size.width}"
             )
-        head_width = self.size.width // self.heads
-        if self.attention == "cudnn" and (self.dtype != "bfloat16" or head_width % 8):
-            raise ValueError(
-                "attention=cudnn needs bfloat16, and heads that are a multiple of 8 wide"
-            )
+        if self.attention == "cudnn":
+            fused_attention.require_usable(self.dtype, self.size.width // self.heads)
         require_fraction("dropout", self.dropout)
         require_fraction("layer_drop", self.layer_drop)
 

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Bool, Float, UInt32
+from jaxtyping import Array, Float, UInt32
 
+from fl_jax.models import fused_attention
 from fl_jax.models.recognizer.architecture import Architecture
 from fl_jax.speech.batch import Timeline
 from fl_jax.speech.draws import derive, dropout, uniform
@@ -76,14 +77,15 @@ class Block(nnx.Module):
     def _attend(self, x: Activations, timeline: Timeline, seeds: Array | None) -> Activations:
         heads = self.architecture.heads
         rate = 0 if seeds is None else self.architecture.dropout
-        parts = [part.reshape(*x.shape[:2], heads, -1) for part in jnp.split(self.qkv(x), 3, -1)]
+        query, key, value = (
+            part.reshape(*x.shape[:2], heads, -1) for part in jnp.split(self.qkv(x), 3, -1)
+        )
         heard = timeline.real[:, None] & (timeline.slot[:, :, None] == timeline.slot[:, None])
-        if self.architecture.attention == "cudnn" and not rate:
-            return self.output(_fused_attention(parts, heard).reshape(x.shape))
-        query, key, value = (part.swapaxes(1, 2) for part in parts)
+        if self.architecture.attention == "cudnn" and not rate and fused_attention.is_available():
+            return self.output(_fused(query, key, value, timeline, heard).reshape(x.shape))
+        query, key, value = (part.swapaxes(1, 2) for part in (query, key, value))
         query = query * query.shape[-1] ** -0.5
-        scores = jnp.einsum("rhqd,rhkd->rhqk", query, key, preferred_element_type="float32")
-        scores = jnp.where(heard[:, None], scores, -1e30)
+        scores = jnp.where(heard[:, None], _scores(query, key), -1e30)
         weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
         if seeds is not None:
             seeds = derive(seeds[:, None], jnp.arange(heads)[:, None])
@@ -98,16 +100,26 @@ class Block(nnx.Module):
         return self.down(dropout(jax.nn.relu(self.up(x)), self.architecture.dropout, seeds))
 
 
-def _fused_attention(parts: list[Array], heard: Bool[Array, "rows queries keys"]) -> Array:
-    """cuDNN's kernel, which needs an even length, and a key for every query."""
-    length = heard.shape[1]
-    extra = (0, length % 2)
-    query, key, value = (jnp.pad(part, [(0, 0), extra, (0, 0), (0, 0)]) for part in parts)
-    mask = jnp.pad(heard, [(0, 0), extra, extra]) | jnp.eye(length + length % 2, dtype=bool)[None]
-    # Under vmap, JAX takes a mask only if it has an entry for each head.
-    mask = jnp.repeat(mask[:, None], query.shape[2], axis=1)
-    mixed = jax.nn.dot_product_attention(query, key, value, mask=mask, implementation="cudnn")
-    return mixed[:, :length]
+@jax.custom_vjp
+def _scores(query: Array, key: Array) -> Array:
+    return jnp.einsum("rhqd,rhkd->rhqk", query, key, preferred_element_type="float32")
+
+
+def _scores_backward(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    # JAX's own rule would take these two products in float32, whatever the inputs' type.
+    query, key = inputs
+    dy = dy.astype(query.dtype)
+    return dy @ key, jnp.einsum("rhqk,rhqd->rhkd", dy, query)
+
+
+_scores.defvjp(lambda query, key: (_scores.fun(query, key), (query, key)), _scores_backward)
+
+
+def _fused(query: Array, key: Array, value: Array, timeline: Timeline, heard: Array) -> Array:
+    if timeline.frames.shape[1] > 1:
+        return fused_attention.by_mask(query, key, value, heard)
+    lengths = timeline.real.sum(axis=1)
+    return fused_attention.by_lengths(query, key, value, lengths, is_causal=False)
 
 
 def position_encoding(
@@ -140,7 +152,12 @@ def _sine_of_turns(turns: Array) -> Array:
 
 
 def layer_norm(architecture: Architecture, rngs: nnx.Rngs) -> nnx.LayerNorm:
-    return nnx.LayerNorm(architecture.size.width, epsilon=1e-5, dtype=architecture.dtype, rngs=rngs)
+    return nnx.LayerNorm(
+        architecture.size.width,
+        epsilon=1e-5,
+        dtype=architecture.dtype,
+        rngs=rngs,
+    )
 
 
 def biased_linear(

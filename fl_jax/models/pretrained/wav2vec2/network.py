@@ -165,7 +165,8 @@ class Block(nnx.Module):
 
     def _attend(self, x: Array, context: Context) -> Array:
         y = self.layer_norm(x) if self.norm_first else x
-        return x + context.drop(self.attention(y, self.attention.memory(y), context.real[:, None]))
+        heard = self.attention(y, self.attention.memory(y), context, context.real.sum(axis=1))
+        return x + context.drop(heard)
 
     def _feed(self, x: Array, context: Context) -> Array:
         y = self.final_layer_norm(x) if self.norm_first else x

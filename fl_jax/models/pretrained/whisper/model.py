@@ -1,7 +1,9 @@
 """Whisper as a `SpeechModel`."""
 
 import functools
+import itertools
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,7 +12,9 @@ import optax
 import tokenizers
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from fl_jax.cores import is_tracing_for_cpu
 from fl_jax.errors import UsageError
+from fl_jax.models.pretrained.block_loop import loop_over
 from fl_jax.models.pretrained.checkpoint import GENERATION, Checkpoint
 from fl_jax.models.pretrained.layers import Context
 from fl_jax.models.pretrained.pretrained_model import PretrainedModel, Tuning, Weights
@@ -71,14 +75,13 @@ class WhisperModel(PretrainedModel):
         audio, real = self._encode(network, batch, key)
         text = jnp.where(batch.labels == NO_LABEL, self.rules.end, batch.labels)
         tokens = jnp.concatenate([jnp.tile(prompt, (len(text), 1)), text[:, :-1]], axis=1)
-        context = Context(batch.frames[:, 0], real)
+        context = self._context(batch, real)
         if key is not None and self._tuning.dropout:
             own = Seeds.of(key, Timeline.of(batch, self.front_end.stride)).augment
             seeds = derive(own, jnp.arange(tokens.shape[1])[None])
             context = context._replace(dropout=self._tuning.dropout, seeds=seeds)
         x = network.decoder.embed(tokens, 0, audio.dtype)
-        for index, block in enumerate(network.decoder.layers):
-            x = self._rematerialised(block, audio, context.child(index))(x)
+        x = self._decode(network.decoder.layers, x, audio, context)
         return network.logits(x[:, len(prompt) - 1 :])
 
     def loss(
@@ -109,6 +112,23 @@ class WhisperModel(PretrainedModel):
             if name.startswith("encoder.") and name.endswith("q_proj.weight"):
                 total += 2 * positions * self._product_operations(name) // self._width
         return rows * positions * total
+
+    def _decode(self, blocks: Sequence[Any], x: Array, audio: Array, context: Context) -> Array:
+        """As in the encoder, an accelerator loops over like blocks."""
+        if is_tracing_for_cpu():
+            for number, block in enumerate(blocks):
+                x = self._rematerialised(block, audio, context.child(number))(x)
+            return x
+
+        def apply(first: int, block: Any, x: Array, place: Array) -> Array:
+            return block(x, audio, context.child(first + place))
+
+        kinds = [self._block_kind(f"decoder.layers.{number}.") for number in range(len(blocks))]
+        for _, group in itertools.groupby(range(len(blocks)), key=kinds.__getitem__):
+            run = list(group)
+            alike, in_run = [blocks[number] for number in run], functools.partial(apply, run[0])
+            x = loop_over(alike, in_run, x, remat=self._tuning.remat)
+        return x
 
     def _is_fixed(self, name: str) -> bool:
         return name == "encoder.embed_positions.weight"  # Sinusoids.

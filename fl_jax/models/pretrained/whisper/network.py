@@ -58,13 +58,9 @@ class Encoder(nnx.Module):
         self.layer_norm = Norm(width)
 
     def stages(self) -> list[Stage]:
-        stages = [Stage((self.conv1, self.conv2, self.embed_positions), self._embed, self.width)]
-        for block in self.layers:
-            stages += [
-                Stage((block.self_attn_layer_norm, block.self_attn), block.attend, self.width),
-                Stage((block.final_layer_norm, block.fc1, block.fc2), block.feed, self.width),
-            ]
-        return [*stages, norm_stage(self.layer_norm)]
+        embed = Stage((self.conv1, self.conv2, self.embed_positions), self._embed, self.width)
+        blocks = [stage for block in self.layers for stage in block.stages()]
+        return [embed, *blocks, norm_stage(self.layer_norm)]
 
     def _embed(self, x: Array, context: Context) -> Array:
         gelu = activation("gelu")
@@ -92,11 +88,18 @@ class Block(nnx.Module):
         self.self_attn = Attention(width, config[f"{side}_attention_heads"], key_bias=False)
         self.self_attn_layer_norm, self.final_layer_norm = Norm(width), Norm(width)
         self.fc1, self.fc2 = Linear(width, inner), Linear(inner, width)
-        self.activation = activation(config["activation_function"])
+        self.activation, self.width = activation(config["activation_function"]), width
 
-    def attend(self, x: Array, context: Context, visible: Array | None = None) -> Array:
+    def stages(self) -> list[Stage]:
+        return [
+            Stage((self.self_attn_layer_norm, self.self_attn), self.attend, self.width),
+            Stage((self.final_layer_norm, self.fc1, self.fc2), self.feed, self.width),
+        ]
+
+    def attend(self, x: Array, context: Context, *, is_causal: bool = False) -> Array:
         y = self.self_attn_layer_norm(x)
-        return x + context.drop(self.self_attn(y, self.self_attn.memory(y), visible))
+        heard = self.self_attn(y, self.self_attn.memory(y), context, is_causal=is_causal)
+        return x + context.drop(heard)
 
     def feed(self, x: Array, context: Context) -> Array:
         return x + context.drop(self.fc2(self.activation(self.fc1(self.final_layer_norm(x)))))
@@ -111,7 +114,7 @@ class DecoderBlock(Block):
 
     def __call__(self, x: Array, audio: Array, context: Context) -> Array:
         """Every token at once, each seeing those before it."""
-        x = self.attend(x, context.child(0), jnp.tri(x.shape[1], dtype=bool)[None])
+        x = self.attend(x, context.child(0), is_causal=True)
         return self._after_attending(x, self.encoder_attn.memory(audio), context)
 
     def step(
@@ -124,10 +127,9 @@ class DecoderBlock(Block):
             past,
             self.self_attn.memory(y),
         )
-        visible = jnp.arange(past[0].shape[2]) <= position
-        x += self.self_attn(y, past, visible[None, None])
+        x += self.self_attn(y, past, context, lengths=jnp.full(len(x), position + 1))
         return self._after_attending(x, audio, context), past
 
     def _after_attending(self, x: Array, audio: Memory, context: Context) -> Array:
-        heard = self.encoder_attn(self.encoder_attn_layer_norm(x), audio, None)
+        heard = self.encoder_attn(self.encoder_attn_layer_norm(x), audio, context)
         return self.feed(x + context.child(1).drop(heard), context.child(2))

@@ -1,0 +1,76 @@
+"""H100s that are not there: XLA needs only their description to compile for them."""
+
+import contextlib
+import dataclasses
+from typing import Self
+from unittest import mock
+
+import numpy as np
+from jax.experimental import topologies
+from jax.sharding import Mesh
+
+from fl_jax.cores import use_cpu_cores
+from fl_jax.errors import UsageError
+from fl_jax.execution.placement import Placement
+
+# Of the SXM model, with 80 GB.
+_MEMORY_BYTES = 84_942_979_072
+# Its peak in dense products. JAX multiplies float32 matrices as TF32.
+_OPERATIONS_A_SECOND = {"bfloat16": 989e12, "float32": 495e12}
+_IN_A_HOST = 8
+# What JAX takes of a GPU's memory, unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise.
+_SHARE_FOR_JAX = 0.75
+_CUDNN_VERSION = 91000
+
+# XLA's GpuTargetConfigProto.
+_DESCRIPTION = f"""
+platform_name: "CUDA" device_description_str: "NVIDIA H100"
+dnn_version_info {{ major: 9 minor: 10 }}
+gpu_device_info {{
+  cuda_compute_capability {{ major: 9 }}
+  device_memory_size: {_MEMORY_BYTES} memory_bandwidth: {3352 * 10**9} l2_cache_size: {50 * 2**20}
+  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
+  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+  registers_per_block_limit: {2**16} registers_per_core_limit: {2**16}
+  shared_memory_per_block: {48 * 2**10} shared_memory_per_block_optin: {227 * 2**10}
+  shared_memory_per_core: {228 * 2**10}
+  block_dim_limit_x: {2**31 - 1} block_dim_limit_y: {2**16 - 1} block_dim_limit_z: {2**16 - 1}
+}}
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class AbsentH100s(Placement):
+    """Programs can be traced and compiled for them. No array can be put there."""
+
+    @classmethod
+    def in_one_host(cls, count: int) -> Self:
+        """That many, up to eight."""
+        use_cpu_cores()
+        topology = f"1x1x{min(count, _IN_A_HOST)}"
+        try:
+            found = topologies.get_topology_desc(
+                platform="cuda", target_config=_DESCRIPTION, topology=topology
+            )
+        except NotImplementedError as error:
+            raise UsageError(
+                "--for h100 needs the GPU's compiler, which runs on Linux. In fl-jax's folder, "
+                'install it with: pip install ".[aot]"'
+            ) from error
+        return cls.over(Mesh(np.array(found.devices), ("devices",)))
+
+    @property
+    def memory_bytes(self) -> int:
+        return int(_SHARE_FOR_JAX * _MEMORY_BYTES)
+
+    def matmul_rate(self, dtype: str) -> float:
+        return self.size * _OPERATIONS_A_SECOND[dtype]
+
+
+def as_if_cudnn_were_installed() -> contextlib.AbstractContextManager:
+    """As it traces, JAX asks for cuDNN's version and the GPU's, and has no option not to."""
+    return mock.patch.multiple(
+        "jax._src.cudnn.fused_attention_stablehlo",
+        check_cudnn_version=lambda: _CUDNN_VERSION,
+        check_compute_capability=lambda least: float(least) <= 9,
+    )

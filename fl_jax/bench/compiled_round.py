@@ -1,0 +1,90 @@
+"""A short round on one shape, compiled to find its memory, and run on zeros to find its time."""
+
+import dataclasses
+import timeit
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import PRNGKeyArray, PyTree
+
+from fl_jax.execution.wave import Client, DenseWave
+from fl_jax.federated.round import FederatedAveraging
+from fl_jax.federated.server import ServerState
+from fl_jax.privacy.gaussian import GENERATOR
+from fl_jax.speech.batch import Batch
+from fl_jax.trees.division import division_of
+from fl_jax.trees.parts import with_frozen
+
+_STEPS = 5
+
+
+class Times(NamedTuple):
+    """The seconds of the server's part of a round, of a chunk's own costs, and of one step."""
+
+    server: float
+    chunk: float
+    step: float
+
+
+class CompiledRound:
+    """Each device has a chunk of `width` clients. Of `state` and `batch`, only shapes count."""
+
+    def __init__(
+        self, algorithm: FederatedAveraging, state: ServerState, batch: Batch, width: int
+    ) -> None:
+        placement = algorithm.placement
+        leading = (width * placement.size, _STEPS)
+
+        def whole_round(
+            own: ServerState, params: PyTree, wave: DenseWave, key: PRNGKeyArray
+        ) -> ServerState:
+            state = own._replace(params=with_frozen(own.params, params))
+            noise_key = jax.random.wrap_key_data(jax.random.bits(key, (4,)), impl=GENERATOR)
+            return algorithm.unguarded_round(state, wave, key, noise_key)[0]
+
+        def placed(tree: PyTree, spec: PartitionSpec | None = None) -> PyTree:
+            """Without `spec`, as a round divides its state."""
+
+            def outline(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+                mesh = placement.mesh
+                sharding = division_of(x.shape, mesh) if spec is None else NamedSharding(mesh, spec)
+                return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+            return jax.tree.map(outline, tree)
+
+        batches = jax.tree.map(lambda x: jax.ShapeDtypeStruct(leading + x.shape, x.dtype), batch)
+        clients = Client(np.zeros(leading[0], "uint32"), np.ones(leading[0], "float32"))
+        wave = placed(DenseWave(batches, np.ones(leading, bool), clients), PartitionSpec("clients"))
+        key, sent = jax.random.key(0), {"params": state.params, "aggregator": state.aggregator}
+        key, sent = placed((key, sent), PartitionSpec())
+        state = placed(state)._replace(**sent)
+        self._inputs = (algorithm.trained(state), state.params, wave, key)
+        with placement.tracing():
+            lowered = jax.jit(whole_round, donate_argnums=0).lower(*self._inputs)
+        # XLA tunes its own matrix kernels on a device. Without one, cuBLAS's stand in for them.
+        self.program = lowered.compile(
+            None if placement.is_present else {"xla_gpu_enable_triton_gemm": False}
+        )
+
+    def peak_bytes(self) -> int:
+        """On one device. The new state takes the memory of the old one, as in a run."""
+        memory = self.program.memory_analysis()
+        assert memory is not None
+        held = memory.argument_size_in_bytes + memory.output_size_in_bytes
+        return held - memory.alias_size_in_bytes + memory.temp_size_in_bytes
+
+    def times(self) -> Times:
+        nobody, one, several = (min(self._seconds(n) for _ in range(3)) for n in (0, 1, _STEPS))
+        step = max(several - one, 0) / (_STEPS - 1)
+        return Times(nobody, max(one - step - nobody, 0), step)
+
+    def _seconds(self, steps: int) -> float:
+        def zeros(x: jax.ShapeDtypeStruct) -> jax.Array:
+            return jax.numpy.zeros(x.shape, x.dtype, device=x.sharding)
+
+        own, params, wave, key = jax.tree.map(zeros, self._inputs)
+        wave = dataclasses.replace(wave, step_mask=wave.step_mask.at[:, :steps].set(True))
+        inputs = jax.block_until_ready((own, params, wave, key))
+        return timeit.timeit(lambda: jax.block_until_ready(self.program(*inputs)), number=1)
