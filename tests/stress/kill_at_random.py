@@ -134,6 +134,8 @@ def kill_at_random(settings, out, kills, rng):
     rounds, killed = ROUNDS, 0
     while killed < kills:
         after = rng.choice([*waits, "checkpoints", "checkpoints"])
+        if after == "hypotheses/dev.jsonl" and rounds == ROUNDS:
+            after = "checkpoints"  # That file comes only with the last round.
         process = start_run(settings, out, rounds)
         try:
             watch(process, out, changed(out / after))
@@ -170,15 +172,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--noise", nargs="+", choices=NOISES, default=NOISES)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         corpus, rng = Path(scratch, "corpus"), random.Random(arguments.seed)
         finish(
             start(corpus, "prepare", "synthetic", "--speakers", POPULATION, "--out", corpus), corpus
         )
-        for name, noise in NOISES.items():
+        for name in arguments.noise:
             killed, unbroken = Path(scratch, name), Path(scratch, f"{name}_unbroken")
-            settings = [*SMALL, f"data={corpus}", f"privacy.epsilon={TARGET}", *noise]
+            settings = [*SMALL, f"data={corpus}", f"privacy.epsilon={TARGET}", *NOISES[name]]
             kill_at_random(settings, killed, arguments.kills, rng)
             epsilon = compare_with_unbroken(settings, killed, unbroken)
             print(f"{name}: an unbroken run's weights after {arguments.kills} kills, ε = {epsilon}")
