@@ -32,7 +32,7 @@ def commands(page):
 
 def follow(page):
     for command in commands(page):
-        words = shlex.split(command.replace(HUB_NAME, "tiny").replace("=280", "=20"))[1:]
+        words = shlex.split(command.replace(HUB_NAME, "tiny"))[1:]
         if "wav2vec2_private" in words or "lamb_perlayer" in words:
             words[1:2] = ["wav2vec2_private", *SMALL]
         assert command_line.main(words) == 0, command

@@ -1,5 +1,5 @@
 # Noise × clipping at one ε, on a new head for wav2vec2.
-extends: wav2vec2_private
+extends: wav2vec2_commands
 settings:
   rounds: 120
   cohort_size: 69  # A twentieth of Speech Commands' speakers, so six turns for each.

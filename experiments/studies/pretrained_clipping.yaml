@@ -1,5 +1,5 @@
 # Clipping × ε × LAMB or Adam, on wav2vec2's last LayerNorm and a new head.
-extends: wav2vec2_private
+extends: wav2vec2_commands
 settings:
   rounds: 40
   cohort_size: 126

@@ -25,6 +25,7 @@ from fl_jax.training.checkpoint_state import stored_part
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.failures import ways_to_save_memory
 from fl_jax.training.run import checked_ledger
+from fl_jax.training.signal_to_noise import noise_against_signal
 from fl_jax.trees.layers import byte_count
 
 # A longer step is not tried: its time is in its matrix products, which are counted instead.
@@ -70,6 +71,7 @@ def _costs(
     round_seconds = _round_seconds(setup, foresight, rate, compiled if may_try else None)
     cache_seconds = _prefix_operations(setup) / rate / schedule["devices_planned"]
     too_large = [] if room is None or fits else [_will_not_fit(setup, memory, room)]
+    noise = noise_against_signal(setup)
     return {
         "parameters": parameter_count(setup.whole_model),
         "trained_parameters": trained_count(setup.model),
@@ -80,6 +82,7 @@ def _costs(
         "fits": fits,
         **schedule,
         "advice": too_large + schedule["advice"],
+        "noise_against_signal": noise and dataclasses.asdict(noise),
         "bytes_per_client": 4 * trained_count(setup.model),
         "disk_bytes": (config.checkpoint.keep + 1) * byte_count(stored_part(setup, state)),
         "seconds": config.rounds * round_seconds + cache_seconds,

@@ -44,6 +44,8 @@ def exclusive(settings: Mapping[str, Any]) -> dict[str, Any]:
     for group in _ALTERNATIVES:
         if any(given.get(key) is not None for key in group):
             given = dict.fromkeys(group) | given
+    if "cohort_size" in given:  # Whoever asks for a size gets it, whatever a recipe's cap was.
+        given = {"max_cohort_share": None} | given
     return given
 
 

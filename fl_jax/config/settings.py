@@ -1,7 +1,8 @@
 """The settings of an experiment. docs/configuration.md describes each key."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 from fl_jax.accounting.mechanism import delta_within, usual_sampling
 from fl_jax.checks import (
@@ -21,6 +22,7 @@ NOISE_KEYS = ("noise_multiplier", "sigma", "epsilon")
 _MOST_ROUNDS = 2**31 - 1
 _MOST_CLIENTS = 10**7
 _MOST_STEPS = 100_000
+_MOST_OFFSETS = 32
 _MOST_DEVICES = 2**16
 _MOST_PIECES = _MOST_SYNTHETIC_SPEAKERS = 10**6
 
@@ -99,8 +101,15 @@ class Pretrained:
     blocks: int | None = None
     dropout: float = 0.0
     language: str | None = None
+    temperature: float = 1.0
+    blank_offsets: list[float] = field(default_factory=list, hash=False)
 
     def __post_init__(self) -> None:
+        require_positive("temperature", self.temperature)
+        if len(self.blank_offsets) > _MOST_OFFSETS or not all(
+            map(math.isfinite, self.blank_offsets)
+        ):
+            raise ValueError(f"blank_offsets takes up to {_MOST_OFFSETS} finite numbers")
         _require(require_count, self, "blocks")
         require_fraction("dropout", self.dropout)
 
@@ -327,10 +336,12 @@ class Config:
     out: str | None = None
     rounds: int = 100
     cohort_size: int = 32
+    max_cohort_share: float | None = None
     seed: int = 0
     devices: int | None = None
     init_from: str | None = None
     new_head: bool = False
+    shrink_norms: float = 1.0
     train: list[str] = field(default_factory=list)
     freeze: list[str] = field(default_factory=list)
     mode: Literal["federated", "central"] = "federated"
@@ -360,6 +371,9 @@ class Config:
     def __post_init__(self) -> None:
         require_count("rounds", self.rounds, most=_MOST_ROUNDS)
         require_count("cohort_size", self.cohort_size, most=_MOST_CLIENTS)
+        _require(require_positive, self, "max_cohort_share", "shrink_norms")
+        if self.max_cohort_share and (self.max_cohort_share > 1 or self.mode == "central"):
+            raise ValueError("max_cohort_share is a share of a federated run's speakers, up to 1")
         _require(require_count, self, "devices", most=_MOST_DEVICES)
         require_count("seed", self.seed, least=0)
         if self.mode == "central" and (self.privacy.noisy or self.clipping.kind != "none"):
@@ -385,6 +399,13 @@ class Config:
             )
         if self.clipping.measured and not self.partition.public_share:
             raise ValueError("clipping.split=public needs speakers: set partition.public_share")
+
+    def for_population(self, speakers: int) -> Self:
+        """With the cohort that `max_cohort_share` allows."""
+        if self.max_cohort_share is None:
+            return self
+        most = max(round(self.max_cohort_share * speakers), 1)
+        return replace(self, cohort_size=min(self.cohort_size, most))
 
     @property
     def cohort_sampling(self) -> str:

@@ -16,6 +16,7 @@ from fl_jax.execution.placement import Placement
 from fl_jax.models.ctc_model import CtcTraining
 from fl_jax.scoring.batching import RowMapper
 from fl_jax.scoring.decoding import Decoder
+from fl_jax.sources.model_source import ModelSource
 from fl_jax.sources.stored_model import StoredModel
 from fl_jax.speech.batch import Batch
 from fl_jax.speech.front_end import SAMPLE_RATE
@@ -33,17 +34,17 @@ def load_model(model: str | Path) -> "LoadedModel":
     Raises:
       UsageError: There is no such model, or it is of a kind that is not supported.
     """
-    return LoadedModel(StoredModel(model))
+    return LoadedModel(StoredModel(model).content(), str(model))
 
 
 class LoadedModel:
     """A clip is a float array of mono audio at 16 kHz, with full scale at ±1."""
 
-    def __init__(self, stored: StoredModel, language: str | None = None) -> None:
+    def __init__(self, content: ModelSource, name: str, language: str | None = None) -> None:
         """Whisper is told the `language`, unless it was tuned here for one."""
-        self._placement, content = Placement.on_first(None), stored.content()
+        self._placement = Placement.on_first(None)
         use_compile_cache()
-        with users_mistake(f"{stored.name}: "):
+        with users_mistake(f"{name}: "):
             model = content.for_inference(language)
         params = model.for_round(from_named_leaves(model.weight_shapes, content.weights))
         self._model, self._params = model, self._placement.replicate(params)

@@ -38,7 +38,7 @@ class ScoredSplit:
 
 def open_split(model: StoredModel, data: str | Path | None, split: str | None) -> ScoredSplit:
     if model.run:
-        return _of_run(model.run, data, split or model.run.config.splits.test)
+        return split_of_run(model.run, data, split or model.run.config.splits.test)
     if data is None:
         raise UsageError(
             f"{model.name} is not a run, so it has no corpus of its own. Give one as --data."
@@ -54,7 +54,7 @@ def open_split(model: StoredModel, data: str | Path | None, split: str | None) -
     return ScoredSplit(name, report, Utterances.open(folder, [split]))
 
 
-def _of_run(run: TrainedRun, data: str | Path | None, split: str) -> ScoredSplit:
+def split_of_run(run: TrainedRun, data: str | Path | None, split: str) -> ScoredSplit:
     """The run may have held the split out itself."""
     config = run.config if data is None else dataclasses.replace(run.config, data=str(data))
     folder, path = corpus_folder(config), run.folder.path

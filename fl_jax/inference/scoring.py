@@ -96,7 +96,7 @@ def compare(
 
 def _transcripts(stored: StoredModel, speech: ScoredSplit) -> Transcripts:
     report = speech.report
-    decoder, params = decoder_of(LoadedModel(stored, report["language"]))
+    decoder, params = decoder_of(LoadedModel(stored.content(), stored.name, report["language"]))
     if foreign := decoder.model.tokenizer.unwritable(report["alphabet"]):
         log.warning("The model cannot write this corpus's letters %s.", "".join(sorted(foreign)))
     return Transcripts.of(speech.utterances, decoder, params, report)

@@ -25,6 +25,7 @@ class CtcTraining(abc.ABC):
 
     tokenizer: Tokenizer
     most_seconds = math.inf
+    temperature = 1.0
 
     @abc.abstractmethod
     def logits(
@@ -43,7 +44,7 @@ class CtcTraining(abc.ABC):
         self, params: PyTree, batch: Batch, key: PRNGKeyArray | None
     ) -> tuple[Array, dict[str, Array]]:
         """The mean CTC loss of an utterance. Those with no alignment are left out and counted."""
-        logits, real = self.logits(params, batch, key), self.real(batch)
+        logits, real = self.logits(params, batch, key) / self.temperature, self.real(batch)
         losses, aligned = ctc_loss(logits, real, batch.labels, self.tokenizer.blank)
         in_row = jnp.count_nonzero(batch.frames, axis=1)
         counted = jnp.where(aligned, in_row, 0).sum()

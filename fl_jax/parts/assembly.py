@@ -41,9 +41,14 @@ def build_model(config: Config, tokenizer: Tokenizer) -> SpeechModel:
 
 
 def build_pretrained(config: Config, start: Checkpoint) -> Pretrained:
-    dropout, settings = config.pretrained.dropout, config.model
-    is_fused = settings.attention == "cudnn"
-    tuning = Tuning(_selection(config), dropout, settings.dtype, settings.remat, is_fused)
+    tuning = Tuning(
+        _selection(config),
+        dropout=config.pretrained.dropout,
+        dtype=config.model.dtype,
+        remat=config.model.remat,
+        fused_attention=config.model.attention == "cudnn",
+        temperature=config.pretrained.temperature,
+    )
     return model_of(start, tuning)
 
 

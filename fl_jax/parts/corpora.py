@@ -61,6 +61,10 @@ class Corpus:
         return [split for split in (self.train, self.dev, self.test) if split]
 
     @property
+    def scored(self) -> dict[str, Utterances]:
+        return {role: split for role, split in (("dev", self.dev), ("test", self.test)) if split}
+
+    @property
     def identity(self) -> dict[str, Any]:
         """What a run records of it."""
         return {key: self.report[key] for key in ("kind", "synthetic", "fingerprint")}

@@ -110,7 +110,9 @@ class PrefixCache:
         log.info("Keeping the frozen layers' output in %s, once.", self._stored.folder)
         front_end = self._model.front_end
         frames = {index: int(front_end.frame_count(split.samples[index])) for index in indices}
-        params = self._placement.local.replicate(self._model.prefix_weights())
+        params = self._placement.local.replicate(
+            self._model.for_round(self._model.prefix_weights())
+        )
         outputs = self._prefix(params, frames, lambda some: split.features(front_end, some))
         with progress_bar("utterances") as update:
             for done, (index, rows) in enumerate(outputs, start=1):

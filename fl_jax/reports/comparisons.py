@@ -16,6 +16,18 @@ class Table(NamedTuple):
     rows: list[dict[str, str]]
 
 
+def against_start(groups: Sequence[Group]) -> Iterator[Table]:
+    rows = [
+        {"run": run.folder.path.name, "split": role} | paired_row(start["change"], "start", "end")
+        for group in groups
+        for run in group.runs
+        for role, start in (run.summary or {}).get("start", {}).items()
+        if not group.in_study
+    ]
+    if rows:
+        yield Table("WER against the starting model, as it came", rows)
+
+
 def differences(groups: Sequence[Group]) -> Iterator[Table]:
     """Against the first. A study's own table has the same for its arms."""
     scored = (group for group in groups if group.errors and not group.in_study)

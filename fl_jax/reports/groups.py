@@ -19,11 +19,9 @@ from fl_jax.parts.accounts import privacy_summary
 from fl_jax.parts.scored_data import ScoredData
 from fl_jax.reports.tables import EXTRAPOLATED, describe
 from fl_jax.runs.files import DamagedFile, read_json, read_lines
-from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.scoring.speaker_errors import SpeakerErrors
 from fl_jax.scoring.transcripts import Transcripts
-from fl_jax.sources.stored_model import digest_at
 from fl_jax.sources.stored_run import StoredRun
 from fl_jax.training.run_settings import defining_settings
 
@@ -176,14 +174,11 @@ class Group:
         ]
 
     def starting_wer(self) -> float | None:
-        """The starting model's test WER, if that was measured on the same speech."""
-        start = RunFolder(self.config.init_from) if self.config.init_from else None
-        if not (start and (summary := start.read_summary())):
+        """The starting models' test WER, as a mean over seeds."""
+        summaries = [run.summary for run in self.runs if run.summary]
+        if not (summaries and all("start" in summary for summary in summaries)):
             return None
-        then = self.runs[0].record.get("sources", {}).get("init_from")
-        if then and digest_at("init_from", str(start.path)) not in (then, None):
-            return None  # It has been trained further, or anew.
-        return summary["test"]["wer"] if Run(start.path).test_data == self.test_data else None
+        return float(np.mean([summary["start"]["test"]["wer"] for summary in summaries]))
 
     def apart_from(self, *prefixes: str) -> Hashable:
         """Equal for the groups that differ only in such keys."""

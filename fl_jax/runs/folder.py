@@ -28,6 +28,8 @@ class RunFolder:
         self.summary = self.path / "summary.json"
         self.checkpoints = self.path / "checkpoints"
         self.hypotheses = self.path / "hypotheses"
+        self.start_hypotheses = {x: self.path / "start" / f"{x}.jsonl" for x in ("dev", "test")}
+        self.decoding = self.path / "decoding.json"
         self.tensorboard = self.path / "tensorboard"
         self.tokenizer = self.path / "tokenizer.json"
         self.subwords = self.path / "tokenizer.model"
@@ -118,6 +120,13 @@ class RunFolder:
         except DamagedFile as error:
             log.warning("%s", DamagedFile(error.path, "Running the experiment writes it again."))
             return None
+
+    def blank_offset(self, round_number: int) -> float:
+        """What dev chose for that round's weights. It chooses only at the end of a run."""
+        if not self.decoding.exists():
+            return 0
+        chosen = read_json(self.decoding, "round", "blank_offset")
+        return chosen["blank_offset"] if chosen["round"] == round_number else 0
 
     def withdraw_results(self) -> None:
         """Removes each file that states an ε, before a round makes it too small."""

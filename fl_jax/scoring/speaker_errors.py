@@ -78,6 +78,22 @@ def paired(
     }
 
 
+def is_clearly_worse(change: dict[str, Any]) -> bool:
+    """Whether the second model of `paired` is. Nothing is worse than one that is no use at all."""
+    low, _ = change["interval"] or (change["difference"], None)
+    return low > 0 and change["wers"][0] < 100
+
+
+def change_text(change: dict[str, Any]) -> str:
+    """
+    >>> change_text({"wers": [43.6, 35.4], "difference": -8.2, "interval": [-10.1, -6.3]})
+    'from 43.6% to 35.4%: -8.2 points (95% interval -10.1 to -6.3)'
+    """
+    (before, after), ends = change["wers"], interval_text(change["interval"], signed=True)
+    text = f"from {before:.1f}% to {after:.1f}%: {change['difference']:+.1f} points"
+    return f"{text} (95% interval {ends})" if ends else text
+
+
 def interval_text(interval: Sequence[float] | None, signed: bool = False) -> str:
     """
     >>> interval_text([-1.26, 0.5], signed=True)

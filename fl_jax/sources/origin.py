@@ -23,6 +23,7 @@ class Origin:
       source: The model at round 0.
       starting_round: Where the start is a run, the round that it had reached.
       heard: The recordings behind that start.
+      stored: What `init_from` names, if the run had to open it.
     """
 
     source: ModelSource
@@ -30,6 +31,7 @@ class Origin:
     starting_round: int | None = None
     digests: dict[str, str | None] = dataclasses.field(default_factory=dict)
     heard: list[Recordings] = dataclasses.field(default_factory=list)
+    stored: StoredModel | None = None
 
 
 def find_origin(config: Config, corpus: Corpus, stored: StoredRun | None) -> Origin:
@@ -94,4 +96,5 @@ def _new_origin(config: Config, corpus: Corpus) -> Origin:
         starting_round=stored.run.round if stored and stored.run else None,
         digests=digests | ({"init_from": stored.digest} if stored else {}),
         heard=heard,
+        stored=stored,
     )

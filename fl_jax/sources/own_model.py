@@ -12,6 +12,7 @@ from fl_jax.models import adapters
 from fl_jax.models.pretrained.checkpoint import OWN_TYPE, SUBWORDS, Checkpoint
 from fl_jax.models.pretrained.families import understood
 from fl_jax.models.recognizer.architecture import Architecture
+from fl_jax.models.recognizer.norm_scale import with_norms_shrunk
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.parts import assembly
 from fl_jax.parts.corpora import Corpus
@@ -41,6 +42,8 @@ class OwnModel:
     @classmethod
     def random(cls, config: Config, corpus: Corpus) -> Self:
         _refuse_pretrained_keys(config)
+        if config.shrink_norms != 1:
+            raise UsageError("shrink_norms rescales a starting model: give one as init_from.")
         return cls(config.model, new_tokenizer(config.tokenizer, corpus))
 
     @classmethod
@@ -61,7 +64,7 @@ class OwnModel:
             tokenizer = new_tokenizer(config.tokenizer, corpus)
         else:
             tokenizer = _inherited_tokenizer(self, config.tokenizer, corpus.report["alphabet"])
-        return OwnModel(config.model, tokenizer, self.weights)
+        return OwnModel(config.model, tokenizer, _starting_weights(self.weights, config))
 
     def for_training(self, config: Config) -> SpeechModel:
         model = assembly.build_model(config, self.tokenizer)
@@ -123,6 +126,14 @@ class OwnModel:
 def _refuse_pretrained_keys(config: Config) -> None:
     if config.pretrained != Pretrained():
         raise UsageError("The keys under `pretrained` need such a model as init_from.")
+
+
+def _starting_weights(weights: Weights, config: Config) -> Weights:
+    if config.shrink_norms == 1:
+        return weights
+    if config.model.custom or config.model.layer_norm != "pre":
+        raise UsageError("shrink_norms needs the built-in recogniser, with model.layer_norm=pre.")
+    return with_norms_shrunk(weights, config.shrink_norms)
 
 
 def _inherited_tokenizer(start: OwnModel, wanted: Tokens, letters: str) -> Tokenizer:

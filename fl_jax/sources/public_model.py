@@ -62,11 +62,17 @@ class PublicModel:
         tuned = families.without_adapters(self.checkpoint.with_weights(weights))
         return PublicModel(tuned, True, self.dtype)
 
+    def with_blank_lowered(self, offset: float) -> "PublicModel":
+        model = self.for_inference(None)
+        assert isinstance(model, Wav2Vec2Model)
+        lowered = self.checkpoint.with_weights(model.blank_lowered(self.weights, offset))
+        return dataclasses.replace(self, checkpoint=lowered)
+
     def for_inference(self, language: str | None) -> SpeechModel:
         checkpoint = self.checkpoint
         if language and families.is_whisper(checkpoint) and not self.is_tuned:
             checkpoint = in_language(checkpoint, language)
-        return families.model_of(checkpoint, Tuning(dtype=self.dtype))
+        return families.model_of(checkpoint, Tuning(selection=None, dtype=self.dtype))
 
     def for_export(self) -> ExportFiles:
         return ExportFiles(*families.for_transformers(self.checkpoint))
@@ -102,8 +108,12 @@ def prepared_for_run(start: Checkpoint, config: Config, corpus: dict[str, Any]) 
 
 
 def _whisper(start: Checkpoint, config: Config, language: str) -> Checkpoint:
-    if config.new_head or config.pretrained.blocks:
-        raise UsageError("new_head and pretrained.blocks are for wav2vec2, not for Whisper.")
+    own = config.pretrained
+    if config.new_head or own.blocks or own.blank_offsets or own.temperature != 1:
+        raise UsageError(
+            "new_head and pretrained.blocks, temperature and blank_offsets are for wav2vec2, not "
+            "for Whisper."
+        )
     chosen = in_language(start, language)
     if chosen is start and start.document(GENERATION).get("lang_to_id"):
         raise UsageError(
@@ -118,6 +128,10 @@ def _check_settings(config: Config) -> None:
         raise UsageError(
             f"{config.init_from} has its own network and tokenizer: leave `tokenizer` and "
             "model.custom out."
+        )
+    if config.shrink_norms != 1:
+        raise UsageError(
+            f"shrink_norms is for the built-in recogniser, not for {config.init_from}."
         )
     given = config.model
     usable = Model(dtype=given.dtype, remat=given.remat, attention=given.attention)

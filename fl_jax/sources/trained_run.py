@@ -8,6 +8,7 @@ from fl_jax.errors import users_mistake
 from fl_jax.runs.checkpoints import read_newest
 from fl_jax.runs.ledger.lineage import SpeakerUse
 from fl_jax.sources.model_source import ModelSource
+from fl_jax.sources.public_model import PublicModel
 from fl_jax.sources.stored_run import StoredRun
 
 log = logging.getLogger(__name__)
@@ -24,10 +25,13 @@ class TrainedRun(StoredRun):
 
     @functools.cached_property
     def model(self) -> ModelSource:
-        """The whole of it, with any adapters merged."""
+        """The whole of it, with any adapters merged, and the blank's offset that dev chose."""
         start = self.start(self.config.init_from)
         with users_mistake(f"{self.folder.path}: "):
-            return start.with_trained(self.weights)
+            model = start.with_trained(self.weights)
+        if isinstance(model, PublicModel) and (offset := self.folder.blank_offset(self.round)):
+            return model.with_blank_lowered(offset)
+        return model
 
     def speaker_uses(self, rounds: int | None = None) -> list[SpeakerUse]:
         """What a run inherits that starts from these weights, or from those after `rounds`."""

@@ -52,7 +52,7 @@ class Cell:
         """The cells that must have been run before this one's settings are known."""
         start = self._starting_model()
         own = self.trials() if self.candidate is None else []
-        return start.trials() + own if start else own
+        return [start, *own] if start else own
 
     def trials(self) -> list["Cell"]:
         """The runs among which this cell's arm chooses."""
@@ -124,7 +124,7 @@ class Cell:
         """The `init_from` of a stage that has a starting model."""
         if not (source := self._starting_model()):
             return {}
-        if not (best := source.best_trial()):
+        if not ((best := source.settled()) and best.outcome()):
             raise UsageError(f"Its starting model, {source}, has not finished.")
         if not RunFolder(best.folder).summary.exists():
             raise UsageError(f"Its starting model, {source}, diverged. Change its settings.")
@@ -146,7 +146,8 @@ class Cell:
             return None
         stage = self.study.stages[name]
         arm = {axis: self.arm[axis] for axis in stage.grid}
-        return Cell(self.study, name, arm, stage.seeds[0], None)
+        seed = self.seed if self.seed in stage.seeds else stage.seeds[0]
+        return Cell(self.study, name, arm, seed, None)
 
     def _labels(self, candidate: Arm) -> list[str]:
         labels = self.arm | candidate | {"seed": self.seed}

@@ -40,6 +40,7 @@ def has_diverged(study: Study, stage: str, overrides: tuple[str, ...]) -> bool:
     config = _config(study, stage, overrides)
     folder = RunFolder(str(config.out))
     stored, resolved = StoredRun(folder.path), run_settings.continued(folder, config)
+    resolved = resolved.for_population(len(stored.lineage.speakers))
     # Until a round is written, `continued` takes any settings.
     is_same = folder.has_begun() or (
         run_settings.defining_settings(resolved) == run_settings.defining_settings(stored.recorded)

@@ -37,7 +37,8 @@ class Stage:
     """A grid over one experiment.
 
     Attributes:
-      init_from: An earlier stage. Each arm starts from the arm of it that has the same labels.
+      init_from: An earlier stage. Each arm starts from the arm of it that has the same labels,
+        and the same seed or else its first.
       grid: {key: [values]}, or {axis: {label: settings}}.
       tune: A grid too. Each arm takes the point with the lowest dev WER under the first seed.
       published: Test WERs to print beside ours: the labels of an arm, and `wer`.

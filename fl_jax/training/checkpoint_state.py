@@ -38,7 +38,8 @@ def read_saved(setup: Experiment, folder: RunFolder) -> ServerState:
 def restored(setup: Experiment, saved: ServerState) -> ServerState:
     """On the devices, with all its weights."""
     if setup.origin.source.is_pretrained:
-        saved = saved._replace(params=with_frozen(saved.params, setup.first_weights()))
+        whole = setup.model.for_round(setup.first_weights())
+        saved = saved._replace(params=with_frozen(saved.params, whole))
     return setup.algorithm.placed(saved)
 
 

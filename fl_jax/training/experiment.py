@@ -62,10 +62,10 @@ class Experiment:
         opener: Callable[[Config], Corpus] = open_corpus,
         placement: Placement | None = None,
     ) -> None:
-        self.config = config
         self.placement = placement or Placement.on_first(config.devices)
         use_compile_cache()
         self.corpus = opener(config)
+        self.config = config = config.for_population(len(self.corpus.train.speakers))
         self.stored = stored = StoredRun(folder.path) if folder.has_begun() else None
         fresh = new_secret()  # Every process takes part in drawing it.
         self.secret = read_secret(folder) or fresh

@@ -1,6 +1,5 @@
 """Runs an experiment to its end, from its start or from its newest checkpoint."""
 
-import collections
 import contextlib
 import dataclasses
 import logging
@@ -20,7 +19,6 @@ from fl_jax.runs.checkpoints import saved_rounds
 from fl_jax.runs.files import write_json
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.ledger import Ledger
-from fl_jax.runs.logs import speed_summary
 from fl_jax.runs.secret_file import require_own_secret
 from fl_jax.training import run_settings
 from fl_jax.training.checkpoint_state import read_saved, restored
@@ -31,6 +29,9 @@ from fl_jax.training.interrupts import Interrupted, deferred_signals
 from fl_jax.training.recorder import Recorder
 from fl_jax.training.rounds import take_rounds
 from fl_jax.training.run_record import write_start
+from fl_jax.training.signal_to_noise import noise_against_signal
+from fl_jax.training.starting_model import score_start
+from fl_jax.training.summary import summarise, unwritable_characters
 from fl_jax.upgrade import run_folder as upgrade
 
 log = logging.getLogger(__name__)
@@ -46,10 +47,11 @@ def train_and_test(
     with claim, explained_failures(config):
         setup = Experiment(run_settings.continued(folder, config), folder, opener)
         state, ledger = _start(setup, folder)
+        start = score_start(setup, folder)
         if setup.cache:
             setup.cache.fill(setup.corpus.splits)
         state = _train(setup, folder, state, ledger)
-        return _summarise(setup, folder, state, ledger.through(int(state.round)))
+        return summarise(setup, folder, state, ledger.through(int(state.round)), start)
 
 
 def checked_ledger(setup: Experiment, folder: RunFolder, resumed: int) -> Ledger:
@@ -96,6 +98,8 @@ def _start(setup: Experiment, folder: RunFolder) -> tuple[ServerState, Ledger]:
             folder.divergence.unlink(missing_ok=True)
         write_start(folder, setup, ledger)
         log.info("%s", _introduction(setup, folder, resumed))
+        if noise := noise_against_signal(setup):
+            log.info("%s", noise)
     return state, ledger
 
 
@@ -110,21 +114,12 @@ def _warn_of_idle_training(setup: Experiment) -> None:
             "hardly move. Set server.optimizer=adam.",
             config.server.optimizer,
         )
-    if unwritable := _unwritable(setup):
+    if unwritable := unwritable_characters(setup):
         log.warning(
             "The model's vocabulary lacks characters of the training text: %s. A hyphen becomes a "
             "space, and the others are left out; new_head=true learns them.",
             ", ".join(f"{character!r} × {count:,}" for character, count in unwritable.items()),
         )
-
-
-def _unwritable(setup: Experiment) -> dict[str, int]:
-    """How often the training text has each character that the model cannot write."""
-    train, unwritable = setup.corpus.train, setup.model.tokenizer.unwritable
-    if not unwritable(f"{setup.corpus.report['alphabet']}-'"):
-        return {}
-    found = collections.Counter(c for i in range(len(train)) for c in unwritable(train.text(i)))
-    return dict(found.most_common())
 
 
 def _train(setup: Experiment, folder: RunFolder, state: ServerState, ledger: Ledger) -> ServerState:
@@ -173,33 +168,6 @@ def _diverged(folder: RunFolder, number: int, cause: str, is_writer: bool) -> Di
         f"The run diverged in round {number}: {cause}. {kept}\n"
         "Lower client.learning_rate or server.learning_rate, in another `out`."
     )
-
-
-def _summarise(
-    setup: Experiment, folder: RunFolder, state: ServerState, ledger: Ledger
-) -> dict[str, Any]:
-    corpus, is_writer = setup.corpus, setup.placement.is_writer
-    summary = {
-        "out": str(folder.path),
-        "rounds": setup.config.rounds,
-        "synthetic": corpus.report["synthetic"],
-        "parameters": parameter_count(setup.whole_model),
-        "trained_parameters": trained_count(setup.model),
-        "population": len(corpus.train.speakers),
-    }
-    if unwritable := _unwritable(setup):
-        summary["unwritable_characters"] = unwritable
-    for role, utterances in (("dev", corpus.dev), ("test", corpus.test)):
-        if utterances:
-            transcripts = setup.transcripts(utterances, state)
-            data = corpus.scored_data(setup.config, getattr(setup.config.splits, role))
-            summary[role] = transcripts.scores() | dataclasses.asdict(data)
-            if is_writer:
-                transcripts.save(folder.hypotheses / f"{data.split}.jsonl")
-    summary["privacy"] = accounts.privacy_summary(ledger, setup.config.extrapolate)
-    if not is_writer:
-        return summary
-    return write_json(folder.summary, summary | {"speed": speed_summary(folder)})
 
 
 def _introduction(setup: Experiment, folder: RunFolder, resumed: int) -> str:

@@ -37,6 +37,9 @@ def write_start(folder: RunFolder, experiment: Experiment, ledger: Ledger) -> No
     config = to_yaml(experiment.config)
     record["config"] = config.split("\n")
 
+    if not experiment.stored:  # An earlier attempt may have had other settings.
+        for path in (*folder.start_hypotheses.values(), folder.decoding):
+            path.unlink(missing_ok=True)
     record = experiment.origin.source.save(folder) | record
     if ledger.secret_check == check_value(experiment.secret):
         save_secret(folder, experiment.secret)

@@ -57,6 +57,7 @@ def continued(folder: RunFolder, config: Config) -> Config:
     stored = StoredRun(folder.path)
     stored.require_consistent()
     config = _resolved(_with_choices(config, stored.recorded), stored.record["planned_rounds"])
+    config = config.for_population(len(stored.lineage.speakers))
     before = stored.settings_as_taken()
     changes = [
         f"{key} was {before[key]} and is now {value}"

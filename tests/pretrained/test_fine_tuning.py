@@ -16,6 +16,7 @@ from fl_jax.models.selection import Selection
 from fl_jax.parts.prefix_cache import PrefixCache
 from fl_jax.runs.checkpoints import read_newest
 from fl_jax.runs.folder import RunFolder
+from fl_jax.sources.stored_run import StoredRun
 from fl_jax.speech.stored_features import StoredFeatures
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.run_settings import load_experiment
@@ -239,12 +240,13 @@ def test_transformers_loads_the_export_of_a_whisper_with_adapters(corpus, tmp_pa
 @pytest.mark.parametrize(
     ("name", "family", "trained"),
     [
-        ("wav2vec2_private", tiny.wav2vec2, "lm_head.weight"),
+        ("wav2vec2_private", tiny.wav2vec2, "encoder.layers.0.final_layer_norm.bias"),
+        ("wav2vec2_commands", tiny.wav2vec2, "lm_head.weight"),
         ("whisper_lora", tiny.whisper, "decoder.layers.0.fc2.lora_b"),
     ],
 )
 def test_the_shipped_experiments_move_what_they_train(name, family, trained, corpus, tmp_path):
-    depth = {"num_hidden_layers": 12} if family is tiny.wav2vec2 else {}
+    depth = {"num_hidden_layers": 12} if name == "wav2vec2_commands" else {}
     family(tmp_path / "public", **depth)
     smaller = [
         "rounds=2",
@@ -255,7 +257,7 @@ def test_the_shipped_experiments_move_what_they_train(name, family, trained, cor
     ]
     paths = [f"data={corpus}", f"init_from={tmp_path / 'public'}", f"out={tmp_path / 'run'}"]
     fl_jax.run(name, [*smaller, *paths])
-    start = safetensors.numpy.load_file(tmp_path / "run" / "pretrained.safetensors")
+    start = StoredRun(tmp_path / "run").start(None).weights
     _, (end,) = read_newest(tmp_path / "run" / "checkpoints", "weights")
     assert np.abs(end[trained] - start[trained]).mean() > 1e-3
 

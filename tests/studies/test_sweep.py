@@ -92,6 +92,12 @@ def test_each_arm_chooses_on_dev_and_reports_its_seeds(trained, tmp_path):
     assert r"cohort\_size" in latex
 
 
+def test_a_seed_takes_its_own_start_where_there_is_one(trained):
+    fl_jax.sweep("study.yaml", ["out=x", "seed:seeds=0,2"])
+    pairs = {(config.seed, config.init_from[-6:]) for config in trained if config.init_from}
+    assert pairs == {(0, "seed=0"), (1, "seed=0"), (2, "seed=2")}
+
+
 def test_it_resumes_and_extends(trained):
     first = fl_jax.sweep("study.yaml", ["out=x"])
     trained.clear()

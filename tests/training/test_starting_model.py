@@ -1,5 +1,6 @@
 """Central training, and runs that start from other runs."""
 
+import json
 import shutil
 
 import jax
@@ -8,7 +9,7 @@ import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from fl_jax import UsageError, run
+from fl_jax import UsageError, load_model, run
 from fl_jax.federated.builder import central_training
 from fl_jax.runs.checkpoints import read_newest
 from tests.federated.problem import (
@@ -57,7 +58,19 @@ def test_a_seed_from_public_speakers_costs_the_others_nothing(seed, corpus, tmp_
     assert_array_equal(weights(tmp_path / "run"), weights(seed))
     assert (summary["population"], summary["privacy"]["composed_with"]) == (30, [])
     shutil.rmtree(moved)
-    assert run("lamb_perlayer", [*overrides, "rounds=2"])["rounds"] == 2
+    extended = run("lamb_perlayer", [*overrides, "rounds=2"])
+    own = json.loads((seed / "summary.json").read_text())["test"]
+    assert (extended["rounds"], extended["start"]["test"]["cer"]) == (2, own["cer"])
+
+
+def test_shrinking_the_norms_changes_their_size_and_no_output(seed, corpus, tmp_path):
+    given = [*STILL, f"init_from={seed}", "partition.public_share=0.25", "shrink_norms=8"]
+    run("lamb_perlayer", small(corpus, tmp_path, *given))
+    clip = np.random.default_rng(0).normal(0, 0.1, 8000)
+    assert_allclose(load_model(tmp_path).logits(clip), load_model(seed).logits(clip), atol=1e-5)
+    before, after = (read_newest(x / "checkpoints", "weights")[1][0] for x in (seed, tmp_path))
+    for norm in ("blocks.0.attention_norm", "blocks.0.mlp_norm", "norm"):
+        assert_array_equal(8 * after[f"{norm}.scale"], before[f"{norm}.scale"])
 
 
 def test_a_seed_that_saw_the_clients_in_the_clear_withdraws_the_claim(seed, corpus, tmp_path):

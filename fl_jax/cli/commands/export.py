@@ -9,10 +9,13 @@ from fl_jax.cli.terminal import show
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", help="a run folder")
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument(
+        "--allow-worse", action="store_true", help="even if it is worse on dev than its start"
+    )
 
 
 def main(arguments: argparse.Namespace) -> None:
     from fl_jax.inference.export import export
 
-    privacy = export(arguments.run, arguments.out)
+    privacy = export(arguments.run, arguments.out, allow_worse=arguments.allow_worse)
     show(arguments.out, statement(privacy))

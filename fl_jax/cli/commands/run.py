@@ -67,13 +67,21 @@ def main(arguments: argparse.Namespace) -> None:
 
 def _results(summary: dict[str, Any]) -> list[str]:
     from fl_jax.parts.scored_data import ScoredData
+    from fl_jax.scoring.speaker_errors import change_text
 
     test, speech = summary["test"], " on synthetic speech" if summary["synthetic"] else ""
     rates = f"test WER {test['wer']:.1f}%, CER {test['cer']:.1f}%{speech}"
-    return [summary["out"], f"{rates}: {ScoredData.named_in(test)}"]
+    changes = (
+        f"Since the start, WER on {role} went {change_text(start['change'])}"
+        for role, start in summary.get("start", {}).items()
+    )
+    return [summary["out"], f"{rates}: {ScoredData.named_in(test)}", *changes]
 
 
 def _costs(found: dict[str, Any]) -> list[str]:
+    from fl_jax.training.signal_to_noise import NoiseAgainstSignal
+
+    noise = found["noise_against_signal"]
     time = datetime.timedelta(seconds=round(found["seconds"]))
     verdict = {None: "", True: ", which fits", False: ", which does not fit"}[found["fits"]]
     return [
@@ -87,4 +95,5 @@ def _costs(found: dict[str, Any]) -> list[str]:
         f"devices busy: {found['device_busy'] or 0:.0%}, with {found['padding_share']:.0%} padding",
         f"operations that no utterance needs: {found['wasted_share']:.0%}",
         *found["advice"],
+        *([str(NoiseAgainstSignal(**noise))] if noise else []),
     ]

@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from fl_jax.cores import is_tracing_for_cpu
 from fl_jax.models import fused_attention
+from fl_jax.models.products import product
 from fl_jax.speech import draws
 
 Activation = Callable[[Array], Array]
@@ -103,7 +104,7 @@ class Linear(nnx.Module):
         self.lora_a, self.lora_b = weight(inputs, rank), weight(rank, outputs)
 
     def __call__(self, x: Array) -> Array:
-        y = jnp.inner(x, self.weight[...].astype(x.dtype))
+        y = product("...i,oi->...o", x, self.weight[...])
         if self.lora_a is not None:
             # Kept apart from the matrix, which a chunk's clients can then share.
             y += x @ self.lora_a[...].astype(x.dtype) @ self.lora_b[...].astype(x.dtype)
@@ -139,7 +140,7 @@ class Convolution(nnx.Module):
         for block, first in enumerate(firsts):
             taps = self.weight[...].T[first : first + self.stride].astype(x.dtype)
             matrix = taps.reshape(-1, taps.shape[-1])
-            y += blocks[:, block : block + length, : len(matrix)] @ matrix
+            y += product("rti,io->rto", blocks[:, block : block + length, : len(matrix)], matrix)
         return y if self.bias is None else y + along_channels(self.bias, y)
 
 
@@ -202,14 +203,14 @@ class Attention(nnx.Module):
 
         def one_head(head: tuple[Array, Array, Array]) -> Array:
             queries, keys, values = head
-            scores = jnp.einsum("rqc,rkc->rqk", queries * queries.shape[-1] ** -0.5, keys)
+            scores = product("rqc,rkc->rqk", queries * queries.shape[-1] ** -0.5, keys)
             scores = scores.astype(jnp.promote_types(x.dtype, jnp.float32))
             if lengths is not None:
                 is_seen = jnp.arange(key_count)[None, None] < lengths[:, None, None]
                 scores = jnp.where(is_seen, scores, _UNSEEN)
             if is_causal:
                 scores = jnp.where(jnp.tri(query_count, dtype=bool)[None], scores, _UNSEEN)
-            return jax.nn.softmax(scores).astype(x.dtype) @ values
+            return product("rqk,rkc->rqc", jax.nn.softmax(scores).astype(x.dtype), values)
 
         in_turn = query_count * key_count > _MOST_SCORES_IN_CACHE and is_tracing_for_cpu()
         heard = jax.lax.map(one_head, heads) if in_turn else jax.vmap(one_head)(heads)

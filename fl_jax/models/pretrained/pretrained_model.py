@@ -38,13 +38,20 @@ Weights = Mapping[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
-    """How a checkpoint is trained. `dropout` is on each branch's output, after the prefix."""
+    """How a checkpoint is trained.
 
-    selection: Selection = dataclasses.field(default_factory=Selection)
+    Attributes:
+      selection: None where nothing is trained.
+      dropout: On each branch's output, after the prefix.
+      temperature: A CTC loss divides the logits by it.
+    """
+
+    selection: Selection | None = dataclasses.field(default_factory=Selection)
     dropout: float = 0.0
     dtype: str = "float32"
     remat: bool = False
     fused_attention: bool = False
+    temperature: float = 1.0
 
 
 class PretrainedModel(abc.ABC):
@@ -71,7 +78,8 @@ class PretrainedModel(abc.ABC):
         self.weight_shapes = self._all_shapes = named_leaves(self._tree)
         self._check_weights()
         names = list(self.weight_shapes)
-        self.frozen = tuning.selection.frozen(names, never=set(filter(self._is_fixed, names)))
+        never = set(filter(self._is_fixed, names))
+        self.frozen = tuning.selection.frozen(names, never) if tuning.selection else tuple(names)
 
         name_of, stages = {id(module): name for name, module in modules.items()}, network.stages()
         in_stages = [tuple(f"{name_of[id(x)]}." for x in stage.modules) for stage in stages]
@@ -94,7 +102,12 @@ class PretrainedModel(abc.ABC):
         return {name: self.checkpoint.weights[name] for name in self.weight_shapes}
 
     def for_round(self, params: Weights) -> Weights:
-        return params
+        """Frozen matrices are converted here once, and not in every step."""
+        fixed = self.matrices.keys() & set(self.frozen)
+        return {
+            name: x.astype(jnp.dtype(self._tuning.dtype), copy=False) if name in fixed else x
+            for name, x in params.items()
+        }
 
     def require_independence_of_padding(self) -> None:  # noqa: B027
         """It is built that way, and its tests hold it to that."""

@@ -19,7 +19,7 @@ from fl_jax.speech.front_end import SAMPLE_RATE
 from fl_jax.speech.vocabularies import CtcVocabulary
 from fl_jax.speech.waveform import Waveform
 
-HEAD = "lm_head.weight"
+HEAD, _HEAD_BIAS = "lm_head.weight", "lm_head.bias"
 
 # transformers' own, for the keys that a config.json may leave out.
 _DEFAULTS: dict[str, Any] = {
@@ -56,6 +56,7 @@ class Wav2Vec2Model(PretrainedModel, CtcTraining):
         )
         super().__init__(checkpoint, network, Waveform(extractor.stride, normalised), tuning)
         self._reach, self.attention_length = extractor.reach, 6 * config["hidden_size"]
+        self.temperature = tuning.temperature
         self.tokenizer = _vocabulary(checkpoint, config["vocab_size"], config["pad_token_id"])
 
     def logits(
@@ -68,6 +69,12 @@ class Wav2Vec2Model(PretrainedModel, CtcTraining):
     def transcript(self, best_tokens: np.ndarray) -> str:
         self.require_vocabulary()
         return super().transcript(best_tokens)
+
+    def blank_lowered(self, params: Weights, offset: float) -> dict[str, np.ndarray]:
+        """The weights that change: the head's bias, so that any program decodes as we do."""
+        bias = np.array(params[_HEAD_BIAS])
+        bias[self.tokenizer.blank] -= offset
+        return {_HEAD_BIAS: bias}
 
     def require_vocabulary(self) -> None:
         if not self.tokenizer.letters:
@@ -112,7 +119,7 @@ def with_new_head(checkpoint: Checkpoint, letters: str, rng: np.random.Generator
         "tokenizer_config.json": _MARKS | {"tokenizer_class": "Wav2Vec2CTCTokenizer"},
     }
     head = _NEW_HEAD_SCALE * rng.standard_normal((len(tokens), config["hidden_size"]), np.float32)
-    weights = {HEAD: head, "lm_head.bias": np.zeros(len(tokens), np.float32)}
+    weights = {HEAD: head, _HEAD_BIAS: np.zeros(len(tokens), np.float32)}
     return checkpoint.with_documents(documents).with_weights(weights)
 
 

@@ -1,0 +1,45 @@
+"""Matrix products that use a CPU's bfloat16 instructions.
+
+XLA's CPU back end takes them only where both factors are bfloat16 and the result is float32. Any
+other product in bfloat16 is widened first, and is slower than one in float32.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from fl_jax.cores import is_tracing_for_cpu
+
+
+def product(subscripts: str, a: Array, b: Array) -> Array:
+    """`jnp.einsum` in the type of `a`."""
+    if a.dtype == jnp.bfloat16 and is_tracing_for_cpu():
+        return _on_cpu(subscripts, a, b.astype(a.dtype))
+    return jnp.einsum(subscripts, a, b.astype(a.dtype))
+
+
+def _through_float32(subscripts: str, a: Array, b: Array) -> Array:
+    return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32).astype(a.dtype)
+
+
+# JAX's own gradient would multiply a float32 by a bfloat16.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _on_cpu(subscripts: str, a: Array, b: Array) -> Array:
+    return _through_float32(subscripts, a, b)
+
+
+def _forward(subscripts: str, a: Array, b: Array) -> tuple[Array, tuple[Array, Array]]:
+    return _through_float32(subscripts, a, b), (a, b)
+
+
+def _backward(subscripts: str, factors: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    (a, b), (of_a, of_b, of_y) = factors, subscripts.replace("->", ",").split(",")
+    return (
+        _through_float32(f"{of_y},{of_b}->{of_a}", dy, b),
+        _through_float32(f"{of_a},{of_y}->{of_b}", a, dy),
+    )
+
+
+_on_cpu.defvjp(_forward, _backward)

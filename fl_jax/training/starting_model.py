@@ -1,0 +1,96 @@
+"""What the model that `init_from` names hears in dev and test, as it came."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from fl_jax.caches import cache_folder, cache_path
+from fl_jax.data.utterances import Utterances
+from fl_jax.errors import UsageError, users_mistake
+from fl_jax.runs.files import read_json, write_json
+from fl_jax.runs.folder import RunFolder
+from fl_jax.scoring.decoding import Decoder
+from fl_jax.scoring.transcripts import Transcripts
+from fl_jax.sources.stored_model import StoredModel
+from fl_jax.training.experiment import Experiment
+from fl_jax.trees.layers import from_named_leaves
+
+log = logging.getLogger(__name__)
+
+# Raise it when a public model's transcripts change, so that no stale copy is used.
+_VERSION = 1
+
+
+def score_start(setup: Experiment, folder: RunFolder) -> dict[str, Transcripts]:
+    """By role. The run keeps them, so that it can outlive its starting model."""
+    splits, placement = setup.corpus.scored, setup.placement
+    if not setup.config.init_from:
+        return {}
+    kept = folder_transcripts(folder)
+    is_whole = all(role in kept and len(kept[role].rows) == len(splits[role]) for role in splits)
+    if all(placement.gather(is_whole)):
+        return kept
+    try:
+        start = _StartingModel(setup)
+        heard = {role: start.transcripts(split) for role, split in splits.items()}
+    except UsageError as error:  # Such as a checkpoint that has no head yet.
+        log.warning("The starting model has no scores to compare this run's with. %s", error)
+        return {}
+    if placement.is_writer:
+        for role, transcripts in heard.items():
+            transcripts.save(folder.start_hypotheses[role])
+    return heard
+
+
+def folder_transcripts(folder: RunFolder) -> dict[str, Transcripts]:
+    paths = folder.start_hypotheses.items()
+    return {role: Transcripts.load(path) for role, path in paths if path.exists()}
+
+
+class _StartingModel:
+    def __init__(self, setup: Experiment) -> None:
+        self._setup, name = setup, str(setup.config.init_from)
+        self._stored = setup.origin.stored or StoredModel(name)
+        if self._stored.digest != setup.origin.digests.get("init_from"):
+            raise UsageError(f"{name} may have changed since this run began from it.")
+        self._language = setup.config.pretrained.language or setup.corpus.report["language"]
+
+    def transcripts(self, split: Utterances) -> Transcripts:
+        """A public model takes minutes, so all runs from it share its transcripts."""
+        placement = self._setup.placement
+        if self._stored.run or not self._setup.config.speed.disk_cache_gb:
+            return self._transcribe(split)
+        path, cached = self._cache_file(split), None
+        with contextlib.suppress(OSError, UsageError):
+            cached = read_json(path, "hypotheses")["hypotheses"]
+        if (cached := placement.gather(cached)[0]) is not None:
+            return Transcripts.beside(split, cached)
+        log.info("Scoring the starting model on %d utterances, once.", len(split))
+        heard = self._transcribe(split)
+        if placement.is_writer:
+            with contextlib.suppress(OSError):
+                cache_folder()
+                write_json(path, {"hypotheses": [row["hypothesis"] for row in heard.rows]})
+        return heard
+
+    def _cache_file(self, split: Utterances) -> Path:
+        report, places = self._setup.corpus.report, list(map(split.place, range(len(split))))
+        inputs = (self._stored.digest, self._language, report["fingerprint"], places)
+        digest = hashlib.sha256(repr(inputs).encode()).hexdigest()
+        return cache_path() / "transcripts" / f"v{_VERSION}-{digest[:32]}.json"
+
+    @functools.cached_property
+    def _transcribe(self) -> Callable[[Utterances], Transcripts]:
+        content, placement = self._stored.content(), self._setup.placement
+        with users_mistake(f"{self._stored.name}: "):
+            model = content.for_inference(self._language)
+        weights = model.for_round(from_named_leaves(model.weight_shapes, content.weights))
+        return functools.partial(
+            Transcripts.of,
+            decoder=Decoder(model, placement),
+            params=placement.replicate(weights),
+            corpus=self._setup.corpus.report,
+        )

@@ -1,0 +1,80 @@
+"""Scores a run's final model, beside its start, and writes summary.json."""
+
+import collections
+import dataclasses
+import logging
+from typing import Any
+
+from fl_jax.federated.server import ServerState
+from fl_jax.models.pretrained.wav2vec2.model import Wav2Vec2Model
+from fl_jax.models.speech_model import parameter_count, trained_count
+from fl_jax.parts import accounts
+from fl_jax.runs.files import write_json
+from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.ledger.ledger import Ledger
+from fl_jax.runs.logs import speed_summary
+from fl_jax.scoring.speaker_errors import change_text, is_clearly_worse, paired
+from fl_jax.scoring.transcripts import Transcripts
+from fl_jax.training.blank_offset import choose_blank_offset
+from fl_jax.training.experiment import Experiment
+
+log = logging.getLogger(__name__)
+
+
+def summarise(
+    setup: Experiment,
+    folder: RunFolder,
+    state: ServerState,
+    ledger: Ledger,
+    start: dict[str, Transcripts],
+) -> dict[str, Any]:
+    """`start` has the starting model's transcripts, by role."""
+    corpus, is_writer = setup.corpus, setup.placement.is_writer
+    summary = {
+        "out": str(folder.path),
+        "rounds": setup.config.rounds,
+        "synthetic": corpus.report["synthetic"],
+        "parameters": parameter_count(setup.whole_model),
+        "trained_parameters": trained_count(setup.model),
+        "population": len(corpus.train.speakers),
+    }
+    if unwritable := unwritable_characters(setup):
+        summary["unwritable_characters"] = unwritable
+    if setup.config.pretrained.blank_offsets:
+        state, summary["blank_offset"] = _with_blank_lowered(setup, folder, state)
+    for role, utterances in corpus.scored.items():
+        transcripts = setup.transcripts(utterances, state)
+        data = corpus.scored_data(setup.config, getattr(setup.config.splits, role))
+        summary[role] = transcripts.scores() | dataclasses.asdict(data)
+        if is_writer:
+            transcripts.save(folder.hypotheses / f"{data.split}.jsonl")
+        if role in start:
+            change = paired(start[role].speaker_errors, transcripts.speaker_errors)
+            summary.setdefault("start", {})[role] = start[role].scores() | {"change": change}
+            if role == "dev" and is_clearly_worse(change):
+                log.warning("This run made the model worse: dev WER went %s.", change_text(change))
+    summary["privacy"] = accounts.privacy_summary(ledger, setup.config.extrapolate)
+    if not is_writer:
+        return summary
+    return write_json(folder.summary, summary | {"speed": speed_summary(folder)})
+
+
+def unwritable_characters(setup: Experiment) -> dict[str, int]:
+    """How often the training text has each character that the model cannot write."""
+    train, unwritable = setup.corpus.train, setup.model.tokenizer.unwritable
+    if not unwritable(f"{setup.corpus.report['alphabet']}-'"):
+        return {}
+    found = collections.Counter(c for i in range(len(train)) for c in unwritable(train.text(i)))
+    return dict(found.most_common())
+
+
+def _with_blank_lowered(
+    setup: Experiment, folder: RunFolder, state: ServerState
+) -> tuple[ServerState, float]:
+    """Checkpoints keep the weights as they were trained, so that the run can go on from them."""
+    assert isinstance(setup.model, Wav2Vec2Model)
+    placement, offset = setup.placement, choose_blank_offset(setup, state.params)
+    if placement.is_writer:
+        write_json(folder.decoding, {"round": int(state.round), "blank_offset": offset})
+    lowered = setup.model.blank_lowered(placement.local_copy(state.params), offset)
+    return state._replace(params={**state.params, **placement.replicate(lowered)}), offset

@@ -1,0 +1,149 @@
+"""A run beside the model that it began from, and the blank's offset that dev chooses."""
+
+import json
+import shutil
+
+import jiwer
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import fl_jax
+from fl_jax.cli.main import main
+from fl_jax.data.utterances import Utterances
+from fl_jax.models.pretrained.checkpoint import read_checkpoint
+from fl_jax.models.pretrained.families import model_of
+from fl_jax.models.pretrained.pretrained_model import Tuning
+from fl_jax.scoring.decoding import Decoder
+from tests.pretrained import tiny
+from tests.pretrained.batches import batch_of
+from tests.pretrained.runs import tune
+from tests.pretrained.tiny import torch, transformers
+from tests.small_runs import lines
+
+BIASES = ["train=encoder.layers.1.final_layer_norm.bias", "server.learning_rate=0.001"]
+# They make the blank certain, leave the model alone, and make the blank impossible.
+OFFSETS = "pretrained.blank_offsets=[-200,0,200]"
+
+
+def with_head(folder, **biases):
+    """A model that writes the token with the highest of these biases, whatever it hears."""
+    tiny.wav2vec2(folder)
+    weights = safetensors.numpy.load_file(folder / "model.safetensors")
+    for token, bias in biases.items():
+        weights["lm_head.bias"][tiny.CAPITALS.index({"blank": "<pad>"}.get(token, token))] = bias
+    safetensors.numpy.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def all_say_a(make_corpus, dev):
+    speakers = {"train": [f"s{n}" for n in range(8)], "dev": dev, "test": ["t0", "t1"]}
+    return make_corpus([(x, name, "a", 0.5) for x, own in speakers.items() for name in own])
+
+
+@pytest.fixture(scope="module")
+def says_a(make_corpus):
+    return all_say_a(make_corpus, ["d0", "d1", "d2"])
+
+
+def heard_by_transformers(folder, corpus, split):
+    oracle = transformers.AutoModelForCTC.from_pretrained(folder)
+    tokenizer, speech = (
+        transformers.AutoTokenizer.from_pretrained(folder),
+        Utterances.open(corpus, [split]),
+    )
+    clips = (tiny.heard_by(folder, speech.audio(i)) for i in range(len(speech)))
+    return [tokenizer.decode(oracle(clip).logits[0].argmax(-1)).lower() for clip in clips]
+
+
+def test_a_run_that_ruins_its_model_says_so_and_is_not_exported(says_a, tmp_path, capsys, caplog):
+    public, run = with_head(tmp_path / "public", A=50), tmp_path / "run"
+    ruinous = ["new_head=true", "train=lm_head.*", "server.learning_rate=0"]
+    summary = tune(says_a, public, run, *ruinous)
+    for split in ("dev", "test"):
+        heard = heard_by_transformers(public, says_a, split)
+        assert summary["start"][split]["wer"] == 100 * jiwer.wer(["a"] * len(heard), heard) == 0
+        assert summary["start"][split]["change"]["difference"] == summary[split]["wer"] >= 100
+    assert "made the model worse: dev WER went from 0.0%" in caplog.text
+    assert "against the starting model" in fl_jax.report(run).read_text()
+    assert main(["run", str(run / "config.yaml")]) == 0
+    assert "WER on test went from 0.0% to" in capsys.readouterr().out
+
+    export = ["export", str(run), "--out", str(tmp_path / "export")]
+    assert main(export) == 2
+    (run / "summary.json").unlink()  # As in a run that was stopped.
+    assert main(export) == 2
+    assert capsys.readouterr().err.count("is worse than the model that it began from") == 2
+    assert not (tmp_path / "export").exists()
+    assert main([*export, "--allow-worse"]) == 0
+
+
+def test_dev_chooses_the_offset_and_every_reader_of_the_model_gets_it(says_a, tmp_path):
+    public, run = with_head(tmp_path / "public", blank=100, A=50), tmp_path / "run"
+    summary = tune(says_a, public, run, *BIASES, OFFSETS)
+    assert (summary["blank_offset"], summary["start"]["test"]["wer"]) == (200, 100)
+    assert summary["test"]["wer"] == fl_jax.evaluate(run)["wer"] == 0
+    assert main(["export", str(run), "--out", str(tmp_path / "export")]) == 0
+    assert heard_by_transformers(tmp_path / "export", says_a, "test") == ["a", "a"]
+
+    # A run that goes on trains without it, and takes it once.
+    assert tune(says_a, public, run, *BIASES, OFFSETS, "rounds=3")["blank_offset"] == 200
+    (clip,) = tiny.noise(7000)
+    lowered = fl_jax.load_model(public).logits(clip) - fl_jax.load_model(run).logits(clip)
+    np.testing.assert_allclose(lowered[:, 0], 200, atol=0.1)
+    assert lines(run / "metrics.jsonl")[-1]["loss"] > 20
+
+
+def test_training_speakers_in_dev_have_no_say_in_the_offset(make_corpus, tmp_path, caplog):
+    public = with_head(tmp_path / "public", blank=100, A=50)
+    summary = tune(all_say_a(make_corpus, ["s0", "s1"]), public, tmp_path / "run", *BIASES, OFFSETS)
+    assert summary["blank_offset"] == -200
+    assert "offset stays at -200" in caplog.text
+
+
+def test_runs_share_a_public_models_transcripts_only_while_it_is_the_same(
+    says_a, tmp_path, monkeypatch
+):
+    public = with_head(tmp_path / "public", A=60)
+    tune(says_a, public, tmp_path / "first", *BIASES)
+    passes, decode = [], Decoder.__call__
+    monkeypatch.setattr(Decoder, "__call__", lambda *x: (passes.append(1), decode(*x))[1])
+    assert tune(says_a, public, tmp_path / "second", *BIASES)["start"]["dev"]["wer"] == 0
+    own_passes = len(passes)
+    shutil.rmtree(public)
+    summary = tune(says_a, with_head(public, B=60), tmp_path / "third", *BIASES)
+    assert (summary["start"]["dev"]["wer"], len(passes)) == (100, 2 * own_passes + 2)
+
+
+def test_the_cohort_follows_the_population_unless_a_size_is_asked_for(corpus, tmp_path, capsys):
+    tiny.wav2vec2(tmp_path / "public")
+    command = ["run", "wav2vec2_private", f"data={corpus}", f"init_from={tmp_path / 'public'}"]
+    command += [f"out={tmp_path / 'run'}", "rounds=4", "privacy.noise_multiplier=2", "devices=2"]
+    for given, cohort in ([], 8), (["max_cohort_share=0.1"], 4), (["cohort_size=20"], 20):
+        assert main([*command, "speed.shapes=1", *given, "--dry-run", "--json"]) == 0
+        found = json.loads(capsys.readouterr().out)
+        noise = 2 * np.random.default_rng(0).normal(size=(4000, 4, 32))
+        ratios = found["noise_against_signal"]
+        assert found["privacy"]["cohort_size"] == cohort
+        for key, rounds in (("in_a_round", 1), ("in_the_run", 4)):
+            norm = np.linalg.norm(noise[:, :rounds].sum(axis=1), axis=-1).mean()
+            assert ratios[key] == pytest.approx(norm / (cohort * rounds), rel=0.02)
+    for _ in range(2):  # The second time, it resumes.
+        assert main([*command, "speed.shapes=1"]) == 0
+        assert "32 trained weights need roughly 280 speakers" in capsys.readouterr().err
+
+
+def test_the_loss_at_a_temperature_is_pytorchs_on_divided_logits(tmp_path):
+    oracle, (clip,) = tiny.wav2vec2(tmp_path), tiny.noise(7000)
+    model = model_of(read_checkpoint(tmp_path), Tuning(temperature=3))
+    targets = model.tokenizer.encode("it's so")
+    ours, _ = model.loss(model.init(None), batch_of(model, [clip], [targets]), None)
+    logits = oracle(tiny.heard_by(tmp_path, clip)).logits[0].detach() / 3
+    expected = torch.nn.functional.ctc_loss(
+        logits.log_softmax(-1),
+        torch.tensor(targets),
+        (len(logits),),
+        (len(targets),),
+        reduction="sum",
+    )
+    assert float(ours) == pytest.approx(float(expected), rel=1e-4)
