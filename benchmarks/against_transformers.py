@@ -4,6 +4,7 @@ Both get the same clips. transformers takes one at a time, with every core.
 """
 
 import argparse
+import dataclasses
 import json
 import statistics
 import subprocess
@@ -33,47 +34,53 @@ def read_clips(data: str | None, count: int) -> Clips:
     return [split[index].audio for index in range(min(count, len(split)))]
 
 
-def ours() -> Callable[[Clips], object]:
-    import fl_jax
+def ours(dtype: str) -> Callable[[Clips], object]:
+    from fl_jax.inference.loaded_model import LoadedModel
+    from fl_jax.sources.stored_model import StoredModel
 
-    return fl_jax.load_model(f"hf:{MODEL}").transcribe
+    # As a run with this `model.dtype` scores it.
+    content = dataclasses.replace(StoredModel(f"hf:{MODEL}").content(), dtype=dtype)
+    return LoadedModel(content, MODEL).transcribe
 
 
-def theirs() -> Callable[[Clips], object]:
+def theirs(dtype: str) -> Callable[[Clips], object]:
     import torch
     from transformers import AutoModelForCTC
 
-    network = AutoModelForCTC.from_pretrained(MODEL).eval()
+    network = AutoModelForCTC.from_pretrained(MODEL).to(getattr(torch, dtype)).eval()
 
     @torch.inference_mode()
     def best_tokens(clips: Clips) -> object:
-        return [network(torch.from_numpy(clip)[None]).logits.argmax(-1) for clip in clips]
+        rows = (torch.from_numpy(clip)[None].to(network.dtype) for clip in clips)
+        return [network(row).logits.argmax(-1) for row in rows]
 
     return best_tokens
 
 
-def serve(side: str, path: str) -> None:
+def serve(side: str, path: str, dtype: str) -> None:
     """For each line that it reads, takes one pass and prints its seconds."""
-    clips, forward = list(np.load(path).values()), {"ours": ours, "theirs": theirs}[side]()
+    clips, forward = list(np.load(path).values()), {"ours": ours, "theirs": theirs}[side](dtype)
     for _ in sys.stdin:
         start = time.perf_counter()
         forward(clips)
         print(time.perf_counter() - start, flush=True)
 
 
-def compare(peer_python: str, clips: Clips, turns: int) -> dict[str, object]:
+def compare(peer_python: str, clips: Clips, turns: int, dtype: str) -> dict[str, object]:
     """The first pass, which compiles, is reported apart."""
     with tempfile.TemporaryDirectory() as folder:
         np.savez(path := Path(folder, "clips.npz"), *clips)
+        server = [__file__, "--dtype", dtype, "--serve"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
         with (
-            subprocess.Popen([sys.executable, __file__, "--serve", "ours", path], **pipes) as own,
-            subprocess.Popen([peer_python, __file__, "--serve", "theirs", path], **pipes) as peer,
+            subprocess.Popen([sys.executable, *server, "ours", path], **pipes) as own,
+            subprocess.Popen([peer_python, *server, "theirs", path], **pipes) as peer,
         ):
             seconds = [(one_pass(own), one_pass(peer)) for _ in range(1 + turns)]
     own_seconds, peer_seconds = zip(*seconds[1:], strict=True)
     return {
         "workload": "forward",
+        "dtype": dtype,
         "ratio": statistics.median(peer_seconds) / statistics.median(own_seconds),
         "audio_seconds": sum(map(len, clips)) / SAMPLE_RATE,
         "fl_jax_seconds": own_seconds,
@@ -93,13 +100,14 @@ def main() -> None:
     parser.add_argument("--data", help="a prepared corpus; by default noise of 2 to 8 s")
     parser.add_argument("--clips", type=int, default=48)
     parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.serve:
-        serve(*arguments.serve)
+        serve(*arguments.serve, arguments.dtype)
     else:
         clips = read_clips(arguments.data, arguments.clips)
-        print(json.dumps(compare(arguments.peer_python, clips, arguments.turns)))
+        print(json.dumps(compare(arguments.peer_python, clips, arguments.turns, arguments.dtype)))
 
 
 if __name__ == "__main__":

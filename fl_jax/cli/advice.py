@@ -74,12 +74,23 @@ def print_advice(arguments: argparse.Namespace) -> None:
         "",
         _NOTES,
         "",
+        _on_clipping(found["clipping"]),
         *statements(found["privacy"]),
         f"time: roughly {time} on {found['devices']} × {found['device_kind']}{speech}, "
         "without compiling and scoring",
         f"memory per device: {decimal(found['memory_bytes_per_device'])}, for the round itself",
         "",
         found["command"],
+    )
+
+
+def _on_clipping(advice: dict[str, Any] | None) -> str:
+    if advice is None:
+        return "clipping: not measured, which takes a starting model and partition.public_share"
+    rule = {"global": "global clipping", "dim": "per-layer clipping with dim budgets"}
+    return (
+        f"clipping: on the public speakers, the starting model's imbalance is "
+        f"{advice['imbalance']:.2g}, so use {rule[advice['use']]}"
     )
 
 

@@ -101,6 +101,20 @@ class Diagnostics:
         }
 
 
+def imbalance(sizes: np.ndarray, update_norms: np.ndarray) -> float:
+    """How many times larger a typical weight's update is under `dim` than under global clipping.
+
+    It is the geometric mean over the weights, so it is 1 if all move alike, and never less.
+    Layers that do not move are left out, since no rule gives them any signal.
+    """
+    moves = update_norms > 0
+    if not moves.any():
+        return np.nan
+    sizes, squares = sizes[moves], update_norms[moves].astype(float) ** 2
+    under_dim, under_global = sizes / sizes.sum(), squares / squares.sum()
+    return float(np.exp(under_dim @ np.log(under_dim / under_global) / 2))
+
+
 def _spread(measured: Measured) -> Columns:
     clients = measured.clients
     factors = np.where(clients.update > 0, clients.clipped / clients.update, 1)

@@ -5,6 +5,7 @@ other product in bfloat16 is widened first, and is slower than one in float32.
 """
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +15,19 @@ from fl_jax.cores import is_tracing_for_cpu
 
 
 def product(subscripts: str, a: Array, b: Array) -> Array:
-    """`jnp.einsum` in the type of `a`."""
+    """`jnp.einsum` with factors in the type of `a`. A CPU's result is at least float32."""
     if a.dtype == jnp.bfloat16 and is_tracing_for_cpu():
         return _on_cpu(subscripts, a, b.astype(a.dtype))
     return jnp.einsum(subscripts, a, b.astype(a.dtype))
 
 
+def widened(function: Callable[[Array], Array], x: Array) -> Array:
+    """An elementwise function that rounds once. In bfloat16, a CPU would round after each step."""
+    return function(x.astype(jnp.promote_types(x.dtype, jnp.float32))).astype(x.dtype)
+
+
 def _through_float32(subscripts: str, a: Array, b: Array) -> Array:
-    return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32).astype(a.dtype)
+    return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
 
 
 # JAX's own gradient would multiply a float32 by a bfloat16.
@@ -36,9 +42,10 @@ def _forward(subscripts: str, a: Array, b: Array) -> tuple[Array, tuple[Array, A
 
 def _backward(subscripts: str, factors: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
     (a, b), (of_a, of_b, of_y) = factors, subscripts.replace("->", ",").split(",")
+    dy = dy.astype(a.dtype)
     return (
-        _through_float32(f"{of_y},{of_b}->{of_a}", dy, b),
-        _through_float32(f"{of_a},{of_y}->{of_b}", a, dy),
+        _through_float32(f"{of_y},{of_b}->{of_a}", dy, b).astype(a.dtype),
+        _through_float32(f"{of_a},{of_y}->{of_b}", a, dy).astype(b.dtype),
     )
 
 

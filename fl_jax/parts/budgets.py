@@ -1,4 +1,4 @@
-"""Per-layer clipping budgets, measured on the public speakers."""
+"""Measures each layer on the public speakers, and makes clipping budgets of that."""
 
 import numpy as np
 from jaxtyping import PyTree
@@ -17,19 +17,22 @@ from fl_jax.privacy.plan import PrivacyPlan
 from fl_jax.privacy.seeds import Purpose, generator, seed_key
 from fl_jax.trees.parts import trained_part
 
+# {layer: {diagnostic: value}}
+Layers = dict[str, dict[str, float]]
+
 _MOST_SPEAKERS = 256
 # A layer that the public speech happens not to move must still be able to learn.
 _LEAST_SHARE = 1e-3
 
 
-def measure_budgets(
+def diagnose_public(
     config: Config,
     public: Utterances,
     model: SpeechModel,
     placement: Placement,
     params: PyTree,
-) -> dict[str, float]:
-    """C_h ∝ M_h^power, where M_h is the mean gradient norm in public clients' local training."""
+) -> Layers:
+    """The diagnostics of one round of public clients' local training."""
     clients = partition.by_speaker(public)
     everyone = PrivacyPlan(len(clients), len(clients), GlobalClip(config.clipping.bound))
     model = feeding.model_for_training(config, model, placement)
@@ -38,12 +41,16 @@ def measure_budgets(
     chosen = generator(config.seed, Purpose.SAMPLING).permutation(len(clients))[:_MOST_SPEAKERS]
     cohorts = feeding.build_cohorts(config, public, clients, model, algorithm, config.seed)
     waves = cohorts.waves(placement.own_share(chosen), 0, WaveCounts())
-    layers = Diagnostics(algorithm, rounds=1)(state, waves, seed_key(config.seed, Purpose.ROUNDS))
+    return Diagnostics(algorithm, rounds=1)(state, waves, seed_key(config.seed, Purpose.ROUNDS))
+
+
+def budgets_from(layers: Layers, config: Config, model: SpeechModel) -> dict[str, float]:
+    """C_h ∝ M_h^power, where M_h is the layer's mean gradient norm."""
     norms = np.array([layer["gradient_norm"] for layer in layers.values()])
     if not norms.any():
         raise UsageError("clipping.split=public found no finite gradient on the public speakers.")
     shares = np.maximum((norms / norms.max()) ** config.clipping.power, _LEAST_SHARE)
-    settings, trained = config.clipping, trained_part(state.params, model.frozen)
+    settings, trained = config.clipping, trained_part(model.weight_shapes, model.frozen)
     shares *= PerLayerClip(1.0, budgets=settings.budgets).layer_bounds(trained)
     bounds = settings.bound * shares / np.linalg.norm(shares)
     return dict(zip(layers, bounds.tolist(), strict=True))

@@ -17,8 +17,9 @@ from fl_jax.config.settings import Config
 from fl_jax.cores import use_cpu_cores
 from fl_jax.errors import UsageError
 from fl_jax.planning.choices import Choice, Target
+from fl_jax.planning.clipping import advise_on_clipping
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.ledger.ledger import Ledger, with_public_population
+from fl_jax.runs.ledger.ledger import with_public_population
 from fl_jax.runs.ledger.lineage import LOOKS_SPLIT
 from fl_jax.sources.stored_model import StoredModel
 from fl_jax.studies.study import as_override
@@ -64,9 +65,10 @@ def advise(
         raise UsageError(f"The plan sets {min(clashing)} from --epsilon. Leave it out.")
     use_cpu_cores(config.devices)
     sampling = config.cohort_sampling if asked & {"sampling", "privacy.noise"} else "poisson"
-    if population:
+    setup = None if population else _trial_setup(experiment, given, sampling)
+    if setup is None:
         trial = _trial_on_a_stand_in(experiment, given, config)
-    elif (ledger := _blank_ledger(experiment, given, sampling)).inherited_void == LOOKS_SPLIT:
+    elif (ledger := setup.ledger).inherited_void == LOOKS_SPLIT:
         log.warning("This corpus has no ε: %s. The command needs that one as DIR.", LOOKS_SPLIT)
         population = ledger.parameters.population
         trial = _trial_run(experiment, given, population)
@@ -97,6 +99,10 @@ def advise(
         )
 
     planned = _settings(chosen, target)
+    clipping = advise_on_clipping(setup) if setup else None
+    is_open = config.clipping.kind in ("global", "per_layer") and not config.clipping.budgets
+    if clipping and is_open and not asked & {"clipping.kind", "clipping.split", "clipping.rule"}:
+        planned |= clipping.settings
     if config.privacy.separation:  # The experiment's own went with its own mechanism.
         planned.setdefault("privacy.separation", None)
     if config.privacy.secret_seed is False and "privacy.secret_seed" not in asked:
@@ -111,6 +117,7 @@ def advise(
         "population": speakers,
         "chosen": _record(chosen),
         "choices": list(map(_record, choices)),
+        "clipping": clipping and dataclasses.asdict(clipping),
         **{key: cost[key] for key in wanted},
         "command": shlex.join(["fl-jax", "run", experiment, *settings]),
     }
@@ -151,14 +158,14 @@ def _trial_settings(folder: str, cohort_size: int, sampling: str) -> dict[str, A
     }
 
 
-def _blank_ledger(experiment: str, given: Sequence[str], sampling: str) -> Ledger:
-    """It knows the population, and what a starting model has spent."""
+def _trial_setup(experiment: str, given: Sequence[str], sampling: str) -> Experiment:
+    """Its ledger knows the population, and what a starting model has spent."""
     with tempfile.TemporaryDirectory() as folder:
         config = load_experiment(
             experiment, _overridden(given, _trial_settings(folder, 1, sampling))
         )
         out = RunFolder(str(config.out))
-        return Experiment(continued(out, config), out).ledger
+        return Experiment(continued(out, config), out)
 
 
 def _trial_run(experiment: str, given: Sequence[str], speakers: int) -> _Trial:

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from matplotlib.colors import LogNorm, Normalize
 
+from fl_jax.federated.diagnostics import imbalance
 from fl_jax.reports import drawing
 from fl_jax.reports.comparisons import errors_of
 from fl_jax.reports.drawing import Plot, panels, plain_number, wrapped
-from fl_jax.reports.groups import Group, grouped, names_among
+from fl_jax.reports.groups import Group, grouped
 from fl_jax.reports.tables import Row
 from fl_jax.scoring.speaker_errors import paired
 
@@ -46,8 +47,7 @@ def place(name: str) -> tuple[str, int]:
 
 
 def layer_imbalance(group: Group) -> float:
-    """The standard deviation, over layers, of log₁₀ of the update's size for each weight."""
-    return np.ma.log10(group.layers["update_norm"] / np.sqrt(group.layers["size"])).std()
+    return imbalance(*(group.layers[key].filled(0) for key in ("size", "update_norm")))
 
 
 def client_heterogeneity(group: Group) -> float:
@@ -118,40 +118,57 @@ def gain_against_heterogeneity(groups: Sequence[Group]) -> Iterator[Plot]:
         and (twin := plain.get(group.apart_from(*kinds)))
         and errors_of(twin, group)
     }
-    on_same_data = grouped(twins, lambda group: group.test_data).values()
-    figures = (few for alike in on_same_data for few in drawing.few_at_a_time(alike))
-    for index, members in enumerate(figures):
-        yield _gains({group: twins[group] for group in members}, drawing.numbered("gain", index))
+    figures = (
+        few
+        for alike in grouped(twins, lambda group: group.test_data).values()
+        for few in drawing.few_at_a_time(list(grouped(alike, _rule_and_noise).values()))
+    )
+    for index, series in enumerate(figures):
+        yield _gains(series, twins, drawing.numbered("gain", index))
 
 
-def _gains(twins: dict[Group, Group], name: str) -> Plot:
-    figure, axes = drawing.column(1.8, 1.8)
-    measures = {
-        "imbalance between layers, decades": layer_imbalance,
-        "share of Ψ between clients": client_heterogeneity,
-    }
-    data, points = next(iter(twins)).test_data, []
-    for series, (runs, own) in enumerate(zip(names_among(list(twins)), twins, strict=True)):
-        if not (both := errors_of(own, twins[own])):
-            continue
-        found, look = paired(*both), drawing.look(series)
-        gain, (low, high) = found["difference"], found["interval"] or (np.nan, np.nan)
-        point = {"runs": runs, "data": str(data), "gain": gain, "low": low, "high": high}
-        for ax, (label, measure) in zip(axes, measures.items(), strict=True):
-            point[label] = float(np.ma.filled(measure(twins[own]), np.nan))
-            ax.vlines(point[label], low, high, color=look["color"])
-            ax.plot(point[label], gain, look["marker"], color=look["color"], label=runs)
-        points.append(point)
+def _rule_and_noise(group: Group) -> str:
+    return f"{group.clipping}, σ_DP = {plain_number(group.privacy['sigma'])}"
+
+
+def _gains(series: Sequence[list[Group]], twins: dict[Group, Group], name: str) -> Plot:
+    figure, axes = drawing.column(2.2, 1.4)
+    measures = {"imbalance": layer_imbalance, "share of Ψ between clients": client_heterogeneity}
+    data, points = series[0][0].test_data, []
+    for number, members in enumerate(series):
+        own = [
+            {"runs": group.name, "data": str(data), **_gain(group, twins[group])}
+            | {key: float(np.ma.filled(of(twins[group]), np.nan)) for key, of in measures.items()}
+            for group in members
+        ]
+        gains, lows, highs = ([point[key] for point in own] for key in ("gain", "low", "high"))
+        look = drawing.look(number) | {"linestyle": "none", "label": _rule_and_noise(members[0])}
+        for ax, measure in zip(axes, measures, strict=True):
+            places = [point[measure] for point in own]
+            ax.vlines(places, lows, highs, color=look["color"], linewidth=0.7)
+            ax.plot(places, gains, **look)
+        points += own
     for ax, label in zip(axes, measures, strict=True):
         ax.axhline(0, color="grey", linewidth=0.7)
         ax.locator_params(axis="x", nbins=4)
         ax.set(xlabel=label, ylabel="global − per-layer WER")
+    if any(point["imbalance"] > 2 for point in points):
+        axes[0].set_xscale("log", base=2)
+        axes[0].xaxis.set_major_formatter(plain_number)
     drawing.label(figure, data)
     caption = (
         "Per-layer clipping wins where a whole bar lies above the line. Bars are paired 95% "
         "intervals over speakers. Heterogeneity is measured in the globally clipped twin."
     )
     return Plot(name, "The gain from per-layer clipping", caption, figure, points)
+
+
+def _gain(per_layer: Group, twin: Group) -> dict[str, float]:
+    both = errors_of(per_layer, twin)
+    assert both is not None
+    found = paired(*both)
+    low, high = found["interval"] or (np.nan, np.nan)
+    return {"gain": found["difference"], "low": low, "high": high}
 
 
 def _points(group: Group, figures: Sequence[str]) -> list[Row]:

@@ -21,7 +21,7 @@ from fl_jax.execution.wave import AnyWave
 from fl_jax.federated.diagnostics import Diagnostics
 from fl_jax.federated.server import ServerState
 from fl_jax.parts import accounts, assembly, feeding
-from fl_jax.parts.budgets import measure_budgets
+from fl_jax.parts.budgets import Layers, budgets_from, diagnose_public
 from fl_jax.parts.corpora import Corpus, open_corpus
 from fl_jax.parts.optimizers import build_direction
 from fl_jax.parts.prefix_cache import PrefixCache
@@ -134,6 +134,13 @@ class Experiment:
         cohort, redrawn = (self.waves(int(state.round), WaveCounts(), draw) for draw in (0, 1))
         return self._diagnostics(state, cohort, self.key, redrawn)
 
+    def diagnose_public(self, public: Utterances) -> Layers:
+        """The diagnostics of the first weights on these speakers. It reads no client."""
+        if self.cache:
+            self.cache.fill([public])
+        weights = self.first_weights()
+        return diagnose_public(self.config, public, self.model, self.placement, weights)
+
     def _plan_and_ledger(
         self, population: int, stored: StoredRun | None
     ) -> tuple[PrivacyPlan, Ledger]:
@@ -187,9 +194,7 @@ class Experiment:
             return None
         if stored is not None:
             return read_json(stored.folder.budgets, "budgets")["budgets"]
-        if self.cache:
-            self.cache.fill([public])
-        return measure_budgets(config, public, self.model, self.placement, self.first_weights())
+        return budgets_from(self.diagnose_public(public), config, self.model)
 
     def _state_of(self, params: PyTree) -> ServerState:
         state = self.algorithm.init(self.model.for_round(params))

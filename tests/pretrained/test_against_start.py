@@ -124,7 +124,7 @@ def test_the_cohort_follows_the_population_unless_a_size_is_asked_for(corpus, tm
         found = json.loads(capsys.readouterr().out)
         noise = 2 * np.random.default_rng(0).normal(size=(4000, 4, 32))
         ratios = found["noise_against_signal"]
-        assert found["privacy"]["cohort_size"] == cohort
+        assert found["privacy"]["sigma"] == pytest.approx(2 / cohort)
         for key, rounds in (("in_a_round", 1), ("in_the_run", 4)):
             norm = np.linalg.norm(noise[:, :rounds].sum(axis=1), axis=-1).mean()
             assert ratios[key] == pytest.approx(norm / (cohort * rounds), rel=0.02)

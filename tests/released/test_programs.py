@@ -58,8 +58,8 @@ CHOICES = {
         paper/common_voice_fr_seeded paper/common_voice_de_scratch paper/common_voice_de_seeded
         paper/librispeech_central paper/librispeech_scratch paper/librispeech_seed
         paper/librispeech_seeded""",
-    "sweep": """clipping_noise cohort_size iid layer_norm levers local_training mechanisms
-        model_size paper_dp pretrained_clipping seed_domain server_optimizer""",
+    "sweep": """cohort_size iid layer_norm levers local_training mechanisms paper_dp
+        pretrained_clipping server_optimizer""",
     "prepare --help": "common_voice kaldi librispeech manifest speech_commands synthetic",
     "bench --help": "tiny small medium ragged pretrained paper",
 }

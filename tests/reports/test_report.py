@@ -7,6 +7,7 @@ import shutil
 
 import numpy as np
 import pytest
+import scipy.stats
 
 import fl_jax
 from fl_jax.accounting.statement import statement
@@ -89,8 +90,9 @@ def test_the_figures_plot_the_runs_own_numbers(study):
     gains = [wer[z, "global"] - wer[z, "dim"] for z in (1, 2)]
     assert [y for _, y in points] == [x["gain"] for x in gain.points] == pytest.approx(gains)
     (line,) = lines(groups[1].runs[0].folder.diagnostics)
-    per_weight = [x["update_norm"] / x["size"] ** 0.5 for x in line["layers"].values()]
-    assert points[0][0] == pytest.approx(np.log10(per_weight).std())
+    sizes, norms = np.array([(x["size"], x["update_norm"]) for x in line["layers"].values()]).T
+    each = np.repeat(norms / sizes**0.5, sizes.astype(int))
+    assert points[0][0] == pytest.approx(np.sqrt(np.mean(each**2)) / scipy.stats.gmean(each))
 
 
 def test_the_studys_table_has_each_arms_paired_difference_and_its_data(study):

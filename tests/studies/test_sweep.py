@@ -274,8 +274,8 @@ def test_the_manuals_commands_are_valid():
 
 def test_a_shipped_study_moves_to_the_papers_scale():
     given = ["main:extends=paper/dp_global", "data=x", "init_from=y", "seeds=0", "clipping=dim"]
-    study = load_study("clipping_noise", [*given, "privacy.sigma=3e-6", "server.learning_rate=1,2"])
-    configs = [cell.check() for cell in cells(study)]
+    study = load_study("imbalance", [*given, "privacy.sigma=3e-6", "server.learning_rate=1,2"])
+    configs = [cell.check() for cell in cells(study) if str(cell).startswith("main")]
     assert {(c.model.preset, c.privacy.sigma) for c in configs} == {("baseline", 3e-6)}
     assert [c.server.learning_rate for c in configs] == [1, 2, 1, 2]
 

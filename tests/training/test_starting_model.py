@@ -10,8 +10,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fl_jax import UsageError, load_model, run
+from fl_jax.data.utterances import Utterances
 from fl_jax.federated.builder import central_training
+from fl_jax.planning.advice import advise
 from fl_jax.runs.checkpoints import read_newest
+from fl_jax.sources.stored_run import StoredRun
 from tests.federated.problem import (
     flat,
     gradient,
@@ -21,7 +24,7 @@ from tests.federated.problem import (
     mesh_of,
     movement,
 )
-from tests.small_runs import small, weights
+from tests.small_runs import SMALL, small, weights
 
 STILL = ["rounds=1", "server.learning_rate=0"]
 
@@ -105,3 +108,28 @@ def test_another_alphabet_needs_a_new_head(seed, make_corpus, tmp_path):
     assert ours["head.bias"].shape == (34,)
     same = jax.tree.map(np.array_equal, ours, theirs)
     assert {name for name in same if not same[name]} == {"head.bias", "head.kernel"}
+
+
+def test_a_plan_measures_the_imbalance_on_public_speakers_alone(seed, corpus, monkeypatch):
+    wanted = ("seconds", "memory_bytes_per_device", "devices", "device_kind", "privacy")
+    monkeypatch.setattr("fl_jax.planning.advice.dry_run", lambda *_: dict.fromkeys(wanted))
+    heard, audio = set(), Utterances.audio
+
+    def listening(self, index):
+        heard.add(self.speakers[self.speaker_index[index]])
+        return audio(self, index)
+
+    monkeypatch.setattr(Utterances, "audio", listening)
+
+    def plan(*settings):
+        given = [*SMALL, f"data={corpus}", f"init_from={seed}", "partition.public_share=0.25"]
+        given += ["privacy.noise=independent", "privacy.accountant=rdp", *settings]
+        found = advise("lamb_perlayer", given, epsilon=8)
+        return found["clipping"], found["command"]
+
+    advice, command = plan()
+    assert (advice["use"], "clipping.kind=global" in command) == ("global", True)
+    advice, command = plan("shrink_norms=64")
+    assert (advice["use"], "clipping.split=dim" in command) == ("dim", True)
+    assert "clipping.split=dim" not in plan("shrink_norms=64", "clipping.split=uniform")[1]
+    assert heard == set(StoredRun(seed).lineage.speakers)

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from fl_jax.cores import is_tracing_for_cpu
 from fl_jax.models import fused_attention
-from fl_jax.models.products import product
+from fl_jax.models.products import product, widened
 from fl_jax.speech import draws
 
 Activation = Callable[[Array], Array]
@@ -79,7 +79,7 @@ def activation(name: str) -> Activation:
     if name not in _ACTIVATIONS:
         raise ValueError(f"its activation {name!r} is none of {', '.join(_ACTIVATIONS)}")
     # The backward pass then keeps only its input: memory costs more than computing again.
-    return jax.checkpoint(_ACTIVATIONS[name])
+    return jax.checkpoint(functools.partial(widened, _ACTIVATIONS[name]))
 
 
 def weight(*shape: int) -> Any:
@@ -108,7 +108,7 @@ class Linear(nnx.Module):
         if self.lora_a is not None:
             # Kept apart from the matrix, which a chunk's clients can then share.
             y += x @ self.lora_a[...].astype(x.dtype) @ self.lora_b[...].astype(x.dtype)
-        y = y if self.bias is None else y + along_channels(self.bias, y)
+        y = (y if self.bias is None else y + along_channels(self.bias, y)).astype(x.dtype)
         return checkpoint_name(y, WIDE_PRODUCT if y.shape[-1] > x.shape[-1] else PRODUCT)
 
 
@@ -141,7 +141,7 @@ class Convolution(nnx.Module):
             taps = self.weight[...].T[first : first + self.stride].astype(x.dtype)
             matrix = taps.reshape(-1, taps.shape[-1])
             y += product("rti,io->rto", blocks[:, block : block + length, : len(matrix)], matrix)
-        return y if self.bias is None else y + along_channels(self.bias, y)
+        return (y if self.bias is None else y + along_channels(self.bias, y)).astype(x.dtype)
 
 
 class Norm(nnx.Module):
@@ -210,7 +210,8 @@ class Attention(nnx.Module):
                 scores = jnp.where(is_seen, scores, _UNSEEN)
             if is_causal:
                 scores = jnp.where(jnp.tri(query_count, dtype=bool)[None], scores, _UNSEEN)
-            return product("rqk,rkc->rqc", jax.nn.softmax(scores).astype(x.dtype), values)
+            shares = jax.nn.softmax(scores).astype(x.dtype)
+            return product("rqk,rkc->rqc", shares, values).astype(x.dtype)
 
         in_turn = query_count * key_count > _MOST_SCORES_IN_CACHE and is_tracing_for_cpu()
         heard = jax.lax.map(one_head, heads) if in_turn else jax.vmap(one_head)(heads)
