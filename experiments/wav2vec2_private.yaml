@@ -8,7 +8,7 @@ max_cohort_share: 0.2
 sampling: poisson
 # Few enough weights to rise above the noise of a hundred speakers, and some in every block.
 train: [encoder.layers.*.final_layer_norm.bias]
-pretrained: {temperature: 2, blank_offsets: [0, 1, 2, 3, 4]}
+pretrained: {temperature: 2, blank_offsets: [2, 1, 3, 0, 4]}
 partition: {most_utterances: 6}
 # One gradient of one utterance, which always reaches the bound.
 client: {steps: 1, batch_size: 1, learning_rate: 1, clip_norm: null}

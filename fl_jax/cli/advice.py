@@ -86,7 +86,7 @@ def print_advice(arguments: argparse.Namespace) -> None:
 
 def _on_clipping(advice: dict[str, Any] | None) -> str:
     if advice is None:
-        return "clipping: not measured, which takes a starting model and partition.public_share"
+        return "clipping: not measured; that takes a starting model, --data and public speakers"
     rule = {"global": "global clipping", "dim": "per-layer clipping with dim budgets"}
     return (
         f"clipping: on the public speakers, the starting model's imbalance is "

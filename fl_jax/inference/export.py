@@ -75,8 +75,8 @@ def _change_on_dev(run: TrainedRun) -> dict[str, Any] | None:
         return paired(Transcripts.load(path).speaker_errors, now.speaker_errors)
     except ValueError as error:
         raise UsageError(
-            f"{run.folder.path} has not finished, and its dev speech cannot be scored to see "
-            "whether it is worse than its start.\nPut its corpus back, or add --allow-worse."
+            f"{run.folder.path} has not finished, and cannot be compared with its start on dev: "
+            f"{error}\nFinish the run, or add --allow-worse."
         ) from error
 
 

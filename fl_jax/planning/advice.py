@@ -12,7 +12,7 @@ from fl_jax.accounting.guarantee import warn_of_large_delta
 from fl_jax.accounting.mechanism import delta_within
 from fl_jax.bench.dry_run import dry_run
 from fl_jax.bench.made_up import COMMON_VOICE, write_index_only
-from fl_jax.config.files import run_name
+from fl_jax.config.files import run_name, shipped_names
 from fl_jax.config.settings import Config
 from fl_jax.cores import use_cpu_cores
 from fl_jax.errors import UsageError
@@ -29,6 +29,7 @@ from fl_jax.training.run_settings import continued, load_experiment
 log = logging.getLogger(__name__)
 
 _CHOSEN_HERE = (
+    "max_cohort_share",
     "privacy.epsilon",
     "privacy.sigma",
     "privacy.noise_multiplier",
@@ -93,15 +94,14 @@ def advise(
     chosen, choices = target.choices(config.rounds, sizes)
     if chosen.noise_left > _MOST_KNOWN_NOISE:
         log.warning(
-            "At σ_DP = %.2g, expect a model that is far worse than its start. That takes more "
-            "speakers, a larger cohort or a larger ε to mend.",
+            "At σ_DP = %.2g, the model may end worse than its start. Less noise takes more "
+            "speakers, a larger cohort or a larger ε.",
             chosen.noise_left,
         )
 
     planned = _settings(chosen, target)
     clipping = advise_on_clipping(setup) if setup else None
-    is_open = config.clipping.kind in ("global", "per_layer") and not config.clipping.budgets
-    if clipping and is_open and not asked & {"clipping.kind", "clipping.split", "clipping.rule"}:
+    if clipping and _leaves_clipping_open(experiment, config, asked):
         planned |= clipping.settings
     if config.privacy.separation:  # The experiment's own went with its own mechanism.
         planned.setdefault("privacy.separation", None)
@@ -121,6 +121,13 @@ def advise(
         **{key: cost[key] for key in wanted},
         "command": shlex.join(["fl-jax", "run", experiment, *settings]),
     }
+
+
+def _leaves_clipping_open(experiment: str, config: Config, asked: set[str]) -> bool:
+    """A rule that the user chose stays, whether in a file or on the command line."""
+    is_plain = config.clipping.kind in ("global", "per_layer") and not config.clipping.budgets
+    is_chosen = any(key.startswith("clipping.") and key != "clipping.bound" for key in asked)
+    return experiment in shipped_names() and is_plain and not is_chosen
 
 
 def _is_taken(experiment: str, settings: Sequence[str]) -> bool:

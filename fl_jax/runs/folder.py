@@ -121,13 +121,6 @@ class RunFolder:
             log.warning("%s", DamagedFile(error.path, "Running the experiment writes it again."))
             return None
 
-    def blank_offset(self, round_number: int) -> float:
-        """What dev chose for that round's weights. It chooses only at the end of a run."""
-        if not self.decoding.exists():
-            return 0
-        chosen = read_json(self.decoding, "round", "blank_offset")
-        return chosen["blank_offset"] if chosen["round"] == round_number else 0
-
     def withdraw_results(self) -> None:
         """Removes each file that states an ε, before a round makes it too small."""
         self.summary.unlink(missing_ok=True)

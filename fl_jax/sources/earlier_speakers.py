@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 
+from fl_jax.config.settings import Config
 from fl_jax.data.corpus import read_report
 from fl_jax.data.recordings import Recordings, recordings_in, same_speakers
 from fl_jax.data_prep.errors import CorpusError
@@ -61,3 +62,20 @@ def recognised(
         return SpeakerUse(use.run, None, use.mechanism, use.secret)
 
     return list(map(recognise, uses))
+
+
+def offset_choosers(config: Config, corpus: Corpus, earlier: Sequence[SpeakerUse]) -> list[str]:
+    """The dev speakers who choose the blank's offset.
+
+    The choice goes into the weights without noise, so nobody whom an ε protects may have a say.
+    """
+    if len(config.pretrained.blank_offsets) < 2 or not corpus.dev:
+        return []
+    private = [use for use in earlier if use.mechanism]
+    is_unknown = any(use.speakers is None for use in private) and not config.privacy.new_speakers
+    if is_unknown or config.splits.dev in corpus.report["splits_without_speakers"]:
+        return []
+    protected = set(corpus.train.speakers).union(*(use.names() for use in private))
+    aliases = corpus.aliases(corpus.dev.speakers)
+    protected |= {person for alias, person in aliases.items() if alias in protected}
+    return [name for name in corpus.dev.speakers if name not in protected]

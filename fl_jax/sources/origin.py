@@ -3,12 +3,12 @@
 import dataclasses
 
 from fl_jax.config.settings import Config
-from fl_jax.data.recordings import Recordings
+from fl_jax.data.recordings import Recordings, recordings_in
 from fl_jax.errors import UsageError
 from fl_jax.parts.corpora import Corpus
 from fl_jax.runs.checkpoints import saved_rounds
 from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
-from fl_jax.sources.earlier_speakers import recognised, recordings_behind
+from fl_jax.sources.earlier_speakers import offset_choosers, recognised, recordings_behind
 from fl_jax.sources.model_source import ModelSource
 from fl_jax.sources.own_model import OwnModel
 from fl_jax.sources.stored_model import StoredModel, digest_at
@@ -22,7 +22,7 @@ class Origin:
     Attributes:
       source: The model at round 0.
       starting_round: Where the start is a run, the round that it had reached.
-      heard: The recordings behind that start.
+      heard: The recordings behind that start, and those of a dev split that shapes the model.
       stored: What `init_from` names, if the run had to open it.
     """
 
@@ -79,6 +79,11 @@ def _new_origin(config: Config, corpus: Corpus) -> Origin:
         public, shaped = corpus.public.speakers, " and ".join(from_public)
         aliases = corpus.aliases(public)
         earlier.append(SpeakerUse(str(config.out), public, None, aliases=aliases, shaped=shaped))
+    if choosers := offset_choosers(config, corpus, earlier):
+        aliases, shaped = corpus.aliases(choosers), "the blank's offset"
+        earlier.append(SpeakerUse(str(config.out), choosers, None, aliases=aliases, shaped=shaped))
+        if config.splits.dev not in corpus.held_out:  # Else they are among the run's own.
+            heard.append(recordings_in(corpus.folder, [str(config.splits.dev)]))
     files = {"tokenizer.text": config.tokenizer.text, "tokenizer.model": config.tokenizer.model}
     digests = {key: digest_at(key, path) for key, path in files.items() if path}
     lineage = Lineage(

@@ -36,6 +36,8 @@ class StoredModel:
         elif any(path.exists() for path in (folder.record, folder.ledger, folder.checkpoints)):
             self.run = TrainedRun(name)
             self.digest = f"{checksum(self.run.weights):08x}"
+            if self.run.blank_offset:
+                self.digest += f"{self.run.blank_offset:+g}"
         else:
             raise UsageError(
                 f"{name} is not a run folder or a saved model: it has neither run.json nor "

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fl_jax.errors import users_mistake
 from fl_jax.runs.checkpoints import read_newest
+from fl_jax.runs.files import DamagedFile, read_json
 from fl_jax.runs.ledger.lineage import SpeakerUse
 from fl_jax.sources.model_source import ModelSource
 from fl_jax.sources.public_model import PublicModel
@@ -29,9 +30,21 @@ class TrainedRun(StoredRun):
         start = self.start(self.config.init_from)
         with users_mistake(f"{self.folder.path}: "):
             model = start.with_trained(self.weights)
-        if isinstance(model, PublicModel) and (offset := self.folder.blank_offset(self.round)):
-            return model.with_blank_lowered(offset)
+        if isinstance(model, PublicModel) and self.blank_offset:
+            return model.with_blank_lowered(self.blank_offset)
         return model
+
+    @functools.cached_property
+    def blank_offset(self) -> float:
+        """Dev chooses it at the end of a run. Until then it is the first of the run's offsets."""
+        if not (offsets := self.config.pretrained.blank_offsets):
+            return 0
+        if self.folder.decoding.exists():
+            chosen = read_json(self.folder.decoding, "round", "blank_offset")
+            return chosen["blank_offset"] if chosen["round"] == self.round else offsets[0]
+        if self.folder.summary.exists():
+            raise DamagedFile(self.folder.decoding, "Running the experiment writes it again.")
+        return offsets[0]
 
     def speaker_uses(self, rounds: int | None = None) -> list[SpeakerUse]:
         """What a run inherits that starts from these weights, or from those after `rounds`."""

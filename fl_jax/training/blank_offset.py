@@ -16,6 +16,7 @@ from fl_jax.data_prep.transcripts.text import spell
 from fl_jax.models.ctc_model import PADDING, CtcTraining
 from fl_jax.scoring.batching import RowMapper
 from fl_jax.scoring.transcripts import Transcripts
+from fl_jax.sources.earlier_speakers import offset_choosers
 from fl_jax.speech.batch import Batch
 from fl_jax.training.experiment import Experiment
 
@@ -27,32 +28,21 @@ def choose_blank_offset(setup: Experiment, params: PyTree) -> float:
     offsets = setup.config.pretrained.blank_offsets
     if len(offsets) < 2:
         return offsets[0] if offsets else 0
-    if (speech := _unprotected_dev(setup)) is None:
+    dev = setup.corpus.dev
+    choosers = offset_choosers(setup.config, setup.corpus, setup.origin.lineage.earlier)
+    if not (dev and choosers):
         log.warning(
             "The blank's offset stays at %g: dev has no speaker who is known to be apart from the "
             "training speakers, so a choice on it could reveal them.",
             offsets[0],
         )
         return offsets[0]
+    speech = dev.subset(np.flatnonzero(np.isin(dev.speakers, choosers)[dev.speaker_index]))
     each = _hypotheses(setup, params, speech, offsets)
     wers = [Transcripts.beside(speech, own).scores()["wer"] for own in each]
     tried = ", ".join(f"{offset:g}: {wer:.1f}%" for offset, wer in zip(offsets, wers, strict=True))
     log.info("Dev WER for each offset of the blank: %s.", tried)
     return offsets[int(np.argmin(wers))]
-
-
-def _unprotected_dev(setup: Experiment) -> Utterances | None:
-    """The choice goes into the weights without noise, so ε's own speakers may have no say."""
-    corpus, dev = setup.corpus, setup.corpus.dev
-    if not dev:
-        return dev
-    is_private = setup.config.privacy.noisy
-    if is_private and setup.config.splits.dev in corpus.report["splits_without_speakers"]:
-        return None
-    earlier = (use.speakers or () for use in setup.origin.lineage.earlier if use.mechanism)
-    protected = set(corpus.train.speakers if is_private else ()).union(*earlier)
-    is_apart = np.array([name not in protected for name in dev.speakers])[dev.speaker_index]
-    return dev.subset(np.flatnonzero(is_apart)) if is_apart.any() else None
 
 
 def _hypotheses(

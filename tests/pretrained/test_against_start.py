@@ -38,7 +38,8 @@ def with_head(folder, **biases):
 
 def all_say_a(make_corpus, dev):
     speakers = {"train": [f"s{n}" for n in range(8)], "dev": dev, "test": ["t0", "t1"]}
-    return make_corpus([(x, name, "a", 0.5) for x, own in speakers.items() for name in own])
+    clips = [(x, name, "a", 0.5) for x, own in speakers.items() for name in own]
+    return make_corpus(3 * clips)  # With one each, they would not look like people.
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +85,11 @@ def test_dev_chooses_the_offset_and_every_reader_of_the_model_gets_it(says_a, tm
     assert (summary["blank_offset"], summary["start"]["test"]["wer"]) == (200, 100)
     assert summary["test"]["wer"] == fl_jax.evaluate(run)["wer"] == 0
     assert main(["export", str(run), "--out", str(tmp_path / "export")]) == 0
-    assert heard_by_transformers(tmp_path / "export", says_a, "test") == ["a", "a"]
+    assert heard_by_transformers(tmp_path / "export", says_a, "test") == 6 * ["a"]
+
+    (run / "decoding.json").unlink()
+    with pytest.raises(fl_jax.UsageError, match=r"decoding\.json is missing"):
+        fl_jax.load_model(run)
 
     # A run that goes on trains without it, and takes it once.
     assert tune(says_a, public, run, *BIASES, OFFSETS, "rounds=3")["blank_offset"] == 200
@@ -99,6 +104,28 @@ def test_training_speakers_in_dev_have_no_say_in_the_offset(make_corpus, tmp_pat
     summary = tune(all_say_a(make_corpus, ["s0", "s1"]), public, tmp_path / "run", *BIASES, OFFSETS)
     assert summary["blank_offset"] == -200
     assert "offset stays at -200" in caplog.text
+
+
+def test_the_speakers_who_chose_the_offset_count_as_public_ever_after(says_a, tmp_path):
+    public, first = with_head(tmp_path / "public", blank=100, A=50), tmp_path / "first"
+    privacy = tune(says_a, public, first, *BIASES, OFFSETS)["privacy"]
+    assert "taken as public, for the blank's offset" in privacy["scope"][-1]
+    assert tune(says_a, first, tmp_path / "same", *BIASES)["privacy"]["epsilon"]
+    with_dev = [*BIASES, "splits.train=[train,dev]", "splits.dev=null"]
+    privacy = tune(says_a, first, tmp_path / "with_dev", *with_dev)["privacy"]
+    assert (privacy["epsilon"], "used 3 of these speakers without" in privacy["reason"]) == (
+        None,
+        True,
+    )
+
+
+def test_an_exports_unnamed_speakers_may_be_in_dev_so_it_has_no_say(says_a, tmp_path):
+    public, first = with_head(tmp_path / "public", blank=100, A=50), tmp_path / "first"
+    tune(says_a, public, first, *BIASES, "splits.train=[train,dev]", "splits.dev=null")
+    assert main(["export", str(first), "--out", str(tmp_path / "export")]) == 0
+    for start in ("first", "export"):
+        summary = tune(says_a, tmp_path / start, tmp_path / f"after_{start}", *BIASES, OFFSETS)
+        assert summary["blank_offset"] == -200
 
 
 def test_runs_share_a_public_models_transcripts_only_while_it_is_the_same(

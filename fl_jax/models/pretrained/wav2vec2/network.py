@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
@@ -21,6 +20,7 @@ from fl_jax.models.pretrained.layers import (
     norm_stage,
     weight,
 )
+from fl_jax.models.pretrained.wav2vec2.grouped_convolution import grouped_convolution
 
 Config = Mapping[str, Any]
 
@@ -124,21 +124,13 @@ class WeightNormedConvolution(nnx.Module):
 
     def __init__(self, width: int, size: int, groups: int) -> None:
         self.weight_g, self.weight_v = weight(1, 1, size), weight(width, width // groups, size)
-        self.bias, self.size, self.groups = weight(width), size, groups
+        self.bias = weight(width)
 
     def __call__(self, x: Array) -> Array:
         direction = self.weight_v[...]
         lengths = jnp.sqrt(jnp.square(direction).sum(axis=(0, 1), keepdims=True))
         kernel = direction * (self.weight_g[...] / lengths)
-        y = jax.lax.conv_general_dilated(
-            x,
-            kernel.T.astype(x.dtype),
-            window_strides=(1,),
-            padding=[(self.size // 2, (self.size - 1) // 2)],
-            # Inside a loop, XLA's CPU back end is several times slower with PyTorch's layout.
-            dimension_numbers=("NWC", "WIO", "NWC"),
-            feature_group_count=self.groups,
-        )
+        y = grouped_convolution(x, kernel.T.astype(x.dtype))
         return y + along_channels(self.bias, y)
 
 
