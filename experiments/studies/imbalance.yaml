@@ -20,9 +20,12 @@ stages:
     grid:
       start: &starts {lars: {}, adamw: {}}
       privacy.sigma: [0.001]
-      clipping: &rules
-        global: &global {clipping.kind: global, diagnostics.every: 80}
-        uniform: {clipping.kind: per_layer, clipping.split: uniform}
+      clipping:
+        global: &global
+          clipping.kind: global
+          diagnostics.every: 80
+          tune.server.learning_rate: [0.0017, 0.005, 0.015, 0.045]
+        uniform: &uniform {clipping.kind: per_layer, clipping.split: uniform}
         dim: &dim {clipping.kind: per_layer, clipping.split: dim}
   # The same starting models, with their imbalance turned down or up and no output changed.
   dial:
@@ -42,8 +45,12 @@ stages:
     init_from: start
     seeds: [0]
     settings: *private
-    tune: *rates
     grid:
       start: *starts
-      privacy.sigma: [0.0003, 0.003]
-      clipping: *rules
+      privacy.sigma:
+        0.0003: {privacy.sigma: 0.0003, tune.server.learning_rate: [0.005, 0.015, 0.045, 0.135]}
+        0.003: {privacy.sigma: 0.003, tune.server.learning_rate: [0.0017, 0.005, 0.015, 0.045]}
+      clipping:
+        global: {clipping.kind: global, diagnostics.every: 80}
+        uniform: *uniform
+        dim: *dim

@@ -9,8 +9,8 @@ import numpy as np
 from fl_jax.federated.diagnostics import imbalance
 from fl_jax.training.experiment import Experiment
 
-# From the study of imbalance in docs/results.md.
-LEAST_IMBALANCE_FOR_DIM = 2.0
+# On dev in the study of imbalance, `dim` won from 1.6 upwards, and not at 1.1.
+LEAST_IMBALANCE_FOR_DIM = 1.5
 
 
 @dataclasses.dataclass(frozen=True)

@@ -132,7 +132,7 @@ def _rule_and_noise(group: Group) -> str:
 
 
 def _gains(series: Sequence[list[Group]], twins: dict[Group, Group], name: str) -> Plot:
-    figure, axes = drawing.column(2.2, 1.4)
+    figure, axes = drawing.column(2.0, 1.7)
     measures = {"imbalance": layer_imbalance, "share of Ψ between clients": client_heterogeneity}
     data, points = series[0][0].test_data, []
     for number, members in enumerate(series):

@@ -146,7 +146,7 @@ def test_the_cohort_follows_the_population_unless_a_size_is_asked_for(corpus, tm
     tiny.wav2vec2(tmp_path / "public")
     command = ["run", "wav2vec2_private", f"data={corpus}", f"init_from={tmp_path / 'public'}"]
     command += [f"out={tmp_path / 'run'}", "rounds=4", "privacy.noise_multiplier=2", "devices=2"]
-    for given, cohort in ([], 8), (["max_cohort_share=0.1"], 4), (["cohort_size=20"], 20):
+    for given, cohort in ([], 12), (["max_cohort_share=0.1"], 4), (["cohort_size=20"], 20):
         assert main([*command, "speed.shapes=1", *given, "--dry-run", "--json"]) == 0
         found = json.loads(capsys.readouterr().out)
         noise = 2 * np.random.default_rng(0).normal(size=(4000, 4, 32))
@@ -157,7 +157,7 @@ def test_the_cohort_follows_the_population_unless_a_size_is_asked_for(corpus, tm
             assert ratios[key] == pytest.approx(norm / (cohort * rounds), rel=0.02)
     for _ in range(2):  # The second time, it resumes.
         assert main([*command, "speed.shapes=1"]) == 0
-        assert "32 trained weights need roughly 280 speakers" in capsys.readouterr().err
+        assert "32 trained weights need roughly 190 speakers" in capsys.readouterr().err
 
 
 def test_the_loss_at_a_temperature_is_pytorchs_on_divided_logits(tmp_path):
