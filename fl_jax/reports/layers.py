@@ -136,13 +136,14 @@ def _gains(series: Sequence[list[Group]], twins: dict[Group, Group], name: str) 
     measures = {"imbalance": layer_imbalance, "share of Ψ between clients": client_heterogeneity}
     data, points = series[0][0].test_data, []
     for number, members in enumerate(series):
-        own = [
+        own: list[Row] = [
             {"runs": group.name, "data": str(data), **_gain(group, twins[group])}
             | {key: float(np.ma.filled(of(twins[group]), np.nan)) for key, of in measures.items()}
             for group in members
         ]
         gains, lows, highs = ([point[key] for point in own] for key in ("gain", "low", "high"))
-        look = drawing.look(number) | {"linestyle": "none", "label": _rule_and_noise(members[0])}
+        look = drawing.look(number)
+        look.update(linestyle="none", label=_rule_and_noise(members[0]))
         for ax, measure in zip(axes, measures, strict=True):
             places = [point[measure] for point in own]
             ax.vlines(places, lows, highs, color=look["color"], linewidth=0.7)

@@ -42,7 +42,7 @@ def _backward(inputs: tuple[Frames, Kernel], dy: Frames) -> tuple[Frames, Kernel
     # Without the barrier, XLA would fold this into the convolution and make the slow one again.
     reverse = jax.lax.optimization_barrier(by_group.swapaxes(1, 3).reshape(kernel.shape))
     to_kernel = jax.linear_transpose(lambda k: _convolve(x, k, before=taps // 2), kernel)
-    return _convolve(dy, reverse, before=(taps - 1) // 2), *to_kernel(dy)
+    return _convolve(dy, reverse, before=(taps - 1) // 2), to_kernel(dy)[0]
 
 
 grouped_convolution.defvjp(_forward, _backward)
