@@ -39,18 +39,26 @@ stages:
       privacy.sigma: [0.001]
       shrink_norms: [0.25, 4]
       clipping: {global: *global, dim: *dim}
-  # Less noise, and more.
-  band:
+  less_noise:
     extends: small/seeded
     init_from: start
     seeds: [0]
     settings: *private
+    tune: {server.learning_rate: [0.005, 0.015, 0.045, 0.135]}
     grid:
       start: *starts
-      privacy.sigma:
-        0.0003: {privacy.sigma: 0.0003, tune.server.learning_rate: [0.005, 0.015, 0.045, 0.135]}
-        0.003: {privacy.sigma: 0.003, tune.server.learning_rate: [0.0017, 0.005, 0.015, 0.045]}
-      clipping:
+      privacy.sigma: [0.0003]
+      clipping: &rules
         global: {clipping.kind: global, diagnostics.every: 80}
         uniform: *uniform
         dim: *dim
+  more_noise:
+    extends: small/seeded
+    init_from: start
+    seeds: [0]
+    settings: *private
+    tune: {server.learning_rate: [0.0017, 0.005, 0.015, 0.045]}
+    grid:
+      start: *starts
+      privacy.sigma: [0.003]
+      clipping: *rules

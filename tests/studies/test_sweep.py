@@ -252,7 +252,9 @@ def test_a_wrong_study_is_refused_before_any_run(text, message, trained, tmp_pat
 @pytest.mark.parametrize("name", shipped_names(STUDIES))
 def test_the_arms_of_a_shipped_study_are_valid_and_differ(name):
     study = load_study(name, ["data=x", "seeds=0"])
-    configs = [re.sub(r"out='[^']*'", "", repr(cell.check())) for cell in cells(study)]
+    # A checked cell names only the stage of its starting model, and arms may differ in that model.
+    runs = (f"{cell.check()} from {cell._starting_model()}" for cell in cells(study))
+    configs = [re.sub(r"out='[^']*'", "", run) for run in runs]
     assert len(set(configs)) == len(configs) > 1
 
 
