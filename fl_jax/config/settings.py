@@ -102,10 +102,12 @@ class Pretrained:
     dropout: float = 0.0
     language: str | None = None
     temperature: float = 1.0
+    blank_bonus: float = 0.0
     blank_offsets: list[float] = field(default_factory=list, hash=False)
 
     def __post_init__(self) -> None:
         require_positive("temperature", self.temperature)
+        require_positive("blank_bonus", self.blank_bonus, or_zero=True)
         if len(self.blank_offsets) > _MOST_OFFSETS or not all(
             map(math.isfinite, self.blank_offsets)
         ):

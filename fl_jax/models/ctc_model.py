@@ -25,7 +25,7 @@ class CtcTraining(abc.ABC):
 
     tokenizer: Tokenizer
     most_seconds = math.inf
-    temperature = 1.0
+    blank_bonus, temperature = 0.0, 1.0
 
     @abc.abstractmethod
     def logits(
@@ -44,8 +44,14 @@ class CtcTraining(abc.ABC):
         self, params: PyTree, batch: Batch, key: PRNGKeyArray | None
     ) -> tuple[Array, dict[str, Array]]:
         """The mean CTC loss of an utterance. Those with no alignment are left out and counted."""
-        logits, real = self.logits(params, batch, key) / self.temperature, self.real(batch)
-        losses, aligned = ctc_loss(logits, real, batch.labels, self.tokenizer.blank)
+        logits, real, blank = (
+            self.logits(params, batch, key),
+            self.real(batch),
+            self.tokenizer.blank,
+        )
+        if self.blank_bonus:
+            logits = logits.at[..., blank].add(self.blank_bonus)
+        losses, aligned = ctc_loss(logits / self.temperature, real, batch.labels, blank)
         in_row = jnp.count_nonzero(batch.frames, axis=1)
         counted = jnp.where(aligned, in_row, 0).sum()
         metrics = {"unaligned": in_row.sum() - counted, "frames": batch.frames.sum()}

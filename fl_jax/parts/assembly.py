@@ -48,6 +48,7 @@ def build_pretrained(config: Config, start: Checkpoint) -> Pretrained:
         remat=config.model.remat,
         fused_attention=config.model.attention == "cudnn",
         temperature=config.pretrained.temperature,
+        blank_bonus=config.pretrained.blank_bonus,
     )
     return model_of(start, tuning)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxtyping import PyTree
 
-from fl_jax.config.settings import Config, Model, Tokens
+from fl_jax.config.settings import Config, Model, Pretrained, Tokens
 from fl_jax.errors import UsageError
 from fl_jax.models.pretrained import families
 from fl_jax.models.pretrained.checkpoint import GENERATION, PRIVACY, Checkpoint
@@ -109,10 +109,10 @@ def prepared_for_run(start: Checkpoint, config: Config, corpus: dict[str, Any]) 
 
 def _whisper(start: Checkpoint, config: Config, language: str) -> Checkpoint:
     own = config.pretrained
-    if config.new_head or own.blocks or own.blank_offsets or own.temperature != 1:
+    if config.new_head or own != Pretrained(dropout=own.dropout, language=own.language):
         raise UsageError(
-            "new_head and pretrained.blocks, temperature and blank_offsets are for wav2vec2, not "
-            "for Whisper."
+            "Whisper takes no new_head, and of the keys under `pretrained` only dropout and "
+            "language. The others are for CTC models."
         )
     chosen = in_language(start, language)
     if chosen is start and start.document(GENERATION).get("lang_to_id"):

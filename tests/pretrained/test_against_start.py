@@ -160,11 +160,12 @@ def test_the_cohort_follows_the_population_unless_a_size_is_asked_for(corpus, tm
         assert "32 trained weights need roughly 190 speakers" in capsys.readouterr().err
 
 
-def test_the_loss_at_a_temperature_is_pytorchs_on_divided_logits(tmp_path):
+def test_the_loss_with_a_bonus_and_a_temperature_is_pytorchs_on_such_logits(tmp_path):
     oracle, (clip,) = tiny.wav2vec2(tmp_path), tiny.noise(7000)
-    model = model_of(read_checkpoint(tmp_path), Tuning(temperature=3))
+    model = model_of(read_checkpoint(tmp_path), Tuning(blank_bonus=1.5, temperature=3))
     targets = model.tokenizer.encode("it's so")
     ours, _ = model.loss(model.init(None), batch_of(model, [clip], [targets]), None)
+    oracle.lm_head.bias.data[oracle.config.pad_token_id] += 1.5
     logits = oracle(tiny.heard_by(tmp_path, clip)).logits[0].detach() / 3
     expected = torch.nn.functional.ctc_loss(
         logits.log_softmax(-1),

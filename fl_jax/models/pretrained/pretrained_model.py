@@ -43,7 +43,8 @@ class Tuning:
     Attributes:
       selection: None where nothing is trained.
       dropout: On each branch's output, after the prefix.
-      temperature: A CTC loss divides the logits by it.
+      blank_bonus, temperature: A CTC loss adds the first to the blank's logit, and then divides
+        all logits by the second.
     """
 
     selection: Selection | None = dataclasses.field(default_factory=Selection)
@@ -51,6 +52,7 @@ class Tuning:
     dtype: str = "float32"
     remat: bool = False
     fused_attention: bool = False
+    blank_bonus: float = 0.0
     temperature: float = 1.0
 
 

@@ -56,7 +56,7 @@ class Wav2Vec2Model(PretrainedModel, CtcTraining):
         )
         super().__init__(checkpoint, network, Waveform(extractor.stride, normalised), tuning)
         self._reach, self.attention_length = extractor.reach, 6 * config["hidden_size"]
-        self.temperature = tuning.temperature
+        self.blank_bonus, self.temperature = tuning.blank_bonus, tuning.temperature
         self.tokenizer = _vocabulary(checkpoint, config["vocab_size"], config["pad_token_id"])
 
     def logits(
