@@ -59,6 +59,7 @@ class Clip:
       id: The source's own name for it, if it has one.
       facts: What the source says of its speaker.
       notes: What the reader had to do to its audio.
+      transcript: What `text` was, once the text rules have changed that.
     """
 
     file: str
@@ -68,6 +69,7 @@ class Clip:
     id: str = ""
     facts: Facts = ()
     notes: tuple[str, ...] = ()
+    transcript: str = ""
 
     @property
     def fault(self) -> str | None:

@@ -57,7 +57,7 @@ def tidied(listing: Listing, rules: CountedRules) -> Tidied:
             if clip.speaker is None and person not in people.vouched:
                 without_speakers.add(split)
             notes = clip.notes + (_SHARED_AUDIO,) * (id(clip) in unbounded)
-            tidy = Clip(clip.file, person, text, clip.audio, name, clip.facts, notes)
+            tidy = Clip(clip.file, person, text, clip.audio, name, clip.facts, notes, clip.text)
             splits.setdefault(split, []).append(tidy)
     return Tidied(splits, skipped, people, sorted(without_speakers))
 

@@ -2,19 +2,20 @@
 # speechocean762's dev split.
 data: ???
 init_from: hf:facebook/wav2vec2-base-960h
-rounds: 20
+rounds: 16
 cohort_size: 48
 max_cohort_share: 0.3
 sampling: poisson
-# Few enough weights to rise above the noise of a hundred speakers, and some in every block.
-train: [encoder.layers.*.final_layer_norm.bias]
-pretrained: {temperature: 2, blank_offsets: [2, 1.5, 2.5, 1, 3, 0.5, 0]}
+# Few enough weights to rise above the noise of a hundred speakers. Higher blocks learn only to
+# favour the blank.
+train: ["encoder.layers.[0-7].final_layer_norm.bias"]
+pretrained: {blank_bonus: 2, temperature: 2, blank_offsets: [0.5, 0, 1, -0.5, 1.5, -1, 2]}
 partition: {most_utterances: 6}
-# One gradient, which always reaches the bound. The mean of two utterances has more signal in it.
-client: {steps: 1, batch_size: 2, learning_rate: 1, clip_norm: null}
-server: {optimizer: adam, learning_rate: 0.006, beta1: 0.5, decay: cosine, decay_factor: 0.05}
+# Two gradients of equal length, so that neither utterance drowns the other.
+client: {steps: 2, batch_size: 1, learning_rate: 1, clip_norm: 0.01}
+server: {optimizer: adam, learning_rate: 0.011, beta1: 0.5, decay: cosine, decay_factor: 0.05}
 clipping: {kind: global, bound: 0.01}
 privacy: {epsilon: 8, max_delta: 1.0e-4}
-evaluation: {every: 20}
+evaluation: {every: 16}
 checkpoint: {every: 2}
 speed: {cache_mb: 2048, shapes: 7}

@@ -3,6 +3,7 @@ data: ???
 init_from: hf:openai/whisper-tiny
 rounds: 30
 cohort_size: 140
+max_cohort_share: 0.3
 sampling: poisson
 # Whisper's encoder hears 30 s, however short the clip: each takes as long as that, and 2.3 MB.
 partition: {most_utterances: 1}

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..records import Clip, EncodedClip
 
-_JSON_KEYS = {"ids", "facts"}
+_JSON_KEYS = {"ids", "facts", "transcripts"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Index:
     shard_lengths: NDArray[np.int64]
     ids: list[str] | None = None
     facts: dict[str, list[str | None]] = field(default_factory=dict)  # a value for each speaker
+    transcripts: list[str] | None = None  # as the source had them
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(exist_ok=True)
@@ -40,6 +41,7 @@ class Index:
             shard_lengths=self.shard_lengths,
             ids=_as_json(self.ids),
             facts=_as_json(self.facts),
+            transcripts=_as_json(self.transcripts),
         )
 
     @classmethod
@@ -87,6 +89,7 @@ class IndexBuilder:
             shard_lengths=np.array(self._shard_lengths, np.int64),
             ids=[clip.id for clip in self.clips],
             facts={name: list(map(values.get, speakers)) for name, values in facts.items()},
+            transcripts=[clip.transcript for clip in self.clips],
         )
 
 

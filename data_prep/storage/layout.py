@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 DATASET_NAME = "utterances"
 DATASET_VERSION = "1.0.0"

@@ -12,9 +12,9 @@ from .alphabets import ALPHABETS, SPELLING_MARKS, is_letter, lower_case, without
 
 __all__ = ["ALPHABETS", "TextRules", "normalise", "rules_for", "spell"]
 
-_APOSTROPHES = "'’‘ʼ´`′"
+APOSTROPHES = "'’‘ʼ´`′"
 _HYPHENS = "-\N{HYPHEN}\N{NON-BREAKING HYPHEN}"
-_LETTER, _APOSTROPHE = r"[^\W\d_]", f"[{_APOSTROPHES}]"
+_LETTER, _APOSTROPHE = r"[^\W\d_]", f"[{APOSTROPHES}]"
 
 _SCORING_MARKER = re.compile(
     r"\b(ignore_time_segment_in_scoring|inter_segment_gap|excluded_region)\b", re.IGNORECASE
@@ -32,14 +32,14 @@ _LETTERS_IN_BRACKETS = re.compile(
 )
 # u.s. and u.s.a, but not a sentence that ends in "a" before one that is only "i".
 _ABBREVIATION = re.compile(
-    rf"(?<![\w.{_APOSTROPHES}])(?:(?:{_LETTER}\.){{2,}}(?:{_LETTER}(?!\w))?)(?!{_LETTER})"
+    rf"(?<![\w.{APOSTROPHES}])(?:(?:{_LETTER}\.){{2,}}(?:{_LETTER}(?!\w))?)(?!{_LETTER})"
 )
 # Each matches a contraction that has a space in it, as corpora with tokenised text write them.
 _SPACED_CONTRACTIONS = {
-    "en": rf"(?<={_LETTER}) +{_APOSTROPHE}(?:s|re|ve|ll|d|m|t)(?![\w{_APOSTROPHES}-])",
-    "fr": rf"(?<![\w{_APOSTROPHES}])(?:[cdjlmnst]|\w*qu){_APOSTROPHE} +(?=[aàâeéèêhiîoôœuy])",
-    "it": rf"(?<![\w{_APOSTROPHES}])(?:[cdl]|un|quest|\w+ll){_APOSTROPHE} +(?=[aàeèéhioòu])",
-    "ca": rf"(?<![\w{_APOSTROPHES}])[dlmnst]{_APOSTROPHE} +(?=[aàeèéhiíoòóuú])",
+    "en": rf"(?<={_LETTER}) +{_APOSTROPHE}(?:s|re|ve|ll|d|m|t)(?![\w{APOSTROPHES}-])",
+    "fr": rf"(?<![\w{APOSTROPHES}])(?:[cdjlmnst]|\w*qu){_APOSTROPHE} +(?=[aàâeéèêhiîoôœuy])",
+    "it": rf"(?<![\w{APOSTROPHES}])(?:[cdl]|un|quest|\w+ll){_APOSTROPHE} +(?=[aàeèéhioòu])",
+    "ca": rf"(?<![\w{APOSTROPHES}])[dlmnst]{_APOSTROPHE} +(?=[aàeèéhiíoòóuú])",
 }
 _SPACED_NOT = re.compile(
     r"(?<![^ ])(ai|are|ca|could|did|do|does|had|has|have|is|might|must|need|sha|should|was|were"
@@ -64,7 +64,7 @@ def spell(text: str, alphabet: str, language: str = "") -> str:
 
 
 class TextRules:
-    """The one set of rules, for every reader and for a pretrained model's hypotheses."""
+    """The one set of rules that make training text, for every reader."""
 
     def __init__(self, alphabet: str, language: str) -> None:
         self._alphabet, self._language = frozenset(alphabet), without_region(language)
@@ -91,13 +91,16 @@ class TextRules:
         spelled = " ".join(self._word.findall("".join(map(self.spelling, text))))
         if (composed := unicodedata.normalize("NFC", spelled)) != spelled:
             return self.words(composed)  # What stood between a letter and its accent is gone.
-        return _SPACED_NOT.sub(r"\1", spelled) if self._language == "en" else spelled
+        return self.with_contractions_joined(spelled)
+
+    def with_contractions_joined(self, words: str) -> str:
+        return _SPACED_NOT.sub(r"\1", words) if self._language == "en" else words
 
     def _spelling(self, character: str) -> str:
         """Only a letter, or what lies within a word, may vanish. All else parts two words."""
         if character in self._alphabet:
             return character
-        if character in _APOSTROPHES:
+        if character in APOSTROPHES:
             return "'"
         if character in _HYPHENS:
             return "-"
@@ -123,6 +126,6 @@ def _without_stops(abbreviation: re.Match[str]) -> str:
     """The last stays, to part it from what follows."""
     letters = abbreviation[0].replace(".", "")
     is_ended = abbreviation[0].endswith(".") and not re.match(
-        rf"[{_APOSTROPHES}-]", abbreviation.string[abbreviation.end() :]
+        rf"[{APOSTROPHES}-]", abbreviation.string[abbreviation.end() :]
     )
     return f"{letters}." if is_ended else letters

@@ -25,13 +25,14 @@ _FLAC_MD5 = slice(26, 42)
 class Utterance:
     """A recording: `text` is normalised, and `audio` is float32 mono at 16 kHz.
 
-    `id` is the corpus's own name for it, or else its file's.
+    `id` is the corpus's own name for it, or else its file's. `transcript` is the text as it came.
     """
 
     speaker: str
     text: str
     audio: Waveform
     id: str = ""
+    transcript: str = ""
 
 
 class Split(Sequence[Utterance]):
@@ -51,7 +52,7 @@ class Split(Sequence[Utterance]):
         self.speaker_index = index.speaker_index
         self.samples = index.samples
         self.text_lengths = index.text_lengths
-        self._texts = index.texts
+        self._texts, self._transcripts = index.texts, index.transcripts
         self._text_ends = np.cumsum(index.text_lengths)
         self._shards = shards
         self._shard_starts = np.cumsum(index.shard_lengths) - index.shard_lengths
@@ -68,7 +69,7 @@ class Split(Sequence[Utterance]):
             return [self[j] for j in range(len(self))[i]]
         i = self._position(i)
         speaker = self.speakers[self.speaker_index[i]]
-        return Utterance(speaker, self.text(i), self._waveform(i), self.id(i))
+        return Utterance(speaker, self.text(i), self._waveform(i), self.id(i), self.transcript(i))
 
     def id(self, i: SupportsIndex) -> str:
         """The corpus's own name for utterance `i`."""
@@ -79,6 +80,10 @@ class Split(Sequence[Utterance]):
         i = self._position(i)
         end = self._text_ends[i]
         return self._texts[end - self.text_lengths[i] : end]
+
+    def transcript(self, i: SupportsIndex) -> str:
+        """Utterance `i` as its source wrote it. A corpus of format 1 or 2 has only `text`."""
+        return self._transcripts[i] if self._transcripts else self.text(i)
 
     def audio(self, indices: Iterable[SupportsIndex]) -> list[Waveform]:
         """The waveforms of these utterances, in the order given. Any thread may call it."""

@@ -59,6 +59,10 @@ class Utterances:
         split, within = self._locate(index)
         return self._splits[split].text(within)
 
+    def transcript(self, index: int) -> str:
+        split, within = self._locate(index)
+        return self._splits[split].transcript(within)
+
     def id(self, index: int) -> str:
         split, within = self._locate(index)
         return self._splits[split].id(within)

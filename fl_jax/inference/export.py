@@ -11,32 +11,34 @@ import numpy as np
 import safetensors.numpy
 
 from fl_jax.errors import UsageError
-from fl_jax.inference.loaded_model import LoadedModel, decoder_of
+from fl_jax.execution.placement import Placement
 from fl_jax.inference.model_card import model_card, privacy_record
 from fl_jax.inference.scored_split import split_of_run
-from fl_jax.models.pretrained.checkpoint import (
-    CONFIG,
-    PRIVACY,
-    WEIGHTS,
-)
-from fl_jax.runs.exports import EXPORT_FORMAT, EXPORT_KEY
+from fl_jax.models.pretrained import peft
+from fl_jax.models.pretrained.checkpoint import CONFIG, EXPORT_KEY, PRIVACY, WEIGHTS
+from fl_jax.runs.exports import EXPORT_FORMAT
 from fl_jax.scoring.speaker_errors import change_text, is_clearly_worse, paired
 from fl_jax.scoring.transcripts import Transcripts
+from fl_jax.sources.model_source import ExportFiles
+from fl_jax.sources.on_devices import OnDevices
 from fl_jax.sources.trained_run import TrainedRun
 
 
-def export(run: str | Path, out: str | Path, *, allow_worse: bool = False) -> dict[str, Any]:
+def export(
+    run: str | Path, out: str | Path, *, allow_worse: bool = False, adapter: bool = False
+) -> dict[str, Any]:
     """Returns the contents of the export's privacy.json. `out` appears whole or not at all.
 
     Args:
       allow_worse: Export it even if it is clearly worse on dev than its starting model.
+      adapter: Write only what the run has changed, as a LoRA adapter for PEFT.
     """
     out = Path(out).expanduser().resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir()) or out == Path.cwd()):
         raise UsageError(f"{out} exists and is not an empty folder. Remove it, or pick another.")
     # The weights are read before the ledger, which in a run that goes on can then only be ahead.
     trained = TrainedRun(run)
-    config, files, weights = trained.model.for_export()
+    exported = trained.model.as_adapter() if adapter else trained.model.for_export()
     if not all(np.isfinite(x).all() for x in trained.weights.values()):
         raise UsageError(
             f"{run} has diverged: its weights after round {trained.round} hold NaN or infinity. "
@@ -48,18 +50,30 @@ def export(run: str | Path, out: str | Path, *, allow_worse: bool = False) -> di
             f"{change_text(change)}.\nTrain with more speakers, fewer trained weights or a lower "
             "server.learning_rate. To export it all the same, add --allow-worse."
         )
-    contiguous = {name: np.ascontiguousarray(x) for name, x in weights.items()}
-    files[WEIGHTS] = safetensors.numpy.save(contiguous, {"format": "pt"})
-    privacy = privacy_record(trained, hashlib.sha256(files[WEIGHTS]).hexdigest())
+    files, weights_file = _model_files(exported)
+    privacy = privacy_record(trained, hashlib.sha256(files[weights_file]).hexdigest())
+    library = "peft" if adapter else "transformers" if trained.model.is_pretrained else None
     files |= {
-        CONFIG: _json(config | {EXPORT_KEY: EXPORT_FORMAT}),
         PRIVACY: _json(privacy),
-        "README.md": model_card(privacy, trained.model.is_pretrained).encode(),
+        "README.md": model_card(privacy, library, weights_file).encode(),
     }
     if trained.ledger.secret_check:
         trained.folder.note_export(trained.round)
     _write_folder(out, files)
     return privacy
+
+
+def _model_files(exported: ExportFiles) -> tuple[dict[str, bytes], str]:
+    """The files, and the name of the one with the weights."""
+    config, notes, names = exported.config, {"format": "pt"}, (CONFIG, WEIGHTS)
+    if exported.base_sha256 is None:
+        config = config | {EXPORT_KEY: EXPORT_FORMAT}
+    else:  # PEFT warns of any key in its config that it does not know.
+        notes |= {EXPORT_KEY: str(EXPORT_FORMAT), peft.BASE_KEY: exported.base_sha256}
+        names = (peft.CONFIG, peft.WEIGHTS)
+    contiguous = {name: np.ascontiguousarray(x) for name, x in exported.weights.items()}
+    contents = _json(config), safetensors.numpy.save(contiguous, notes)
+    return exported.files | dict(zip(names, contents, strict=True)), names[1]
 
 
 def _change_on_dev(run: TrainedRun) -> dict[str, Any] | None:
@@ -70,8 +84,8 @@ def _change_on_dev(run: TrainedRun) -> dict[str, Any] | None:
         return None
     try:
         speech = split_of_run(run, None, str(run.config.splits.dev))
-        model = LoadedModel(run.model, str(run.folder.path), speech.report["language"])
-        now = Transcripts.of(speech.utterances, *decoder_of(model), speech.report)
+        placed = OnDevices.of(run.model, str(run.folder.path), Placement.on_first(None))
+        now = speech.transcripts(placed.hypotheses(speech.utterances))
         return paired(Transcripts.load(path).speaker_errors, now.speaker_errors)
     except ValueError as error:
         raise UsageError(

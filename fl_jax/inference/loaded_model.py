@@ -1,26 +1,27 @@
 """A model on the devices, ready to transcribe."""
 
 import functools
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from fl_jax.errors import UsageError, users_mistake
+from fl_jax.errors import UsageError
 from fl_jax.execution.compile_cache import use_compile_cache
 from fl_jax.execution.placement import Placement
 from fl_jax.models.ctc_model import CtcTraining
-from fl_jax.scoring.batching import RowMapper
-from fl_jax.scoring.decoding import Decoder
-from fl_jax.sources.model_source import ModelSource
+from fl_jax.scoring.beam_search import Beam, chosen_beam
+from fl_jax.scoring.decoding import Decoder, from_logits
+from fl_jax.sources.on_devices import OnDevices
 from fl_jax.sources.stored_model import StoredModel
-from fl_jax.speech.batch import Batch
 from fl_jax.speech.front_end import SAMPLE_RATE
-from fl_jax.trees.layers import from_named_leaves
+
+log = logging.getLogger(__name__)
 
 Clip = TypeVar("Clip")
 
@@ -28,56 +29,70 @@ _CLIPS_AT_ONCE = 256
 _SAMPLES_AT_ONCE = 600 * SAMPLE_RATE
 
 
-def load_model(model: str | Path) -> "LoadedModel":
-    """Opens a run, an export, a folder that transformers saved, or hf:ORG/NAME[@REVISION].
+def load_model(
+    model: str | Path,
+    *,
+    language: str | None = None,
+    beam: int | None = None,
+    lm: str | Path | None = None,
+    lm_weight: float | None = None,
+    word_bonus: float | None = None,
+) -> "LoadedModel":
+    """Opens a run, an export, a folder of transformers or PEFT, or hf:ORG/NAME[@REVISION].
+
+    Args:
+      model: Any of those.
+      language: For Whisper or MMS, by any usual code or name.
+      beam: For a CTC model, the width of a beam search. With neither this nor `lm`, it is greedy.
+      lm: An ARPA file with a language model of words. No ε covers it.
+      lm_weight: The factor on its log-probability.
+      word_bonus: What each word adds to a path's score.
 
     Raises:
       UsageError: There is no such model, or it is of a kind that is not supported.
     """
-    return LoadedModel(StoredModel(model).content(), str(model))
+    search = chosen_beam(beam, lm, lm_weight, word_bonus)
+    return LoadedModel(place(StoredModel(model), search, language))
+
+
+def place(
+    stored: StoredModel, beam: Beam | None, language: str | None, usual_language: str | None = None
+) -> OnDevices:
+    """On all devices. `language` is the one that the user asked for, and the other a corpus's."""
+    use_compile_cache()
+    content = stored.content()
+    if told := language or usual_language:
+        content = content.in_language(told, is_asked=bool(language))
+    if beam and beam.lm and stored.speaker_uses():
+        log.warning("The ε of %s does not cover the language model.", stored.name)
+    return OnDevices.of(content, stored.name, Placement.on_first(None), beam)
 
 
 class LoadedModel:
     """A clip is a float array of mono audio at 16 kHz, with full scale at ±1."""
 
-    def __init__(self, content: ModelSource, name: str, language: str | None = None) -> None:
-        """Whisper is told the `language`, unless it was tuned here for one."""
-        self._placement = Placement.on_first(None)
-        use_compile_cache()
-        with users_mistake(f"{name}: "):
-            model = content.for_inference(language)
-        params = model.for_round(from_named_leaves(model.weight_shapes, content.weights))
-        self._model, self._params = model, self._placement.replicate(params)
-        self._decoder = Decoder(model, self._placement)
+    def __init__(self, placed: OnDevices) -> None:
+        self._decoder, self._params = placed
 
     def transcribe(self, clips: Iterable[ArrayLike]) -> list[str]:
         """One transcript for each clip, of any length."""
-        return [text for batch in in_batches(clips, np.size) for text in self._transcribe(batch)]
+        batches = in_batches(clips, np.size)
+        return [text for batch in batches for text in self._decode(self._decoder, batch)]
 
     def logits(self, clip: ArrayLike) -> Float[np.ndarray, "frames tokens"]:
         """A CTC model's scores for each token in each frame of its output, before the softmax."""
-        features = self._features(clip)
-        params = self._placement.local_copy(self._params)
-        ((_, rows),) = self._logits(params, {0: len(features)}, lambda _: {0: features})
-        flagged = np.concatenate([row.output for row in rows])
-        return flagged[flagged[:, -1] > 0, :-1]
+        return self._decode(self._logits, [clip])[0]
 
-    def _transcribe(self, clips: list[ArrayLike]) -> list[str]:
+    def _decode(self, decoder: Decoder, clips: list[ArrayLike]) -> list[Any]:
         features = dict(enumerate(map(self._features, clips)))
-        return self._decoder(self._params, [len(x) for x in features.values()], lambda _: features)
+        return decoder(self._params, [len(x) for x in features.values()], lambda _: features)
 
     @functools.cached_property
-    def _logits(self) -> RowMapper:
-        model = self._model
+    def _logits(self) -> Decoder:
+        model, placement = self._decoder.model, self._decoder.placement
         if not isinstance(model, CtcTraining):
             raise UsageError("Only a CTC model has logits for each frame. Use `transcribe`.")
-
-        def flagged(params: PyTree, batch: Batch) -> Array:
-            """The last channel is 1 in each real frame."""
-            parts = [model.logits(params, batch), model.real(batch)[..., None]]
-            return jnp.concatenate(parts, axis=-1, dtype=jnp.float32)
-
-        return RowMapper(flagged, self._model, self._placement)
+        return Decoder(model, placement, from_logits(model, np.asarray))
 
     def _features(self, clip: ArrayLike) -> np.ndarray:
         audio = np.asarray(clip)
@@ -88,11 +103,7 @@ class LoadedModel:
             )
         if not np.isfinite(audio).all():
             raise UsageError("A clip has samples that are NaN or infinite.")
-        return self._model.front_end(audio.astype(np.float32))
-
-
-def decoder_of(model: LoadedModel) -> tuple[Decoder, PyTree]:
-    return model._decoder, model._params
+        return self._decoder.model.front_end(audio.astype(np.float32))
 
 
 def in_batches(clips: Iterable[Clip], samples: Callable[[Clip], int]) -> Iterator[list[Clip]]:

@@ -12,6 +12,7 @@ _NOT_COVERED = (
     "the choice of settings, and any other run on the same speakers",
     "speakers of the dev and test splits, and any that were treated as public",
     "the number of speakers",
+    "any language model that it is decoded with",
     "what remains of the gap between floating-point noise and ideal Gaussian noise",
 )
 _PRETRAINING = "whatever the starting model had heard before: ε covers the fine-tuning alone"
@@ -43,16 +44,17 @@ def privacy_record(run: TrainedRun, weights_sha256: str) -> dict[str, Any]:
     }
 
 
-def model_card(privacy: dict[str, Any], is_pretrained: bool) -> str:
+def model_card(privacy: dict[str, Any], library: str | None, weights_file: str) -> str:
+    """`library` is the other one that loads it, if there is one."""
     start = privacy["starting_model"]
     header = ["pipeline_tag: automatic-speech-recognition"]
-    if is_pretrained:
-        header.append("library_name: transformers")
+    if library:
+        header.append(f"library_name: {library}")
     if is_hub_name(start["name"]):
         header.append(f"base_model: {start['name'].partition(':')[2]}")
     details = [f"{key} `{start[key]}`" for key in ("revision", "weights_sha256") if start.get(key)]
     since = ", as earlier runs of fl-jax left it" if start["trained_since"] else ""
-    loaders = "transformers' `from_pretrained`, or with " if is_pretrained else ""
+    loaders = f"`from_pretrained` of {library}, or with " if library else ""
     lines = [
         "---",
         *header,
@@ -69,7 +71,7 @@ def model_card(privacy: dict[str, Any], is_pretrained: bool) -> str:
         *_guarantee(privacy),
         "",
         "`privacy.json` has the same, with the mechanism of each training behind this model. Both "
-        f"describe only the `model.safetensors` whose SHA-256 is `{privacy['weights_sha256']}`.",
+        f"describe only the `{weights_file}` whose SHA-256 is `{privacy['weights_sha256']}`.",
     ]
     return "\n".join(lines) + "\n"
 

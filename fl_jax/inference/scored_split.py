@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,8 @@ from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError
 from fl_jax.parts.corpora import corpus_folder, open_corpus
 from fl_jax.parts.scored_data import ScoredData
+from fl_jax.scoring.normalizers import STANDARD, Normalizer, normalizer_for
 from fl_jax.scoring.transcripts import Transcripts
-from fl_jax.sources.stored_model import StoredModel
 from fl_jax.sources.trained_run import TrainedRun
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,10 @@ class ScoredSplit:
     name: ScoredData
     report: dict[str, Any]
     utterances: Utterances
+    normalizer: Normalizer
+
+    def transcripts(self, hypotheses: Sequence[str]) -> Transcripts:
+        return Transcripts.of(self.utterances, hypotheses, self.normalizer)
 
     def description(self) -> dict[str, Any]:
         return dataclasses.asdict(self.name) | {"synthetic": self.report["synthetic"]}
@@ -31,30 +36,36 @@ class ScoredSplit:
     def check(self, by: str | None) -> None:
         """Before a model spends minutes on it."""
         if by is not None:
-            Transcripts.beside(self.utterances, [""] * len(self.utterances)).traits.groups(by)
+            self.transcripts([""] * len(self.utterances)).traits.groups(by)
         if self.name.split in self.report["splits_without_speakers"]:
             log.warning("This split names no speakers, so its intervals may be too narrow.")
 
 
-def open_split(model: StoredModel, data: str | Path | None, split: str | None) -> ScoredSplit:
-    if model.run:
-        return split_of_run(model.run, data, split or model.run.config.splits.test)
+def open_split(
+    model: str, run: TrainedRun | None, data: str | Path | None, split: str | None, normalizer: str
+) -> ScoredSplit:
+    """`model` is a name, and `run` what it names if that is one."""
+    if run:
+        return split_of_run(run, data, split or run.config.splits.test, normalizer)
     if data is None:
         raise UsageError(
-            f"{model.name} is not a run, so it has no corpus of its own. Give one as --data."
+            f"{model} is not a run, so it has no corpus of its own. Give one as --data."
         )
     folder, split = Path(data).expanduser(), split or "test"
     report = read_report(folder)
     if split == "test" and split not in report["splits"]:
         raise UsageError(
             f"{folder} has no test split, and only a run knows whom it held out.\nUse `fl-jax "
-            f"compare {model.name} RUN`, or give --split for speech that it never trained on."
+            f"compare {model} RUN`, or give --split for speech that it never trained on."
         )
-    name = ScoredData(folder.resolve().name, report["fingerprint"], split)
-    return ScoredSplit(name, report, Utterances.open(folder, [split]))
+    rules = normalizer_for(report, normalizer)
+    name = ScoredData(folder.resolve().name, report["fingerprint"], split, rules.name)
+    return ScoredSplit(name, report, Utterances.open(folder, [split]), rules)
 
 
-def split_of_run(run: TrainedRun, data: str | Path | None, split: str) -> ScoredSplit:
+def split_of_run(
+    run: TrainedRun, data: str | Path | None, split: str, normalizer: str = STANDARD
+) -> ScoredSplit:
     """The run may have held the split out itself."""
     config = run.config if data is None else dataclasses.replace(run.config, data=str(data))
     folder, path = corpus_folder(config), run.folder.path
@@ -67,5 +78,6 @@ def split_of_run(run: TrainedRun, data: str | Path | None, split: str) -> Scored
     if data is None and not is_own:
         log.warning("%s now holds another corpus than the one that %s trained on.", folder, path)
     held_out = open_corpus(config).held_out if is_own and split not in report["splits"] else {}
-    name = ScoredData.of_run(config, report["fingerprint"], split, split in held_out)
-    return ScoredSplit(name, report, held_out.get(split) or Utterances.open(folder, [split]))
+    rules = normalizer_for(report, normalizer)
+    name = ScoredData.of_run(config, report["fingerprint"], split, rules.name, split in held_out)
+    return ScoredSplit(name, report, held_out.get(split) or Utterances.open(folder, [split]), rules)

@@ -1,5 +1,6 @@
 """Scores a model on a corpus, and compares two."""
 
+import dataclasses
 import logging
 import os
 import re
@@ -8,12 +9,16 @@ from typing import Any
 
 from fl_jax.data_prep.storage.layout import stored_name
 from fl_jax.errors import UsageError
-from fl_jax.inference.loaded_model import LoadedModel, decoder_of
+from fl_jax.inference.loaded_model import place
 from fl_jax.inference.scored_split import ScoredSplit, open_split
 from fl_jax.runs.ownership import refuse_to_replace
+from fl_jax.scoring.beam_search import Beam, chosen_beam
+from fl_jax.scoring.given_hypotheses import in_order_of, read_hypotheses
+from fl_jax.scoring.normalizers import STANDARD, normalizer_for
 from fl_jax.scoring.speaker_errors import paired
 from fl_jax.scoring.transcripts import Transcripts
 from fl_jax.sources.stored_model import StoredModel
+from fl_jax.speech.languages import language_code
 
 log = logging.getLogger(__name__)
 
@@ -24,26 +29,39 @@ _OWN_HYPOTHESES = re.compile(
 
 
 def evaluate(
-    run: str | Path, data: str | Path | None = None, split: str | None = None, by: str | None = None
+    run: str | Path,
+    data: str | Path | None = None,
+    split: str | None = None,
+    by: str | None = None,
+    *,
+    normalizer: str = STANDARD,
+    language: str | None = None,
+    **search: Any,
 ) -> dict[str, Any]:
     """WER and CER in percent: overall, under "speakers", and under "groups".
 
     A run keeps every hypothesis. Each "interval" is a 95% bootstrap over speakers.
 
     Args:
-      run: A run folder, or any other model that `load_model` takes.
+      run: A run folder, any other model that `load_model` takes, or another system's transcripts
+        as JSON Lines of `id` and `hypothesis`.
       data: A prepared folder. The default is the run's own.
       split: The default is the run's test split, or "test".
       by: A fact about speakers such as "gender", or "speech" for how much they have.
+      normalizer: "standard", or "whisper" for the one of Whisper's paper.
+      language: The default is the corpus's, or the one that the model was tuned for.
+      **search: `beam`, `lm`, `lm_weight` and `word_bonus`, as `load_model` takes them.
     """
-    stored = StoredModel(run)
-    speech = open_split(stored, data, split)
+    beam = chosen_beam(**search)
+    system = _System(run, beam, language)
+    speech = open_split(system.name, system.run, data, split, normalizer)
     speech.check(by)
-    path = _hypotheses_file(stored, speech)
-    transcripts = _transcripts(stored, speech)
+    path = system.hypotheses_file(speech)
+    transcripts = system.transcripts(speech)
     return {
         **speech.description(),
-        "round": stored.run.round if stored.run else None,
+        "round": system.run.round if system.run else None,
+        "beam": beam and dataclasses.asdict(beam) | {"lm": beam.lm and str(beam.lm)},
         **transcripts.detailed_scores(by),
         "hypotheses": _saved(transcripts, path),
     }
@@ -55,29 +73,34 @@ def compare(
     data: str | Path | None = None,
     split: str | None = None,
     by: str | None = None,
+    *,
+    normalizer: str = STANDARD,
 ) -> dict[str, Any]:
     """The "difference" in WER, second minus first, and its paired 95% "interval" over speakers.
 
     The same stands under "worst_decile", and under "groups" for each group.
 
     Args:
-      first: A run folder, or any other model that `load_model` takes.
+      first: Whatever `evaluate` takes.
       second: Another.
       data: A prepared folder. The default is that of the runs among them.
       split: The default is their test split, or "test".
       by: A fact about speakers such as "gender", or "speech" for how much they have.
+      normalizer: As for `evaluate`. It serves both.
     """
-    models = [StoredModel(first), StoredModel(second)]
-    deciding = [model for model in models if model.run] or models[:1]
-    speech, *others = (open_split(model, data, split) for model in deciding)
+    systems = [_System(first), _System(second)]
+    deciding = [system for system in systems if system.run] or systems[:1]
+    speech, *others = (open_split(x.name, x.run, data, split, normalizer) for x in deciding)
     if others and others[0].name != speech.name:
         raise UsageError(
             f"{first} is scored on {speech.name}, and {second} on {others[0].name}.\nGive "
             "--data and --split, for speech that neither has trained on."
         )
     speech.check(by)
-    paths = [_hypotheses_file(model, speech) for model in models]
-    heard = [_transcripts(model, speech) for model in models]
+    paths = [system.hypotheses_file(speech) for system in systems]
+    # A file first, whose faults should not wait for a model's minutes.
+    found_by = {x: x.transcripts(speech) for x in sorted(systems, key=lambda x: not x.is_file)}
+    heard = [found_by[system] for system in systems]
     for transcripts, path in zip(heard, paths, strict=True):
         _saved(transcripts, path)
     one, other = (transcripts.speaker_errors for transcripts in heard)
@@ -94,26 +117,51 @@ def compare(
     return found
 
 
-def _transcripts(stored: StoredModel, speech: ScoredSplit) -> Transcripts:
-    report = speech.report
-    decoder, params = decoder_of(LoadedModel(stored.content(), stored.name, report["language"]))
-    if foreign := decoder.model.tokenizer.unwritable(report["alphabet"]):
-        log.warning("The model cannot write this corpus's letters %s.", "".join(sorted(foreign)))
-    return Transcripts.of(speech.utterances, decoder, params, report)
+class _System:
+    """A model with its way of decoding, or a file of what another system heard."""
 
+    def __init__(
+        self, name: str | Path, beam: Beam | None = None, language: str | None = None
+    ) -> None:
+        self.name, self._beam, self._language = str(name), beam, language
+        self.is_file = Path(name).expanduser().is_file()
+        if self.is_file and (beam or language):
+            raise UsageError(f"{name} holds finished transcripts: leave out how to decode.")
+        self._stored = None if self.is_file else StoredModel(name)
+        self.run = self._stored.run if self._stored else None
 
-def _hypotheses_file(stored: StoredModel, speech: ScoredSplit) -> Path | None:
-    """Only a run keeps them, and never in place of a user's file."""
-    if not (run := stored.run):
-        return None
-    data = speech.name
-    name = stored_name(data.split) if "/" in data.split else data.split
-    if data.fingerprint != run.record["corpus"]["fingerprint"]:
-        name += f"-{data.fingerprint[:8]}"
-    path = run.folder.hypotheses / f"{name}.jsonl"
-    if os.access(path, os.R_OK) and not _OWN_HYPOTHESES.match(path.read_bytes()):
-        refuse_to_replace([path])
-    return path
+    def transcripts(self, speech: ScoredSplit) -> Transcripts:
+        report, utterances = speech.report, speech.utterances
+        if self._stored is None:
+            ids = list(map(utterances.id, range(len(utterances))))
+            given = read_hypotheses(Path(self.name).expanduser())
+            return speech.transcripts(in_order_of(ids, given, self.name))
+        placed = place(self._stored, self._beam, self._language, report["language"])
+        if foreign := placed.decoder.model.tokenizer.unwritable(report["alphabet"]):
+            log.warning(
+                "The model cannot write this corpus's letters %s.", "".join(sorted(foreign))
+            )
+        return speech.transcripts(placed.hypotheses(utterances))
+
+    def hypotheses_file(self, speech: ScoredSplit) -> Path | None:
+        """Only a run keeps them: never in place of a user's file, or of those behind its report."""
+        if not (run := self.run):
+            return None
+        data, splits = speech.name, run.config.splits
+        is_own = data.fingerprint == run.record["corpus"]["fingerprint"]
+        is_reported = is_own and data.split in (splits.dev, splits.test)
+        usual = run.normalizer if is_reported else normalizer_for(speech.report).name
+        parts = [
+            stored_name(data.split) if "/" in data.split else data.split,
+            not is_own and data.fingerprint[:8],
+            data.normalizer != usual and data.normalizer,
+            self._language and stored_name(language_code(self._language)),
+            self._beam and ("lm" if self._beam.lm else "beam"),
+        ]
+        path = run.folder.hypotheses / f"{'-'.join(x for x in parts if isinstance(x, str))}.jsonl"
+        if os.access(path, os.R_OK) and not _OWN_HYPOTHESES.match(path.read_bytes()):
+            refuse_to_replace([path])
+        return path
 
 
 def _saved(transcripts: Transcripts, path: Path | None) -> str | None:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from fl_jax.data_prep.audio.cutting import read_audio
 from fl_jax.data_prep.audio.stored import Waveform
 from fl_jax.data_prep.errors import AudioError
 from fl_jax.errors import UsageError
-from fl_jax.inference.loaded_model import in_batches, load_model
+from fl_jax.inference.loaded_model import LoadedModel, in_batches, load_model
 
 
 class UnreadableFiles(UsageError):
@@ -16,14 +17,19 @@ class UnreadableFiles(UsageError):
     transcripts: list[str | None]
 
 
-def transcribe(run: str | Path, files: Sequence[str | Path] | str | Path) -> list[str]:
+def transcribe(
+    run: str | Path, files: Sequence[str | Path] | str | Path, **options: Any
+) -> list[str]:
     """One transcript for each audio file, of any length, sample rate and channel count.
+
+    The options are those of `load_model`, such as `language`.
 
     Raises:
       UsageError: Some files cannot be read. It names them, once the others are done, and its
         `transcripts` is the list with None in their places.
     """
-    heard = list(each_transcript(run, [files] if isinstance(files, str | Path) else files))
+    model = load_model(run, **options)
+    heard = list(each_transcript(model, [files] if isinstance(files, str | Path) else files))
     if problems := [str(x) for x in heard if isinstance(x, AudioError)]:
         error = UnreadableFiles("\n".join(problems))
         error.transcripts = [x if isinstance(x, str) else None for x in heard]
@@ -31,9 +37,8 @@ def transcribe(run: str | Path, files: Sequence[str | Path] | str | Path) -> lis
     return [x for x in heard if isinstance(x, str)]
 
 
-def each_transcript(run: str | Path, files: Iterable[str | Path]) -> Iterator[str | AudioError]:
+def each_transcript(model: LoadedModel, files: Iterable[str | Path]) -> Iterator[str | AudioError]:
     """In the files' order, as they come: the transcript, or why there is none."""
-    model = load_model(run)
     for batch in in_batches(
         map(_read, files), lambda x: 0 if isinstance(x, AudioError) else len(x)
     ):

@@ -70,7 +70,7 @@ class CtcModel(CtcTraining):
     """One that is trained from random weights, given `build(rngs)`."""
 
     # Attention's memory grows with the square of a row, so audio past 61 s is decoded in pieces.
-    row_lengths = RowLengths(shortest=64, longest=2048, at_once_on_cpu=2048)
+    row_lengths = RowLengths(shortest=64, longest=2048, at_once_on_cpu=2048, overlap=64)
 
     def __init__(
         self,

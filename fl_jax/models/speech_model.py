@@ -13,11 +13,17 @@ from fl_jax.trees.layers import named_leaves
 
 
 class RowLengths(NamedTuple):
-    """How to decode, in positions. Audio that outlasts the longest row is decoded in pieces."""
+    """How to decode, in positions. Audio that outlasts the longest row is decoded in pieces.
+
+    Attributes:
+      overlap: For a model with an output at each position: how far a piece hears into the next
+        and the last, so that a word at the seam is heard whole.
+    """
 
     shortest: int
     longest: int
     at_once_on_cpu: int
+    overlap: int = 0
 
 
 class SpeechModel(Protocol):

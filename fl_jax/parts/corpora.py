@@ -1,6 +1,7 @@
 """Opens an experiment's corpus, and makes the synthetic one when it is missing."""
 
 import dataclasses
+import functools
 import logging
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,12 @@ from fl_jax.data_prep.prepare import prepare
 from fl_jax.data_prep.speakers.split_people import signs_of_split_people
 from fl_jax.parts.scored_data import ScoredData
 from fl_jax.progress import progress_bar
+from fl_jax.scoring.normalizers import Normalizer, normalizer_for
 
 log = logging.getLogger(__name__)
 
 # Raise it when the synthesiser's output changes, so that no stale copy is used.
-_SYNTHETIC_VERSION = 1
+_SYNTHETIC_VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +55,12 @@ class Corpus:
         return {alias: person for alias, person in merged.items() if person in wanted}
 
     def scored_data(self, config: Config, split: str) -> ScoredData:
-        return ScoredData.of_run(config, self.report["fingerprint"], split, split in self.held_out)
+        fingerprint, is_held_out = self.report["fingerprint"], split in self.held_out
+        return ScoredData.of_run(config, fingerprint, split, self.normalizer.name, is_held_out)
+
+    @functools.cached_property
+    def normalizer(self) -> Normalizer:
+        return normalizer_for(self.report)
 
     @property
     def splits(self) -> list[Utterances]:

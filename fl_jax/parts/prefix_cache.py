@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Iterable, Sequence
 from typing import Self
 
-import numpy as np
 from rich.filesize import decimal
 
 from fl_jax.caches import cache_folder, cache_path
@@ -115,7 +114,6 @@ class PrefixCache:
         )
         outputs = self._prefix(params, frames, lambda some: split.features(front_end, some))
         with progress_bar("utterances") as update:
-            for done, (index, rows) in enumerate(outputs, start=1):
-                features = np.concatenate([row.output[: row.positions] for row in rows])
+            for done, (index, features) in enumerate(outputs, start=1):
                 self._stored.write(split.place(index), features)
                 update(done, len(indices))

@@ -1,4 +1,4 @@
-"""Which speech a score is of. Scores on different speech are never set against each other."""
+"""Which speech a score is of, and how it was normalised. Only like scores are ever compared."""
 
 import dataclasses
 from pathlib import Path
@@ -14,10 +14,13 @@ class ScoredData:
     corpus: str = dataclasses.field(compare=False)  # The folder's name, which may change.
     fingerprint: str
     split: str
+    normalizer: str
     held_out: str | None = None
 
     @classmethod
-    def of_run(cls, config: Config, fingerprint: str, split: str, is_held_out: bool) -> Self:
+    def of_run(
+        cls, config: Config, fingerprint: str, split: str, normalizer: str, is_held_out: bool
+    ) -> Self:
         partition = config.partition
         how = (
             f"{'' if partition.shares == 'by_count' else 'about '}"
@@ -25,7 +28,7 @@ class ScoredData:
             f"with seed {partition.seed}"
         )
         name = Path(config.data).expanduser().resolve().name if config.data else "synthetic"
-        return cls(name, fingerprint, split, how if is_held_out else None)
+        return cls(name, fingerprint, split, normalizer, how if is_held_out else None)
 
     @classmethod
     def named_in(cls, scores: dict[str, Any]) -> Self:
@@ -33,4 +36,5 @@ class ScoredData:
 
     def __str__(self) -> str:
         held_out = f" (held out: {self.held_out})" if self.held_out else ""
-        return f"{self.split}{held_out} of {self.corpus} [{self.fingerprint[:8]}]"
+        corpus = f"{self.corpus} [{self.fingerprint[:8]}]"
+        return f"{self.split}{held_out} of {corpus}, {self.normalizer} normalizer"

@@ -67,6 +67,7 @@ class Run(StoredRun):
     @property
     def settings(self) -> dict[str, Any]:
         own = {"rounds": self.config.rounds, "corpus": self.corpus["fingerprint"][:8]}
+        own["normalizer"] = self.normalizer
         return {k: v for k, v in defining_settings(self.config).items() if k != "seed"} | own
 
     @functools.cached_property
@@ -75,7 +76,10 @@ class Run(StoredRun):
         if not (self.summary and path.exists()):
             return None
         heard = Transcripts.load(path)
-        if len(heard.rows) != self.summary["test"]["utterances"]:
+        if (
+            len(heard.rows) != self.summary["test"]["utterances"]
+            or heard.normalizer != self.normalizer
+        ):
             log.warning("%s", DamagedFile(path, "`fl-jax evaluate` writes it again."))
             return None
         return heard

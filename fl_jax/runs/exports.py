@@ -7,15 +7,13 @@ from typing import Any
 
 from fl_jax.accounting.mechanism import Mechanism
 from fl_jax.errors import UsageError
-from fl_jax.models.pretrained.checkpoint import PRIVACY, Checkpoint
+from fl_jax.models.pretrained.checkpoint import EXPORT_KEY, PRIVACY, Checkpoint
 from fl_jax.runs.ledger.lineage import SpeakerUse
 from fl_jax.upgrade import documents
 
 log = logging.getLogger(__name__)
 
 EXPORT_FORMAT = 3
-# In config.json, where it outlives a privacy.json that was left behind.
-EXPORT_KEY = "fl_jax_export"
 
 
 def trainings(uses: Iterable[SpeakerUse]) -> list[dict[str, Any]]:

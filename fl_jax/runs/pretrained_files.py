@@ -7,8 +7,9 @@ import numpy as np
 import safetensors.numpy
 
 from fl_jax.errors import UsageError
-from fl_jax.models.pretrained.checkpoint import CONFIG, Checkpoint, Source, read_checkpoint
+from fl_jax.models.pretrained.checkpoint import Checkpoint, Source
 from fl_jax.models.pretrained.hub import is_hub_name
+from fl_jax.models.pretrained.reading import is_checkpoint, read_checkpoint
 from fl_jax.runs.checkpoints import checksum
 from fl_jax.runs.files import DamagedFile, read_json, write_json, write_whole
 from fl_jax.runs.folder import RunFolder
@@ -39,7 +40,7 @@ def load_pretrained(folder: RunFolder, other_places: Iterable[str]) -> Checkpoin
     source, problem = Source(**stored["source"]), "is no longer there"
     # Folders first, so that a copy serves where there is no network.
     for place in sorted(dict.fromkeys([source.pinned, *other_places]), key=is_hub_name):
-        if is_hub_name(place) or (RunFolder(place).path / CONFIG).exists():
+        if is_checkpoint(place):
             public = read_checkpoint(place)
             if public.source.sha256 == source.sha256:
                 return public.with_documents(stored["documents"]).with_weights(weights)

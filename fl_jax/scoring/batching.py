@@ -22,19 +22,13 @@ _LENGTHS_IN_A_DOUBLING_ON_CPU = 8
 _OPERATIONS_FOR_A_SHAPE = 6e11
 
 
-class Row(NamedTuple):
-    """What came of one piece of an utterance, and the positions that the piece took."""
-
-    output: np.ndarray
-    positions: int
-
-
 class _Piece(NamedTuple):
     utterance: int
     start: int
     end: int
-    positions: int
     length: int  # Of its row.
+    kept: slice  # Of its output.
+    is_last: bool
 
 
 class RowMapper:
@@ -64,8 +58,8 @@ class RowMapper:
 
     def __call__(
         self, params: PyTree, frames: Mapping[int, int], read: FeatureReader
-    ) -> Iterator[tuple[int, list[Row]]]:
-        """Each utterance with its rows, in any order, given the utterances' lengths."""
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """Each utterance with its rows' outputs end to end, in any order, given their lengths."""
         rows = collections.defaultdict(list)
         features: dict[int, np.ndarray] = {}
         for shape, group in self._batches(frames):
@@ -75,9 +69,9 @@ class RowMapper:
             features |= read([index for index in wanted if index not in features])
             outputs = self._apply(params, group, shape, features)
             for piece, output in zip(group, outputs, strict=False):
-                rows[piece.utterance].append(Row(output, piece.positions))
-                if piece.end == frames[piece.utterance]:
-                    yield piece.utterance, rows.pop(piece.utterance)
+                rows[piece.utterance].append(output[piece.kept])
+                if piece.is_last:
+                    yield piece.utterance, np.concatenate(rows.pop(piece.utterance))
 
     def _batches(self, frames: Mapping[int, int]) -> Iterator[tuple[Shape, list[_Piece]]]:
         """Longest first, so that the spare rows of a batch can take the next pieces for nothing."""
@@ -109,14 +103,19 @@ class RowMapper:
         return self._used
 
     def _pieces(self, index: int, frames: int) -> Iterator[_Piece]:
-        stride, longest = self._front_end.stride, self._lengths.longest
-        count = -(-position_count(frames, stride) // longest)
-        positions = -(-position_count(frames, stride) // count)
-        rung = max(_power_of_two(positions) // 2 // self._rungs, 1)
-        length = min(max(-(-positions // rung) * rung, self._lengths.shortest), longest)
-        for start in range(0, frames, positions * stride):
-            end = min(start + positions * stride, frames)
-            yield _Piece(index, start, end, position_count(end - start, stride), length)
+        """All of one length, so that they stay in order when pieces are sorted by it."""
+        stride, (shortest, longest, _, overlap) = self._front_end.stride, self._lengths
+        total = position_count(frames, stride)
+        count = 1 if total <= longest else -(-total // (longest - 2 * overlap))
+        own = -(-total // count)
+        heard = min(own + 2 * overlap, total)
+        rung = max(_power_of_two(heard) // 2 // self._rungs, 1)
+        length = min(max(-(-heard // rung) * rung, shortest), longest)
+        for first in range(0, total, own):
+            start, end = min(max(first - overlap, 0), total - heard), min(first + own, total)
+            kept = slice(first - start, end - start) if overlap else slice(None)
+            span = start * stride, min((start + heard) * stride, frames)
+            yield _Piece(index, *span, length, kept, is_last=end == total)
 
     def _shape(self, length: int, pieces: int) -> Shape:
         devices, rows = self._local.size, max(self._positions_at_once // length, 1)

@@ -1,28 +1,67 @@
 """Transcribes utterances on every device."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Array, Float, PyTree
 
+from fl_jax.data.utterances import Utterances
 from fl_jax.execution.placement import Placement
+from fl_jax.models.ctc_model import CtcTraining
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.scoring.batching import FeatureReader, RowMapper
+from fl_jax.speech.batch import Batch
+
+
+class Search(NamedTuple):
+    """A way to find the words.
+
+    Attributes:
+      on_device: From the weights and a batch to an output for each row.
+      on_host: From the outputs for one utterance, end to end, to its transcript.
+    """
+
+    on_device: Callable[[PyTree, Batch], Array]
+    on_host: Callable[[np.ndarray], Any]
+
+
+def greedy(model: SpeechModel) -> Search:
+    return Search(model.best_tokens, model.transcript)
+
+
+def from_logits(
+    model: CtcTraining, read: Callable[[Float[np.ndarray, "frames tokens"]], Any]
+) -> Search:
+    """One that gives `read` a CTC model's logits for an utterance."""
+
+    def flagged(params: PyTree, batch: Batch) -> Array:
+        """The last channel is 1 in each real frame."""
+        parts = [model.logits(params, batch), model.real(batch)[..., None]]
+        return jnp.concatenate(parts, axis=-1, dtype=jnp.float32)
+
+    return Search(flagged, lambda output: read(output[output[:, -1] > 0, :-1]))
 
 
 class Decoder:
-    """Greedy decoding."""
+    def __init__(
+        self, model: SpeechModel, placement: Placement, search: Search | None = None
+    ) -> None:
+        self.model, self.placement = model, placement
+        on_device, self._on_host = search or greedy(model)
+        self._on_device = RowMapper(on_device, model, placement)
 
-    def __init__(self, model: SpeechModel, placement: Placement) -> None:
-        self.model, self._placement = model, placement
-        self._best_tokens = RowMapper(model.best_tokens, model, placement)
-
-    def __call__(self, params: PyTree, frames: Sequence[int], read: FeatureReader) -> list[str]:
+    def __call__(self, params: PyTree, frames: Sequence[int], read: FeatureReader) -> list[Any]:
         """A transcript for every utterance, given their lengths and a reader of their features."""
-        own = {i: int(frames[i]) for i in self._placement.own_share(range(len(frames)))}
-        heard = {
-            index: self.model.transcript(np.concatenate([row.output for row in rows]))
-            for index, rows in self._best_tokens(self._placement.local_copy(params), own, read)
-        }
-        shares = self._placement.gather([heard[index] for index in own])
+        own = {i: int(frames[i]) for i in self.placement.own_share(range(len(frames)))}
+        outputs = self._on_device(self.placement.local_copy(params), own, read)
+        heard = {index: self._on_host(output) for index, output in outputs}
+        shares = self.placement.gather([heard[index] for index in own])
         return [shares[i % len(shares)][i // len(shares)] for i in range(len(frames))]
+
+    def of_split(self, params: PyTree, utterances: Utterances) -> list[Any]:
+        front_end = self.model.front_end
+        frames = front_end.frame_count(utterances.samples).tolist()
+        return self(params, frames, functools.partial(utterances.features, front_end))

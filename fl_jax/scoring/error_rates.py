@@ -5,6 +5,11 @@ from collections.abc import Sequence
 from typing import Self
 
 import jiwer
+import regex
+
+# A character of a script that has no spaces between words. Each counts as a word.
+UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}ー]"
+_ADDED_SPACE = regex.compile(rf"(?<={UNSPACED}) | (?={UNSPACED})")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,10 +30,8 @@ class Errors:
 
     @classmethod
     def count(cls, references: Sequence[str], hypotheses: Sequence[str]) -> Self:
-        words, letters = (
-            align(list(references), list(hypotheses))
-            for align in (jiwer.process_words, jiwer.process_characters)
-        )
+        words = jiwer.process_words(list(references), list(hypotheses))
+        letters = jiwer.process_characters(_as_written(references), _as_written(hypotheses))
         return cls(
             utterances=len(references),
             words=words.hits + words.substitutions + words.deletions,
@@ -51,3 +54,7 @@ class Errors:
 
     def summary(self) -> dict[str, float]:
         return {"wer": self.wer, "cer": self.cer, **dataclasses.asdict(self)}
+
+
+def _as_written(texts: Sequence[str]) -> list[str]:
+    return [_ADDED_SPACE.sub("", text) for text in texts]

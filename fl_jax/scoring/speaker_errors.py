@@ -25,20 +25,23 @@ class SpeakerErrors:
     names: list[str]
     errors: np.ndarray
     words: np.ndarray
+    normalizer: str
 
     @classmethod
     def mean(cls, models: Sequence[Self]) -> Self:
         """Over models that heard the same speech, such as those of several seeds."""
         errors = np.mean([model.errors for model in models], axis=0)
-        return cls(models[0].names, errors, models[0].words)
+        return dataclasses.replace(models[0], errors=errors)
 
     def only(self, names: Iterable[str]) -> Self:
         wanted = set(names)
         kept = [i for i, name in enumerate(self.names) if name in wanted]
-        return type(self)([self.names[i] for i in kept], self.errors[kept], self.words[kept])
+        names = [self.names[i] for i in kept]
+        return type(self)(names, self.errors[kept], self.words[kept], self.normalizer)
 
     def is_paired_with(self, other: Self) -> bool:
-        return self.names == other.names and np.array_equal(self.words, other.words)
+        is_alike = (self.names, self.normalizer) == (other.names, other.normalizer)
+        return is_alike and np.array_equal(self.words, other.words)
 
     def wer(self, chosen: np.ndarray | None = None) -> Any:
         """In percent, of all the words of the chosen speakers."""
@@ -65,7 +68,7 @@ def paired(
     picked for doing badly do better at any second try.
     """
     if not first.is_paired_with(second):
-        raise ValueError("the two were scored on different speech")
+        raise ValueError("the two were scored on different speech, or with different normalizers")
     score = SpeakerErrors.worst_decile_wer if worst_decile else SpeakerErrors.wer
     count = len(first.names)
     speakers = math.ceil(count / 10) if worst_decile else count

@@ -8,14 +8,11 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from jaxtyping import PyTree
 
 from fl_jax.data.utterances import Utterances
-from fl_jax.data_prep.transcripts.text import spell
-from fl_jax.models.pretrained.pretrained_model import PretrainedModel
 from fl_jax.runs.files import read_lines, to_json, write_whole
-from fl_jax.scoring.decoding import Decoder
 from fl_jax.scoring.error_rates import Errors
+from fl_jax.scoring.normalizers import Normalizer
 from fl_jax.scoring.speaker_errors import FEW_SPEAKERS, SpeakerErrors
 from fl_jax.scoring.speaker_groups import SpeakerTraits
 from fl_jax.speech.front_end import SAMPLE_RATE
@@ -28,30 +25,14 @@ Row = dict[str, Any]
 class Transcripts:
     """What a model heard in every utterance of a split, in the split's order.
 
-    A row has `id`, `speaker`, `reference`, `hypothesis`, the speaker's `facts`, and `seconds` or
-    None where those are unknown.
+    A row has `id`, `speaker`, the speaker's `facts`, and `seconds` or None where those are unknown.
+    Its `reference` and `hypothesis` are as its `normalizer` left them, unlike `raw_hypothesis`.
     """
 
     rows: list[Row]
 
     @classmethod
-    def of(
-        cls, utterances: Utterances, decoder: Decoder, params: PyTree, corpus: dict[str, Any]
-    ) -> Self:
-        """A pretrained model's text passes through the rules that made the references.
-
-        Args:
-          corpus: Its report.
-        """
-        front_end = decoder.model.front_end
-        frames = front_end.frame_count(utterances.samples).tolist()
-        heard = decoder(params, frames, functools.partial(utterances.features, front_end))
-        if isinstance(decoder.model, PretrainedModel):
-            heard = [spell(text, corpus["alphabet"], corpus["language"]) for text in heard]
-        return cls.beside(utterances, heard)
-
-    @classmethod
-    def beside(cls, utterances: Utterances, hypotheses: Sequence[str]) -> Self:
+    def of(cls, utterances: Utterances, hypotheses: Sequence[str], normalizer: Normalizer) -> Self:
         facts, rows = utterances.facts(), []
         for index, hypothesis in enumerate(hypotheses):
             speaker = utterances.speakers[utterances.speaker_index[index]]
@@ -59,8 +40,10 @@ class Transcripts:
                 {
                     "id": utterances.id(index),
                     "speaker": speaker,
-                    "reference": utterances.text(index),
-                    "hypothesis": hypothesis,
+                    "reference": normalizer.apply(utterances.transcript(index)),
+                    "hypothesis": normalizer.apply(hypothesis),
+                    "raw_hypothesis": hypothesis,
+                    "normalizer": normalizer.name,
                     "seconds": int(utterances.samples[index]) / SAMPLE_RATE,
                     "facts": facts[speaker],
                 }
@@ -78,7 +61,11 @@ class Transcripts:
         return path
 
     def scores(self) -> dict[str, Any]:
-        return _scores(self.rows)
+        return _scores(self.rows) | {"normalizer": self.normalizer}
+
+    @property
+    def normalizer(self) -> str:
+        return self.rows[0]["normalizer"]
 
     def detailed_scores(self, by: str | None = None) -> dict[str, Any]:
         """With an interval, the worst tenth, each speaker, and each group of the fact `by`."""
@@ -95,8 +82,10 @@ class Transcripts:
     @functools.cached_property
     def speaker_errors(self) -> SpeakerErrors:
         each = self._scores_by_speaker
-        errors = np.array([scores["word_errors"] for scores in each.values()])
-        return SpeakerErrors(list(each), errors, np.array([x["words"] for x in each.values()]))
+        errors, words = (
+            np.array([x[key] for x in each.values()]) for key in ("word_errors", "words")
+        )
+        return SpeakerErrors(list(each), errors, words, self.normalizer)
 
     @property
     def has_traits(self) -> bool:

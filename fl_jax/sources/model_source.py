@@ -15,11 +15,16 @@ Weights = Mapping[str, np.ndarray]
 
 
 class ExportFiles(NamedTuple):
-    """The contents of config.json, the tokenizer's and other small files, and the weights."""
+    """The contents of config.json, the tokenizer's and other small files, and the weights.
+
+    Attributes:
+      base_sha256: For an adapter, that of the model which it fits.
+    """
 
     config: dict[str, Any]
     files: dict[str, bytes]
     weights: Weights
+    base_sha256: str | None = None
 
 
 class ModelSource(Protocol):
@@ -31,6 +36,10 @@ class ModelSource(Protocol):
 
     @property
     def weights(self) -> Weights: ...
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """Of any files that it has read beside those of `init_from`, by the key that chose them."""
 
     def prepared(self, config: Config, corpus: Corpus) -> "ModelSource":
         """As a new run with these settings begins: with its head, tokenizer and adapters."""
@@ -45,9 +54,15 @@ class ModelSource(Protocol):
     def with_trained(self, weights: Weights) -> "ModelSource":
         """With a checkpoint's weights, and any adapters merged."""
 
-    def for_inference(self, language: str | None) -> SpeechModel: ...
+    def in_language(self, language: str, *, is_asked: bool) -> "ModelSource":
+        """Told the language, if it knows several. A tuned one heeds only a user who asked."""
+
+    def for_inference(self) -> SpeechModel: ...
 
     def for_export(self) -> ExportFiles: ...
+
+    def as_adapter(self) -> ExportFiles:
+        """In PEFT's form: only what a run has changed in the public model."""
 
     def ancestor(self) -> dict[str, Any]:
         """For a model card: the `name` of the first model behind it, and what identifies that."""

@@ -86,6 +86,7 @@ def _new_origin(config: Config, corpus: Corpus) -> Origin:
             heard.append(recordings_in(corpus.folder, [str(config.splits.dev)]))
     files = {"tokenizer.text": config.tokenizer.text, "tokenizer.model": config.tokenizer.model}
     digests = {key: digest_at(key, path) for key, path in files.items() if path}
+    digests |= source.digests
     lineage = Lineage(
         corpus.train.speakers,
         earlier,

@@ -9,8 +9,7 @@ from fl_jax.config.settings import Config, Model, Pretrained, Tokens
 from fl_jax.config.values import build_config
 from fl_jax.errors import UsageError
 from fl_jax.models import adapters
-from fl_jax.models.pretrained.checkpoint import OWN_TYPE, SUBWORDS, Checkpoint
-from fl_jax.models.pretrained.families import understood
+from fl_jax.models.pretrained.checkpoint import OWN_TYPE, SUBWORDS, Checkpoint, understood
 from fl_jax.models.recognizer.architecture import Architecture
 from fl_jax.models.recognizer.norm_scale import with_norms_shrunk
 from fl_jax.models.speech_model import SpeechModel
@@ -38,6 +37,10 @@ class OwnModel:
     weights: Weights = dataclasses.field(default_factory=dict)
     described_by: tuple[Tokens, ...] = ()
     is_pretrained = False
+
+    @property
+    def digests(self) -> dict[str, str]:
+        return {}
 
     @classmethod
     def random(cls, config: Config, corpus: Corpus) -> Self:
@@ -94,7 +97,10 @@ class OwnModel:
     def with_trained(self, weights: Weights) -> "OwnModel":
         return dataclasses.replace(self, weights=adapters.merged(weights))
 
-    def for_inference(self, language: str | None) -> SpeechModel:
+    def in_language(self, language: str, *, is_asked: bool) -> "OwnModel":
+        return self
+
+    def for_inference(self) -> SpeechModel:
         model = assembly.build_model(Config(model=self.settings), self.tokenizer)
         shapes = {name: x.shape for name, x in named_leaves(model.weight_shapes).items()}
         if shapes != {name: x.shape for name, x in self.weights.items()}:
@@ -118,6 +124,9 @@ class OwnModel:
         }
         files = {SUBWORDS: self.tokenizer.model} if isinstance(self.tokenizer, Subwords) else {}
         return ExportFiles(config, files, self.weights)
+
+    def as_adapter(self) -> ExportFiles:
+        raise UsageError("PEFT adapts only transformers' models. Export this without --adapter.")
 
     def ancestor(self) -> dict[str, Any]:
         return {"name": "random weights"}

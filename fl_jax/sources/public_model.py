@@ -1,4 +1,4 @@
-"""A wav2vec2 or a Whisper: as it was published, or as runs have tuned it since."""
+"""One of transformers' models: as it was published, or as runs have tuned it since."""
 
 import dataclasses
 import logging
@@ -8,12 +8,11 @@ from jaxtyping import PyTree
 
 from fl_jax.config.settings import Config, Model, Pretrained, Tokens
 from fl_jax.errors import UsageError
-from fl_jax.models.pretrained import families
-from fl_jax.models.pretrained.checkpoint import GENERATION, PRIVACY, Checkpoint
+from fl_jax.models.pretrained import families, peft
+from fl_jax.models.pretrained.checkpoint import PRIVACY, Checkpoint, understood
+from fl_jax.models.pretrained.ctc_head import HEAD, PretrainedCtc, with_blocks, with_new_head
 from fl_jax.models.pretrained.hub import is_hub_name
 from fl_jax.models.pretrained.pretrained_model import Tuning
-from fl_jax.models.pretrained.wav2vec2.model import HEAD, Wav2Vec2Model, with_blocks, with_new_head
-from fl_jax.models.pretrained.whisper.model import in_language
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.parts.assembly import build_pretrained
 from fl_jax.parts.corpora import Corpus
@@ -28,16 +27,26 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class PublicModel:
-    """`is_tuned` says that a run has trained it, for a language and in a `dtype` that it keeps."""
+    """`is_tuned` says that a run has trained it, for a language and in a `dtype` that it keeps.
+
+    Attributes:
+      unmerged: Of a run's model, the same with its adapters still apart.
+    """
 
     checkpoint: Checkpoint
     is_tuned: bool = False
     dtype: str = "float32"
+    unmerged: Checkpoint | None = None
     is_pretrained = True
 
     @property
     def weights(self) -> Weights:
         return self.checkpoint.weights
+
+    @property
+    def digests(self) -> dict[str, str]:
+        digest = self.checkpoint.language_sha256
+        return {"pretrained.language": digest} if digest else {}
 
     def prepared(self, config: Config, corpus: Corpus) -> "PublicModel":
         return PublicModel(prepared_for_run(self.checkpoint, config, corpus.report))
@@ -59,23 +68,41 @@ class PublicModel:
                 "Its checkpoints do not fit the model that it began from. Put each run's own files "
                 "back."
             )
-        tuned = families.without_adapters(self.checkpoint.with_weights(weights))
-        return PublicModel(tuned, True, self.dtype)
+        tuned = self.checkpoint.with_weights(weights)
+        return PublicModel(families.without_adapters(tuned), True, self.dtype, unmerged=tuned)
 
     def with_blank_lowered(self, offset: float) -> "PublicModel":
-        model = self.for_inference(None)
-        assert isinstance(model, Wav2Vec2Model)
-        lowered = self.checkpoint.with_weights(model.blank_lowered(self.weights, offset))
-        return dataclasses.replace(self, checkpoint=lowered)
+        model = self.for_inference()
+        assert isinstance(model, PretrainedCtc)
+        lowered = model.blank_lowered(self.weights, offset)
+        return dataclasses.replace(
+            self,
+            checkpoint=self.checkpoint.with_weights(lowered),
+            unmerged=self.unmerged and self.unmerged.with_weights(lowered),
+        )
 
-    def for_inference(self, language: str | None) -> SpeechModel:
-        checkpoint = self.checkpoint
-        if language and families.is_whisper(checkpoint) and not self.is_tuned:
-            checkpoint = in_language(checkpoint, language)
-        return families.model_of(checkpoint, Tuning(selection=None, dtype=self.dtype))
+    def in_language(self, language: str, *, is_asked: bool) -> "PublicModel":
+        if self.is_tuned and not is_asked:
+            return self
+        try:
+            checkpoint = families.in_language(self.checkpoint, language)
+        except families.UnknownLanguage as error:
+            if is_asked:
+                raise
+            log.warning("%s It is left to its own setting; --language gives another.", error)
+            return self
+        return dataclasses.replace(self, checkpoint=checkpoint)
+
+    def for_inference(self) -> SpeechModel:
+        return families.model_of(self.checkpoint, Tuning(selection=None, dtype=self.dtype))
 
     def for_export(self) -> ExportFiles:
         return ExportFiles(*families.for_transformers(self.checkpoint))
+
+    def as_adapter(self) -> ExportFiles:
+        tuned = self.unmerged or self.checkpoint
+        settings, tensors = peft.as_adapter(tuned)
+        return ExportFiles(settings, families.small_files(tuned), tensors, tuned.source.sha256)
 
     def ancestor(self) -> dict[str, Any]:
         if of_export := self.checkpoint.document(PRIVACY).get("starting_model"):
@@ -90,37 +117,36 @@ def prepared_for_run(start: Checkpoint, config: Config, corpus: dict[str, Any]) 
     _check_settings(config)
     rng = generator(config.seed, Purpose.INITIAL_WEIGHTS)
     needs_head = config.new_head or not families.has_head(start)
-    with families.understood(start):
-        if families.is_whisper(start):
-            start = _whisper(start, config, config.pretrained.language or corpus["language"])
-        else:
-            if config.pretrained.blocks:
-                start = with_blocks(start, config.pretrained.blocks)
-            if needs_head:
-                start = with_new_head(start, corpus["alphabet"], rng)
+    if families.is_whisper(start):
+        _check_whispers_settings(config)
+    try:
+        start = families.in_language(start, config.pretrained.language or corpus["language"])
+    except families.UnknownLanguage as error:
+        if config.pretrained.language or not needs_head:
+            raise UsageError(
+                f"{error} Set pretrained.language to the code of one that is close, such as en."
+            ) from error
+    with understood(start):
+        if config.pretrained.blocks:
+            start = with_blocks(start, config.pretrained.blocks)
+        if needs_head:
+            start = with_new_head(start, corpus["alphabet"], rng)
     start = start.with_weights(config.lora.factors(families.model_of(start).matrices, rng))
     model = build_pretrained(config, start)
-    if isinstance(model, Wav2Vec2Model):
-        model.require_vocabulary()
+    if isinstance(model, PretrainedCtc):
+        _ = model.tokenizer  # It refuses files that do not say what the tokens mean.
     if needs_head and HEAD in model.frozen:
         raise UsageError("The new head would stay random. Add lm_head.* to `train`.")
     return start
 
 
-def _whisper(start: Checkpoint, config: Config, language: str) -> Checkpoint:
+def _check_whispers_settings(config: Config) -> None:
     own = config.pretrained
     if config.new_head or own != Pretrained(dropout=own.dropout, language=own.language):
         raise UsageError(
             "Whisper takes no new_head, and of the keys under `pretrained` only dropout and "
             "language. The others are for CTC models."
         )
-    chosen = in_language(start, language)
-    if chosen is start and start.document(GENERATION).get("lang_to_id"):
-        raise UsageError(
-            f"{start.source.name} does not know the language {language!r}. Set "
-            "pretrained.language to the code of one that is close, such as en."
-        )
-    return chosen
 
 
 def _check_settings(config: Config) -> None:

@@ -1,17 +1,15 @@
-"""Opens a MODEL: a run, an export, a folder that transformers saved, or a name on the hub."""
+"""Opens a MODEL: a run, an export, a folder of transformers or PEFT, or a name on the hub."""
 
 import hashlib
 from pathlib import Path
 
 from fl_jax.errors import UsageError
-from fl_jax.models.pretrained.checkpoint import (
-    CONFIG,
-    OWN_TYPE,
-    read_checkpoint,
-)
-from fl_jax.models.pretrained.hub import is_hub_name
+from fl_jax.models.pretrained import peft
+from fl_jax.models.pretrained.checkpoint import CONFIG, EXPORT_KEY, OWN_TYPE
+from fl_jax.models.pretrained.reading import is_checkpoint, read_checkpoint
+from fl_jax.models.pretrained.screening import screened
 from fl_jax.runs.checkpoints import checksum
-from fl_jax.runs.exports import EXPORT_KEY, exported_uses, require_known_format
+from fl_jax.runs.exports import exported_uses, require_known_format
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.lineage import SpeakerUse
 from fl_jax.sources.model_source import ModelSource
@@ -28,8 +26,7 @@ class StoredModel:
     def __init__(self, name: str | Path) -> None:
         self.name, self.run = str(name), None
         folder = RunFolder(name)
-        is_saved = (folder.path / CONFIG).exists() and not folder.record.exists()
-        if is_hub_name(name) or is_saved:
+        if is_checkpoint(name) and not folder.record.exists():
             self._saved = read_checkpoint(name)
             require_known_format(self._saved)
             self.digest = self._saved.source.sha256
@@ -49,7 +46,9 @@ class StoredModel:
             return self.run.model
         if self._saved.config["model_type"] == OWN_TYPE:
             return OwnModel.from_export(self._saved)
-        return PublicModel(self._saved, is_tuned=EXPORT_KEY in self._saved.config)
+        is_tuned = EXPORT_KEY in self._saved.config
+        is_our_own = is_tuned and peft.CONFIG not in self._saved.files
+        return PublicModel(self._saved if is_our_own else screened(self._saved), is_tuned)
 
     def speaker_uses(self) -> list[SpeakerUse]:
         """What a run that starts from it inherits."""

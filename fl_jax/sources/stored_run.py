@@ -79,10 +79,12 @@ class StoredRun:
         return str((self.folder.path.resolve() / from_run).resolve())
 
     def scored_data(self, split: str) -> ScoredData:
-        is_held_out = split in self._held_out
-        return ScoredData.of_run(
-            self.config, self.record["corpus"]["fingerprint"], split, is_held_out
-        )
+        fingerprint, is_held_out = self.record["corpus"]["fingerprint"], split in self._held_out
+        return ScoredData.of_run(self.config, fingerprint, split, self.normalizer, is_held_out)
+
+    @functools.cached_property
+    def normalizer(self) -> str:
+        return upgrade.normalizer(self.folder, self.record)
 
     @functools.cached_property
     def _held_out(self) -> list[str]:

@@ -39,6 +39,9 @@ class Tokenizer(TextCoder, Protocol):
     @property
     def blank(self) -> int: ...
 
+    def piece(self, token: int) -> str:
+        """What one token writes, with any space before it."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Characters:
@@ -67,7 +70,10 @@ class Characters:
         return np.array([1 + symbols.index(c) for c in f" {text} ".replace("  ", " ")], np.int32)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return " ".join("".join(self._symbols[token - 1] for token in tokens if token).split())
+        return " ".join("".join(map(self.piece, tokens)).split())
+
+    def piece(self, token: int) -> str:
+        return self._symbols[token - 1] if token else ""
 
     @property
     def _symbols(self) -> str:
@@ -128,3 +134,7 @@ class Subwords:
     def decode(self, tokens: Sequence[int]) -> str:
         known = [int(t) - 1 for t in tokens if t and t - 1 != self._pieces.unk_id()]
         return " ".join(self._pieces.decode(known).split())
+
+    def piece(self, token: int) -> str:
+        is_known = token and token - 1 != self._pieces.unk_id()
+        return self._pieces.id_to_piece(token - 1).replace("▁", " ") if is_known else ""

@@ -1,60 +1,95 @@
 """The tokenizers that come with pretrained models."""
 
+import itertools
+import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tokenizers
 
+from fl_jax.data_prep.transcripts.alphabets import lower_case
+
+# The prompt's tokens, and timestamps.
+_WHISPER_MARK = re.compile(r"<\|.*\|>")
+
 
 class CtcVocabulary:
-    """A token for each character, in whichever case the checkpoint spells.
+    """A token writes one character or several, in whichever case the checkpoint spells.
 
-    >>> vocabulary = CtcVocabulary({"|": 0, "A": 1, "B": 2, "[PAD]": 3}, size=4, blank=3)
-    >>> vocabulary.encode("a-b c"), vocabulary.decode([1, 0, 2])
-    (array([1, 0, 2], dtype=int32), 'a b')
+    >>> vocabulary = CtcVocabulary({0: " ", 1: "A", 2: "C", 3: "CH"}, size=5, blank=4)
+    >>> vocabulary.encode("cha-c b"), vocabulary.decode([3, 1, 0, 2])
+    (array([3, 1, 0, 2], dtype=int32), 'cha c')
 
     Args:
-      boundary: The token that stands for a space.
+      texts: What each token writes. The blank and marks such as <unk> are not among them.
     """
 
-    spells = True
+    def __init__(self, texts: Mapping[int, str], size: int, blank: int) -> None:
+        self.size, self.blank, self._texts = size, blank, texts
+        self._casing = "tr" if "İ" in texts.values() else ""  # Then "I" is the capital of "ı".
+        # Where a vocabulary has both cases, the small letter comes last and so wins.
+        in_order = sorted(texts, key=lambda token: texts[token].islower())
+        self._ids = {self._lower(texts[token]): token for token in in_order if texts[token]}
+        self._longest = max(map(len, self._ids), default=0)
+        self.letters = "".join(sorted(set("".join(self._ids)) - set(" -'")))
+        self.spells = all(len(self._parts(x)) == 1 for x in "ßé")
+        self.spells &= not any(unicodedata.category(x)[0] == "M" for x in self.letters)
 
-    def __init__(self, ids: Mapping[str, int], size: int, blank: int, boundary: str = "|") -> None:
-        self.size, self.blank = size, blank
-        # Longer tokens are marks such as <unk>, which no transcript holds.
-        self._characters = {
-            number: " " if token == boundary else token.lower()
-            for token, number in sorted(ids.items())
-            if number != blank and number < size and (len(token) == 1 or token == boundary)
-        }
-        self._ids = {character: number for number, character in self._characters.items()}
-        self.letters = "".join(sorted(set(self._ids) - set(" -'")))
+    def piece(self, token: int) -> str:
+        return self._texts.get(token, "")
 
     def unwritable(self, text: str) -> str:
-        return "".join(character for character in text if character not in self._ids)
+        return "".join(part for part in self._parts(text) if part not in self._ids)
 
     def encode(self, text: str) -> np.ndarray:
         """A hyphen that it lacks becomes a space. Any other such character is left out."""
-        if "-" not in self._ids:
-            text = text.replace("-", " ")
-        words = "".join(c for c in text if c in self._ids or c == " ").split()
-        return np.array([self._ids[c] for c in " ".join(words) if c in self._ids], np.int32)
+        words = (text if "-" in self._ids else text.replace("-", " ")).split()
+        spelled = ([x for x in self._parts(word) if x in self._ids] for word in words)
+        parts = [part for word in spelled if word for part in (" ", *word)][1:]
+        return np.array([self._ids[part] for part in parts if part in self._ids], np.int32)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return " ".join("".join(self._characters.get(token, "") for token in tokens).split())
+        """Joined first: a letter's small form and its accent depend on its neighbours."""
+        return " ".join(self._lower("".join(map(self.piece, tokens))).split())
+
+    def _parts(self, text: str) -> list[str]:
+        """At each place, the longest token that fits, or else the character."""
+        parts, place = [], 0
+        while place < len(text):
+            choices = (text[place : place + n] for n in range(self._longest, 0, -1))
+            found = next((x for x in choices if x in self._ids), None)
+            parts += [found] if found else self._other_spelling(text[place])
+            place += len(found or text[place])
+        return parts
+
+    def _other_spelling(self, letter: str) -> list[str]:
+        """With its accent apart or, where the tokens are capitals, as its capital is spelled."""
+        forms = [unicodedata.normalize("NFD", letter)]
+        if not any(text.islower() for text in self._texts.values()):
+            forms.append(letter.upper().lower())
+        return list(next((x for x in forms if set(x) <= self._ids.keys()), letter))
+
+    def _lower(self, text: str) -> str:
+        return lower_case(text, self._casing)
 
 
 class WhisperPieces:
-    """Byte-level pieces, which can write anything.
+    """Byte-level pieces, which can write anything, and any words that were added to them.
 
     Args:
-      end: The token that ends a text. Those after it are the prompt's, and timestamps.
+      end: The token that ends a text. The pieces come before it.
     """
 
     spells = False
 
     def __init__(self, pieces: tokenizers.Tokenizer, end: int) -> None:
         self._pieces, self._end = pieces, end
+        self._added = {
+            number: token.content
+            for number, token in pieces.get_added_tokens_decoder().items()
+            if not (token.special or _WHISPER_MARK.fullmatch(token.content))
+        }
 
     def unwritable(self, text: str) -> str:
         return ""
@@ -65,5 +100,10 @@ class WhisperPieces:
         return np.array([*words, self._end], np.int32)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        text = self._pieces.decode([token for token in tokens if token < self._end])
+        """An added word is text already, where a piece stands for bytes."""
+        written = (token for token in tokens if token < self._end or token in self._added)
+        text = "".join(
+            "".join(self._added[x] for x in run) if is_added else self._pieces.decode(list(run))
+            for is_added, run in itertools.groupby(written, key=self._added.__contains__)
+        )
         return " ".join(text.split())

@@ -118,7 +118,8 @@ class Experiment:
         return jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
 
     def transcripts(self, utterances: Utterances, state: ServerState) -> Transcripts:
-        return Transcripts.of(utterances, self.decoder, state.params, self.corpus.report)
+        heard = self.decoder.of_split(state.params, utterances)
+        return Transcripts.of(utterances, heard, self.corpus.normalizer)
 
     def clients(self, round_number: int, *, of_all_processes: bool = False) -> np.ndarray:
         """This process's share of a cohort, largest first."""

@@ -47,9 +47,9 @@ def train_and_test(
     with claim, explained_failures(config):
         setup = Experiment(run_settings.continued(folder, config), folder, opener)
         state, ledger = _start(setup, folder)
-        start = score_start(setup, folder)
         if setup.cache:
             setup.cache.fill(setup.corpus.splits)
+        start = score_start(setup, folder)
         state = _train(setup, folder, state, ledger)
         return summarise(setup, folder, state, ledger.through(int(state.round)), start)
 

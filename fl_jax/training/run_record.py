@@ -26,6 +26,7 @@ def write_start(folder: RunFolder, experiment: Experiment, ledger: Ledger) -> No
     record.pop("format_version", None)
     record.setdefault("corpus", experiment.corpus.identity)
     record["held_out"] = list(experiment.corpus.held_out)
+    record["normalizer"] = experiment.corpus.normalizer.name
     record.setdefault("planned_rounds", experiment.config.rounds)
     if experiment.origin.starting_round is not None:
         record.setdefault("seed_round", experiment.origin.starting_round)

@@ -13,6 +13,7 @@ from fl_jax.errors import UsageError
 from fl_jax.models.pretrained.hub import is_hub_name
 from fl_jax.parts.corpora import corpus_folder
 from fl_jax.runs.folder import RunFolder
+from fl_jax.scoring.normalizers import normalizer_for
 from fl_jax.sources.stored_model import SOURCE_KEYS, digest_at
 from fl_jax.sources.stored_run import StoredRun
 from fl_jax.upgrade import run_folder as upgrade
@@ -87,6 +88,7 @@ def has_finished(folder: RunFolder, config: Config) -> bool:
         summary["rounds"] == config.rounds
         and stored.recorded.extrapolate == config.extrapolate
         and stored.record["corpus"]["fingerprint"] == corpus["fingerprint"]
+        and stored.normalizer == normalizer_for(corpus).name
     )
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ from fl_jax.data.utterances import Utterances
 from fl_jax.parts.corpora import signs_of_split
 from fl_jax.parts.scored_data import ScoredData
 from fl_jax.runs.ledger.lineage import LOOKS_SPLIT, UNNAMED
+from fl_jax.scoring.given_hypotheses import in_order_of
+from fl_jax.scoring.normalizers import STANDARD, normalizer_for
 from fl_jax.scoring.transcripts import Transcripts
 from fl_jax.speech import ctc
 from fl_jax.speech.batch import NO_LABEL
@@ -51,6 +53,7 @@ class SpeechClients(Sequence[dict[str, Any]]):
 
     Attributes:
       speakers: The clients' names.
+      ids: Those of the utterances, for each row of each client in order.
       tokens: How many logits a model must give at each position. Token 0 is the blank.
       doubt: Why the speakers may not be distinct people, if so. A round with noise refuses them.
     """
@@ -61,7 +64,7 @@ class SpeechClients(Sequence[dict[str, Any]]):
         report, self._utterances = read_report(folder), Utterances.open(folder, [split])
         utterances = self._utterances
         utterances.cache_room = _CACHE_BYTES
-        self._data = ScoredData(folder.name, report["fingerprint"], split)
+        self._corpus, self._report, self._split = folder.name, report, split
         self._tokenizer = Characters(report["alphabet"])
         self._frames = math.ceil(seconds * _FRONT_END.frames_per_second)
         self._labels = math.ceil(seconds * _MOST_CHARACTERS_PER_SECOND) + 2
@@ -72,6 +75,7 @@ class SpeechClients(Sequence[dict[str, Any]]):
         self._own: list[list[int]] = [[] for _ in self.speakers]
         for index in np.flatnonzero(fits).tolist():
             self._own[utterances.speaker_index[index]].append(index)
+        self.ids = [utterances.id(index) for own in self._own for index in own]
         if left_out := np.count_nonzero(~fits):
             log.warning("%d utterances are too long for seconds=%g.", left_out, seconds)
         self.doubt = None
@@ -102,17 +106,26 @@ class SpeechClients(Sequence[dict[str, Any]]):
         rows = zip(np.argmax(logits, axis=-1), np.asarray(lengths), strict=True)
         return [self._tokenizer.decode(ctc.collapse(best[:length], 0)) for best, length in rows]
 
-    def score(self, hypotheses: Sequence[str], by: str | None = None) -> dict[str, Any]:
-        """As `evaluate` scores. There is a hypothesis for each row of each client, in order."""
-        scored = [index for own in self._own for index in own]
-        if len(hypotheses) != len(scored):
-            raise ValueError(
-                f"there are {len(scored)} utterances, but {len(hypotheses)} hypotheses"
-            )
-        heard = dict(zip(scored, hypotheses, strict=True))
-        each = [heard.get(index, "") for index in range(len(self._utterances))]
-        scores = Transcripts.beside(self._utterances, each).detailed_scores(by)
-        return dataclasses.asdict(self._data) | scores
+    def score(
+        self,
+        hypotheses: Sequence[str] | Mapping[str, str],
+        by: str | None = None,
+        *,
+        normalizer: str = STANDARD,
+    ) -> dict[str, Any]:
+        """As `evaluate` scores. There is a hypothesis for each of `ids`: in order, or in a dict."""
+        if not isinstance(hypotheses, Mapping):
+            if isinstance(hypotheses, str) or len(hypotheses) != len(self.ids):
+                given = "one string" if isinstance(hypotheses, str) else len(hypotheses)
+                raise ValueError(f"there are {len(self.ids)} utterances, but {given} hypotheses")
+            hypotheses = dict(zip(self.ids, hypotheses, strict=True))
+        every_id = list(map(self._utterances.id, range(len(self._utterances))))
+        too_long = dict.fromkeys(set(every_id).difference(self.ids), "")
+        each = in_order_of(every_id, (too_long | dict(hypotheses)).items(), "The hypotheses")
+        rules = normalizer_for(self._report, normalizer)
+        data = ScoredData(self._corpus, self._report["fingerprint"], self._split, rules.name)
+        scores = Transcripts.of(self._utterances, each, rules).detailed_scores(by)
+        return dataclasses.asdict(data) | scores
 
 
 class _Features:

@@ -4,24 +4,23 @@ import contextlib
 import functools
 import hashlib
 import logging
-from collections.abc import Callable
 from pathlib import Path
 
 from fl_jax.caches import cache_folder, cache_path
 from fl_jax.data.utterances import Utterances
-from fl_jax.errors import UsageError, users_mistake
+from fl_jax.errors import UsageError
+from fl_jax.models.pretrained.ctc_head import PretrainedCtc
 from fl_jax.runs.files import read_json, write_json
 from fl_jax.runs.folder import RunFolder
-from fl_jax.scoring.decoding import Decoder
 from fl_jax.scoring.transcripts import Transcripts
+from fl_jax.sources.on_devices import OnDevices
 from fl_jax.sources.stored_model import StoredModel
 from fl_jax.training.experiment import Experiment
-from fl_jax.trees.layers import from_named_leaves
 
 log = logging.getLogger(__name__)
 
 # Raise it when a public model's transcripts change, so that no stale copy is used.
-_VERSION = 1
+_VERSION = 2
 
 
 def score_start(setup: Experiment, folder: RunFolder) -> dict[str, Transcripts]:
@@ -30,7 +29,12 @@ def score_start(setup: Experiment, folder: RunFolder) -> dict[str, Transcripts]:
     if not setup.config.init_from:
         return {}
     kept = folder_transcripts(folder)
-    is_whole = all(role in kept and len(kept[role].rows) == len(splits[role]) for role in splits)
+    is_whole = all(
+        role in kept
+        and len(kept[role].rows) == len(split)
+        and kept[role].normalizer == setup.corpus.normalizer.name
+        for role, split in splits.items()
+    )
     if all(placement.gather(is_whole)):
         return kept
     try:
@@ -57,40 +61,40 @@ class _StartingModel:
         if self._stored.digest != setup.origin.digests.get("init_from"):
             raise UsageError(f"{name} may have changed since this run began from it.")
         self._language = setup.config.pretrained.language or setup.corpus.report["language"]
+        self._content = self._stored.content().in_language(self._language, is_asked=False)
 
     def transcripts(self, split: Utterances) -> Transcripts:
-        """A public model takes minutes, so all runs from it share its transcripts."""
+        return Transcripts.of(split, self._hypotheses(split), self._setup.corpus.normalizer)
+
+    def _hypotheses(self, split: Utterances) -> list[str]:
+        """A public model takes minutes, so all runs from it share what it heard."""
         placement = self._setup.placement
         if self._stored.run or not self._setup.config.speed.disk_cache_gb:
-            return self._transcribe(split)
+            return self._on_devices.hypotheses(split)
         path, cached = self._cache_file(split), None
         with contextlib.suppress(OSError, UsageError):
             cached = read_json(path, "hypotheses")["hypotheses"]
         if (cached := placement.gather(cached)[0]) is not None:
-            return Transcripts.beside(split, cached)
+            return cached
         log.info("Scoring the starting model on %d utterances, once.", len(split))
-        heard = self._transcribe(split)
+        heard = self._on_devices.hypotheses(split)
         if placement.is_writer:
             with contextlib.suppress(OSError):
                 cache_folder()
-                write_json(path, {"hypotheses": [row["hypothesis"] for row in heard.rows]})
+                write_json(path, {"hypotheses": heard})
         return heard
 
     def _cache_file(self, split: Utterances) -> Path:
         report, places = self._setup.corpus.report, list(map(split.place, range(len(split))))
-        inputs = (self._stored.digest, self._language, report["fingerprint"], places)
-        digest = hashlib.sha256(repr(inputs).encode()).hexdigest()
+        model = (self._stored.digest, self._content.digests, self._language)
+        digest = hashlib.sha256(repr((model, report["fingerprint"], places)).encode()).hexdigest()
         return cache_path() / "transcripts" / f"v{_VERSION}-{digest[:32]}.json"
 
     @functools.cached_property
-    def _transcribe(self) -> Callable[[Utterances], Transcripts]:
-        content, placement = self._stored.content(), self._setup.placement
-        with users_mistake(f"{self._stored.name}: "):
-            model = content.for_inference(self._language)
-        weights = model.for_round(from_named_leaves(model.weight_shapes, content.weights))
-        return functools.partial(
-            Transcripts.of,
-            decoder=Decoder(model, placement),
-            params=placement.replicate(weights),
-            corpus=self._setup.corpus.report,
-        )
+    def _on_devices(self) -> OnDevices:
+        """A run that has changed nothing yet serves as its own start, and has its cache."""
+        setup, model = self._setup, self._setup.whole_model
+        is_same = isinstance(model, PretrainedCtc) and not model.checkpoint.changed
+        if is_same and setup.config.model.dtype == "float32" and not self._stored.run:
+            return OnDevices(setup.decoder, setup.placement.replicate(setup.first_weights()))
+        return OnDevices.of(self._content, self._stored.name, setup.placement)

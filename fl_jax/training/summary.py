@@ -6,7 +6,7 @@ import logging
 from typing import Any
 
 from fl_jax.federated.server import ServerState
-from fl_jax.models.pretrained.wav2vec2.model import Wav2Vec2Model
+from fl_jax.models.pretrained.ctc_head import PretrainedCtc
 from fl_jax.models.speech_model import parameter_count, trained_count
 from fl_jax.parts import accounts
 from fl_jax.runs.files import write_json
@@ -40,10 +40,12 @@ def summarise(
     }
     if unwritable := unwritable_characters(setup):
         summary["unwritable_characters"] = unwritable
+    heard: dict[str, Transcripts | None] = {}
     if setup.config.pretrained.blank_offsets:
-        state, summary["blank_offset"] = _with_blank_lowered(setup, folder, state)
+        offset, heard["dev"] = choose_blank_offset(setup, state.params)
+        state, summary["blank_offset"] = _with_blank_lowered(setup, folder, state, offset), offset
     for role, utterances in corpus.scored.items():
-        transcripts = setup.transcripts(utterances, state)
+        transcripts = heard.get(role) or setup.transcripts(utterances, state)
         data = corpus.scored_data(setup.config, getattr(setup.config.splits, role))
         summary[role] = transcripts.scores() | dataclasses.asdict(data)
         if is_writer:
@@ -69,12 +71,12 @@ def unwritable_characters(setup: Experiment) -> dict[str, int]:
 
 
 def _with_blank_lowered(
-    setup: Experiment, folder: RunFolder, state: ServerState
-) -> tuple[ServerState, float]:
+    setup: Experiment, folder: RunFolder, state: ServerState, offset: float
+) -> ServerState:
     """Checkpoints keep the weights as they were trained, so that the run can go on from them."""
-    assert isinstance(setup.model, Wav2Vec2Model)
-    placement, offset = setup.placement, choose_blank_offset(setup, state.params)
+    assert isinstance(setup.model, PretrainedCtc)
+    placement = setup.placement
     if placement.is_writer:
         write_json(folder.decoding, {"round": int(state.round), "blank_offset": offset})
     lowered = setup.model.blank_lowered(placement.local_copy(state.params), offset)
-    return state._replace(params={**state.params, **placement.replicate(lowered)}), offset
+    return state._replace(params={**state.params, **placement.replicate(lowered)})

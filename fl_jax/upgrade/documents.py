@@ -9,6 +9,9 @@ from fl_jax.upgrade import lost_rounds
 
 Json = dict[str, Any]
 
+# Scores that name no normalizer were taken on the training text, by the rules that made it.
+UNNAMED_NORMALIZER = "training"
+
 
 def is_sealed(ledger: Json) -> bool:
     """Format 1 had no checksum."""
@@ -74,7 +77,7 @@ def speed_line(line: Json) -> Json:
 
 def hypothesis(row: Json) -> Json:
     """Formats 1 and 2 kept only the speaker and the two texts."""
-    return {"id": "", "seconds": None, "facts": {}} | row
+    return {"id": "", "seconds": None, "facts": {}, "normalizer": UNNAMED_NORMALIZER} | row
 
 
 def _one_for_each_mechanism(use: Json) -> list[Json]:

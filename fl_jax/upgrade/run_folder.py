@@ -15,7 +15,7 @@ from fl_jax.runs.files import read_json
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger import ledger_files
 from fl_jax.runs.ledger.ledger import Ledger
-from fl_jax.upgrade import format1, lost_rounds
+from fl_jax.upgrade import documents, format1, lost_rounds
 
 
 def record(folder: RunFolder) -> dict[str, Any]:
@@ -39,6 +39,12 @@ def held_out(record: dict[str, Any], config: Config) -> list[str]:
     own, usual = config.partition, Partition()
     is_usual = (own.seed, own.held_out_share) == (usual.seed, usual.held_out_share)
     return [] if is_usual else ["dev", "test"]
+
+
+def normalizer(folder: RunFolder, record: dict[str, Any]) -> str:
+    """That of the run's scores. Up to format 3, they did not name one."""
+    summary = folder.read_summary()
+    return (summary["test"] if summary else record).get("normalizer", documents.UNNAMED_NORMALIZER)
 
 
 def ledger(folder: RunFolder, record: dict[str, Any]) -> Ledger:

@@ -9,9 +9,9 @@ import safetensors.numpy
 import fl_jax
 from fl_jax.cli.main import main
 from fl_jax.execution.placement import Placement
-from fl_jax.models.pretrained.checkpoint import read_checkpoint
 from fl_jax.models.pretrained.families import model_of
 from fl_jax.models.pretrained.pretrained_model import Tuning
+from fl_jax.models.pretrained.reading import read_checkpoint
 from fl_jax.models.selection import Selection
 from fl_jax.parts.prefix_cache import PrefixCache
 from fl_jax.runs.checkpoints import read_newest

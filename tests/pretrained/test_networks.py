@@ -9,10 +9,9 @@ import pytest
 import safetensors.numpy
 
 import fl_jax
-from fl_jax.models.pretrained.checkpoint import read_checkpoint
-from fl_jax.models.pretrained.families import model_of
+from fl_jax.models.pretrained.families import in_language, model_of
 from fl_jax.models.pretrained.pretrained_model import Tuning
-from fl_jax.models.pretrained.whisper.model import in_language
+from fl_jax.models.pretrained.reading import read_checkpoint
 from fl_jax.models.selection import Selection
 from fl_jax.speech.whisper_mel import WhisperMel
 from tests.accelerator import as_on_a_gpu

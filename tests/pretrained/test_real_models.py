@@ -12,7 +12,6 @@ import soundfile
 import soxr
 
 import fl_jax
-from fl_jax.inference.loaded_model import decoder_of
 from tests.pretrained.batches import batch_of
 from tests.pretrained.tiny import heard_by, noise, torch, transformers
 
@@ -48,7 +47,7 @@ def downloaded(name):
 def test_wav2vec2_has_transformers_logits_alone_and_batched(clips):
     name, clips = "facebook/wav2vec2-base-960h", clips()
     loaded, oracle = downloaded(name), transformers.AutoModelForCTC.from_pretrained(name)
-    decoder, params = decoder_of(loaded)
+    decoder, params = loaded._decoder, loaded._params
     batch = batch_of(decoder.model, clips, more_positions=3)
     batched = jax.jit(decoder.model.logits)(jax.device_get(params), batch)
     for clip, row in zip(clips, batched, strict=True):

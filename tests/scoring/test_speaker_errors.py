@@ -6,7 +6,9 @@ from fl_jax.scoring.speaker_groups import SpeakerTraits
 
 
 def speakers(errors, words):
-    return SpeakerErrors([str(k) for k in range(len(words))], np.array(errors), np.array(words))
+    return SpeakerErrors(
+        [str(k) for k in range(len(words))], np.array(errors), np.array(words), "standard"
+    )
 
 
 def test_the_interval_resamples_speakers_not_words():

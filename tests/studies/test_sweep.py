@@ -284,7 +284,7 @@ def test_a_shipped_study_moves_to_the_papers_scale():
 
 def as_if_read(run):
     """For the runs of `trained`, which have no ledger and no hypotheses."""
-    data = ScoredData("commands", "0", "test")
+    data = ScoredData("commands", "0", "test", "standard")
     return tables._Finished(PRIVACY, None, data, None)
 
 

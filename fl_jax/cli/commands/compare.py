@@ -21,7 +21,12 @@ def main(arguments: argparse.Namespace) -> None:
     from fl_jax.reports.tables import SMALL_NOTE, paired_row, verdict
 
     found = compare(
-        arguments.first, arguments.second, arguments.data, arguments.split, arguments.by
+        arguments.first,
+        arguments.second,
+        arguments.data,
+        arguments.split,
+        arguments.by,
+        normalizer=arguments.normalizer,
     )
     if arguments.json:
         show(json.dumps(found))

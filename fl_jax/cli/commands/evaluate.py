@@ -4,14 +4,16 @@ import argparse
 import json
 from typing import Any
 
+from fl_jax.cli.commands.transcribe import add_decoding_arguments, decoding_options
 from fl_jax.cli.terminal import print_table, show
 
-MODEL = "a run, an export, a saved folder or hf:ORG/NAME"
+MODEL = "a run, an export, a saved folder, hf:ORG/NAME, or JSON Lines of id and hypothesis"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="MODEL", help=MODEL)
     add_split_arguments(parser)
+    add_decoding_arguments(parser)
 
 
 def add_split_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +21,13 @@ def add_split_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--split", help="a split of it (the run's test split)")
     parser.add_argument(
         "--by", metavar="FACT", help="gender or another fact; `speech` for how much speakers have"
+    )
+    parser.add_argument(
+        "--normalizer",
+        choices=["standard", "whisper"],
+        default="standard",
+        type=str.lower,
+        help="for references and hypotheses alike",
     )
     parser.add_argument("--json", action="store_true")
 
@@ -29,7 +38,14 @@ def main(arguments: argparse.Namespace) -> None:
     from fl_jax.reports.tables import SMALL_NOTE, speakers_text
     from fl_jax.scoring.speaker_errors import interval_text
 
-    result = evaluate(arguments.run, arguments.data, arguments.split, arguments.by)
+    result = evaluate(
+        arguments.run,
+        arguments.data,
+        arguments.split,
+        arguments.by,
+        normalizer=arguments.normalizer,
+        **decoding_options(arguments),
+    )
     if arguments.json:
         show(json.dumps(result))
         return

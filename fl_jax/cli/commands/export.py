@@ -12,10 +12,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allow-worse", action="store_true", help="even if it is worse on dev than its start"
     )
+    parser.add_argument("--adapter", action="store_true", help="only its LoRA adapter, for PEFT")
 
 
 def main(arguments: argparse.Namespace) -> None:
     from fl_jax.inference.export import export
 
-    privacy = export(arguments.run, arguments.out, allow_worse=arguments.allow_worse)
+    privacy = export(
+        arguments.run, arguments.out, allow_worse=arguments.allow_worse, adapter=arguments.adapter
+    )
     show(arguments.out, statement(privacy))

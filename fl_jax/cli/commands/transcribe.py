@@ -1,6 +1,7 @@
 """Print one transcript for each audio file."""
 
 import argparse
+from typing import Any
 
 from fl_jax.cli.terminal import show, tell
 
@@ -10,13 +11,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "run", metavar="MODEL", help="a run, an export, a saved folder or hf:ORG/NAME"
     )
     parser.add_argument("files", nargs="+", metavar="FILE", help="WAV, FLAC, MP3 or Ogg")
+    add_decoding_arguments(parser)
+
+
+def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--language", help="for Whisper or MMS: a code or a name")
+    parser.add_argument("--beam", type=int, metavar="N", help="a CTC model's beam search (greedy)")
+    parser.add_argument("--lm", metavar="FILE", help="an ARPA model of words, for that search")
+    parser.add_argument("--lm-weight", type=float, metavar="W", help="on its log-probability")
+    parser.add_argument("--word-bonus", type=float, metavar="B", help="added for each word")
+
+
+def decoding_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    keys = ("language", "beam", "lm", "lm_weight", "word_bonus")
+    return {key: getattr(arguments, key) for key in keys}
 
 
 def main(arguments: argparse.Namespace) -> int:
+    from fl_jax.inference.loaded_model import load_model
     from fl_jax.inference.transcription import each_transcript
 
-    status = 0
-    for heard in each_transcript(arguments.run, arguments.files):
+    model, status = load_model(arguments.run, **decoding_options(arguments)), 0
+    for heard in each_transcript(model, arguments.files):
         if not isinstance(heard, str):
             tell(f"fl-jax: {heard}")
             heard, status = "", 2  # An empty line, so that lines still match files.

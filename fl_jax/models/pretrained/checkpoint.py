@@ -1,9 +1,10 @@
 """A model as transformers saves it: JSON files and safetensors."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,29 +13,37 @@ import safetensors
 import safetensors.numpy
 
 from fl_jax.errors import UsageError
-from fl_jax.models.pretrained import hub
 
 CONFIG, GENERATION, PRIVACY = "config.json", "generation_config.json", "privacy.json"
 WEIGHTS, SUBWORDS = "model.safetensors", "tokenizer.model"
+TOKENIZER_CONFIG, VOCABULARY = "tokenizer_config.json", "vocab.json"
+PREPROCESSOR, PROCESSOR = "preprocessor_config.json", "processor_config.json"
 TOKENIZER_FILES = (
     "tokenizer.json",
-    "tokenizer_config.json",
-    "vocab.json",
+    TOKENIZER_CONFIG,
+    VOCABULARY,
     "merges.txt",
     "added_tokens.json",
     "special_tokens_map.json",
     "normalizer.json",
 )
 OWN_TYPE = "fl_jax_recognizer"
-MODEL_TYPES = ("wav2vec2", "hubert", "whisper")
+# By model_type: transformers' class, and what it puts before the names in the model's body.
+SAVED_AS = {
+    "wav2vec2": ("Wav2Vec2ForCTC", "wav2vec2."),
+    "hubert": ("HubertForCTC", "hubert."),
+    "wav2vec2-bert": ("Wav2Vec2BertForCTC", "wav2vec2_bert."),
+    "whisper": ("WhisperForConditionalGeneration", "model."),
+}
+AROUND_AN_ADAPTED_MODEL = "base_model.model."  # What PEFT puts before those.
+# In an export's config.json, where it outlives a privacy.json that was left behind.
+EXPORT_KEY = "fl_jax_export"
 
-_PREPROCESSOR, _PROCESSOR = "preprocessor_config.json", "processor_config.json"
-_FILES = (CONFIG, GENERATION, PRIVACY, _PREPROCESSOR, _PROCESSOR, *TOKENIZER_FILES)
-# What transformers puts before the names in the body of a model that has a head.
-_BODIES = ("wav2vec2.", "hubert.", "model.")
+_BODIES = tuple(body for _, body in SAVED_AS.values())
 _NEWER_SPELLINGS = {
     "parametrizations.weight.original0": "weight_g",
     "parametrizations.weight.original1": "weight_v",
+    ".base_layer.": ".",
 }
 
 
@@ -44,7 +53,7 @@ class Source:
 
     Attributes:
       sha256: Of all that was read from there.
-      weights_sha256: Of model.safetensors, or of its shards end to end.
+      weights_sha256: Of model.safetensors, of its shards end to end, or of an adapter's weights.
     """
 
     name: str
@@ -63,12 +72,16 @@ class Checkpoint:
     """The files and the weights of `source`. `changed` names those of either that differ since.
 
     Weights are float32, and have transformers' names and layouts, less the name of the body.
+
+    Attributes:
+      language_sha256: Of the file that was read for a language, which `source` does not cover.
     """
 
     source: Source
     files: Mapping[str, bytes]
     weights: Mapping[str, np.ndarray]
     changed: frozenset[str] = frozenset()
+    language_sha256: str | None = None
 
     @property
     def config(self) -> dict[str, Any]:
@@ -76,11 +89,11 @@ class Checkpoint:
 
     @property
     def preprocessor(self) -> dict[str, Any]:
-        return self.document(_PROCESSOR).get("feature_extractor") or self.document(_PREPROCESSOR)
+        return self.document(PROCESSOR).get("feature_extractor") or self.document(PREPROCESSOR)
 
     def document(self, name: str) -> dict[str, Any]:
         """A JSON file's contents; nothing if there is no such file."""
-        return _parsed(self.files.get(name, b"{}"), f"{self.source.name}: {name}")
+        return parsed(self.files.get(name, b"{}"), f"{self.source.name}: {name}")
 
     def with_weights(self, weights: Mapping[str, np.ndarray]) -> Self:
         changed = self.changed | set(weights)
@@ -92,69 +105,58 @@ class Checkpoint:
         return dataclasses.replace(self, files={**self.files, **files}, changed=changed)
 
 
-def read_checkpoint(model: str | Path) -> Checkpoint:
-    """`model` is a folder or hf:ORG/NAME[@REVISION]. No code in it is ever run."""
-    if hub.is_hub_name(model):
-        name = hub.PREFIX + str(model)[len(hub.PREFIX) :].strip().partition("@")[0]
-        folder = hub.download(str(model), [*_FILES, SUBWORDS], lambda at: _check_config(at, name))
-        revision = folder.name
-    else:
-        folder, revision = Path(model).expanduser().resolve(), None
-        name = str(folder)
-        _check_config(folder, name)
-    paths = (folder / file for file in (*_FILES, SUBWORDS))
-    files = {path.name: path.read_bytes() for path in paths if path.is_file()}
-    weights, of_weights = _read_weights(folder, name)
-    of_all = hashlib.sha256(b"".join([*files.values(), of_weights.encode()])).hexdigest()
-    return Checkpoint(Source(name, revision, of_all, of_weights), files, weights)
+@contextlib.contextmanager
+def understood(checkpoint: Checkpoint) -> Iterator[None]:
+    """Around code that reads a checkpoint's settings, which anybody may have written."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError) as error:
+        problem = f"its files lack {error}" if isinstance(error, KeyError) else error
+        raise UsageError(f"Cannot use {checkpoint.source.name}: {problem}.") from error
 
 
-def _check_config(folder: Path, name: str) -> None:
-    config = _parsed((folder / CONFIG).read_bytes(), f"{name}: {CONFIG}")
-    if config.get("auto_map"):
-        raise UsageError(f"{name} needs remote code (`auto_map`), which fl-jax never runs.")
-    if (kind := config.get("model_type")) not in (*MODEL_TYPES, OWN_TYPE):
-        raise UsageError(
-            f"{name} is a model of type {kind!r}. The supported types are {', '.join(MODEL_TYPES)}."
-        )
-    if config.get("quantization_config"):
-        raise UsageError(f"{name} is quantized. Use the model that it was made from.")
+def require_settings(settings: Mapping[str, Any], **supported: Any) -> None:
+    """Each of these keys must have that value, or none."""
+    for key, value in supported.items():
+        if (found := settings.get(key)) not in (value, None, [], {}):
+            only = "which is not supported" if value is None else f"and only {value!r} is supported"
+            raise ValueError(f"its `{key}` is {found!r:.60}, {only}")
 
 
-def _read_weights(folder: Path, name: str) -> tuple[dict[str, np.ndarray], str]:
-    """The weights, and the SHA-256 of their files."""
-    shards, index = [WEIGHTS], folder / f"{WEIGHTS}.index.json"
-    if not (folder / WEIGHTS).exists():
-        if not index.exists():
-            raise UsageError(
-                f"{name} has no {WEIGHTS}. Pickled weights such as pytorch_model.bin can run code, "
-                "and are refused: save the model again with transformers' save_pretrained."
-            )
-        listed = _parsed(index.read_bytes(), str(index)).get("weight_map", {})
-        shards = sorted({Path(shard).name for shard in listed.values()})
+def read_tensors(paths: Sequence[Path]) -> tuple[dict[str, np.ndarray], str]:
+    """The weights in these safetensors, and the SHA-256 of the files end to end."""
     weights: dict[str, np.ndarray] = {}
     digest = hashlib.sha256()
-    for shard in shards:
+    for path in paths:
         try:
-            stored = safetensors.numpy.load_file(folder / shard)
+            stored = safetensors.numpy.load_file(path)
         except (safetensors.SafetensorError, FileNotFoundError) as error:
             raise UsageError(
-                f"{(folder / shard).resolve()} is missing, cut short or damaged. Delete it, and "
-                "download or copy it again."
+                f"{path.resolve()} is missing, cut short or damaged. Delete it, and download or "
+                "copy it again."
             ) from error
         weights |= {_plain_name(key): x.astype(np.float32, copy=False) for key, x in stored.items()}
-        with (folder / shard).open("rb") as file:
+        with path.open("rb") as file:
             hashlib.file_digest(file, lambda: digest)
     return weights, digest.hexdigest()
+
+
+def saved_name(name: str, config: Mapping[str, Any]) -> str:
+    """A layer's name as transformers has it."""
+    is_head = name.partition(".")[0] in ("lm_head", "proj_out")
+    return name if is_head else SAVED_AS[config["model_type"]][1] + name
 
 
 def _plain_name(name: str) -> str:
     for newer, older in _NEWER_SPELLINGS.items():
         name = name.replace(newer, older)
+    name = name.removeprefix(AROUND_AN_ADAPTED_MODEL)
     return name.partition(".")[2] if name.startswith(_BODIES) else name
 
 
-def _parsed(text: bytes, where: str) -> dict[str, Any]:
+def parsed(text: bytes, where: str) -> dict[str, Any]:
     try:
         content = json.loads(text)
     except ValueError:

@@ -1,9 +1,7 @@
 """From a checkpoint to its family's model, and back to what transformers loads."""
 
-import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,22 +9,42 @@ import numpy as np
 from fl_jax.checks import require_count
 from fl_jax.errors import UsageError
 from fl_jax.models import adapters
-from fl_jax.models.pretrained.checkpoint import CONFIG, PRIVACY, Checkpoint
+from fl_jax.models.pretrained import peft
+from fl_jax.models.pretrained.checkpoint import (
+    CONFIG,
+    PRIVACY,
+    SAVED_AS,
+    Checkpoint,
+    saved_name,
+    understood,
+)
+from fl_jax.models.pretrained.ctc_head import HEAD
 from fl_jax.models.pretrained.pretrained_model import Tuning
-from fl_jax.models.pretrained.wav2vec2.model import HEAD, Wav2Vec2Model
+from fl_jax.models.pretrained.tokenizer_files import vocabularies_by_language
+from fl_jax.models.pretrained.w2v_bert.model import W2vBertModel
+from fl_jax.models.pretrained.wav2vec2 import mms
+from fl_jax.models.pretrained.wav2vec2.model import Wav2Vec2Model
+from fl_jax.models.pretrained.whisper import rules
 from fl_jax.models.pretrained.whisper.model import WhisperModel
 from fl_jax.models.recognizer.architecture import LARGEST
+from fl_jax.speech.languages import same_language
 
-Pretrained = Wav2Vec2Model | WhisperModel
+Pretrained = Wav2Vec2Model | W2vBertModel | WhisperModel
 
-# transformers' class, and its name for the body.
-_SAVED_AS = {
-    "wav2vec2": ("Wav2Vec2ForCTC", "wav2vec2"),
-    "hubert": ("HubertForCTC", "hubert"),
-    "whisper": ("WhisperForConditionalGeneration", "model"),
+WITH_LANGUAGE_MODEL = "Wav2Vec2ProcessorWithLM"
+
+_FAMILIES: dict[str, type[Pretrained]] = {
+    "wav2vec2": Wav2Vec2Model,
+    "hubert": Wav2Vec2Model,
+    "wav2vec2-bert": W2vBertModel,
+    "whisper": WhisperModel,
 }
 # Settings that may name a folder of the machine that saved the model, or the weights' old type.
 _STALE_ENDINGS = ("name_or_path", "_file", "torch_dtype")
+
+
+class UnknownLanguage(UsageError):
+    """A model knows several languages, and not this one."""
 
 
 def is_whisper(checkpoint: Checkpoint) -> bool:
@@ -48,20 +66,27 @@ def model_of(checkpoint: Checkpoint, tuning: Tuning | None = None) -> Pretrained
             require_count(
                 f"its number of blocks, {key},", checkpoint.config.get(key, 1), most=LARGEST.blocks
             )
-        family = WhisperModel if is_whisper(checkpoint) else Wav2Vec2Model
-        return family(checkpoint, tuning or Tuning())
+        return _FAMILIES[checkpoint.config["model_type"]](checkpoint, tuning or Tuning())
 
 
-@contextlib.contextmanager
-def understood(checkpoint: Checkpoint) -> Iterator[None]:
-    """Around code that reads a checkpoint's settings, which anybody may have written."""
-    try:
-        yield
-    except UsageError:
-        raise
-    except (KeyError, IndexError, TypeError, ValueError, ZeroDivisionError) as error:
-        problem = f"its files lack {error}" if isinstance(error, KeyError) else error
-        raise UsageError(f"Cannot use {checkpoint.source.name}: {problem}.") from error
+def known_languages(checkpoint: Checkpoint) -> list[str]:
+    """Its own names for those that it can be told. A model of one language has none."""
+    if is_whisper(checkpoint):
+        return rules.known_languages(checkpoint)
+    return list(vocabularies_by_language(checkpoint))
+
+
+def in_language(checkpoint: Checkpoint, language: str) -> Checkpoint:
+    """One that transcribes that language, given by any usual code or name."""
+    with understood(checkpoint):
+        if not (known := known_languages(checkpoint)):
+            return checkpoint
+        name, meant = checkpoint.source.name, same_language(language, known)
+        if not meant:
+            raise UnknownLanguage(f"{name} does not know the language {language!r}.")
+        if len(meant) > 1:
+            raise UnknownLanguage(f"For {name}, {language!r} may be any of {', '.join(meant)}.")
+        return (rules if is_whisper(checkpoint) else mms).in_language(checkpoint, meant[0])
 
 
 def without_adapters(checkpoint: Checkpoint) -> Checkpoint:
@@ -75,27 +100,31 @@ def for_transformers(
     checkpoint: Checkpoint,
 ) -> tuple[dict[str, Any], dict[str, bytes], dict[str, np.ndarray]]:
     """The config, the other files and the weights of a checkpoint that has no adapters."""
-    architecture, body = _SAVED_AS[checkpoint.config["model_type"]]
+    config = checkpoint.config
     # transformers masks frames with that vector when it trains.
     names = [*model_of(checkpoint).weight_shapes, "masked_spec_embed"]
     weights = {
-        name if name.startswith(("lm_head.", "proj_out.")) else f"{body}.{name}": weight
-        for name in names
-        if (weight := checkpoint.weights.get(name)) is not None
+        saved_name(x, config): checkpoint.weights[x] for x in names if x in checkpoint.weights
     }
+    own = {"architectures": [SAVED_AS[config["model_type"]][0]], "dtype": "float32"}
+    return _current(config) | own, small_files(checkpoint), weights
 
+
+def small_files(checkpoint: Checkpoint) -> dict[str, bytes]:
+    """Those of the tokenizer, the preprocessor and decoding, as an export has them."""
     files = {}
     for name, content in checkpoint.files.items():
         if name.endswith("_config.json"):
             content = json.dumps(_current(checkpoint.document(name)), indent=2).encode()
         # A new head has emptied the files of the old vocabulary.
-        if name not in (CONFIG, PRIVACY) and content.strip() != b"{}":
+        if name not in (CONFIG, PRIVACY, peft.CONFIG) and content.strip() != b"{}":
             files[name] = content
-    config = _current(checkpoint.config) | {"architectures": [architecture], "dtype": "float32"}
-    return config, files, weights
+    return files
 
 
 def _current(settings: Any) -> Any:
+    if settings == WITH_LANGUAGE_MODEL:  # An export has none.
+        return "Wav2Vec2Processor"
     if not isinstance(settings, dict):
         return settings
     return {key: _current(x) for key, x in settings.items() if not key.endswith(_STALE_ENDINGS)}

@@ -7,31 +7,39 @@ from fl_jax.errors import UsageError
 
 PREFIX = "hf:"
 
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
+_CONFIGS = ("config.json", "adapter_config.json")
 
 
 def is_hub_name(model: str | Path) -> bool:
     return str(model).lower().startswith(PREFIX)
 
 
-def download(name: str, files: Sequence[str], check: Callable[[Path], object]) -> Path:
-    """A folder, named after its commit, with the safetensors and those of `files` that exist.
+def download(
+    name: str, patterns: Sequence[str], check: Callable[[Path], object] = lambda _: None
+) -> Path:
+    """A folder, named after its commit, with the files that match.
 
     Args:
-      check: Gets the folder when it holds config.json, and may refuse the rest of the download.
+      check: Gets the folder when it holds the config, and may refuse the rest of the download.
     """
     import huggingface_hub
     from huggingface_hub import errors
 
     repository, _, revision = name[len(PREFIX) :].strip().partition("@")
     try:
-        config = huggingface_hub.hf_hub_download(
-            repository, "config.json", revision=revision or None
-        )
+        try:
+            config = huggingface_hub.hf_hub_download(
+                repository, _CONFIGS[0], revision=revision or None
+            )
+        except errors.EntryNotFoundError:
+            config = huggingface_hub.hf_hub_download(
+                repository, _CONFIGS[1], revision=revision or None
+            )
         folder = Path(config).parent
         check(folder)
-        wanted = [*files, *_WEIGHTS]
-        huggingface_hub.snapshot_download(repository, revision=folder.name, allow_patterns=wanted)
+        huggingface_hub.snapshot_download(
+            repository, revision=folder.name, allow_patterns=[*patterns]
+        )
     except UsageError:
         raise
     except errors.HFValidationError as error:

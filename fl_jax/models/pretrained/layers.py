@@ -13,8 +13,6 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
-from fl_jax.cores import is_tracing_for_cpu
-from fl_jax.models import fused_attention
 from fl_jax.models.products import product, widened
 from fl_jax.speech import draws
 
@@ -29,10 +27,6 @@ _ACTIVATIONS: dict[str, Activation] = {
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
 }
-# Past this many for one head, a CPU is twice as fast if it takes the heads in turn.
-_MOST_SCORES_IN_CACHE = 500**2
-# Finite, so that a row of padding alone gives no NaN.
-_UNSEEN = -1e30
 
 
 class Context(NamedTuple):
@@ -88,6 +82,11 @@ def weight(*shape: int) -> Any:
 
 def along_channels(vector: nnx.Param, x: Array) -> Array:
     return jax.lax.broadcast_to_rank(vector[...].astype(x.dtype), x.ndim)
+
+
+class Table(nnx.Module):
+    def __init__(self, entries: int, width: int) -> None:
+        self.weight = weight(entries, width)
 
 
 class Linear(nnx.Module):
@@ -172,53 +171,13 @@ class Norm(nnx.Module):
         return (x * along_channels(self.weight, x) + along_channels(self.bias, x)).astype(dtype)
 
 
-class Attention(nnx.Module):
-    def __init__(self, width: int, heads: int, *, key_bias: bool) -> None:
-        if width % heads:
-            raise ValueError(f"its width of {width} is no multiple of its {heads} heads")
-        self.q_proj, self.k_proj = Linear(width, width), Linear(width, width, bias=key_bias)
-        self.v_proj, self.out_proj = Linear(width, width), Linear(width, width)
-        self.heads = heads
+class FeedForward(nnx.Module):
+    def __init__(self, width: int, inner: int, activation_name: str) -> None:
+        self.intermediate_dense, self.output_dense = Linear(width, inner), Linear(inner, width)
+        self.activation = activation(activation_name)
 
-    def memory(self, source: Array) -> tuple[Array, Array]:
-        """The keys and values, each [heads, rows, positions, width]."""
-        return self._by_head(self.k_proj(source)), self._by_head(self.v_proj(source))
-
-    def __call__(
-        self,
-        x: Array,
-        memory: tuple[Array, Array],
-        context: Context,
-        lengths: Int[Array, " rows"] | None = None,
-        *,
-        is_causal: bool = False,
-    ) -> Array:
-        """A query sees its row's first `lengths` keys and, if `is_causal`, none after its own."""
-        heads = (self._by_head(self.q_proj(x)), *memory)
-        if context.is_fused and fused_attention.is_available():
-            query, key, value = (jnp.moveaxis(part, 0, 2) for part in heads)
-            heard = fused_attention.by_lengths(query, key, value, lengths, is_causal)
-            return self.out_proj(heard.reshape(x.shape))
-        query_count, key_count = x.shape[1], memory[0].shape[2]
-
-        def one_head(head: tuple[Array, Array, Array]) -> Array:
-            queries, keys, values = head
-            scores = product("rqc,rkc->rqk", queries * queries.shape[-1] ** -0.5, keys)
-            scores = scores.astype(jnp.promote_types(x.dtype, jnp.float32))
-            if lengths is not None:
-                is_seen = jnp.arange(key_count)[None, None] < lengths[:, None, None]
-                scores = jnp.where(is_seen, scores, _UNSEEN)
-            if is_causal:
-                scores = jnp.where(jnp.tri(query_count, dtype=bool)[None], scores, _UNSEEN)
-            shares = jax.nn.softmax(scores).astype(x.dtype)
-            return product("rqk,rkc->rqc", shares, values).astype(x.dtype)
-
-        in_turn = query_count * key_count > _MOST_SCORES_IN_CACHE and is_tracing_for_cpu()
-        heard = jax.lax.map(one_head, heads) if in_turn else jax.vmap(one_head)(heads)
-        return self.out_proj(jnp.moveaxis(heard, 0, 2).reshape(x.shape))
-
-    def _by_head(self, x: Array) -> Array:
-        return jnp.moveaxis(x.reshape(*x.shape[:2], self.heads, -1), 2, 0)
+    def __call__(self, x: Array) -> Array:
+        return self.output_dense(self.activation(self.intermediate_dense(x)))
 
 
 def norm_stage(norm: Norm) -> Stage:

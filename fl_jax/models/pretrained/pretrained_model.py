@@ -1,4 +1,4 @@
-"""What wav2vec2 and Whisper share as a `SpeechModel`: an encoder that can be cut.
+"""What the public models share as a `SpeechModel`: an encoder that can be cut.
 
 The stages before the lowest trained layer are the prefix. It has no dropout and never changes, so
 its output can be computed once, and `after_prefix` is the model that takes that for its features.
@@ -18,14 +18,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 
 from fl_jax.cores import is_tracing_for_cpu
 from fl_jax.errors import UsageError
 from fl_jax.models import adapters, fused_attention
+from fl_jax.models.pretrained.attention import Attention
 from fl_jax.models.pretrained.block_loop import loop_over
 from fl_jax.models.pretrained.checkpoint import CONFIG, Checkpoint
-from fl_jax.models.pretrained.layers import Attention, Context, Linear, Stage
+from fl_jax.models.pretrained.layers import Context, Linear, Stage
 from fl_jax.models.selection import Selection
 from fl_jax.speech.batch import Batch, Timeline
 from fl_jax.speech.draws import Seeds
@@ -73,8 +74,7 @@ class PretrainedModel(abc.ABC):
                 if (factor := checkpoint.weights.get(name + adapters.RANDOM_FACTOR)) is not None:
                     module.add_adapter(rank=factor.shape[1])
             if isinstance(module, Attention) and tuning.fused_attention:
-                head_width = module.q_proj.weight.shape[0] // module.heads
-                fused_attention.require_usable(tuning.dtype, head_width)
+                fused_attention.require_usable(tuning.dtype, module.head_width)
         self._graph, state = nnx.split(network)
         self._tree = nnx.to_pure_dict(state)
         self.weight_shapes = self._all_shapes = named_leaves(self._tree)
@@ -97,8 +97,8 @@ class PretrainedModel(abc.ABC):
         """Whether no run may train this layer."""
 
     @abc.abstractmethod
-    def _real_positions(self, batch: Batch) -> Bool[Array, "rows positions"]:
-        """Of a batch of the front end's own features."""
+    def _marks_of_features(self, batch: Batch) -> Shaped[Array, "rows positions"]:
+        """What the later stages need to know of the front end's output: where it is real."""
 
     def init(self, key: PRNGKeyArray) -> dict[str, np.ndarray]:
         return {name: self.checkpoint.weights[name] for name in self.weight_shapes}
@@ -116,7 +116,7 @@ class PretrainedModel(abc.ABC):
 
     def real(self, batch: Batch) -> Bool[Array, "rows positions"]:
         """The positions of the encoder's output that are not padding."""
-        return batch.features[..., -1] > 0 if self._first_stage else self._real_positions(batch)
+        return self._marks(batch) > 0
 
     def prefix_weights(self) -> dict[str, np.ndarray]:
         stages = self._layers_of_stages[: self.prefix_stages]
@@ -135,9 +135,10 @@ class PretrainedModel(abc.ABC):
         return digest.hexdigest()
 
     def prefix(self, params: Weights, batch: Batch) -> Float[Array, "rows positions channels"]:
-        """The features of `after_prefix`. The last channel is 1 at each real position."""
-        x, real = self._encode(self._network(params), batch, None, until=self.prefix_stages)
-        return jnp.concatenate([x, real[..., None]], axis=-1, dtype=StoredFeatures.dtype)
+        """The features of `after_prefix`. The last channel has `_marks`."""
+        x, _ = self._encode(self._network(params), batch, None, until=self.prefix_stages)
+        marks = self._marks(batch)[..., None]
+        return jnp.concatenate([x, marks], axis=-1, dtype=StoredFeatures.dtype)
 
     def after_prefix(self, folder: Path) -> Self:
         rest, behind = copy.copy(self), self.prefix_weights()
@@ -147,6 +148,9 @@ class PretrainedModel(abc.ABC):
         rest.weight_shapes = {k: x for k, x in self.weight_shapes.items() if k not in behind}
         rest.frozen = tuple(name for name in self.frozen if name not in behind)
         return rest
+
+    def _marks(self, batch: Batch) -> Shaped[Array, "rows positions"]:
+        return batch.features[..., -1] if self._first_stage else self._marks_of_features(batch)
 
     def _network(self, params: Weights) -> Any:
         """Stages that will not run keep their shapes, in place of weights."""

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
+from fl_jax.models.pretrained.attention import Attention
 from fl_jax.models.pretrained.layers import (
-    Attention,
     Context,
     Convolution,
+    FeedForward,
     Linear,
     Norm,
     Stage,
@@ -139,14 +140,20 @@ class Block(nnx.Module):
         self.width, self.norm_first = config["hidden_size"], config["do_stable_layer_norm"]
         self.attention = Attention(self.width, config["num_attention_heads"], key_bias=True)
         self.layer_norm = Norm(self.width, config["layer_norm_eps"])
-        self.feed_forward = FeedForward(config)
+        self.feed_forward = FeedForward(
+            self.width, config["intermediate_size"], config["hidden_act"]
+        )
         self.final_layer_norm = Norm(self.width, config["layer_norm_eps"])
+        inner = config["adapter_attn_dim"] if self.norm_first else None
+        self.adapter_layer = LanguageAdapter(self.width, inner) if inner else None
 
     def stages(self) -> list[Stage]:
         if self.norm_first:
+            adapter = self.adapter_layer
             return [
                 Stage((self.layer_norm, self.attention), self._attend, self.width),
                 Stage((self.final_layer_norm, self.feed_forward), self._feed, self.width),
+                *([Stage((adapter,), adapter, self.width)] if adapter else []),
             ]
         return [
             Stage((self.attention,), self._attend, self.width),
@@ -165,11 +172,15 @@ class Block(nnx.Module):
         return x + context.drop(self.feed_forward(y))
 
 
-class FeedForward(nnx.Module):
-    def __init__(self, config: Config) -> None:
-        self.intermediate_dense = Linear(config["hidden_size"], config["intermediate_size"])
-        self.output_dense = Linear(config["intermediate_size"], config["hidden_size"])
-        self.activation = activation(config["hidden_act"])
+class LanguageAdapter(nnx.Module):
+    """MMS has one in each block, with other weights for each language."""
 
-    def __call__(self, x: Array) -> Array:
-        return self.output_dense(self.activation(self.intermediate_dense(x)))
+    def __init__(self, width: int, inner: int) -> None:
+        self.norm, self.linear_1, self.linear_2 = (
+            Norm(width),
+            Linear(width, inner),
+            Linear(inner, width),
+        )
+
+    def __call__(self, x: Array, context: Context) -> Array:
+        return x + self.linear_2(nnx.relu(self.linear_1(self.norm(x))))

@@ -1,116 +1,142 @@
-"""Whisper's prompt, and greedy decoding with a cache of keys and values."""
+"""Greedy decoding with a cache of keys and values, and safeguards against silence and loops."""
 
-import dataclasses
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from fl_jax.models.pretrained.layers import Context
 from fl_jax.models.pretrained.whisper.network import Memory, Whisper
+from fl_jax.models.pretrained.whisper.rules import DETECT, Rules
 
-# In a prompt, the place of the language that the model thinks it hears.
-DETECT = -1
+# A loop is one phrase at least this often in a row, over at least this many tokens.
+_LOOP_REPEATS, _LOOP_TOKENS = 4, 24
+# After so many, a row ends.
+_MOST_LOOPS = 3
+_NO_TOKEN = -1
 
 
-@dataclasses.dataclass(frozen=True)
-class Rules:
-    """What generation_config.json asks of a transcript without timestamps.
+class _Rows(NamedTuple):
+    """What each row has written.
 
     Attributes:
-      languages: The tokens among which DETECT chooses.
-      never, never_first: Tokens that decoding may not choose.
-      most_tokens: With the prompt.
+      settled: How many of its tokens stand, the prompt's too. The rest are `end`.
+      barred: The token that may not come next, since it began a loop.
+      no_speech: The model's probability that there is none.
     """
 
-    prompt: tuple[int, ...]
-    end: int
-    languages: tuple[int, ...]
-    never: tuple[int, ...]
-    never_first: tuple[int, ...]
-    most_tokens: int
-
-    @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> Self:
-        languages = settings.get("lang_to_id") or {}
-        forced = [token for _, token in settings.get("forced_decoder_ids") or ()]
-        if languages:
-            usual = forced[0] if forced and forced[0] in languages.values() else DETECT
-            language = languages.get(language_token(settings.get("language") or ""), usual)
-            forced = [language, (settings.get("task_to_id") or {}).get("transcribe")]
-        prompt = [settings["decoder_start_token_id"], *forced]
-        if (no_timestamps := settings.get("no_timestamps_token_id")) not in prompt:
-            prompt.append(no_timestamps)
-        return cls(
-            prompt=tuple(token for token in prompt if token is not None),
-            end=int(np.ravel(settings["eos_token_id"])[0]),
-            languages=tuple(languages.values()),
-            never=tuple(settings.get("suppress_tokens") or ()),
-            never_first=tuple(settings.get("begin_suppress_tokens") or ()),
-            most_tokens=settings["max_target_positions"],
-        )
-
-
-def language_token(language: str) -> str:
-    """
-    >>> language_token("en-GB"), language_token("<|fr|>")
-    ('<|en|>', '<|fr|>')
-    """
-    return f"<|{language.strip('<|>').lower().replace('_', '-').partition('-')[0]}|>"
-
-
-class _Progress(NamedTuple):
-    position: Array
     tokens: Int[Array, "rows length"]
-    finished: Bool[Array, " rows"]
-    past: list[Memory]
+    log_probabilities: Float[Array, "rows length"]
+    settled: Int[Array, " rows"]
+    ended: Bool[Array, " rows"]
+    barred: Int[Array, " rows"]
+    loops: Int[Array, " rows"]
+    no_speech: Float[Array, " rows"]
+
+
+_Progress = tuple[Array, _Rows, list[Memory]]  # The position to read next, the rows, the cache.
 
 
 def greedy(
-    network: Whisper, rules: Rules, audio: Array, context: Context
+    network: Whisper, rules: Rules, audio: Array, context: Context, is_steady: Bool[Array, " rows"]
 ) -> Int[Array, "rows length"]:
-    """The tokens after the prompt, and then `end` to the end of the row."""
-    rows, prompted, blocks = len(audio), len(rules.prompt), network.decoder.layers
+    """The tokens after the prompt, and then `end` to the end of the row.
+
+    A row is empty if the model doubts that there is speech, and is unsure of its words. For a sound
+    that `is_steady`, half that doubt is enough.
+    """
+    rows, prompted = _written(network, rules, audio, context), len(rules.prompt)
+    mean = rows.log_probabilities.sum(axis=1) / jnp.maximum(rows.settled - prompted, 1)
+    is_silent = (rows.no_speech > rules.no_speech_threshold) & (mean < rules.logprob_threshold)
+    is_silent |= is_steady & (rows.no_speech > rules.no_speech_threshold / 2)
+    return jnp.where(is_silent[:, None], rules.end, rows.tokens[:, prompted:])
+
+
+def _written(network: Whisper, rules: Rules, audio: Array, context: Context) -> _Rows:
+    """When one row goes back, all do. The others then read again what they have settled on."""
+    blocks = network.decoder.layers
     memories = [block.encoder_attn.memory(audio) for block in blocks]
 
-    def write_next(done: _Progress) -> _Progress:
-        latest = jax.lax.dynamic_slice_in_dim(done.tokens, done.position, 1, axis=1)
-        x, past = network.decoder.embed(latest, done.position, audio.dtype), []
-        for block, own, memory in zip(blocks, done.past, memories, strict=True):
-            x, own = block.step(x, done.position, own, memory, context)
+    def advance(progress: _Progress) -> _Progress:
+        position, rows, before = progress
+        latest = jax.lax.dynamic_slice_in_dim(rows.tokens, position, 1, axis=1)
+        x, past = network.decoder.embed(latest, position, audio.dtype), []
+        for block, own, memory in zip(blocks, before, memories, strict=True):
+            x, own = block.step(x, position, own, memory, context)
             past.append(own)
-        position = done.position + 1
-        token = _choose(network.logits(x[:, 0]), rules, position, done.tokens[:, position])
-        token = jnp.where(done.finished, rules.end, token)
-        finished = done.finished | ((token == rules.end) & (position >= prompted))
-        return _Progress(position, done.tokens.at[:, position].set(token), finished, past)
+        logits = network.logits(x[:, 0])
+        if rules.no_speech is not None:
+            chance = jax.nn.softmax(logits)[:, rules.no_speech]
+            rows = rows._replace(no_speech=jnp.where(position == 0, chance, rows.no_speech))
+        rows = _out_of_loops(_with_next(rows, logits, rules, position + 1), rules)
+        furthest_behind = jnp.where(rows.ended, rules.most_tokens, rows.settled).min()
+        return jnp.minimum(position + 1, furthest_behind - 1), rows, past
 
-    def goes_on(done: _Progress) -> Array:
-        return (done.position + 1 < rules.most_tokens) & ~done.finished.all()
+    heads, count, _, width = memories[0][0].shape
+    empty = jnp.zeros((heads, count, rules.most_tokens, width), audio.dtype)
+    start = jnp.int32(0), _prompted(rules, context.real.any(axis=1)), [(empty, empty)] * len(blocks)
+    return jax.lax.while_loop(lambda progress: ~progress[1].ended.all(), advance, start)[1]
 
+
+def _prompted(rules: Rules, has_sound: Bool[Array, " rows"]) -> _Rows:
+    count, prompted = len(has_sound), len(rules.prompt)
     row = np.array([*rules.prompt, *[rules.end] * (rules.most_tokens - prompted)], np.int32)
-    heads, _, _, width = memories[0][0].shape
-    nothing = jnp.zeros((heads, rows, rules.most_tokens, width), audio.dtype)
-    start = _Progress(
-        position=jnp.int32(0),
-        tokens=jnp.tile(row, (rows, 1)),
-        finished=context.frames == 0,
-        past=[(nothing, nothing)] * len(blocks),
+    return _Rows(
+        tokens=jnp.tile(row, (count, 1)),
+        log_probabilities=jnp.zeros((count, len(row)), jnp.float32),
+        settled=jnp.full(count, prompted, jnp.int32),
+        ended=~has_sound,
+        barred=jnp.full(count, _NO_TOKEN, jnp.int32),
+        loops=jnp.zeros(count, jnp.int32),
+        no_speech=jnp.zeros(count, jnp.float32),
     )
-    return jax.lax.while_loop(goes_on, write_next, start).tokens[:, prompted:]
 
 
-def _choose(logits: Array, rules: Rules, position: Array, given: Array) -> Array:
-    """The token at `position`. Within the prompt, that is the one `given`."""
+def _with_next(rows: _Rows, logits: Array, rules: Rules, place: Array) -> _Rows:
+    """With the best token at `place`, in the rows that have come so far, and in place of DETECT."""
+    numbers, prompted = np.arange(logits.shape[1])[None], len(rules.prompt)
+    barred = np.isin(numbers, rules.never) | (numbers == rows.barred[:, None])
+    barred |= np.isin(numbers, rules.never_first) & (place == prompted)
+    barred = jnp.where(place < prompted, ~np.isin(numbers, rules.languages), barred)
+    scores = jax.nn.log_softmax(jnp.where(barred, -jnp.inf, logits))
+    best = scores.argmax(axis=1).astype(jnp.int32)
+    is_end = jnp.isin(best, np.array(rules.ends))
+    writes, given = (rows.settled == place) & ~rows.ended, rows.tokens[:, place]
+    token = jnp.where(writes | (given == DETECT), jnp.where(is_end, rules.end, best), given)
+    chance = jnp.where(writes, scores.max(axis=1), rows.log_probabilities[:, place])
+    return rows._replace(
+        tokens=rows.tokens.at[:, place].set(token),
+        log_probabilities=rows.log_probabilities.at[:, place].set(chance),
+        settled=rows.settled + writes,
+        ended=rows.ended | (writes & (is_end | (place + 1 == rules.most_tokens))),
+        barred=jnp.where(writes, _NO_TOKEN, rows.barred),
+    )
 
-    def among(tokens: tuple[int, ...]) -> np.ndarray:
-        return np.isin(np.arange(logits.shape[1]), tokens)[None]
 
-    in_prompt = position < len(rules.prompt)
-    barred = among(rules.never) | (among(rules.never_first) & (position == len(rules.prompt)))
-    barred = jnp.where(in_prompt, ~among(rules.languages), barred)
-    best = jnp.where(barred, -jnp.inf, logits).argmax(axis=-1).astype(given.dtype)
-    return jnp.where(in_prompt & (given != DETECT), given, best)
+def _out_of_loops(rows: _Rows, rules: Rules) -> _Rows:
+    """A row that ends in a loop keeps the phrase once, and must go on from there in another way."""
+    places = np.arange(rules.most_tokens)[None]
+    periods = np.arange(1, rules.most_tokens // _LOOP_REPEATS + 2)
+    earlier = places - periods[:, None]  # [periods, places]
+    differs = rows.tokens[:, None] != rows.tokens[:, np.maximum(earlier, 0)]
+    differs |= (earlier < len(rules.prompt))[None]
+    differs &= places[None] < rows.settled[:, None, None]
+    # For each row and period, where the tokens begin that only repeat.
+    repeating = jnp.where(differs, places[None], 0).max(axis=2) + 1
+    span = rows.settled[:, None] - repeating + periods[None]
+    is_loop = span >= np.maximum(_LOOP_REPEATS * periods, _LOOP_TOKENS)[None]
+    is_loop &= repeating < rows.settled[:, None]
+    loops = is_loop.any(axis=1)
+    settled = jnp.where(is_loop, repeating, rows.settled[:, None]).min(axis=1).astype(jnp.int32)
+    is_kept = places < settled[:, None]
+    first_repeated = jnp.take_along_axis(rows.tokens, settled[:, None], axis=1, mode="clip")[:, 0]
+    return rows._replace(
+        tokens=jnp.where(is_kept, rows.tokens, rules.end),
+        log_probabilities=jnp.where(is_kept, rows.log_probabilities, 0),
+        settled=settled,
+        ended=jnp.where(loops, rows.loops + 1 == _MOST_LOOPS, rows.ended),
+        barred=jnp.where(loops, first_repeated, rows.barred),
+        loops=rows.loops + loops,
+    )

@@ -2,24 +2,25 @@
 
 import functools
 import itertools
-import json
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import optax
-import tokenizers
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from fl_jax.cores import is_tracing_for_cpu
 from fl_jax.errors import UsageError
 from fl_jax.models.pretrained.block_loop import loop_over
-from fl_jax.models.pretrained.checkpoint import GENERATION, Checkpoint
+from fl_jax.models.pretrained.checkpoint import GENERATION, Checkpoint, understood
 from fl_jax.models.pretrained.layers import Context
 from fl_jax.models.pretrained.pretrained_model import PretrainedModel, Tuning, Weights
-from fl_jax.models.pretrained.whisper.generation import DETECT, Rules, greedy, language_token
+from fl_jax.models.pretrained.tokenizer_files import whisper_pieces
+from fl_jax.models.pretrained.whisper.generation import greedy
 from fl_jax.models.pretrained.whisper.network import Whisper
+from fl_jax.models.pretrained.whisper.rules import DETECT, Rules
+from fl_jax.models.pretrained.whisper.silence import Sound, kind_of_sound
 from fl_jax.models.speech_model import RowLengths
 from fl_jax.speech.batch import NO_LABEL, Batch, Timeline
 from fl_jax.speech.draws import Seeds, derive
@@ -48,22 +49,11 @@ class WhisperModel(PretrainedModel):
 
     @functools.cached_property
     def tokenizer(self) -> WhisperPieces:
-        files, name = self.checkpoint.files, self.checkpoint.source.name
-        try:
-            if "tokenizer.json" in files:
-                pieces = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
-            else:
-                lines = files["merges.txt"].decode().splitlines()
-                merges = [tuple(x.split(" ")) for x in lines if x and not x.startswith("#version")]
-                pieces = tokenizers.ByteLevelBPETokenizer(json.loads(files["vocab.json"]), merges)
-        except Exception as error:  # tokenizers raises nothing narrower.
-            raise UsageError(
-                f"The tokenizer of {name} is missing or damaged. Save the processor beside it."
-            ) from error
-        return WhisperPieces(pieces, self.rules.end)
+        with understood(self.checkpoint):
+            return WhisperPieces(whisper_pieces(self.checkpoint), self.rules.end)
 
     def can_learn(self, targets: np.ndarray, positions: int) -> bool:
-        return len(targets) <= min(self.rules.most_tokens - len(self.rules.prompt), positions)
+        return len(targets) <= min(self.rules.positions - len(self.rules.prompt), positions)
 
     def logits(
         self, params: Weights, batch: Batch, key: PRNGKeyArray | None = None
@@ -98,7 +88,8 @@ class WhisperModel(PretrainedModel):
     def best_tokens(self, params: Weights, batch: Batch) -> Int[Array, "rows length"]:
         network = self._network(params)
         audio, real = self._encode(network, batch, None)
-        return greedy(network, self.rules, audio, Context(batch.frames[:, 0], real))
+        context, sound = Context(batch.frames[:, 0], real), self._marks(batch)[:, 0]
+        return greedy(network, self.rules, audio, context, sound == Sound.STEADY.value)
 
     def transcript(self, best_tokens: np.ndarray) -> str:
         return self.tokenizer.decode(best_tokens.tolist())
@@ -133,14 +124,7 @@ class WhisperModel(PretrainedModel):
     def _is_fixed(self, name: str) -> bool:
         return name == "encoder.embed_positions.weight"  # Sinusoids.
 
-    def _real_positions(self, batch: Batch) -> Array:
-        return Timeline.of(batch, self.front_end.stride).real
-
-
-def in_language(checkpoint: Checkpoint, language: str) -> Checkpoint:
-    """One that transcribes that language, if it knows several and that is among them."""
-    settings = checkpoint.document(GENERATION)
-    if language_token(language) not in (settings.get("lang_to_id") or {}):
-        return checkpoint
-    chosen = {"language": language_token(language), "task": "transcribe"}
-    return checkpoint.with_documents({GENERATION: settings | chosen})
+    def _marks_of_features(self, batch: Batch) -> Array:
+        """Each real position has its window's `Sound`."""
+        real = Timeline.of(batch, self.front_end.stride).real
+        return real * kind_of_sound(batch.features)[:, None]

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from fl_jax.models.pretrained.attention import Attention
 from fl_jax.models.pretrained.layers import (
-    Attention,
     Context,
     Convolution,
     Linear,
     Norm,
     Stage,
+    Table,
     activation,
     norm_stage,
-    weight,
 )
 
 Config = Mapping[str, Any]
@@ -41,11 +41,6 @@ class Whisper(nnx.Module):
             return self.proj_out(x).astype(jnp.float32)
         embedding = self.decoder.embed_tokens.weight[...].astype(x.dtype)
         return jnp.inner(x, embedding, preferred_element_type=jnp.float32)
-
-
-class Table(nnx.Module):
-    def __init__(self, entries: int, width: int) -> None:
-        self.weight = weight(entries, width)
 
 
 class Encoder(nnx.Module):

@@ -1,0 +1,103 @@
+"""What the public encoders with a CTC head share."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from fl_jax.errors import UsageError
+from fl_jax.models.ctc_model import CtcTraining
+from fl_jax.models.pretrained.checkpoint import (
+    CONFIG,
+    TOKENIZER_CONFIG,
+    TOKENIZER_FILES,
+    VOCABULARY,
+    Checkpoint,
+    understood,
+)
+from fl_jax.models.pretrained.pretrained_model import PretrainedModel, Tuning, Weights
+from fl_jax.models.pretrained.tokenizer_files import CTC_MARKS, ctc_ids, ctc_texts, ctc_token
+from fl_jax.speech.batch import Batch
+from fl_jax.speech.front_end import FrontEnd
+from fl_jax.speech.vocabularies import CtcVocabulary
+
+HEAD, HEAD_BIAS = "lm_head.weight", "lm_head.bias"
+
+_NEW_HEAD_SCALE = 0.02
+
+
+class PretrainedCtc(PretrainedModel, CtcTraining):
+    """Its network has an `lm_head` above its stages."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, network: Any, front_end: FrontEnd, tuning: Tuning
+    ) -> None:
+        super().__init__(checkpoint, network, front_end, tuning)
+        self.blank_bonus, self.temperature = tuning.blank_bonus, tuning.temperature
+
+    @functools.cached_property
+    def tokenizer(self) -> CtcVocabulary:  # type: ignore[override]
+        checkpoint = self.checkpoint
+        with understood(checkpoint):
+            texts, blank = ctc_texts(checkpoint), checkpoint.config.get("pad_token_id", 0)
+            # The blank that the loss used, unless a config was left with a letter's number there.
+            if blank is None or blank in texts:
+                blank = ctc_ids(checkpoint)[ctc_token(checkpoint, "pad_token")]
+        size = checkpoint.config["vocab_size"]
+        return CtcVocabulary({n: text for n, text in texts.items() if n < size}, size, blank)
+
+    def logits(
+        self, params: Weights, batch: Batch, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "rows positions tokens"]:
+        network = self._network(params)
+        x, _ = self._encode(network, batch, key)
+        return network.lm_head(x).astype(jnp.float32)
+
+    def blank_lowered(self, params: Weights, offset: float) -> dict[str, np.ndarray]:
+        """The weights that change: the head's bias, so that any program decodes as we do."""
+        bias = np.array(params[HEAD_BIAS])
+        bias[self.tokenizer.blank] -= offset
+        return {HEAD_BIAS: bias}
+
+
+def head_inputs(config: Mapping[str, Any]) -> int:
+    return (config.get("add_adapter") and config.get("output_hidden_size")) or config["hidden_size"]
+
+
+def with_vocabulary(
+    checkpoint: Checkpoint, ids: dict[str, int], marks: dict[str, str]
+) -> Checkpoint:
+    """With this one in place of all its tokenizer's files. `marks` are tokens by their roles."""
+    emptied: dict[str, Any] = {name: {} for name in TOKENIZER_FILES if name in checkpoint.files}
+    numbers = {
+        f"{role}_id": ids.get(marks[role]) for role in ("pad_token", "bos_token", "eos_token")
+    }
+    documents: dict[str, Any] = {
+        CONFIG: checkpoint.config | numbers | {"vocab_size": len(checkpoint.weights[HEAD])},
+        VOCABULARY: ids,
+        TOKENIZER_CONFIG: marks | {"tokenizer_class": "Wav2Vec2CTCTokenizer"},
+    }
+    return checkpoint.with_documents(emptied | documents)
+
+
+def with_new_head(checkpoint: Checkpoint, letters: str, rng: np.random.Generator) -> Checkpoint:
+    """A random head, and a vocabulary of these letters."""
+    tokens = [*CTC_MARKS.values(), *"|-'", *letters]
+    head = rng.standard_normal((len(tokens), head_inputs(checkpoint.config)), np.float32)
+    weights = {HEAD: _NEW_HEAD_SCALE * head, HEAD_BIAS: np.zeros(len(tokens), np.float32)}
+    ids = {token: number for number, token in enumerate(tokens)}
+    return with_vocabulary(checkpoint.with_weights(weights), ids, CTC_MARKS)
+
+
+def with_blocks(checkpoint: Checkpoint, blocks: int) -> Checkpoint:
+    """Without the blocks above these."""
+    config = checkpoint.config
+    if blocks > config["num_hidden_layers"]:
+        raise UsageError(
+            f"pretrained.blocks={blocks}, but {checkpoint.source.name} has only "
+            f"{config['num_hidden_layers']}."
+        )
+    return checkpoint.with_documents({CONFIG: config | {"num_hidden_layers": blocks}})

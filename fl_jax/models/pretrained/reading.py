@@ -1,0 +1,156 @@
+"""Reads a checkpoint from a folder or the hub, with any adapter of PEFT's merged into its base."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+from pathlib import Path
+
+import numpy as np
+import safetensors
+
+from fl_jax.errors import UsageError
+from fl_jax.models.pretrained import hub, peft
+from fl_jax.models.pretrained.checkpoint import (
+    CONFIG,
+    EXPORT_KEY,
+    GENERATION,
+    OWN_TYPE,
+    PREPROCESSOR,
+    PRIVACY,
+    PROCESSOR,
+    SAVED_AS,
+    SUBWORDS,
+    TOKENIZER_FILES,
+    WEIGHTS,
+    Checkpoint,
+    Source,
+    parsed,
+    read_tensors,
+    understood,
+)
+
+log = logging.getLogger(__name__)
+
+_FILES = (CONFIG, GENERATION, PRIVACY, PREPROCESSOR, PROCESSOR, *TOKENIZER_FILES, SUBWORDS)
+_INDEX = f"{WEIGHTS}.index.json"
+_DOWNLOADED = (*_FILES, WEIGHTS, _INDEX, "model-*-of-*.safetensors", peft.CONFIG, peft.WEIGHTS)
+
+
+def is_checkpoint(place: str | Path) -> bool:
+    folder = Path(place).expanduser()
+    return hub.is_hub_name(place) or any((folder / x).exists() for x in (CONFIG, peft.CONFIG))
+
+
+def read_checkpoint(model: str | Path) -> Checkpoint:
+    """`model` is a folder or hf:ORG/NAME[@REVISION]. No code in it is ever run."""
+    folder, name, revision = _locate(model)
+    if (folder / peft.CONFIG).exists():
+        return _read_adapter(folder, name, revision)
+    return _read_whole(folder, name, revision)
+
+
+def _locate(model: str | Path) -> tuple[Path, str, str | None]:
+    """The folder, the model's name, and its commit."""
+    if not hub.is_hub_name(model):
+        folder = Path(model).expanduser().resolve()
+        _check_config(folder, str(folder))
+        return folder, str(folder), None
+    name = hub.PREFIX + str(model)[len(hub.PREFIX) :].strip().partition("@")[0]
+    folder = hub.download(str(model), _DOWNLOADED, lambda at: _check_config(at, name))
+    return folder, name, folder.name
+
+
+def _read_whole(folder: Path, name: str, revision: str | None) -> Checkpoint:
+    files = _read_files(folder, _FILES)
+    weights, of_weights = read_tensors(_weight_files(folder, name))
+    return Checkpoint(
+        Source(name, revision, _sha256(files, of_weights), of_weights), files, weights
+    )
+
+
+def _read_adapter(folder: Path, name: str, revision: str | None) -> Checkpoint:
+    """The files beside an adapter, such as a tokenizer's, replace those of its base."""
+    own = _read_files(folder, (*_FILES, peft.CONFIG))
+    if not (folder / peft.WEIGHTS).exists():
+        raise _pickled(name, peft.WEIGHTS, "adapter_model.bin")
+    tensors, of_weights = read_tensors([folder / peft.WEIGHTS])
+    with safetensors.safe_open(folder / peft.WEIGHTS, "np") as file:
+        notes = file.metadata() or {}
+    settings = parsed(own[peft.CONFIG], f"{name}: {peft.CONFIG}")
+    base = _read_base(folder, name, settings, may_be_folder=revision is None)
+    if notes.get(peft.BASE_KEY, base.source.sha256) != base.source.sha256:
+        raise UsageError(
+            f"{name} was trained on another model than {base.source.pinned} now is. Put that back, "
+            f"or give its place as base_model_name_or_path in {peft.CONFIG}."
+        )
+    has_tokenizer = not own.keys().isdisjoint(("tokenizer.json", "vocab.json"))
+    files = {k: x for k, x in base.files.items() if not (has_tokenizer and k in TOKENIZER_FILES)}
+    source = Source(name, revision, _sha256(own, of_weights + base.source.sha256), of_weights)
+    adapted = Checkpoint(source, files | own, base.weights)
+    with understood(adapted):
+        weights = peft.merged(adapted, settings, tensors)
+        config = adapted.config | _vocabulary_size(weights)
+        config |= {EXPORT_KEY: int(notes[EXPORT_KEY])} if EXPORT_KEY in notes else {}
+    files = {**adapted.files, CONFIG: json.dumps(config).encode()}
+    return dataclasses.replace(adapted, files=files, weights=weights)
+
+
+def _read_base(folder: Path, name: str, settings: dict, may_be_folder: bool) -> Checkpoint:
+    if (folder / CONFIG).exists() and any((folder / x).exists() for x in (WEIGHTS, _INDEX)):
+        return _read_whole(folder, name, None)
+    base, revision = str(settings.get("base_model_name_or_path") or ""), settings.get("revision")
+    places = [Path(base).expanduser(), folder / base] if base and may_be_folder else []
+    if found := [place for place in places if (place / CONFIG).exists()]:
+        return _read_whole(*_locate(found[0].resolve()))
+    if base.count("/") != 1 or base.startswith(("/", ".", "~")):
+        raise UsageError(
+            f"{name} adapts the model {base!r}, which is not there. Give its folder or its name on "
+            f"the hub as base_model_name_or_path in {peft.CONFIG}."
+        )
+    log.info("%s adapts %s%s.", name, hub.PREFIX, base)
+    return _read_whole(*_locate(hub.PREFIX + base + (f"@{revision}" if revision else "")))
+
+
+def _vocabulary_size(weights: dict[str, np.ndarray]) -> dict[str, int]:
+    """An adapter may bring a head for other tokens."""
+    head = weights.get("lm_head.weight", weights.get("decoder.embed_tokens.weight"))
+    return {} if head is None else {"vocab_size": len(head)}
+
+
+def _read_files(folder: Path, names: tuple[str, ...]) -> dict[str, bytes]:
+    return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
+
+
+def _sha256(files: dict[str, bytes], of_weights: str) -> str:
+    return hashlib.sha256(b"".join([*files.values(), of_weights.encode()])).hexdigest()
+
+
+def _check_config(folder: Path, name: str) -> None:
+    if not (folder / CONFIG).exists():  # An adapter, whose base is checked in its turn.
+        return
+    config = parsed((folder / CONFIG).read_bytes(), f"{name}: {CONFIG}")
+    if config.get("auto_map"):
+        raise UsageError(f"{name} needs remote code (`auto_map`), which fl-jax never runs.")
+    if (kind := config.get("model_type")) not in (*SAVED_AS, OWN_TYPE):
+        raise UsageError(
+            f"{name} is a model of type {kind!r}. The supported types are {', '.join(SAVED_AS)}."
+        )
+    if config.get("quantization_config"):
+        raise UsageError(f"{name} is quantized. Use the model that it was made from.")
+
+
+def _weight_files(folder: Path, name: str) -> list[Path]:
+    if (folder / WEIGHTS).exists():
+        return [folder / WEIGHTS]
+    if not (folder / _INDEX).exists():
+        raise _pickled(name, WEIGHTS, "pytorch_model.bin")
+    listed = parsed((folder / _INDEX).read_bytes(), str(folder / _INDEX)).get("weight_map", {})
+    return [folder / shard for shard in sorted({Path(shard).name for shard in listed.values()})]
+
+
+def _pickled(name: str, wanted: str, usual: str) -> UsageError:
+    return UsageError(
+        f"{name} has no {wanted}. Pickled weights such as {usual} can run code, and are refused: "
+        "save the model again with save_pretrained."
+    )
