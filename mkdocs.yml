@@ -17,6 +17,7 @@ nav:
       - Make figures for a paper: figures.md
       - Run a study: studies.md
       - Tune a pretrained model: pretrained.md
+      - Decode, with or without a language model: decoding.md
       - Train your own speech model: own_model.md
       - Use more hardware: scaling.md
       - Run the paper's experiments: paper.md

@@ -60,9 +60,11 @@ def place(
 ) -> OnDevices:
     """On all devices. `language` is the one that the user asked for, and the other a corpus's."""
     use_compile_cache()
-    content = stored.content()
+    content = as_stored = stored.content()
     if told := language or usual_language:
         content = content.in_language(told, is_asked=bool(language))
+    if language and content is as_stored:
+        log.warning("%s knows only one language, so --language changes nothing.", stored.name)
     if beam and beam.lm and stored.speaker_uses():
         log.warning("The ε of %s does not cover the language model.", stored.name)
     return OnDevices.of(content, stored.name, Placement.on_first(None), beam)

@@ -82,7 +82,7 @@ class PublicModel:
         )
 
     def in_language(self, language: str, *, is_asked: bool) -> "PublicModel":
-        if self.is_tuned and not is_asked:
+        if (self.is_tuned and not is_asked) or not families.known_languages(self.checkpoint):
             return self
         try:
             checkpoint = families.in_language(self.checkpoint, language)

@@ -24,6 +24,7 @@ LARGE = {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "conv_bias"
 VARIANTS = {
     "base": {},
     "large, blank last, sharded": LARGE | {"tokens": tiny.BLANK_LAST, "shards": "10KB"},
+    "mms": LARGE | {"adapter_attn_dim": 5},
     "group norm with biases, float16": {"conv_bias": True, "dtype": "float16"},
     "hubert, bfloat16": {
         "kind": "HubertForCTC",
@@ -38,7 +39,7 @@ def assert_same_gradient(ours, oracle, fixed=()):
     """Returns the largest entry among the `fixed` layers, over the largest of all."""
     theirs = {}
     for name, weight in oracle.named_parameters():
-        name = re.sub(r"^(wav2vec2|hubert|model)\.", "", name)
+        name = re.sub(r"^(wav2vec2|wav2vec2_bert|hubert|model)\.", "", name)
         name = name.replace("parametrizations.weight.original0", "weight_g")
         if weight.grad is not None:
             theirs[name.replace("parametrizations.weight.original1", "weight_v")] = weight.grad
@@ -66,6 +67,38 @@ def test_wav2vec2_in_a_padded_batch_has_pytorchs_loss_and_gradient_for_each_clip
     # What no run trains has no true gradient, and all else has one.
     assert assert_same_gradient(gradient, oracle, model.frozen) < 1e-5
     assert min(np.abs(x).max() for n, x in gradient.items() if n not in model.frozen) > 1e-3
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {},
+        {
+            "add_adapter": True,
+            "num_adapter_layers": 2,
+            "output_hidden_size": 12,
+            "use_intermediate_ffn_before_adapter": True,
+            "num_hidden_layers": 1,
+        },
+    ],
+    ids=["plain", "with its adapter"],
+)
+def test_w2v_bert_in_a_padded_batch_has_pytorchs_loss_and_gradient_for_each_clip_alone(
+    variant, tmp_path
+):
+    oracle, model = tiny.w2v_bert(tmp_path, **variant), model_of(read_checkpoint(tmp_path))
+    # 71, 40 and 9 frames. An odd number leaves a last stack that is half empty.
+    clips, texts = tiny.noise(11_600, 6640, 1700), ["it's al", "no", "a"]
+    tokenizer, expected = transformers.AutoTokenizer.from_pretrained(tmp_path), 0
+    for clip, text in zip(clips, texts, strict=True):
+        labels = tokenizer(text.upper(), return_tensors="pt").input_ids
+        expected += oracle(**tiny.inputs(tmp_path, clip), labels=labels).loss / 3
+    expected.backward()
+    batch = batch_of(model, clips, [*map(model.tokenizer.encode, texts)], 3, more_rows=1)
+    loss, gradient = loss_and_gradient(model, batch)
+    assert loss == pytest.approx(expected.item(), rel=1e-5)
+    assert assert_same_gradient(gradient, oracle, model.frozen) < 1e-5
+    assert min(np.abs(x).max() for n, x in gradient.items() if n not in model.frozen) > 1e-4
 
 
 def test_both_spellings_of_the_positional_convolution_give_transformers_logits(tmp_path):
@@ -118,15 +151,17 @@ def test_whisper_has_pytorchs_loss_and_gradient_without_the_prompt(variant, tmp_
 
 
 @pytest.mark.parametrize("files", ["tokenizer.json", "vocab.json and merges.txt"])
-def test_whisper_decodes_as_transformers_and_takes_long_audio_in_pieces(files, tmp_path):
+def test_whisper_decodes_as_transformers_and_cuts_long_audio_at_its_pause(files, tmp_path):
     oracle, clips = tiny.whisper(tmp_path), tiny.noise(500, 32_000, 40_000)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    tiny.amend(tmp_path, "generation_config.json", max_new_tokens=20)  # Too few to count as a loop.
+    clips[2][15_000:19_700] = 0
 
     def theirs(*pieces):
-        tokens = [oracle.generate(tiny.heard_by(tmp_path, x), max_new_tokens=36) for x in pieces]
+        tokens = [oracle.generate(tiny.heard_by(tmp_path, x), max_new_tokens=20) for x in pieces]
         return " ".join(tokenizer.decode(torch.cat(tokens, 1)[0], skip_special_tokens=True).split())
 
-    expected = [theirs(clips[0]), theirs(clips[1]), theirs(*np.split(clips[2], 2))]
+    expected = [theirs(clips[0]), theirs(clips[1]), theirs(*np.split(clips[2], [17_280]))]
     if files != "tokenizer.json":
         (tmp_path / "vocab.json").write_text(json.dumps(tokenizer.get_vocab()))
         (tmp_path / "merges.txt").write_text("#version: 0.2\n")
@@ -195,6 +230,7 @@ def test_no_gradient_is_computed_below_the_lowest_trained_layer(tmp_path):
     [
         (tiny.wav2vec2, ["encoder.layers.0.feed_forward.*", "encoder.layers.[12].*", "lm_head.*"]),
         (tiny.whisper, ["encoder.layers.[12].*", "decoder.layers.*.fc1.*", "decoder.layers.2.*"]),
+        (tiny.w2v_bert, ["encoder.layers.[12].*"]),
     ],
 )
 @pytest.mark.parametrize("is_fused", [False, True])
@@ -204,6 +240,10 @@ def test_an_accelerators_loops_give_the_cpus_step(family, train, is_fused, tmp_p
     depths = ["encoder_layers", "decoder_layers"] if is_whisper else ["num_hidden_layers"]
     family(tmp_path, **dict.fromkeys(depths, 3))
     tuning = Tuning(Selection(train), dropout=0.2, fused_attention=is_fused)
+    if is_fused and family is tiny.w2v_bert:
+        with pytest.raises(fl_jax.UsageError, match="cudnn cannot add its relative positions"):
+            model_of(read_checkpoint(tmp_path), tuning)
+        return
     model = model_of(in_language(read_checkpoint(tmp_path), "en"), tuning)
     params, batch = model.init(None), batch_of(model, tiny.noise(4000, 2500), [[5, 6], [7]], 0, 1)
     trained = {name: x for name, x in params.items() if name not in model.frozen}

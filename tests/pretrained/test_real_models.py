@@ -67,3 +67,11 @@ def test_whisper_has_transformers_transcripts_alone_and_batched():
     assert loaded.transcribe(clips) == expected
     assert loaded.transcribe(clips[:1]) == expected[:1]
     assert all(len(text.split()) > 1 for text in expected)
+
+
+def test_whisper_hears_nothing_in_silence_or_in_a_rooms_noise():
+    (speech, *_), rng = real_clips(), np.random.default_rng(0)
+    quiet = [np.zeros(32_000, "f"), rng.normal(0, 1e-3, 32_000).astype("f")]
+    heard = downloaded("openai/whisper-tiny").transcribe([*quiet, speech / 100])
+    assert heard[:2] == ["", ""]
+    assert len(heard[2].split()) > 1

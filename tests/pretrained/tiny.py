@@ -46,14 +46,37 @@ def wav2vec2(folder, kind="Wav2Vec2ForCTC", tokens=CAPITALS, dtype="float32", sh
     }
     model = randomised(family(family.config_class(**settings | own)))
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shards)
+    _save_processor(folder, tokens, transformers.Wav2Vec2FeatureExtractor())
+    return model.float()
+
+
+def w2v_bert(folder, kind="Wav2Vec2BertForCTC", **own):
+    family = getattr(transformers, kind)
+    settings = {
+        "vocab_size": len(CAPITALS),
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "intermediate_size": 24,
+        "conv_depthwise_kernel_size": 5,
+        "left_max_position_embeddings": 6,
+        "right_max_position_embeddings": 2,
+    }
+    model = randomised(family(family.config_class(**settings | own)))
+    model.save_pretrained(folder)
+    _save_processor(folder, CAPITALS, transformers.SeamlessM4TFeatureExtractor(padding_value=1))
+    return model
+
+
+def _save_processor(folder, tokens, extractor):
     (folder / "vocab.json").write_text(json.dumps({token: i for i, token in enumerate(tokens)}))
-    unknown = next(token for token in tokens if "unk" in token.lower())
+    pad, unknown = (next(x for x in tokens if part in x.lower()) for part in ("pad", "unk"))
     tokenizer = transformers.Wav2Vec2CTCTokenizer(
         str(folder / "vocab.json"), pad_token=pad, unk_token=unknown
     )
-    extractor = transformers.Wav2Vec2FeatureExtractor()
-    transformers.Wav2Vec2Processor(extractor, tokenizer).save_pretrained(folder)
-    return model.float()
+    is_raw = isinstance(extractor, transformers.Wav2Vec2FeatureExtractor)
+    processor = transformers.Wav2Vec2Processor if is_raw else transformers.Wav2Vec2BertProcessor
+    processor(extractor, tokenizer).save_pretrained(folder)
 
 
 def whisper(folder, **own):
@@ -100,9 +123,17 @@ def noise(*lengths):
     return [rng.normal(0.02, 0.1, length).astype(np.float32) for length in lengths]
 
 
-def heard_by(folder, clip):
-    """The model's input, as transformers makes it of one clip."""
+def inputs(folder, clip):
+    """The model's inputs by name, as transformers makes them of one clip."""
     extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
-    return extractor(clip, sampling_rate=16_000, return_tensors="pt")[
-        extractor.model_input_names[0]
-    ]
+    return extractor(clip, sampling_rate=16_000, return_tensors="pt")
+
+
+def heard_by(folder, clip):
+    given = inputs(folder, clip)
+    return given.get("input_values", given.get("input_features"))
+
+
+def amend(folder, name, **keys):
+    path = folder / name
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | keys))

@@ -1,10 +1,10 @@
-from types import SimpleNamespace
-
 import jax
 import numpy as np
+import pytest
 
 from fl_jax.data_prep.transcripts.text import ALPHABETS
 from fl_jax.execution.placement import Placement
+from fl_jax.models.speech_model import RowLengths
 from fl_jax.scoring.batching import RowMapper
 from fl_jax.scoring.decoding import Decoder
 from fl_jax.speech.ctc import collapse
@@ -21,26 +21,41 @@ def test_every_utterance_is_transcribed_as_it_would_be_alone():
         batch = make_batch([[(piece, [], 0)]], positions=-(-len(piece) // 3))
         return jax.jit(model.best_tokens)(params, batch)[0]
 
-    pieces = [np.split(x, 2) if len(x) > 6144 else [x] for x in features]
-    expected = [tokenizer.decode(collapse(np.concatenate([*map(alone, p)]), 0)) for p in pieces]
+    def heard(x):
+        """Past 6,144 frames, in two pieces that share 384."""
+        if len(x) <= 6144:
+            return alone(x)
+        return np.concatenate([alone(x[:3684])[:1100], alone(x[-3684:])[-1100:]])
+
+    expected = [tokenizer.decode(collapse(np.asarray(heard(x)), 0)) for x in features]
     decoder = Decoder(model, Placement.on_first(4))
     assert decoder(params, frames, lambda indices: {i: features[i] for i in indices}) == expected
     assert len(expected[2]) > 500
 
 
-def test_a_recording_of_many_batches_is_read_once():
-    lengths = SimpleNamespace(shortest=4, longest=4, at_once_on_cpu=8)
+@pytest.mark.parametrize("overlap", [1, 3])
+def test_a_long_recording_is_read_once_and_each_position_is_heard_once_among_its_neighbours(
+    overlap,
+):
     model = make_model(blocks=1)
-    model.row_lengths = lengths
+    model.row_lengths = RowLengths(shortest=4, longest=9, at_once_on_cpu=18, overlap=overlap)
     mapper, asked = RowMapper(print, model, Placement.on_first(1)), []
-    mapper._function = lambda params, batch: batch.features
-    features = [clip[0] for clip in make_clips(600, 12, 240)]
+
+    def with_neighbours(params, batch):
+        firsts = np.asarray(batch.features)[:, ::3, 0]
+        padded = np.pad(firsts, [(0, 0), (overlap, overlap)])
+        return np.stack([padded[:, : -2 * overlap], firsts, padded[:, 2 * overlap :]], axis=-1)
+
+    mapper._function = with_neighbours
+    features = [clip[0] for clip in make_clips(600, 12, 241, 28, 27)]
 
     def read(indices):
         asked.extend(indices)
         return {index: features[index] for index in indices}
 
-    for index, rows in mapper(None, dict(enumerate(map(len, features))), read):
-        joined = np.concatenate([row.output for row in rows])
-        np.testing.assert_array_equal(joined, features[index])
-    assert asked == [0, 1, 2]
+    for index, heard in mapper(None, dict(enumerate(map(len, features))), read):
+        firsts = features[index][::3, 0]
+        np.testing.assert_array_equal(heard[:, 1], firsts)
+        np.testing.assert_array_equal(heard[overlap:, 0], firsts[:-overlap])
+        np.testing.assert_array_equal(heard[:-overlap, 2], firsts[overlap:])
+    assert sorted(asked) == [0, 1, 2, 3, 4]
