@@ -13,7 +13,8 @@ pretrained: {blank_bonus: 2, temperature: 2, blank_offsets: [0.5, 0, 1, -0.5, 1.
 partition: {most_utterances: 6}
 # Two gradients of equal length, so that neither utterance drowns the other.
 client: {steps: 2, batch_size: 1, learning_rate: 1, clip_norm: 0.01}
-server: {optimizer: adam, learning_rate: 0.011, beta1: 0.5, decay: cosine, decay_factor: 0.05}
+# Adam divides by the noise. With this epsilon, less noise does not make its steps far longer.
+server: {optimizer: adam, learning_rate: 0.0155, beta1: 0.5, epsilon: 1.0e-4, decay: cosine, decay_factor: 0.05}
 clipping: {kind: global, bound: 0.01}
 privacy: {epsilon: 8, max_delta: 1.0e-4}
 evaluation: {every: 16}

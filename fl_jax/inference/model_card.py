@@ -16,6 +16,10 @@ _NOT_COVERED = (
     "what remains of the gap between floating-point noise and ideal Gaussian noise",
 )
 _PRETRAINING = "whatever the starting model had heard before: ε covers the fine-tuning alone"
+_KEEP_AS_IT_IS = (
+    "To train on from it with fl-jax, give this folder as it is. A copy that PEFT has merged or "
+    "saved again passes for a public model, and a later ε would leave this training out."
+)
 _NOT_SECRET = {
     False: "its noise, or that of a model before it, came from a known seed, so anyone with the "
     "settings can remove it. Train anew without privacy.secret_seed=false",
@@ -73,6 +77,8 @@ def model_card(privacy: dict[str, Any], library: str | None, weights_file: str) 
         "`privacy.json` has the same, with the mechanism of each training behind this model. Both "
         f"describe only the `{weights_file}` whose SHA-256 is `{privacy['weights_sha256']}`.",
     ]
+    if library == "peft":
+        lines += ["", _KEEP_AS_IT_IS]
     return "\n".join(lines) + "\n"
 
 

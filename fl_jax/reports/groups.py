@@ -24,6 +24,7 @@ from fl_jax.scoring.speaker_errors import SpeakerErrors
 from fl_jax.scoring.transcripts import Transcripts
 from fl_jax.sources.stored_run import StoredRun
 from fl_jax.training.run_settings import defining_settings
+from fl_jax.upgrade.documents import UNNAMED_NORMALIZER
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +38,15 @@ class Run(StoredRun):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.corpus = self.record["corpus"]
-        self.metrics = read_lines(self.folder.metrics, "round")
+        self.metrics = list(map(self._comparable, read_lines(self.folder.metrics, "round")))
         self.summary = self.folder.read_summary()
         self.diverged = not self.summary and self.folder.divergence.exists()
+
+    def _comparable(self, line: dict[str, Any]) -> dict[str, Any]:
+        """Without a dev score that another normalizer gave, before the run was scored again."""
+        if line.get("dev_normalizer", UNNAMED_NORMALIZER) == self.normalizer:
+            return line
+        return {key: value for key, value in line.items() if not key.startswith("dev_")}
 
     @property
     def dev_data(self) -> ScoredData | None:
@@ -253,6 +260,11 @@ def _of_study(folder: Path, study: dict[str, Any]) -> list[Group]:
             in_study=True,
             source=f"{study['title']} {stage if staged else ''}".strip(),
         )
+        if len({run.normalizer for run in group.runs if run.summary}) > 1:
+            raise UsageError(
+                f"The seeds of {group.name} were scored with different normalizers. Run the study "
+                "again, which only scores them."
+            )
         # A run may have been extended since the study wrote its tables.
         own, larger = group.privacy, group.privacy.get("extrapolated", {})
         arms[stage, labels] |= {key: own.get(key) for key in ("epsilon", "delta", "secret_seed")}

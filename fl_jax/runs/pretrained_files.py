@@ -9,7 +9,7 @@ import safetensors.numpy
 from fl_jax.errors import UsageError
 from fl_jax.models.pretrained.checkpoint import Checkpoint, Source
 from fl_jax.models.pretrained.hub import is_hub_name
-from fl_jax.models.pretrained.reading import is_checkpoint, read_checkpoint
+from fl_jax.models.pretrained.reading import is_checkpoint, read_checkpoint, read_without_adapter
 from fl_jax.runs.checkpoints import checksum
 from fl_jax.runs.files import DamagedFile, read_json, write_json, write_whole
 from fl_jax.runs.folder import RunFolder
@@ -41,9 +41,10 @@ def load_pretrained(folder: RunFolder, other_places: Iterable[str]) -> Checkpoin
     # Folders first, so that a copy serves where there is no network.
     for place in sorted(dict.fromkeys([source.pinned, *other_places]), key=is_hub_name):
         if is_checkpoint(place):
-            public = read_checkpoint(place)
-            if public.source.sha256 == source.sha256:
-                return public.with_documents(stored["documents"]).with_weights(weights)
+            # Runs of format 3 took no notice of an adapter beside a model.
+            for read in (read_without_adapter, read_checkpoint):
+                if (public := read(place)) and public.source.sha256 == source.sha256:
+                    return public.with_documents(stored["documents"]).with_weights(weights)
             problem = "has changed since"
     raise UsageError(
         f"{folder.path} began from the pretrained model {source.pinned}, which {problem}.\n"

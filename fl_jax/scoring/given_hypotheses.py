@@ -12,7 +12,7 @@ _MOST_NAMED = 5
 
 
 def read_hypotheses(path: Path) -> list[tuple[str, Any]]:
-    """The id and the text of each JSON line. A run's own file has that text before scoring too."""
+    """The id and the text of each JSON line."""
     found = []
     for record in read_records(path):
         values = {key.strip().lower(): value for key, value in record.values.items()}
@@ -21,7 +21,7 @@ def read_hypotheses(path: Path) -> list[tuple[str, Any]]:
                 f"{path}, {record.place}: it needs `id` and `hypothesis`, and has "
                 f"{_some(list(record.values))}."
             )
-        found.append((values["id"], values.get("raw_hypothesis", values["hypothesis"])))
+        found.append((values["id"], values["hypothesis"]))
     return found
 
 

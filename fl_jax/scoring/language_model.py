@@ -5,8 +5,8 @@ name that it hears clearly.
 """
 
 import math
-import re
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,11 +14,12 @@ from flashlight.lib.text.decoder import LM, LMState
 from flashlight.lib.text.decoder.kenlm import KenLM
 from flashlight.lib.text.dictionary import Dictionary
 
-from fl_jax.data_prep.readers.formats.lines import read_lines
-from fl_jax.data_prep.transcripts.alphabets import lower_case
 from fl_jax.errors import UsageError
+from fl_jax.scoring.arpa import copy_arpa
+from fl_jax.speech.vocabularies import lowering_for
 
-_UNKNOWN, _MARKS = "<unk>", ("<s>", "</s>")
+_UNKNOWN = "<unk>"
+_MARKS = (_UNKNOWN, "<UNK>", "<s>", "</s>")
 # The log₁₀ probability of each letter of a word that the model lacks: one of about 30.
 _UNKNOWN_LETTER = -1.5
 # KenLM's for <unk> where a file has none would forbid every new word.
@@ -44,20 +45,22 @@ class WordScorer(LM):
     def __init__(self, arpa: Path, pieces: Sequence[str], weight: float, bonus: float) -> None:
         LM.__init__(self)
         self._pieces, self._weight, self._bonus = pieces, weight * math.log(10), bonus
-        self._casing = "tr" if "İ" in pieces else ""
-        # From the least likely up, so that the likeliest spelling or completion is what stays.
-        unigrams = sorted(x for x in _unigrams(arpa) if x[1] not in (_UNKNOWN, *_MARKS))
-        words = [_UNKNOWN, *(word for _, word in unigrams)]
+        self._lower = lowering_for(pieces)
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".arpa") as copy:
+            # From the least likely up, so that the likeliest spelling or completion is what stays.
+            unigrams = sorted(x for x in copy_arpa(arpa, copy.file) if x[1] not in _MARKS)
+            copy.flush()
+            words = [_UNKNOWN, *dict.fromkeys(word for _, word in unigrams)]
+            try:
+                self._model = KenLM(copy.name, Dictionary(words))
+            except (RuntimeError, ValueError) as error:
+                cause = str(error).strip().rpartition("\n")[2]
+                raise UsageError(f"Cannot use the language model {arpa}: {cause:.200}") from error
         self._numbers = {self._lower(word): number for number, word in enumerate(words)}
         self._likeliest: dict[str, float] = {}
         for chance, word in unigrams:
             small = self._lower(word)
             self._likeliest |= {small[:end]: chance for end in range(1, len(small) + 1)}
-        try:
-            self._model = KenLM(str(arpa), Dictionary(words))
-        except (RuntimeError, ValueError) as error:
-            cause = str(error).strip().rpartition("\n")[2]
-            raise UsageError(f"Cannot use the language model {arpa}: {cause:.200}") from error
         self._new_word = max(self._model.score(self._model.start(True), 0)[1], _LEAST_LIKELY)
         # By flashlight's state: its path, and the score of the token that led there.
         self._paths: dict[LMState, tuple[_Path, float]] = {}
@@ -91,25 +94,3 @@ class WordScorer(LM):
 
     def _foresee(self, start: str) -> float:
         return self._likeliest.get(start, self._new_word + _UNKNOWN_LETTER * len(start))
-
-    def _lower(self, word: str) -> str:
-        return lower_case(word, self._casing)
-
-
-def _unigrams(arpa: Path) -> Iterator[tuple[float, str]]:
-    """Each word with its log₁₀ probability. KenLM's binding does not list them."""
-    remedy = "Give an ARPA file as text, such as KenLM's lmplz writes."
-    if arpa.suffix.lower() in (".gz", ".bin", ".binary", ".klm"):
-        raise UsageError(f"{arpa} is compressed or binary. {remedy}")
-    lines = read_lines(arpa)
-    if not any(line.strip() == "\\1-grams:" for _, line in lines):
-        raise UsageError(f"{arpa} has no section \\1-grams:. {remedy}")
-    for number, line in lines:
-        if line.startswith("\\"):
-            return
-        if line.strip():
-            try:
-                chance, word, *_ = re.split("[ \t]+", line.strip(" \t\n"))
-                yield float(chance), word
-            except ValueError as error:
-                raise UsageError(f"{arpa}, line {number}: this is no 1-gram. {remedy}") from error

@@ -30,7 +30,7 @@ _NUMBER_IN_BRACKETS = regex.compile(r"[<\[{]([\d\s.,]+)[>\]}]")
 _THOUSANDS = regex.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 _QUOTED = regex.compile(r"(?<![\w'])'(?=\w)((?:[^']|(?<=\w)'(?=\w))*)'(?![\w'])")
 # Those that are said aloud. Each is a word.
-_SYMBOL = r"[\p{Sc}%‰&+=°@]"
+_SYMBOL = r"(?<![\w-])-\p{Sc}|[\p{Sc}%‰&+=°@]"
 
 
 class Normalizer(NamedTuple):
@@ -80,8 +80,8 @@ class _Standard:
         letter = rf"[[\p{{L}}\p{{M}}\p{{N}}]--{UNSPACED}]"
         joint = rf"['{_GERSHAYIM}]|(?<=\d)[.,](?=\d)" + ("|·" if language == "ca" else "")
         edge = "" if language in _NO_EDGE_APOSTROPHES else "'?"
-        sign = r"(?:(?<!\S)-(?=\d))?"
-        word = rf"{sign}{edge}{letter}(?:(?:{joint})?{letter}|[{marks}])*{edge}"
+        start_of_number = r"(?:(?<![\w.,-])(?:-?\.|-)(?=\d))?"  # As in -5 and .5
+        word = rf"{start_of_number}{edge}{letter}(?:(?:{joint})?{letter}|[{marks}])*{edge}"
         self._words = regex.compile(rf"(?V1){word}|(?=\w){UNSPACED}\p{{M}}*|{_SYMBOL}")
 
     def __call__(self, text: str) -> str:

@@ -29,7 +29,7 @@ def recordings_behind(run: StoredRun, corpus: Corpus) -> list[Recordings]:
 
 
 def recognised(
-    uses: Sequence[SpeakerUse], heard: Sequence[Recordings], corpus: Corpus
+    uses: Sequence[SpeakerUse], heard: Sequence[Recordings], corpus: Corpus, config: Config
 ) -> list[SpeakerUse]:
     """`uses`, each with the names that its speakers have in `corpus`.
 
@@ -37,24 +37,30 @@ def recognised(
     """
     clients = set(corpus.train.speakers)
     own_names = clients.union(corpus.aliases(corpus.train.speakers))
-    pairs = [
-        (ours, theirs)
-        for recordings in heard
-        for ours, theirs in sorted(same_speakers(corpus.folder, corpus.train_splits, recordings))
-        if ours in clients
-    ]
+    splits, dev = corpus.train_splits, set[str]()
+    if _dev_chooses(config) and corpus.dev:
+        dev = set(corpus.dev.speakers)
+        splits = (
+            splits if config.splits.dev in corpus.held_out else [*splits, str(config.splits.dev)]
+        )
+    splits = list(dict.fromkeys(splits))
+    pairs = sorted(
+        set[tuple[str, str]]().union(*(same_speakers(corpus.folder, splits, x) for x in heard))
+    )
 
     def recognise(use: SpeakerUse) -> SpeakerUse:
         if use.speakers is None:
             return use
         names = set(use.speakers)
-        shared = {(ours, theirs) for ours, theirs in pairs if theirs in names}
+        shared = {(ours, theirs) for ours, theirs in pairs if theirs in names and ours in clients}
+        in_dev = {(ours, theirs) for ours, theirs in pairs if theirs in names and ours in dev}
         # One of ours who was several there has had several times the influence that ε allows for.
         was_split = use.looks_split or len(dict(shared)) < len(shared)
         use = dataclasses.replace(
             use,
             mechanism=None if was_split else use.mechanism,
-            aliases=use.aliases | {ours: theirs for ours, theirs in shared if ours != theirs},
+            aliases=use.aliases
+            | {ours: theirs for ours, theirs in sorted(shared | in_dev) if ours != theirs},
         )
         is_known = not use.looks_split and any(names.issubset(x.speakers) for x in heard)
         if is_known or not own_names.isdisjoint(use.names()):
@@ -69,13 +75,17 @@ def offset_choosers(config: Config, corpus: Corpus, earlier: Sequence[SpeakerUse
 
     The choice goes into the weights without noise, so nobody whom an ε protects may have a say.
     """
-    if len(config.pretrained.blank_offsets) < 2 or not corpus.dev:
+    if not (_dev_chooses(config) and corpus.dev):
         return []
     private = [use for use in earlier if use.mechanism]
-    is_unknown = any(use.speakers is None for use in private) and not config.privacy.new_speakers
+    is_unknown = any(use.speakers is None for use in private)
     if is_unknown or config.splits.dev in corpus.report["splits_without_speakers"]:
         return []
     protected = set(corpus.train.speakers).union(*(use.names() for use in private))
     aliases = corpus.aliases(corpus.dev.speakers)
     protected |= {person for alias, person in aliases.items() if alias in protected}
     return [name for name in corpus.dev.speakers if name not in protected]
+
+
+def _dev_chooses(config: Config) -> bool:
+    return len(config.pretrained.blank_offsets) > 1

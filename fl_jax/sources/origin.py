@@ -74,7 +74,7 @@ def _new_origin(config: Config, corpus: Corpus) -> Origin:
     if config.tokenizer.is_fitted and (stored is None or config.new_head):
         from_public.append("the subwords")
     heard = recordings_behind(stored.run, corpus) if stored and stored.run else []
-    earlier = recognised(stored.speaker_uses(), heard, corpus) if stored else []
+    earlier = recognised(stored.speaker_uses(), heard, corpus, config) if stored else []
     if from_public and corpus.public:
         public, shaped = corpus.public.speakers, " and ".join(from_public)
         aliases = corpus.aliases(public)

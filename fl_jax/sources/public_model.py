@@ -13,6 +13,7 @@ from fl_jax.models.pretrained.checkpoint import PRIVACY, Checkpoint, understood
 from fl_jax.models.pretrained.ctc_head import HEAD, PretrainedCtc, with_blocks, with_new_head
 from fl_jax.models.pretrained.hub import is_hub_name
 from fl_jax.models.pretrained.pretrained_model import Tuning
+from fl_jax.models.pretrained.whisper.rules import transcribing
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.parts.assembly import build_pretrained
 from fl_jax.parts.corpora import Corpus
@@ -119,6 +120,7 @@ def prepared_for_run(start: Checkpoint, config: Config, corpus: dict[str, Any]) 
     needs_head = config.new_head or not families.has_head(start)
     if families.is_whisper(start):
         _check_whispers_settings(config)
+        start = transcribing(start)
     try:
         start = families.in_language(start, config.pretrained.language or corpus["language"])
     except families.UnknownLanguage as error:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fl_jax.errors import UsageError
 from fl_jax.models.pretrained import peft
-from fl_jax.models.pretrained.checkpoint import CONFIG, EXPORT_KEY, OWN_TYPE
+from fl_jax.models.pretrained.checkpoint import CONFIG, EXPORT_KEY, OWN_TYPE, PRIVACY
 from fl_jax.models.pretrained.reading import is_checkpoint, read_checkpoint
 from fl_jax.models.pretrained.screening import screened
 from fl_jax.runs.checkpoints import checksum
@@ -47,7 +47,9 @@ class StoredModel:
         if self._saved.config["model_type"] == OWN_TYPE:
             return OwnModel.from_export(self._saved)
         is_tuned = EXPORT_KEY in self._saved.config
-        is_our_own = is_tuned and peft.CONFIG not in self._saved.files
+        exported = self._saved.document(PRIVACY).get("weights_sha256")
+        is_whole = peft.CONFIG not in self._saved.files
+        is_our_own = is_tuned and is_whole and exported == self._saved.source.weights_sha256
         return PublicModel(self._saved if is_our_own else screened(self._saved), is_tuned)
 
     def speaker_uses(self) -> list[SpeakerUse]:

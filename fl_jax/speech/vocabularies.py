@@ -1,9 +1,10 @@
 """The tokenizers that come with pretrained models."""
 
+import functools
 import itertools
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 import tokenizers
@@ -12,6 +13,11 @@ from fl_jax.data_prep.transcripts.alphabets import lower_case
 
 # The prompt's tokens, and timestamps.
 _WHISPER_MARK = re.compile(r"<\|.*\|>")
+
+
+def lowering_for(pieces: Collection[str]) -> Callable[[str], str]:
+    """Where the tokens have Turkish's "İ", "I" is the capital of "ı"."""
+    return functools.partial(lower_case, language="tr" if "İ" in pieces else "")
 
 
 class CtcVocabulary:
@@ -27,7 +33,7 @@ class CtcVocabulary:
 
     def __init__(self, texts: Mapping[int, str], size: int, blank: int) -> None:
         self.size, self.blank, self._texts = size, blank, texts
-        self._casing = "tr" if "İ" in texts.values() else ""  # Then "I" is the capital of "ı".
+        self._lower = lowering_for(texts.values())
         # Where a vocabulary has both cases, the small letter comes last and so wins.
         in_order = sorted(texts, key=lambda token: texts[token].islower())
         self._ids = {self._lower(texts[token]): token for token in in_order if texts[token]}
@@ -69,9 +75,6 @@ class CtcVocabulary:
         if not any(text.islower() for text in self._texts.values()):
             forms.append(letter.upper().lower())
         return list(next((x for x in forms if set(x) <= self._ids.keys()), letter))
-
-    def _lower(self, text: str) -> str:
-        return lower_case(text, self._casing)
 
 
 class WhisperPieces:

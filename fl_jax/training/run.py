@@ -145,6 +145,7 @@ def _train(setup: Experiment, folder: RunFolder, state: ServerState, ledger: Led
                 scores = setup.transcripts(setup.corpus.dev, state).scores()
                 data = str(setup.corpus.scored_data(config, str(config.splits.dev)))
                 taken.metrics.update(dev_wer=scores["wer"], dev_cer=scores["cer"], dev_data=data)
+                taken.metrics.update(dev_normalizer=scores["normalizer"])
             signalled = max(placement.gather(max(signals, default=0)))
             if recorder is not None:
                 stopping = bool(signalled) or taken.number == config.rounds

@@ -10,7 +10,7 @@ from fl_jax.caches import cache_folder, cache_path
 from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError
 from fl_jax.models.pretrained.ctc_head import PretrainedCtc
-from fl_jax.runs.files import read_json, write_json
+from fl_jax.runs.files import read_json, read_lines, write_json
 from fl_jax.runs.folder import RunFolder
 from fl_jax.scoring.transcripts import Transcripts
 from fl_jax.sources.on_devices import OnDevices
@@ -28,15 +28,11 @@ def score_start(setup: Experiment, folder: RunFolder) -> dict[str, Transcripts]:
     splits, placement = setup.corpus.scored, setup.placement
     if not setup.config.init_from:
         return {}
-    kept = folder_transcripts(folder)
-    is_whole = all(
-        role in kept
-        and len(kept[role].rows) == len(split)
-        and kept[role].normalizer == setup.corpus.normalizer.name
-        for role, split in splits.items()
-    )
-    if all(placement.gather(is_whole)):
-        return kept
+    kept = _kept_hypotheses(folder)
+    if all(placement.gather(all(len(kept.get(role, ())) == len(x) for role, x in splits.items()))):
+        # Scored again, since a corpus that was prepared anew may have other references.
+        rules = setup.corpus.normalizer
+        return {role: Transcripts.of(split, kept[role], rules) for role, split in splits.items()}
     try:
         start = _StartingModel(setup)
         heard = {role: start.transcripts(split) for role, split in splits.items()}
@@ -49,9 +45,15 @@ def score_start(setup: Experiment, folder: RunFolder) -> dict[str, Transcripts]:
     return heard
 
 
-def folder_transcripts(folder: RunFolder) -> dict[str, Transcripts]:
-    paths = folder.start_hypotheses.items()
-    return {role: Transcripts.load(path) for role, path in paths if path.exists()}
+def _kept_hypotheses(folder: RunFolder) -> dict[str, list[str]]:
+    return {
+        role: [
+            row["raw_hypothesis"]
+            for row in read_lines(path, "hypothesis")
+            if "raw_hypothesis" in row
+        ]
+        for role, path in folder.start_hypotheses.items()
+    }
 
 
 class _StartingModel:

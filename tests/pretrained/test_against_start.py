@@ -128,6 +128,20 @@ def test_an_exports_unnamed_speakers_may_be_in_dev_so_it_has_no_say(says_a, tmp_
         assert summary["blank_offset"] == -200
 
 
+def test_protected_speakers_are_known_in_dev_by_their_recordings(make_corpus, tmp_path):
+    """The nth clips of two corpora are the same noise."""
+    public, first = with_head(tmp_path / "public", blank=100, A=50), tmp_path / "first"
+    earlier = [("train", f"s{n // 3}", "a", 0.5) for n in range(24)]
+    tune(
+        make_corpus([*earlier, ("test", "t", "a", 0.5)]), public, first, *BIASES, "splits.dev=null"
+    )
+    renamed = [("dev", f"other {name}", *rest) for _, name, *rest in earlier]
+    others = [("train", f"new {n // 3}", "a", 0.6) for n in range(24)]
+    later = make_corpus([*renamed, *others, ("test", "t", "a", 0.6)])
+    summary = tune(later, first, tmp_path / "second", *BIASES, OFFSETS)
+    assert (summary["blank_offset"], bool(summary["privacy"]["epsilon"])) == (-200, True)
+
+
 def test_runs_share_a_public_models_transcripts_only_while_it_is_the_same(
     says_a, tmp_path, monkeypatch
 ):

@@ -61,6 +61,7 @@ def test_the_prompt_follows_the_files_and_then_the_corpus(whisper):
     assert prompt(whisper) == "fr translate notimestamps"
     amend(whisper, GENERATION, language="English", task="translate")
     assert prompt(whisper) == "en translate notimestamps"
+    assert prompt(whisper, "fr") == "fr translate notimestamps"
 
     (whisper / GENERATION).unlink()
     assert prompt(whisper) == "? transcribe notimestamps"

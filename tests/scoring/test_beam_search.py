@@ -36,14 +36,14 @@ class Heard(CtcTraining):
     logits = real = None
 
 
-def arpa(path, case=str.lower, ending="\n"):
+def arpa(path, case=str.lower, ending="\n", gap="\t", title=""):
     def word(text):
         return text if text.startswith("<") else case(text)
 
     lines = ["\\data\\", f"ngram 1={len(UNIGRAMS)}", f"ngram 2={len(BIGRAMS)}", "", "\\1-grams:"]
     lines += [f"{p}\t{word(x)}\t{BACK_OFF * (x != '</s>')}" for x, p in UNIGRAMS.items()]
     lines += ["", "\\2-grams:", *(f"{p}\t{word(a)} {word(b)}" for (a, b), p in BIGRAMS.items())]
-    path.write_bytes(ending.join([*lines, "", "\\end\\", ""]).encode())
+    path.write_bytes(ending.join([title, *lines, "", "\\end\\", ""]).replace("\t", gap).encode())
     return path
 
 
@@ -75,9 +75,9 @@ def best_of_all_paths(logits, weight, bonus):
     return " ".join(words(max(chances, key=total)))
 
 
-@pytest.mark.parametrize(("case", "ending"), [(str.lower, "\n"), (str.upper, "\r\n")])
-def test_a_wide_beam_finds_the_best_words(case, ending, tmp_path):
-    rng, lm = np.random.default_rng(0), arpa(tmp_path / "lm.arpa", case, ending)
+@pytest.mark.parametrize("style", [(), (str.upper, "\r\n", "  ", "\ufeffMy model")])
+def test_a_wide_beam_finds_the_best_words(style, tmp_path):
+    rng, lm = np.random.default_rng(0), arpa(tmp_path / "lm.arpa", *style)
     search, greedy, changed = (
         decoder(beam=2000, lm=lm, lm_weight=0.7, word_bonus=1.5),
         decoder(beam=1),
@@ -105,8 +105,8 @@ def test_a_word_that_the_model_lacks_is_written_if_it_is_clear(tmp_path):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda text: "one two\n", "no section"),
-        (lambda text: text.replace("-0.9\t", "much\t"), "line 10: this is no 1-gram"),
+        (lambda text: "one two\n", "has no line"),
+        (lambda text: text.replace("-0.9\t", "much\t"), "line 11: this is no 1-gram"),
         (lambda text: text[:-30], "Cannot use the language model"),
     ],
 )

@@ -43,9 +43,22 @@ def test_punctuation_case_and_spacing_are_no_errors(language, alphabet, one, oth
     [
         *(
             ("en", LATIN, "pay 15", f"pay {other}")
-            for other in ("50", "", "1.5", "1 5", "-15", "$15", "15%", "15th", "15½")
+            for other in (
+                "50",
+                "",
+                "1.5",
+                "1 5",
+                "-15",
+                "(-15)",
+                ".15",
+                "$15",
+                "15%",
+                "15th",
+                "15½",
+            )
         ),
         ("en", LATIN, "it's", "its"),
+        ("en", LATIN, "-$5", "$5"),
         ("en", LATIN, "see [15]", "see [50]"),
         ("it", LATIN, "un po' di", "un po di"),
         ("af", LATIN, "dit is 'n boek", "dit is n boek"),

@@ -146,8 +146,9 @@ def test_a_starting_model_on_a_split_corpus_leaves_no_epsilon(names, make_corpus
     private = Mechanism(population=3, cohort_size=1, noise_multiplier=1, rounds=1)
     split = SpeakerUse("seed", ["19-1", "19-2", "26-1"], private, looks_split=True)
     folder = make_corpus(rows_of(names * 2))
-    corpus = open_corpus(load_config("lamb_perlayer", [f"data={folder}", "splits.dev=null"]))
-    reason = Lineage(names, recognised([split], [], corpus)).reason_for_no_epsilon("poisson")
+    config = load_config("lamb_perlayer", [f"data={folder}", "splits.dev=null"])
+    corpus = open_corpus(config)
+    reason = Lineage(names, recognised([split], [], corpus, config)).reason_for_no_epsilon("poisson")
     assert "without a guarantee" in reason
 
 

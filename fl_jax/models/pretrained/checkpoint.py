@@ -36,6 +36,7 @@ SAVED_AS = {
     "whisper": ("WhisperForConditionalGeneration", "model."),
 }
 AROUND_AN_ADAPTED_MODEL = "base_model.model."  # What PEFT puts before those.
+WHISPER_EMBEDDING, WHISPER_OUTPUT = "decoder.embed_tokens.weight", "proj_out.weight"  # Often tied.
 # In an export's config.json, where it outlives a privacy.json that was left behind.
 EXPORT_KEY = "fl_jax_export"
 

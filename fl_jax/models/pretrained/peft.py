@@ -13,7 +13,13 @@ import numpy as np
 from fl_jax.errors import UsageError
 from fl_jax.models import adapters
 from fl_jax.models.pretrained import hub
-from fl_jax.models.pretrained.checkpoint import AROUND_AN_ADAPTED_MODEL, Checkpoint, saved_name
+from fl_jax.models.pretrained.checkpoint import (
+    AROUND_AN_ADAPTED_MODEL,
+    WHISPER_EMBEDDING,
+    WHISPER_OUTPUT,
+    Checkpoint,
+    saved_name,
+)
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # In the metadata of an export's weights: the `Source.sha256` of its base.
@@ -21,7 +27,6 @@ BASE_KEY = "fl_jax_base_sha256"
 
 Weights = dict[str, np.ndarray]
 
-_EMBEDDING, _OUTPUT = "decoder.embed_tokens.weight", "proj_out.weight"
 _SCALING = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
 # The tensors show what these chose.
 _SEEN_IN_TENSORS = (
@@ -41,10 +46,12 @@ def merged(base: Checkpoint, settings: Mapping[str, Any], tensors: Weights) -> W
     """The base's weights with the adapter in them. Raises a ValueError for what it cannot do."""
     _check_settings(settings)
     weights, rest = dict(base.weights), dict(tensors)
-    if _EMBEDDING in weights and any(
+    if WHISPER_EMBEDDING in weights and any(
         x.startswith(("decoder.embed_tokens.", "proj_out.")) for x in rest
     ):
-        weights.setdefault(_OUTPUT, weights[_EMBEDDING])  # PEFT changes each of the two alone.
+        weights.setdefault(
+            WHISPER_OUTPUT, weights[WHISPER_EMBEDDING]
+        )  # PEFT changes each of the two alone.
     weights |= {name: rest.pop(name) for name in tensors if ".lora_" not in name}
     for module in sorted({name.partition(".lora_")[0] for name in rest}):
         if f"{module}.weight" not in weights:

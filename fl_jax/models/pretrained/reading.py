@@ -22,13 +22,16 @@ from fl_jax.models.pretrained.checkpoint import (
     SAVED_AS,
     SUBWORDS,
     TOKENIZER_FILES,
+    VOCABULARY,
     WEIGHTS,
+    WHISPER_EMBEDDING,
     Checkpoint,
     Source,
     parsed,
     read_tensors,
     understood,
 )
+from fl_jax.models.pretrained.tokenizer_files import ctc_ids, ctc_token
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +51,17 @@ def read_checkpoint(model: str | Path) -> Checkpoint:
     if (folder / peft.CONFIG).exists():
         return _read_adapter(folder, name, revision)
     return _read_whole(folder, name, revision)
+
+
+def read_without_adapter(model: str | Path) -> Checkpoint | None:
+    """The whole model that lies beside an adapter, if one does."""
+    folder, name, revision = _locate(model)
+    has_both = _is_whole(folder) and (folder / peft.CONFIG).exists()
+    return _read_whole(folder, name, revision) if has_both else None
+
+
+def _is_whole(folder: Path) -> bool:
+    return (folder / CONFIG).exists() and any((folder / x).exists() for x in (WEIGHTS, _INDEX))
 
 
 def _locate(model: str | Path) -> tuple[Path, str, str | None]:
@@ -84,20 +98,23 @@ def _read_adapter(folder: Path, name: str, revision: str | None) -> Checkpoint:
             f"{name} was trained on another model than {base.source.pinned} now is. Put that back, "
             f"or give its place as base_model_name_or_path in {peft.CONFIG}."
         )
-    has_tokenizer = not own.keys().isdisjoint(("tokenizer.json", "vocab.json"))
+    has_tokenizer = not own.keys().isdisjoint(("tokenizer.json", VOCABULARY))
     files = {k: x for k, x in base.files.items() if not (has_tokenizer and k in TOKENIZER_FILES)}
     source = Source(name, revision, _sha256(own, of_weights + base.source.sha256), of_weights)
     adapted = Checkpoint(source, files | own, base.weights)
     with understood(adapted):
         weights = peft.merged(adapted, settings, tensors)
         config = adapted.config | _vocabulary_size(weights)
+        if "lm_head.bias" in tensors and adapted.document(VOCABULARY) != base.document(VOCABULARY):
+            config["pad_token_id"] = ctc_ids(adapted)[ctc_token(adapted, "pad_token")]
         config |= {EXPORT_KEY: int(notes[EXPORT_KEY])} if EXPORT_KEY in notes else {}
     files = {**adapted.files, CONFIG: json.dumps(config).encode()}
     return dataclasses.replace(adapted, files=files, weights=weights)
 
 
 def _read_base(folder: Path, name: str, settings: dict, may_be_folder: bool) -> Checkpoint:
-    if (folder / CONFIG).exists() and any((folder / x).exists() for x in (WEIGHTS, _INDEX)):
+    # As in transformers. On the hub, such weights usually have the adapter in them already.
+    if may_be_folder and _is_whole(folder):
         return _read_whole(folder, name, None)
     base, revision = str(settings.get("base_model_name_or_path") or ""), settings.get("revision")
     places = [Path(base).expanduser(), folder / base] if base and may_be_folder else []
@@ -114,7 +131,7 @@ def _read_base(folder: Path, name: str, settings: dict, may_be_folder: bool) -> 
 
 def _vocabulary_size(weights: dict[str, np.ndarray]) -> dict[str, int]:
     """An adapter may bring a head for other tokens."""
-    head = weights.get("lm_head.weight", weights.get("decoder.embed_tokens.weight"))
+    head = weights.get("lm_head.weight", weights.get(WHISPER_EMBEDDING))
     return {} if head is None else {"vocab_size": len(head)}
 
 

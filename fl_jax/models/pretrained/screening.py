@@ -16,6 +16,8 @@ from fl_jax.models.pretrained.checkpoint import (
     PREPROCESSOR,
     PROCESSOR,
     TOKENIZER_CONFIG,
+    WHISPER_EMBEDDING,
+    WHISPER_OUTPUT,
     Checkpoint,
     require_settings,
     understood,
@@ -27,7 +29,6 @@ from fl_jax.speech.whisper_mel import WhisperMel
 
 log = logging.getLogger(__name__)
 
-_EMBEDDING, _OUTPUT = "decoder.embed_tokens.weight", "proj_out.weight"
 # By the first part of their names: the mask's vector, and the heads of pretraining and other tasks.
 _TENSORS_WITHOUT_EFFECT = (
     *("masked_spec_embed", "quantizer", "project_q", "project_hid", "final_proj"),
@@ -76,11 +77,11 @@ def screened(checkpoint: Checkpoint) -> Checkpoint:
 def _with_output_as_stored(checkpoint: Checkpoint) -> Checkpoint:
     """As in transformers, an output that differs from the embedding is not tied to it."""
     weights, config = checkpoint.weights, checkpoint.config
-    if _OUTPUT not in weights or not config.get("tie_word_embeddings", True):
+    if WHISPER_OUTPUT not in weights or not config.get("tie_word_embeddings", True):
         return checkpoint
-    if _EMBEDDING not in weights:
-        checkpoint = checkpoint.with_weights({_EMBEDDING: weights[_OUTPUT]})
-    elif not np.array_equal(weights[_OUTPUT], weights[_EMBEDDING]):
+    if WHISPER_EMBEDDING not in weights:
+        checkpoint = checkpoint.with_weights({WHISPER_EMBEDDING: weights[WHISPER_OUTPUT]})
+    elif not np.array_equal(weights[WHISPER_OUTPUT], weights[WHISPER_EMBEDDING]):
         return checkpoint.with_documents({CONFIG: config | {"tie_word_embeddings": False}})
-    rest = {name: x for name, x in checkpoint.weights.items() if name != _OUTPUT}
+    rest = {name: x for name, x in checkpoint.weights.items() if name != WHISPER_OUTPUT}
     return dataclasses.replace(checkpoint, weights=rest)

@@ -134,6 +134,15 @@ def known_languages(checkpoint: Checkpoint) -> list[str]:
 
 
 def in_language(checkpoint: Checkpoint, token: str) -> Checkpoint:
-    """One that transcribes that one of its `known_languages`."""
-    chosen = {"language": token, "task": "transcribe"}
-    return checkpoint.with_documents({GENERATION: checkpoint.document(GENERATION) | chosen})
+    """One that is told that one of its `known_languages`. It keeps any `task` of its own."""
+    settings = checkpoint.document(GENERATION)
+    chosen = {"language": token, "task": settings.get("task") or "transcribe"}
+    return checkpoint.with_documents({GENERATION: settings | chosen})
+
+
+def transcribing(checkpoint: Checkpoint) -> Checkpoint:
+    """One that does not translate, since a run teaches it the words that were said."""
+    settings = checkpoint.document(GENERATION)
+    if settings.get("task") != "translate":
+        return checkpoint
+    return checkpoint.with_documents({GENERATION: settings | {"task": "transcribe"}})
