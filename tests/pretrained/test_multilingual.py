@@ -99,4 +99,4 @@ def test_w2v_bert_without_a_head_trains_alike_with_and_without_the_cache(corpus,
     tune(corpus, tmp_path / "public", tmp_path / "run", *settings)
     tune(corpus, tmp_path / "public", tmp_path / "whole", *settings, "speed.disk_cache_gb=0")
     np.testing.assert_allclose(weights(tmp_path / "run"), weights(tmp_path / "whole"), atol=1e-4)
-    assert_transformers_loads_the_export(tmp_path / "run", *tiny.noise(6800))
+    assert_transformers_loads_the_export(tmp_path / "run", *tiny.noise(6640))

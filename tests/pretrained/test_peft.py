@@ -40,7 +40,7 @@ def adapted(family, folder, **settings):
             "alpha_pattern": {"v_proj": 7},
         },
         {"use_dora": True, "bias": "all", "modules_to_save": ["proj_out"]},
-        {"target_modules": ["conv2", "embed_tokens", "fc1"], "bias": "lora_only"},
+        {"target_modules": ["embed_tokens", "fc1"], "bias": "lora_only"},
         {"target_modules": ["q_proj"], "lora_bias": True},
     ],
     ids=lambda settings: ",".join(settings),
@@ -55,6 +55,14 @@ def test_an_adapted_whisper_has_pefts_logits(settings, tmp_path):
         input_features=tiny.heard_by(tmp_path / "base", clip), decoder_input_ids=tokens
     )
     np.testing.assert_allclose(ours, expected.logits[0, 3:].detach(), atol=2e-4)
+
+
+def test_an_adapted_convolution_has_pefts_logits(tmp_path):
+    oracle = adapted(tiny.wav2vec2, tmp_path, target_modules=["conv_layers.1.conv"])
+    (clip,) = tiny.noise(7000)
+    expected = oracle(tiny.heard_by(tmp_path / "base", clip)).logits[0].detach()
+    ours = fl_jax.load_model(tmp_path / "adapter").logits(clip)
+    np.testing.assert_allclose(ours, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ def test_a_word_that_the_model_lacks_is_written_if_it_is_clear(tmp_path):
     [
         (lambda text: "one two\n", "has no line"),
         (lambda text: text.replace("-0.9\t", "much\t"), "line 11: this is no 1-gram"),
-        (lambda text: text[:-30], "Cannot use the language model"),
+        (lambda text: text[:-8], "Cannot use the language model"),
     ],
 )
 def test_a_file_that_is_no_language_model_is_named(spoil, message, tmp_path):

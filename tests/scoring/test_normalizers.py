@@ -25,7 +25,7 @@ def normalizer(language, alphabet=LATIN, kind="standard", **more):
         ("en", LATIN, "'It’s $1,500,' she said—[cough] U.S.A.!", "it's $ 1500 she said usa"),
         ("English", LATIN, "the café, do n't", "THE CAFE DON'T"),
         ("en", LATIN, "pages 5-10, at 15%", "pages ５ 10 at 15 %"),
-        ("it", LATIN, "Disse: ‘l' uomo’.", "disse l'uomo"),
+        ("it", LATIN, "L' uomo disse: ‘d’accordo’.", "l'uomo disse d'accordo"),
         ("tr", LATIN + "ı", "ILIK İnce", "ılık ince"),
         ("he", HEBREW, "ג'ורג' צה\"ל", "ג׳ורג׳ צה״ל"),
         ("zh", "你好世界", "你好，世界。", "你好世界"),

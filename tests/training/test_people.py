@@ -148,7 +148,9 @@ def test_a_starting_model_on_a_split_corpus_leaves_no_epsilon(names, make_corpus
     folder = make_corpus(rows_of(names * 2))
     config = load_config("lamb_perlayer", [f"data={folder}", "splits.dev=null"])
     corpus = open_corpus(config)
-    reason = Lineage(names, recognised([split], [], corpus, config)).reason_for_no_epsilon("poisson")
+    reason = Lineage(names, recognised([split], [], corpus, config)).reason_for_no_epsilon(
+        "poisson"
+    )
     assert "without a guarantee" in reason
 
 
