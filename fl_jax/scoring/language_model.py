@@ -4,6 +4,7 @@ flashlight's own search over words can write only those that the model knows. Th
 name that it hears clearly.
 """
 
+import functools
 import math
 import tempfile
 from collections.abc import Sequence
@@ -45,7 +46,7 @@ class WordScorer(LM):
     def __init__(self, arpa: Path, pieces: Sequence[str], weight: float, bonus: float) -> None:
         LM.__init__(self)
         self._pieces, self._weight, self._bonus = pieces, weight * math.log(10), bonus
-        self._lower = lowering_for(pieces)
+        self._lower = functools.lru_cache(maxsize=2**16)(lowering_for(pieces))
         with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".arpa") as copy:
             # From the least likely up, so that the likeliest spelling or completion is what stays.
             unigrams = sorted(x for x in copy_arpa(arpa, copy.file) if x[1] not in _MARKS)
