@@ -149,7 +149,8 @@ class _System:
             return None
         data, splits = speech.name, run.config.splits
         is_own = data.fingerprint == run.record["corpus"]["fingerprint"]
-        is_reported = is_own and data.split in (splits.dev, splits.test)
+        is_finished = run.folder.summary.exists()
+        is_reported = is_own and is_finished and data.split in (splits.dev, splits.test)
         usual = run.normalizer if is_reported else normalizer_for(speech.report).name
         parts = [
             stored_name(data.split) if "/" in data.split else data.split,

@@ -99,6 +99,6 @@ def test_an_unprepared_folder_is_refused(tmp_path, report):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "report.json").write_text(json.dumps({"format_version": 3}))
+    (tmp_path / "report.json").write_text(json.dumps({"format_version": 4}))
     with pytest.raises(CorpusError, match="Upgrade"):
         read_report(tmp_path)

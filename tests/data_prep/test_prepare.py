@@ -26,7 +26,7 @@ def test_the_report_is_returned_and_stored(source, tmp_path, out):
     report = prepare("speech_commands", tmp_path / out, source=source)
     assert report == read_report(tmp_path / out)
     expected = {
-        "format_version": 2,
+        "format_version": 3,
         "kind": "speech_commands",
         "language": "en",
         "alphabet": "abcdefghijklmnopqrstuvwxyz",

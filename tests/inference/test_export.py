@@ -135,6 +135,6 @@ def test_adapters_on_our_recogniser_are_trained_alone_and_merged(finished, corpu
     )
     assert [name for name in before if (before[name] != after[name]).any()] == ["head.bias"]
     assert after["blocks.0.qkv.lora_b"].all()
-    heard = [line["hypothesis"] for line in lines(run / "hypotheses" / "test.jsonl")]
+    heard = [line["raw_hypothesis"] for line in lines(run / "hypotheses" / "test.jsonl")]
     clips = [utterance.audio for utterance in fl_jax.load_corpus(corpus, "test")]
     assert fl_jax.load_model(exported(run, tmp_path / "export")).transcribe(clips) == heard

@@ -77,9 +77,11 @@ def assert_same_privacy(found, expected):
     assert (found["delta"], found["secret_seed"]) == (expected["delta"], expected["secret_seed"])
 
 
-def speakers_of(run):
+def speakers_of(run, ending=""):
     """From the files that a run, or an evaluation of it, has written."""
-    rows = {split: lines(Path(run, "hypotheses", f"{split}.jsonl")) for split in ("dev", "test")}
+    rows = {
+        split: lines(Path(run, "hypotheses", f"{split}{ending}.jsonl")) for split in ("dev", "test")
+    }
     scored = {split: sorted({row["speaker"] for row in rows[split]}) for split in rows}
     return {"train": json.loads(Path(run, "ledger.json").read_text())["speakers"]} | scored
 
@@ -116,7 +118,8 @@ def test_a_run_is_scored_on_the_same_speakers_and_gains_only_hypotheses(release,
     fl_jax.evaluate(run, split="dev")
     heard = [row["hypothesis"] for row in lines(Path(fl_jax.evaluate(run)["hypotheses"]))]
     assert heard == expected["hypotheses"]
-    assert speakers_of(run) == expected["speakers"]
+    # The files behind a finished run's report have another normalizer, and keep their names.
+    assert speakers_of(run, "-standard-stored" * (run == "finished")) == expected["speakers"]
     shutil.rmtree(Path(run, "hypotheses"))
     assert contents(copy) == before
 
