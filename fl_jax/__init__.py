@@ -5,17 +5,22 @@ from typing import TYPE_CHECKING, Any
 
 from fl_jax.cores import use_cpu_cores
 from fl_jax.errors import UsageError
+from fl_jax.execution.client_store import ClientStore
 from fl_jax.federated.builder import federated_averaging
 from fl_jax.federated.cohorts.client_data import ClientData
 from fl_jax.federated.cohorts.cohort import Cohort
+from fl_jax.federated.correction import Correction
 from fl_jax.federated.diagnostics import Diagnostics
+from fl_jax.federated.memory import Memory
 from fl_jax.federated.metrics import RoundMetrics
 from fl_jax.federated.round import FederatedAveraging
 from fl_jax.federated.server import ServerState
+from fl_jax.methods.scaffold import Scaffold
+from fl_jax.methods.top_k import TopK
 from fl_jax.privacy.adaptive import AdaptiveClip
 from fl_jax.privacy.aggregator import Aggregator
 from fl_jax.privacy.clipping import Clipping, GlobalClip, PerLayerClip
-from fl_jax.privacy.noise import BandedNoise, BLTNoise, GaussianNoise
+from fl_jax.privacy.noise import BandedNoise, BLTNoise, GaussianNoise, SkellamNoise
 from fl_jax.privacy.plan import PrivacyPlan
 from fl_jax.privacy.sampling import CohortSampler
 
@@ -63,20 +68,26 @@ __all__ = [
     "BLTNoise",
     "BandedNoise",
     "ClientData",
+    "ClientStore",
     "Clipping",
     "Cohort",
     "CohortSampler",
+    "Correction",
     "Deployments",
     "Diagnostics",
     "FederatedAveraging",
     "GaussianNoise",
     "GlobalClip",
     "Guarantee",
+    "Memory",
     "PerLayerClip",
     "PrivacyPlan",
     "RoundMetrics",
+    "Scaffold",
     "ServerState",
+    "SkellamNoise",
     "SpeechClients",
+    "TopK",
     "UsageError",
     "audit",
     "check_mechanism",

@@ -20,7 +20,8 @@ _KEPT = {}
 def shared_algorithm(config, model, placement, plan):
     fresh = build_algorithm(config, model, placement, plan)
     kinds = (config.clipping.kind, config.client.optimizer, config.server.optimizer)
-    if not _signature(model) or config.aggregator.kind or any(map(plugins.is_import_path, kinds)):
+    is_own = config.aggregator.kind or any(map(plugins.is_import_path, kinds))
+    if not _signature(model) or is_own or config.local or config.privacy.noise == "skellam":
         return fresh
     client = dataclasses.replace(config.client, learning_rate=0, steps=1, epochs=None, batch_size=1)
     clients = (

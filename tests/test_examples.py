@@ -1,4 +1,5 @@
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -15,6 +16,18 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 def test_a_flax_model_learns_the_rings():
     assert runpy.run_path(str(EXAMPLES / "own_model.py"))["accuracy"] > 0.95
+
+
+def test_personal_norms_beat_a_shared_one_and_a_checkpoint_resumes_exactly(tmp_path, monkeypatch):
+    def trained():
+        monkeypatch.setattr(sys, "argv", ["", str(tmp_path), "20"])
+        return runpy.run_path(str(EXAMPLES / "personal_batch_norm.py"))
+
+    whole = trained()
+    assert whole["own"] > 0.9 > 0.6 > whole["shared"]
+    shutil.rmtree(tmp_path / "round-000020")
+    for x, y in zip(*(jax.tree.leaves(run["state"]) for run in (whole, trained())), strict=True):
+        np.testing.assert_array_equal(x, y)
 
 
 def test_sign_clipping_finds_the_median():

@@ -14,8 +14,9 @@ from dp_accounting import rdp
 from dp_accounting.pld import privacy_loss_distribution as pld
 from scipy.optimize import brentq
 
+from fl_jax.accounting import skellam
 from fl_jax.accounting.mechanism import Mechanism, adjacency, can_compose
-from fl_jax.accounting.reduction import Gaussians, as_gaussians
+from fl_jax.accounting.reduction import Gaussians, against_server, as_gaussians
 from fl_jax.checks import require_choice, require_delta
 
 ACCOUNTANTS = ("pld", "rdp")
@@ -36,9 +37,11 @@ class Guarantee:
       adjacency: Two populations are neighbours if one client is added or removed ("add-remove"),
         swapped for another ("replace-one"), or sends nothing in place of its updates ("zero-out").
       accountant: The one that gave ε: "pld" or "rdp".
-      noise: "independent", "blt" or "banded".
+      noise: "independent", "blt", "banded" or "skellam".
       separation: The least number of rounds from one of a user's rounds to the next.
       rho: The ρ of zero-concentrated DP, where ε owes nothing to sampling.
+      server_epsilon: Under secure aggregation, the ε against the server itself. `epsilon` holds
+        against everybody else. None where the server is trusted.
     """
 
     epsilon: float
@@ -51,6 +54,7 @@ class Guarantee:
     noise: str = "independent"
     separation: int = 1
     rho: float | None = None
+    server_epsilon: float | None = None
 
 
 def account(mechanisms: Sequence[Mechanism], delta: float, accountant: str = "pld") -> Guarantee:
@@ -82,7 +86,15 @@ def account(mechanisms: Sequence[Mechanism], delta: float, accountant: str = "pl
         noise=last.correlation.kind,
         separation=int(last.separation),
         rho=_rho(parts),
+        server_epsilon=_server_epsilon(mechanisms, delta),
     )
+
+
+def _server_epsilon(mechanisms: Sequence[Mechanism], delta: float) -> float | None:
+    if not all(mechanism.correlation.bits for mechanism in mechanisms):
+        return None
+    with _quiet():
+        return float(_rdp_epsilon(list(map(against_server, mechanisms)), delta))
 
 
 def _merged(parts: Sequence[Gaussians]) -> list[Gaussians]:
@@ -94,7 +106,7 @@ def _merged(parts: Sequence[Gaussians]) -> list[Gaussians]:
 
 
 def _rho(parts: Sequence[Gaussians]) -> float | None:
-    if any(part.rate < 1 for part in parts):
+    if any(part.rate < 1 or part.least_sensitivity for part in parts):
         return None
     return float(sum(part.times / (2 * part.noise**2) for part in parts))
 
@@ -106,6 +118,9 @@ def _rdp_epsilon(parts: Sequence[Gaussians], delta: float) -> float:
 
 @functools.lru_cache(maxsize=1024)  # Searches for a noise begin at the same few points.
 def _renyi_divergences(one: Gaussians) -> np.ndarray:
+    if one.least_sensitivity:
+        orders = rdp.RdpAccountant().orders
+        return skellam.divergences(one.noise, one.least_sensitivity, one.rate, orders)
     gaussian = dp_accounting.GaussianDpEvent(one.noise)
     if one.is_fixed_size:
         relation = dp_accounting.NeighboringRelation.REPLACE_ONE
@@ -124,12 +139,14 @@ def _renyi_divergences(one: Gaussians) -> np.ndarray:
 
 def _pld_epsilon(parts: Sequence[Gaussians], delta: float, upper_bound: float) -> float:
     """Infinite where PLD gives no figure that can be trusted."""
+    if any(part.least_sensitivity for part in parts):
+        return math.inf
     if (rho := _rho(parts)) is not None:
         # Gaussians compose to one Gaussian, whose ε has a closed form.
         return dp_accounting.get_epsilon_gaussian((2 * rho) ** -0.5, delta)
     # The library has no PLD for fixed-size cohorts, and its FFT's rounding rivals a tiny δ.
     least_delta = max(1e-12, 1e-15 * sum(part.times for part in parts))
-    if parts[0].is_fixed_size or delta < least_delta:
+    if any(part.is_fixed_size for part in parts) or delta < least_delta:
         return math.inf
     if upper_bound > _LARGEST_PLD_EPSILON:
         return math.inf

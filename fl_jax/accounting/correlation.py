@@ -9,9 +9,10 @@ import math
 
 import numpy as np
 
-from fl_jax.checks import require_choice
+from fl_jax.checks import require_choice, require_count
 
-NOISES = ("independent", "blt", "banded")
+NOISES = ("independent", "blt", "banded", "skellam")
+USUAL_BITS, _FEWEST_BITS, _MOST_BITS = 16, 4, 32
 # Each is a copy of the trained weights.
 MOST_BUFFERS = 255
 
@@ -23,15 +24,22 @@ class Correlation:
     Attributes:
       decays, scales: Of a buffered linear Toeplitz matrix: θ and ω for each buffer.
       bands: Of a banded matrix: its first column down to the last band, at any scale.
+      bits: Of the modular sum that Skellam noise goes into. Its matrix is the identity too.
     """
 
     kind: str = "independent"
     decays: tuple[float, ...] = ()
     scales: tuple[float, ...] = ()
     bands: tuple[float, ...] = (1.0,)
+    bits: int | None = None
 
     def __post_init__(self) -> None:
         require_choice("noise", self.kind, NOISES)
+        if self.kind == "skellam":
+            object.__setattr__(self, "bits", USUAL_BITS if self.bits is None else self.bits)
+            require_count("bits", self.bits or 0, least=_FEWEST_BITS, most=_MOST_BITS)
+        elif self.bits is not None:
+            raise ValueError(f"bits are for skellam noise, and this is {self.kind}")
         for name in ("decays", "scales", "bands"):
             object.__setattr__(self, name, tuple(map(float, getattr(self, name))))
         if len(self.decays) != len(self.scales):
@@ -53,6 +61,11 @@ class Correlation:
     @property
     def buffers(self) -> int:
         return len(self.decays) + len(self.bands) - 1
+
+    @property
+    def least_sensitivity(self) -> float | None:
+        """In the integers of a modular sum. Its noise is never scaled to a smaller one."""
+        return None if self.bits is None else min(2 ** (self.bits / 2 - 2), 256.0)
 
     def column(self, rounds: int) -> np.ndarray:
         """M's first column. A banded one has unit norm, once it is whole."""

@@ -28,6 +28,7 @@ def designed(
     noise: str = "independent",
     separation: int | None = None,
     target: tuple[float, float] | None = None,
+    bits: int | None = None,
 ) -> PrivacyParameters:
     """The privacy parameters of a run, but for its bound and its amount of noise.
 
@@ -35,11 +36,13 @@ def designed(
       separation: By default, the largest possible for separated cohorts, and for banded noise the
         best for `target`.
       target: (ε, δ).
+      bits: Of Skellam noise.
     """
     require_choice("noise", noise, NOISES)
     require_cohort(population, cohort_size)
     require_count("rounds", rounds, most=None if noise == "independent" else MOST_ROUNDS)
-    require_accountable_pair(Correlation(noise), sampling, separation=1)
+    plain = Correlation(noise, bits=bits)
+    require_accountable_pair(plain, sampling, separation=1)
     if separation is None and sampling == "separated":
         separation = population // cohort_size
     elif separation is None and noise == "banded":
@@ -49,8 +52,8 @@ def designed(
     separation = 1 if separation is None else separation
     require_schedule(population, cohort_size, sampling, separation)
     parameters = PrivacyParameters(population, cohort_size, sampling, None, 0.0, separation)
-    if noise == "independent":
-        return parameters
+    if noise in ("independent", "skellam"):
+        return dataclasses.replace(parameters, correlation=plain)
     from fl_jax.accounting import factorization  # Slow to import.
 
     best = factorization.best_blt if noise == "blt" else factorization.best_banded

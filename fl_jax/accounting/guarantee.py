@@ -25,6 +25,7 @@ def privacy_guarantee(
     accountant: str = "pld",
     noise: str = "independent",
     separation: int | None = None,
+    bits: int | None = None,
 ) -> Guarantee:
     """The guarantee of `rounds` rounds, given exactly one of the three ways to state the noise.
 
@@ -41,9 +42,10 @@ def privacy_guarantee(
       epsilon: A target. The result has enough noise to meet it, and lies within 1% of it.
       sampling: "poisson", "fixed" or "separated", which BLT needs.
       accountant: "pld", which falls back to RDP where it must, or "rdp".
-      noise: "independent"; or "blt" or "banded", with the best matrix for these rounds.
+      noise: "independent" or "skellam"; or "blt" or "banded", with the best matrix for the rounds.
       separation: The least number of rounds between a user's rounds, and the number of bands. The
         default is K/S for separated cohorts, and for banded noise the best for `epsilon`.
+      bits: Of the sum under Skellam noise. The default is 16.
     """
     if [noise_multiplier, sigma, epsilon].count(None) != 2:
         raise ValueError("give exactly one of noise_multiplier, sigma and epsilon")
@@ -55,6 +57,7 @@ def privacy_guarantee(
         noise=noise,
         separation=separation,
         target=None if epsilon is None else (epsilon, delta),
+        bits=bits,
     )
     return guarantee_of(parameters, rounds, delta, accountant, noise_multiplier, sigma, epsilon)
 

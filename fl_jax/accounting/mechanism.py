@@ -84,7 +84,7 @@ def delta_within(population: int, most: float) -> float:
 
 def usual_sampling(noise: str, separation: int | None) -> str:
     """The one that goes with that kind of noise, where a user names none."""
-    is_separated = noise == "blt" or (noise == "independent" and separation is not None)
+    is_separated = noise == "blt" or (noise != "banded" and separation is not None)
     return "separated" if is_separated else "poisson"
 
 

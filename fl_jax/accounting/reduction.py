@@ -7,13 +7,17 @@ from fl_jax.accounting.mechanism import MOST_NOISE, Mechanism
 
 
 class Gaussians(NamedTuple):
-    """`times` sums of sensitivity 1, each of a sample of `cohort_size` out of `population`."""
+    """`times` sums of sensitivity 1, each of a sample of `cohort_size` out of `population`.
+
+    With `least_sensitivity`, their noise is Skellam's, which is close to a Gaussian.
+    """
 
     noise: float
     times: int
     cohort_size: int = 1
     population: int = 1
     is_fixed_size: bool = False
+    least_sensitivity: float | None = None
 
     @property
     def rate(self) -> float:
@@ -25,6 +29,11 @@ def as_gaussians(mechanism: Mechanism) -> Gaussians:
     # Counting less noise than there is errs on the safe side, and keeps the sums in range.
     noise = min(float(mechanism.noise_multiplier), MOST_NOISE)
     population, rounds, separation = mechanism.population, mechanism.rounds, mechanism.separation
+    if mechanism.correlation.bits:
+        known = against_server(mechanism)
+        if mechanism.sampling != "poisson":
+            return known
+        return known._replace(cohort_size=separation * mechanism.cohort_size, population=population)
     if mechanism.sampling == "fixed":  # Replacing a client can move the sum by 2C.
         return Gaussians(noise / 2, rounds, mechanism.cohort_size, population, True)
     if mechanism.correlation.decays:
@@ -37,3 +46,13 @@ def as_gaussians(mechanism: Mechanism) -> Gaussians:
     if mechanism.sampling == "separated":
         return Gaussians(noise / math.sqrt(turns), times=1)
     return Gaussians(noise, turns, separation * mechanism.cohort_size, population)
+
+
+def against_server(mechanism: Mechanism) -> Gaussians:
+    """Of Skellam noise. The server knows who took part, so every turn counts in full."""
+    noise = min(float(mechanism.noise_multiplier), MOST_NOISE)
+    return Gaussians(
+        noise / 2 if mechanism.sampling == "fixed" else noise,
+        times=math.ceil(mechanism.rounds / mechanism.separation),
+        least_sensitivity=mechanism.correlation.least_sensitivity,
+    )

@@ -9,6 +9,8 @@ FINE_TUNING = "it covers the fine-tuning alone, not what the pretrained model ha
 VOUCHED = "it assumes that the exported starting model never used these speakers"
 PUBLIC = "it does not cover the other speakers who were taken as public"
 
+_NOISE_NAMES = {"blt": "BLT", "banded": "banded", "skellam": "Skellam"}
+
 
 def rounded_up(value: float, digits: int = 3) -> str:
     """Never below the value: an ε, or the noise that it needs, is not true if rounded down.
@@ -40,14 +42,29 @@ def statement(guarantee: Mapping[str, Any]) -> str:
     details = [
         f"z = {rounded_up(guarantee['noise_multiplier'], 5)}",
         f"σ_DP = {rounded_up(guarantee['sigma'], 5)}",
-        *{"independent": [], "blt": ["BLT noise"], "banded": ["banded noise"]}[noise],
+        *([f"{_NOISE_NAMES[noise]} noise"] if noise in _NOISE_NAMES else []),
         cohorts,
         f"{guarantee['adjacency']} adjacency",
         f"{guarantee['accountant'].upper()} accountant",
     ]
     figures = f"ε = {rounded_up(guarantee['epsilon'])} at δ = {delta_text(guarantee['delta'])}"
-    notes = [*guarantee.get("scope", ()), seed_note(guarantee)]
+    notes = [against_whom(guarantee), *guarantee.get("scope", ()), seed_note(guarantee)]
     return "; ".join([f"{figures} ({', '.join(details)})", *filter(None, notes)])
+
+
+def against_whom(guarantee: Mapping[str, Any]) -> str:
+    """Nothing without secure aggregation, where ε never holds against the server."""
+    if guarantee["noise"] != "skellam":
+        return ""
+    if (server := guarantee["server_epsilon"]) is None:
+        return "it holds against all but the server, which an earlier training had to trust"
+    honest = "a server that follows the protocol"
+    if server <= guarantee["epsilon"]:
+        return f"it holds against {honest}, too"
+    return (
+        f"it holds against all but the server; against {honest}, which knows who took part, "
+        f"ε = {rounded_up(server)}"
+    )
 
 
 def seed_note(guarantee: Mapping[str, Any]) -> str:

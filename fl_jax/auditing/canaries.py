@@ -105,7 +105,7 @@ def audit(
     ids = np.arange(canaries)
     joined = generator(seed, Purpose.CANARIES, 0).random(canaries) < 0.5
     drawn, known = _turns(sampler, canaries, rounds)
-    cohorts = (Cohort(ids[:, None], (joined & own)[:, None]) for own in drawn)
+    cohorts = (Cohort(ids[:, None], (joined & own)[:, None], client_ids=ids) for own in drawn)
     steps = _steps(make_algorithm(loss), start, cohorts, seed_key(seed, Purpose.ROUNDS))
     along_each = jax.jit(
         lambda steps: jax.lax.map(lambda k: jnp.dot(steps, direction(k), precision="highest"), ids)

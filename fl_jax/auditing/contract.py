@@ -54,6 +54,7 @@ def check_mechanism(
     - "separation": by how many rounds a client came back too soon.
     - "invariance": the relative change with other chunks, waves and devices.
     - "resume": how many numbers differ after a resume from the state's arrays.
+    - "memory": how many clients' memories changed with another's data, or in their own absence.
     - "compiles": how often JAX traced or compiled after the first round.
 
     Args:
@@ -72,6 +73,7 @@ def check_mechanism(
         "separation": separation(plan),
         "invariance": trial.invariance(),
         "resume": trial.resume(),
+        **({"memory": trial.memory()} if trial.has_memory else {}),
         "compiles": trial.compiles(),
     }
     if broken := {name: clause for name, clause in clauses.items() if not clause.holds}:
@@ -104,6 +106,8 @@ class Trial:
         use_cpu_cores()
         # Its rounds are compared with one another, so they need the same noise.
         plan = dataclasses.replace(plan, secret=known_secret(0))
+        if private_sum_of(plan).fewest:  # Its few clients would never be enough for a round.
+            plan = dataclasses.replace(plan, drop_out=0.0)
         self._plan, self._private_sum = plan, private_sum_of(plan)
         if self._private_sum.bound is None:
             raise ValueError("without clipping there is no contract: give the plan a rule")
@@ -112,27 +116,40 @@ class Trial:
         self._zeros = jax.tree.map(lambda x: np.zeros(np.shape(x), "float32"), like)
         if aggregator is not None:
             Codec(aggregator).require_pure(self._zeros)
-        self._aggregator = aggregator and _Undecoded(aggregator)
+        self._aggregator = aggregator and _Undecoded(Codec(aggregator))
+        self._inflation = self._private_sum.inflation(self._zeros)
         self._mesh, self._key = mesh, jax.random.key(0)
         # Clients side by side, so that a fault which mixes them shows.
         self._algorithm = self._build(mesh, clients_per_chunk=2)
         self._history, self._later_compilations = self._first_rounds()
+        self.has_memory = self._history[0].clients is not None
 
     def bound(self) -> Clause:
         """With one key the noise is the same, so two sums differ by what the one client did."""
         state, others = self._history[-1], self._updates(0)
         bound = float(self._algorithm.bound(state) or 0)
-        without, _ = self._noisy_sum(state, _cohort(others, np.arange(_CLIENTS) > 0))
-        moves = []
-        for hostile in _hostile_updates(others):
-            found, _ = self._noisy_sum(state, _cohort(hostile))
-            moves.append(np.linalg.norm(found - without) / bound)
-        rounding = 1e-4 + 1e-6 * np.linalg.norm(without) / bound
-        return Clause(float(np.max(moves)), float(1 + rounding))
+
+        def sums(first: Cohort, second: Cohort) -> np.ndarray:
+            """What a client holds back in one round, it may send in the next."""
+            found, after = self._noisy_sum(state, first)
+            if not self.has_memory:
+                return found[None]
+            return np.stack(
+                [found, self._noisy_sum(state._replace(clients=after.clients), second)[0]]
+            )
+
+        absent = _cohort(others, np.arange(_CLIENTS) > 0)
+        without = sums(absent, absent)
+        each = (sums(_cohort(hostile), _cohort(others)) for hostile in _hostile_updates(others))
+        moves = [np.linalg.norm(found - without, axis=1) / bound for found in each]
+        rounding = 1e-4 + 1e-6 * np.linalg.norm(without[0]) / bound
+        return Clause(float(np.max(moves)), float(self._inflation + rounding))
 
     def scale(self) -> Clause:
         """The round holds an encoded update within the bound, which `decode` cannot undo."""
-        state, updates = self._history[-1], self._updates(0)
+        # Without what a memory would add to it.
+        state = self._history[-1]._replace(clients=self._history[0].clients)
+        updates = self._updates(0)
         half = float(self._algorithm.bound(state) or 0) / 2
         factors = half / jax.vmap(optax.tree.norm)(updates)
         small = jax.tree.map(lambda x: np.einsum("k,k...->k...", factors, x), updates)
@@ -145,7 +162,7 @@ class Trial:
         for _ in range(rounds):
             unit = self._private_sum.update_multiplier * float(self._algorithm.bound(state) or 0)
             found, state = self._noisy_sum(state, empty)
-            noise.append(found / unit)
+            noise.append(found / unit / self._inflation)
         column = correlation_of(self._plan.noise).column(rounds)
         white = np.tril(scipy.linalg.toeplitz(column)) @ noise
         over_rounds = white @ white.T / white.shape[1] - np.eye(rounds)
@@ -180,6 +197,24 @@ class Trial:
             state, _ = rebuilt.round(state, _cohort(self._updates(number)), self._key)
         pairs = zip(*map(_leaves, (state, self._history[-1])), strict=True)
         return Clause(float(sum(np.sum(x != y) for x, y in pairs)), 0)
+
+    def memory(self) -> Clause:
+        """The first client's update changes, and the last client is absent."""
+        state, updates, present = (
+            self._history[-1],
+            self._updates(0),
+            np.arange(_CLIENTS) < _CLIENTS - 1,
+        )
+
+        def memories(own: PyTree) -> Any:
+            after = self._algorithm.round(state, _cohort(own, present), self._key)[0]
+            later = state._replace(clients=after.clients)
+            return self._algorithm.round(later, _cohort(updates, present), self._key)[0].clients
+
+        usual, changed = memories(updates), memories(next(_hostile_updates(updates)))
+        pairs = [(usual[client], changed[client]) for client in range(1, _CLIENTS)]
+        pairs.append((state.clients and state.clients[_CLIENTS - 1], usual[_CLIENTS - 1]))
+        return Clause(float(sum(np.any(_flat(x) != _flat(y)) for x, y in pairs)), 0)
 
     def compiles(self) -> Clause:
         return Clause(self._later_compilations, 0)
@@ -220,13 +255,16 @@ class Trial:
 class _Undecoded:
     """Lets the noisy mean through to the weights. What was decoded goes into the state instead."""
 
-    inner: Aggregator
+    inner: Codec
 
     def init(self, weights: PyTree) -> PyTree:
         return self.inner.init(weights), weights
 
-    def encode(self, update: PyTree, state: PyTree, key: PRNGKeyArray) -> PyTree:
-        return self.inner.encode(update, state[0], key)
+    def init_client(self, weights: PyTree) -> PyTree:
+        return self.inner.init_client(weights)
+
+    def encode(self, update: PyTree, state: PyTree, key: PRNGKeyArray, memory: PyTree) -> PyTree:
+        return self.inner.encode(update, state[0], key, memory)
 
     def decode(self, mean: PyTree, state: PyTree, key: PRNGKeyArray) -> tuple[PyTree, PyTree]:
         decoded, after = self.inner.decode(mean, state[0], key)

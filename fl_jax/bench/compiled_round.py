@@ -11,7 +11,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from fl_jax.execution.wave import Client, DenseWave
 from fl_jax.federated.round import FederatedAveraging
-from fl_jax.federated.server import ServerState
+from fl_jax.federated.server import SENT_TO_CLIENTS, ServerState
 from fl_jax.privacy.gaussian import GENERATOR
 from fl_jax.speech.batch import Batch
 from fl_jax.trees.division import division_of
@@ -57,8 +57,8 @@ class CompiledRound:
         batches = jax.tree.map(lambda x: jax.ShapeDtypeStruct(leading + x.shape, x.dtype), batch)
         clients = Client(np.zeros(leading[0], "uint32"), np.ones(leading[0], "float32"))
         wave = placed(DenseWave(batches, np.ones(leading, bool), clients), PartitionSpec("clients"))
-        key, sent = jax.random.key(0), {"params": state.params, "aggregator": state.aggregator}
-        key, sent = placed((key, sent), PartitionSpec())
+        sent = {name: getattr(state, name) for name in SENT_TO_CLIENTS}
+        key, sent = placed((jax.random.key(0), sent), PartitionSpec())
         state = placed(state)._replace(**sent)
         self._inputs = (algorithm.trained(state), state.params, wave, key)
         with placement.tracing():

@@ -16,6 +16,7 @@ from fl_jax.bench.foresight import Chunk, Foresight, foresee
 from fl_jax.config.settings import Config
 from fl_jax.execution import processes
 from fl_jax.execution.placement import SHARE_OF_LIMIT
+from fl_jax.federated.server import ServerState
 from fl_jax.models.speech_model import parameter_count, trained_count
 from fl_jax.parts import accounts
 from fl_jax.runs.checkpoints import saved_rounds
@@ -61,7 +62,7 @@ def _costs(
     @functools.cache
     def compiled(chunk: Chunk) -> CompiledRound:
         batch = setup.cohorts.ladder.arrays(chunk.shape)
-        return CompiledRound(setup.algorithm, state, batch, chunk.width)
+        return CompiledRound(setup.algorithm, state._replace(clients=None), batch, chunk.width)
 
     memory = compiled(_dearest_chunk(setup)).peak_bytes()
     room = setup.placement.memory_bytes
@@ -83,12 +84,20 @@ def _costs(
         **schedule,
         "advice": too_large + schedule["advice"],
         "noise_against_signal": noise and dataclasses.asdict(noise),
-        "bytes_per_client": 4 * trained_count(setup.model),
-        "disk_bytes": (config.checkpoint.keep + 1) * byte_count(stored_part(setup, state)),
+        "bytes_per_client": setup.algorithm.bytes_per_client(state),
+        "disk_bytes": (config.checkpoint.keep + 1) * _checkpoint_bytes(setup, state),
         "seconds": config.rounds * round_seconds + cache_seconds,
         "cache_seconds": cache_seconds,
         "privacy": accounts.privacy_summary(ledger.through(config.rounds), config.extrapolate),
     }
+
+
+def _checkpoint_bytes(setup: Experiment, state: ServerState) -> int:
+    """Once every client that the run can reach has a memory."""
+    config = setup.config
+    clients = min(setup.plan.population, config.rounds * config.cohort_size)
+    memories = 0 if state.clients is None else clients * byte_count(state.clients.like)
+    return byte_count(stored_part(setup, state._replace(clients=None))) + memories
 
 
 def _dearest_chunk(setup: Experiment) -> Chunk:

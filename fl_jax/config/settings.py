@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
+from fl_jax.accounting.correlation import USUAL_BITS, Correlation
 from fl_jax.accounting.mechanism import delta_within, usual_sampling
 from fl_jax.checks import (
     require_cohort,
@@ -153,6 +154,7 @@ class Client(Optimizer):
     unit: Literal["utterances", "seconds"] = "utterances"
     shuffle: bool = True
     proximal: float = 0.0
+    correction: str | None = None
     weighting: Literal["equal", "examples"] = "equal"
     weight_cap: float | None = None
 
@@ -240,7 +242,8 @@ class Privacy:
     epsilon: float | None = None
     delta: float | None = None
     max_delta: float = 1e-5
-    noise: Literal["independent", "blt", "banded"] = "independent"
+    noise: Literal["independent", "blt", "banded", "skellam"] = "independent"
+    bits: int = USUAL_BITS
     separation: int | None = None
     accountant: Literal["pld", "rdp"] = "pld"
     secret_seed: bool | None = None
@@ -251,6 +254,8 @@ class Privacy:
         _require(require_positive, self, "epsilon")
         _require(require_count, self, "separation", most=_MOST_CLIENTS)
         _require(require_delta, self, "delta", "max_delta")
+        if self.bits != USUAL_BITS:
+            Correlation(self.noise, bits=self.bits)
         if len(given := [key for key in NOISE_KEYS if getattr(self, key) is not None]) > 1:
             raise ValueError(f"{given[0]} and privacy.{given[1]} both set the noise: give only one")
 
@@ -346,9 +351,13 @@ class Config:
     shrink_norms: float = 1.0
     train: list[str] = field(default_factory=list)
     freeze: list[str] = field(default_factory=list)
+    local: list[str] = field(default_factory=list)
     mode: Literal["federated", "central"] = "federated"
     sampling: Literal["auto", "poisson", "fixed", "separated"] = "auto"
     drop_out: float = 0.0
+    trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = field(
+        default_factory=lambda: ["tensorboard"]
+    )
     synthetic: Synthetic = field(default_factory=Synthetic)
     splits: Splits = field(default_factory=Splits)
     partition: Partition = field(default_factory=Partition)
@@ -386,9 +395,18 @@ class Config:
             raise ValueError(
                 "mode=central has no clients, so it takes no drop_out, aggregator or separation"
             )
+        if self.mode == "central" and (self.local or self.client.correction):
+            raise ValueError(
+                "mode=central has no clients, so it takes no local or client.correction"
+            )
+        if self.privacy.noisy and self.client.correction:
+            raise ValueError(
+                "client.correction sends the server a second sum, which the noise does not cover. "
+                "Train without noise. With noise, client.proximal, local and top-k work"
+            )
         if self.privacy.noise != "independent" and self.extrapolate.population:
             raise ValueError(
-                f"extrapolate has no ε for privacy.noise={self.privacy.noise}, whose matrix suits "
+                f"extrapolate has no ε for privacy.noise={self.privacy.noise}, which is made for "
                 "one deployment alone: set extrapolate.population and cohort_size to null, and ask "
                 "`fl-jax privacy` about the larger one"
             )

@@ -17,7 +17,10 @@ from fl_jax.config.settings import Config
 from fl_jax.config.yaml_text import explained, parse_yaml
 from fl_jax.errors import UsageError, users_mistake
 
-_NAMED_PARTS = ("model.preset", "clipping.kind", "client.optimizer", "server.optimizer")
+_NAMED_PARTS = (
+    *("model.preset", "clipping.kind"),
+    *("client.optimizer", "client.correction", "server.optimizer"),
+)
 _MOST_DIGITS = 100
 
 
@@ -92,10 +95,12 @@ def _as_meant(key: str, value: Any) -> Any:
             number = decimal.Decimal(str(value))
             if number.is_finite() and number.adjusted() < _MOST_DIGITS and number == int(number):
                 return int(number)
+    if typing.get_origin(kind) is list and isinstance(value, str):
+        value = [part.strip() for part in value.split(",")]
+    if key == "trackers" and isinstance(value, list):
+        return [str(name).lower() for name in value]
     if not isinstance(value, str):
         return value
-    if typing.get_origin(kind) is list:
-        return [part.strip() for part in value.split(",")]
     is_named_part = key in _NAMED_PARTS and not is_import_path(value)
     return value.lower() if is_named_part or typing.get_origin(kind) is typing.Literal else value
 

@@ -6,8 +6,8 @@ Memory follows the chunk and the wave, never the cohort.
 
 import collections
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,15 @@ import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, PyTree
 
+from fl_jax.execution.client_store import ClientStore
 from fl_jax.execution.placement import Placement
 from fl_jax.execution.wave import AnyWave, Client, DenseWave, Segments, SharedWave, Wave
 from fl_jax.trees.axes import side_by_side, sum_leading_axis, take, with_leading_axis
+from fl_jax.trees.layers import byte_count
 
 _WAVES_IN_FLIGHT = 3
+# A device gets about so much of its clients' memories at a time, and always a whole chunk's.
+_RECALLED_BYTES = 16 * 2**20
 
 # Sums `function(batch, share)` over a step's micro-batches, each with its share of the step's
 # examples. Most steps are one batch. The function is traced for each shape that a batch may have.
@@ -32,27 +36,30 @@ class ClientProgram(Protocol):
     def start(self, shared: PyTree, example: PyTree) -> PyTree:
         """A client's state before its first step. `example` is a batch, for its shapes alone."""
 
+    def recall(self, shared: PyTree, state: PyTree, memory: PyTree) -> PyTree:
+        """That state, for a client who has a memory from an earlier round."""
+
     def step(self, shared: PyTree, state: PyTree, client: Client, with_batch: WithBatch) -> PyTree:
         """Its state after one more step."""
 
     def finish(self, shared: PyTree, state: PyTree, client: Client) -> tuple[PyTree, PyTree]:
         """What is summed over clients, and what is kept for each. Padding takes no step before."""
 
-    def memory(self, shared: PyTree, example: PyTree) -> tuple[Callable[[], int], int]:
+    def footprint(self, shared: PyTree, example: PyTree) -> tuple[Callable[[], int], int]:
         """The bytes that a step needs, to be found on demand, and those that clients share."""
 
 
-class Results(NamedTuple):
-    """Of all a cohort's clients.
+class Recalled(NamedTuple):
+    """The memories of the clients in some successive segments of a wave.
 
     Attributes:
-      totals: Each device's sum, with leaves [devices, ...]. None if there was no wave.
-      records: For each wave, what was kept, with leaves [devices, segments, width, ...]. Those of
-        clients who have not finished in it are zero.
+      first: The number of the first of those segments.
+      is_known, memories: With leaves [segments, width, ...]. A newcomer's memory is zero.
     """
 
-    totals: PyTree
-    records: list[PyTree]
+    first: Any
+    is_known: Any
+    memories: PyTree
 
 
 class Executor:
@@ -73,16 +80,32 @@ class Executor:
         self._run_together = placement.jit(self._take_steps_together, donate_argnums=1)
         self._hand_over = placement.jit(placement.on_each_device(_handed_over), donate_argnums=1)
 
-    def __call__(self, shared: PyTree, waves: Iterable[AnyWave]) -> Results:
+    def __call__(
+        self,
+        shared: PyTree,
+        waves: Iterable[AnyWave],
+        store: ClientStore | None = None,
+        keep: Callable[[PyTree], None] = lambda _: None,
+    ) -> PyTree:
+        """Each device's sum, with leaves [devices, ...]. None if there was no wave.
+
+        Args:
+          store: What the clients remember.
+          keep: Gets what is kept for each client, a part at a time, with leaves
+            [devices, segments, width, ...]. Those of clients who have not finished there are zero.
+        """
         totals: PyTree = None
         states: PyTree = None
-        together, records = None, []
-        width, in_flight = 0, collections.deque[Array]()
+        together, width, in_flight = None, 0, collections.deque[tuple[Array, PyTree]]()
         for wave in waves:
             if isinstance(wave, SharedWave):
                 # Gradients are exchanged here, and a CPU device aborts if it waits for long.
                 jax.block_until_ready((states, together))
-                together = together or self._start_together(shared, wave.client)
+                if together is None:
+                    known = (
+                        None if store is None else store.read(np.asarray(wave.client.clients.id))
+                    )
+                    together = self._start_together(shared, wave.client, known)
                 together = self._run_together(shared, together, wave.client)
                 if wave.owner is not None:
                     held = states if width == 1 else None
@@ -97,44 +120,74 @@ class Executor:
                 totals = zeros if totals is None else totals
                 states, width = (states if wave.width == width else room), wave.width
                 del zeros, room
-            totals, states, kept, done = self.run_wave(shared, totals, states, wave)
-            records.append(kept)
-            # Dispatch runs ahead of the devices; unchecked, every wave would sit in their memory.
-            in_flight.append(done)
-            if len(in_flight) > _WAVES_IN_FLIGHT:
-                in_flight.popleft().block_until_ready()
-        return Results(totals, records)
+            for recalled in [None] if store is None else self._recalled_for(wave, store):
+                totals, states, kept, done = self.run_wave(shared, totals, states, wave, recalled)
+                # Dispatch runs ahead of the devices. Unchecked, every wave would sit there.
+                in_flight.append((done, kept))
+                if len(in_flight) > _WAVES_IN_FLIGHT:
+                    keep(jax.block_until_ready(in_flight.popleft())[1])
+        for _, kept in in_flight:
+            keep(kept)
+        return totals
 
     def chunk_width(self, shared: PyTree, example: PyTree, clients: int) -> int:
         """How many of its `clients` a device takes at once, if their batches are like `example`."""
         if self.clients_per_chunk:
             return min(self.clients_per_chunk, clients)
-        widest = self.placement.default_chunk_width(*self.program.memory(shared, example))
+        widest = self.placement.default_chunk_width(*self.program.footprint(shared, example))
         # In powers of two, so that like shapes get the same width and can share a program.
         chunks = -(-clients // 2 ** (widest.bit_length() - 1))
         return -(-clients // chunks)
 
+    def _recalled_for(self, wave: Wave, store: ClientStore) -> Iterator[Recalled]:
+        """In parts of one size, so that the number of a wave's clients compiles nothing."""
+        counts, begins, ids = jax.device_get(
+            (wave.count, wave.segments.begins, wave.segments.clients.id)
+        )
+        room = ids.shape[1]
+        size = int(np.clip(_RECALLED_BYTES // (wave.width * byte_count(store.like)), 1, room))
+        for first in range(0, counts.max(), size):
+            numbers = first + np.arange(size)
+            own = np.minimum(numbers, room - 1)
+            is_wanted = begins[:, own] & (numbers[None] < counts[:, None])
+            found = store.read(ids[:, own], is_wanted[..., None])
+            yield self.placement.shard(Recalled(np.full(len(ids), first, counts.dtype), *found))
+
     # On one device
 
     def _run_wave(
-        self, shared: PyTree, total: PyTree, states: PyTree, wave: Wave
+        self, shared: PyTree, total: PyTree, states: PyTree, wave: Wave, recalled: Recalled | None
     ) -> tuple[PyTree, PyTree, PyTree, Array]:
-        """`states` are those of the chunk that the wave before left unfinished, if it did."""
-        fresh = self._first_states(shared, wave)
+        """All its segments, or those that are `recalled`.
+
+        `states` are those of the chunk that the call before left unfinished, if it did.
+        """
+        newcomers = self._first_states(shared, wave)
+        first, room = 0, len(wave.segments.first)
+        if recalled is not None:
+            first, room = recalled.first, len(recalled.is_known)
 
         def run_segment(number: Array, carried: PyTree) -> PyTree:
             total, states, records = carried
-            segment = take(wave.segments, number)
+            segment, fresh, place = take(wave.segments, number), newcomers, number - first
+            if recalled is not None:
+                fresh = self._recall(shared, fresh, *take(recalled[1:], place))
             states = optax.tree.where(segment.begins, fresh, states)
             states = self._take_steps(shared, states, wave, segment)
             summed, kept = self._finish(shared, states, segment)
-            records = jax.tree.map(lambda x, own: x.at[number].set(own), records, kept)
+            records = jax.tree.map(lambda x, own: x.at[place].set(own), records, kept)
             return optax.tree.add(total, summed), states, records
 
-        _, kept = jax.eval_shape(self._finish, shared, fresh, take(wave.segments))
-        segments = len(wave.segments.first)
-        records = jax.tree.map(lambda x: jnp.zeros((segments, *x.shape), x.dtype), kept)
-        return *jax.lax.fori_loop(0, wave.count, run_segment, (total, states, records)), wave.count
+        _, kept = jax.eval_shape(self._finish, shared, newcomers, take(wave.segments))
+        records = jax.tree.map(lambda x: jnp.zeros((room, *x.shape), x.dtype), kept)
+        stop = jnp.minimum(wave.count, first + room)
+        return *jax.lax.fori_loop(first, stop, run_segment, (total, states, records)), wave.count
+
+    def _recall(self, shared: PyTree, states: PyTree, is_known: Array, memories: PyTree) -> PyTree:
+        def recall(state: PyTree, is_known: Array, memory: PyTree) -> PyTree:
+            return optax.tree.where(is_known, self.program.recall(shared, state, memory), state)
+
+        return side_by_side(recall, states, is_known, memories)
 
     def _take_steps(self, shared: PyTree, states: PyTree, wave: Wave, segment: Segments) -> PyTree:
         def step_chunk(carried: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
@@ -183,8 +236,10 @@ class Executor:
 
         return self.placement.on_each_device(on_device)(shared, dense.padded(self.placement.size))
 
-    def _first_states_together(self, shared: PyTree, client: DenseWave) -> PyTree:
-        return self.placement.keep_replicated(self._first_states(shared, client.as_wave(1)))
+    def _first_states_together(self, shared: PyTree, client: DenseWave, known: PyTree) -> PyTree:
+        states = self._first_states(shared, client.as_wave(1))
+        states = states if known is None else self._recall(shared, states, *known)
+        return self.placement.keep_replicated(states)
 
     def _take_steps_together(self, shared: PyTree, states: PyTree, client: DenseWave) -> PyTree:
         """XLA divides the work as the client's batches are divided."""
@@ -193,17 +248,14 @@ class Executor:
         return self.placement.keep_replicated(states)
 
 
-def across_processes(
-    own: Executor, everywhere: Placement, shared: PyTree, waves: Iterable[AnyWave]
-) -> Results:
+def across_processes(own_totals: PyTree, everywhere: Placement) -> PyTree:
     """Each process runs its own waves, so they need not agree on their number or shapes."""
-    results = own(everywhere.local_copy(shared), waves)
-    if results.totals is None and everywhere.is_multi_process:
+    if own_totals is None and everywhere.is_multi_process:
         raise ValueError("each process needs at least one wave, if only of padding")
     if everywhere.is_cpu:
         # XLA aborts when one CPU device waits 40 s for another in the all-reduce that follows.
-        jax.block_until_ready(results.totals)
-    return results._replace(totals=everywhere.joined(results.totals))
+        jax.block_until_ready(own_totals)
+    return everywhere.joined(own_totals)
 
 
 def _on_own_part(function: Callable[..., PyTree]) -> Callable[..., PyTree]:

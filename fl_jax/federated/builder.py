@@ -7,14 +7,16 @@ import optax
 from jax.sharding import Mesh
 
 from fl_jax.checks import require_choice, require_count, require_positive
+from fl_jax.errors import UsageError
 from fl_jax.execution.placement import Placement
 from fl_jax.federated.algorithm import Algorithm
 from fl_jax.federated.client import LocalGradient, LocalTraining, LossFn
+from fl_jax.federated.correction import Correction
 from fl_jax.federated.round import FederatedAveraging
 from fl_jax.federated.server import ServerOptimizer
 from fl_jax.privacy.aggregator import Aggregator, Codec
 from fl_jax.privacy.clipping import Clipping
-from fl_jax.privacy.noise import Noise
+from fl_jax.privacy.noise import Noise, SkellamNoise
 from fl_jax.privacy.plan import PrivacyPlan, private_sum_of
 from fl_jax.privacy.private_sum import PrivateSum
 from fl_jax.privacy.secrecy import require_secret
@@ -37,6 +39,9 @@ def federated_averaging(
     mesh: Mesh | None = None,
     clients_per_chunk: int | None = None,
     freeze: Sequence[str] = (),
+    local: Sequence[str] = (),
+    correction: Correction | None = None,
+    population: int | None = None,
 ) -> FederatedAveraging:
     """Builds the round: the server optimizer steps on (Σ_k w_k·clip(Δ_k) + noise) / S.
 
@@ -50,9 +55,9 @@ def federated_averaging(
       plan: Gives `cohort_size`, `clipping` and `noise`, and the sampler and ε that go with them.
       cohort_size: The divisor S, whoever turned up.
       clipping: `GlobalClip`, `PerLayerClip`, `AdaptiveClip`, or a `Clipping` of your own.
-      noise: `GaussianNoise`, `BLTNoise` or `BandedNoise`. It needs `clipping`.
+      noise: `GaussianNoise`, `BLTNoise`, `BandedNoise` or `SkellamNoise`. It needs `clipping`.
       secret: Without a plan: the 32 bytes from which the noise comes, as for `PrivacyPlan`.
-      aggregator: A mechanism of your own around the sum, which leaves ε as it is.
+      aggregator: `TopK`, or a mechanism of your own around the sum. It leaves ε as it is.
       has_aux: `loss_fn` returns (loss, metrics), and the round sums those metrics.
       proximal: FedProx's μ: (μ/2)·‖θ − θ_server‖² joins the local loss.
       weighting: With "examples", the mean weighs each client by their number of examples, and needs
@@ -63,11 +68,17 @@ def federated_averaging(
       freeze: Shell patterns of leaves' dotted names, such as "encoder.*". Those leaves get no
         gradient, clipping budget, noise or optimizer state: rules and optimizers see None there.
         They may be of any type.
+      local: Patterns of the layers that stay with each client, and are never sent or noised. With
+        `has_aux`, a metric that has the name of one is its new value. BatchNorm needs that.
+      correction: `Scaffold()`, or a `Correction` of your own. It cannot go with noise.
+      population: Without a plan: how many clients there are, which a correction needs.
     """
     if plan is not None:
         if any(part is not None for part in (cohort_size, clipping, noise, secret)):
             raise ValueError("the plan sets cohort_size, clipping, noise and secret: give it alone")
-        private_sum, secret = private_sum_of(plan), plan.secret
+        if population not in (None, plan.population):
+            raise ValueError(f"the plan's population is {plan.population}, and not {population}")
+        private_sum, secret, population = private_sum_of(plan), plan.secret, plan.population
     elif cohort_size is None and weighting != "examples":
         raise TypeError("federated_averaging needs a `plan`, or else a `cohort_size`")
     else:
@@ -81,6 +92,12 @@ def federated_averaging(
             "weighting by examples would let one client outweigh the noise, and void ε. Under "
             "noise, weigh by min(1, examples / cap): set `weight_cap`"
         )
+    if weighting == "examples" and isinstance(private_sum.noise, SkellamNoise):
+        raise ValueError("weighting by examples would overflow a modular sum: set `weight_cap`")
+    if population is not None:
+        require_count("population", population)
+    if correction is not None:
+        _check_correction(correction, population, is_private)
     if secret is not None:
         require_secret(secret)
     if aggregator is not None and not isinstance(aggregator, Aggregator):
@@ -88,15 +105,29 @@ def federated_averaging(
     require_positive("proximal", proximal, or_zero=True)
     if clients_per_chunk is not None:
         require_count("clients_per_chunk", clients_per_chunk)
-    patterns = (freeze,) if isinstance(freeze, str) else tuple(freeze)
+    patterns = ((given,) if isinstance(given, str) else tuple(given) for given in (freeze, local))
+    frozen, own = patterns
     algorithm = Algorithm(
-        LocalTraining(loss_fn, client_optimizer, has_aux, proximal, patterns),
+        LocalTraining(loss_fn, client_optimizer, has_aux, proximal, frozen, own, correction),
         private_sum,
         ServerOptimizer(server_optimizer, is_private),
         None if aggregator is None else Codec(aggregator),
         weighting,
+        population,
     )
     return FederatedAveraging(algorithm, Placement.over(mesh), clients_per_chunk, plan, secret)
+
+
+def _check_correction(correction: Correction, population: int | None, is_private: bool) -> None:
+    if not isinstance(correction, Correction):
+        raise TypeError("correction must be `Scaffold()`, or have the methods of a `Correction`")
+    if is_private:
+        raise UsageError(
+            f"{type(correction).__name__} sends the server a second sum, which the noise does not "
+            "cover. Train without noise. With noise, `proximal`, `local` and `TopK` work."
+        )
+    if population is None:
+        raise ValueError("a correction needs the number of clients: give a `plan` or `population`")
 
 
 def central_training(

@@ -12,10 +12,13 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from fl_jax.execution.for_each_client import WithBatch
 from fl_jax.execution.wave import Client
-from fl_jax.federated.model_state import refuse_running_statistics
-from fl_jax.trees.layers import byte_count
+from fl_jax.federated.correction import Correction
+from fl_jax.federated.memory import Memory
+from fl_jax.federated.model_state import refuse_statistics, running_statistics
+from fl_jax.trees.layers import byte_count, dotted, named_leaves
 from fl_jax.trees.norms import widen
-from fl_jax.trees.parts import trained_part, with_frozen
+from fl_jax.trees.parts import part_like, trained_part, with_frozen, with_layers, without
+from fl_jax.trees.stacks import stack_like, unstack
 
 LossFn = Callable[[PyTree, PyTree, PRNGKeyArray], Any]
 
@@ -26,6 +29,8 @@ class Broadcast(NamedTuple):
     Attributes:
       bound: The clipping bound, if it adapts.
       rate: Keywords for the `update` of the clients' optimizer.
+      aggregator, correction: The server's state of each.
+      signs: Of the rotation that all clients share under secure aggregation.
     """
 
     params: PyTree
@@ -33,13 +38,16 @@ class Broadcast(NamedTuple):
     aggregator: PyTree
     key: PRNGKeyArray
     rate: dict[str, ArrayLike]
+    correction: PyTree = None
+    signs: Array | None = None
 
 
 class LocalState(NamedTuple):
     """A client between two steps.
 
     `params` holds only the trained tensors, in float32 at least: in half precision, a small step
-    would round to nothing. The loss still gets each in the server's type.
+    would round to nothing. The loss still gets each in the server's type. `memory` is what the
+    client came with, less the local layers, which are among `params`.
     """
 
     params: PyTree
@@ -47,28 +55,55 @@ class LocalState(NamedTuple):
     steps: Int[Array, ""]
     loss_sum: Float[Array, ""]
     aux_sum: PyTree
+    gradient_sum: PyTree = None
+    memory: Memory = Memory()
 
 
 @dataclasses.dataclass(frozen=True)
 class LocalTraining:
-    """Trains one client."""
+    """Trains one client.
+
+    Attributes:
+      freeze, local: Patterns of the layers that nobody trains, and of those that stay on a client.
+    """
 
     loss_fn: LossFn
     optimizer: optax.GradientTransformation
     has_aux: bool
     proximal: float
     freeze: tuple[str, ...] = ()
+    local: tuple[str, ...] = ()
+    correction: Correction | None = None
 
     def trained(self, params: PyTree) -> PyTree:
+        """The layers that a client trains."""
         return trained_part(params, self.freeze)
 
+    def shared(self, params: PyTree) -> PyTree:
+        """Those of them that the server trains too."""
+        return trained_part(params, self.freeze + self.local)
+
     def start(self, sent: Broadcast, example: PyTree) -> LocalState:
-        """The server's weights and a fresh optimizer."""
-        _, aux = self._cached_loss.eval_shape(sent.params, example, sent.key)
-        refuse_running_statistics(aux, "the loss's metrics")
+        """A newcomer has the server's weights. Every client has a fresh optimizer."""
+        _, (aux, new_values) = self._cached_loss.eval_shape(sent.params, example, sent.key)
+        self._check_statistics(sent.params, aux, new_values)
         aux_sum = widen(jax.tree.map(jnp.zeros_like, aux))
         own = widen(self.trained(sent.params))
-        return LocalState(own, self.optimizer.init(own), jnp.int32(0), jnp.float32(0), aux_sum)
+        state = LocalState(own, self.optimizer.init(own), jnp.int32(0), jnp.float32(0), aux_sum)
+        if self.correction is None:
+            return state
+        zeros = optax.tree.zeros_like(widen(self.shared(sent.params)))
+        return state._replace(gradient_sum=zeros)
+
+    def local_layers(self, params: PyTree, own: PyTree) -> dict[str, Array] | None:
+        """By name, from a client's `own` trained weights."""
+        return named_leaves(unstack(without(own, self.shared(params)))) if self.local else None
+
+    def recall(self, sent: Broadcast, local: LocalState, memory: Memory) -> LocalState:
+        if memory.local is not None:
+            own = self._with_local_layers(sent, local.params, memory.local)
+            local = local._replace(params=own, optimizer_state=self.optimizer.init(own))
+        return local._replace(memory=memory._replace(local=None))
 
     def step(
         self, sent: Broadcast, local: LocalState, client: Client, with_batch: WithBatch
@@ -76,8 +111,9 @@ class LocalTraining:
         key = jax.random.fold_in(jax.random.fold_in(sent.key, client.id), local.steps)
 
         def objective(params: PyTree, batch: PyTree, share: ArrayLike) -> PyTree:
-            loss, aux = self._loss(_for_loss(params, sent.params), batch, key)
-            return share * (loss + self._pull(params, sent)), (share * loss, aux)
+            loss, (aux, new_values) = self._loss(_for_loss(params, sent.params), batch, key)
+            reported = (share * loss, aux, optax.tree.scale(share, new_values))
+            return share * (loss + self._pull(params, sent)), reported
 
         def value_and_grad(params: PyTree) -> PyTree:
             gradient = jax.value_and_grad(objective, has_aux=True)
@@ -88,7 +124,14 @@ class LocalTraining:
             (value, _), grad = value_and_grad(point := jax.lax.stop_gradient(params))
             return value + optax.tree.vdot(grad, optax.tree.sub(params, point))
 
-        (value, (loss, aux)), grad = value_and_grad(local.params)
+        (value, (loss, aux, new_values)), grad = value_and_grad(local.params)
+        if self.correction is not None:
+            plain = part_like(local.gradient_sum, grad)
+            local = local._replace(gradient_sum=optax.tree.add(local.gradient_sum, plain))
+            corrected = self.correction.correct(
+                unstack(plain), sent.correction, local.memory.correction
+            )
+            grad = with_frozen(stack_like(plain, corrected), grad)
         # The keywords serve line searches and Polyak steps; other optimizers ignore them.
         updates, optimizer_state = optax.with_extra_args_support(self.optimizer).update(
             grad,
@@ -99,19 +142,31 @@ class LocalTraining:
             value_fn=value_fn,
             **sent.rate,
         )
-        return LocalState(
-            optax.apply_updates(local.params, updates),
-            optimizer_state,
-            local.steps + 1,
-            local.loss_sum + loss.astype("float32"),
-            optax.tree.add(local.aux_sum, widen(aux)),
+        own = optax.apply_updates(local.params, updates)
+        return local._replace(
+            params=self._with_local_layers(sent, own, new_values) if new_values else own,
+            optimizer_state=optimizer_state,
+            steps=local.steps + 1,
+            loss_sum=local.loss_sum + loss.astype("float32"),
+            aux_sum=optax.tree.add(local.aux_sum, widen(aux)),
         )
 
     def update(self, sent: Broadcast, local: LocalState) -> PyTree:
         """Δ = start − end."""
-        return optax.tree.sub(widen(self.trained(sent.params)), local.params)
+        start = widen(self.shared(sent.params))
+        return optax.tree.sub(start, part_like(start, local.params))
 
-    def memory(self, sent: Broadcast, example: PyTree) -> tuple[Callable[[], int], int]:
+    def message(self, sent: Broadcast, local: LocalState) -> tuple[PyTree, PyTree]:
+        """What the correction sends, and what it remembers."""
+        if self.correction is None:
+            return None, None
+        mean = optax.tree.scale(1 / jnp.maximum(local.steps, 1), local.gradient_sum)
+        message, memory = self.correction.finish(
+            unstack(mean), sent.correction, local.memory.correction
+        )
+        return message, optax.tree.cast_like(memory, local.memory.correction)
+
+    def footprint(self, sent: Broadcast, example: PyTree) -> tuple[Callable[[], int], int]:
         """A step's own: what its backward pass keeps, and its weights. Then the frozen weights."""
 
         def kept(params: PyTree, batch: PyTree, key: PRNGKeyArray) -> PyTree:
@@ -127,11 +182,26 @@ class LocalTraining:
         frozen = byte_count(sent.params) - byte_count(self.trained(sent.params))
         return lambda: byte_count(jax.eval_shape(kept, sent.params, example, sent.key)), frozen
 
+    def _with_local_layers(self, sent: Broadcast, own: PyTree, layers: dict[str, Array]) -> PyTree:
+        before = without(own, self.shared(sent.params))
+        return with_frozen(optax.tree.cast_like(with_layers(before, layers), before), own)
+
+    def _check_statistics(self, params: PyTree, aux: PyTree, new_values: dict[str, Any]) -> None:
+        statistics = running_statistics(self.trained(params))
+        if missing := [name for name in statistics if name not in new_values]:
+            raise ValueError(
+                f"the local statistic {missing[0]} of BatchNorm would never change. Set "
+                "has_aux=True, and return the new statistics beside the loss, under the names "
+                "that they have in params"
+            )
+        refuse_statistics(running_statistics(aux, in_plain_dicts=False), "the loss's metrics")
+
     def _pull(self, params: PyTree, sent: Broadcast) -> ArrayLike:
         """FedProx's term."""
         if not self.proximal:
             return 0
-        drift = optax.tree.sub(params, self.trained(sent.params))
+        start = self.shared(sent.params)
+        drift = optax.tree.sub(part_like(start, params), start)
         return self.proximal / 2 * optax.tree.norm(drift, squared=True)
 
     @functools.cached_property
@@ -140,16 +210,30 @@ class LocalTraining:
         return jax.jit(lambda *arguments: self._loss(*arguments))
 
     def _loss(self, params: PyTree, batch: PyTree, key: PRNGKeyArray) -> tuple[Array, PyTree]:
+        """The loss, and then its metrics and the new values that it gives to local layers."""
         result = self.loss_fn(params, batch, key)
         if self.has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise ValueError("with has_aux=True, loss_fn must return (loss, metrics)")
         loss, aux = result if self.has_aux else (result, None)
         if not jax.tree_util.all_leaves([loss]) or jnp.shape(loss) != ():
             raise ValueError(
-                "loss_fn must return one scalar, or (scalar, metrics) with has_aux=True. It cannot "
-                "return model state, such as BatchNorm's, which would bypass clipping."
+                "loss_fn must return one scalar, or (scalar, metrics) with has_aux=True. Model "
+                "state, such as BatchNorm's, would bypass clipping unless `local` names it."
             )
-        return jnp.asarray(loss), aux
+        return jnp.asarray(loss), self._metrics_and_new_values(params, aux)
+
+    def _metrics_and_new_values(self, params: PyTree, aux: PyTree) -> tuple[PyTree, PyTree]:
+        if not self.local:
+            return aux, {}
+        given, new_values = named_leaves(without(self.trained(params), self.shared(params))), {}
+        for name, value in named_leaves(aux).items():
+            # A layer that comes back as it was given must keep its optimizer's step.
+            if name in given and value is not given[name]:
+                if jnp.shape(value) != jnp.shape(given[name]):
+                    raise ValueError(f"the loss gives the local layer {name} another shape")
+                new_values[name] = value
+        metrics = jax.tree.map_with_path(lambda path, x: None if dotted(path) in given else x, aux)
+        return metrics, new_values
 
 
 class LocalGradient(LocalTraining):
@@ -162,6 +246,11 @@ class LocalGradient(LocalTraining):
 def encoding_key(key: PRNGKeyArray, client: Client) -> PRNGKeyArray:
     """The client's key for the aggregator: that of a step which no client reaches."""
     return jax.random.fold_in(jax.random.fold_in(key, client.id), jnp.uint32(2**32 - 1))
+
+
+def rounding_key(key: PRNGKeyArray, client: Client) -> PRNGKeyArray:
+    """Another such key, for secure aggregation."""
+    return jax.random.fold_in(jax.random.fold_in(key, client.id), jnp.uint32(2**32 - 2))
 
 
 def _for_loss(own: PyTree, server_params: PyTree) -> PyTree:

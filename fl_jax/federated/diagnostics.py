@@ -79,7 +79,9 @@ class Diagnostics:
             # The share of C that the layer takes of its own accord.
             bounds = np.sqrt(np.mean(measured.clients.clipped**2, axis=0))
         bounds = bound * bounds / np.linalg.norm(bounds)
-        noise = private_sum.update_multiplier * bound * np.sqrt(sizes)
+        noise = (
+            private_sum.update_multiplier * private_sum.inflation(trained) * bound * np.sqrt(sizes)
+        )
         return {
             "size": sizes,
             "bound": bounds,

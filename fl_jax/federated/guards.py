@@ -3,30 +3,59 @@
 import dataclasses
 import functools
 import warnings
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array
 
+from fl_jax.errors import UsageError
 from fl_jax.execution.wave import AnyWave
 from fl_jax.federated.cohorts.cohort import Cohort
 from fl_jax.federated.noise_keys import on_host
 from fl_jax.federated.server import ServerState
+from fl_jax.privacy.noise import Noise, correlation_of
 from fl_jax.privacy.plan import PrivacyPlan
 from fl_jax.privacy.sampling import CohortSampler
 
 _NUMBER = jax.ShapeDtypeStruct((), np.int32)
 
 
+class Reporting(NamedTuple):
+    """Among a round's waves: how many clients report, with those who have nothing to train on."""
+
+    clients: int
+
+
 @dataclasses.dataclass
 class Draws:
-    """Where the cohort of one round, or each of its waves, came from."""
+    """Where the cohort of one round, or each of its waves, came from.
+
+    Attributes:
+      reporting: If the round `counts` its clients: their number by the sampler, where that is
+        known. Each adds a share of the noise, so the count must not follow their data.
+    """
 
     plan: PrivacyPlan | None
     cohort_size: float
-    is_noisy: bool
+    noise: Noise | None
+    remembers: bool
+    counts: bool
+    reporting: np.int32 | None = None
     _numbers: list[Array] = dataclasses.field(default_factory=list)
     _groups: int = 1
+
+    @property
+    def is_noisy(self) -> bool:
+        return self.noise is not None
+
+    def admitted(self, waves: Iterable[Cohort | AnyWave | Reporting]) -> Iterator[Cohort | AnyWave]:
+        for wave in waves:
+            if not isinstance(wave, Reporting):
+                yield self.admit(wave)
+            elif self.counts:
+                self.reporting = np.int32(wave.clients)
 
     def admit(self, cohort: Cohort | AnyWave) -> Cohort | AnyWave:
         """Refuses a cohort that is known not to be the plan's, or not to consist of people."""
@@ -36,6 +65,8 @@ class Draws:
             raise ValueError(f"no ε would cover a person: {cohort.doubt}")
         if cohort.drawn_by is not None:
             self._check_sampler(cohort.drawn_by)
+        if self.counts and cohort.reporting is not None:
+            self.reporting = cohort.reporting[0]
         if self.is_noisy and cohort.drawn_for is not None:
             self._numbers.append(cohort.drawn_for)
             if sampler := self.plan.sampler() if self.plan else cohort.drawn_by:
@@ -65,6 +96,8 @@ class Draws:
                 "anyone can repeat this cohort's draw from its seed, and the plan's ε counts on "
                 "secret cohorts: use plan.sampler(seed)"
             )
+        if self.is_noisy and self.remembers:
+            require_accountable_memory(sampler, self.noise)
         if self.is_noisy and sampler.cohort_size != self.cohort_size:
             warnings.warn(
                 f"The sampler draws {sampler.cohort_size} clients and the round divides by "
@@ -72,6 +105,34 @@ class Draws:
                 "both.",
                 stacklevel=4,
             )
+
+
+def require_accountable_memory(sampler: CohortSampler, noise: Noise | None) -> None:
+    """A memory shows when its client was drawn. docs/memory.md proves that ε holds for the rest."""
+    correlation = correlation_of(noise)
+    is_sampled = sampler.cohort_size * sampler.groups < sampler.population
+    is_proved = sampler.sampling == "poisson" and not correlation.buffers
+    if is_sampled and not (is_proved or sampler.sampling == "separated" or correlation.bits):
+        raise UsageError(
+            f"Clients with a memory have no known ε under {correlation.kind} noise with "
+            f"sampling={sampler.sampling}. Use sampling=separated, or sampling=poisson with "
+            "independent noise."
+        )
+
+
+def identified(
+    cohorts: Iterable[Cohort | AnyWave], population: int | None
+) -> Iterator[Cohort | AnyWave]:
+    """A memory is found by its client's id. A place in the cohort will do only if all are there."""
+    by_place = 0
+    for cohort in cohorts:
+        if isinstance(cohort, Cohort) and cohort.client_ids is None and not cohort.continues:
+            by_place += len(cohort.step_mask)
+        yield cohort
+    if by_place not in (0, population):
+        raise ValueError(
+            "clients with a memory need `client_ids`, unless the cohort is the whole `population`"
+        )
 
 
 def _design(sampler: CohortSampler) -> tuple[object, ...]:

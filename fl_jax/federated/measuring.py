@@ -14,13 +14,14 @@ from fl_jax.execution.for_each_client import Executor, across_processes
 from fl_jax.execution.wave import AnyWave, Client
 from fl_jax.federated.algorithm import Algorithm
 from fl_jax.federated.client import Broadcast, LocalState
-from fl_jax.federated.cohorts.cohort import Cohort, as_waves
+from fl_jax.federated.cohorts.cohort import Cohort
 from fl_jax.federated.metrics import Contribution, RoundMetrics
 from fl_jax.federated.round import FederatedAveraging
 from fl_jax.federated.server import ServerOptimizer, ServerState
 from fl_jax.trees.axes import take
 from fl_jax.trees.layers import layer_names
 from fl_jax.trees.norms import layer_norms, widen
+from fl_jax.trees.parts import part_like
 
 
 class ClientNorms(NamedTuple):
@@ -76,20 +77,27 @@ class MeasuringRound:
         self, state: ServerState, waves: Iterable[Cohort | AnyWave], key: PRNGKeyArray
     ) -> Measured:
         trainer = self._trainer
-        sent, waves = trainer.broadcast(state, key), as_waves(waves, trainer.algorithm.weighting)
-        totals, records = across_processes(self._executor, trainer.placement, sent, waves)
+        sent = trainer.placement.local_copy(trainer.broadcast(state, key))
+        records: list[ClientNorms] = []
+        own = self._executor(sent, trainer.as_waves(waves, state), state.clients, records.append)
+        totals = across_processes(own, trainer.placement)
         keys = (key, trainer.noise_keys.of_round(state, key))
         server = jax.device_get(self._jitted_server_norms(trainer.trained(state), totals, *keys))
         return Measured(self._by_client(records, len(server.weights)), server)
 
     def _server_norms(
-        self, state: ServerState, totals: Contribution | None, *keys: PRNGKeyArray
+        self,
+        state: ServerState,
+        totals: Contribution | None,
+        key: PRNGKeyArray,
+        noise_key: PRNGKeyArray,
     ) -> ServerNorms:
-        total, weights = Contribution.of_all(totals, state.params), widen(state.params)
-        mean, _ = self._trainer.algorithm.noisy_mean(state, total, *keys)
-        metrics = RoundMetrics.of(total.tally)
+        algorithm, weights = self._trainer.algorithm, widen(state.params)
+        total = algorithm.total(totals, weights)
+        mean, _ = algorithm.noisy_mean(state, total, key, noise_key, total.tally.clients)
+        metrics = RoundMetrics.of(total.tally, algorithm.bytes_per_client(weights))
         direction, _ = self._direction.updates(mean, state.optimizer_state, weights, metrics)
-        signal = self._trainer.algorithm.of_a_full_cohort(total).update
+        signal = algorithm.of_a_full_cohort(algorithm.as_weights(total, state, key)).update
         return ServerNorms(*map(layer_norms, (weights, signal, direction)))
 
     def _by_client(self, records: list[ClientNorms], layers: int) -> ClientNorms:
@@ -111,13 +119,15 @@ class _Measuring(Algorithm):
         self, sent: Broadcast, local: LocalState, client: Client
     ) -> tuple[Contribution, ClientNorms]:
         update, (seen, _) = self.local.update(sent, local), local.optimizer_state
-        clipped = self.clip(sent, update, client)
-        return self.contribution(local, clipped, client), ClientNorms(
+        contribution, clipped, _ = self.outcome(sent, local, client)
+        shared = set(layer_names(update))
+        is_shared = np.array([name in shared for name in layer_names(local.params)])
+        return contribution, ClientNorms(
             ids=client.id,
             steps=jnp.where(clipped.usable, local.steps, 0),
-            gradient=seen.norm_sum / jnp.maximum(local.steps, 1),
-            largest_gradient=seen.largest_norm,
-            gradient_sum=layer_norms(seen.total),
+            gradient=seen.norm_sum[is_shared] / jnp.maximum(local.steps, 1),
+            largest_gradient=seen.largest_norm[is_shared],
+            gradient_sum=layer_norms(part_like(update, seen.total)),
             update=layer_norms(update),
             clipped=layer_norms(clipped.update),
         )

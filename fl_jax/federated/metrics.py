@@ -4,13 +4,11 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, PyTree
 
 from fl_jax.federated.client import LocalState
 from fl_jax.privacy.enforcement import Enforced
 from fl_jax.trees.axes import sum_leading_axis
-from fl_jax.trees.norms import widen
 
 
 class Tally(NamedTuple):
@@ -51,18 +49,24 @@ class Tally(NamedTuple):
 
 
 class Contribution(NamedTuple):
-    """Of one client or of several: the sum of their weighted and clipped updates, and the tally."""
+    """Sums over one client or several.
+
+    Attributes:
+      update: Clipped and weighted. Under secure aggregation, it is a vector of integers.
+      message: That of a `Correction`.
+    """
 
     update: PyTree
     tally: Tally
+    message: PyTree = None
 
     @classmethod
-    def of_all(cls, by_device: Self | None, weights: PyTree) -> Self:
+    def of_all(cls, by_device: Self | None, no_update: PyTree) -> Self:
         """`by_device` is None for a round that had no wave."""
         if by_device is not None:
             return sum_leading_axis(by_device)
         tally = Tally._make([jnp.int32(0)] * 4 + [jnp.float32(0)] * 4 + [None])
-        return cls(optax.tree.zeros_like(widen(weights)), tally)
+        return cls(no_update, tally)
 
 
 class RoundMetrics(NamedTuple):
@@ -78,6 +82,7 @@ class RoundMetrics(NamedTuple):
         count in `clients` but in no other field.
       clipped: Clients whose update was longer than the clipping bound, before or after encoding.
       update_norm: The mean of ‖Δ‖ before clipping.
+      bytes_sent: By all of `clients` to the server, as a float32.
     """
 
     loss: Array
@@ -87,9 +92,10 @@ class RoundMetrics(NamedTuple):
     non_finite: Array
     clipped: Array
     update_norm: Array
+    bytes_sent: Array
 
     @classmethod
-    def of(cls, tally: Tally) -> Self:
+    def of(cls, tally: Tally, bytes_per_client: int) -> Self:
         return cls(
             loss=tally.loss / jnp.maximum(tally.steps, 1),
             steps=tally.steps,
@@ -98,4 +104,5 @@ class RoundMetrics(NamedTuple):
             non_finite=tally.non_finite,
             clipped=tally.clipped,
             update_norm=tally.update_norm / jnp.maximum(tally.clients - tally.non_finite, 1),
+            bytes_sent=tally.clients * jnp.float32(bytes_per_client),
         )

@@ -1,4 +1,4 @@
-"""Refuses the state of a model that a round cannot carry: only weights pass through clipping."""
+"""A model's state other than its weights. Only what stays on a client can follow its data."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,13 +6,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
+from fl_jax.errors import UsageError
+from fl_jax.trees.layers import dotted, layer_names, matching
 from fl_jax.trees.parts import trained_part
 
 # In a plain dict, only their names show BatchNorm's statistics: Flax's, and PyTorch's.
 _STATISTICS = ({"mean", "var", "scale"}, {"mean", "var", "bias"}, {"running_mean", "running_var"})
 
 
-def require_trainable(params: PyTree, freeze: Sequence[str]) -> None:
+def require_trainable(params: PyTree, freeze: Sequence[str], local: Sequence[str] = ()) -> None:
     if not jax.tree.leaves(params):
         raise ValueError("params holds no arrays")
     for path, node in jax.tree.leaves_with_path(params, is_leaf=_is_random_state):
@@ -23,10 +25,15 @@ def require_trainable(params: PyTree, freeze: Sequence[str]) -> None:
                 "the loss's key, as in `dropout(x, rngs=nnx.Rngs(key))`."
             )
     trained = trained_part(params, freeze)
-    refuse_running_statistics(trained, "params")
-    for path, leaf in jax.tree.leaves_with_path(trained, is_leaf=_names_statistics):
-        if _names_statistics(leaf):
-            raise _statistics_error(f"params{jax.tree_util.keystr(path)}")
+    names, own = layer_names(params), set[str]()
+    for pattern in local:
+        if not (found := set(matching(pattern, names)).intersection(layer_names(trained))):
+            raise UsageError(f"The local layers {pattern!r} are all frozen, so none would train.")
+        own |= found
+    if own.issuperset(layer_names(trained)):
+        raise UsageError("`local` matches every trained layer, which leaves the server nothing.")
+    refuse_statistics([name for name in running_statistics(trained) if name not in own], "params")
+    for path, leaf in jax.tree.leaves_with_path(trained):
         if not jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
             raise ValueError(
                 f"params{jax.tree_util.keystr(path)} is {jnp.result_type(leaf)}. Every leaf must "
@@ -34,20 +41,30 @@ def require_trainable(params: PyTree, freeze: Sequence[str]) -> None:
             )
 
 
-def refuse_running_statistics(tree: PyTree, where: str) -> None:
-    """Refuses the state that BatchNorm keeps in Flax Linen or NNX."""
-    for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda x: _is_flax(x, "BatchStat")):
-        name = jax.tree_util.keystr(path)
-        if jax.tree.leaves(node) and (_is_flax(node, "BatchStat") or "batch_stats" in name):
-            raise _statistics_error(where + name)
+def running_statistics(tree: PyTree, *, in_plain_dicts: bool = True) -> list[str]:
+    """The names of the state that BatchNorm keeps."""
+
+    def is_plain_norm(node: object) -> bool:
+        return in_plain_dicts and _names_statistics(node)
+
+    found = []
+    nodes = jax.tree.leaves_with_path(tree, lambda x: _is_flax(x, "BatchStat") or is_plain_norm(x))
+    for path, node in nodes:
+        if is_plain_norm(node):
+            node = {key: x for key, x in node.items() if str(key).endswith(("mean", "var"))}
+        elif not (_is_flax(node, "BatchStat") or "batch_stats" in dotted(path)):
+            continue
+        found += [dotted((*path, *inner)) for inner, _ in jax.tree.leaves_with_path(node)]
+    return found
 
 
-def _statistics_error(name: str) -> ValueError:
-    return ValueError(
-        f"{name} holds BatchNorm's running statistics. Such state follows the clients' data "
-        "without passing through clipping: use LayerNorm or GroupNorm, or freeze statistics that "
-        "came from public data."
-    )
+def refuse_statistics(names: Sequence[str], where: str) -> None:
+    if names:
+        raise ValueError(
+            f"{names[0]}, in {where}, is one of BatchNorm's running statistics. Such state follows "
+            "the clients' data without passing through clipping: name it in `local`, use LayerNorm "
+            "or GroupNorm, or freeze statistics that came from public data."
+        )
 
 
 def _names_statistics(node: object) -> bool:

@@ -1,28 +1,33 @@
 """`Algorithm` on the devices: jitted, with the checks that ε needs from its caller."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Iterator
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 from jax.sharding import Mesh
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
+from fl_jax.execution.client_store import Changes, ClientStore
 from fl_jax.execution.for_each_client import Executor, across_processes
 from fl_jax.execution.placement import Placement
 from fl_jax.execution.wave import AnyWave, DenseWave
+from fl_jax.federated import memory
 from fl_jax.federated.algorithm import Algorithm
 from fl_jax.federated.client import Broadcast
 from fl_jax.federated.cohorts.cohort import Cohort, as_waves
-from fl_jax.federated.guards import Draws
+from fl_jax.federated.guards import Draws, Reporting, identified, require_accountable_memory
 from fl_jax.federated.metrics import Contribution, RoundMetrics
 from fl_jax.federated.model_state import require_trainable
 from fl_jax.federated.noise_keys import NoiseKeys, digest_of
-from fl_jax.federated.server import Rates, ServerState
+from fl_jax.federated.server import SENT_TO_CLIENTS, Rates, ServerState
 from fl_jax.privacy.noise import Noise
 from fl_jax.privacy.plan import PrivacyPlan, next_training
 from fl_jax.privacy.private_sum import SumState
 from fl_jax.trees.norms import widen
-from fl_jax.trees.parts import with_frozen
+from fl_jax.trees.parts import with_frozen, with_layers
 
 
 class FederatedAveraging:
@@ -49,7 +54,11 @@ class FederatedAveraging:
         self._jitted_round = placement.jit(self.unguarded_round)
         self._jitted_server_step = placement.jit(self._server_step)
         self._server_step_in_place = placement.jit(self._server_step, donate_argnums=0)
-        self._jitted_broadcast = placement.jit(algorithm.broadcast)
+        self._jitted_broadcast = placement.jit(
+            lambda *arguments: algorithm.broadcast(*arguments)._replace(params=None)
+        )
+        # For its shapes, which each round needs: jit traces it only once.
+        self._first_memory = jax.jit(lambda params: algorithm.first_memory(params))
 
     @property
     def mesh(self) -> Mesh:
@@ -72,6 +81,10 @@ class FederatedAveraging:
         """The clipping bound of the round that follows `state`. Only `AdaptiveClip` changes it."""
         return self.private_sum.bound_in(state.privacy.bound)
 
+    def bytes_per_client(self, state: ServerState) -> int:
+        """What each client sends to the server in a round."""
+        return self.algorithm.bytes_per_client(self.trained(state).params)
+
     def init(self, params: PyTree) -> ServerState:
         """The state before the first round. Neither this nor a round changes `params`.
 
@@ -84,12 +97,13 @@ class FederatedAveraging:
 
         The round count goes on. Draw each cohort with that count, and give `guarantee` the rounds
         of all phases. An adapted bound goes on as well. So do the buffers of correlated noise, if
-        the noise is the same.
+        the noise is the same, and the clients' memories.
         """
-        require_trainable(state.params, self.algorithm.local.freeze)
+        require_trainable(state.params, self.algorithm.local.freeze, self.algorithm.local.local)
         params = self.placement.replicate(state.params)
-        before = ServerState(self.algorithm.local.trained(params), None, state.round)
+        before = ServerState(self.algorithm.local.shared(params), None, state.round)
         shapes = jax.eval_shape(widen, before.params)
+        self.private_sum.modular_sum(shapes)  # It refuses too few bits.
         if self.algorithm.codec:
             self.algorithm.codec.require_pure(shapes)
         if self.noise_keys.is_noisy:
@@ -98,24 +112,41 @@ class FederatedAveraging:
                 digest = digest_of(params, self._training_number)
                 state = state._replace(first_weights=digest, last_cohort=state.round - 1)
         before = before._replace(first_weights=state.first_weights, last_cohort=state.last_cohort)
-        return _with_frozen_weights(self._jitted_init(before, state.privacy), params)
+        fresh = _with_frozen_weights(self._jitted_init(before, state.privacy), params)
+        return self._with_memories(fresh, state)
+
+    def params_of(self, state: ServerState, client: int) -> PyTree:
+        """The weights with that client's own local layers. If it never trained, the first ones."""
+        known = state.clients.get(client) if state.clients else None
+        if known is None or known.local is None:
+            return state.params
+        return optax.tree.cast_like(with_layers(state.params, known.local), state.params)
 
     def round(
         self, state: ServerState, cohort: Cohort, key: PRNGKeyArray
     ) -> tuple[ServerState, RoundMetrics]:
-        """One round, as one jitted call. The same key gives fresh randomness in every round."""
+        """One round, as one jitted call. The same key gives fresh randomness in every round.
+
+        If clients have a memory, the host reads and writes it around their training. Such a round
+        cannot go inside your own `jax.jit`.
+        """
         if cohort.continues:
             raise ValueError("a cohort with continues=True belongs in stream_round")
-        draws = self._new_draws()
-        (wave,) = as_waves([draws.admit(cohort)], self.algorithm.weighting)
+        draws = self._new_draws(state)
+        (wave,) = self.as_waves([draws.admit(cohort)], state)
+        if state.clients is not None:
+            if self.placement.is_multi_process:
+                wave = jax.tree.map(lambda x: self.placement.own_share(np.asarray(x)), wave)
+            return self._streamed(state, [wave], key, draws, donate=False)
         state = draws.recorded_in(state)
-        after, metrics = self._jitted_round(state, wave, key, self.noise_keys.of_round(state, key))
+        noise_key = self.noise_keys.of_round(state, key)
+        after, metrics = self._jitted_round(state, wave, key, noise_key, draws.reporting)
         return _with_frozen_weights(after, state.params), metrics
 
     def stream_round(
         self,
         state: ServerState,
-        waves: Iterable[Cohort | AnyWave],
+        waves: Iterable[Cohort | AnyWave | Reporting],
         key: PRNGKeyArray,
         *,
         donate: bool = False,
@@ -128,59 +159,137 @@ class FederatedAveraging:
 
         With `donate`, the new state takes the memory of `state`, which must not be used again.
         """
-        draws = self._new_draws()
-        admitted = as_waves(map(draws.admit, waves), self.algorithm.weighting)
-        sent = self.broadcast(state, key)
-        totals, _ = across_processes(self.executor, self.placement, sent, admitted)
-        trained = self.trained(draws.recorded_in(state))
-        step = self._server_step_in_place if donate else self._jitted_server_step
-        noise_key = self.noise_keys.of_round(trained, key)
-        after, metrics = step(trained, totals, key, noise_key, self._rates)
-        return _with_frozen_weights(after, state.params), metrics
+        draws = self._new_draws(state)
+        return self._streamed(
+            state, self.as_waves(draws.admitted(waves), state), key, draws, donate
+        )
+
+    def as_waves(
+        self, cohorts: Iterable[Cohort | AnyWave], state: ServerState
+    ) -> Iterator[AnyWave]:
+        if (state.clients is None) == self._remembers(state.params):
+            raise ValueError(
+                "this state's `clients` do not go with this algorithm. Save and restore the whole "
+                "state, and use `next_phase` to go on with another algorithm"
+            )
+        if state.clients is not None:
+            cohorts = identified(cohorts, self.algorithm.population)
+        return as_waves(cohorts, self.algorithm.weighting)
 
     def broadcast(self, state: ServerState, key: PRNGKeyArray) -> Broadcast:
-        """What the next round's clients get. The weights pass no jit, which would copy them."""
+        """What the next round's clients get. The weights are not returned: jit would copy them."""
         self.private_sum.require_whole(state.privacy)
-        unsent = {"params": None, "optimizer_state": None, "remainder": None}
+        unsent = {"optimizer_state": None, "remainder": None, "correction": None, "clients": None}
         small = state._replace(**unsent, privacy=SumState(state.privacy.bound))
-        return self._jitted_broadcast(small, key, self._rates)._replace(params=state.params)
+        sent = self._jitted_broadcast(small, key, self._rates)
+        return sent._replace(params=state.params, correction=state.correction)
 
     def trained(self, state: ServerState) -> ServerState:
-        """Without the frozen weights."""
-        return state._replace(params=self.algorithm.local.trained(state.params))
+        """What the server's step takes: no frozen or local weights, and no client's memory."""
+        return state._replace(params=self.algorithm.local.shared(state.params), clients=None)
 
     def placed(self, state: ServerState) -> ServerState:
         """A state from the host, laid out on the devices as a round leaves it."""
-        state = self.placement.replicate(state)
+        clients, state = state.clients, self.placement.replicate(state._replace(clients=None))
         laid_out = self._jitted_layout(self.trained(state))
-        return _with_frozen_weights(laid_out, state.params)
+        return _with_frozen_weights(laid_out, state.params)._replace(clients=clients)
+
+    def empty_store(self, params: PyTree) -> ClientStore | None:
+        """None if clients remember nothing."""
+        like = jax.eval_shape(self._first_memory, params)
+        return ClientStore(like) if jax.tree.leaves(like) else None
+
+    def _remembers(self, params: PyTree) -> bool:
+        algorithm = self.algorithm
+        may_remember = algorithm.local.local or algorithm.local.correction or algorithm.codec
+        return bool(may_remember) and self.empty_store(params) is not None
+
+    def _with_memories(self, fresh: ServerState, earlier: ServerState) -> ServerState:
+        if (empty := self.empty_store(fresh.params)) is None:
+            return fresh
+        if self._plan is not None and self.noise_keys.is_noisy:
+            require_accountable_memory(self._plan.sampler(), self.noise)
+        if not earlier.clients:
+            return fresh._replace(clients=empty)
+        if earlier.clients.like != empty.like:
+            raise ValueError(
+                "the clients remember other things than this algorithm needs. To let them forget, "
+                "pass `state._replace(clients=None)`"
+            )
+        return self.placed(fresh._replace(clients=earlier.clients, correction=earlier.correction))
+
+    def _streamed(
+        self,
+        state: ServerState,
+        waves: Iterable[AnyWave],
+        key: PRNGKeyArray,
+        draws: Draws,
+        donate: bool,
+    ) -> tuple[ServerState, RoundMetrics]:
+        placement, clients = self.placement, state.clients
+        if clients is not None and _is_traced():
+            raise ValueError(
+                "the host reads and writes the clients' memories in each round, so this round "
+                "cannot go inside `jax.jit` or `lax.scan`. Call it from a Python loop"
+            )
+        sent = placement.local_copy(self.broadcast(state, key))
+        if clients is None:
+            totals = self.executor(sent, waves)
+        else:
+            changes = Changes(clients)
+            totals = self.executor(sent, waves, clients, functools.partial(memory.write, changes))
+            is_alone = not placement.is_multi_process
+            clients = changes.applied() if is_alone else memory.with_all_processes(changes)
+            self._require_known(max(changes.alone(), default=0))
+        totals, trained = (
+            across_processes(totals, placement),
+            self.trained(draws.recorded_in(state)),
+        )
+        step = self._server_step_in_place if donate else self._jitted_server_step
+        noise_key = self.noise_keys.of_round(trained, key)
+        after, metrics = step(trained, totals, key, noise_key, self._rates, draws.reporting)
+        return _with_frozen_weights(after, state.params)._replace(clients=clients), metrics
+
+    def _require_known(self, client: int) -> None:
+        """A correction's mean over the population would be wrong with more clients than that."""
+        population = self.algorithm.population
+        if self.algorithm.local.correction and population and client >= population:
+            raise ValueError(f"client {client} lies beyond the population, 0 to {population - 1}")
 
     def _init(self, state: ServerState, earlier: SumState) -> ServerState:
         return self._laid_out(self.algorithm.init(state, earlier))
 
     def unguarded_round(
-        self, state: ServerState, wave: DenseWave, key: PRNGKeyArray, noise_key: PRNGKeyArray
+        self,
+        state: ServerState,
+        wave: DenseWave,
+        key: PRNGKeyArray,
+        noise_key: PRNGKeyArray,
+        reporting: ArrayLike | None = None,
     ) -> tuple[ServerState, RoundMetrics]:
         """What `round` compiles, without its checks or its secret. No ε holds for it alone."""
         self.private_sum.require_whole(state.privacy)
-        sent = self.algorithm.broadcast(state, key, self._rates)
-        totals, _ = self._global_executor(sent, [wave])
-        return self._server_step(self.trained(state), totals, key, noise_key, self._rates)
+        totals = self._global_executor(self.algorithm.broadcast(state, key, self._rates), [wave])
+        trained = self.trained(state)
+        return self._server_step(trained, totals, key, noise_key, self._rates, reporting)
 
     def _server_step(
         self,
-        state: ServerState,
+        before: ServerState,
         totals: Contribution | None,
         key: PRNGKeyArray,
         noise_key: PRNGKeyArray,
         rates: Rates,
+        reporting: ArrayLike | None,
     ) -> tuple[ServerState, RoundMetrics]:
         """Adding the devices' sums is the round's one all-reduce. Each then steps its own slice."""
-        divided = self.placement.keep_divided
-        total = divided(Contribution.of_all(totals, state.params))
-        mean, state = divided(self.algorithm.noisy_mean(state, total, key, noise_key))
-        metrics = RoundMetrics.of(total.tally)
-        state = divided(self.algorithm.update_server(state, mean, metrics, rates))
+        algorithm, divided = self.algorithm, self.placement.keep_divided
+        total = divided(algorithm.total(totals, before.params))
+        reporting = total.tally.clients if reporting is None else reporting
+        mean, state = divided(algorithm.noisy_mean(before, total, key, noise_key, reporting))
+        metrics = RoundMetrics.of(total.tally, algorithm.bytes_per_client(before.params))
+        state = divided(algorithm.update_server(state, mean, total.message, metrics, rates))
+        state = algorithm.unless_too_few(before, state, reporting)
         return self._laid_out(state), self.placement.keep_replicated(metrics)
 
     def _laid_out(self, state: ServerState) -> ServerState:
@@ -188,13 +297,20 @@ class FederatedAveraging:
         state = jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), state)
         if self.placement.is_multi_process:  # There any one process may read or save the state.
             return self.placement.keep_replicated(state)
-        sent = {"params": state.params, "aggregator": state.aggregator}
+        sent = {name: getattr(state, name) for name in SENT_TO_CLIENTS}
         return self.placement.keep_divided(state)._replace(**self.placement.keep_replicated(sent))
 
-    def _new_draws(self) -> Draws:
-        return Draws(self._plan, self.cohort_size, self.noise_keys.is_noisy)
+    def _new_draws(self, state: ServerState) -> Draws:
+        noise = self.noise if self.noise_keys.is_noisy else None
+        counts = self.private_sum.fewest is not None
+        return Draws(self._plan, self.cohort_size, noise, state.clients is not None, counts)
 
 
 def _with_frozen_weights(state: ServerState, params: PyTree) -> ServerState:
     """Put the frozen weights back here: a jitted call would copy them."""
     return state._replace(params=with_frozen(state.params, params))
+
+
+def _is_traced() -> bool:
+    """Inside jit, even a constant's result is a tracer."""
+    return isinstance(jnp.zeros(()) + 0, jax.core.Tracer)

@@ -11,6 +11,7 @@ import optax
 from jaxtyping import ArrayLike, PyTree
 
 from fl_jax.errors import UsageError
+from fl_jax.execution.client_store import ClientStore
 from fl_jax.federated.metrics import RoundMetrics
 from fl_jax.privacy.private_sum import SumState
 from fl_jax.trees.norms import widen
@@ -28,6 +29,9 @@ class ServerState(NamedTuple):
       first_weights: Under noise, a digest of the weights that the training began from. Trainings
         from different weights get different noise.
       last_cohort: Under noise, the number of the last cohort taken, so that none comes twice.
+      correction: The state of a `Correction`, such as SCAFFOLD's c.
+      clients: Each client's `Memory`, by its id. It stands for what lies on their own devices, so
+        no ε covers it.
     """
 
     params: PyTree
@@ -38,6 +42,12 @@ class ServerState(NamedTuple):
     privacy: SumState = SumState()
     first_weights: Any = None
     last_cohort: Any = None
+    correction: PyTree = None
+    clients: ClientStore | None = None
+
+
+# Every device has the whole of these.
+SENT_TO_CLIENTS = ("params", "aggregator", "correction")
 
 
 @dataclasses.dataclass(frozen=True)

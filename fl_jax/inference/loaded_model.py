@@ -17,6 +17,7 @@ from fl_jax.execution.placement import Placement
 from fl_jax.models.ctc_model import CtcTraining
 from fl_jax.scoring.beam_search import Beam, chosen_beam
 from fl_jax.scoring.decoding import Decoder, from_logits
+from fl_jax.sources.model_source import ModelSource
 from fl_jax.sources.on_devices import OnDevices
 from fl_jax.sources.stored_model import StoredModel
 from fl_jax.speech.front_end import SAMPLE_RATE
@@ -52,12 +53,12 @@ def load_model(
       UsageError: There is no such model, or it is of a kind that is not supported.
     """
     search = chosen_beam(beam, lm, lm_weight, word_bonus)
-    return LoadedModel(place(StoredModel(model), search, language))
+    return LoadedModel(place(StoredModel(model), search, language)[1])
 
 
 def place(
     stored: StoredModel, beam: Beam | None, language: str | None, usual_language: str | None = None
-) -> OnDevices:
+) -> tuple[ModelSource, OnDevices]:
     """On all devices. `language` is the one that the user asked for, and the other a corpus's."""
     use_compile_cache()
     content = as_stored = stored.content()
@@ -67,7 +68,7 @@ def place(
         log.warning("%s knows only one language, so --language changes nothing.", stored.name)
     if beam and beam.lm and stored.speaker_uses():
         log.warning("The ε of %s does not cover the language model.", stored.name)
-    return OnDevices.of(content, stored.name, Placement.on_first(None), beam)
+    return content, OnDevices.of(content, stored.name, Placement.on_first(None), beam)
 
 
 class LoadedModel:

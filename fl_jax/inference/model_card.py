@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fl_jax.accounting.statement import delta_text, rounded_up
+from fl_jax.accounting.statement import against_whom, delta_text, rounded_up
 from fl_jax.models.pretrained.hub import is_hub_name
 from fl_jax.runs.exports import EXPORT_FORMAT, trainings
 from fl_jax.sources.trained_run import TrainedRun
@@ -34,7 +34,9 @@ def privacy_record(run: TrainedRun, weights_sha256: str) -> dict[str, Any]:
     guarantee.pop("composed_with", None)
     if guarantee["epsilon"] is not None and not guarantee["secret_seed"]:
         reason = _NOT_SECRET[guarantee["secret_seed"]]
-        guarantee |= dict.fromkeys(("epsilon", "delta", "accountant", "rho")) | {"reason": reason}
+        guarantee |= dict.fromkeys(("epsilon", "delta", "accountant", "rho", "server_epsilon")) | {
+            "reason": reason
+        }
     elif guarantee.get("reason", "").startswith("the starting model"):  # That names a folder.
         guarantee["reason"] = "a starting model may have used these speakers without one"
     return {
@@ -87,11 +89,12 @@ def _guarantee(privacy: dict[str, Any]) -> list[str]:
         return [
             f"**This model has no ε**, and may reveal its training speech: {privacy['reason']}."
         ]
+    clauses = [against_whom(privacy), *privacy.get("scope", ())]
     return [
         f"**ε = {rounded_up(privacy['epsilon'])} at δ = {delta_text(privacy['delta'])}**, under "
         f"{privacy['adjacency']} adjacency. The unit of privacy is {privacy['unit']}.",
         *_assumed_of_server(privacy),
-        *(f"{clause[0].upper()}{clause[1:]}." for clause in privacy.get("scope", ())),
+        *(f"{clause[0].upper()}{clause[1:]}." for clause in clauses if clause),
         "",
         "ε does not cover:",
         "",

@@ -4,12 +4,14 @@ import dataclasses
 import logging
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from fl_jax.data_prep.storage.layout import stored_name
 from fl_jax.errors import UsageError
 from fl_jax.inference.loaded_model import place
+from fl_jax.inference.personal import chosen_personalization, personalized
 from fl_jax.inference.scored_split import ScoredSplit, open_split
 from fl_jax.runs.ownership import refuse_to_replace
 from fl_jax.scoring.beam_search import Beam, chosen_beam
@@ -17,6 +19,8 @@ from fl_jax.scoring.given_hypotheses import in_order_of, read_hypotheses
 from fl_jax.scoring.normalizers import STANDARD, normalizer_for
 from fl_jax.scoring.speaker_errors import paired
 from fl_jax.scoring.transcripts import Transcripts
+from fl_jax.sources.model_source import ModelSource
+from fl_jax.sources.on_devices import OnDevices
 from fl_jax.sources.stored_model import StoredModel
 from fl_jax.speech.languages import language_code
 
@@ -36,6 +40,10 @@ def evaluate(
     *,
     normalizer: str = STANDARD,
     language: str | None = None,
+    personalize: int | None = None,
+    personal_layers: Sequence[str] = (),
+    personal_rate: float | None = None,
+    personal_epochs: int | None = None,
     **search: Any,
 ) -> dict[str, Any]:
     """WER and CER in percent: overall, under "speakers", and under "groups".
@@ -50,21 +58,27 @@ def evaluate(
       by: A fact about speakers such as "gender", or "speech" for how much they have.
       normalizer: "standard", or "whisper" for the one of Whisper's paper.
       language: The default is the corpus's, or the one that the model was tuned for.
+      personalize: Each speaker trains on their first so many utterances, and is scored on the rest.
+        The result then has "wer_before" on that rest, the "gain", and its paired "gain_interval".
+      personal_layers, personal_rate, personal_epochs: What each speaker trains, and how.
       **search: `beam`, `lm`, `lm_weight` and `word_bonus`, as `load_model` takes them.
     """
     beam = chosen_beam(**search)
+    how = chosen_personalization(personalize, personal_layers, personal_rate, personal_epochs)
     system = _System(run, beam, language)
     speech = open_split(system.name, system.run, data, split, normalizer)
     speech.check(by)
-    path = system.hypotheses_file(speech)
-    transcripts = system.transcripts(speech)
-    return {
-        **speech.description(),
+    about = speech.description() | {
         "round": system.run.round if system.run else None,
         "beam": beam and dataclasses.asdict(beam) | {"lm": beam.lm and str(beam.lm)},
-        **transcripts.detailed_scores(by),
-        "hypotheses": _saved(transcripts, path),
     }
+    if how is not None:
+        settings = system.run.config if system.run else None
+        scores = personalized(*system.placed(speech), speech, how, settings, by)
+        return about | scores | {"hypotheses": None}
+    path = system.hypotheses_file(speech)
+    transcripts = system.transcripts(speech)
+    return about | transcripts.detailed_scores(by) | {"hypotheses": _saved(transcripts, path)}
 
 
 def compare(
@@ -131,17 +145,23 @@ class _System:
         self.run = self._stored.run if self._stored else None
 
     def transcripts(self, speech: ScoredSplit) -> Transcripts:
-        report, utterances = speech.report, speech.utterances
-        if self._stored is None:
+        utterances = speech.utterances
+        if self.is_file:
             ids = list(map(utterances.id, range(len(utterances))))
             given = read_hypotheses(Path(self.name).expanduser())
             return speech.transcripts(in_order_of(ids, given, self.name))
-        placed = place(self._stored, self._beam, self._language, report["language"])
+        return speech.transcripts(self.placed(speech)[1].hypotheses(utterances, self.run))
+
+    def placed(self, speech: ScoredSplit) -> tuple[ModelSource, OnDevices]:
+        if self._stored is None:
+            raise UsageError(f"{self.name} holds finished transcripts, and no model to train.")
+        report = speech.report
+        content, placed = place(self._stored, self._beam, self._language, report["language"])
         if foreign := placed.decoder.model.tokenizer.unwritable(report["alphabet"]):
             log.warning(
                 "The model cannot write this corpus's letters %s.", "".join(sorted(foreign))
             )
-        return speech.transcripts(placed.hypotheses(utterances))
+        return content, placed
 
     def hypotheses_file(self, speech: ScoredSplit) -> Path | None:
         """Only a run keeps them: never in place of a user's file, or of those behind its report."""

@@ -14,17 +14,20 @@ class Selection:
 
     Attributes:
       freeze_random: Less each adapter's random factor, too.
+      local: Layers that stay with each client. They are trained as if `train` named them.
     """
 
     train: Sequence[str] = ()
     freeze: Sequence[str] = ()
     freeze_random: bool = False
+    local: Sequence[str] = ()
 
     def frozen(self, names: Sequence[str], never: Collection[str] = ()) -> tuple[str, ...]:
         """Those of `names` that are not trained, which include all of `never`."""
         with users_mistake("train: "):
             trained = {name for pattern in self.train for name in matching(pattern, names)}
         trained = (trained | set(filter(is_factor, names))) or set(names)
+        trained |= self.local_among(names)
         trained -= {name for pattern in self.freeze for name in matching(pattern, names)}
         trained -= set(never)
         if self.freeze_random:
@@ -33,3 +36,7 @@ class Selection:
             cause = "`train` and `freeze` leave" if self.train else "freeze matches every tensor:"
             raise UsageError(f"{cause} nothing to train.")
         return tuple(name for name in names if name not in trained)
+
+    def local_among(self, names: Sequence[str]) -> set[str]:
+        with users_mistake("local: "):
+            return {name for pattern in self.local for name in matching(pattern, names)}

@@ -11,7 +11,9 @@ from fl_jax.config.settings import Clipping, Config
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.execution.placement import Placement
 from fl_jax.federated.builder import central_training, federated_averaging
+from fl_jax.federated.correction import Correction
 from fl_jax.federated.round import FederatedAveraging
+from fl_jax.methods.scaffold import Scaffold
 from fl_jax.models.adapted_model import AdaptedModel
 from fl_jax.models.custom import CustomModel
 from fl_jax.models.pretrained.checkpoint import Checkpoint
@@ -33,7 +35,7 @@ from fl_jax.speech.tokenizer import Tokenizer
 def build_model(config: Config, tokenizer: Tokenizer) -> SpeechModel:
     """The paper's recogniser, or the user's own."""
     if not config.lora.rank:
-        is_partial = config.train or config.freeze
+        is_partial = config.train or config.freeze or config.local
         return _plain_model(config, tokenizer, _selection(config) if is_partial else None)
     plain = _plain_model(config, tokenizer, selection=None)
     rng = generator(config.seed, Purpose.INITIAL_WEIGHTS)
@@ -56,9 +58,8 @@ def build_pretrained(config: Config, start: Checkpoint) -> Pretrained:
 def _selection(config: Config) -> Selection:
     # Noise in both factors would be squared in their product (arXiv:2403.12313).
     chosen = config.lora.freeze_random
-    return Selection(
-        config.train, config.freeze, config.privacy.noisy if chosen is None else chosen
-    )
+    freeze_random = config.privacy.noisy if chosen is None else chosen
+    return Selection(config.train, config.freeze, freeze_random, config.local)
 
 
 def _plain_model(config: Config, tokenizer: Tokenizer, selection: Selection | None) -> SpeechModel:
@@ -110,6 +111,20 @@ def build_aggregator(settings: AggregatorSettings) -> Aggregator | None:
     return aggregator
 
 
+def build_correction(name: str | None) -> Correction | None:
+    if name is None:
+        return None
+    if name == "scaffold":
+        return Scaffold()
+    is_path = plugins.is_import_path(name)
+    correction = plugins.load("client.correction", name, {}, 0)() if is_path else None
+    if not isinstance(correction, Correction):
+        raise UsageError(
+            f"client.correction must be scaffold, or the import path of a Correction; got {name}"
+        )
+    return correction
+
+
 def design_parameters(config: Config, population: int) -> PrivacyParameters:
     """Who takes part and how the noise is correlated, but not yet how much of it there is."""
     privacy, delta = config.privacy, config.privacy.delta_for(population)
@@ -122,6 +137,7 @@ def design_parameters(config: Config, population: int) -> PrivacyParameters:
             noise=privacy.noise if privacy.noisy else "independent",
             separation=privacy.separation,
             target=None if privacy.epsilon is None else (privacy.epsilon, delta),
+            bits=privacy.bits if privacy.noisy and privacy.noise == "skellam" else None,
         )
 
 
@@ -166,6 +182,8 @@ def build_algorithm(
         client_optimizer=build_client_optimizer(config.client),
         server_optimizer=server,
         aggregator=build_aggregator(config.aggregator),
+        correction=build_correction(config.client.correction),
+        local=config.local,
         proximal=config.client.proximal,
         weighting=config.client.weighting,
         has_aux=True,

@@ -50,7 +50,8 @@ def budgets_from(layers: Layers, config: Config, model: SpeechModel) -> dict[str
     if not norms.any():
         raise UsageError("clipping.split=public found no finite gradient on the public speakers.")
     shares = np.maximum((norms / norms.max()) ** config.clipping.power, _LEAST_SHARE)
-    settings, trained = config.clipping, trained_part(model.weight_shapes, model.frozen)
+    settings = config.clipping
+    trained = trained_part(model.weight_shapes, [*model.frozen, *config.local])
     shares *= PerLayerClip(1.0, budgets=settings.budgets).layer_bounds(trained)
     bounds = settings.bound * shares / np.linalg.norm(shares)
     return dict(zip(layers, bounds.tolist(), strict=True))

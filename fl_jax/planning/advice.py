@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fl_jax.accounting.correlation import USUAL_BITS
 from fl_jax.accounting.guarantee import warn_of_large_delta
 from fl_jax.accounting.mechanism import delta_within
 from fl_jax.bench.dry_run import dry_run
@@ -159,6 +160,7 @@ def _trial_settings(folder: str, cohort_size: int, sampling: str) -> dict[str, A
         "cohort_size": cohort_size,
         "sampling": sampling,
         "privacy.noise": "independent",
+        "privacy.bits": USUAL_BITS,
         "privacy.separation": None,
         "privacy.noise_multiplier": 0.09,  # An adaptive bound takes under a tenth of the cohort.
         "privacy.accountant": "rdp",

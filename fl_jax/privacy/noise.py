@@ -1,4 +1,4 @@
-"""Gaussian noise on a cohort's sum: independent in each round, or correlated over rounds."""
+"""The noise on a cohort's sum: independent in each round, correlated, or added by the clients."""
 
 import abc
 import dataclasses
@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from fl_jax.accounting.correlation import INDEPENDENT, Correlation
+from fl_jax.accounting.correlation import INDEPENDENT, USUAL_BITS, Correlation
 from fl_jax.checks import require_count, require_positive
 from fl_jax.privacy import gaussian
 
@@ -152,7 +152,31 @@ class BandedNoise(CorrelatedNoise):
         return noise, (noise, *buffers)[:-1]
 
 
-Noise = GaussianNoise | CorrelatedNoise
+@dataclasses.dataclass(frozen=True)
+class SkellamNoise:
+    """Secure aggregation with distributed noise (arXiv:2110.04995), so the server is not trusted.
+
+    Each client rounds its update to integers and adds a share of the noise. The server sees only
+    their sum, modulo 2^`bits`.
+
+    Attributes:
+      multiplier: z: the standard deviation of the noise on the sum, over the bound on a rounded
+        update. With enough bits, that bound is very close to C.
+    """
+
+    multiplier: float
+    bits: int = USUAL_BITS
+
+    def __post_init__(self) -> None:
+        require_positive("the noise multiplier", self.multiplier, or_zero=True)
+        object.__setattr__(self, "bits", self.correlation.bits)
+
+    @property
+    def correlation(self) -> Correlation:
+        return Correlation("skellam", bits=self.bits)
+
+
+Noise = GaussianNoise | CorrelatedNoise | SkellamNoise
 
 
 def noise_with(multiplier: float, correlation: Correlation) -> Noise:
@@ -160,11 +184,13 @@ def noise_with(multiplier: float, correlation: Correlation) -> Noise:
         return BLTNoise(multiplier, correlation.decays, correlation.scales)
     if correlation.kind == "banded":
         return BandedNoise(multiplier, correlation.bands)
+    if correlation.bits:
+        return SkellamNoise(multiplier, correlation.bits)
     return GaussianNoise(multiplier)
 
 
 def correlation_of(noise: Noise | None) -> Correlation:
-    return noise.correlation if isinstance(noise, CorrelatedNoise) else INDEPENDENT
+    return noise.correlation if isinstance(noise, CorrelatedNoise | SkellamNoise) else INDEPENDENT
 
 
 def _buffer_length(total: PyTree) -> int:
@@ -192,8 +218,8 @@ def _with_flat_noise(
 def require_accountable(noise: object) -> None:
     if not isinstance(noise, Noise):
         raise ValueError("there is no ε without noise: pass the round's GaussianNoise")
-    if type(noise) not in (GaussianNoise, BLTNoise, BandedNoise):
+    if type(noise) not in (GaussianNoise, BLTNoise, BandedNoise, SkellamNoise):
         raise ValueError(
-            f"the ε of {type(noise).__name__} is unknown: only GaussianNoise, BLTNoise and "
-            "BandedNoise themselves are accounted, and no subclass"
+            f"the ε of {type(noise).__name__} is unknown: only GaussianNoise, BLTNoise, "
+            "BandedNoise and SkellamNoise themselves are accounted, and no subclass"
         )

@@ -41,8 +41,8 @@ class PrivacyPlan:
       cohort_size: S. It sets the rate of sampling, and divides the sum.
       clipping: `GlobalClip`, `PerLayerClip`, `AdaptiveClip`, or a rule of your own. Its bound is
         read once, here.
-      noise: `GaussianNoise`, `BLTNoise` or `BandedNoise`. It needs `clipping`. Without it there is
-        no ε. One that cannot be accounted with this sampling is refused.
+      noise: `GaussianNoise`, `BLTNoise`, `BandedNoise` or `SkellamNoise`. It needs `clipping`.
+        Without it there is no ε. One that cannot be accounted with this sampling is refused.
       sampling, separation, drop_out: As for `CohortSampler`.
       secret: The 32 bytes from which a plan with noise draws that noise and its cohorts. They come
         from the system's entropy. Give an earlier plan's only to repeat its training exactly.
@@ -74,6 +74,11 @@ class PrivacyPlan:
         separation = self.sampler().groups
         if self.noise is not None:
             require_accountable_pair(correlation_of(self.noise), self.sampling, separation)
+        if private_sum.fewest is not None and self.sampling == "poisson":
+            raise ValueError(
+                "with drop-outs, the amount of Skellam noise shows how many clients took part, "
+                "which sampling=poisson must hide: use sampling=separated"
+            )
 
     def sampler(self, seed: int = 0) -> CohortSampler:
         """Draws the plan's cohorts: from `seed` and, if the plan has noise, from its secret."""

@@ -16,10 +16,12 @@ from fl_jax.privacy.adaptive import AdaptiveClip
 from fl_jax.privacy.clipping import Clipping, PerLayerClip, encoded, is_built_in
 from fl_jax.privacy.enforcement import Enforced, Rescaling, enforce
 from fl_jax.privacy.isolation import require_pure
+from fl_jax.privacy.modular_sum import ModularSum, fewest_reporting
 from fl_jax.privacy.noise import (
     Buffers,
     CorrelatedNoise,
     Noise,
+    SkellamNoise,
     correlation_of,
     noise_with,
     require_accountable,
@@ -61,7 +63,7 @@ class PrivateSum:
 
     Attributes:
       cohort_size: S, which divides the sum. It is public: how many clients turned up is not.
-      drop_out: The share that is expected to send no vote on an adaptive bound.
+      drop_out: The share that is expected to send nothing: no vote, and no share of the noise.
       bound: C: how far one client can move the sum; at first, if it adapts. None is no limit.
     """
 
@@ -86,13 +88,19 @@ class PrivateSum:
             return
         if not isinstance(self.noise, Noise):
             raise TypeError(
-                f"noise must be a GaussianNoise, BLTNoise, BandedNoise or None; got {self.noise!r}"
+                "noise must be a GaussianNoise, BLTNoise, BandedNoise, SkellamNoise or None; got "
+                f"{self.noise!r}"
             )
         if self.clipping is None:
             raise ValueError("noise needs clipping, whose bound sets its scale: pass `clipping`")
         require_accountable(self.noise)
         own = noise_with(float(self.noise.multiplier), correlation_of(self.noise))
         object.__setattr__(self, "noise", own)
+        if self._adaptive and isinstance(own, SkellamNoise):
+            raise ValueError(
+                "the integers of Skellam noise are scaled to one bound: clip to a fixed one, or "
+                "adapt it under Gaussian noise"
+            )
         if self._count_share >= 1:
             z = self.noise_multiplier
             raise ValueError(
@@ -116,6 +124,24 @@ class PrivateSum:
     def update_multiplier(self) -> float:
         """The noise on the updates over the bound: z, and more if a count takes a share."""
         return self.noise_multiplier / math.sqrt(1 - self._count_share**2)
+
+    @property
+    def fewest(self) -> int | None:
+        """With fewer clients than this, their shares of the noise add up to too little."""
+        if not (self.drop_out and self.noise_multiplier and isinstance(self.noise, SkellamNoise)):
+            return None
+        return fewest_reporting(int(self.cohort_size), self.drop_out)
+
+    def modular_sum(self, weights: PyTree) -> ModularSum | None:
+        """Under secure aggregation: how updates like these become integers, and get their noise."""
+        if not (isinstance(self.noise, SkellamNoise) and self.bound):
+            return None
+        size = optax.tree.size(weights)
+        return ModularSum(self.noise, self.bound, self.cohort_size, self.fewest, size)
+
+    def inflation(self, weights: PyTree) -> float:
+        """How far rounding to integers takes the bound past C, and the noise with it."""
+        return modular_sum.inflation if (modular_sum := self.modular_sum(weights)) else 1.0
 
     def init(self, weights: PyTree) -> SumState:
         bound = jnp.float32(self.bound) if self._adaptive else None
@@ -163,6 +189,8 @@ class PrivateSum:
     ) -> tuple[PyTree, SumState]:
         """On the server: the noisy mean update, and the next round's state.
 
+        A modular sum has its noise already.
+
         Args:
           votes: The sum of ½ for each update within the bound, and −½ for each beyond it.
         """
@@ -185,7 +213,7 @@ class PrivateSum:
     def _noisy(
         self, total: PyTree, reach: float | Array | None, key: PRNGKeyArray, buffers: Buffers
     ) -> tuple[PyTree, Buffers]:
-        if self.noise is None or reach is None:
+        if self.noise is None or reach is None or isinstance(self.noise, SkellamNoise):
             return total, buffers
         if isinstance(self.noise, CorrelatedNoise):
             return self.noise.add_to(total, reach, key, buffers)

@@ -124,9 +124,15 @@ class CohortSampler:
         log.warning("Cohorts from seed %s are known, which raises ε. Leave `seed` out.", self.seed)
         # Each turn is one Gaussian, also under banded noise, whose columns have unit norm.
         turns = Mechanism(1, 1, noise.multiplier, self._most_turns(rounds), self.sampling)
+        if mechanism.correlation.bits:
+            turns = dataclasses.replace(turns, correlation=mechanism.correlation)
         known = account([turns], delta, accountant)
         return dataclasses.replace(
-            found, epsilon=known.epsilon, accountant=known.accountant, rho=known.rho
+            found,
+            epsilon=known.epsilon,
+            accountant=known.accountant,
+            rho=known.rho,
+            server_epsilon=known.server_epsilon,
         )
 
     def _most_turns(self, rounds: int) -> int:

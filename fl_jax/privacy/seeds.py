@@ -20,6 +20,7 @@ class Purpose(enum.IntEnum):
     SECOND_DRAW = 9
     DROP_OUT = 10
     DECODING = 11
+    ROTATION = 12
 
 
 def run_seed(seed: int, generation: int) -> int:

@@ -49,6 +49,13 @@ class Run(StoredRun):
         return {key: value for key, value in line.items() if not key.startswith("dev_")}
 
     @property
+    def bytes_sent(self) -> int | None:
+        """By all clients, in all rounds. Earlier versions did not log it."""
+        if self.config.mode == "central" or not all("bytes_sent" in x for x in self.metrics):
+            return None
+        return sum(line["bytes_sent"] for line in self.metrics)
+
+    @property
     def dev_data(self) -> ScoredData | None:
         return self.scored_data(self.config.splits.dev) if self.config.splits.dev else None
 
@@ -156,6 +163,12 @@ class Group:
         """Each test speaker's, as a mean over seeds."""
         each = [run.transcripts.speaker_errors for run in self.runs if run.transcripts]
         return mean_errors(each, sum(run.diverged for run in self.runs))
+
+    @property
+    def bytes_sent(self) -> float | None:
+        """As a mean over the seeds that finished."""
+        each = [run.bytes_sent for run in self.runs if run.summary]
+        return float(np.mean([x for x in each if x])) if each and all(each) else None
 
     @property
     def spread(self) -> float:

@@ -1,4 +1,4 @@
-"""Figures of what runs achieved: learning curves, and WER against noise, ε and speaker.
+"""Figures of what runs achieved: learning curves, and WER against noise, ε, bytes and speaker.
 
 One figure never holds scores on different speech.
 """
@@ -86,6 +86,31 @@ def wer_against_epsilon(groups: Sequence[Group]) -> Iterator[Plot]:
         delta = delta_text(members[0].privacy["delta"])
         ax.set_xlabel(f"own ε at δ = {delta} ({seed} seed)\n{scope}".strip())
         yield Plot(numbered("wer_against_epsilon", index), "WER against ε", _SPREAD, figure, points)
+
+
+def wer_against_bytes(groups: Sequence[Group]) -> Iterator[Plot]:
+    def per_client(group: Group) -> int:
+        line = next(line for run in group.runs for line in run.metrics if line["clients"])
+        return line.get("bytes_sent", 0) // line["clients"]
+
+    counted = (group for group in groups if group.bytes_sent)
+    alike = _figures(counted, lambda group: (group.section, group.test_data))
+    for index, members in enumerate(x for x in alike if len(set(map(per_client, x))) > 1):
+        figure, (ax,) = column(2.1)
+        points = []
+        for series, (name, group) in enumerate(_named(members)):
+            megabytes, style = (group.bytes_sent or 0) / 1e6, look(series)
+            style["linestyle"] = ""
+            ax.errorbar(megabytes, group.wers.mean(), group.spread, capsize=2, label=name, **style)
+            points.append(_point(group) | {"bytes_sent": group.bytes_sent})
+        ax.set(xscale="log", xlabel="sent by all clients in all rounds, MB", ylabel="test WER, %")
+        ax.xaxis.set_major_formatter(plain_number)
+        low, high = ax.get_xlim()
+        ax.set_xticks([float(f"{x:.2g}") for x in np.geomspace(low, high, 9)[1::2]])
+        ax.minorticks_off()
+        label(figure, members[0].test_data, _shared(members))
+        name = numbered("wer_against_bytes", index)
+        yield Plot(name, "WER against bytes sent", _SPREAD, figure, points)
 
 
 def wer_by_speaker(groups: Sequence[Group]) -> Iterator[Plot]:

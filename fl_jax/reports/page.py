@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 import matplotlib
 import numpy as np
+from rich.filesize import decimal
 
 from fl_jax.accounting.statement import statements
 from fl_jax.errors import UsageError
@@ -69,6 +70,7 @@ def report(runs: str | Path | Sequence[str | Path], out: str | Path | None = Non
 def _plots(groups: Sequence[Group]) -> Iterator[Plot]:
     yield from outcomes.wer_against_noise(groups)
     yield from outcomes.wer_against_epsilon(groups)
+    yield from outcomes.wer_against_bytes(groups)
     yield from outcomes.learning_curves(groups)
     yield from outcomes.wer_by_speaker(groups)
     yield from layers.gain_against_heterogeneity(groups)
@@ -122,6 +124,7 @@ def _result(run: Run) -> dict[str, str]:
         "rounds": f"{run.folder.last_logged_round()} of {run.config.rounds}"
         + ", diverged" * run.diverged,
         "parameters": f"{summary['parameters']:,}" if summary else "",
+        "sent by clients": decimal(run.bytes_sent) if run.bytes_sent else "",
     }
     for split, rate in (("dev", "wer"), ("test", "wer"), ("test", "cer")):
         row[f"{split} {rate.upper()}"] = f"{summary[split][rate]:.1f}" if split in summary else ""

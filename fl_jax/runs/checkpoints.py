@@ -1,5 +1,7 @@
 """Orbax checkpoints, one folder a round, that open on any number of devices."""
 
+import dataclasses
+import errno
 import logging
 import shutil
 import zlib
@@ -13,6 +15,7 @@ import orbax.checkpoint as ocp
 from jaxtyping import PyTree
 
 from fl_jax.errors import UsageError
+from fl_jax.execution.client_store import ClientStore
 from fl_jax.federated.server import ServerState
 from fl_jax.trees.layers import from_named_leaves, named_leaves
 from fl_jax.trees.stacks import stack_like, unstack
@@ -20,7 +23,8 @@ from fl_jax.trees.stacks import stack_like, unstack
 Arrays = dict[str, np.ndarray]
 
 # The fields of the state that a checkpoint's "optimizer" holds, in this order.
-_KEPT = tuple(field for field in ServerState._fields if field not in ("params", "round"))
+_KEPT = tuple(field for field in ServerState._fields if field not in ("params", "round", "clients"))
+_MEMORIES = "memories.zip"
 
 log = logging.getLogger(__name__)
 
@@ -33,22 +37,37 @@ def ledger_path(folder: Path, number: int) -> Path:
     return folder / str(number) / "ledger" / "metadata"
 
 
-def read_newest(folder: Path, *parts: str) -> tuple[int, list[Arrays]]:
-    """The round and the given parts ("weights", "optimizer") of the newest whole checkpoint."""
+def clients_path(folder: Path, number: int) -> Path:
+    return folder / str(number) / "clients" / _MEMORIES
+
+
+def read_newest(
+    folder: Path, *parts: str, clients: ClientStore | None = None
+) -> tuple[int, list[Any]]:
+    """The round and the given parts ("weights", "optimizer") of the newest whole checkpoint.
+
+    Given a store of the kind that it has, its `clients` follow those parts.
+    """
     rounds = saved_rounds(folder)
     for number in reversed(rounds):
         try:
-            return number, [_read(folder / str(number) / part) for part in parts]
+            found: list[Any] = [_read(folder / str(number) / part) for part in parts]
+            if clients is not None:
+                found.append(clients.load(clients_path(folder, number)))
+            return number, found
         except (MemoryError, PermissionError):
             raise
         except Exception as error:  # Damage surfaces as any of a dozen errors.
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise
             log.warning("Checkpoint %s is damaged (%.100s).", folder / str(number), repr(error))
     problem = "Every checkpoint in {} is damaged" if rounds else "{} holds no checkpoint yet"
     raise UsageError(f"{problem.format(folder)}. Use another run folder.")
 
 
 def read_state(folder: Path, like: ServerState) -> ServerState:
-    number, (weights, optimizer) = read_newest(folder, "weights", "optimizer")
+    number, found = read_newest(folder, "weights", "optimizer", clients=like.clients)
+    (weights, optimizer, *clients), like = found, like._replace(clients=None)
     plain = unstack(like)
     shapes = {name: np.shape(leaf) for name, leaf in named_leaves(plain.params).items()}
     is_same_model = shapes == {name: array.shape for name, array in weights.items()}
@@ -64,7 +83,7 @@ def read_state(folder: Path, like: ServerState) -> ServerState:
         round=np.array(number, np.int32),
         **dict(zip(_KEPT, kept, strict=True)),
     )
-    return stack_like(like, stored)
+    return stack_like(like, stored)._replace(clients=clients[0] if clients else None)
 
 
 def _kept(state: ServerState) -> tuple[PyTree, ...]:
@@ -104,13 +123,15 @@ class CheckpointWriter:
             self.wait()
 
     def _write(self, number: int, state: ServerState, ledger: dict[str, Any]) -> None:
-        state = unstack(state)
+        memories = {} if state.clients is None else {"clients": _Clients(state.clients)}
+        state = unstack(state._replace(clients=None))
         # By position: the names of optax's state classes are not ours to keep stable.
         optimizer = named_leaves(jax.tree.leaves(_kept(state)))
         parts = ocp.args.Composite(
             weights=_to_save(named_leaves(state.params)),
             optimizer=_to_save(optimizer),
             ledger=ocp.args.JsonSave(ledger),
+            **memories,
         )
         try:
             self._manager.save(number, args=parts, force=True)
@@ -125,6 +146,22 @@ class CheckpointWriter:
         """By name, since Orbax's own clean-up also removes any whose metadata it does not know."""
         for path in (*self._folder.glob("*.orbax-checkpoint-tmp*"), self._folder / "incomplete"):
             shutil.rmtree(path, ignore_errors=True)
+
+
+class _ClientsHandler(ocp.CheckpointHandler):
+    """So the memories appear together with their weights, or not at all."""
+
+    def save(self, directory: Any, args: "_Clients") -> None:
+        args.store.save(Path(directory) / _MEMORIES)
+
+    def restore(self, directory: Any, args: "_Clients") -> ClientStore:
+        return args.store.load(Path(directory) / _MEMORIES)
+
+
+@ocp.args.register_with_handler(_ClientsHandler, for_save=True, for_restore=True)
+@dataclasses.dataclass
+class _Clients(ocp.args.CheckpointArgs):
+    store: ClientStore
 
 
 class _Manager(ocp.CheckpointManager):

@@ -31,6 +31,7 @@ class RunFolder:
         self.start_hypotheses = {x: self.path / "start" / f"{x}.jsonl" for x in ("dev", "test")}
         self.decoding = self.path / "decoding.json"
         self.tensorboard = self.path / "tensorboard"
+        self.trackers = self.path / "trackers"
         self.tokenizer = self.path / "tokenizer.json"
         self.subwords = self.path / "tokenizer.model"
         self.pretrained = self.path / "pretrained.json"

@@ -1,16 +1,10 @@
-"""A run's logs: JSON Lines files and TensorBoard's events."""
+"""A run's logs, as JSON Lines files."""
 
-import time
-from typing import Any, Self
-
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.record_writer import RecordWriter
+from typing import Any
 
 from fl_jax.runs.files import RoundLog, read_lines
 from fl_jax.runs.folder import RunFolder
 from fl_jax.upgrade import documents
-
-_SECONDS_BETWEEN_FLUSHES = 10
 
 
 class Logs:
@@ -20,13 +14,6 @@ class Logs:
         self._metrics = RoundLog(folder.metrics, resumed_round)
         self._speed = RoundLog(folder.speed, resumed_round)
         self._diagnostics = RoundLog(folder.diagnostics, resumed_round)
-        folder.tensorboard.mkdir(exist_ok=True)
-        # Not SummaryWriter, whose thread would lose its buffer in a kill and hang on a full disk.
-        self._board = RecordWriter(str(folder.tensorboard / f"events.out.tfevents.{time.time()}"))
-        self._flushed = 0.0
-        self._emit(Event(file_version="brain.Event:2"))
-        # This tells TensorBoard to forget what earlier files hold from that step on.
-        self._emit(Event(step=resumed_round + 1, session_log=SessionLog(status=SessionLog.START)))
 
     def append(
         self,
@@ -41,25 +28,6 @@ class Logs:
         if layers:
             line = {"round": metrics["round"], "layers": layers}
             self._diagnostics.append(line, durable=durable)
-        event = Event(step=metrics["round"])
-        for group, line in (("train", metrics), ("speed", speed)):
-            for key, value in line.items():
-                if key != "round" and not isinstance(value, str | None):
-                    event.summary.value.add(tag=f"{group}/{key}", simple_value=value)
-        self._emit(event)
-        if durable or time.time() - self._flushed > _SECONDS_BETWEEN_FLUSHES:
-            self._board.flush()
-            self._flushed = time.time()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._board.close()
-
-    def _emit(self, event: Event) -> None:
-        event.wall_time = time.time()
-        self._board.write(event.SerializeToString())
 
 
 def speed_summary(folder: RunFolder) -> dict[str, float | None]:

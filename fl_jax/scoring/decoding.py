@@ -1,7 +1,7 @@
 """Transcribes utterances on every device."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,6 +14,9 @@ from fl_jax.models.ctc_model import CtcTraining
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.scoring.batching import FeatureReader, RowMapper
 from fl_jax.speech.batch import Batch
+
+# By speaker. Each is made when it is needed, since all would not fit in memory.
+OwnWeights = Mapping[str, Callable[[], PyTree]]
 
 
 class Search(NamedTuple):
@@ -61,7 +64,22 @@ class Decoder:
         shares = self.placement.gather([heard[index] for index in own])
         return [shares[i % len(shares)][i // len(shares)] for i in range(len(frames))]
 
-    def of_split(self, params: PyTree, utterances: Utterances) -> list[Any]:
-        front_end = self.model.front_end
-        frames = front_end.frame_count(utterances.samples).tolist()
-        return self(params, frames, functools.partial(utterances.features, front_end))
+    def of_split(
+        self, params: PyTree, utterances: Utterances, own: OwnWeights | None = None
+    ) -> list[Any]:
+        """A speaker who has weights of their `own` is heard with those."""
+        if not own:
+            front_end = self.model.front_end
+            frames = front_end.frame_count(utterances.samples).tolist()
+            return self(params, frames, functools.partial(utterances.features, front_end))
+        speakers, heard = np.array(utterances.speakers)[utterances.speaker_index], dict[int, Any]()
+
+        def hear(weights: PyTree, chosen: np.ndarray) -> None:
+            texts = self.of_split(weights, utterances.subset(chosen))
+            heard.update(zip(np.flatnonzero(chosen).tolist(), texts, strict=True))
+
+        if (others := ~np.isin(speakers, list(own))).any():
+            hear(params, others)
+        for speaker, weights in own.items():
+            hear(self.placement.replicate(weights()), speakers == speaker)
+        return [heard[index] for index in range(len(utterances))]

@@ -1,5 +1,6 @@
 """A stored model with its weights on the devices."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 from jaxtyping import PyTree
@@ -7,9 +8,11 @@ from jaxtyping import PyTree
 from fl_jax.data.utterances import Utterances
 from fl_jax.errors import users_mistake
 from fl_jax.execution.placement import Placement
+from fl_jax.models.speech_model import SpeechModel
 from fl_jax.scoring.beam_search import Beam, beam_search
 from fl_jax.scoring.decoding import Decoder
 from fl_jax.sources.model_source import ModelSource
+from fl_jax.sources.trained_run import TrainedRun
 from fl_jax.trees.layers import from_named_leaves
 
 
@@ -25,8 +28,18 @@ class OnDevices(NamedTuple):
         with users_mistake(f"{name}: "):
             model = content.for_inference()
         decoder = Decoder(model, placement, beam_search(model, beam) if beam else None)
-        params = model.for_round(from_named_leaves(model.weight_shapes, content.weights))
-        return cls(decoder, placement.replicate(params))
+        return cls(decoder, placement.replicate(_arranged(model, content)))
 
-    def hypotheses(self, utterances: Utterances) -> list[str]:
-        return self.decoder.of_split(self.params, utterances)
+    def hypotheses(self, utterances: Utterances, run: TrainedRun | None = None) -> list[str]:
+        """If it is the model of a `run`, that run's clients are heard with their local layers."""
+
+        def own_weights(model_of: Callable[[], ModelSource]) -> Callable[[], PyTree]:
+            return lambda: _arranged(self.decoder.model, model_of())
+
+        models = run.personal_models(utterances.speakers) if run else {}
+        own = {speaker: own_weights(model_of) for speaker, model_of in models.items()}
+        return self.decoder.of_split(self.params, utterances, own)
+
+
+def _arranged(model: SpeechModel, content: ModelSource) -> PyTree:
+    return model.for_round(from_named_leaves(model.weight_shapes, content.weights))

@@ -147,6 +147,8 @@ class StoredRun:
             "noise": parameters.correlation.kind,
             "separation": parameters.separation,
         }
+        if parameters.correlation.bits:
+            found["bits"] = parameters.correlation.bits
         if parameters.noise_multiplier:
             found["sigma"] = parameters.noise_multiplier / parameters.cohort_size
         return found

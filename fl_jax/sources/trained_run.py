@@ -2,13 +2,15 @@
 
 import functools
 import logging
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from fl_jax.errors import users_mistake
-from fl_jax.runs.checkpoints import read_newest
+from fl_jax.execution.client_store import read_store
+from fl_jax.runs.checkpoints import clients_path, read_newest
 from fl_jax.runs.files import DamagedFile, read_json
 from fl_jax.runs.ledger.lineage import SpeakerUse
-from fl_jax.sources.model_source import ModelSource
+from fl_jax.sources.model_source import ModelSource, Weights
 from fl_jax.sources.public_model import PublicModel
 from fl_jax.sources.stored_run import StoredRun
 
@@ -27,9 +29,33 @@ class TrainedRun(StoredRun):
     @functools.cached_property
     def model(self) -> ModelSource:
         """The whole of it, with any adapters merged, and the blank's offset that dev chose."""
-        start = self.start(self.config.init_from)
+        return self._model_with(self.weights)
+
+    def personal_models(self, speakers: Iterable[str]) -> dict[str, Callable[[], ModelSource]]:
+        """For those of them who have trained local layers in this run."""
+        if not (self.config.local and self.ledger.speakers_are_clients):
+            return {}
+        wanted = set(speakers)
+        clients = {name: n for n, name in enumerate(self.lineage.speakers) if name in wanted}
+        store = read_store(clients_path(self.folder.checkpoints, self.round)) if clients else {}
+
+        def model_of(client: int) -> ModelSource:
+            memory = store[client].items()
+            own = {
+                name.removeprefix("local."): x for name, x in memory if name.startswith("local.")
+            }
+            return self._model_with(self.weights | own)
+
+        return {name: functools.partial(model_of, n) for name, n in clients.items() if n in store}
+
+    @functools.cached_property
+    def _start(self) -> ModelSource:
+        return self.start(self.config.init_from)
+
+    def _model_with(self, weights: Weights) -> ModelSource:
+        start = self._start
         with users_mistake(f"{self.folder.path}: "):
-            model = start.with_trained(self.weights)
+            model = start.with_trained(weights)
         if isinstance(model, PublicModel) and self.blank_offset:
             return model.with_blank_lowered(self.blank_offset)
         return model

@@ -16,12 +16,15 @@ from fl_jax.upgrade import run_folder as upgrade
 
 def stored_part(setup: Experiment, state: ServerState) -> ServerState:
     """Without a pretrained model's frozen weights. Any other model is stored nowhere else."""
-    return setup.algorithm.trained(state) if setup.origin.source.is_pretrained else state
+    if not setup.origin.source.is_pretrained:
+        return state
+    return setup.algorithm.trained(state)._replace(clients=state.clients)
 
 
 def for_saving(setup: Experiment, state: ServerState) -> ServerState:
     """A copy on the host, since the next round overwrites the state while it is being written."""
-    copy = jax.tree.map(np.array, stored_part(setup, state))
+    copy = jax.tree.map(np.array, stored_part(setup, state._replace(clients=None)))
+    copy = copy._replace(clients=state.clients)  # A store never changes.
     return _with_buffers(setup, copy, flat_unstacked) if _has_two_orders(copy) else copy
 
 

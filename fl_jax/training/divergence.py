@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from fl_jax.execution.placement import Placement
+from fl_jax.trees.norms import all_finite
 
 # One speaker whose update is never finite must not stop a run, also where cohorts are small.
 _MOST_FAILED_UPDATES = 8
@@ -14,7 +13,7 @@ _MOST_FAILED_UPDATES = 8
 
 class DivergenceWatch:
     def __init__(self, placement: Placement, last_round: int) -> None:
-        self._is_finite, self._last_round = placement.jit(_is_finite), last_round
+        self._is_finite, self._last_round = placement.jit(all_finite), last_round
         self._failed_updates = self._sound_updates = 0
 
     @property
@@ -33,7 +32,3 @@ class DivergenceWatch:
         if self._failed_updates >= _MOST_FAILED_UPDATES or (never_trained and not self.is_sound):
             return f"the last {self._failed_updates:,} updates were all NaN or infinite"
         return None
-
-
-def _is_finite(tree: PyTree) -> Array:
-    return jnp.all(jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]))

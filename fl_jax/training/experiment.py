@@ -33,7 +33,7 @@ from fl_jax.runs.files import read_json
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.secret_file import read_secret
-from fl_jax.scoring.decoding import Decoder
+from fl_jax.scoring.decoding import Decoder, OwnWeights
 from fl_jax.scoring.transcripts import Transcripts
 from fl_jax.sources.origin import find_origin
 from fl_jax.sources.stored_model import SOURCE_KEYS
@@ -105,7 +105,8 @@ class Experiment:
 
     def initial_state(self) -> ServerState:
         state = self._state_of(self.first_weights())
-        if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) for x in jax.tree.leaves(state)):
+        types = (x.dtype for x in jax.tree.leaves(state))
+        if any(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) for dtype in types):
             raise UsageError(
                 "The server's state holds a typed random key, which a checkpoint cannot. "
                 "Keep `jax.random.key_data` of it instead."
@@ -114,12 +115,26 @@ class Experiment:
 
     def state_shapes(self) -> ServerState:
         """A state of zeros that takes no memory."""
-        shapes = jax.eval_shape(self._state_of, self.model.weight_shapes)
-        return jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
+        weights = self.model.weight_shapes
+        shapes = jax.eval_shape(lambda x: self._state_of(x)._replace(clients=None), weights)
+        zeros = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
+        return zeros._replace(clients=self.algorithm.empty_store(shapes.params))
 
     def transcripts(self, utterances: Utterances, state: ServerState) -> Transcripts:
-        heard = self.decoder.of_split(state.params, utterances)
+        own = self.own_weights(utterances, state)
+        heard = self.decoder.of_split(state.params, utterances, own)
         return Transcripts.of(utterances, heard, self.corpus.normalizer)
+
+    def own_weights(self, utterances: Utterances, state: ServerState) -> OwnWeights:
+        """For those of these speakers who have trained local layers."""
+        if not (self.config.local and self.ledger.speakers_are_clients and state.clients):
+            return {}
+        scored = set(utterances.speakers)
+        return {
+            speaker: functools.partial(self.algorithm.params_of, state, client)
+            for client, speaker in enumerate(self.corpus.train.speakers)
+            if speaker in scored and client in state.clients
+        }
 
     def clients(self, round_number: int, *, of_all_processes: bool = False) -> np.ndarray:
         """This process's share of a cohort, largest first."""
@@ -129,6 +144,10 @@ class Experiment:
     def waves(self, round_number: int, counts: WaveCounts, draw: int = 0) -> Iterator[AnyWave]:
         """Each `draw` gives the same clients other minibatches."""
         return self.cohorts.waves(self.clients(round_number), round_number + (draw << 31), counts)
+
+    def reporting(self, round_number: int) -> int:
+        """How many of the clients who were drawn do not drop out."""
+        return len(self._sampler.draw(round_number))
 
     def diagnose(self, state: ServerState) -> dict[str, dict[str, float]]:
         """The diagnostics of the round that follows `state`."""
@@ -189,7 +208,7 @@ class Experiment:
     def _measured_budgets(self, stored: StoredRun | None) -> dict[str, float] | None:
         """Those of clipping.split=public. It refuses patterns that match nothing, too."""
         config, public = self.config, self.corpus.public
-        trained = trained_part(self.model.weight_shapes, self.model.frozen)
+        trained = trained_part(self.model.weight_shapes, [*self.model.frozen, *config.local])
         PerLayerClip(1.0, budgets=config.clipping.budgets).layer_bounds(trained)
         if not (config.clipping.measured and public and self.placement.is_present):
             return None

@@ -11,6 +11,7 @@ from fl_jax.runs.folder import RunFolder, withdraw_report
 from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.ledger.ledger_files import for_checkpoint, save_ledger
 from fl_jax.runs.logs import Logs
+from fl_jax.runs.trackers import OnRound, Trackers
 from fl_jax.training.checkpoint_state import for_saving
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.rounds import TakenRound
@@ -23,7 +24,14 @@ _EPSILON_UPDATES = 50
 class Recorder(contextlib.ExitStack):
     """Writes in an order that leaves no file with less than the ε of the weights beside it."""
 
-    def __init__(self, setup: Experiment, folder: RunFolder, ledger: Ledger, resumed: int) -> None:
+    def __init__(
+        self,
+        setup: Experiment,
+        folder: RunFolder,
+        ledger: Ledger,
+        resumed: int,
+        on_round: OnRound | None,
+    ) -> None:
         super().__init__()
         self._folder, self._ledger, self._lineage = folder, ledger, setup.origin.lineage
         config, self._setup = setup.config, setup
@@ -31,7 +39,8 @@ class Recorder(contextlib.ExitStack):
         self._checkpoint_every = config.checkpoint.every
         self._dev_wer: float | None = None
         self._has_warned = self._has_saved = False
-        self._logs = self.enter_context(Logs(folder, resumed))
+        self._logs = Logs(folder, resumed)
+        self._trackers = self.enter_context(Trackers(config.trackers, folder, resumed, on_round))
         self._checkpoints = self.enter_context(
             CheckpointWriter(folder.checkpoints, config.checkpoint.keep, resumed)
         )
@@ -51,6 +60,7 @@ class Recorder(contextlib.ExitStack):
         self._logs.append(line, taken.speed, taken.layers, durable=saving)
         if saving:
             self._save(taken)
+        self._trackers.log(line, taken.speed)
         self._show(number, self._rounds, self._status(number, line["loss"]))
 
     def _save(self, taken: TakenRound) -> None:

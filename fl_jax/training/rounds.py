@@ -14,6 +14,7 @@ from fl_jax.data.prefetch import Prefetcher
 from fl_jax.execution.assemble import on_devices
 from fl_jax.execution.placement import Placement
 from fl_jax.execution.wave import AnyWave
+from fl_jax.federated.guards import Reporting
 from fl_jax.federated.metrics import RoundMetrics
 from fl_jax.federated.round import FederatedAveraging
 from fl_jax.federated.server import ServerState
@@ -43,13 +44,16 @@ def take_rounds(
     key: PRNGKeyArray,
     last: int,
     front_end: FrontEnd,
+    reporting: Callable[[int], int] | None = None,
 ) -> Generator[TakenRound, None, None]:
     """Yields each round from `state`'s up to round `last`. Close it to stop early.
 
     Each round takes the memory of the state before it, so copy a state that has to last.
+    `reporting` says how many clients report in a round, whether or not they have steps.
     """
     first, counts = int(state.round), WaveCounts()
     placement, local = algorithm.placement, algorithm.placement.local
+    bytes_per_client = algorithm.bytes_per_client(state)
 
     def stream() -> Iterator[AnyWave | WaveCounts]:
         for taken in range(first, last):
@@ -57,8 +61,10 @@ def take_rounds(
             yield from (on_devices(wave, local) for wave in source(taken, counts))
             yield counts
 
-    def waves() -> Iterator[AnyWave]:
+    def waves(taken: int) -> Iterator[AnyWave | Reporting]:
         nonlocal counts
+        if reporting and algorithm.private_sum.fewest:
+            yield Reporting(reporting(taken))
         while not isinstance(item := next(items), WaveCounts):
             yield item
         counts = item
@@ -69,7 +75,7 @@ def take_rounds(
             bound = {} if adapted is None else {"bound": float(adapted)}
             start, waited = time.perf_counter(), items.waited
             state, metrics = jax.block_until_ready(
-                algorithm.stream_round(state, waves(), key, donate=True)
+                algorithm.stream_round(state, waves(number - 1), key, donate=True)
             )
             speed = {
                 "seconds": time.perf_counter() - start,
@@ -78,7 +84,9 @@ def take_rounds(
             total = of_all_processes(counts, placement)
             speed |= {"device_work": total.work, "device_time": placement.size * total.time}
             taken = _finish(number, state, metrics, total, speed, front_end)
-            yield dataclasses.replace(taken, metrics=taken.metrics | bound)
+            # As a whole number, which the round's float32 cannot hold.
+            sent = {"bytes_sent": taken.metrics["clients"] * bytes_per_client}
+            yield dataclasses.replace(taken, metrics=taken.metrics | sent | bound)
 
 
 def of_all_processes(own: WaveCounts, placement: Placement) -> WaveCounts:

@@ -20,6 +20,7 @@ from fl_jax.runs.files import write_json
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.secret_file import require_own_secret
+from fl_jax.runs.trackers import OnRound
 from fl_jax.training import run_settings
 from fl_jax.training.checkpoint_state import read_saved, restored
 from fl_jax.training.divergence import DivergenceWatch
@@ -38,7 +39,9 @@ log = logging.getLogger(__name__)
 
 
 def train_and_test(
-    config: Config, opener: Callable[[Config], Corpus] = open_corpus
+    config: Config,
+    opener: Callable[[Config], Corpus] = open_corpus,
+    on_round: OnRound | None = None,
 ) -> dict[str, Any]:
     """Returns the contents of the run's summary.json."""
     processes.join(**dataclasses.asdict(config.hosts), devices=config.devices)
@@ -50,7 +53,7 @@ def train_and_test(
         if setup.cache:
             setup.cache.fill(setup.corpus.splits)
         start = score_start(setup, folder)
-        state = _train(setup, folder, state, ledger)
+        state = _train(setup, folder, state, ledger, on_round)
         return summarise(setup, folder, state, ledger.through(int(state.round)), start)
 
 
@@ -122,15 +125,29 @@ def _warn_of_idle_training(setup: Experiment) -> None:
         )
 
 
-def _train(setup: Experiment, folder: RunFolder, state: ServerState, ledger: Ledger) -> ServerState:
+def _train(
+    setup: Experiment,
+    folder: RunFolder,
+    state: ServerState,
+    ledger: Ledger,
+    on_round: OnRound | None,
+) -> ServerState:
     config, placement, signalled = setup.config, setup.placement, 0
     watch, cause = DivergenceWatch(placement, config.rounds), None
     with contextlib.ExitStack() as stack:
         signals, recorder = stack.enter_context(deferred_signals()), None
         if placement.is_writer:
-            recorder = stack.enter_context(Recorder(setup, folder, ledger, int(state.round)))
+            recorder = stack.enter_context(
+                Recorder(setup, folder, ledger, int(state.round), on_round)
+            )
         rounds = take_rounds(
-            setup.algorithm, state, setup.waves, setup.key, config.rounds, setup.model.front_end
+            setup.algorithm,
+            state,
+            setup.waves,
+            setup.key,
+            config.rounds,
+            setup.model.front_end,
+            setup.reporting,
         )
         stack.enter_context(contextlib.closing(rounds))
         for number in range(int(state.round) + 1, config.rounds + 1):

@@ -30,6 +30,7 @@ _FREE_KEYS = (
     "checkpoint",
     "speed",
     "hosts",
+    "trackers",
     "model.remat",
     "model.attention",
     "privacy.max_delta",

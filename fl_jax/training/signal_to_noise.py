@@ -3,8 +3,9 @@
 import dataclasses
 import math
 
+import optax
+
 from fl_jax.accounting.correlation import INDEPENDENT
-from fl_jax.models.speech_model import trained_count
 from fl_jax.training.experiment import Experiment
 
 # Of the whole run. In docs/results.md, models learn a new task below it, and only adjust above it.
@@ -39,14 +40,16 @@ def noise_against_signal(setup: Experiment) -> NoiseAgainstSignal | None:
     parameters, rounds = setup.ledger.parameters, setup.config.rounds
     if not parameters.noise_multiplier:
         return None
-    multiplier = setup.algorithm.private_sum.update_multiplier
-    if parameters.correlation != INDEPENDENT:
+    shared = setup.algorithm.algorithm.local.shared(setup.model.weight_shapes)
+    private_sum = setup.algorithm.private_sum
+    multiplier = private_sum.update_multiplier * private_sum.inflation(shared)
+    if parameters.correlation.buffers:
         from fl_jax.accounting.factorization import running_sum_error  # Slow to import.
 
         # That of independent noise which would leave as much in the weights.
         multiplier *= running_sum_error(parameters.correlation, rounds)
         multiplier /= running_sum_error(INDEPENDENT, rounds)
-    weights, clients = trained_count(setup.model), parameters.cohort_size
+    weights, clients = optax.tree.size(shared), parameters.cohort_size
     in_a_round = multiplier * math.sqrt(weights) / (clients * (1 - setup.config.drop_out))
     in_the_run = in_a_round / math.sqrt(rounds)
     needed = parameters.population * in_the_run / _NOISE_THAT_LETS_A_MODEL_LEARN

@@ -45,7 +45,8 @@ def summarise(
         offset, heard["dev"] = choose_blank_offset(setup, state.params)
         state, summary["blank_offset"] = _with_blank_lowered(setup, folder, state, offset), offset
     for role, utterances in corpus.scored.items():
-        transcripts = heard.get(role) or setup.transcripts(utterances, state)
+        is_heard = not setup.own_weights(utterances, state)
+        transcripts = (is_heard and heard.get(role)) or setup.transcripts(utterances, state)
         data = corpus.scored_data(setup.config, getattr(setup.config.splits, role))
         summary[role] = transcripts.scores() | dataclasses.asdict(data)
         if is_writer:

@@ -15,6 +15,10 @@ def widen(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.promote_types(jnp.result_type(x), "f")), tree)
 
 
+def all_finite(tree: PyTree) -> Array:
+    return jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool))
+
+
 def norm(x: Array) -> Float[Array, ""]:
     """‖x‖ in at least float32. It is not finite exactly when x, or the norm itself, is not."""
     x = widen(x)

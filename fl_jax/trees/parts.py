@@ -1,12 +1,20 @@
 """Tensors that a round leaves as they are."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 from jaxtyping import PyTree
 
 from fl_jax.errors import UsageError
-from fl_jax.trees.layers import layer_names, layers_of_leaves, matching
+from fl_jax.trees.layers import (
+    from_named_leaves,
+    layer_names,
+    layers_of_leaves,
+    matching,
+    named_leaves,
+)
+from fl_jax.trees.stacks import stack_like, unstack
 
 
 def trained_part(params: PyTree, freeze: Sequence[str]) -> PyTree:
@@ -27,3 +35,19 @@ def trained_part(params: PyTree, freeze: Sequence[str]) -> PyTree:
 def with_frozen(trained: PyTree, params: PyTree) -> PyTree:
     """Undoes `trained_part`, with the frozen leaves of `params`."""
     return jax.tree.map(lambda old, new: old if new is None else new, params, trained)
+
+
+def part_like(like: PyTree, tree: PyTree) -> PyTree:
+    """`tree` with None wherever `like` has None."""
+    return jax.tree.map(lambda x, kept: None if kept is None else x, tree, like)
+
+
+def without(tree: PyTree, part: PyTree) -> PyTree:
+    """`tree` with None wherever `part` has a leaf."""
+    return jax.tree.map(lambda x, taken: x if taken is None else None, tree, part)
+
+
+def with_layers(tree: PyTree, layers: Mapping[str, Any]) -> PyTree:
+    """`tree` with those layers replaced, by their names."""
+    plain = unstack(tree)
+    return stack_like(tree, from_named_leaves(plain, named_leaves(plain) | dict(layers)))

@@ -25,7 +25,7 @@ def traced_wave(name, width, *overrides):
     def add(params, wave):
         state = jax.eval_shape(algorithm.init, model.for_round(params))
         state = optax.tree.zeros_like(state)._replace(params=model.for_round(params))
-        return algorithm.executor(algorithm.broadcast(state, jax.random.key(0)), [wave]).totals
+        return algorithm.executor(algorithm.broadcast(state, jax.random.key(0)), [wave])
 
     with as_on_a_gpu():
         return jax.jit(add).trace(model.weight_shapes, wave)

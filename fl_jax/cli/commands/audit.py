@@ -105,7 +105,7 @@ def _claim(
     from fl_jax.accounting.design import designed
 
     noise, separation = arguments.noise or "independent", arguments.separation
-    if separation is None and noise != "independent":
+    if separation is None and noise in ("blt", "banded"):
         separation = _SEPARATION
     rounds = arguments.rounds
     if rounds is None:
@@ -116,7 +116,13 @@ def _claim(
         size = max(arguments.canaries // (separation or 1), 1)
     sampling = usual_sampling(noise, separation)
     parameters = designed(
-        arguments.canaries, size, rounds, sampling=sampling, noise=noise, separation=separation
+        arguments.canaries,
+        size,
+        rounds,
+        sampling=sampling,
+        noise=noise,
+        separation=separation,
+        bits=arguments.bits,
     )
 
     def mechanisms(z: float) -> list[Mechanism]:

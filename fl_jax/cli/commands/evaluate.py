@@ -14,6 +14,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="MODEL", help=MODEL)
     add_split_arguments(parser)
     add_decoding_arguments(parser)
+    add = parser.add_argument
+    add("--personalize", type=int, metavar="N", help="train on each speaker's first N utterances")
+    add("--personal-layers", action="append", metavar="PATTERN", help="(local ones, or norms)")
+    add("--personal-rate", type=float, metavar="R", help="Adam's, in that training")
+    add("--personal-epochs", type=int, metavar="E", help="passes over those utterances")
 
 
 def add_split_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +49,10 @@ def main(arguments: argparse.Namespace) -> None:
         arguments.split,
         arguments.by,
         normalizer=arguments.normalizer,
+        personalize=arguments.personalize,
+        personal_layers=arguments.personal_layers or (),
+        personal_rate=arguments.personal_rate,
+        personal_epochs=arguments.personal_epochs,
         **decoding_options(arguments),
     )
     if arguments.json:
@@ -60,10 +69,18 @@ def main(arguments: argparse.Namespace) -> None:
         + ", ".join(f"{count} {kind}" for kind, count in _edits(result).items()),
         "",
     )
+    if is_personal := "gain" in result:
+        ends = interval_text(result["gain_interval"], signed=True) or "none, for one speaker"
+        show(
+            f"Before personalising, WER was {result['wer_before']:.1f}% on the same utterances: a "
+            f"gain of {result['gain']:+.1f} points (paired 95% interval {ends})",
+            "",
+        )
     if arguments.by is None:
-        show(" WER %  CER %   words  speaker")
+        show(f" WER %  CER %   words{'    gain' * is_personal}  speaker")
         for speaker, own in result["speakers"].items():
-            show(f"{own['wer']:6.1f} {own['cer']:6.1f} {own['words']:7d}  {speaker}")
+            gain = f" {own['gain']:+7.1f}" if is_personal else ""
+            show(f"{own['wer']:6.1f} {own['cer']:6.1f} {own['words']:7d}{gain}  {speaker}")
         return
     rows = [
         {
@@ -72,6 +89,7 @@ def main(arguments: argparse.Namespace) -> None:
             "words": f"{own['words']:,}",
             "WER %": f"{own['wer']:.1f}",
             "95% interval": interval_text(own["interval"]),
+            **({"gain": f"{own['gain']:+.1f}"} if is_personal else {}),
             **_edits(own),
         }
         for label, own in result["groups"].items()

@@ -46,7 +46,7 @@ def _print_deployments(arguments: argparse.Namespace) -> None:
     given, target = settings(arguments, ("sigma", "rounds", "delta")), arguments.epsilon
     if given.pop("noise", "independent") != "independent":
         raise UsageError(
-            "This plans for independent noise, and the run's is correlated. Ask `fl-jax privacy "
+            "This plans for independent noise, and the run's is another. Ask `fl-jax privacy "
             "--run` about another --population and --cohort-size."
         )
     if given.pop("separation", 1) > 1 or given.get("sampling") == "separated":

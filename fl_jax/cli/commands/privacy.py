@@ -19,7 +19,7 @@ CAVEAT = "not the run's own: it ignores starting models and partition"
 
 _NOISE = ("noise_multiplier", "sigma", "epsilon")
 _SETTING = ("population", "cohort_size", "rounds", "delta")
-_MECHANISM = ("sampling", "accountant", "noise", "separation")
+_MECHANISM = ("sampling", "accountant", "noise", "separation", "bits")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_correlation_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--noise", choices=NOISES, type=str.lower, help="over rounds (independent)")
+    parser.add_argument("--noise", choices=NOISES, type=str.lower, help="its kind (independent)")
+    parser.add_argument("--bits", type=count, help="of the sum, under skellam noise (16)")
     parser.add_argument(
         "--separation", type=count, metavar="B", help="the least rounds between a client's rounds"
     )
@@ -58,6 +59,8 @@ def settings(arguments: argparse.Namespace, needed: tuple[str, ...]) -> dict[str
         found = StoredRun(arguments.run).accounting_settings()
         if any(vars(arguments).get(x) not in (None, found[x]) for x in ("noise", "sampling")):
             del found["sampling"], found["separation"]  # They went with the run's own mechanism.
+        if vars(arguments).get("noise") not in (None, found["noise"]):
+            found.pop("bits", None)
     found |= {key: value for key, value in vars(arguments).items() if value is not None}
     if missing := [f"--{key.replace('_', '-')}" for key in needed if key not in found]:
         raise UsageError(f"Give {', '.join(missing)}{'' if arguments.run else ', or --run'}.")
@@ -96,6 +99,7 @@ def _what_if(given: dict[str, Any], run: str | None) -> "Guarantee":
 
     own = StoredRun(run).ledger.parameters
     kept = {"noise": own.correlation.kind, "sampling": own.sampling, "separation": own.separation}
+    kept |= {"bits": own.correlation.bits} if own.correlation.bits else {}
     if not kept.items() <= given.items():
         return privacy_guarantee(**given)
     sizes = (given["population"], given["cohort_size"], given["rounds"])

@@ -89,7 +89,7 @@ def _costs(found: dict[str, Any]) -> list[str]:
         f"trained: {found['trained_parameters']:,}",
         f"memory per device: {decimal(found['memory_bytes_per_device'])}{verdict}",
         f"operations per round: {found['operations_per_round']:.3g}",
-        f"sent per client and round: {decimal(found['bytes_per_client'])} each way",
+        f"sent per client and round: {decimal(found['bytes_per_client'])}",
         f"disk for checkpoints: {decimal(found['disk_bytes'])}",
         f"time: roughly {time} on {found['devices_planned']} × {found['device_kind']}",
         f"devices busy: {found['device_busy'] or 0:.0%}, with {found['padding_share']:.0%} padding",

@@ -69,6 +69,7 @@ class ClientData:
         self._schedule = LocalSchedule(batch_size, steps, epochs, shuffle)
         self._batch_size, self._weight_cap, self._with_mask = batch_size, weight_cap, with_mask
         self._example = _example_types(clients)
+        self._drawn: tuple[int | None, np.ndarray] = (None, np.zeros(0))
         self._is_secret_unchecked = jax.process_count() > 1
 
     def cohort(self, round_number: int) -> Cohort:
@@ -105,6 +106,12 @@ class ClientData:
         layouts = layouts if plans else iter([Layout([], width, steps)])
         return (self._read(layout, round_number) for layout in layouts)
 
+    def _draw(self, round_number: int) -> np.ndarray:
+        """Each of a round's waves needs it."""
+        if self._drawn[0] != round_number:
+            self._drawn = round_number, self._sampler.draw(round_number)
+        return self._drawn[1]
+
     def _usual_width(self) -> int:
         sampler = self._sampler
         margin = math.ceil(5 * math.sqrt(sampler.cohort_size)) * (sampler.sampling == "poisson")
@@ -112,7 +119,7 @@ class ClientData:
 
     def _plans(self, round_number: int) -> list[ClientPlan]:
         plans = []
-        for client in self._sampler.draw(round_number).tolist():
+        for client in self._draw(int(round_number)).tolist():
             count = len(jax.tree.leaves(self._clients[client])[0])
             rng = self._sampler.generator(Purpose.SHUFFLING, int(round_number), client)
             batches = self._schedule.batches(np.ones(count), rng)
@@ -140,6 +147,7 @@ class ClientData:
             cohort,
             drawn_by=self._sampler,
             drawn_for=None if is_everybody else np.full(layout.width, round_number, np.int32),
+            reporting=np.full(layout.width, len(self._draw(int(round_number))), np.int32),
             doubt=getattr(self._clients, "doubt", None),
         )
 

@@ -15,7 +15,10 @@ from fl_jax.privacy.sampling import CohortSampler
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["batches", "step_mask", "client_ids", "weights", "examples", "drawn_for"],
+    data_fields=[
+        *("batches", "step_mask", "client_ids", "weights", "examples"),
+        *("drawn_for", "reporting"),
+    ],
     meta_fields=["continues"],
     drop_fields=["drawn_by", "doubt"],
 )
@@ -27,8 +30,8 @@ class Cohort:
       batches: A pytree with leaves [clients, steps, ...]. The loss gets one [client, step] of it.
       step_mask: bool [clients, steps]. A masked step changes nothing, whatever its batch holds.
         A client whose steps are all masked is padding.
-      client_ids: 32-bit integers [clients], from which each client's randomness derives. The
-        default is the client's position in the cohort.
+      client_ids: 32-bit integers [clients], from which each client's randomness derives, and by
+        which its memory is found. The default is the client's position in the cohort.
       weights: [clients], from 0 to 1, and applied after clipping. The default is 1.
       examples: [clients]: how many each client has, for `weighting="examples"`. The default is
         `weights`, which may then exceed 1, or else the number of each client's steps.
@@ -36,6 +39,8 @@ class Cohort:
       drawn_by: The sampler, if known, for the round to check against its plan.
       drawn_for: [clients]: the round that each was drawn for, if known. A round with noise refuses
         a number that it has had before.
+      reporting: [clients]: for each, how many clients of that round report, if known. It includes
+        those who have no examples, and decides the noise of secure aggregation.
       doubt: Why these clients may not be distinct people. A round with noise refuses them.
     """
 
@@ -48,6 +53,7 @@ class Cohort:
     continues: bool = False
     drawn_by: CohortSampler | None = dataclasses.field(default=None, repr=False, compare=False)
     drawn_for: Any = dataclasses.field(default=None, repr=False, compare=False)
+    reporting: Any = dataclasses.field(default=None, repr=False, compare=False)
     doubt: str | None = dataclasses.field(default=None, repr=False, compare=False)
 
 

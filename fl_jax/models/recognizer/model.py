@@ -18,7 +18,6 @@ from fl_jax.speech.batch import Batch
 from fl_jax.speech.log_mel import MELS, LogMel
 from fl_jax.speech.tokenizer import Tokenizer
 from fl_jax.trees.layers import layer_names
-from fl_jax.trees.parts import trained_part
 from fl_jax.trees.stacks import Stack, is_stack, stack_like
 
 
@@ -41,8 +40,8 @@ class RecognizerModel(CtcModel):
     ) -> None:
         build = functools.partial(Recognizer, architecture, augment, tokenizer.size)
         cuts = (
-            _changes_in_freezing(build, selection)
-            if selection and (selection.train or selection.freeze)
+            _changes_in_training(build, selection)
+            if selection and (selection.train or selection.freeze or selection.local)
             else []
         )
         super().__init__(functools.partial(build, cuts=cuts), LogMel(STRIDE), tokenizer, selection)
@@ -85,10 +84,13 @@ class RecognizerModel(CtcModel):
         return nnx.graphdef(model)
 
 
-def _changes_in_freezing(build: Any, selection: Selection) -> list[int]:
-    """The blocks whose frozen tensors are other than those of the block before."""
+def _changes_in_training(build: Any, selection: Selection) -> list[int]:
+    """The blocks whose frozen or local tensors are other than those of the block before."""
     shapes = nnx.to_pure_dict(nnx.state(nnx.eval_shape(lambda: build(nnx.Rngs(0)))))
-    blocks = trained_part(shapes, selection.frozen(layer_names(shapes)))["blocks"]
-    return [
-        i for i in range(1, len(blocks)) if layer_names(blocks[i]) != layer_names(blocks[i - 1])
-    ]
+    names = layer_names(shapes)
+    frozen, local = set(selection.frozen(names)), selection.local_among(names)
+
+    def roles(block: int) -> list[tuple[bool, bool]]:
+        return [(x in frozen, x in local) for x in names if x.startswith(f"blocks.{block}.")]
+
+    return [i for i in range(1, len(shapes["blocks"])) if roles(i) != roles(i - 1)]

@@ -170,7 +170,7 @@ class Ledger:
     ) -> dict[str, Any]:
         """The guarantee of as many rounds, at the same σ_DP, in a larger Poisson deployment."""
         if self.parameters.correlation.kind != "independent":
-            raise UsageError("extrapolate has no ε for correlated noise: set its keys to null.")
+            raise UsageError("extrapolate is for independent noise alone: set its keys to null.")
         sigma = self.parameters.noise_multiplier / self.parameters.cohort_size
         larger = Mechanism(population, cohort_size, sigma * cohort_size, self.rounds)
         found = _account((larger,), delta or delta_within(population, self.delta), self.accountant)

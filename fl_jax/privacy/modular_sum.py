@@ -1,0 +1,167 @@
+"""The arithmetic of secure aggregation, without its cryptography (arXiv:2102.06387).
+
+A client scales its clipped update, rotates it and rounds it to integers. The clients' integers and
+their shares of the noise are added modulo 2^bits. The server undoes the rotation and the scale.
+"""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
+
+from fl_jax.errors import UsageError
+from fl_jax.privacy.noise import SkellamNoise
+
+# The sum wraps only past so many standard deviations: in under one coordinate of a million.
+_HEADROOM = 5
+# More bits than these need only add headroom. Past them, Poisson draws and float32 lose precision.
+_LARGEST_DEVIATION, _LARGEST_SCALE = 2.0**17, 2.0**22
+# For float32's rounding, in the clipping and in the check of the squared norm.
+_SLACK = 1e-3
+_MOST_ROUNDINGS = 64
+_MOST_INFLATION = 3
+_LARGEST_FACTOR = 128
+_CHANCE_OF_TOO_FEW = 1e-3
+
+
+@dataclasses.dataclass(frozen=True)
+class ModularSum:
+    """For updates of `size` numbers and of norm at most `bound`.
+
+    Attributes:
+      fewest: Each client's share of the noise is made for so many clients. With None, nobody
+        drops out, and it is made for the number who were drawn.
+    """
+
+    noise: SkellamNoise
+    bound: float
+    cohort_size: float
+    fewest: int | None
+    size: int
+
+    def __post_init__(self) -> None:
+        if not self.scale or self.inflation > _MOST_INFLATION:
+            raise UsageError(
+                f"{self.noise.bits} bits are too few for {self.size:,} weights, in cohorts of "
+                f"{self.cohort_size:g} with this much noise: the sum would wrap, or rounding would "
+                "drown it. Raise `bits`."
+            )
+
+    @property
+    def length(self) -> int:
+        """The rotation needs a power of two."""
+        return 1 << (self.size - 1).bit_length()
+
+    @property
+    def bytes_per_client(self) -> int:
+        return math.ceil(self.length * self.noise.bits / 8)
+
+    @functools.cached_property
+    def scale(self) -> float:
+        """C/γ: the bound in integer units. It is the largest at which the sum seldom wraps."""
+        clients = self.cohort_size + 3 * math.sqrt(self.cohort_size)
+        noise = self.noise.multiplier**2 * self.cohort_size / (self.fewest or self.cohort_size)
+        room = min(2 ** (self.noise.bits - 1) / _HEADROOM, _LARGEST_DEVIATION) ** 2
+
+        def variance(scale: float) -> float:
+            signal, rounding = (clients * scale) ** 2 / self.length, clients / 4
+            return signal + rounding + noise * self._sensitivity_at(scale) ** 2
+
+        low, high = 0.0, _LARGEST_SCALE
+        for _ in range(60):
+            middle = (low + high) / 2
+            low, high = (middle, high) if variance(middle) <= room else (low, middle)
+        return low
+
+    @property
+    def sensitivity(self) -> float:
+        """Δ₂: the most that the norm of a client's integers may be."""
+        return self._sensitivity_at(self.scale)
+
+    @property
+    def inflation(self) -> float:
+        """That bound over C, and so the noise over zC."""
+        return self.sensitivity / self.scale
+
+    def signs(self, key: PRNGKeyArray) -> Int[Array, " length"]:
+        return jax.random.rademacher(key, (self.length,), jnp.int8)
+
+    def zeros(self) -> Int[Array, " length"]:
+        return jnp.zeros(self.length, jnp.int32)
+
+    def encode(self, update: PyTree, signs: Array, key: PRNGKeyArray) -> Int[Array, " length"]:
+        """On a client. It rounds at random, again and again until the norm is within its bound."""
+        flat = (ravel_pytree(update)[0] / self.bound * self.scale).astype("float32")
+        exact = _hadamard(signs * jnp.pad(flat, (0, self.length - self.size)))
+        below = jnp.floor(exact)
+
+        def attempt(before: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            uniform = jax.random.uniform(jax.random.fold_in(key, before[0]), exact.shape, "float32")
+            rounded = below + (uniform < exact - below)
+            fits = jnp.sum(jnp.square(rounded)) <= (1 - _SLACK / 2) * self.sensitivity**2
+            return before[0] + 1, rounded, fits
+
+        _, rounded, fits = jax.lax.while_loop(
+            lambda tried: ~tried[2] & (tried[0] < _MOST_ROUNDINGS),
+            attempt,
+            (jnp.int32(0), below, jnp.bool(False)),
+        )
+        return jnp.where(fits, rounded, 0).astype(jnp.int32)
+
+    def with_noise(self, total: Array, key: PRNGKeyArray, reporting: ArrayLike) -> Array:
+        """The clients' shares add up to one Skellam draw, so only that is drawn.
+
+        NumPy draws it. `jax.random.poisson` has the wrong variance at such rates.
+        """
+        if not self.noise.multiplier:
+            return total
+        words = jax.random.key_data(key)
+        shape = jax.ShapeDtypeStruct(total.shape, total.dtype)
+        return total + jax.pure_callback(
+            self._draw, shape, words, reporting, vmap_method="sequential"
+        )
+
+    def decode(self, total: Int[Array, " length"], signs: Array, like: PyTree) -> PyTree:
+        """On the server. An int32 wraps as the modular sum does, so its low bits are that sum."""
+        unused = 32 - self.noise.bits
+        wrapped = (total << unused) >> unused
+        flat = signs * _hadamard(wrapped.astype("float32")) * (self.bound / self.scale)
+        own, as_tree = ravel_pytree(like)
+        return as_tree(flat[: self.size].astype(own.dtype))
+
+    def _sensitivity_at(self, scale: float) -> float:
+        """A rounding is within it with a chance of 39% or more."""
+        squared = scale**2 + self.length / 4 + scale + math.sqrt(self.length) / 2
+        return max(math.sqrt((1 + _SLACK) * squared), self.noise.correlation.least_sensitivity or 0)
+
+    def _draw(self, words: np.ndarray, reporting: np.ndarray) -> np.ndarray:
+        shares = 1 if self.fewest is None else int(reporting) / self.fewest
+        rate = shares * (self.noise.multiplier * self.sensitivity) ** 2 / 2
+        rng = np.random.default_rng(np.asarray(words).tolist())
+        return (rng.poisson(rate, self.length) - rng.poisson(rate, self.length)).astype(np.int32)
+
+
+@functools.cache
+def fewest_reporting(cohort_size: int, drop_out: float) -> int:
+    """So many that about one round in a thousand has fewer."""
+    from scipy import stats  # Slow to import.
+
+    return max(int(stats.binom.ppf(_CHANCE_OF_TOO_FEW, cohort_size, 1 - drop_out)), 1)
+
+
+def _hadamard(x: Float[Array, " length"]) -> Float[Array, " length"]:
+    """The orthogonal transform, which is its own inverse, as a few small matrix products."""
+    length, done = len(x), 1
+    while done < length:
+        factor = min(_LARGEST_FACTOR, length // done)
+        numbers = np.arange(factor)
+        matrix = (-1.0) ** np.bitwise_count(numbers[:, None] & numbers[None]) / math.sqrt(factor)
+        # Each product also moves its axis to the front, so that the last leaves them in order.
+        x = jnp.einsum("ab,nb->an", matrix.astype("f"), x.reshape(-1, factor), precision="highest")
+        done *= factor
+    return x.reshape(length)
