@@ -18,6 +18,8 @@ nav:
       - Run a study: studies.md
       - Tune a pretrained model: pretrained.md
       - Decode, with or without a language model: decoding.md
+      - Give clients a memory: memory.md
+      - Do without a trusted server: secure_aggregation.md
       - Train your own speech model: own_model.md
       - Use more hardware: scaling.md
       - Run the paper's experiments: paper.md

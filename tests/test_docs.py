@@ -16,6 +16,10 @@ def test_the_readmes_example_learns_the_mean():
     assert example("README.md")["state"].params.tolist() == pytest.approx([3, 3], abs=0.1)
 
 
+def test_the_mechanism_with_a_memory_keeps_the_contract():
+    assert example("docs/memory.md")["clauses"]["memory"].holds
+
+
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=str)
 def test_links_between_pages_lead_somewhere(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):

@@ -62,9 +62,8 @@ class Hoarder(fl_jax.TopK):
         return optax.tree.scale(100, seen), optax.tree.add(seen, update)
 
 
-@pytest.mark.parametrize("aggregator", [fl_jax.TopK(0.1), Hoarder()])
-def test_the_contract_holds_whatever_is_remembered(aggregator):
-    clauses = fl_jax.check_mechanism(fl_jax.PrivacyPlan(100, 10, CLIP, NOISE), aggregator)
+def test_the_contract_holds_whatever_is_remembered():
+    clauses = fl_jax.check_mechanism(fl_jax.PrivacyPlan(100, 10, CLIP, NOISE), Hoarder())
     assert clauses["memory"].figure == 0
     assert clauses["bound"].figure > 0.5
 

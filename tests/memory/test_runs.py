@@ -17,7 +17,7 @@ from tests.small_runs import lines, small, weights, with_secret
 TOP_K = ["aggregator.kind=fl_jax:TopK", "aggregator.options.share=0.1"]
 # Deep enough for stacked blocks, of which only one has local layers.
 DEEP = ["model.blocks=5", "local=[blocks.1.*norm*,head.bias]"]
-PRIVATE = [*DEEP, *TOP_K, "drop_out=0.2", "cohort_size=20", "diagnostics.every=4"]
+PRIVATE = [*DEEP, *TOP_K, "drop_out=0.2", "cohort_size=20"]
 
 
 def memories(out, number=4):

@@ -24,7 +24,10 @@ import dp_accounting
 import numpy as np
 
 from fl_jax.cli.main import main as fl_jax_main
+from fl_jax.execution.client_store import read_store
+from fl_jax.runs.checkpoints import clients_path
 from fl_jax.sources.stored_run import StoredRun
+from tests.federated.problem import flat
 from tests.privacy import dense
 from tests.small_runs import SMALL, lines, weights
 
@@ -33,6 +36,7 @@ ROUNDS, ROUNDS_ADDED = 240, 8
 NOISES = {
     "independent": [],
     "blt": ["privacy.noise=blt", f"privacy.separation={SEPARATION}"],
+    "memory": ["local=*norm*", "aggregator.kind=fl_jax:TopK", "drop_out=0.1"],
 }
 # fl-jax's grid and the oracle's differ, and each gives an upper bound.
 TOLERANCE = 1e-3
@@ -161,6 +165,9 @@ def compare_with_unbroken(settings, killed, unbroken):
         finish(start_run(settings, out, ROUNDS), out)
     check_files(killed)
     np.testing.assert_array_equal(weights(killed), weights(unbroken))
+    if clients_path(unbroken / "checkpoints", ROUNDS).exists():
+        stores = (read_store(clients_path(x / "checkpoints", ROUNDS)) for x in (killed, unbroken))
+        np.testing.assert_array_equal(*map(flat, stores))
     assert lines(killed / "metrics.jsonl") == lines(unbroken / "metrics.jsonl")
     ours, theirs = (json.loads((out / "summary.json").read_text()) for out in (killed, unbroken))
     assert ours["privacy"] == theirs["privacy"]
