@@ -31,7 +31,8 @@ class Correlation:
     decays: tuple[float, ...] = ()
     scales: tuple[float, ...] = ()
     bands: tuple[float, ...] = (1.0,)
-    bits: int | None = None
+    # The repr enters the keys of the noise, which must stay the same for a run that resumes.
+    bits: int | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         require_choice("noise", self.kind, NOISES)

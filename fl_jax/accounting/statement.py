@@ -60,10 +60,11 @@ def against_whom(guarantee: Mapping[str, Any]) -> str:
         return "it holds against all but the server, which an earlier training had to trust"
     honest = "a server that follows the protocol"
     if server <= guarantee["epsilon"]:
-        return f"it holds against {honest}, too"
+        adjacency = " under zero-out adjacency" * (guarantee["adjacency"] == "add-remove")
+        return f"it holds against {honest}, too{adjacency}"
     return (
         f"it holds against all but the server; against {honest}, which knows who took part, "
-        f"ε = {rounded_up(server)}"
+        f"ε = {rounded_up(server)} under zero-out adjacency"
     )
 
 

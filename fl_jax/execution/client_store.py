@@ -72,8 +72,9 @@ class ClientStore(Mapping[int, PyTree]):
     only when NumPy asks for them, and cannot pass through `jax.jit`.
     """
 
-    def __init__(self, like: PyTree) -> None:
-        """An empty one, for memories of the shapes and types of `like`."""
+    def __init__(self, like: PyTree, population: int | None = None) -> None:
+        """An empty one, for memories like `like`. Its ids hold for that `population` alone."""
+        self.population = population
         self.like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)
         self._as_leaves: Sequence[Any] | None = None
 
@@ -108,6 +109,7 @@ class ClientStore(Mapping[int, PyTree]):
         """Writes one file, a client at a time."""
         layout = [[name, x.shape, x.dtype.name] for name, x in named_leaves(self.like).items()]
         index = {"format_version": _FORMAT_VERSION, "leaves": layout, "ids": list(self)}
+        index["population"] = self.population
         whole = np.empty(byte_count(self.like), np.uint8)
         with zipfile.ZipFile(path, "w") as archive:
             archive.writestr("index.json", json.dumps(index))
@@ -118,9 +120,10 @@ class ClientStore(Mapping[int, PyTree]):
 
     def load(self, path: str | Path) -> Self:
         """A store of this kind, with the memories that `save` wrote."""
-        saved, store = read_store(path), type(self)(self.like)
-        if list(saved.like.items()) != list(named_leaves(self.like).items()):
-            raise UsageError(f"{path} holds the memories of another model or method.")
+        saved, store = read_store(path), type(self)(self.like, self.population)
+        is_alike = list(saved.like.items()) == list(named_leaves(self.like).items())
+        if not is_alike or saved.population != self.population:
+            raise UsageError(f"{path} holds the memories of another model, method or population.")
         store._file, store._rows = saved._file, saved._rows
         return store
 
@@ -130,12 +133,13 @@ class ClientStore(Mapping[int, PyTree]):
             np.array(list(self), np.uint32),
             *(MemoriesNotForJit(self, number, shapes) for number in range(len(shapes))),
         )
-        return leaves, (tuple(shapes), structure)
+        return leaves, (tuple(shapes), structure, self.population)
 
     @classmethod
     def tree_unflatten(cls, layout: Any, leaves: Sequence[Any]) -> Self:
         """JAX may pass anything as the leaves, so they are not read until they are needed."""
-        store = cls(jax.tree.unflatten(layout[1], layout[0]))
+        shapes, structure, population = layout
+        store = cls(jax.tree.unflatten(structure, shapes), population)
         store._as_leaves = tuple(leaves)
         return store
 
@@ -180,7 +184,7 @@ class Changes:
         return self._store_of(dict(self._rows))
 
     def _store_of(self, rows: dict[int, _Row]) -> ClientStore:
-        store = ClientStore(self._before.like)
+        store = ClientStore(self._before.like, self._before.population)
         store._file, store._rows = self._before._file, rows
         return store
 
@@ -211,7 +215,8 @@ def read_store(path: str | Path) -> ClientStore:
                 collections.OrderedDict(
                     (name, jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)))
                     for name, shape, dtype in index["leaves"]
-                )
+                ),
+                index["population"],
             )
             size = byte_count(store.like)
             for client in index["ids"]:

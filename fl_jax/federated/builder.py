@@ -42,6 +42,7 @@ def federated_averaging(
     local: Sequence[str] = (),
     correction: Correction | None = None,
     population: int | None = None,
+    client_clip_norm: float | None = None,
 ) -> FederatedAveraging:
     """Builds the round: the server optimizer steps on (Σ_k w_k·clip(Δ_k) + noise) / S.
 
@@ -72,6 +73,8 @@ def federated_averaging(
         `has_aux`, a metric that has the name of one is its new value. BatchNorm needs that.
       correction: `Scaffold()`, or a `Correction` of your own. It cannot go with noise.
       population: Without a plan: how many clients there are, which a correction needs.
+      client_clip_norm: Clips each local gradient before a correction sees it. A clip in
+        `client_optimizer` comes after.
     """
     if plan is not None:
         if any(part is not None for part in (cohort_size, clipping, noise, secret)):
@@ -96,6 +99,8 @@ def federated_averaging(
         raise ValueError("weighting by examples would overflow a modular sum: set `weight_cap`")
     if population is not None:
         require_count("population", population)
+    if client_clip_norm is not None:
+        require_positive("client_clip_norm", client_clip_norm)
     if correction is not None:
         _check_correction(correction, population, is_private)
     if secret is not None:
@@ -108,7 +113,9 @@ def federated_averaging(
     patterns = ((given,) if isinstance(given, str) else tuple(given) for given in (freeze, local))
     frozen, own = patterns
     algorithm = Algorithm(
-        LocalTraining(loss_fn, client_optimizer, has_aux, proximal, frozen, own, correction),
+        LocalTraining(
+            loss_fn, client_optimizer, has_aux, proximal, frozen, own, correction, client_clip_norm
+        ),
         private_sum,
         ServerOptimizer(server_optimizer, is_private),
         None if aggregator is None else Codec(aggregator),

@@ -65,6 +65,7 @@ class LocalTraining:
 
     Attributes:
       freeze, local: Patterns of the layers that nobody trains, and of those that stay on a client.
+      clip_norm: Of each gradient, before the correction.
     """
 
     loss_fn: LossFn
@@ -74,6 +75,7 @@ class LocalTraining:
     freeze: tuple[str, ...] = ()
     local: tuple[str, ...] = ()
     correction: Correction | None = None
+    clip_norm: float | None = None
 
     def trained(self, params: PyTree) -> PyTree:
         """The layers that a client trains."""
@@ -125,6 +127,8 @@ class LocalTraining:
             return value + optax.tree.vdot(grad, optax.tree.sub(params, point))
 
         (value, (loss, aux, new_values)), grad = value_and_grad(local.params)
+        if self.clip_norm is not None:
+            grad = optax.projections.projection_l2_ball(grad, self.clip_norm)
         if self.correction is not None:
             plain = part_like(local.gradient_sum, grad)
             local = local._replace(gradient_sum=optax.tree.add(local.gradient_sum, plain))

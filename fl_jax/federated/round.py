@@ -173,6 +173,7 @@ class FederatedAveraging:
                 "state, and use `next_phase` to go on with another algorithm"
             )
         if state.clients is not None:
+            self._require_same_people(state.clients)
             cohorts = identified(cohorts, self.algorithm.population)
         return as_waves(cohorts, self.algorithm.weighting)
 
@@ -197,7 +198,7 @@ class FederatedAveraging:
     def empty_store(self, params: PyTree) -> ClientStore | None:
         """None if clients remember nothing."""
         like = jax.eval_shape(self._first_memory, params)
-        return ClientStore(like) if jax.tree.leaves(like) else None
+        return ClientStore(like, self.algorithm.population) if jax.tree.leaves(like) else None
 
     def _remembers(self, params: PyTree) -> bool:
         algorithm = self.algorithm
@@ -211,6 +212,7 @@ class FederatedAveraging:
             require_accountable_memory(self._plan.sampler(), self.noise)
         if not earlier.clients:
             return fresh._replace(clients=empty)
+        self._require_same_people(earlier.clients)
         if earlier.clients.like != empty.like:
             raise ValueError(
                 "the clients remember other things than this algorithm needs. To let them forget, "
@@ -248,7 +250,19 @@ class FederatedAveraging:
         step = self._server_step_in_place if donate else self._jitted_server_step
         noise_key = self.noise_keys.of_round(trained, key)
         after, metrics = step(trained, totals, key, noise_key, self._rates, draws.reporting)
+        if clients is not None and (fewest := self.private_sum.fewest):
+            reporting = metrics.clients if draws.reporting is None else draws.reporting
+            clients = clients if reporting >= fewest else state.clients  # Nothing was released.
         return _with_frozen_weights(after, state.params)._replace(clients=clients), metrics
+
+    def _require_same_people(self, clients: ClientStore) -> None:
+        """A memory that went to another client would let its owner move a sum twice."""
+        if clients.population != self.algorithm.population:
+            raise ValueError(
+                f"these memories are of a population of {clients.population}, and in one of "
+                f"{self.algorithm.population} an id may mean another person. To let the clients "
+                "forget, give `next_phase` the state `state._replace(clients=None)`"
+            )
 
     def _require_known(self, client: int) -> None:
         """A correction's mean over the population would be wrong with more clients than that."""

@@ -77,8 +77,9 @@ def _model_files(exported: ExportFiles) -> tuple[dict[str, bytes], str]:
 
 
 def _change_on_dev(run: TrainedRun) -> dict[str, Any] | None:
-    """Since its start, if that was scored. A run that has not finished is scored here."""
-    if (summary := run.folder.read_summary()) and summary["rounds"] == run.round:
+    """Since its start, if that was scored. The summary may be of other weights than these."""
+    summary = run.folder.read_summary()
+    if summary and summary["rounds"] == run.round and not run.config.local:
         return summary.get("start", {}).get("dev", {}).get("change")
     if not (path := run.folder.start_hypotheses["dev"]).exists():
         return None
@@ -89,8 +90,8 @@ def _change_on_dev(run: TrainedRun) -> dict[str, Any] | None:
         return paired(Transcripts.load(path).speaker_errors, now.speaker_errors)
     except ValueError as error:
         raise UsageError(
-            f"{run.folder.path} has not finished, and cannot be compared with its start on dev: "
-            f"{error}\nFinish the run, or add --allow-worse."
+            f"{run.folder.path} has to be compared with its start on dev, and cannot be: {error}\n"
+            "Finish the run, put its corpus back, or add --allow-worse."
         ) from error
 
 

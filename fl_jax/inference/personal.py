@@ -28,6 +28,7 @@ from fl_jax.sources.model_source import ModelSource
 from fl_jax.sources.on_devices import OnDevices
 from fl_jax.sources.own_model import OwnModel
 from fl_jax.sources.public_model import PublicModel
+from fl_jax.sources.trained_run import TrainedRun
 from fl_jax.speech.augment import SpecAugment
 from fl_jax.trees.layers import from_named_leaves, named_leaves
 from fl_jax.trees.stacks import unstack
@@ -82,18 +83,20 @@ def personalized(
     placed: OnDevices,
     speech: ScoredSplit,
     how: Personalization,
-    run: Config | None,
+    run: TrainedRun | None,
     by: str | None,
 ) -> dict[str, Any]:
     """The scores on each speaker's later utterances, before and after. `placed` is `content`'s."""
     first, rest = _first_and_rest(speech.utterances, how.utterances)
-    content, config = _for_training(content, how, run)
-    train = _SpeakerTraining(content, config, placed, first)
-    before = Transcripts.of(rest, placed.hypotheses(rest), speech.normalizer)
+    settings, trained = (run.config, run.personal_models(rest.speakers)) if run else (None, {})
+    shared, config = _for_training(content, how, settings)
+    train = _SpeakerTraining(shared, config, placed, first)
+    before = Transcripts.of(rest, placed.hypotheses(rest, run), speech.normalizer)
     with progress_bar("speakers") as show:
 
         def own_weights(client: int) -> PyTree:
-            weights = train(client)
+            model_of = trained.get(rest.speakers[client])
+            weights = train(client, model_of and _for_training(model_of(), how, settings)[0])
             show(client + 1, len(rest.speakers))
             return weights
 
@@ -126,12 +129,15 @@ class _SpeakerTraining:
         plan = PrivacyPlan(len(clients), cohort_size=1)
         self._algorithm = algorithm = assembly.build_algorithm(config, model, self._placement, plan)
         self._cohorts = feeding.build_cohorts(config, utterances, clients, model, algorithm, seed=0)
-        self._start = algorithm.init(model.for_round(content.first_weights(model, config)))
+        self._state_of = lambda x: algorithm.init(model.for_round(x.first_weights(model, config)))
+        self._start = self._state_of(content)
 
-    def __call__(self, client: int) -> PyTree:
+    def __call__(self, client: int, own: ModelSource | None) -> PyTree:
+        """From the shared model, or from the client's `own`."""
+        start = self._state_of(own) if own else self._start
         waves = self._cohorts.waves(np.array([client]), 0, WaveCounts())
         placed = (on_devices(wave, self._placement) for wave in waves)
-        state, _ = self._algorithm.stream_round(self._start, placed, seed_key(0, Purpose.ROUNDS))
+        state, _ = self._algorithm.stream_round(start, placed, seed_key(0, Purpose.ROUNDS))
         weights = adapters.merged(named_leaves(unstack(state.params)))
         return self._scored.for_round(from_named_leaves(self._scored.weight_shapes, weights))
 

@@ -73,8 +73,7 @@ def evaluate(
         "beam": beam and dataclasses.asdict(beam) | {"lm": beam.lm and str(beam.lm)},
     }
     if how is not None:
-        settings = system.run.config if system.run else None
-        scores = personalized(*system.placed(speech), speech, how, settings, by)
+        scores = personalized(*system.placed(speech), speech, how, system.run, by)
         return about | scores | {"hypotheses": None}
     path = system.hypotheses_file(speech)
     transcripts = system.transcripts(speech)

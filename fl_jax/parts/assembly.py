@@ -1,5 +1,6 @@
 """Turns each section of the settings into its part. No part is given more than its section."""
 
+import dataclasses
 from collections.abc import Mapping
 
 from fl_jax.accounting.design import designed
@@ -176,10 +177,14 @@ def build_algorithm(
             clients_per_chunk=config.speed.clients_per_chunk,
             freeze=model.frozen,
         )
+    client, clip_norm = config.client, None
+    if client.correction:  # It must see the gradients that the steps really take.
+        client, clip_norm = dataclasses.replace(client, clip_norm=None), client.clip_norm
     return federated_averaging(
         model.loss,
         plan=plan,
-        client_optimizer=build_client_optimizer(config.client),
+        client_optimizer=build_client_optimizer(client),
+        client_clip_norm=clip_norm,
         server_optimizer=server,
         aggregator=build_aggregator(config.aggregator),
         correction=build_correction(config.client.correction),

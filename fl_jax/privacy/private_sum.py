@@ -118,7 +118,8 @@ class PrivateSum:
     def description(self) -> str:
         """Sums that differ in this must not share their noise or their cohorts."""
         numbers = (self.cohort_size, self.bound or 0, self.update_multiplier)
-        return repr((*map(float, numbers), correlation_of(self.noise)))
+        kind = correlation_of(self.noise)
+        return repr((*map(float, numbers), kind, *filter(None, [kind.bits])))
 
     @property
     def update_multiplier(self) -> float:

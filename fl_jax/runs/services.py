@@ -1,5 +1,6 @@
 """The services that can track a run. A run that resumes goes on in the same place in each."""
 
+import os
 import secrets
 import time
 from collections.abc import Callable
@@ -46,9 +47,17 @@ class WeightsAndBiases:
     def __init__(self, folder: RunFolder, resumed: int) -> None:
         import wandb
 
-        # Else it would upload the terminal's text, the command line and the code's changes.
+        # Else it would upload the terminal's text, the command line, the code and the host's name.
         settings = wandb.Settings(
-            console="off", disable_git=True, save_code=False, x_disable_meta=True, silent=True
+            console="off",
+            disable_git=True,
+            save_code=False,
+            host="fl-jax",
+            reinit="create_new",
+            silent=True,
+            x_disable_meta=True,
+            x_disable_stats=True,
+            x_save_requirements=False,
         )
         own = _run_id(folder, "wandb", lambda: secrets.token_hex(8))
         name = folder.path.resolve().name
@@ -69,18 +78,24 @@ class MLflow:
     def __init__(self, folder: RunFolder, resumed: int) -> None:
         import mlflow
 
-        def create() -> str:
-            with mlflow.start_run(run_name=folder.path.resolve().name) as run:
-                return run.info.run_id
+        # Not `mlflow.start_run`, which would send the user's name and the script's path.
+        self._client = client = mlflow.MlflowClient()
 
-        self._mlflow = mlflow
-        mlflow.start_run(_run_id(folder, "mlflow", create))
+        def create() -> str:
+            name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "fl-jax")
+            known = client.get_experiment_by_name(name)
+            experiment = known.experiment_id if known else client.create_experiment(name)
+            return client.create_run(experiment, run_name=folder.path.resolve().name).info.run_id
+
+        self._id, self._metric = _run_id(folder, "mlflow", create), mlflow.entities.Metric
 
     def log(self, number: int, figures: dict[str, float]) -> None:
-        self._mlflow.log_metrics(figures, step=number)
+        now = round(1000 * time.time())
+        metrics = [self._metric(key, value, now, number) for key, value in figures.items()]
+        self._client.log_batch(self._id, metrics)
 
     def close(self) -> None:
-        self._mlflow.end_run()
+        self._client.set_terminated(self._id)
 
 
 # Each is made from the run's folder, and the round after which it resumes.

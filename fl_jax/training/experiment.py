@@ -120,9 +120,18 @@ class Experiment:
         zeros = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
         return zeros._replace(clients=self.algorithm.empty_store(shapes.params))
 
-    def transcripts(self, utterances: Utterances, state: ServerState) -> Transcripts:
-        own = self.own_weights(utterances, state)
-        heard = self.decoder.of_split(state.params, utterances, own)
+    def transcripts(
+        self,
+        utterances: Utterances,
+        state: ServerState,
+        adjust: Callable[[PyTree], PyTree] = lambda params: params,
+    ) -> Transcripts:
+        """`adjust` changes whichever weights a speaker is heard with."""
+        own: OwnWeights = {
+            speaker: functools.partial(lambda weights: adjust(weights()), weights)
+            for speaker, weights in self.own_weights(utterances, state).items()
+        }
+        heard = self.decoder.of_split(adjust(state.params), utterances, own)
         return Transcripts.of(utterances, heard, self.corpus.normalizer)
 
     def own_weights(self, utterances: Utterances, state: ServerState) -> OwnWeights:

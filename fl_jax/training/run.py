@@ -117,6 +117,12 @@ def _warn_of_idle_training(setup: Experiment) -> None:
             "hardly move. Set server.optimizer=adam.",
             config.server.optimizer,
         )
+    scored = {speaker for split in setup.corpus.scored.values() for speaker in split.speakers}
+    if config.local and scored.isdisjoint(setup.corpus.train.speakers):
+        log.warning(
+            "No speaker of dev or test trains, so all are scored with the first weights of the "
+            "local layers. `fl-jax evaluate --personalize N` lets them train their own."
+        )
     if unwritable := unwritable_characters(setup):
         log.warning(
             "The model's vocabulary lacks characters of the training text: %s. A hyphen becomes a "

@@ -2,8 +2,11 @@
 
 import collections
 import dataclasses
+import functools
 import logging
 from typing import Any
+
+from jaxtyping import PyTree
 
 from fl_jax.federated.server import ServerState
 from fl_jax.models.pretrained.ctc_head import PretrainedCtc
@@ -41,12 +44,18 @@ def summarise(
     if unwritable := unwritable_characters(setup):
         summary["unwritable_characters"] = unwritable
     heard: dict[str, Transcripts | None] = {}
+    offset = 0.0
     if setup.config.pretrained.blank_offsets:
         offset, heard["dev"] = choose_blank_offset(setup, state.params)
-        state, summary["blank_offset"] = _with_blank_lowered(setup, folder, state, offset), offset
+        summary["blank_offset"] = offset
+        if is_writer:
+            write_json(folder.decoding, {"round": int(state.round), "blank_offset": offset})
+    lowered = functools.partial(_with_blank_lowered, setup, offset)
     for role, utterances in corpus.scored.items():
         is_heard = not setup.own_weights(utterances, state)
-        transcripts = (is_heard and heard.get(role)) or setup.transcripts(utterances, state)
+        transcripts = (is_heard and heard.get(role)) or setup.transcripts(
+            utterances, state, lowered
+        )
         data = corpus.scored_data(setup.config, getattr(setup.config.splits, role))
         summary[role] = transcripts.scores() | dataclasses.asdict(data)
         if is_writer:
@@ -71,13 +80,11 @@ def unwritable_characters(setup: Experiment) -> dict[str, int]:
     return dict(found.most_common())
 
 
-def _with_blank_lowered(
-    setup: Experiment, folder: RunFolder, state: ServerState, offset: float
-) -> ServerState:
+def _with_blank_lowered(setup: Experiment, offset: float, params: PyTree) -> PyTree:
     """Checkpoints keep the weights as they were trained, so that the run can go on from them."""
+    if not offset:
+        return params
     assert isinstance(setup.model, PretrainedCtc)
     placement = setup.placement
-    if placement.is_writer:
-        write_json(folder.decoding, {"round": int(state.round), "blank_offset": offset})
-    lowered = setup.model.blank_lowered(placement.local_copy(state.params), offset)
-    return state._replace(params={**state.params, **placement.replicate(lowered)})
+    lowered = setup.model.blank_lowered(placement.local_copy(placement.replicate(params)), offset)
+    return {**params, **placement.replicate(lowered)}

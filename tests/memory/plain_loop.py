@@ -11,7 +11,7 @@ from tests.federated.problem import KEY, LOCAL_RATE, flat, make_params
 
 POPULATION, COHORT_SIZE, ROUNDS, KEPT = 200, 8, 4, 5
 METHODS = {
-    "scaffold": {"correction": fl_jax.Scaffold()},
+    "scaffold": {"correction": fl_jax.Scaffold(), "client_clip_norm": 2.0},
     "local": {"local": ["bias"]},
     "top_k": {"aggregator": fl_jax.TopK(KEPT / 25), "clipping": fl_jax.GlobalClip(0.2)},
 }
@@ -19,7 +19,10 @@ METHODS["all"] = METHODS["scaffold"] | METHODS["local"] | {"aggregator": fl_jax.
 
 
 class PlainLoop:
-    def __init__(self, correction=None, local=(), aggregator=None, clipping=None):
+    def __init__(
+        self, correction=None, local=(), aggregator=None, clipping=None, client_clip_norm=np.inf
+    ):
+        self.longest = client_clip_norm
         self.corrects, self.local, self.compresses = bool(correction), local, bool(aggregator)
         self.rule, self.x = clipping, {name: x.astype(float) for name, x in make_params().items()}
         self.shared = [name for name in sorted(self.x) if name not in local]
@@ -33,6 +36,7 @@ class PlainLoop:
             y, c_i = self.x | self.own.get(client, {}), self.c_i.get(client, self.zeros)
             for batch in batches:
                 g = problem.gradient(y, *batch)
+                g = {n: x * min(1, self.longest / np.linalg.norm(flat(g))) for n, x in g.items()}
                 g |= {name: g[name] - c_i[name] + self.c[name] for name in self.shared}
                 y = {name: y[name] - LOCAL_RATE * g[name] for name in y}
             if not (batches and np.isfinite(flat(y)).all()):

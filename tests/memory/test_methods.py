@@ -127,6 +127,11 @@ def test_a_second_phase_keeps_the_memories_or_says_why_it_cannot():
     assert problem.build().next_phase(state).clients is None
     with pytest.raises(ValueError, match="forget"):
         build("all").next_phase(state)
+    larger = build("scaffold", population=201)
+    with pytest.raises(ValueError, match="another person"):
+        larger.next_phase(state)
+    with pytest.raises(ValueError, match="another person"):
+        larger.round(state, dense_cohort(1)[0], KEY)
 
 
 def with_ids(*ids):

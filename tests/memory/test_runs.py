@@ -1,5 +1,6 @@
 """Clients with a memory in a run."""
 
+import itertools
 import json
 import shutil
 
@@ -11,6 +12,7 @@ import fl_jax
 from fl_jax.cli.main import main
 from fl_jax.execution.client_store import read_store
 from fl_jax.runs.checkpoints import clients_path
+from fl_jax.scoring.transcripts import Transcripts
 from tests.federated.problem import flat
 from tests.small_runs import lines, small, weights, with_secret
 
@@ -56,6 +58,11 @@ def test_a_speaker_who_trained_is_heard_with_their_own_layers_and_no_export_has_
     by_the_run = lines(out / "hypotheses" / "train.jsonl")
     fl_jax.evaluate(out, split="train")
     assert lines(out / "hypotheses" / "train.jsonl") == by_the_run
+    again = fl_jax.evaluate(out, split="train", personalize=1, personal_rate=0)
+    later = [
+        row for last, row in itertools.pairwise(by_the_run) if row["speaker"] == last["speaker"]
+    ]
+    assert again["cer"] == pytest.approx(Transcripts(later).scores()["cer"])
 
     assert main(["export", str(out), "--out", str(tmp_path / "export")]) == 0
     corpus = fl_jax.load_corpus(corpus, "train")

@@ -211,3 +211,9 @@ def test_a_clipping_rule_that_could_mix_clients_is_refused():
 
     with pytest.raises(ValueError, match="calls back"):
         build(cohort_size=2, clipping=Mixing(), noise=NOISE).init(ZEROS)
+
+
+def test_a_secret_gives_the_cohorts_that_stored_runs_have_had():
+    clipping, noise = fl_jax.GlobalClip(1.0), fl_jax.GaussianNoise(1.0)
+    plan = fl_jax.PrivacyPlan(100, 4, clipping, noise, secret=bytes(32))
+    assert plan.sampler().draw(0).tolist() == [10, 15, 36, 44, 50, 63, 68, 83, 95]

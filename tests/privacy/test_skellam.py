@@ -116,6 +116,15 @@ def test_the_fewest_clients_give_the_stated_noise_and_fewer_release_nothing():
     assert not noise_of(plan, fewest - 1)[0].any()
 
 
+def test_clients_forget_a_round_that_released_nothing():
+    plan = fl_jax.PrivacyPlan(20, 20, CLIP, fl_jax.SkellamNoise(2.0), "separated", drop_out=0.2)
+    algorithm = own_round(plan, aggregator=fl_jax.TopK())(lambda params, batch, key: params.sum())
+    for reporting, remembered in ((2, 0), (19, 19)):
+        cohort = fl_jax.Cohort(np.zeros((20, 1)), np.arange(20)[:, None] < reporting)
+        state, _ = algorithm.round(algorithm.init(np.zeros(8, "f")), cohort, KEY)
+        assert len(state.clients) == remembered
+
+
 def test_a_client_without_data_still_adds_its_share():
     plan = fl_jax.PrivacyPlan(20, 20, CLIP, fl_jax.SkellamNoise(2.0), "separated", drop_out=0.2)
 

@@ -1,5 +1,6 @@
 """Weights & Biases and MLflow are stood in for, so nothing leaves the machine."""
 
+import collections
 import sys
 import threading
 from unittest import mock
@@ -15,10 +16,11 @@ from tests.small_runs import lines, small
 @pytest.fixture
 def services(monkeypatch):
     wandb, mlflow = mock.MagicMock(), mock.MagicMock()
-    mlflow.start_run.return_value.__enter__.return_value.info.run_id = "the-id"
+    mlflow.MlflowClient().create_run.return_value.info.run_id = "the-id"
+    mlflow.entities.Metric = collections.namedtuple("Metric", "key value timestamp step")
     monkeypatch.setitem(sys.modules, "wandb", wandb)
     monkeypatch.setitem(sys.modules, "mlflow", mlflow)
-    return wandb, mlflow
+    return wandb, mlflow.MlflowClient()
 
 
 def test_each_gets_every_round_and_no_name_and_a_resumed_run_keeps_its_place(
@@ -31,13 +33,14 @@ def test_each_gets_every_round_and_no_name_and_a_resumed_run_keeps_its_place(
     rows = lines(tmp_path / "metrics.jsonl")
     assert seen == rows
     to_wandb = [call.args[0] for call in wandb.init.return_value.log.call_args_list]
-    to_mlflow = [x.args[0] | {"round": x.kwargs["step"]} for x in mlflow.log_metrics.call_args_list]
+    runs, batches = zip(*(call.args for call in mlflow.log_batch.call_args_list), strict=True)
+    to_mlflow = [{x.key: x.value for x in batch} | {"round": batch[0].step} for batch in batches]
     assert to_wandb == to_mlflow
     assert [(x["round"], x["train/loss"]) for x in to_wandb] == [
         (x["round"], x["loss"]) for x in rows
     ]
     assert len({call.kwargs["id"] for call in wandb.init.call_args_list}) == 1
-    assert [x.args for x in mlflow.start_run.call_args_list] == [(), ("the-id",), ("the-id",)]
+    assert (set(runs), mlflow.create_run.call_count) == ({"the-id"}, 1)
     assert wandb.Settings.call_args.kwargs["console"] == "off"
     sent = repr([wandb.mock_calls, mlflow.mock_calls, seen])
     splits = (fl_jax.load_corpus(corpus, name) for name in ("train", "dev", "test"))
@@ -49,7 +52,7 @@ def test_a_tracker_that_is_missing_or_fails_is_named_once(
     services, monkeypatch, corpus, tmp_path, caplog
 ):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    services[1].log_metrics.side_effect = ConnectionError("no route")
+    services[1].log_batch.side_effect = ConnectionError("no route")
     settings = small(corpus, tmp_path, "trackers=[wandb,mlflow]")
     assert fl_jax.run("lamb_perlayer", settings, on_round=lambda row: 1 / 0)["rounds"] == 4
     failed = [text.split()[0] for text in caplog.messages if "the run goes on" in text]
@@ -58,7 +61,7 @@ def test_a_tracker_that_is_missing_or_fails_is_named_once(
 
 def test_a_tracker_that_hangs_is_left_behind(services, monkeypatch, tmp_path, caplog):
     released = threading.Event()
-    services[1].log_metrics.side_effect = lambda *_, **__: released.wait()
+    services[1].log_batch.side_effect = lambda *_, **__: released.wait()
     monkeypatch.setattr(trackers, "_SECONDS_TO_FINISH", 0)
     with trackers.Trackers(["mlflow"], RunFolder(tmp_path), 0, None) as tracked:
         tracked.log({"round": 1, "loss": 1.0}, {})
