@@ -14,8 +14,8 @@ from fl_jax.execution.for_each_client import WithBatch
 from fl_jax.execution.wave import Client
 from fl_jax.federated.correction import Correction
 from fl_jax.federated.memory import Memory
-from fl_jax.federated.model_state import refuse_statistics, running_statistics
-from fl_jax.trees.layers import byte_count, dotted, named_leaves
+from fl_jax.federated.model_state import metrics_and_new_values, require_kept_statistics
+from fl_jax.trees.layers import byte_count, named_leaves
 from fl_jax.trees.norms import widen
 from fl_jax.trees.parts import part_like, trained_part, with_frozen, with_layers, without
 from fl_jax.trees.stacks import stack_like, unstack
@@ -88,7 +88,7 @@ class LocalTraining:
     def start(self, sent: Broadcast, example: PyTree) -> LocalState:
         """A newcomer has the server's weights. Every client has a fresh optimizer."""
         _, (aux, new_values) = self._cached_loss.eval_shape(sent.params, example, sent.key)
-        self._check_statistics(sent.params, aux, new_values)
+        require_kept_statistics(self.trained(sent.params), aux, new_values)
         aux_sum = widen(jax.tree.map(jnp.zeros_like, aux))
         own = widen(self.trained(sent.params))
         state = LocalState(own, self.optimizer.init(own), jnp.int32(0), jnp.float32(0), aux_sum)
@@ -190,16 +190,6 @@ class LocalTraining:
         before = without(own, self.shared(sent.params))
         return with_frozen(optax.tree.cast_like(with_layers(before, layers), before), own)
 
-    def _check_statistics(self, params: PyTree, aux: PyTree, new_values: dict[str, Any]) -> None:
-        statistics = running_statistics(self.trained(params))
-        if missing := [name for name in statistics if name not in new_values]:
-            raise ValueError(
-                f"the local statistic {missing[0]} of BatchNorm would never change. Set "
-                "has_aux=True, and return the new statistics beside the loss, under the names "
-                "that they have in params"
-            )
-        refuse_statistics(running_statistics(aux, in_plain_dicts=False), "the loss's metrics")
-
     def _pull(self, params: PyTree, sent: Broadcast) -> ArrayLike:
         """FedProx's term."""
         if not self.proximal:
@@ -224,20 +214,8 @@ class LocalTraining:
                 "loss_fn must return one scalar, or (scalar, metrics) with has_aux=True. Model "
                 "state, such as BatchNorm's, would bypass clipping unless `local` names it."
             )
-        return jnp.asarray(loss), self._metrics_and_new_values(params, aux)
-
-    def _metrics_and_new_values(self, params: PyTree, aux: PyTree) -> tuple[PyTree, PyTree]:
-        if not self.local:
-            return aux, {}
-        given, new_values = named_leaves(without(self.trained(params), self.shared(params))), {}
-        for name, value in named_leaves(aux).items():
-            # A layer that comes back as it was given must keep its optimizer's step.
-            if name in given and value is not given[name]:
-                if jnp.shape(value) != jnp.shape(given[name]):
-                    raise ValueError(f"the loss gives the local layer {name} another shape")
-                new_values[name] = value
-        metrics = jax.tree.map_with_path(lambda path, x: None if dotted(path) in given else x, aux)
-        return metrics, new_values
+        own = without(self.trained(params), self.shared(params)) if self.local else None
+        return jnp.asarray(loss), metrics_and_new_values(aux, own)
 
 
 class LocalGradient(LocalTraining):

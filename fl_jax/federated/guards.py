@@ -120,21 +120,6 @@ def require_accountable_memory(sampler: CohortSampler, noise: Noise | None) -> N
         )
 
 
-def identified(
-    cohorts: Iterable[Cohort | AnyWave], population: int | None
-) -> Iterator[Cohort | AnyWave]:
-    """A memory is found by its client's id. A place in the cohort will do only if all are there."""
-    by_place = 0
-    for cohort in cohorts:
-        if isinstance(cohort, Cohort) and cohort.client_ids is None and not cohort.continues:
-            by_place += len(cohort.step_mask)
-        yield cohort
-    if by_place not in (0, population):
-        raise ValueError(
-            "clients with a memory need `client_ids`, unless the cohort is the whole `population`"
-        )
-
-
 def _design(sampler: CohortSampler) -> tuple[object, ...]:
     sizes = (sampler.population, sampler.cohort_size, sampler.groups)
     return type(sampler), *sizes, sampler.sampling, sampler.drop_out

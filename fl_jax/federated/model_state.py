@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from fl_jax.errors import UsageError
-from fl_jax.trees.layers import dotted, layer_names, matching
+from fl_jax.trees.layers import dotted, layer_names, matching, named_leaves
 from fl_jax.trees.parts import trained_part
 
 # In a plain dict, only their names show BatchNorm's statistics: Flax's, and PyTorch's.
@@ -32,7 +32,7 @@ def require_trainable(params: PyTree, freeze: Sequence[str], local: Sequence[str
         own |= found
     if own.issuperset(layer_names(trained)):
         raise UsageError("`local` matches every trained layer, which leaves the server nothing.")
-    refuse_statistics([name for name in running_statistics(trained) if name not in own], "params")
+    _refuse_statistics([name for name in _running_statistics(trained) if name not in own], "params")
     for path, leaf in jax.tree.leaves_with_path(trained):
         if not jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
             raise ValueError(
@@ -41,7 +41,34 @@ def require_trainable(params: PyTree, freeze: Sequence[str], local: Sequence[str
             )
 
 
-def running_statistics(tree: PyTree, *, in_plain_dicts: bool = True) -> list[str]:
+def metrics_and_new_values(aux: PyTree, local: PyTree) -> tuple[PyTree, dict[str, Array]]:
+    """What the loss returns under the name of one of the `local` layers is no metric."""
+    if not (given := named_leaves(local)):
+        return aux, {}
+    new_values = {}
+    for name, value in named_leaves(aux).items():
+        # A layer that comes back as it was given must keep its optimizer's step.
+        if name in given and value is not given[name]:
+            if jnp.shape(value) != jnp.shape(given[name]):
+                raise ValueError(f"the loss gives the local layer {name} another shape")
+            new_values[name] = value
+    metrics = jax.tree.map_with_path(lambda path, x: None if dotted(path) in given else x, aux)
+    return metrics, new_values
+
+
+def require_kept_statistics(
+    trained: PyTree, metrics: PyTree, new_values: Mapping[str, Array]
+) -> None:
+    """Refuses local statistics that the loss never changes, and others that it returns."""
+    if missing := [name for name in _running_statistics(trained) if name not in new_values]:
+        raise ValueError(
+            f"the local statistic {missing[0]} of BatchNorm would never change. Set has_aux=True, "
+            "and return the new statistics beside the loss, under their names in params"
+        )
+    _refuse_statistics(_running_statistics(metrics, in_plain_dicts=False), "the loss's metrics")
+
+
+def _running_statistics(tree: PyTree, *, in_plain_dicts: bool = True) -> list[str]:
     """The names of the state that BatchNorm keeps."""
 
     def is_plain_norm(node: object) -> bool:
@@ -58,7 +85,7 @@ def running_statistics(tree: PyTree, *, in_plain_dicts: bool = True) -> list[str
     return found
 
 
-def refuse_statistics(names: Sequence[str], where: str) -> None:
+def _refuse_statistics(names: Sequence[str], where: str) -> None:
     if names:
         raise ValueError(
             f"{names[0]}, in {where}, is one of BatchNorm's running statistics. Such state follows "

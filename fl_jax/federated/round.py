@@ -1,6 +1,5 @@
 """`Algorithm` on the devices: jitted, with the checks that ε needs from its caller."""
 
-import functools
 from collections.abc import Iterable, Iterator
 
 import jax
@@ -10,18 +9,17 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
-from fl_jax.execution.client_store import Changes, ClientStore
 from fl_jax.execution.for_each_client import Executor, across_processes
 from fl_jax.execution.placement import Placement
 from fl_jax.execution.wave import AnyWave, DenseWave
-from fl_jax.federated import memory
 from fl_jax.federated.algorithm import Algorithm
 from fl_jax.federated.client import Broadcast
 from fl_jax.federated.cohorts.cohort import Cohort, as_waves
-from fl_jax.federated.guards import Draws, Reporting, identified, require_accountable_memory
+from fl_jax.federated.guards import Draws, Reporting, require_accountable_memory
 from fl_jax.federated.metrics import Contribution, RoundMetrics
 from fl_jax.federated.model_state import require_trainable
 from fl_jax.federated.noise_keys import NoiseKeys, digest_of
+from fl_jax.federated.remembering import Remembering
 from fl_jax.federated.server import SENT_TO_CLIENTS, Rates, ServerState
 from fl_jax.privacy.noise import Noise
 from fl_jax.privacy.plan import PrivacyPlan, next_training
@@ -57,8 +55,7 @@ class FederatedAveraging:
         self._jitted_broadcast = placement.jit(
             lambda *arguments: algorithm.broadcast(*arguments)._replace(params=None)
         )
-        # For its shapes, which each round needs: jit traces it only once.
-        self._first_memory = jax.jit(lambda params: algorithm.first_memory(params))
+        self.remembering = Remembering(algorithm, placement.is_multi_process)
 
     @property
     def mesh(self) -> Mesh:
@@ -113,7 +110,10 @@ class FederatedAveraging:
                 state = state._replace(first_weights=digest, last_cohort=state.round - 1)
         before = before._replace(first_weights=state.first_weights, last_cohort=state.last_cohort)
         fresh = _with_frozen_weights(self._jitted_init(before, state.privacy), params)
-        return self._with_memories(fresh, state)
+        fresh = self.remembering.carried_on(fresh, state)
+        if fresh.clients is not None and self._plan is not None and self.noise_keys.is_noisy:
+            require_accountable_memory(self._plan.sampler(), self.noise)
+        return self.placed(fresh) if fresh.clients else fresh
 
     def params_of(self, state: ServerState, client: int) -> PyTree:
         """The weights with that client's own local layers. If it never trained, the first ones."""
@@ -160,22 +160,13 @@ class FederatedAveraging:
         With `donate`, the new state takes the memory of `state`, which must not be used again.
         """
         draws = self._new_draws(state)
-        return self._streamed(
-            state, self.as_waves(draws.admitted(waves), state), key, draws, donate
-        )
+        admitted = self.as_waves(draws.admitted(waves), state)
+        return self._streamed(state, admitted, key, draws, donate)
 
     def as_waves(
         self, cohorts: Iterable[Cohort | AnyWave], state: ServerState
     ) -> Iterator[AnyWave]:
-        if (state.clients is None) == self._remembers(state.params):
-            raise ValueError(
-                "this state's `clients` do not go with this algorithm. Save and restore the whole "
-                "state, and use `next_phase` to go on with another algorithm"
-            )
-        if state.clients is not None:
-            self._require_same_people(state.clients)
-            cohorts = identified(cohorts, self.algorithm.population)
-        return as_waves(cohorts, self.algorithm.weighting)
+        return as_waves(self.remembering.checked(state, cohorts), self.algorithm.weighting)
 
     def broadcast(self, state: ServerState, key: PRNGKeyArray) -> Broadcast:
         """What the next round's clients get. The weights are not returned: jit would copy them."""
@@ -195,31 +186,6 @@ class FederatedAveraging:
         laid_out = self._jitted_layout(self.trained(state))
         return _with_frozen_weights(laid_out, state.params)._replace(clients=clients)
 
-    def empty_store(self, params: PyTree) -> ClientStore | None:
-        """None if clients remember nothing."""
-        like = jax.eval_shape(self._first_memory, params)
-        return ClientStore(like, self.algorithm.population) if jax.tree.leaves(like) else None
-
-    def _remembers(self, params: PyTree) -> bool:
-        algorithm = self.algorithm
-        may_remember = algorithm.local.local or algorithm.local.correction or algorithm.codec
-        return bool(may_remember) and self.empty_store(params) is not None
-
-    def _with_memories(self, fresh: ServerState, earlier: ServerState) -> ServerState:
-        if (empty := self.empty_store(fresh.params)) is None:
-            return fresh
-        if self._plan is not None and self.noise_keys.is_noisy:
-            require_accountable_memory(self._plan.sampler(), self.noise)
-        if not earlier.clients:
-            return fresh._replace(clients=empty)
-        self._require_same_people(earlier.clients)
-        if earlier.clients.like != empty.like:
-            raise ValueError(
-                "the clients remember other things than this algorithm needs. To let them forget, "
-                "pass `state._replace(clients=None)`"
-            )
-        return self.placed(fresh._replace(clients=earlier.clients, correction=earlier.correction))
-
     def _streamed(
         self,
         state: ServerState,
@@ -229,24 +195,13 @@ class FederatedAveraging:
         donate: bool,
     ) -> tuple[ServerState, RoundMetrics]:
         placement, clients = self.placement, state.clients
-        if clients is not None and _is_traced():
-            raise ValueError(
-                "the host reads and writes the clients' memories in each round, so this round "
-                "cannot go inside `jax.jit` or `lax.scan`. Call it from a Python loop"
-            )
         sent = placement.local_copy(self.broadcast(state, key))
         if clients is None:
             totals = self.executor(sent, waves)
         else:
-            changes = Changes(clients)
-            totals = self.executor(sent, waves, clients, functools.partial(memory.write, changes))
-            is_alone = not placement.is_multi_process
-            clients = changes.applied() if is_alone else memory.with_all_processes(changes)
-            self._require_known(max(changes.alone(), default=0))
-        totals, trained = (
-            across_processes(totals, placement),
-            self.trained(draws.recorded_in(state)),
-        )
+            totals, clients = self.remembering.train(self.executor, sent, waves, clients)
+        totals = across_processes(totals, placement)
+        trained = self.trained(draws.recorded_in(state))
         step = self._server_step_in_place if donate else self._jitted_server_step
         noise_key = self.noise_keys.of_round(trained, key)
         after, metrics = step(trained, totals, key, noise_key, self._rates, draws.reporting)
@@ -254,21 +209,6 @@ class FederatedAveraging:
             reporting = metrics.clients if draws.reporting is None else draws.reporting
             clients = clients if reporting >= fewest else state.clients  # Nothing was released.
         return _with_frozen_weights(after, state.params)._replace(clients=clients), metrics
-
-    def _require_same_people(self, clients: ClientStore) -> None:
-        """A memory that went to another client would let its owner move a sum twice."""
-        if clients.population != self.algorithm.population:
-            raise ValueError(
-                f"these memories are of a population of {clients.population}, and in one of "
-                f"{self.algorithm.population} an id may mean another person. To let the clients "
-                "forget, give `next_phase` the state `state._replace(clients=None)`"
-            )
-
-    def _require_known(self, client: int) -> None:
-        """A correction's mean over the population would be wrong with more clients than that."""
-        population = self.algorithm.population
-        if self.algorithm.local.correction and population and client >= population:
-            raise ValueError(f"client {client} lies beyond the population, 0 to {population - 1}")
 
     def _init(self, state: ServerState, earlier: SumState) -> ServerState:
         return self._laid_out(self.algorithm.init(state, earlier))
@@ -323,8 +263,3 @@ class FederatedAveraging:
 def _with_frozen_weights(state: ServerState, params: PyTree) -> ServerState:
     """Put the frozen weights back here: a jitted call would copy them."""
     return state._replace(params=with_frozen(state.params, params))
-
-
-def _is_traced() -> bool:
-    """Inside jit, even a constant's result is a tracer."""
-    return isinstance(jnp.zeros(()) + 0, jax.core.Tracer)

@@ -118,7 +118,7 @@ class Experiment:
         weights = self.model.weight_shapes
         shapes = jax.eval_shape(lambda x: self._state_of(x)._replace(clients=None), weights)
         zeros = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
-        return zeros._replace(clients=self.algorithm.empty_store(shapes.params))
+        return zeros._replace(clients=self.algorithm.remembering.empty_store(shapes.params))
 
     def transcripts(
         self,
