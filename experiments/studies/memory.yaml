@@ -6,6 +6,6 @@ tune: {server.learning_rate: [0.01, 0.03, 0.09]}
 grid:
   method:
     plain: {}
-    scaffold: {client.correction: scaffold, tune.server.learning_rate: [0.003, 0.01, 0.03]}
+    scaffold: {client.correction: scaffold}
     personal_norms: {local: ["*norm*"]}
     top_k: {aggregator: {kind: "fl_jax:TopK", options: {share: 0.01}}}
