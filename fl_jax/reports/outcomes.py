@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 from matplotlib.transforms import offset_copy
 
 from fl_jax.accounting.statement import all_secret, delta_text, rounded_up, scope_kind, seed_kind
@@ -99,14 +99,15 @@ def wer_against_bytes(groups: Sequence[Group]) -> Iterator[Plot]:
         figure, (ax,) = column(2.1)
         points = []
         for series, (name, group) in enumerate(_named(members)):
-            megabytes, style = (group.bytes_sent or 0) / 1e6, look(series)
+            sent, style = group.bytes_sent or 0, look(series)
             style["linestyle"] = ""
-            ax.errorbar(megabytes, group.wers.mean(), group.spread, capsize=2, label=name, **style)
+            ax.errorbar(sent, group.wers.mean(), group.spread, capsize=2, label=name, **style)
             points.append(_point(group) | {"bytes_sent": group.bytes_sent})
-        ax.set(xscale="log", xlabel="sent by all clients in all rounds, MB", ylabel="test WER, %")
-        ax.xaxis.set_major_formatter(plain_number)
+        ax.set(xscale="log", xlabel="sent by all clients in all rounds", ylabel="test WER, %")
         low, high = ax.get_xlim()
-        ax.set_xticks([float(f"{x:.2g}") for x in np.geomspace(low, high, 9)[1::2]])
+        ax.set_xlim(low / 2, high * 2)
+        ax.xaxis.set_major_locator(LogLocator(subs=(1,) if high > 30 * low else (1, 3)))
+        ax.xaxis.set_major_formatter(EngFormatter("B"))
         ax.minorticks_off()
         label(figure, members[0].test_data, _shared(members))
         name = numbered("wer_against_bytes", index)
