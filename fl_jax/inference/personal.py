@@ -1,6 +1,7 @@
 """What each speaker gains by training a model on their own first utterances."""
 
 import dataclasses
+import fnmatch
 import functools
 import logging
 from collections.abc import Sequence
@@ -38,6 +39,8 @@ log = logging.getLogger(__name__)
 USUAL_RATE, USUAL_EPOCHS = 0.01, 2
 
 _MOST_EPOCHS = 1000
+# The first that the model has. At one rate with these, the norms below the blocks ruin wav2vec2.
+_USUAL_LAYERS = ("encoder.layers.*norm.bias", "*norm*.bias", "*")
 # As in wav2vec2_private: else a CTC model spends its few steps on favouring the blank.
 _PUBLIC_CTC = Pretrained(blank_bonus=2, temperature=2)
 
@@ -48,7 +51,7 @@ class Personalization:
 
     Attributes:
       utterances: How many of each speaker's first ones it trains on.
-      layers: Patterns. The default is a run's local layers, or else the normalisation layers.
+      layers: Patterns. The default is a run's local layers, or else the biases of the norms.
     """
 
     utterances: int
@@ -160,8 +163,8 @@ def _for_training(
     content: ModelSource, how: Personalization, run: Config | None
 ) -> tuple[ModelSource, Config]:
     """The model, with any adapters that are to be trained, and the settings of that training."""
-    norms = ["*norm*"] if any("norm" in name for name in content.weights) else ["*"]
-    layers = how.layers or (run.local if run else []) or norms
+    usual = next(x for x in _USUAL_LAYERS if fnmatch.filter(content.weights, x))
+    layers = how.layers or (run.local if run else []) or [usual]
     config = Config(
         cohort_size=1,
         train=layers,
