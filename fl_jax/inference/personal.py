@@ -36,7 +36,7 @@ from fl_jax.trees.stacks import unstack
 
 log = logging.getLogger(__name__)
 
-USUAL_RATE, USUAL_EPOCHS = 0.01, 2
+USUAL_RATE, USUAL_EPOCHS = 0.001, 2
 
 _MOST_EPOCHS = 1000
 # The first that the model has. At one rate with these, the norms below the blocks ruin wav2vec2.

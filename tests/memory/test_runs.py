@@ -117,7 +117,8 @@ def test_personalising_scores_the_later_utterances_before_and_after(finished, co
     assert unchanged["words"] == sum(len(row["reference"].split()) for row in later)
     assert (unchanged["wer"], unchanged["gain_interval"]) == (unchanged["wer_before"], [0, 0])
 
-    options = ["--personalize", "2", "--personal-layers", "*", "--personal-epochs", "10"]
+    options = ["--personalize", "2", "--personal-layers", "*", "--personal-rate", "0.01"]
+    options += ["--personal-epochs", "10"]
     assert main(["evaluate", run, *options, "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
     assert (found["wer_before"], found["cer"] < unchanged["cer"]) == (unchanged["wer"], True)
