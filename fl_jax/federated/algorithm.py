@@ -99,7 +99,7 @@ class Algorithm:
             round_key(key, Purpose.LOCAL_TRAINING, state.round),
             rates.client,
             state.correction,
-            self._signs(self.local.shared(state.params), key, state.round),
+            self._signs(widen(self.local.shared(state.params)), key, state.round),
         )
 
     def _signs(self, weights: PyTree, key: PRNGKeyArray, number: Array) -> Array | None:

@@ -48,4 +48,4 @@ class TopK:
         return self._count(weights) * (_VALUE_BYTES + _INDEX_BYTES)
 
     def _count(self, weights: PyTree) -> int:
-        return max(round(self.share * optax.tree.size(weights)), 1)
+        return max(round(self.share * sum(x.size for x in jax.tree.leaves(weights))), 1)

@@ -2,14 +2,13 @@
 
 from typing import NamedTuple, Protocol
 
-import jax
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from fl_jax.speech.batch import Batch
 from fl_jax.speech.front_end import FrontEnd
 from fl_jax.speech.tokenizer import TextCoder
-from fl_jax.trees.layers import named_leaves
+from fl_jax.trees.layers import named_leaves, value_count
 
 
 class RowLengths(NamedTuple):
@@ -86,7 +85,7 @@ class SpeechModel(Protocol):
 
 
 def parameter_count(model: SpeechModel) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(model.weight_shapes))
+    return value_count(model.weight_shapes)
 
 
 def trained_count(model: SpeechModel) -> int:

@@ -26,6 +26,7 @@ from fl_jax.privacy.noise import (
     noise_with,
     require_accountable,
 )
+from fl_jax.trees.layers import value_count
 from fl_jax.trees.stacks import unstack
 
 
@@ -137,7 +138,7 @@ class PrivateSum:
         """Under secure aggregation: how updates like these become integers, and get their noise."""
         if not (isinstance(self.noise, SkellamNoise) and self.bound):
             return None
-        size = optax.tree.size(weights)
+        size = value_count(weights)
         return ModularSum(self.noise, self.bound, self.cohort_size, self.fewest, size)
 
     def inflation(self, weights: PyTree) -> float:

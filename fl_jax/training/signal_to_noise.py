@@ -3,10 +3,9 @@
 import dataclasses
 import math
 
-import optax
-
 from fl_jax.accounting.correlation import INDEPENDENT
 from fl_jax.training.experiment import Experiment
+from fl_jax.trees.layers import value_count
 
 # Of the whole run. In docs/results.md, models learn a new task below it, and only adjust above it.
 _NOISE_THAT_LETS_A_MODEL_LEARN = 0.1
@@ -49,7 +48,7 @@ def noise_against_signal(setup: Experiment) -> NoiseAgainstSignal | None:
         # That of independent noise which would leave as much in the weights.
         multiplier *= running_sum_error(parameters.correlation, rounds)
         multiplier /= running_sum_error(INDEPENDENT, rounds)
-    weights, clients = optax.tree.size(shared), parameters.cohort_size
+    weights, clients = value_count(shared), parameters.cohort_size
     in_a_round = multiplier * math.sqrt(weights) / (clients * (1 - setup.config.drop_out))
     in_the_run = in_a_round / math.sqrt(rounds)
     needed = parameters.population * in_the_run / _NOISE_THAT_LETS_A_MODEL_LEARN

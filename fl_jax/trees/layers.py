@@ -50,6 +50,10 @@ def scale_layers(factors: Float[Array, " layers"], tree: PyTree) -> PyTree:
     return jax.tree.unflatten(structure, scaled)
 
 
+def value_count(tree: PyTree) -> int:
+    return sum(array.size for array in jax.tree.leaves(tree))
+
+
 def byte_count(tree: PyTree) -> int:
     return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(tree))
 

@@ -22,6 +22,7 @@ def test_json_has_the_figure_with_all_that_it_assumes(capsys):
         "noise": "independent",
         "separation": 1,
         "rho": None,
+        "server_epsilon": None,
     }
 
 

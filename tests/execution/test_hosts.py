@@ -50,7 +50,8 @@ def test_two_processes_outlive_a_kill_and_give_the_result_of_one(finished, corpu
     for ours, theirs in zip(
         *(lines(f / "metrics.jsonl") for f in (tmp_path, finished[0])), strict=True
     ):
-        assert ours.pop("dev_data", None) == theirs.pop("dev_data", None)
+        for text in ("dev_data", "dev_normalizer"):
+            assert ours.pop(text, None) == theirs.pop(text, None)
         assert ours == pytest.approx(theirs, rel=0.01)
     ours, theirs = (lines(f / "diagnostics.jsonl")[-1]["layers"] for f in (tmp_path, finished[0]))
     assert ours["head.kernel"] == pytest.approx(theirs["head.kernel"], rel=0.02)

@@ -47,12 +47,12 @@ def test_transcribe_prints_as_it_goes_and_outlives_a_bad_file(
     for file, seconds in zip(files, (3, 0, 1, 2, 5, 0), strict=True):
         soundfile.write(file, np.full(16000 * seconds, 0.1), 16000)
 
-    def hear(model, clips):
+    def hear(model, decoder, clips):
         printed.append(capsys.readouterr().out)
         return [f"{len(clip) // 16000}\ns" for clip in clips]
 
     monkeypatch.setattr("fl_jax.inference.loaded_model._SAMPLES_AT_ONCE", 4 * 16000)
-    monkeypatch.setattr("fl_jax.inference.loaded_model.LoadedModel._transcribe", hear)
+    monkeypatch.setattr("fl_jax.inference.loaded_model.LoadedModel._decode", hear)
     assert main(["transcribe", str(finished[0]), *files]) == 2
     assert printed == ["", "3\\ns\n\n1\\ns\n"]
     out, err = capsys.readouterr()
