@@ -27,7 +27,6 @@ from fl_jax.cli.main import main as fl_jax_main
 from fl_jax.execution.client_store import read_store
 from fl_jax.runs.checkpoints import clients_path
 from fl_jax.sources.stored_run import StoredRun
-from tests.federated.problem import flat
 from tests.privacy import dense
 from tests.small_runs import SMALL, lines, weights
 
@@ -167,7 +166,7 @@ def compare_with_unbroken(settings, killed, unbroken):
     np.testing.assert_array_equal(weights(killed), weights(unbroken))
     if clients_path(unbroken / "checkpoints", ROUNDS).exists():
         stores = (read_store(clients_path(x / "checkpoints", ROUNDS)) for x in (killed, unbroken))
-        np.testing.assert_array_equal(*map(flat, stores))
+        np.testing.assert_equal(*map(dict, stores))
     assert lines(killed / "metrics.jsonl") == lines(unbroken / "metrics.jsonl")
     ours, theirs = (json.loads((out / "summary.json").read_text()) for out in (killed, unbroken))
     assert ours["privacy"] == theirs["privacy"]
