@@ -110,7 +110,7 @@ class LocalTraining:
     def step(
         self, sent: Broadcast, local: LocalState, client: Client, with_batch: WithBatch
     ) -> LocalState:
-        key = jax.random.fold_in(jax.random.fold_in(sent.key, client.id), local.steps)
+        key = _step_key(sent.key, client, local.steps)
 
         def objective(params: PyTree, batch: PyTree, share: ArrayLike) -> PyTree:
             loss, (aux, new_values) = self._loss(_for_loss(params, sent.params), batch, key)
@@ -227,12 +227,16 @@ class LocalGradient(LocalTraining):
 
 def encoding_key(key: PRNGKeyArray, client: Client) -> PRNGKeyArray:
     """The client's key for the aggregator: that of a step which no client reaches."""
-    return jax.random.fold_in(jax.random.fold_in(key, client.id), jnp.uint32(2**32 - 1))
+    return _step_key(key, client, jnp.uint32(2**32 - 1))
 
 
 def rounding_key(key: PRNGKeyArray, client: Client) -> PRNGKeyArray:
     """Another such key, for secure aggregation."""
-    return jax.random.fold_in(jax.random.fold_in(key, client.id), jnp.uint32(2**32 - 2))
+    return _step_key(key, client, jnp.uint32(2**32 - 2))
+
+
+def _step_key(key: PRNGKeyArray, client: Client, step: Array) -> PRNGKeyArray:
+    return jax.random.fold_in(jax.random.fold_in(key, client.id), step)
 
 
 def _for_loss(own: PyTree, server_params: PyTree) -> PyTree:

@@ -26,12 +26,12 @@ from fl_jax.progress import progress_bar
 from fl_jax.scoring.speaker_errors import paired
 from fl_jax.scoring.transcripts import Transcripts
 from fl_jax.sources.model_source import ModelSource
-from fl_jax.sources.on_devices import OnDevices
+from fl_jax.sources.on_devices import OnDevices, arranged
 from fl_jax.sources.own_model import OwnModel
 from fl_jax.sources.public_model import PublicModel
 from fl_jax.sources.trained_run import TrainedRun
 from fl_jax.speech.augment import SpecAugment
-from fl_jax.trees.layers import from_named_leaves, named_leaves
+from fl_jax.trees.layers import named_leaves
 from fl_jax.trees.stacks import unstack
 
 log = logging.getLogger(__name__)
@@ -142,7 +142,7 @@ class _SpeakerTraining:
         placed = (on_devices(wave, self._placement) for wave in waves)
         state, _ = self._algorithm.stream_round(start, placed, seed_key(0, Purpose.ROUNDS))
         weights = adapters.merged(named_leaves(unstack(state.params)))
-        return self._scored.for_round(from_named_leaves(self._scored.weight_shapes, weights))
+        return arranged(self._scored, weights)
 
 
 def _first_and_rest(utterances: Utterances, count: int) -> tuple[Utterances, Utterances]:

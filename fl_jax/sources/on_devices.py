@@ -11,7 +11,7 @@ from fl_jax.execution.placement import Placement
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.scoring.beam_search import Beam, beam_search
 from fl_jax.scoring.decoding import Decoder
-from fl_jax.sources.model_source import ModelSource
+from fl_jax.sources.model_source import ModelSource, Weights
 from fl_jax.sources.trained_run import TrainedRun
 from fl_jax.trees.layers import from_named_leaves
 
@@ -28,18 +28,19 @@ class OnDevices(NamedTuple):
         with users_mistake(f"{name}: "):
             model = content.for_inference()
         decoder = Decoder(model, placement, beam_search(model, beam) if beam else None)
-        return cls(decoder, placement.replicate(_arranged(model, content)))
+        return cls(decoder, placement.replicate(arranged(model, content.weights)))
 
     def hypotheses(self, utterances: Utterances, run: TrainedRun | None = None) -> list[str]:
         """If it is the model of a `run`, that run's clients are heard with their local layers."""
 
         def own_weights(model_of: Callable[[], ModelSource]) -> Callable[[], PyTree]:
-            return lambda: _arranged(self.decoder.model, model_of())
+            return lambda: arranged(self.decoder.model, model_of().weights)
 
         models = run.personal_models(utterances.speakers) if run else {}
         own = {speaker: own_weights(model_of) for speaker, model_of in models.items()}
         return self.decoder.of_split(self.params, utterances, own)
 
 
-def _arranged(model: SpeechModel, content: ModelSource) -> PyTree:
-    return model.for_round(from_named_leaves(model.weight_shapes, content.weights))
+def arranged(model: SpeechModel, weights: Weights) -> PyTree:
+    """Weights by name, as the model takes them."""
+    return model.for_round(from_named_leaves(model.weight_shapes, weights))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from fl_jax.errors import users_mistake
-from fl_jax.execution.client_store import read_store
+from fl_jax.execution.client_store import ClientStore, read_store
 from fl_jax.runs.checkpoints import clients_path, read_newest
 from fl_jax.runs.files import DamagedFile, read_json
 from fl_jax.runs.ledger.lineage import SpeakerUse
@@ -37,7 +37,7 @@ class TrainedRun(StoredRun):
             return {}
         wanted = set(speakers)
         clients = {name: n for n, name in enumerate(self.lineage.speakers) if name in wanted}
-        store = read_store(clients_path(self.folder.checkpoints, self.round)) if clients else {}
+        store = self._memories if clients else {}
 
         def model_of(client: int) -> ModelSource:
             memory = store[client].items()
@@ -47,6 +47,10 @@ class TrainedRun(StoredRun):
             return self._model_with(self.weights | own)
 
         return {name: functools.partial(model_of, n) for name, n in clients.items() if n in store}
+
+    @functools.cached_property
+    def _memories(self) -> ClientStore:
+        return read_store(clients_path(self.folder.checkpoints, self.round))
 
     @functools.cached_property
     def _start(self) -> ModelSource:
