@@ -1,16 +1,18 @@
 PYTHON ?= python3
+NEWER_PYTHON ?= python3.12
 EXP ?=
 ARGS ?=
 
-BIN := .venv/bin
+VENV := .venv
+BIN := $(VENV)/bin
 PINS := .ci/constraints.txt
-INSTALLED := .venv/.installed
-ORACLES := .venv/oracles
-PEER := .venv/pfl
+INSTALLED := $(VENV)/.installed
+ORACLES := $(VENV)/oracles
+PEER := $(VENV)/pfl
 TEST_PYTHON = $(firstword $(wildcard $(ORACLES)/bin/python) $(BIN)/python)
 EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 
-.PHONY: run install oracles test stress lint docs bench compare pins
+.PHONY: run install oracles test test-newest stress lint docs bench compare pins
 
 run: $(INSTALLED)
 	@$(BIN)/fl-jax run $(EXP) $(ARGS)
@@ -28,6 +30,11 @@ oracles: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(TEST_PYTHON) -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+# The same tests on Python 3.12, for which the pins name JAX 0.11, in an environment of their own.
+test-newest:
+	$(MAKE) oracles PYTHON=$(NEWER_PYTHON) VENV=.venv/newest
+	$(MAKE) test PYTHON=$(NEWER_PYTHON) VENV=.venv/newest
 
 stress: $(INSTALLED)
 	$(BIN)/python -m tests.stress.kill_at_random $(ARGS)
@@ -62,7 +69,7 @@ pins:
 		--python-version 3.11 --no-header --no-annotate --output-file $(PINS)
 
 $(INSTALLED): setup.cfg $(PINS)
-	@echo "Installing into .venv" >&2
-	@$(PYTHON) -m venv .venv
+	@echo "Installing into $(VENV)" >&2
+	@$(PYTHON) -m venv $(VENV)
 	@$(BIN)/pip install --quiet --constraint $(PINS) --editable ".[$(EXTRAS)]" >&2
 	@touch $@
