@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from fl_jax.inference.loaded_model import load_model
     from fl_jax.inference.scoring import compare, evaluate
     from fl_jax.inference.transcription import transcribe
+    from fl_jax.leakage.attack import attack
     from fl_jax.planning.deployments import Deployments
     from fl_jax.reports.page import report
     from fl_jax.reports.reported_run import run
@@ -48,6 +49,7 @@ _LAZY = {
     "SpeechClients": "fl_jax.training.speech_clients",
     "compare": "fl_jax.inference.scoring",
     "ctc_loss": "fl_jax.training.speech_clients",
+    "attack": "fl_jax.leakage.attack",
     "audit": "fl_jax.auditing.canaries",
     "check_mechanism": "fl_jax.auditing.contract",
     "Guarantee": "fl_jax.accounting.accountant",
@@ -89,6 +91,7 @@ __all__ = [
     "SpeechClients",
     "TopK",
     "UsageError",
+    "attack",
     "audit",
     "check_mechanism",
     "compare",

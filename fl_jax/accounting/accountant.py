@@ -14,15 +14,20 @@ from dp_accounting import rdp
 from dp_accounting.pld import privacy_loss_distribution as pld
 from scipy.optimize import brentq
 
-from fl_jax.accounting import skellam
+from fl_jax.accounting import skellam, trade_off
 from fl_jax.accounting.mechanism import Mechanism, adjacency, can_compose
 from fl_jax.accounting.reduction import Gaussians, against_server, as_gaussians
 from fl_jax.checks import require_choice, require_delta
 
 ACCOUNTANTS = ("pld", "rdp")
+# The fields of a `Guarantee` that say what is guaranteed. The others describe the mechanism.
+GUARANTEED = ("epsilon", "delta", "accountant", "rho", "server_epsilon", "mu", "best_attack_tpr")
+ORDERS = rdp.RdpAccountant().orders
 
 _MOST_GRID_POINTS = 50_000
 _LARGEST_PLD_EPSILON = 1e6
+# The best attack is read from δ at so many ε, up to the ε of this δ.
+_PROFILE_POINTS, _PROFILE_DELTA, _LARGEST_PROFILE_EPSILON = 200, 1e-7, 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +47,10 @@ class Guarantee:
       rho: The ρ of zero-concentrated DP, where ε owes nothing to sampling.
       server_epsilon: Under secure aggregation, the ε against the server itself. `epsilon` holds
         against everybody else. None where the server is trusted.
+      mu: The μ of Gaussian DP, where that curve fits. An attack with a false-positive rate of f
+        has a true-positive rate of at most Φ(Φ⁻¹(f) + μ). With sampled cohorts, that holds while
+        neither kind of error is rarer than 1 in 15,000.
+      best_attack_tpr: The most true-positive rate of any attack with 1% of false positives.
     """
 
     epsilon: float
@@ -55,28 +64,19 @@ class Guarantee:
     separation: int = 1
     rho: float | None = None
     server_epsilon: float | None = None
+    mu: float | None = None
+    best_attack_tpr: float | None = None
 
 
 def account(mechanisms: Sequence[Mechanism], delta: float, accountant: str = "pld") -> Guarantee:
-    """An upper bound on the ε of all the mechanisms together, labelled with the last one's noise.
-
-    PLD is the tighter accountant. Where it does not apply, would be too costly or comes out
-    larger, RDP answers instead, and the result says so.
-    """
-    require_choice("accountant", accountant, ACCOUNTANTS)
-    require_delta("delta", delta)
-    last = mechanisms[-1]
-    if not all(can_compose(mechanism.sampling, last.sampling) for mechanism in mechanisms):
-        raise ValueError("fixed-size cohorts differ from others in adjacency, and do not compose")
-    parts = _merged([as_gaussians(mechanism) for mechanism in mechanisms])
-    with _quiet():
-        epsilon = _rdp_epsilon(parts, delta)
-        if accountant == "pld" and epsilon > 0:
-            tighter = _pld_epsilon(parts, delta, epsilon)
-            epsilon, accountant = (tighter, "pld") if tighter <= epsilon else (epsilon, "rdp")
+    """Upper bounds for all the mechanisms together, labelled with the last one's noise."""
+    epsilon, accountant = epsilon_of(mechanisms, delta, accountant)
+    last, parts = mechanisms[-1], _parts(mechanisms)
     adjacencies = {adjacency(m.sampling, m.separation) for m in mechanisms}
+    with _quiet():
+        best_attack = _best_attack(parts)
     return Guarantee(
-        epsilon=float(epsilon),
+        epsilon=epsilon,
         delta=float(delta),
         noise_multiplier=float(last.noise_multiplier),
         sigma=float(last.noise_multiplier / last.cohort_size),
@@ -87,7 +87,52 @@ def account(mechanisms: Sequence[Mechanism], delta: float, accountant: str = "pl
         separation=int(last.separation),
         rho=_rho(parts),
         server_epsilon=_server_epsilon(mechanisms, delta),
+        mu=best_attack.mu,
+        best_attack_tpr=best_attack.tpr,
     )
+
+
+def epsilon_of(
+    mechanisms: Sequence[Mechanism], delta: float, accountant: str = "pld"
+) -> tuple[float, str]:
+    """The ε of `account`, and the accountant that gave it. A search needs no more.
+
+    PLD is the tighter one. Where it does not apply, would be too costly or comes out larger, RDP
+    answers instead.
+    """
+    require_choice("accountant", accountant, ACCOUNTANTS)
+    require_delta("delta", delta)
+    parts = _parts(mechanisms)
+    with _quiet():
+        epsilon = float(_rdp_epsilon(parts, delta))
+        if accountant == "rdp" or epsilon == 0:
+            return epsilon, accountant
+        tighter = float(_pld_epsilon(parts, delta, epsilon))
+    return (tighter, "pld") if tighter <= epsilon else (epsilon, "rdp")
+
+
+def divergences_of(mechanisms: Sequence[Mechanism]) -> np.ndarray:
+    """The Rényi DP of all the mechanisms together, at each of `ORDERS`."""
+    with _quiet():
+        return _divergences(_parts(mechanisms))
+
+
+def require_composable(mechanisms: Sequence[Mechanism]) -> None:
+    if not all(can_compose(each.sampling, mechanisms[-1].sampling) for each in mechanisms):
+        raise ValueError("fixed-size cohorts differ from others in adjacency, and do not compose")
+
+
+def _best_attack(parts: Sequence[Gaussians]) -> trade_off.BestAttack:
+    if (rho := _rho(parts)) is not None:
+        return trade_off.against_gaussian(math.sqrt(2 * rho))
+    largest = _rdp_epsilon(parts, _PROFILE_DELTA)
+    has_pld = not any(part.least_sensitivity or part.is_fixed_size for part in parts)
+    if not (has_pld and 0 < largest < _LARGEST_PROFILE_EPSILON):
+        return trade_off.against_divergences(ORDERS, _divergences(parts))
+    # Past this, an ε says nothing of errors that are no rarer than the rarest.
+    epsilons = np.linspace(0, min(largest, -math.log(trade_off.RAREST_ERROR)), _PROFILE_POINTS)
+    deltas = _composed_pld(parts, largest).get_delta_for_epsilon(epsilons)
+    return trade_off.against_profile(epsilons, np.asarray(deltas))
 
 
 def _server_epsilon(mechanisms: Sequence[Mechanism], delta: float) -> float | None:
@@ -97,10 +142,11 @@ def _server_epsilon(mechanisms: Sequence[Mechanism], delta: float) -> float | No
         return float(_rdp_epsilon(list(map(against_server, mechanisms)), delta))
 
 
-def _merged(parts: Sequence[Gaussians]) -> list[Gaussians]:
-    """A study composes hundreds of mechanisms, of a few kinds."""
+def _parts(mechanisms: Sequence[Mechanism]) -> list[Gaussians]:
+    """Like ones are merged: a study composes hundreds of mechanisms, of a few kinds."""
+    require_composable(mechanisms)
     times = collections.Counter[Gaussians]()
-    for part in parts:
+    for part in map(as_gaussians, mechanisms):
         times[part._replace(times=1)] += part.times
     return [one._replace(times=count) for one, count in times.items()]
 
@@ -112,15 +158,18 @@ def _rho(parts: Sequence[Gaussians]) -> float | None:
 
 
 def _rdp_epsilon(parts: Sequence[Gaussians], delta: float) -> float:
-    total = sum(part.times * _renyi_divergences(part._replace(times=1)) for part in parts)
-    return rdp.compute_epsilon(rdp.RdpAccountant().orders, total, delta)[0]
+    return rdp.compute_epsilon(ORDERS, _divergences(parts), delta)[0]
+
+
+def _divergences(parts: Sequence[Gaussians]) -> np.ndarray:
+    each = (part.times * _renyi_divergences(part._replace(times=1)) for part in parts)
+    return sum(each, np.zeros(len(ORDERS)))
 
 
 @functools.lru_cache(maxsize=1024)  # Searches for a noise begin at the same few points.
 def _renyi_divergences(one: Gaussians) -> np.ndarray:
     if one.least_sensitivity:
-        orders = rdp.RdpAccountant().orders
-        return skellam.divergences(one.noise, one.least_sensitivity, one.rate, orders)
+        return skellam.divergences(one.noise, one.least_sensitivity, one.rate, ORDERS)
     gaussian = dp_accounting.GaussianDpEvent(one.noise)
     if one.is_fixed_size:
         relation = dp_accounting.NeighboringRelation.REPLACE_ONE
@@ -150,9 +199,7 @@ def _pld_epsilon(parts: Sequence[Gaussians], delta: float, upper_bound: float) -
         return math.inf
     if upper_bound > _LARGEST_PLD_EPSILON:
         return math.inf
-    grid = _grid(parts, upper_bound)
-    each = (_one_round(part.noise, part.rate, grid).self_compose(part.times) for part in parts)
-    composed = functools.reduce(pld.PrivacyLossDistribution.compose, each)
+    composed = _composed_pld(parts, upper_bound)
 
     # The library's own inverse takes exp(-ε), which underflows near ε = 700.
     def excess(epsilon: float) -> float:
@@ -162,6 +209,12 @@ def _pld_epsilon(parts: Sequence[Gaussians], delta: float, upper_bound: float) -
         return math.inf
     tolerance = 1e-9 * upper_bound
     return 0.0 if excess(0) <= 0 else brentq(excess, 0, upper_bound, xtol=tolerance) + 2 * tolerance
+
+
+def _composed_pld(parts: Sequence[Gaussians], upper_bound: float) -> pld.PrivacyLossDistribution:
+    grid = _grid(parts, upper_bound)
+    each = (_one_round(part.noise, part.rate, grid).self_compose(part.times) for part in parts)
+    return functools.reduce(pld.PrivacyLossDistribution.compose, each)
 
 
 def _grid(parts: Sequence[Gaussians], upper_bound: float) -> float:

@@ -9,6 +9,9 @@ FINE_TUNING = "it covers the fine-tuning alone, not what the pretrained model ha
 VOUCHED = "it assumes that the exported starting model never used these speakers"
 PUBLIC = "it does not cover the other speakers who were taken as public"
 
+# That of the attack which a statement speaks of.
+FALSE_POSITIVE_RATE = 0.01
+
 _NOISE_NAMES = {"blt": "BLT", "banded": "banded", "skellam": "Skellam"}
 
 
@@ -46,10 +49,23 @@ def statement(guarantee: Mapping[str, Any]) -> str:
         cohorts,
         f"{guarantee['adjacency']} adjacency",
         f"{guarantee['accountant'].upper()} accountant",
+        *([] if guarantee["mu"] is None else [f"μ = {rounded_up(guarantee['mu'])}"]),
     ]
     figures = f"ε = {rounded_up(guarantee['epsilon'])} at δ = {delta_text(guarantee['delta'])}"
     notes = [against_whom(guarantee), *guarantee.get("scope", ()), seed_note(guarantee)]
     return "; ".join([f"{figures} ({', '.join(details)})", *filter(None, notes)])
+
+
+def best_attack(guarantee: Mapping[str, Any]) -> str:
+    """What a guarantee means, for somebody who does not know ε."""
+    mu, found = guarantee["mu"], rounded_up(100 * guarantee["best_attack_tpr"], 2)
+    sentence = (
+        f"An attack that wrongly accuses {FALSE_POSITIVE_RATE:.0%} of the people who did not take "
+        f"part can find at most {found}% of those who did"
+    )
+    if mu is None:
+        return f"{sentence}."
+    return f"{sentence}: the guarantee is close to Gaussian DP with μ = {rounded_up(mu)}."
 
 
 def against_whom(guarantee: Mapping[str, Any]) -> str:

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from fl_jax import __version__
 from fl_jax.cli.commands import (
+    attack,
     audit,
     bench,
     compare,
@@ -39,6 +40,7 @@ COMMANDS = {
     "export": export,
     "privacy": privacy,
     "plan": plan,
+    "attack": attack,
     "audit": audit,
     "bench": bench,
     "doctor": doctor,

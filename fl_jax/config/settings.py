@@ -24,6 +24,7 @@ _MOST_ROUNDS = 2**31 - 1
 _MOST_CLIENTS = 10**7
 _MOST_STEPS = 100_000
 _MOST_OFFSETS = 32
+_MOST_CANARIES, _MOST_REPEATS = 10_000, 1000
 _MOST_DEVICES = 2**16
 _MOST_PIECES = _MOST_SYNTHETIC_SPEAKERS = 10**6
 
@@ -282,6 +283,16 @@ class Extrapolate:
 
 
 @dataclass(frozen=True)
+class Canaries:
+    speakers: int = 0
+    repeats: int = 8
+
+    def __post_init__(self) -> None:
+        require_count("speakers", self.speakers, least=0, most=_MOST_CANARIES)
+        require_count("repeats", self.repeats, most=_MOST_REPEATS)
+
+
+@dataclass(frozen=True)
 class Evaluation:
     every: int = 50
 
@@ -373,6 +384,7 @@ class Config:
     aggregator: Aggregator = field(default_factory=Aggregator)
     privacy: Privacy = field(default_factory=Privacy)
     extrapolate: Extrapolate = field(default_factory=Extrapolate)
+    canaries: Canaries = field(default_factory=Canaries)
     evaluation: Evaluation = field(default_factory=Evaluation)
     diagnostics: Diagnostics = field(default_factory=Diagnostics)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)

@@ -10,6 +10,7 @@ from fl_jax.data.packing import UtteranceSize
 from fl_jax.data.planner import Planner
 from fl_jax.data.shapes import ShapeLadder
 from fl_jax.execution.timetable import Job, MicroBatch, Step
+from fl_jax.models.speech_model import SpeechModel
 from fl_jax.speech.batch import Shape
 from fl_jax.speech.front_end import position_count
 
@@ -86,8 +87,12 @@ class Jobs:
         return [UtteranceSize(int(self.positions[i]), len(self.targets(i))) for i in batch]
 
     def _encode(self, index: int) -> np.ndarray:
-        """An utterance's targets; none if it cannot be trained on."""
-        model = self._ladder.model
-        targets = model.tokenizer.encode(self._planner.utterances.text(index))
-        fits = model.can_learn(targets, self.positions[index])
-        return targets if fits and len(targets) <= self._planner.max_tokens else targets[:0]
+        text, most_tokens = self._planner.utterances.text(index), self._planner.max_tokens
+        return usable_targets(self._ladder.model, text, self.positions[index], most_tokens)
+
+
+def usable_targets(model: SpeechModel, text: str, positions: int, most_tokens: int) -> np.ndarray:
+    """An utterance's targets; none if it cannot be trained on."""
+    targets = model.tokenizer.encode(text)
+    fits = model.can_learn(targets, positions) and len(targets) <= most_tokens
+    return targets if fits else targets[:0]

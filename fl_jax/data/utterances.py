@@ -19,7 +19,7 @@ class Utterances:
     """Several splits end to end. A speaker who is in more than one of them is one speaker.
 
     Attributes:
-      speakers: The speakers' names, sorted.
+      speakers: The speakers' names, sorted unless `followed_by` has added some.
       speaker_index: For each utterance, its speaker's position in `speakers`.
       samples, text_lengths: For each utterance, its lengths.
       cache_room: The bytes of features that may still be kept in memory.
@@ -51,6 +51,18 @@ class Utterances:
         part.samples, part.text_lengths = self.samples[chosen], self.text_lengths[chosen]
         part._rows, part._cache = self._rows[chosen], {}
         return part
+
+    def followed_by(self, other: "Utterances") -> Self:
+        """With other speakers after these, so that none of these changes their number."""
+        both = copy.copy(self)
+        both._names, both._splits = self._names + other._names, self._splits + other._splits
+        both._starts = np.cumsum([0, *map(len, both._splits)])
+        both._rows, both._cache = np.append(self._rows, self._starts[-1] + other._rows), {}
+        both.speakers = self.speakers + other.speakers
+        both.speaker_index = np.append(self.speaker_index, len(self.speakers) + other.speaker_index)
+        both.samples = np.append(self.samples, other.samples)
+        both.text_lengths = np.append(self.text_lengths, other.text_lengths)
+        return both
 
     def __len__(self) -> int:
         return len(self.samples)

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from fl_jax.accounting.statement import against_whom, delta_text, rounded_up
+from fl_jax.accounting.accountant import GUARANTEED
+from fl_jax.accounting.statement import against_whom, best_attack, delta_text, rounded_up
 from fl_jax.models.pretrained.hub import is_hub_name
 from fl_jax.runs.exports import EXPORT_FORMAT, trainings
 from fl_jax.sources.trained_run import TrainedRun
@@ -34,9 +35,7 @@ def privacy_record(run: TrainedRun, weights_sha256: str) -> dict[str, Any]:
     guarantee.pop("composed_with", None)
     if guarantee["epsilon"] is not None and not guarantee["secret_seed"]:
         reason = _NOT_SECRET[guarantee["secret_seed"]]
-        guarantee |= dict.fromkeys(("epsilon", "delta", "accountant", "rho", "server_epsilon")) | {
-            "reason": reason
-        }
+        guarantee |= dict.fromkeys(GUARANTEED) | {"reason": reason}
     elif guarantee.get("reason", "").startswith("the starting model"):  # That names a folder.
         guarantee["reason"] = "a starting model may have used these speakers without one"
     return {
@@ -95,6 +94,8 @@ def _guarantee(privacy: dict[str, Any]) -> list[str]:
         f"{privacy['adjacency']} adjacency. The unit of privacy is {privacy['unit']}.",
         *_assumed_of_server(privacy),
         *(f"{clause[0].upper()}{clause[1:]}." for clause in clauses if clause),
+        "",
+        best_attack(privacy),
         "",
         "ε does not cover:",
         "",

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
-from fl_jax.config.settings import Client, Config
+from fl_jax.config.settings import Client, Config, Limits
 from fl_jax.data.cohorts import SpeechCohorts
+from fl_jax.data.jobs import usable_targets
 from fl_jax.data.planner import Planner
 from fl_jax.data.shapes import ShapeLadder
 from fl_jax.data.utterances import Utterances
@@ -20,6 +21,7 @@ from fl_jax.federated.round import FederatedAveraging
 from fl_jax.models.device_features import WithDeviceFeatures
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.speech.batch import Batch, Shape
+from fl_jax.speech.front_end import SAMPLE_RATE, position_count
 from fl_jax.speech.log_mel import LogMel
 
 # What a step costs however small its batch, in positions: it reads and writes all the weights, and
@@ -74,6 +76,19 @@ def build_cohorts(
         if placement.is_cpu and config.speed.features != "device"
         else placement.local,
     )
+
+
+def learnable(utterances: Utterances, model: SpeechModel, limits: Limits) -> dict[int, np.ndarray]:
+    """The targets of those utterances that a run with these limits would train on."""
+    most_samples = min(limits.seconds, model.most_seconds) * SAMPLE_RATE
+    positions = position_count(
+        model.front_end.frame_count(utterances.samples), model.front_end.stride
+    )
+    targets = {
+        index: usable_targets(model, utterances.text(index), positions[index], limits.tokens)
+        for index in np.flatnonzero(utterances.samples <= most_samples).tolist()
+    }
+    return {index: own for index, own in targets.items() if len(own)}
 
 
 def chunk_widths(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fl_jax.accounting.accountant import Guarantee, account
+from fl_jax.accounting.accountant import Guarantee, account, epsilon_of
 from fl_jax.accounting.calibration import least_within
 from fl_jax.accounting.mechanism import Mechanism
 from fl_jax.accounting.statement import delta_text, rounded_up
@@ -34,9 +34,11 @@ class Deployments:
         require_positive("sigma", self.sigma)
 
     def guarantee(self, population: int, cohort_size: int) -> Guarantee:
+        return account(self._mechanisms(population, cohort_size), self.delta, self.accountant)
+
+    def _mechanisms(self, population: int, cohort_size: int) -> list[Mechanism]:
         z = self.sigma * cohort_size
-        mechanism = Mechanism(population, cohort_size, z, self.rounds, self.sampling)
-        return account([mechanism], self.delta, self.accountant)
+        return [Mechanism(population, cohort_size, z, self.rounds, self.sampling)]
 
     def table(
         self, populations: Sequence[int], cohort_sizes: Sequence[int]
@@ -47,13 +49,15 @@ class Deployments:
         """About the least K that meets the target, and its guarantee; None if 10¹⁰ does not."""
         if (everyone := self.guarantee(cohort_size, cohort_size)).epsilon <= epsilon:
             return cohort_size, everyone
-        population, found = least_within(
-            lambda k: self.guarantee(math.floor(k), cohort_size),
-            epsilon,
-            cohort_size,
-            max(LARGEST_POPULATION, cohort_size),
-        )
-        return (math.floor(population), found) if found.epsilon <= epsilon else None
+
+        def epsilon_at(population: float) -> float:
+            mechanisms = self._mechanisms(math.floor(population), cohort_size)
+            return epsilon_of(mechanisms, self.delta, self.accountant)[0]
+
+        most = max(LARGEST_POPULATION, cohort_size)
+        population = math.floor(least_within(epsilon_at, epsilon, cohort_size, most))
+        found = self.guarantee(population, cohort_size)
+        return (population, found) if found.epsilon <= epsilon else None
 
     def usual_cohort_sizes(self) -> list[int]:
         """Those with z from 0.5 to 8, which span useless ε to diminishing returns."""

@@ -109,7 +109,7 @@ class CohortSampler:
         Sampling lowers ε only while the cohorts are secret. With a seed that can be guessed, and
         no `secret`, this is the ε of the client who takes part most often.
         """
-        from fl_jax.accounting.accountant import account  # SciPy is slow to import.
+        from fl_jax.accounting.accountant import GUARANTEED, account  # SciPy is slow to import.
         from fl_jax.accounting.guarantee import warn_of_large_delta
 
         require_accountable(noise)
@@ -127,13 +127,8 @@ class CohortSampler:
         if mechanism.correlation.bits:
             turns = dataclasses.replace(turns, correlation=mechanism.correlation)
         known = account([turns], delta, accountant)
-        return dataclasses.replace(
-            found,
-            epsilon=known.epsilon,
-            accountant=known.accountant,
-            rho=known.rho,
-            server_epsilon=known.server_epsilon,
-        )
+        figures = {name: getattr(known, name) for name in GUARANTEED}
+        return dataclasses.replace(found, **figures)
 
     def _most_turns(self, rounds: int) -> int:
         """Of any client in rounds 0 to `rounds`, since users count them from 0 or from 1."""

@@ -78,6 +78,12 @@ class Run(StoredRun):
             raise UsageError(f"{self.folder.path} has not taken a round yet.")
         return privacy_summary(ledger, self.config.extrapolate)
 
+    @functools.cached_property
+    def attack(self) -> dict[str, Any] | None:
+        """Not one on weights that the run has since left behind."""
+        found = self.folder.read_attack()
+        return found if found and found["round"] == self.folder.last_logged_round() else None
+
     @property
     def settings(self) -> dict[str, Any]:
         own = {"rounds": self.config.rounds, "corpus": self.corpus["fingerprint"][:8]}
@@ -280,7 +286,8 @@ def _of_study(folder: Path, study: dict[str, Any]) -> list[Group]:
             )
         # A run may have been extended since the study wrote its tables.
         own, larger = group.privacy, group.privacy.get("extrapolated", {})
-        arms[stage, labels] |= {key: own.get(key) for key in ("epsilon", "delta", "secret_seed")}
+        spent = ("epsilon", "delta", "mu", "secret_seed")
+        arms[stage, labels] |= {key: own.get(key) for key in spent}
         arms[stage, labels] |= {column: larger.get(key) for column, key in EXTRAPOLATED.items()}
         arms[stage, labels] |= {
             "dev_scored_on": str(group.runs[0].dev_data or ""),

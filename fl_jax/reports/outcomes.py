@@ -211,6 +211,6 @@ def _point(group: Group) -> Row:
         "wer": group.wers.mean(),
         "wer_std": group.spread if len(group.wers) > 1 else None,
         "seeds": len(group.wers),
-        **{key: privacy.get(key) for key in ("sigma", "epsilon", "delta", "secret_seed")},
+        **{key: privacy.get(key) for key in ("sigma", "epsilon", "delta", "mu", "secret_seed")},
         "epsilon_scope": "; ".join(privacy.get("scope", ())),
     }

@@ -10,10 +10,10 @@ import matplotlib
 import numpy as np
 from rich.filesize import decimal
 
-from fl_jax.accounting.statement import statements
+from fl_jax.accounting.statement import best_attack, statements
 from fl_jax.errors import UsageError
-from fl_jax.reports import comparisons, layers, outcomes, tables
-from fl_jax.reports.drawing import STYLE, Plot, as_files, plain_number
+from fl_jax.reports import attacks, comparisons, layers, outcomes, tables
+from fl_jax.reports.drawing import STYLE, Item, Plot, as_files, numbered, plain_number
 from fl_jax.reports.groups import Group, Run, grouped, load_groups
 from fl_jax.runs import report_files
 
@@ -56,6 +56,7 @@ def report(runs: str | Path | Sequence[str | Path], out: str | Path | None = Non
         by_group=list(comparisons.by_speaker_group(groups)),
         small_note=tables.SMALL_NOTE,
         privacy=_privacy(groups),
+        attacks=_attacks(groups),
         synthetic=any(group.runs[0].corpus["synthetic"] for group in groups),
         known_seed=any(g.privacy["epsilon"] and g.privacy["secret_seed"] is False for g in groups),
         figures=figures,
@@ -73,6 +74,8 @@ def _plots(groups: Sequence[Group]) -> Iterator[Plot]:
     yield from outcomes.wer_against_bytes(groups)
     yield from outcomes.learning_curves(groups)
     yield from outcomes.wer_by_speaker(groups)
+    for index, (name, run) in enumerate(_some(_attacked(groups))):
+        yield attacks.roc_curve(numbered("attack", index), name, run.attack or {}, run.guarantee)
     yield from layers.gain_against_heterogeneity(groups)
     diagnosed = _some([group for group in groups if group.layers])
     for number, group in enumerate(diagnosed, 1):
@@ -81,10 +84,10 @@ def _plots(groups: Sequence[Group]) -> Iterator[Plot]:
         yield from layers.bound_terms(group, suffix)
 
 
-def _some(groups: Sequence[Group]) -> list[Group]:
+def _some(items: Sequence[Item]) -> list[Item]:
     """A few, evenly from the first to the last."""
-    places = np.linspace(0, len(groups) - 1, min(len(groups), _MOST_IN_DETAIL))
-    return [groups[round(place)] for place in places]
+    places = np.linspace(0, len(items) - 1, min(len(items), _MOST_IN_DETAIL))
+    return [items[round(place)] for place in places]
 
 
 def _shown(plot: Plot, png: bytes) -> dict[str, str]:
@@ -132,9 +135,22 @@ def _result(run: Run) -> dict[str, str]:
 
 
 def _privacy(groups: Sequence[Group]) -> list[dict[str, str]]:
+    rows = [{"runs": x.name, "each model's guarantee": _guarantee(x.privacy)} for x in groups]
+    if any(group.privacy["epsilon"] is not None for group in groups):
+        for row, privacy in zip(rows, (group.privacy for group in groups), strict=True):
+            row["what it means"] = "" if privacy["epsilon"] is None else best_attack(privacy)
+    return rows
+
+
+def _attacked(groups: Sequence[Group]) -> list[tuple[str, Run]]:
+    return [(run.folder.path.resolve().name, run) for g in groups for run in g.runs if run.attack]
+
+
+def _attacks(groups: Sequence[Group]) -> list[dict[str, str]]:
     return [
-        {"runs": group.name, "each model's guarantee": _guarantee(group.privacy)}
-        for group in groups
+        {"run": name, "finding": " ".join(attacks.findings(run.attack, run.guarantee["epsilon"]))}
+        for name, run in _attacked(groups)
+        if run.attack
     ]
 
 

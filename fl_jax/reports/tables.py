@@ -61,6 +61,7 @@ def _readable(arm: Row) -> dict[str, str]:
         "published": score("published_wer"),
         "ε": "" if arm["epsilon"] is None else rounded_up(arm["epsilon"]),
         "δ": "" if arm.get("delta") is None else delta_text(arm["delta"]),
+        "Gaussian DP μ": "" if arm.get("mu") is None else rounded_up(arm["mu"]),
         "noise seed": "" if arm["epsilon"] is None else seed,
         "ε scope": scope_kind(arm.get("epsilon_scope") or ""),
         "extrapolated ε": extrapolated(),

@@ -40,6 +40,8 @@ class RunFolder:
         self.divergence = self.path / "divergence.json"
         self.secret = self.path / "secret"
         self.recordings = self.path / "recordings.npz"
+        self.canaries = self.path / "canaries.npz"
+        self.attack = self.path / "attack.json"
         self._exported = self.path / "exported"
         self._lock = self.path / ".lock"
 
@@ -121,6 +123,12 @@ class RunFolder:
         except DamagedFile as error:
             log.warning("%s", DamagedFile(error.path, "Running the experiment writes it again."))
             return None
+
+    def read_attack(self) -> dict[str, Any] | None:
+        """The last attack's result, if there was one."""
+        with contextlib.suppress(DamagedFile):
+            return read_json(self.attack, "round", "roc")
+        return None
 
     def withdraw_results(self) -> None:
         """Removes each file that states an ε, before a round makes it too small."""

@@ -16,7 +16,16 @@ PAGE, FIGURES = "report.html", "figures"
 _TITLE = " · fl-jax</title>"
 _CAPTION = re.compile(r"Files: figures/([\w-]+)\.[^<]*</figcaption>")
 _BOTH = (".pdf", ".png")
-_USUAL = ("wer_against_noise", "wer_against_epsilon", "wer_by_speaker", "gain", "layers", "bound")
+_USUAL = (
+    "wer_against_noise",
+    "wer_against_epsilon",
+    "wer_against_bytes",
+    "wer_by_speaker",
+    "attack",
+    "gain",
+    "layers",
+    "bound",
+)
 
 
 def require_free(folder: Path, sections: Iterable[str]) -> None:

@@ -57,17 +57,25 @@ class RowMapper:
         self._positions_at_once = factor * self._lengths.at_once_on_cpu
 
     def __call__(
-        self, params: PyTree, frames: Mapping[int, int], read: FeatureReader
+        self,
+        params: PyTree,
+        frames: Mapping[int, int],
+        read: FeatureReader,
+        targets: Mapping[int, np.ndarray] | None = None,
     ) -> Iterator[tuple[int, np.ndarray]]:
-        """Each utterance with its rows' outputs end to end, in any order, given their lengths."""
-        rows = collections.defaultdict(list)
+        """Each utterance with its rows' outputs end to end, in any order, given their lengths.
+
+        `targets` become the batches' labels. They are for utterances that fit one row.
+        """
+        rows, targets = collections.defaultdict(list), targets or {}
+        labels = max(map(len, targets.values()), default=0)
         features: dict[int, np.ndarray] = {}
         for shape, group in self._batches(frames):
             # A long recording spans many groups, and is read for the first of them alone.
             wanted = dict.fromkeys(piece.utterance for piece in group)
             features = {index: features[index] for index in wanted if index in features}
             features |= read([index for index in wanted if index not in features])
-            outputs = self._apply(params, group, shape, features)
+            outputs = self._apply(params, group, shape._replace(labels=labels), features, targets)
             for piece, output in zip(group, outputs, strict=False):
                 rows[piece.utterance].append(output[piece.kept])
                 if piece.is_last:
@@ -124,11 +132,16 @@ class RowMapper:
         return Shape(devices * rows, length, slots=1, labels=0)
 
     def _apply(
-        self, params: PyTree, pieces: list[_Piece], shape: Shape, features: Mapping[int, np.ndarray]
+        self,
+        params: PyTree,
+        pieces: list[_Piece],
+        shape: Shape,
+        features: Mapping[int, np.ndarray],
+        targets: Mapping[int, np.ndarray],
     ) -> np.ndarray:
         batch, no_targets = Batch.empty((), shape, self._front_end), np.zeros(0, np.int32)
         for row, (utterance, start, end, *_) in enumerate(pieces):
-            content = (features[utterance][start:end], no_targets, 0)
+            content = (features[utterance][start:end], targets.get(utterance, no_targets), 0)
             batch.fill((row,), [content], self._front_end.stride)
         return np.asarray(self._function(params, self._local.shard(batch)))
 

@@ -13,6 +13,7 @@ from fl_jax.sources.model_source import ModelSource
 from fl_jax.sources.own_model import OwnModel
 from fl_jax.sources.stored_model import StoredModel, digest_at
 from fl_jax.sources.stored_run import StoredRun
+from fl_jax.trees.layers import named_leaves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +65,32 @@ def find_origin(config: Config, corpus: Corpus, stored: StoredRun | None) -> Ori
     return dataclasses.replace(origin, lineage=stored.lineage)
 
 
+def first_model(run: StoredRun) -> ModelSource:
+    """A run's model before its first round, with any new head."""
+    config = run.config
+    start = run.start(config.init_from)
+    if not isinstance(start, OwnModel):
+        return start.with_trained({})
+    if config.init_from:
+        digest = digest_at("init_from", config.init_from)
+        if digest is None or digest != run.record["sources"].get("init_from", digest):
+            raise UsageError(
+                f"The model that {run.folder.path} began from is no longer at {config.init_from}, "
+                "or has changed. Put it back as it was."
+            )
+        start = start.starting_from(StoredModel(config.init_from).content(), config)
+    weights = start.first_weights(start.for_training(config), config)
+    return start.with_trained(named_leaves(weights))
+
+
+def uses_behind(
+    start: StoredModel, corpus: Corpus, config: Config
+) -> tuple[list[SpeakerUse], list[Recordings]]:
+    """Whom a starting model has used, by this corpus's names for them, and which recordings."""
+    heard = recordings_behind(start.run, corpus) if start.run else []
+    return recognised(start.speaker_uses(), heard, corpus, config), heard
+
+
 def _new_origin(config: Config, corpus: Corpus) -> Origin:
     stored = StoredModel(config.init_from) if config.init_from else None
     if stored is None:
@@ -73,8 +100,7 @@ def _new_origin(config: Config, corpus: Corpus) -> Origin:
     from_public = ["the clipping budgets"] if config.clipping.measured else []
     if config.tokenizer.is_fitted and (stored is None or config.new_head):
         from_public.append("the subwords")
-    heard = recordings_behind(stored.run, corpus) if stored and stored.run else []
-    earlier = recognised(stored.speaker_uses(), heard, corpus, config) if stored else []
+    earlier, heard = uses_behind(stored, corpus, config) if stored else ([], [])
     if from_public and corpus.public:
         public, shaped = corpus.public.speakers, " and ".join(from_public)
         aliases = corpus.aliases(public)

@@ -19,7 +19,7 @@ from fl_jax.parts.tokenizers import new_tokenizer
 from fl_jax.privacy.seeds import Purpose, seed_key
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.tokenizer_files import kind_of, save_tokenizer
-from fl_jax.sources.model_source import ExportFiles, Weights
+from fl_jax.sources.model_source import ExportFiles, ModelSource, Weights
 from fl_jax.speech.tokenizer import Characters, Subwords, Tokenizer
 from fl_jax.trees.layers import from_named_leaves, named_leaves
 
@@ -68,6 +68,10 @@ class OwnModel:
         else:
             tokenizer = _inherited_tokenizer(self, config.tokenizer, corpus.report["alphabet"])
         return OwnModel(config.model, tokenizer, _starting_weights(self.weights, config))
+
+    def starting_from(self, start: ModelSource, config: Config) -> "OwnModel":
+        """With this tokenizer, and the weights that a run takes over from `start`."""
+        return dataclasses.replace(self, weights=_starting_weights(start.weights, config))
 
     def for_training(self, config: Config) -> SpeechModel:
         model = assembly.build_model(config, self.tokenizer)

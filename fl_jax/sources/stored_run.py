@@ -138,7 +138,7 @@ class StoredRun:
         self.require_consistent()
         ledger, parameters = self.ledger, self.ledger.parameters
         found = {
-            "population": len(self.lineage.speakers),
+            "population": len(self.lineage.speakers) + self.recorded.canaries.speakers,
             "cohort_size": parameters.cohort_size,
             "rounds": max(self.recorded.rounds, ledger.rounds),
             "delta": ledger.delta,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
@@ -12,6 +13,7 @@ from fl_jax.accounting.mechanism import PrivacyParameters
 from fl_jax.checks import require_cohort
 from fl_jax.config.settings import Config
 from fl_jax.data import partition
+from fl_jax.data.canaries import FEWEST_CANARIES, TOO_FEW, CanaryPairs
 from fl_jax.data.cohorts import WaveCounts
 from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError, users_mistake
@@ -29,6 +31,7 @@ from fl_jax.privacy.clipping import PerLayerClip
 from fl_jax.privacy.plan import PrivacyPlan, parameters_of
 from fl_jax.privacy.secrecy import derive, known_secret, new_secret
 from fl_jax.privacy.seeds import Purpose, run_seed, seed_key
+from fl_jax.runs.canary_file import load_canaries
 from fl_jax.runs.files import read_json
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.ledger import Ledger
@@ -38,9 +41,12 @@ from fl_jax.scoring.transcripts import Transcripts
 from fl_jax.sources.origin import find_origin
 from fl_jax.sources.stored_model import SOURCE_KEYS
 from fl_jax.sources.stored_run import StoredRun
+from fl_jax.speech.front_end import SAMPLE_RATE
 from fl_jax.training.failures import require_room
-from fl_jax.training.run_settings import defining_settings
+from fl_jax.training.run_settings import unusual_settings
 from fl_jax.trees.parts import trained_part
+
+log = logging.getLogger(__name__)
 
 
 class Experiment:
@@ -51,6 +57,7 @@ class Experiment:
       ledger: As the folder had it, or blank.
       secret: The folder's, or a new one. Only a run with noise and a secret seed uses it.
       stored: The run so far, if it has begun.
+      train: What the clients hold: the corpus's training speech, and then the planted canaries'.
       model: What the rounds train: `whole_model`, less any prefix that is in `cache`.
       cohorts_for: From a number of devices, what `cohorts` would be on them.
     """
@@ -70,7 +77,12 @@ class Experiment:
         fresh = new_secret()  # Every process takes part in drawing it.
         self.secret = read_secret(folder) or fresh
         self.origin = find_origin(config, self.corpus, stored)
-        clients = _clients(config, self.corpus.train)
+        self.canaries = self._canaries(stored)
+        self.train = self.corpus.train
+        if self.canaries:
+            planted = self.canaries.joined.repeat(config.canaries.repeats)
+            self.train = self.train.followed_by(self.canaries.utterances(planted))
+        clients = _clients(config, self.train)
 
         self.whole_model = self.origin.source.for_training(config)
         self.cache = PrefixCache.if_it_helps(self.whole_model, self.corpus, config, self.placement)
@@ -95,9 +107,16 @@ class Experiment:
             self.plan.sampler(self._known_seed()),
         )
         self.cohorts_for = functools.partial(
-            feeding.build_cohorts, config, self.corpus.train, clients, trained, self.algorithm, seed
+            feeding.build_cohorts, config, self.train, clients, trained, self.algorithm, seed
         )
         self.cohorts = self.cohorts_for()
+        if self.canaries:
+            self._require_usable(self.canaries.utterances(self.canaries.everyone))
+
+    def fill_cache(self) -> None:
+        if self.cache:
+            planted = [self.canaries.utterances(self.canaries.joined)] if self.canaries else []
+            self.cache.fill([*self.corpus.splits, *planted])
 
     def first_weights(self) -> PyTree:
         require_room(self.model, self.placement)
@@ -170,6 +189,28 @@ class Experiment:
         weights = self.first_weights()
         return diagnose_public(self.config, public, self.model, self.placement, weights)
 
+    def _canaries(self, stored: StoredRun | None) -> CanaryPairs | None:
+        """Like the cohorts, they follow `seed` unless the run has noise and a secret."""
+        config = self.config
+        if not config.canaries.speakers:
+            return None
+        if stored is not None:
+            return load_canaries(stored.folder)
+        if config.canaries.speakers < FEWEST_CANARIES:
+            log.warning("%s", TOO_FEW)
+        is_secret = config.privacy.noisy and config.privacy.secret_seed is not False
+        secret = derive(self.secret if is_secret else known_secret(self._known_seed()), "canaries")
+        return CanaryPairs.draw(config.canaries.speakers, self.corpus.report["alphabet"], secret)
+
+    def _require_usable(self, planted: Utterances) -> None:
+        """An attack would take canaries that the rounds leave out for a model that is private."""
+        if len(feeding.learnable(planted, self.model, self.config.limits)) < len(planted):
+            raise UsageError(
+                f"This run cannot train on canaries, which have {planted.text_lengths.max()} "
+                f"characters in {planted.samples.max() / SAMPLE_RATE:g} s. Raise limits.seconds "
+                "and limits.tokens, or set canaries.speakers=0."
+            )
+
     def _plan_and_ledger(
         self, population: int, stored: StoredRun | None
     ) -> tuple[PrivacyPlan, Ledger]:
@@ -199,14 +240,14 @@ class Experiment:
         """
         if not ledger.secret_seed:
             return known_secret(self._known_seed())
-        # Defaults are left out, so that a setting that a later release adds changes no noise.
-        defaults = defining_settings(Config())
         settings = {
             key: value
-            for key, value in defining_settings(self.config).items()
-            if key not in (*SOURCE_KEYS, "privacy.delta") and value != defaults.get(key)
+            for key, value in unusual_settings(self.config).items()
+            if key not in (*SOURCE_KEYS, "privacy.delta")
         }
         corpus, digests = self.corpus.report["fingerprint"], self.origin.digests
+        if self.canaries:
+            digests = digests | {"canaries": self.canaries.digest}
         return derive(
             self.secret, "run", repr(sorted(settings.items())), ledger.delta, corpus, digests
         )

@@ -50,8 +50,7 @@ def train_and_test(
     with claim, explained_failures(config):
         setup = Experiment(run_settings.continued(folder, config), folder, opener)
         state, ledger = _start(setup, folder)
-        if setup.cache:
-            setup.cache.fill(setup.corpus.splits)
+        setup.fill_cache()
         start = score_start(setup, folder)
         state = _train(setup, folder, state, ledger, on_round)
         return summarise(setup, folder, state, ledger.through(int(state.round)), start)
@@ -197,6 +196,8 @@ def _diverged(folder: RunFolder, number: int, cause: str, is_writer: bool) -> Di
 def _introduction(setup: Experiment, folder: RunFolder, resumed: int) -> str:
     report, speakers = setup.corpus.report, len(setup.corpus.train.speakers)
     speech = "synthetic speech" if report["synthetic"] else report["kind"]
+    if planted := setup.config.canaries.speakers:
+        speech += f" and {planted:,} canaries"
     trained = f" ({trained_count(setup.model):,} trained)" if setup.whole_model.frozen else ""
     return (
         f"{parameter_count(setup.whole_model):,} parameters{trained}, "

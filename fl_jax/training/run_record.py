@@ -9,6 +9,7 @@ from fl_jax.config.values import to_yaml
 from fl_jax.data.recordings import recordings_in
 from fl_jax.execution.placement import Placement
 from fl_jax.privacy.secrecy import check_value
+from fl_jax.runs.canary_file import save_canaries
 from fl_jax.runs.files import write_json, write_whole
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.ledger import Ledger
@@ -31,6 +32,8 @@ def write_start(folder: RunFolder, experiment: Experiment, ledger: Ledger) -> No
     if experiment.origin.starting_round is not None:
         record.setdefault("seed_round", experiment.origin.starting_round)
     record["sources"] = experiment.origin.digests
+    if experiment.canaries:
+        record["canaries"] = experiment.canaries.digest
     setting = environment(experiment.placement)
     if setting not in record.setdefault("environments", []):
         record["environments"].append(setting)
@@ -52,6 +55,8 @@ def write_start(folder: RunFolder, experiment: Experiment, ledger: Ledger) -> No
             if (x.corpus, x.speakers) != (own.corpus, own.speakers)
         )
         save_recordings(folder, [own, *others])
+    if experiment.canaries:
+        save_canaries(folder, experiment.canaries)
     save_ledger(folder, ledger, experiment.origin.lineage)
     if experiment.budgets:
         write_json(folder.budgets, {"budgets": experiment.budgets})

@@ -99,6 +99,12 @@ def defining_settings(config: Config) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if not key.startswith(_FREE_KEYS)}
 
 
+def unusual_settings(config: Config) -> dict[str, Any]:
+    """The defining ones that are not at their default, as one that a later release adds will be."""
+    defaults = defining_settings(Config())
+    return {k: v for k, v in defining_settings(config).items() if v != defaults.get(k)}
+
+
 def _has_only_moved(stored: StoredRun, key: str, then: Any, now: Any) -> bool:
     if key not in SOURCE_KEYS or then is None or now is None:
         return False

@@ -39,7 +39,7 @@ def summarise(
         "synthetic": corpus.report["synthetic"],
         "parameters": parameter_count(setup.whole_model),
         "trained_parameters": trained_count(setup.model),
-        "population": len(corpus.train.speakers),
+        "population": len(setup.train.speakers),
     }
     if unwritable := unwritable_characters(setup):
         summary["unwritable_characters"] = unwritable

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from typing import Any, Self
 
-from fl_jax.accounting.accountant import Guarantee, account
+from fl_jax.accounting.accountant import Guarantee, account, epsilon_of
 from fl_jax.accounting.calibration import calibrate
 from fl_jax.accounting.mechanism import (
     MOST_NOISE,
@@ -182,9 +182,7 @@ class Ledger:
         """About the least multiplier with which `rounds` rounds stay within `target`."""
         if reason := self._reason_for_none():
             raise UsageError(f"privacy.epsilon cannot be met: {reason}.")
-        spent = (
-            _account(self.inherited, self.delta, self.accountant).epsilon if self.inherited else 0
-        )
+        spent = epsilon_of(self.inherited, self.delta, self.accountant)[0] if self.inherited else 0
         if spent >= _SPENT_SHARE * target:
             raise UsageError(
                 f"privacy.epsilon={target:g} is unreachable: the starting model has already spent "
