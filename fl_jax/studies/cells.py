@@ -11,9 +11,10 @@ from fl_jax.config.files import run_name
 from fl_jax.config.settings import Config
 from fl_jax.data.corpus import read_report
 from fl_jax.errors import UsageError, users_mistake
+from fl_jax.reports.tables import describe
 from fl_jax.runs.files import read_json, read_lines
 from fl_jax.runs.folder import RunFolder
-from fl_jax.studies import freshness
+from fl_jax.studies import freshness, search
 from fl_jax.studies.study import MOST_RUNS, Arm, Settings, Stage, Study, as_override
 from fl_jax.training.run_settings import load_experiment
 
@@ -33,36 +34,56 @@ class Outcome(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Cell:
-    """One run. `candidate` is its point of `tune`; None stands for the one that dev will choose."""
+    """One run.
+
+    Attributes:
+      candidate: Its point of `tune`. None stands for the one that dev will choose.
+      drawn: What a random search drew for it, if it is a trial of one.
+    """
 
     study: Study
     stage_name: str
     arm: Arm
     seed: int
     candidate: Arm | None
+    drawn: search.Trial | None = None
 
     @property
     def stage(self) -> Stage:
         return self.study.stages[self.stage_name]
+
+    @property
+    def arm_name(self) -> str:
+        return f"{self.stage_name} {describe(self.arm)}".strip()
 
     def __str__(self) -> str:
         return " ".join([self.stage_name, *self._labels(self.candidate or {})])
 
     def needs(self) -> list["Cell"]:
         """The cells that must have been run before this one's settings are known."""
-        start = self._starting_model()
+        start = self.starting_model()
         own = self.trials() if self.candidate is None else []
         return [start, *own] if start else own
 
+    def points(self) -> list["Cell"]:
+        """A run for each point of `tune` that this cell's arm has."""
+        first, points = self.stage.seeds[0], self.stage.candidates(self.arm)
+        return [dataclasses.replace(self, seed=first, candidate=x, drawn=None) for x in points]
+
     def trials(self) -> list["Cell"]:
         """The runs among which this cell's arm chooses."""
-        first = self.stage.seeds[0]
-        points = self.stage.candidates(self.arm)
-        return [dataclasses.replace(self, seed=first, candidate=point) for point in points]
+        points = self.points()
+        if not self.stage.searches(self.arm):
+            return points
+        drawn = _drawn(self.study, self.stage_name, tuple(self.arm.items()))
+        return [dataclasses.replace(points[trial.point], drawn=trial) for trial in drawn]
 
     def best_trial(self) -> "Cell | None":
         """The one with the lowest dev WER, of those that have ended. Any that diverged are last."""
-        ended = [(cell, found) for cell in self.trials() if (found := cell.outcome())]
+        trials = self.trials()
+        ended = [(cell, found) for cell in trials if (found := cell.outcome())]
+        if self.stage.searches(self.arm) and len(ended) < len(trials):
+            return None  # To show the best so far would be to show more than one.
         return min(ended, key=lambda pair: pair[1].rank)[0] if ended else None
 
     def settled(self) -> "Cell | None":
@@ -70,7 +91,7 @@ class Cell:
         if self.candidate is not None:
             return self
         best = self.best_trial()
-        return None if best is None else dataclasses.replace(self, candidate=best.candidate)
+        return None if best is None else dataclasses.replace(best, seed=self.seed)
 
     @property
     def folder(self) -> Path:
@@ -94,15 +115,19 @@ class Cell:
         with users_mistake(f"{self}: "):
             if {"seed", "out"} & self.stage.overrides(self.arm, self.candidate or {}).keys():
                 raise ValueError("the study sets each run's `seed` and `out`. Give `seeds`.")
-            start = {"init_from": self.stage.init_from} if self.stage.init_from else {}
-            config = load_experiment(self.stage.extends, self._overrides(start))
-            if len(self.trials()) > 1 and not config.splits.dev:
+            config = self.planned()
+            if len(self.points()) > 1 and not config.splits.dev:
                 raise ValueError("`tune` chooses on dev: set splits.dev.")
             if scored_on := _keys_that_move_dev(config, set(self.candidate or ())):
                 raise ValueError(
                     f"`tune` cannot rank WERs on different speech. Move {min(scored_on)} to `grid`."
                 )
             return config
+
+    def planned(self) -> Config:
+        """Its settings before any run. `init_from` may be a stage's name."""
+        start = {"init_from": self.stage.init_from} if self.stage.init_from else {}
+        return freshness.config_of(self.study, self.stage_name, self._overrides(start))
 
     def outcome(self) -> Outcome | None:
         """How the run ended, if it has done so as the study now describes it."""
@@ -122,7 +147,7 @@ class Cell:
 
     def _start(self) -> Settings:
         """The `init_from` of a stage that has a starting model."""
-        if not (source := self._starting_model()):
+        if not (source := self.starting_model()):
             return {}
         if not ((best := source.settled()) and best.outcome()):
             raise UsageError(f"Its starting model, {source}, has not finished.")
@@ -138,10 +163,11 @@ class Cell:
 
     def _overrides(self, start: Settings) -> tuple[str, ...]:
         own = {"seed": self.seed, "out": str(self.folder)}
-        settings = self.stage.overrides(self.arm, self.candidate or {}) | start | own
+        settings = self.stage.overrides(self.arm, self.candidate or {})
+        settings |= self.study.noise.get(self.arm_name, {}) | start | own
         return tuple(as_override(*pair) for pair in settings.items())
 
-    def _starting_model(self) -> "Cell | None":
+    def starting_model(self) -> "Cell | None":
         if not (name := self.stage.init_from):
             return None
         stage = self.study.stages[name]
@@ -151,7 +177,15 @@ class Cell:
 
     def _labels(self, candidate: Arm) -> list[str]:
         labels = self.arm | candidate | {"seed": self.seed}
-        return [f"{axis}={label}" for axis, label in labels.items()]
+        trial = [f"trial={self.drawn.name}"] if self.drawn else []
+        return [*(f"{axis}={label}" for axis, label in labels.items()), *trial]
+
+
+@functools.lru_cache(MOST_RUNS)
+def _drawn(study: Study, name: str, arm: tuple[tuple[str, str], ...]) -> list[search.Trial]:
+    cell = Cell(study, name, dict(arm), study.stages[name].seeds[0], None)
+    points = [point.planned() for point in cell.points()]
+    return search.draw(study, cell.arm_name, cell.stage.trials or 0, points)
 
 
 def _keys_that_move_dev(config: Config, keys: set[str]) -> set[str]:
@@ -183,11 +217,21 @@ def _finished(
     return Outcome(summary, any(line["loss"] is None for line in last))
 
 
+def arms(study: Study) -> Iterator[Cell]:
+    """For each arm, the run that dev will choose under the first seed."""
+    for name, stage in study.stages.items():
+        yield from (Cell(study, name, arm, stage.seeds[0], None) for arm in stage.arms())
+
+
 def cells(study: Study) -> Iterator[Cell]:
-    """Stage by stage: every arm's trials under the first seed, then the other seeds."""
+    """Stage by stage: every arm's trials under the first seed, then the other seeds.
+
+    A random search is one cell, since the number of its trials is secret.
+    """
     for name, stage in study.stages.items():
         for arm in stage.arms():
-            yield from Cell(study, name, arm, stage.seeds[0], None).trials()
+            chosen = Cell(study, name, arm, stage.seeds[0], None)
+            yield from [chosen] if stage.searches(arm) else chosen.points()
         for seed in stage.seeds[1:]:
             for arm in stage.arms():
                 only, *others = stage.candidates(arm)

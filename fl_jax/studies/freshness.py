@@ -30,14 +30,14 @@ def stamp(study: Study, run: str | Path) -> Stamp:
 
 
 def has_finished(study: Study, stage: str, overrides: tuple[str, ...]) -> bool:
-    config = _config(study, stage, overrides)
+    config = config_of(study, stage, overrides)
     folder = RunFolder(str(config.out))
     return not changed_source(study, config) and run_settings.has_finished(folder, config)
 
 
 def has_diverged(study: Study, stage: str, overrides: tuple[str, ...]) -> bool:
     """Whether to run it would only be to diverge again."""
-    config = _config(study, stage, overrides)
+    config = config_of(study, stage, overrides)
     folder = RunFolder(str(config.out))
     stored, resolved = StoredRun(folder.path), run_settings.continued(folder, config)
     resolved = resolved.for_population(len(stored.lineage.speakers))
@@ -68,7 +68,7 @@ def changed_source(study: Study, config: Config) -> str | None:
 
 
 @functools.lru_cache(MOST_RUNS)
-def _config(study: Study, stage: str, overrides: tuple[str, ...]) -> Config:
+def config_of(study: Study, stage: str, overrides: tuple[str, ...]) -> Config:
     return run_settings.load_experiment(study.stages[stage].extends, overrides)
 
 

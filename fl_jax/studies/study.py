@@ -1,5 +1,6 @@
 """Reads a study: stages, each a grid of settings and seeds. docs/studies.md has the format."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -18,12 +19,13 @@ from fl_jax.config.yaml_text import explained, read_yaml
 from fl_jax.errors import UsageError
 
 MOST_RUNS = 10_000
+_MOST_TRIALS = 1000
 
 # An axis is a column of the tables, beside these.
 _COLUMNS = re.compile(
     r"stage|seeds?|chosen|status|folder|diverged|unfinished|published|wer|epsilon|delta|ε|δ"
     r"|(dev|test|published)[_ ](wer|cer|WER)(_std)?|extrapolated[_ ].*|secret_seed|noise seed"
-    r"|epsilon_scope|ε scope|(dev|test)[_ ]scored[_ ]on"
+    r"|epsilon_scope|ε scope|(dev|test)[_ ]scored[_ ]on|gdp_mu|Gaussian DP μ"
     r"|paired_(with|difference|low|high)|paired difference \(95% interval\)"
 )
 
@@ -41,6 +43,7 @@ class Stage:
         and the same seed or else its first.
       grid: {key: [values]}, or {axis: {label: settings}}.
       tune: A grid too. Each arm takes the point with the lowest dev WER under the first seed.
+      trials: Try a secret number of random points of `tune`, with this mean, in place of all.
       published: Test WERs to print beside ours: the labels of an arm, and `wer`.
     """
 
@@ -49,6 +52,7 @@ class Stage:
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     grid: dict[str, Any] = dataclasses.field(default_factory=dict)
     tune: dict[str, Any] = dataclasses.field(default_factory=dict)
+    trials: float | None = None
     seeds: list[int] = dataclasses.field(default_factory=lambda: [0])
     published: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
@@ -57,6 +61,10 @@ class Stage:
 
     def candidates(self, arm: Arm) -> list[Arm]:
         return _points(self.tuned(arm))
+
+    def searches(self, arm: Arm) -> bool:
+        """Whether that arm draws its trials at random."""
+        return self.trials is not None and len(self.candidates(arm)) > 1
 
     def overrides(self, arm: Arm, candidate: Arm) -> Settings:
         settings = dict(self.settings)
@@ -91,15 +99,25 @@ class Stage:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Study:
+    """Its stages, and the folder of their runs.
+
+    Attributes:
+      total_epsilon: The most that all its runs may spend together.
+      noise: The settings with which they then do so, by `Cell.arm_name`.
+    """
+
     name: str
     out: Path
     stages: dict[str, Stage]
+    total_epsilon: float | None = None
+    noise: Mapping[str, Settings] = dataclasses.field(default_factory=dict)
 
 
 def load_study(study: str | Path, overrides: Sequence[str] = ()) -> Study:
     """Overrides are key=value for every stage, or STAGE:key=value for one."""
     path = config_files.find(str(study), Path(), STUDIES)
     content = read_yaml(path)
+    total_epsilon = content.pop("total_epsilon", None)
     listed = content.pop("stages", None) or {"main": {}}
     if not isinstance(listed, dict) or not all(isinstance(own, dict) for own in listed.values()):
         raise UsageError(f"{path}: `stages` must map each stage's name to its keys.")
@@ -108,6 +126,8 @@ def load_study(study: str | Path, overrides: Sequence[str] = ()) -> Study:
     for override in overrides:
         if override.startswith("out="):
             out = override.removeprefix("out=")
+        elif override.startswith("total_epsilon="):
+            total_epsilon = parse_override(override)[1]
         else:
             _apply(override, stages)
     # A stage that only made a starting model is not needed once `init_from` names a run.
@@ -116,11 +136,20 @@ def load_study(study: str | Path, overrides: Sequence[str] = ()) -> Study:
     _check(stages)
     name = str(study) if path.is_relative_to(STUDIES) else path.stem
     out = out or str(Path("runs", "studies", config_files.run_name(name, overrides)))
-    return Study(name, Path(out).expanduser(), stages)
+    return Study(name, Path(out).expanduser(), stages, _number("total_epsilon", total_epsilon))
 
 
 def as_override(key: str, value: Any) -> str:
     return f"{key}={value if isinstance(value, str) else json.dumps(value)}"
+
+
+def _number(key: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    with contextlib.suppress(ValueError):
+        if 0 < (number := float(str(value))) < math.inf:
+            return number
+    raise UsageError(f"{key} must be a number above 0; got {value}")
 
 
 def _stage(path: Path, name: str, shared: Settings, own: Settings) -> Stage:
@@ -129,7 +158,10 @@ def _stage(path: Path, name: str, shared: Settings, own: Settings) -> Stage:
     given = {key: value for key, value in (shared | own).items() if value is not None}
     known = [field.name for field in dataclasses.fields(Stage)]
     if unknown := [key for key in given if key not in known]:
-        advice = suggestion(str(unknown[0]), known) or "A run's go under `settings`."
+        if unknown[0] == "total_epsilon":
+            raise UsageError(f"{path}: total_epsilon is the whole study's. Put it above `stages`.")
+        advice = suggestion(str(unknown[0]), [*known, "total_epsilon"])
+        advice = advice or "A run's go under `settings`."
         raise UsageError(f"{path}: Unknown key {unknown[0]}. {advice}")
     if "extends" not in given:
         raise UsageError(f"{path}: stage {name} needs `extends`, the experiment that it varies.")
@@ -156,6 +188,8 @@ def _apply(override: str, stages: dict[str, Stage]) -> None:
             if not all(str(seed).isdecimal() for seed in values):
                 raise UsageError(f"seeds must be whole numbers, as in seeds=0,1,2; got {value}")
             stage.seeds = [int(seed) for seed in values]
+        elif key == "trials":
+            stage.trials = _number(key, value)
         elif key == "init_from":
             if stage.init_from or only or not has_starting_stage:
                 stage.init_from, stage.settings[key] = None, value
@@ -195,6 +229,7 @@ def _check(stages: dict[str, Stage]) -> None:
         if (runs := runs + arms * (points + len(stage.seeds) - 1)) > MOST_RUNS:
             raise UsageError(f"This study has over {MOST_RUNS:,} runs. Split it.")
         _check_axes(name, stage)
+        _check_trials(name, stage)
         if stage.init_from is None:
             continue
         if stage.init_from not in list(stages)[:position]:
@@ -209,6 +244,18 @@ def _check(stages: dict[str, Stage]) -> None:
                     f"Stage {name} must have the axes of {stage.init_from} "
                     f"({', '.join(start.grid)}), with labels that it has too."
                 )
+    has_trials = any(stage.trials is not None for stage in stages.values())
+    if has_trials and not any(x.searches(arm) for x in stages.values() for arm in x.arms()):
+        raise UsageError("`trials` draws points of `tune`, and no arm has two. Give `tune`.")
+
+
+def _check_trials(name: str, stage: Stage) -> None:
+    if stage.trials is None:
+        return
+    if not 2 <= stage.trials <= _MOST_TRIALS:
+        raise UsageError(f"trials must be from 2 to {_MOST_TRIALS:,}; got {stage.trials:g}")
+    if len(stage.seeds) > 1 and any(map(stage.searches, stage.arms())):
+        raise UsageError(f"Stage {name} has `trials`, so it shows one model an arm. Give one seed.")
 
 
 def _check_axes(name: str, stage: Stage) -> None:

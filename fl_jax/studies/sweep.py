@@ -14,11 +14,15 @@ from fl_jax.parts.corpora import LastCorpus
 from fl_jax.reports.page import report
 from fl_jax.reports.reported_run import run_and_report
 from fl_jax.runs import report_files
+from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ownership import is_study_folder
-from fl_jax.studies import tables
+from fl_jax.runs.secret_file import save_secret
+from fl_jax.studies import search, tables
+from fl_jax.studies.budget import require_no_other_runs, within_budget
 from fl_jax.studies.cells import Cell, cells
 from fl_jax.studies.study import Study, load_study
 from fl_jax.studies.total import STILL_RUNNING, no_total, total
+from fl_jax.studies.tuning_rules import check_searches
 
 log = logging.getLogger(__name__)
 
@@ -37,26 +41,36 @@ def sweep(
       cell: Take only this run, counted from 0, and whatever it needs.
     """
     loaded = load_study(study, overrides)
-    chosen = list(cells(loaded))
-    if cell is not None and cell not in range(len(chosen)):
-        raise UsageError(f"This study's cells are 0 to {len(chosen) - 1}; got {cell}.")
-    worker, chosen = _Worker(), chosen if cell is None else [chosen[cell]]
-    trials = {str(trial): trial for each in chosen for trial in each.trials()}
-    for data in {trial.check().data for trial in trials.values()} - {None}:
-        read_report(str(data))
+    _check(_chosen(loaded, cell))
+    loaded = within_budget(loaded)
+    check_searches(loaded)
     _claim_folder(loaded)
+    worker, chosen = _Worker(), _chosen(loaded, cell)
     # What another process holds is passed over at first, and waited for at the end.
     for wait in (False, True):
         for each in chosen:
             with contextlib.suppress(filelock.Timeout):
                 worker.finish(each, wait)
     with _tables_lock(loaded):
-        found = tables.write(loaded, total(loaded.out))
+        found = tables.write(loaded, total(loaded))
         # The cells of a job array leave the page to the last of them.
         complete = not any(arm["unfinished"] for arm in found["arms"])
         if any(arm["seeds"] for arm in found["arms"]) and (cell is None or complete):
             log.info("Wrote %s", report(loaded.out))
     return found | {"failures": worker.failures}
+
+
+def _chosen(study: Study, cell: int | None) -> list[Cell]:
+    every = list(cells(study))
+    if cell is not None and cell not in range(len(every)):
+        raise UsageError(f"This study's cells are 0 to {len(every) - 1}; got {cell}.")
+    return every if cell is None else [every[cell]]
+
+
+def _check(chosen: Sequence[Cell]) -> None:
+    points = {str(point): point for cell in chosen for point in cell.points()}
+    for data in {point.check().data for point in points.values()} - {None}:
+        read_report(str(data))
 
 
 def _claim_folder(study: Study) -> None:
@@ -66,6 +80,10 @@ def _claim_folder(study: Study) -> None:
         tables.require_free(study.out)
         report_files.require_free(study.out, study.stages)
     study.out.mkdir(0o700, parents=True, exist_ok=True)  # Its report has names and transcripts.
+    if any(stage.trials for stage in study.stages.values()):
+        with _tables_lock(study):
+            search.keep_secret(study)
+    require_no_other_runs(study)
 
 
 def _tables_lock(study: Study) -> filelock.BaseFileLock:
@@ -84,7 +102,7 @@ class _Worker:
         for needed in cell.needs():
             self.finish(needed, wait)
         if not (settled := cell.settled()):
-            self._fail(cell, "No run of this arm has finished, so dev chose none.")
+            self._fail(cell, "Runs of this arm have not finished, so dev chose none.")
         else:
             lock = settled.folder.with_name(f".{settled.folder.name}.lock")
             with filelock.FileLock(lock, blocking=wait):
@@ -98,6 +116,9 @@ class _Worker:
                     tables.write(cell.study, no_total(STILL_RUNNING))
                     report_files.withdraw_report(cell.study.out, cell.study.stages)
                 log.info("%s", cell)
+                if cell.drawn:
+                    cell.folder.mkdir(0o700, parents=True, exist_ok=True)
+                    save_secret(RunFolder(cell.folder), cell.drawn.secret)
                 run_and_report(cell.config(), self._opener)
         except Diverged as error:  # That is a result, and to try again would give the same.
             log.warning("%s diverged: %s", cell, error)

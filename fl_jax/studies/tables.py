@@ -23,10 +23,10 @@ _LATEX = str.maketrans(
     {c: f"\\{c}" for c in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": "$<$", ">": "$>$", "|": "$|$", "±": r"$\pm$", "ε": r"$\varepsilon$"}
-    | {"δ": r"$\delta$"}
+    | {"δ": r"$\delta$", "μ": r"$\mu$"}
 )
 _FILES = ("study.json", "runs.csv", "results.csv", "results.tex")
-_OWN = ("epsilon", "delta")
+_OWN = ("epsilon", "delta", "mu")
 _DATA = ("dev_scored_on", "test_scored_on")
 _DIFFERENCE = ("paired_with", "paired_difference", "paired_low", "paired_high")
 
@@ -169,7 +169,8 @@ def _csv(rows: Sequence[Row]) -> bytes:
     rest = [key for key in rows[0] if key not in ("stage", "arm", "tuned")]
     names = all_columns(labels)
     both = zip(labels, rows, strict=True)
-    return as_csv(names + rest, ([*map(own.get, names), *map(row.get, rest)] for own, row in both))
+    header = names + ["gdp_mu" if key == "mu" else key for key in rest]  # An axis may be FedProx's.
+    return as_csv(header, ([*map(own.get, names), *map(row.get, rest)] for own, row in both))
 
 
 def _latex(rows: Sequence[dict[str, str]]) -> str:

@@ -34,7 +34,7 @@ stages:
     published: [{size: wide, cohort_size: 4, wer: 12.5}]
 """
 LARGER = {"epsilon": 4.2, "delta": 1e-9, "population": 7000, "cohort_size": 200}
-PRIVACY = {"epsilon": 1.234, "delta": 0.001, "extrapolated": LARGER}
+PRIVACY = {"epsilon": 1.234, "delta": 0.001, "mu": 0.5, "extrapolated": LARGER}
 
 
 @pytest.fixture
@@ -253,7 +253,7 @@ def test_a_wrong_study_is_refused_before_any_run(text, message, trained, tmp_pat
 def test_the_arms_of_a_shipped_study_are_valid_and_differ(name):
     study = load_study(name, ["data=x", "seeds=0"])
     # A checked cell names only the stage of its starting model, and arms may differ in that model.
-    runs = (f"{cell.check()} from {cell._starting_model()}" for cell in cells(study))
+    runs = (f"{cell.check()} from {cell.starting_model()}" for cell in cells(study))
     configs = [re.sub(r"out='[^']*'", "", run) for run in runs]
     assert len(set(configs)) == len(configs) > 1
 

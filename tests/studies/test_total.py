@@ -7,6 +7,7 @@ import pytest
 
 import fl_jax
 from fl_jax.cli.main import main
+from fl_jax.studies.study import load_study
 from fl_jax.studies.total import total
 from tests.small_runs import SMALL, small
 
@@ -36,7 +37,7 @@ def test_each_run_counts_once_and_one_without_noise_voids_the_total(
     first = tmp_path / "out/first/seed=0"
     kept = first.rename(tmp_path / "kept")
     fl_jax.run("lamb_perlayer", small(corpus, first, "rounds=1"))
-    assert "first/seed=0 was trained anew" in total(tmp_path / "out")["reason"]
+    assert "first/seed=0 was trained anew" in total(load_study(study, given))["reason"]
     shutil.rmtree(first)
     kept.rename(first)
 

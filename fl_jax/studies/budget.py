@@ -1,0 +1,183 @@
+"""Shares a study's `total_epsilon` among its runs, before any of them is taken."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fl_jax.accounting.accountant import epsilon_of
+from fl_jax.accounting.calibration import least_within
+from fl_jax.accounting.mechanism import LEAST_NOISE, MOST_NOISE, Mechanism
+from fl_jax.accounting.statement import rounded_up
+from fl_jax.accounting.tuning import Search, total_epsilon
+from fl_jax.config.keys import exclusive
+from fl_jax.config.settings import NOISE_KEYS, Config
+from fl_jax.errors import UsageError, users_mistake
+from fl_jax.parts.assembly import design_parameters
+from fl_jax.parts.corpora import Corpus, LastCorpus
+from fl_jax.runs.ledger.ledger import IID
+from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
+from fl_jax.sources.origin import uses_behind
+from fl_jax.sources.stored_model import StoredModel
+from fl_jax.studies.cells import Cell, arms
+from fl_jax.studies.study import Settings, Study
+from fl_jax.studies.total import accountant_of, inherited_once, runs_in
+from fl_jax.studies.tuning_rules import require_one_mechanism, require_unheard_dev
+
+log = logging.getLogger(__name__)
+
+_NOISE = tuple(f"privacy.{key}" for key in NOISE_KEYS)
+
+
+class _PrivateArm(NamedTuple):
+    """`shape` is the mechanism of each of its runs, but for the amount of noise."""
+
+    cell: Cell
+    config: Config
+    shape: Mechanism
+    lineage: Lineage
+
+
+def within_budget(study: Study) -> Study:
+    """The study with the noise at which all its private runs have the same ε of their own."""
+    if (budget := study.total_epsilon) is None:
+        return study
+    opener, private, others = LastCorpus(), [], []
+    for cell in arms(_as_if_private(study, budget)):
+        if cell.arm_name in cell.study.noise:
+            config = require_one_mechanism(cell)
+            private.append(_private_arm(cell, config, opener(config)))
+        else:
+            others += cell.points()
+    protected = {name for arm in private for name in (*arm.lineage.speakers, *arm.lineage.aliases)}
+    _require_no_other_use(others, protected, opener)
+    for cell in arms(study):
+        require_unheard_dev(cell, protected, opener)
+    with users_mistake("total_epsilon: "):
+        multipliers = _shared_out(budget, private)
+    noise = {arm.cell.arm_name: _settings(arm, multipliers[arm.shape]) for arm in private}
+    return dataclasses.replace(study, noise=noise)
+
+
+def require_no_other_runs(study: Study) -> None:
+    """Runs that the folder holds from another plan have spent some of the budget already."""
+    if study.total_epsilon is None:
+        return
+    planned = {
+        dataclasses.replace(trial, seed=seed).folder: trial.planned()
+        for cell in arms(study)
+        for trial in cell.trials()
+        for seed in cell.stage.seeds
+    }
+    for run in runs_in(study.out):
+        config, z = planned.get(run.folder.path), run.ledger.parameters.noise_multiplier
+        is_planned = config and z == (config.privacy.noise_multiplier or 0)
+        if not (config and is_planned and run.ledger.rounds_counted <= config.rounds):
+            raise UsageError(
+                f"{run.folder.path} is not one of the runs among which total_epsilon is shared, "
+                "and the total would count it too. Undo your change to the study, or choose "
+                "another `out`."
+            )
+
+
+def _as_if_private(study: Study, budget: float) -> Study:
+    """Every arm that can take noise has some, which decides how its cohorts are drawn."""
+    noise = {}
+    for cell in arms(study):
+        for point in cell.points():
+            own = cell.stage.overrides(cell.arm, point.candidate or {})
+            if varied := [key for key in _NOISE if own.get(key) != cell.stage.settings.get(key)]:
+                raise UsageError(
+                    f"total_epsilon sets the noise, and {point} has its own {varied[0]}. "
+                    "Keep one of the two."
+                )
+            config = point.planned()
+            if config.mode == "federated" and config.clipping.kind != "none":
+                noise[cell.arm_name] = exclusive({"privacy.epsilon": budget})
+    if not noise:
+        raise UsageError("total_epsilon needs federated runs with clipping. Set clipping.kind.")
+    return dataclasses.replace(study, noise=noise)
+
+
+def _private_arm(cell: Cell, config: Config, corpus: Corpus) -> _PrivateArm:
+    speakers = corpus.train.speakers
+    config = config.for_population(len(speakers))
+    parameters = design_parameters(config, len(speakers) + config.canaries.speakers)
+    lineage = Lineage(
+        speakers,
+        _earlier_uses(cell, config, corpus),
+        new_speakers=config.privacy.new_speakers,
+        aliases=corpus.aliases(speakers),
+        looks_split=corpus.looks_split,
+        unnamed=corpus.is_unnamed,
+    )
+    reason = IID if config.partition.kind != "speaker" else None
+    if reason := reason or lineage.reason_for_no_epsilon(parameters.sampling):
+        raise UsageError(f"total_epsilon cannot be met for {cell.arm_name}: {reason}.")
+    shape = dataclasses.replace(parameters, noise_multiplier=1).mechanism(config.rounds)
+    return _PrivateArm(cell, config, shape, lineage)
+
+
+def _earlier_uses(cell: Cell, config: Config, corpus: Corpus) -> list[SpeakerUse]:
+    """Those behind a starting model from outside the study, through however many stages."""
+    while earlier := cell.starting_model():
+        cell = earlier
+    starts = dict.fromkeys(point.planned().init_from for point in cell.points())
+    return [use for x in starts if x for use in uses_behind(StoredModel(x), corpus, config)[0]]
+
+
+def _require_no_other_use(others: Sequence[Cell], protected: set[str], opener: LastCorpus) -> None:
+    for cell in others:
+        corpus = opener(cell.planned())
+        if protected & {*corpus.train.speakers, *corpus.aliases(corpus.train.speakers)}:
+            raise UsageError(
+                f"total_epsilon cannot be met: {cell} cannot take noise, and trains on the "
+                "speakers of a run that does. Give it clipping, or public speakers alone."
+            )
+
+
+def _shared_out(budget: float, private: Sequence[_PrivateArm]) -> dict[Mechanism, float]:
+    """The noise multiplier of each shape."""
+    delta = min(arm.config.privacy.delta_for(arm.shape.population) for arm in private)
+    accountant = accountant_of(arm.config.privacy.accountant for arm in private)
+    inherited = inherited_once([arm.lineage for arm in private], counted=set())
+    first, *other_shapes = dict.fromkeys(arm.shape for arm in private)
+
+    def own_epsilon(shape: Mechanism, z: float) -> float:
+        return epsilon_of([dataclasses.replace(shape, noise_multiplier=z)], delta, accountant)[0]
+
+    def multipliers(z: float) -> dict[Mechanism, float]:
+        found = {first: z}
+        for shape in other_shapes:
+            epsilon = own_epsilon(first, z)
+            own = functools.partial(own_epsilon, shape)
+            found[shape] = least_within(own, epsilon, LEAST_NOISE, MOST_NOISE) if epsilon else z
+        # Rounded, so that every machine that works on the study gives a run the same noise.
+        return {shape: float(rounded_up(z, digits=4)) for shape, z in found.items()}
+
+    def spent(z: float) -> float:
+        shown, searches, noise = list(inherited), [], multipliers(z)
+        for cell, _, shape, _ in private:
+            run, stage = dataclasses.replace(shape, noise_multiplier=noise[shape]), cell.stage
+            if stage.trials and stage.searches(cell.arm):
+                searches.append(Search(run, stage.trials))
+            else:
+                shown += [run] * (len(cell.points()) + len(stage.seeds) - 1)
+        return total_epsilon(shown, searches, delta, accountant)
+
+    z = least_within(spent, budget, LEAST_NOISE, MOST_NOISE)
+    if z >= MOST_NOISE:
+        raise ValueError(
+            f"{budget:g} is unreachable. However much noise is added, this study and any models "
+            f"that it starts from spend {rounded_up(spent(z))} together. Raise it."
+        )
+    log.info("Each private run gets ε = %s of the total.", rounded_up(own_epsilon(first, z)))
+    return multipliers(z)
+
+
+def _settings(arm: _PrivateArm, z: float) -> Settings:
+    settings = exclusive({"privacy.noise_multiplier": z})
+    if arm.config.privacy.noise == "banded":  # A run chooses its bands only for a target ε.
+        settings["privacy.separation"] = arm.shape.separation
+    return settings

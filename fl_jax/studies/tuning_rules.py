@@ -1,0 +1,62 @@
+"""What `tune` must keep to, for the ε of its choice to be known before the choice is made."""
+
+from collections.abc import Iterable
+
+from fl_jax.config.settings import Config
+from fl_jax.config.values import to_settings
+from fl_jax.errors import UsageError
+from fl_jax.parts.corpora import LastCorpus
+from fl_jax.studies.cells import Cell, arms
+from fl_jax.studies.study import Study
+
+# All that a run's ledger is made from.
+_ACCOUNTED = (
+    "data",
+    "synthetic.",
+    "splits.",
+    "partition.",
+    "canaries.speakers",
+    "init_from",
+    "mode",
+    "rounds",
+    "cohort_size",
+    "max_cohort_share",
+    "sampling",
+    "privacy.",
+)
+
+
+def check_searches(study: Study) -> None:
+    opener = LastCorpus()
+    for cell in (cell for cell in arms(study) if cell.stage.searches(cell.arm)):
+        config = require_one_mechanism(cell)
+        if config.privacy.noisy and config.privacy.secret_seed is False:
+            raise UsageError(
+                "`trials` needs noise of its own for each trial. Leave privacy.secret_seed out."
+            )
+        if config.privacy.noisy:
+            require_unheard_dev(cell, opener(config).train.speakers, opener)
+
+
+def require_one_mechanism(cell: Cell) -> Config:
+    """Returns the settings of the arm's first point, whose ε then stands for every point's."""
+    first, *others = (point.check() for point in cell.points())
+    for settings in map(to_settings, others):
+        for key, value in to_settings(first).items():
+            if key.startswith(_ACCOUNTED) and settings.get(key) != value:
+                raise UsageError(
+                    "With `trials` or total_epsilon, every point of `tune` must spend the same, "
+                    f"and those of {cell.arm_name} differ in {key}. Move that to `grid`."
+                )
+    return first
+
+
+def require_unheard_dev(cell: Cell, clients: Iterable[str], opener: LastCorpus) -> None:
+    """A dev score has no noise, so a choice by it would tell of a client who is in dev too."""
+    first, *others = cell.points()
+    dev = opener(first.planned()).dev if others else None
+    if dev and (shared := set(dev.speakers).intersection(clients)):
+        raise UsageError(
+            f"`tune` chooses on dev, and {len(shared):,} of its speakers are clients too, so no ε "
+            "covers that choice. Set splits.dev to a split of other speakers"
+        )
