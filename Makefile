@@ -45,9 +45,9 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# The manual, in site/. `.venv/bin/mkdocs serve` shows it.
+# The manual, in site/. `.venv/bin/zensical serve` shows it.
 docs: $(INSTALLED)
-	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+	$(BIN)/zensical build --clean --strict
 
 bench: $(INSTALLED)
 	@for workload in sentences tiny small medium ragged; do $(BIN)/fl-jax bench $$workload $(ARGS) || exit; done

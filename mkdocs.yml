@@ -1,9 +1,9 @@
+# Zensical builds the manual from this file.
 site_name: fl-jax
 site_description: Federated learning with user-level differential privacy for speech recognition
 use_directory_urls: false  # So that site/ also opens from the disk.
 
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.sections, navigation.footer]
 
@@ -14,6 +14,7 @@ nav:
       - Prepare a corpus: data.md
       - Choose a cohort and noise: planning.md
       - Score and compare models: scores.md
+      - Measure what a model leaks: leakage.md
       - Make figures for a paper: figures.md
       - Run a study: studies.md
       - Tune a pretrained model: pretrained.md
@@ -28,6 +29,7 @@ nav:
       - method.md
       - results.md
       - performance.md
+      - limits.md
       - architecture.md
   - Reference:
       - configuration.md
@@ -35,16 +37,11 @@ nav:
       - Privacy accounting: privacy.md
       - python.md
       - api.md
-
-validation:
-  omitted_files: warn
-  unrecognized_links: warn
-  anchors: warn
+      - reference.md
 
 markdown_extensions:
   - toc: {permalink: true, slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}}
   - pymdownx.highlight
-  - pymdownx.snippets: {check_paths: true}
   - pymdownx.superfences:
       custom_fences:
         - {name: mermaid, class: mermaid, format: !!python/name:pymdownx.superfences.fence_code_format ""}

@@ -33,6 +33,7 @@ def commands(page):
 def follow(page):
     for command in commands(page):
         words = shlex.split(command.replace(HUB_NAME, "tiny"))[1:]
+        words = [word.replace("canaries.speakers=100", "canaries.speakers=20") for word in words]
         if "wav2vec2_private" in words or "lamb_perlayer" in words:
             words[1:2] = ["wav2vec2_private", *SMALL]
         assert command_line.main(words) == 0, command
@@ -69,7 +70,8 @@ def test_the_pages_that_go_on_from_it(page):
     follow(f"docs/{page}.md")
 
 
-def test_the_tutorial_ends_with_an_export_and_a_figure():
+def test_the_tutorial_ends_with_an_attacked_export_and_a_figure():
+    assert json.loads(Path("runs/private/attack.json").read_text())["members"] == 20
     assert 7.9 < json.loads(Path("tuned/privacy.json").read_text())["epsilon"] <= 8
     pdf = Path("runs/compared/figures/wer_by_speaker.pdf").read_bytes()
     assert (b"/FontFile2" in pdf, b"/Type3" in pdf, b"/Subtype /Image" in pdf) == (

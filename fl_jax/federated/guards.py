@@ -116,7 +116,7 @@ def require_accountable_memory(sampler: CohortSampler, noise: Noise | None) -> N
         raise UsageError(
             f"Clients with a memory have no known ε under {correlation.kind} noise with "
             f"sampling={sampler.sampling}. Use sampling=separated, or sampling=poisson with "
-            "independent noise."
+            "independent or Skellam noise."
         )
 
 
