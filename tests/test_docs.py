@@ -24,3 +24,13 @@ def test_the_mechanism_with_a_memory_keeps_the_contract():
 def test_links_between_pages_lead_somewhere(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
+
+
+def test_the_tutorials_script_lists_a_folder_of_recordings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("recordings/ann").mkdir(parents=True)
+    Path("recordings/ann/1.wav").touch()
+    Path("recordings/ann/1.txt").write_text("Good morning, Bob.\n")
+    example("docs/tutorial.md")
+    lines = Path("recordings/clips.csv").read_text().splitlines()
+    assert lines == ["audio,text,speaker", 'ann/1.wav,"Good morning, Bob.",ann']

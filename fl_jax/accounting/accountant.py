@@ -17,6 +17,7 @@ from scipy.optimize import brentq
 from fl_jax.accounting import skellam, trade_off
 from fl_jax.accounting.mechanism import Mechanism, adjacency, can_compose
 from fl_jax.accounting.reduction import Gaussians, against_server, as_gaussians
+from fl_jax.accounting.statement import RAREST_ERROR
 from fl_jax.checks import require_choice, require_delta
 
 ACCOUNTANTS = ("pld", "rdp")
@@ -50,7 +51,7 @@ class Guarantee:
       mu: The μ of Gaussian DP, where that curve fits. An attack with a false-positive rate of f
         has a true-positive rate of at most Φ(Φ⁻¹(f) + μ). With sampled cohorts, that holds while
         neither kind of error is rarer than 1 in 15,000.
-      best_attack_tpr: The most true-positive rate of any attack with 1% of false positives.
+      best_attack_tpr: No attack with 1% of false positives has a higher true-positive rate.
     """
 
     epsilon: float
@@ -130,7 +131,7 @@ def _best_attack(parts: Sequence[Gaussians]) -> trade_off.BestAttack:
     if not (has_pld and 0 < largest < _LARGEST_PROFILE_EPSILON):
         return trade_off.against_divergences(ORDERS, _divergences(parts))
     # Past this, an ε says nothing of errors that are no rarer than the rarest.
-    epsilons = np.linspace(0, min(largest, -math.log(trade_off.RAREST_ERROR)), _PROFILE_POINTS)
+    epsilons = np.linspace(0, min(largest, -math.log(RAREST_ERROR)), _PROFILE_POINTS)
     deltas = _composed_pld(parts, largest).get_delta_for_epsilon(epsilons)
     return trade_off.against_profile(epsilons, np.asarray(deltas))
 

@@ -8,9 +8,13 @@ from typing import Any
 FINE_TUNING = "it covers the fine-tuning alone, not what the pretrained model has heard"
 VOUCHED = "it assumes that the exported starting model never used these speakers"
 PUBLIC = "it does not cover the other speakers who were taken as public"
+SEARCHED = "it leaves out the random search that chose this model: quote that study's total ε"
 
 # That of the attack which a statement speaks of.
 FALSE_POSITIVE_RATE = 0.01
+# Sampling gives a heavier tail than a Gaussian's, so a μ holds only down to some error rate. We
+# chose the one at which ours is gdpnum's (arXiv:2503.10945) for 100 rounds at z = 1 and q = 0.05.
+RAREST_ERROR = 1 / 15_000
 
 _NOISE_NAMES = {"blt": "BLT", "banded": "banded", "skellam": "Skellam"}
 
@@ -65,7 +69,10 @@ def best_attack(guarantee: Mapping[str, Any]) -> str:
     )
     if mu is None:
         return f"{sentence}."
-    return f"{sentence}: the guarantee is close to Gaussian DP with μ = {rounded_up(mu)}."
+    fit = f"the guarantee is close to Gaussian DP with μ = {rounded_up(mu)}"
+    is_exact = guarantee["rho"] is not None
+    limit = "" if is_exact else f", at error rates down to 1 in {round(1 / RAREST_ERROR):,}"
+    return f"{sentence}: {fit}{limit}."
 
 
 def against_whom(guarantee: Mapping[str, Any]) -> str:
@@ -105,6 +112,7 @@ def scope_kind(scope: str) -> str:
         FINE_TUNING: "fine-tuning alone",
         VOUCHED: "speakers vouched new",
         PUBLIC: "not public speakers",
+        SEARCHED: "not the search",
         "it covers one speaker name": "people may be split",
     }
     return ", ".join(word for clause, word in words.items() if clause in scope)

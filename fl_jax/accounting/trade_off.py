@@ -6,11 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from fl_jax.accounting.statement import FALSE_POSITIVE_RATE
+from fl_jax.accounting.statement import FALSE_POSITIVE_RATE, RAREST_ERROR
 
-# Sampling gives a heavier tail than a Gaussian's, so a μ holds only down to some error rate. With
-# this one, ours agrees with gdpnum's (arXiv:2503.10945) for 100 rounds at z = 1 and q = 0.05.
-RAREST_ERROR = 1 / 15_000
 # A μ fits if its curve is nowhere above the true one by more than this true-positive rate.
 _LARGEST_GAP = 0.1
 

@@ -30,6 +30,16 @@ _MOST_SCHEDULED_ROUNDS = 2000
 _STANDARD_ERRORS = 7
 # Rounding can tip a quantiser over to its next level, but only in a few coordinates.
 _MOST_DISAGREEMENT = 0.05
+_FIGURES = {
+    "bound": "the most that one hostile client moved the sum, over the bound",
+    "scale": "how many updates of half the bound were longer than the bound once encoded",
+    "covariance": "how far the noise is from what was stated, in standard errors",
+    "separation": "by how many rounds a client came back too soon",
+    "invariance": "the relative change with other chunks, waves and devices",
+    "resume": "how many numbers differ after a resume from the state's arrays",
+    "memory": "how many clients' memories changed with another's data, or in their own absence",
+    "compiles": "how often JAX traced or compiled after the first round",
+}
 
 
 class Clause(NamedTuple):
@@ -48,14 +58,8 @@ def check_mechanism(
 ) -> dict[str, Clause]:
     """Takes some small rounds with a mechanism, and returns each clause's `figure` and `limit`.
 
-    - "bound": the most that one hostile client moved the sum, over the bound.
-    - "scale": how many updates of half the bound had to be shrunk once they were encoded.
-    - "covariance": how far the noise is from white under its own matrix, in standard errors.
-    - "separation": by how many rounds a client came back too soon.
-    - "invariance": the relative change with other chunks, waves and devices.
-    - "resume": how many numbers differ after a resume from the state's arrays.
-    - "memory": how many clients' memories changed with another's data, or in their own absence.
-    - "compiles": how often JAX traced or compiled after the first round.
+    The clauses are "bound", "scale", "covariance", "separation", "invariance", "resume", "memory"
+    and "compiles". The manual's page on the round says what each requires.
 
     Args:
       plan: It needs clipping. Without noise, there is no covariance to check.
@@ -77,7 +81,10 @@ def check_mechanism(
         "compiles": trial.compiles(),
     }
     if broken := {name: clause for name, clause in clauses.items() if not clause.holds}:
-        lines = (f"{name} is {x.figure:.3g}, above {x.limit:.4g}" for name, x in broken.items())
+        lines = (
+            f"{name} is {x.figure:.3g}, above {x.limit:.4g} ({_FIGURES[name]})"
+            for name, x in broken.items()
+        )
         raise AssertionError(f"The mechanism breaks its contract: {'; '.join(lines)}.")
     return clauses
 

@@ -249,6 +249,7 @@ class Privacy:
     accountant: Literal["pld", "rdp"] = "pld"
     secret_seed: bool | None = None
     new_speakers: bool = False
+    searched: bool = False
 
     def __post_init__(self) -> None:
         _require(require_positive, self, "noise_multiplier", "sigma", or_zero=True)

@@ -34,6 +34,7 @@ from fl_jax.privacy.aggregator import Codec
 from fl_jax.privacy.enforcement import Enforced
 from fl_jax.privacy.private_sum import PrivateSum, SumState
 from fl_jax.privacy.seeds import Purpose, round_key
+from fl_jax.trees.carried import in_types_of
 from fl_jax.trees.layers import byte_count
 from fl_jax.trees.norms import all_finite, widen
 from fl_jax.trees.stacks import unstack
@@ -228,7 +229,8 @@ class Algorithm:
         if self.local.correction and self.population and messages is not None:
             mean_message = optax.tree.scale(1 / self.population, messages)
             after = self.local.correction.update(state.correction, mean_message)
-            state = state._replace(correction=optax.tree.cast_like(after, state.correction))
+            after = in_types_of(state.correction, after, "A correction's state")
+            state = state._replace(correction=after)
         return state._replace(round=state.round + 1)
 
     def unless_too_few(

@@ -15,6 +15,7 @@ from fl_jax.execution.wave import Client
 from fl_jax.federated.correction import Correction
 from fl_jax.federated.memory import Memory
 from fl_jax.federated.model_state import metrics_and_new_values, require_kept_statistics
+from fl_jax.trees.carried import in_types_of
 from fl_jax.trees.layers import byte_count, named_leaves
 from fl_jax.trees.norms import widen
 from fl_jax.trees.parts import part_like, trained_part, with_frozen, with_layers, without
@@ -168,7 +169,7 @@ class LocalTraining:
         message, memory = self.correction.finish(
             unstack(mean), sent.correction, local.memory.correction
         )
-        return message, optax.tree.cast_like(memory, local.memory.correction)
+        return message, in_types_of(local.memory.correction, memory, "A correction's memory")
 
     def footprint(self, sent: Broadcast, example: PyTree) -> tuple[Callable[[], int], int]:
         """A step's own: what its backward pass keeps, and its weights. Then the frozen weights."""

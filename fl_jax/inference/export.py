@@ -17,6 +17,8 @@ from fl_jax.inference.scored_split import split_of_run
 from fl_jax.models.pretrained import peft
 from fl_jax.models.pretrained.checkpoint import CONFIG, EXPORT_KEY, PRIVACY, WEIGHTS
 from fl_jax.runs.exports import EXPORT_FORMAT
+from fl_jax.runs.files import read_json
+from fl_jax.runs.ownership import is_study_folder
 from fl_jax.scoring.speaker_errors import change_text, is_clearly_worse, paired
 from fl_jax.scoring.transcripts import Transcripts
 from fl_jax.sources.model_source import ExportFiles
@@ -38,6 +40,7 @@ def export(
         raise UsageError(f"{out} exists and is not an empty folder. Remove it, or pick another.")
     # The weights are read before the ledger, which in a run that goes on can then only be ahead.
     trained = TrainedRun(run)
+    _refuse_losing_trial(trained)
     exported = trained.model.as_adapter() if adapter else trained.model.for_export()
     if not all(np.isfinite(x).all() for x in trained.weights.values()):
         raise UsageError(
@@ -61,6 +64,19 @@ def export(
         trained.folder.note_export(trained.round)
     _write_folder(out, files)
     return privacy
+
+
+def _refuse_losing_trial(run: TrainedRun) -> None:
+    """The total ε of a random search holds only while its best trial alone is shown."""
+    path = run.folder.path.resolve()
+    if not (run.lineage.searched and is_study_folder(study := path.parent.parent)):
+        return
+    shown = {row["folder"] for row in read_json(study / "study.json", "runs")["runs"]}
+    if path.relative_to(study).as_posix() not in shown:
+        raise UsageError(
+            f"{run.folder.path} is not the best trial of a finished random search, and to publish "
+            f"it would void the study's total ε. Export the `folder` in {study / 'runs.csv'}."
+        )
 
 
 def _model_files(exported: ExportFiles) -> tuple[dict[str, bytes], str]:

@@ -117,7 +117,7 @@ def _before_this_run(run: TrainedRun) -> list[str]:
     found = [_PRETRAINING] if run.model.is_pretrained else []
     for use in run.lineage.apart():
         how = "**without any guarantee**" if use.mechanism is None else "with an ε of its own"
-        found.append(f"other speakers, whom an earlier step towards this model used {how}")
+        found.append(f"other speakers, who were used for {use.shaped} {how}")
     return list(dict.fromkeys(found))
 
 

@@ -16,6 +16,7 @@ from fl_jax.leakage import roc
 from fl_jax.leakage.guessing import guess_coins
 from fl_jax.leakage.losses import SpeakerLosses
 from fl_jax.parts.corpora import open_corpus
+from fl_jax.reports.attacks import is_refuted
 from fl_jax.reports.page import report
 from fl_jax.runs.canary_file import load_canaries
 from fl_jax.runs.files import write_json
@@ -54,14 +55,15 @@ def attack(run: str | Path, *, export: str | Path | None = None) -> dict[str, An
     model = trained.model if export is None else _exported(trained, export)
     losses = SpeakerLosses(model, trained.config.limits, Placement.on_first(None))
     through = _through_canaries if trained.recorded.canaries.speakers else _through_clients
-    found = {"round": trained.round} | through(trained, model, losses)
+    drawn = trained.ledger.parameters
+    turns = trained.round * drawn.cohort_size / drawn.population
+    found = {"round": trained.round, "turns": turns} | through(trained, model, losses)
     try:
         write_json(folder.attack, found)
         log.info("Wrote %s", report(folder.path))
     except (OSError, UsageError) as error:
         log.warning("The report does not show this attack. %s", error)
-    bound, epsilon = found["epsilon_lower_bound"], claim["epsilon"]
-    return found | {"claim": claim, "refuted": None not in (bound, epsilon) and bound > epsilon}
+    return found | {"claim": claim, "refuted": is_refuted(found, claim["epsilon"])}
 
 
 def _exported(run: TrainedRun, export: str | Path) -> ModelSource:

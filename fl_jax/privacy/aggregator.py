@@ -9,6 +9,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from fl_jax.errors import UsageError
 from fl_jax.privacy.isolation import one_client_at_a_time, require_pure
+from fl_jax.trees.carried import in_types_of
 from fl_jax.trees.layers import byte_count
 from fl_jax.trees.stacks import stack_like, unstack
 
@@ -58,7 +59,7 @@ class Codec:
     ) -> tuple[PyTree, PyTree]:
         """What is sent, and the client's next memory."""
         sent, after = one_client_at_a_time(self._encode)(unstack(update), state, key, memory)
-        return stack_like(update, sent), optax.tree.cast_like(after, memory)
+        return stack_like(update, sent), in_types_of(memory, after, "An aggregator's memory")
 
     def _encode(self, update: PyTree, state: PyTree, key: PRNGKeyArray, memory: PyTree) -> PyTree:
         encode: Any = self.aggregator.encode
@@ -68,7 +69,8 @@ class Codec:
 
     def decode(self, mean: PyTree, state: PyTree, key: PRNGKeyArray) -> tuple[PyTree, PyTree]:
         decoded, after = self.aggregator.decode(unstack(mean), state, key)
-        return optax.tree.cast_like((stack_like(mean, decoded), after), (mean, state))
+        gradient = optax.tree.cast_like(stack_like(mean, decoded), mean)
+        return gradient, in_types_of(state, after, "An aggregator's state")
 
     def require_pure(self, weights: PyTree) -> None:
         """Refuses one that could carry data past the bound, or that would not fit a round."""

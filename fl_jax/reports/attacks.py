@@ -14,12 +14,16 @@ from fl_jax.reports.drawing import Plot, column, label, look, plain_number
 _CEILING_POINTS = 100
 
 
+def is_refuted(found: Mapping[str, Any], epsilon: float | None) -> bool:
+    return epsilon is not None and (found["epsilon_lower_bound"] or 0) > epsilon
+
+
 def findings(found: Mapping[str, Any], epsilon: float | None) -> list[str]:
     """A few sentences on a result of `fl_jax.attack`, given the ε that the run claims."""
     members, others, (low, high) = found["members"], found["non_members"], found["interval"]
     sure = f"{found['confidence']:.0%}"
     groups = {
-        "canaries": f"{members:,} canaries who took part from {others:,} who did not",
+        "canaries": f"{members:,} canaries who were clients from {others:,} who were not",
         "clients": f"{members:,} clients from {others:,} test speakers",
     }
     sentences = [
@@ -28,6 +32,11 @@ def findings(found: Mapping[str, Any], epsilon: float | None) -> list[str]:
         f"It finds {round(found['tpr'] * members):,} of the former while wrongly accusing "
         f"{round(found['fpr'] * others):,} of the latter.",
     ]
+    if found["turns"] < 1:
+        sentences.append(
+            f"A client trained in only {found['turns']:.2g} rounds on average, so many of the "
+            "former never did. The model may give away far more of those who did."
+        )
     if (bound := found["epsilon_lower_bound"]) is None:
         return [
             *sentences,
@@ -36,10 +45,10 @@ def findings(found: Mapping[str, Any], epsilon: float | None) -> list[str]:
         ]
     sentences.append(
         f"It shows ε ≥ {_rounded_down(bound)} with {sure} confidence ({found['right']:,} of "
-        f"{found['guesses']:,} guesses were right). So many canaries can show at most "
-        f"{_rounded_down(found['largest_bound'])}."
+        f"{found['guesses']:,} guesses were right). With this many canaries, that bound cannot "
+        f"exceed {_rounded_down(found['largest_bound'])}."
     )
-    if epsilon is not None and bound > epsilon:
+    if epsilon is not None and is_refuted(found, epsilon):
         sentences.append(f"The claim of ε = {rounded_up(epsilon)} is REFUTED.")
     elif found["too_few"]:
         sentences.append(TOO_FEW)

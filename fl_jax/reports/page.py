@@ -74,8 +74,8 @@ def _plots(groups: Sequence[Group]) -> Iterator[Plot]:
     yield from outcomes.wer_against_bytes(groups)
     yield from outcomes.learning_curves(groups)
     yield from outcomes.wer_by_speaker(groups)
-    for index, (name, run) in enumerate(_some(_attacked(groups))):
-        yield attacks.roc_curve(numbered("attack", index), name, run.attack or {}, run.guarantee)
+    for index, attacked in enumerate(_some(_attacked(groups))):
+        yield attacks.roc_curve(numbered("attack", index), *attacked)
     yield from layers.gain_against_heterogeneity(groups)
     diagnosed = _some([group for group in groups if group.layers])
     for number, group in enumerate(diagnosed, 1):
@@ -142,15 +142,16 @@ def _privacy(groups: Sequence[Group]) -> list[dict[str, str]]:
     return rows
 
 
-def _attacked(groups: Sequence[Group]) -> list[tuple[str, Run]]:
-    return [(run.folder.path.resolve().name, run) for g in groups for run in g.runs if run.attack]
+def _attacked(groups: Sequence[Group]) -> list[tuple[str, dict[str, Any], dict[str, Any]]]:
+    """The name, the attack's result and the guarantee of each run that has been attacked."""
+    runs = (run for group in groups for run in group.runs)
+    return [(x.folder.path.resolve().name, x.attack, x.guarantee) for x in runs if x.attack]
 
 
 def _attacks(groups: Sequence[Group]) -> list[dict[str, str]]:
     return [
-        {"run": name, "finding": " ".join(attacks.findings(run.attack, run.guarantee["epsilon"]))}
-        for name, run in _attacked(groups)
-        if run.attack
+        {"run": name, "finding": " ".join(attacks.findings(found, claim["epsilon"]))}
+        for name, found, claim in _attacked(groups)
     ]
 
 

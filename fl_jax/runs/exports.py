@@ -22,6 +22,7 @@ def trainings(uses: Iterable[SpeakerUse]) -> list[dict[str, Any]]:
         {
             "mechanism": None if use.mechanism is None else dataclasses.asdict(use.mechanism),
             "secret_seed": use.secret,
+            "canaries": use.canaries,
         }
         for use in uses
     ]
@@ -45,14 +46,12 @@ def exported_uses(checkpoint: Checkpoint) -> list[SpeakerUse]:
         log.warning("%s has no %s for the weights that it now holds.", name, PRIVACY)
         record = {}
     try:
-        uses = [
-            SpeakerUse(name, None, _mechanism(training["mechanism"]), training["secret_seed"])
-            for training in documents.trainings(record)
-        ]
+        uses = [_use(name, training) for training in documents.trainings(record)]
     except (KeyError, TypeError, ValueError) as error:
         raise UsageError(f"{name}: {PRIVACY} is damaged. Export or copy it again.") from error
     return uses or [SpeakerUse(name, None, mechanism=None)]
 
 
-def _mechanism(fields: dict[str, Any] | None) -> Mechanism | None:
-    return None if fields is None else Mechanism.from_json(fields)
+def _use(name: str, training: dict[str, Any]) -> SpeakerUse:
+    mechanism = training["mechanism"] and Mechanism.from_json(training["mechanism"])
+    return SpeakerUse(name, None, mechanism, training["secret_seed"], canaries=training["canaries"])

@@ -65,7 +65,7 @@ def recognised(
         is_known = not use.looks_split and any(names.issubset(x.speakers) for x in heard)
         if is_known or not own_names.isdisjoint(use.names()):
             return use
-        return SpeakerUse(use.run, None, use.mechanism, use.secret)
+        return SpeakerUse(use.run, None, use.mechanism, use.secret, canaries=use.canaries)
 
     return list(map(recognise, uses))
 

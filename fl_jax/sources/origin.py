@@ -121,6 +121,7 @@ def _new_origin(config: Config, corpus: Corpus) -> Origin:
         corpus.aliases(corpus.train.speakers),
         corpus.looks_split,
         corpus.is_unnamed,
+        config.privacy.searched,
     )
     return Origin(
         source,

@@ -20,7 +20,7 @@ from fl_jax.runs.ledger.ledger import IID
 from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
 from fl_jax.sources.origin import uses_behind
 from fl_jax.sources.stored_model import StoredModel
-from fl_jax.studies.cells import Cell, arms
+from fl_jax.studies.cells import Cell, arms, cells
 from fl_jax.studies.study import Settings, Study
 from fl_jax.studies.total import accountant_of, inherited_once, runs_in
 from fl_jax.studies.tuning_rules import require_one_mechanism, require_unheard_dev
@@ -64,16 +64,16 @@ def require_no_other_runs(study: Study) -> None:
     """Runs that the folder holds from another plan have spent some of the budget already."""
     if study.total_epsilon is None:
         return
-    planned = {
-        dataclasses.replace(trial, seed=seed).folder: trial.planned()
-        for cell in arms(study)
-        for trial in cell.trials()
-        for seed in cell.stage.seeds
-    }
+    trials = (trial for cell in arms(study) for trial in cell.trials())
+    chosen = filter(None, (cell.settled() for cell in cells(study)))
+    planned = {cell.folder: cell.planned() for cell in (*trials, *chosen)}
     for run in runs_in(study.out):
-        config, z = planned.get(run.folder.path), run.ledger.parameters.noise_multiplier
-        is_planned = config and z == (config.privacy.noise_multiplier or 0)
-        if not (config and is_planned and run.ledger.rounds_counted <= config.rounds):
+        config = planned.get(run.folder.path)
+        if (
+            config is None
+            or run.ledger.parameters.noise_multiplier != (config.privacy.noise_multiplier or 0)
+            or run.ledger.rounds_counted > config.rounds
+        ):
             raise UsageError(
                 f"{run.folder.path} is not one of the runs among which total_epsilon is shared, "
                 "and the total would count it too. Undo your change to the study, or choose "

@@ -82,8 +82,10 @@ class Cell:
         """The one with the lowest dev WER, of those that have ended. Any that diverged are last."""
         trials = self.trials()
         ended = [(cell, found) for cell in trials if (found := cell.outcome())]
-        if self.stage.searches(self.arm) and len(ended) < len(trials):
-            return None  # To show the best so far would be to show more than one.
+        # A choice that a late trial could overturn would cost privacy twice.
+        is_final = self.stage.searches(self.arm) or self.study.total_epsilon is not None
+        if is_final and len(ended) < len(trials):
+            return None
         return min(ended, key=lambda pair: pair[1].rank)[0] if ended else None
 
     def settled(self) -> "Cell | None":
@@ -162,7 +164,9 @@ class Cell:
         return {"init_from": str(best.folder)}
 
     def _overrides(self, start: Settings) -> tuple[str, ...]:
-        own = {"seed": self.seed, "out": str(self.folder)}
+        own: Settings = {"seed": self.seed, "out": str(self.folder)}
+        if self.drawn:
+            own["privacy.searched"] = True
         settings = self.stage.overrides(self.arm, self.candidate or {})
         settings |= self.study.noise.get(self.arm_name, {}) | start | own
         return tuple(as_override(*pair) for pair in settings.items())

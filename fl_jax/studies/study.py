@@ -222,14 +222,17 @@ def _check(stages: dict[str, Stage]) -> None:
             raise UsageError(f"Stage {name} needs `seeds` that differ; got {stage.seeds}.")
         if not all(isinstance(entry.get("wer"), int | float) for entry in stage.published):
             raise UsageError(f"Each entry of `published` in stage {name} needs a number `wer`.")
+        _check_trials(stage)
         arms, points = (
             math.prod(len(_choices(*axis)) for axis in grid.items())
             for grid in (stage.grid, stage.tune)
         )
+        points = math.ceil(stage.trials or points)
         if (runs := runs + arms * (points + len(stage.seeds) - 1)) > MOST_RUNS:
             raise UsageError(f"This study has over {MOST_RUNS:,} runs. Split it.")
         _check_axes(name, stage)
-        _check_trials(name, stage)
+        if len(stage.seeds) > 1 and stage.trials and any(map(stage.searches, stage.arms())):
+            raise UsageError(f"With `trials`, stage {name} shows one model an arm. Give one seed.")
         if stage.init_from is None:
             continue
         if stage.init_from not in list(stages)[:position]:
@@ -249,13 +252,11 @@ def _check(stages: dict[str, Stage]) -> None:
         raise UsageError("`trials` draws points of `tune`, and no arm has two. Give `tune`.")
 
 
-def _check_trials(name: str, stage: Stage) -> None:
+def _check_trials(stage: Stage) -> None:
     if stage.trials is None:
         return
     if not 2 <= stage.trials <= _MOST_TRIALS:
         raise UsageError(f"trials must be from 2 to {_MOST_TRIALS:,}; got {stage.trials:g}")
-    if len(stage.seeds) > 1 and any(map(stage.searches, stage.arms())):
-        raise UsageError(f"Stage {name} has `trials`, so it shows one model an arm. Give one seed.")
 
 
 def _check_axes(name: str, stage: Stage) -> None:

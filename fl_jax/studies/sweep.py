@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,8 @@ def sweep(
         complete = not any(arm["unfinished"] for arm in found["arms"])
         if any(arm["seeds"] for arm in found["arms"]) and (cell is None or complete):
             log.info("Wrote %s", report(loaded.out))
+    if (found["total_epsilon"] or 0) > (loaded.total_epsilon or math.inf):
+        worker.fail("total_epsilon", f"the runs have spent more than {loaded.total_epsilon:g}.")
     return found | {"failures": worker.failures}
 
 
@@ -102,7 +105,7 @@ class _Worker:
         for needed in cell.needs():
             self.finish(needed, wait)
         if not (settled := cell.settled()):
-            self._fail(cell, "Runs of this arm have not finished, so dev chose none.")
+            self.fail(cell, "Runs of this arm have not finished, so dev chose none.")
         else:
             lock = settled.folder.with_name(f".{settled.folder.name}.lock")
             with filelock.FileLock(lock, blocking=wait):
@@ -123,8 +126,8 @@ class _Worker:
         except Diverged as error:  # That is a result, and to try again would give the same.
             log.warning("%s diverged: %s", cell, error)
         except Exception as error:  # Whatever ends one run, the others are still wanted.
-            self._fail(cell, str(error) if isinstance(error, UsageError) else repr(error))
+            self.fail(cell, str(error) if isinstance(error, UsageError) else repr(error))
 
-    def _fail(self, cell: Cell, reason: str) -> None:
+    def fail(self, cell: Cell | str, reason: str) -> None:
         self.failures[str(cell)] = reason
         log.warning("%s failed: %s", cell, reason)

@@ -6,7 +6,7 @@ from typing import Any
 
 from fl_jax.accounting.accountant import account
 from fl_jax.accounting.mechanism import Mechanism
-from fl_jax.accounting.statement import all_secret, delta_text, rounded_up, seed_note
+from fl_jax.accounting.statement import SEARCHED, all_secret, delta_text, rounded_up, seed_note
 from fl_jax.accounting.tuning import Search, total_epsilon
 from fl_jax.parts.corpora import LastCorpus
 from fl_jax.runs.ledger.lineage import Lineage
@@ -17,7 +17,7 @@ from fl_jax.studies.study import Study
 from fl_jax.studies.tuning_rules import require_unheard_dev
 
 STILL_RUNNING = "a run of the study was still going on"
-_SEARCHED = "it holds only while the other trials, and their number, stay unpublished"
+_WHILE_HIDDEN = "it holds only while the other trials, and their number, stay unpublished"
 
 
 def no_total(reason: str) -> dict[str, Any]:
@@ -107,7 +107,7 @@ def _composed(runs: list[StoredRun], study: Study) -> dict[str, Any]:
         "total_delta": delta,
         "total_mu": None if searches else account(shown, delta, accountant).mu,
         "secret_seed": all_secret(own["secret_seed"] for own in each),
-        "scope": [*scope, *[_SEARCHED] * bool(searches)],
+        "scope": [_WHILE_HIDDEN if clause == SEARCHED else clause for clause in scope],
     }
 
 
@@ -134,6 +134,12 @@ def _searches(study: Study, runs: Sequence[StoredRun]) -> tuple[list[Search], li
             ((mechanism,),) = mechanisms
             searches.append(Search(mechanism, cell.stage.trials or 0))
             hidden += trials
+    # To compose them one by one would tell their number, which an earlier total kept secret.
+    if any(run.lineage.searched and run not in hidden for run in runs):
+        raise ValueError(
+            "the folder holds trials of a random search that the study no longer describes, or "
+            "one that lost has been exported or trained on"
+        )
     return searches, hidden
 
 

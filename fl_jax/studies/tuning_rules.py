@@ -8,13 +8,14 @@ from fl_jax.errors import UsageError
 from fl_jax.parts.corpora import LastCorpus
 from fl_jax.studies.cells import Cell, arms
 from fl_jax.studies.study import Study
+from fl_jax.training.run_settings import with_usual_choices
 
-# All that a run's ledger is made from.
+# The keys and sections that a run's ledger is made from.
 _ACCOUNTED = (
     "data",
-    "synthetic.",
-    "splits.",
-    "partition.",
+    "synthetic",
+    "splits",
+    "partition",
     "canaries.speakers",
     "init_from",
     "mode",
@@ -22,7 +23,7 @@ _ACCOUNTED = (
     "cohort_size",
     "max_cohort_share",
     "sampling",
-    "privacy.",
+    "privacy",
 )
 
 
@@ -43,20 +44,29 @@ def require_one_mechanism(cell: Cell) -> Config:
     first, *others = (point.check() for point in cell.points())
     for settings in map(to_settings, others):
         for key, value in to_settings(first).items():
-            if key.startswith(_ACCOUNTED) and settings.get(key) != value:
+            is_accounted = key in _ACCOUNTED or key.partition(".")[0] in _ACCOUNTED
+            if is_accounted and settings.get(key) != value:
                 raise UsageError(
                     "With `trials` or total_epsilon, every point of `tune` must spend the same, "
                     f"and those of {cell.arm_name} differ in {key}. Move that to `grid`."
                 )
-    return first
+    return with_usual_choices(first)
 
 
 def require_unheard_dev(cell: Cell, clients: Iterable[str], opener: LastCorpus) -> None:
     """A dev score has no noise, so a choice by it would tell of a client who is in dev too."""
     first, *others = cell.points()
-    dev = opener(first.planned()).dev if others else None
-    if dev and (shared := set(dev.speakers).intersection(clients)):
-        raise UsageError(
-            f"`tune` chooses on dev, and {len(shared):,} of its speakers are clients too, so no ε "
-            "covers that choice. Set splits.dev to a split of other speakers"
-        )
+    if not others:
+        return
+    config = with_usual_choices(first.planned())
+    corpus = opener(config)
+    if config.splits.dev in corpus.report["splits_without_speakers"]:
+        problem = "it names no speakers, so they may be clients too"
+    elif corpus.dev and (shared := set(corpus.dev.speakers).intersection(clients)):
+        problem = f"{len(shared):,} of its speakers are clients too"
+    else:
+        return
+    raise UsageError(
+        f"`tune` chooses on dev, and {problem}. No ε covers that choice. Set splits.dev to a "
+        "split of other speakers."
+    )

@@ -195,7 +195,7 @@ def _diverged(folder: RunFolder, number: int, cause: str, is_writer: bool) -> Di
 
 def _introduction(setup: Experiment, folder: RunFolder, resumed: int) -> str:
     report, speakers = setup.corpus.report, len(setup.corpus.train.speakers)
-    speech = "synthetic speech" if report["synthetic"] else report["kind"]
+    speech = "synthetic speech" if report["synthetic"] else setup.corpus.folder.resolve().name
     if planted := setup.config.canaries.speakers:
         speech += f" and {planted:,} canaries"
     trained = f" ({trained_count(setup.model):,} trained)" if setup.whole_model.frozen else ""

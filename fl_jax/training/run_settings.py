@@ -55,7 +55,7 @@ def load_experiment(experiment: str | Path, overrides: Sequence[str] = ()) -> Co
 def continued(folder: RunFolder, config: Config) -> Config:
     """`config` with its open settings fixed, as they were at the start if the run has begun."""
     if not folder.has_begun():
-        return _resolved(_with_usual_choices(config), config.rounds)
+        return _resolved(with_usual_choices(config), config.rounds)
     stored = StoredRun(folder.path)
     stored.require_consistent()
     config = _resolved(_with_choices(config, stored.recorded), stored.record["planned_rounds"])
@@ -114,7 +114,7 @@ def _has_only_moved(stored: StoredRun, key: str, then: Any, now: Any) -> bool:
     return recorded is not None and recorded == digest_at(key, now)
 
 
-def _with_usual_choices(config: Config) -> Config:
+def with_usual_choices(config: Config) -> Config:
     """A new run divides a corpus as its starting model did, so that they agree on who is public."""
     usual = Config(partition=Partition(shares="by_name"), privacy=Privacy(secret_seed=True))
     has_corpus = config.data is None or Path(config.data).expanduser().exists()

@@ -29,8 +29,9 @@ class NoiseAgainstSignal:
         return (
             f"A round's noise is {_rounded(self.in_a_round):,g} times the most signal that its "
             f"cohort can carry, and the whole run's is {_rounded(self.in_the_run):,g} times. To "
-            f"learn much with this much privacy, {self.trained_parameters:,} trained weights need "
-            f"roughly {self.speakers_needed:,} speakers; this run has {self.speakers:,}."
+            f"learn much with this much privacy in these rounds, {self.trained_parameters:,} "
+            f"trained weights need roughly {self.speakers_needed:,} speakers; this run has "
+            f"{self.speakers:,} clients. A good starting model can still improve with fewer."
         )
 
 

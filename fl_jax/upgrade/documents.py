@@ -57,7 +57,7 @@ def lineage(content: Json) -> Json:
 def trainings(privacy: Json) -> list[Json]:
     """Those in an export's privacy.json. One on a corpus that looked split has no guarantee."""
     return [
-        each | ({"mechanism": None} if training.get("looks_split") else {})
+        {"canaries": 0} | each | ({"mechanism": None} if training.get("looks_split") else {})
         for training in privacy.get("trainings", ())
         for each in _one_for_each_mechanism(training)
     ]

@@ -30,7 +30,8 @@ def test_mu_is_gdpnums(accountant):
     assert "μ = 0.773" in statement(dataclasses.asdict(found))
     assert best_attack(dataclasses.asdict(found)) == (
         "An attack that wrongly accuses 1% of the people who did not take part can find at most "
-        "6.1% of those who did: the guarantee is close to Gaussian DP with μ = 0.773."
+        "6.1% of those who did: the guarantee is close to Gaussian DP with μ = 0.773, at error "
+        "rates down to 1 in 15,000."
     )
 
 

@@ -100,7 +100,7 @@ def test_a_run_from_an_export_spends_what_a_run_from_its_run_spends(
     assert vouched["epsilon"] < after_run["epsilon"]
     assert "never used these speakers" in vouched["scope"][0]
     card = (exported(tmp_path / "d", tmp_path / "vouched") / "README.md").read_text()
-    assert "other speakers, whom an earlier step towards this model used **without any" in card
+    assert "other speakers, who were used for the starting model **without any" in card
     assert privacy(export, "e", "privacy.new_speakers=true")["epsilon"] == after_run["epsilon"]
 
 

@@ -91,6 +91,7 @@ def test_the_command_and_the_report_set_the_attack_beside_the_claim(copy, capsys
     assert 0 <= found["epsilon_lower_bound"] <= found["largest_bound"] < found["claim"]["epsilon"]
     page = html.unescape((copy / "report.html").read_text())
     assert f"AUC of {found['auc']:.3f}" in page
+    assert "trained in only 0.4 rounds on average" in page
     assert "no attack on so few could refute it" in page
     assert "An attack that wrongly accuses 1% of the people" in page
     points = (copy / "figures/attack.csv").read_text("utf-8-sig").splitlines()
@@ -124,6 +125,13 @@ def test_an_export_is_attacked_through_its_own_run_alone(copy, finished, tmp_pat
         fl_jax.attack(finished[0], export=export)
     assert main(["attack", str(export)]) == 2
     assert f"attack RUN --export {export}" in capsys.readouterr().err
+
+
+def test_canaries_do_not_hide_that_an_export_had_as_many_speakers(copy, corpus, tmp_path):
+    assert main(["export", str(copy), "--out", str(tmp_path / "export")]) == 0
+    vouched = [f"init_from={tmp_path}/export", "privacy.new_speakers=true", "rounds=1"]
+    later = fl_jax.run("lamb_perlayer", small(corpus, tmp_path / "later", *vouched))
+    assert len(later["privacy"]["composed_with"]) == 1
 
 
 def test_too_few_canaries_are_told_so_and_a_later_round_outdates_an_attack(

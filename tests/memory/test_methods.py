@@ -168,3 +168,29 @@ def test_a_state_that_lost_its_memories_is_refused_and_so_is_a_jitted_round():
         jax.jit(lambda cohort: algorithm.round(state, cohort, KEY)[1])(with_ids(0, 1))
     with pytest.raises((TypeError, ValueError), match=r"jax\.jit|NotForJit"):
         jax.jit(algorithm.round)(state, with_ids(0, 1), KEY)
+
+
+@pytest.mark.parametrize("counted", ["state", "memory"])
+def test_a_float_is_not_stored_in_what_began_as_an_integer(counted):
+    class Counter:
+        def init(self, weights):
+            return 0
+
+        init_client = init
+
+        def encode(self, update, state, key, memory):
+            return update, memory + (0.6 if counted == "memory" else 1)
+
+        def decode(self, mean, state, key):
+            return mean, state + (0.6 if counted == "state" else 1)
+
+    algorithm = fl_jax.federated_averaging(
+        lambda weights, batch, key: (weights * batch).sum(),
+        cohort_size=2,
+        aggregator=Counter(),
+        client_optimizer=optax.sgd(1),
+        server_optimizer=optax.sgd(1),
+    )
+    data = fl_jax.ClientData([np.ones(2)] * 2, fl_jax.CohortSampler(2, 2), batch_size=1, steps=1)
+    with pytest.raises(ValueError, match=f"aggregator's {counted} began as int32"):
+        algorithm.round(algorithm.init(np.zeros(())), data.cohort(0), jax.random.key(0))

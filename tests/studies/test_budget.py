@@ -9,6 +9,7 @@ import pytest
 
 import fl_jax
 from fl_jax.cli.main import main
+from fl_jax.reports.reported_run import run_and_report
 from fl_jax.studies.budget import within_budget
 from fl_jax.studies.cells import cells
 from fl_jax.studies.study import load_study
@@ -55,8 +56,9 @@ def test_the_runs_share_the_total_with_what_their_start_has_spent(study, finishe
     assert 9.9 < found["total_epsilon"] == pytest.approx(expected)
     assert found["total_epsilon"] <= 10
 
-    with pytest.raises(fl_jax.UsageError, match="not one of the runs among which"):
-        fl_jax.sweep(given[0], [*given[1], "seeds=0,1,2"])
+    for seeds in ("seeds=0,1,2", "seeds=1,0"):
+        with pytest.raises(fl_jax.UsageError, match="not one of the runs among which"):
+            fl_jax.sweep(given[0], [*given[1], seeds])
     with pytest.raises(fl_jax.UsageError, match="2 is unreachable"):
         fl_jax.sweep(given[0], [*given[1], "total_epsilon=2"])
 
@@ -95,15 +97,36 @@ def test_a_search_shows_its_best_trial_alone(study, tmp_path, monkeypatch, capsy
     assert fl_jax.sweep(path, given)["total_epsilon"] == found["total_epsilon"]
     np.testing.assert_array_equal(weights(loser), before)
 
-    assert main(["export", str(loser), "--out", str(tmp_path / "export")]) == 0
-    setting = {"population": 40, "cohort_size": 6, "noise_multiplier": z, "delta": 1e-5}
-    composed = fl_jax.privacy_guarantee(**setting, rounds=3).epsilon
-    assert fl_jax.sweep(path, given)["total_epsilon"] == pytest.approx(composed)
+    assert main(["export", str(loser), "--out", str(tmp_path / "export")]) == 2
+    assert main(["export", str(out / shown["folder"]), "--out", str(tmp_path / "export")]) == 0
+    assert "leaves out the random search" in (tmp_path / "export/README.md").read_text()
+    assert "leaves out the random search" in shown["epsilon_scope"]
+
+    # No total may tell how many trials an earlier search had.
+    other = fl_jax.sweep(path, [*given, "total_epsilon=null", "trials=null"])
+    assert (other["total_epsilon"], "no longer describes" in other["reason"]) == (None, True)
+
+
+def test_under_a_budget_no_other_seed_runs_until_every_point_has_ended(study, monkeypatch):
+    def all_but_one_point(config, opener):
+        if config.server.learning_rate == 0.01:
+            raise OSError("The disk is full.")
+        return run_and_report(config, opener)
+
+    path, given = study(TUNED, "total_epsilon=4", "seeds=0,1", "privacy.accountant=rdp")
+    with monkeypatch.context() as patch:
+        patch.setattr("fl_jax.studies.sweep.run_and_report", all_but_one_point)
+        statuses = [run["status"] for run in fl_jax.sweep(path, given)["runs"]]
+    assert statuses == ["unfinished", "finished", "unfinished"]
+    assert 3.9 < fl_jax.sweep(path, given)["total_epsilon"] <= 4
+
+
+def test_a_key_that_epsilon_does_not_depend_on_may_be_tuned(study):
+    text = "extends: lamb_perlayer\ntune: {model.layer_drop: [0, 0.1]}\ntotal_epsilon: 4"
+    assert within_budget(load_study(*study(text, "privacy.accountant=rdp"))).noise
 
 
 def test_a_search_shows_nothing_until_every_trial_has_ended(study, monkeypatch):
-    from fl_jax.studies.sweep import run_and_report
-
     def first_alone(config, opener):
         monkeypatch.setattr("fl_jax.studies.sweep.run_and_report", None)
         return run_and_report(config, opener)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from fl_jax.accounting.mechanism import Mechanism, can_compose
-from fl_jax.accounting.statement import FINE_TUNING, PUBLIC, VOUCHED
+from fl_jax.accounting.statement import FINE_TUNING, PUBLIC, SEARCHED, VOUCHED
 from fl_jax.data_prep.speakers.split_people import stem
 
 UNNAMED = "the corpus names no speakers, so one person may feed many clients"
@@ -27,6 +27,7 @@ class SpeakerUse:
     `secret` says whether the seed of that run was. It is None where that was not recorded.
     `speakers` is None where it may have been anybody, as behind an export.
     `aliases` and `looks_split` are as in that run's `Lineage`. `shaped` is what they went into.
+    `canaries` is how many of the mechanism's population were made up.
     """
 
     run: str = dataclasses.field(compare=False)  # A folder may move.
@@ -36,6 +37,7 @@ class SpeakerUse:
     aliases: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
     looks_split: bool = dataclasses.field(default=False, compare=False)
     shaped: str = dataclasses.field(default="the starting model", compare=False)
+    canaries: int = dataclasses.field(default=0, compare=False)
 
     def names(self) -> set[str]:
         """All by which another corpus may know these speakers."""
@@ -55,6 +57,7 @@ class Lineage:
       aliases: The speaker behind each other name that the corpus's source had for them.
       looks_split: One person seems to have several of these names.
       unnamed: The corpus has no speakers, and utterances stand in for them.
+      searched: The run is a trial of a random search.
     """
 
     speakers: list[str]
@@ -64,6 +67,7 @@ class Lineage:
     aliases: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
     looks_split: bool = dataclasses.field(default=False, compare=False)
     unnamed: bool = False
+    searched: bool = False
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:
@@ -79,9 +83,9 @@ class Lineage:
         if self.unnamed:
             return SpeakerUse(own.run, None, None, own.secret)
         mechanism = None if self.looks_split else own.mechanism
-        return SpeakerUse(
-            own.run, own.speakers, mechanism, own.secret, self.aliases, self.looks_split
-        )
+        canaries = mechanism.population - len(self.speakers) if mechanism else 0
+        known = (own.run, own.speakers, mechanism, own.secret, self.aliases, self.looks_split)
+        return SpeakerUse(*known, canaries=canaries)
 
     def overlapping(self) -> list[SpeakerUse]:
         """The earlier uses that count towards this run's ε."""
@@ -90,7 +94,7 @@ class Lineage:
         def overlaps(use: SpeakerUse) -> bool:
             if use.speakers is None:
                 # The very same number of speakers belies the user's word.
-                size = use.mechanism.population if use.mechanism else None
+                size = use.mechanism.population - use.canaries if use.mechanism else None
                 return size == len(self.speakers) or not self.new_speakers
             return not own.isdisjoint(use.names())
 
@@ -110,6 +114,7 @@ class Lineage:
         public = {use.shaped for use in self.apart() if use.speakers and use.mechanism is None}
         holds = {
             FINE_TUNING: self.pretrained,
+            SEARCHED: self.searched,
             VOUCHED: self.is_vouched(),
             f"{PUBLIC}, for {' and '.join(sorted(public))}": bool(public),
         }
