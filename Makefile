@@ -12,7 +12,7 @@ PEER := $(VENV)/pfl
 TEST_PYTHON = $(firstword $(wildcard $(ORACLES)/bin/python) $(BIN)/python)
 EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 
-.PHONY: run install oracles test test-newest stress lint docs bench compare pins
+.PHONY: run install oracles test test-all test-newest stress lint docs bench compare pins
 
 run: $(INSTALLED)
 	@$(BIN)/fl-jax run $(EXP) $(ARGS)
@@ -28,13 +28,17 @@ oracles: $(INSTALLED)
 		> "$$($(ORACLES)/bin/python $(SITE))/beneath.pth"
 	$(ORACLES)/bin/python -m pip install --quiet --constraint $(PINS) --editable ".[oracles,aot]"
 
+PYTEST = $(TEST_PYTHON) -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 test: $(INSTALLED)
-	$(TEST_PYTHON) -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
-# The same tests on Python 3.12, for which the pins name JAX 0.11, in an environment of their own.
+test-all: $(INSTALLED)
+	$(PYTEST) $(ARGS)
+
+# All the tests on Python 3.12, for which the pins name JAX 0.11, in an environment of their own.
 test-newest:
 	$(MAKE) oracles PYTHON=$(NEWER_PYTHON) VENV=.venv/newest
-	$(MAKE) test PYTHON=$(NEWER_PYTHON) VENV=.venv/newest
+	$(MAKE) test-all PYTHON=$(NEWER_PYTHON) VENV=.venv/newest
 
 stress: $(INSTALLED)
 	$(BIN)/python -m tests.stress.kill_at_random $(ARGS)

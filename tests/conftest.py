@@ -17,9 +17,11 @@ from fl_jax.data_prep.readers import synthetic
 from fl_jax.execution.placement import Placement
 from fl_jax.parts import assembly
 from fl_jax.reports import reported_run
-from fl_jax.scoring.batching import RowMapper
+from fl_jax.scoring.batching import _LENGTHS_IN_A_DOUBLING_ON_CPU, RowMapper
 from tests import shared_programs
 from tests.small_runs import small, with_secret
+
+ROW_LENGTHS = "fl_jax.scoring.batching._LENGTHS_IN_A_DOUBLING_ON_CPU"
 
 # Tests compile much and run little. The programs that they start inherit this.
 QUICK_TO_COMPILE = [
@@ -99,6 +101,8 @@ def _quick_runs():
         # No test is timed. At this rate, a dry run does not try its steps either.
         patch.setattr(Placement, "matmul_rate", lambda *_: 1.0)
         patch.setattr(reported_run, "report", _page_without_figures)
+        patch.setattr(ROW_LENGTHS, 1)  # Each is a program to compile.
+        patch.setattr("fl_jax.config.files.build_config", shared_programs.shared_config)
         yield
 
 
@@ -112,6 +116,7 @@ def _page_without_figures(out):
 def fresh_programs(monkeypatch):
     monkeypatch.setattr(assembly, "build_algorithm", shared_programs.build_algorithm)
     monkeypatch.setattr(RowMapper, "__init__", shared_programs.build_row_mapper)
+    monkeypatch.setattr(ROW_LENGTHS, _LENGTHS_IN_A_DOUBLING_ON_CPU)
 
 
 @pytest.fixture(scope="module")

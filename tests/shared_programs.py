@@ -8,6 +8,7 @@ import copy
 import dataclasses
 
 from fl_jax.config import plugins
+from fl_jax.config.values import build_config
 from fl_jax.models.pretrained.pretrained_model import PretrainedModel
 from fl_jax.models.recognizer.model import RecognizerModel
 from fl_jax.parts.assembly import build_algorithm
@@ -43,6 +44,14 @@ def shared_row_mapper(self, function, model, placement, **options):
     build_row_mapper(self, function, model, placement, **options)
     if _signature(model):
         self._function = _first(self._function, function.__name__, _signature(model), placement)
+
+
+def shared_config(settings):
+    """An interpolation may read the environment, which tests change."""
+    key = repr(settings)
+    if key not in _KEPT or "${" in key:
+        _KEPT[key] = build_config(settings)
+    return copy.deepcopy(_KEPT[key])
 
 
 def _first(value, *made_from):

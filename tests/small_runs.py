@@ -22,12 +22,17 @@ SMALL = [
 
 SECRET = hashlib.sha256(b"for tests").digest()
 
-# Runs the command line, and signals itself just before the nth call of a function.
-SIGNALLED = """
-import itertools, os, pkgutil, sys
+# The start of a program that runs the command line.
+WITHOUT_TORCH = """
+import sys
 sys.modules["torch"] = None  # Else tensorboardX imports it, which is slow.
 import tensorboardX
 del sys.modules["torch"]
+"""
+
+# Runs the command line, and signals itself just before the nth call of a function.
+SIGNALLED = f"""{WITHOUT_TORCH}
+import itertools, os, pkgutil
 from fl_jax.cli.main import main
 
 owner, name, nth, number, *arguments = sys.argv[1:]

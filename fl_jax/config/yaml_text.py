@@ -60,13 +60,18 @@ def explained(prefix: str) -> Iterator[None]:
 
 
 def parse_yaml(source: bytes) -> Any:
+    return copy.deepcopy(_parsed(source))
+
+
+@functools.lru_cache(maxsize=256)  # A study reads the same files for each run.
+def _parsed(source: bytes) -> Any:
     root = yaml.compose(source, yaml.SafeLoader)
     if isinstance(root, yaml.ScalarNode):
         return root.value
     return None if root is None else _content(root)
 
 
-@functools.lru_cache(maxsize=1024)  # A study reads the same files and overrides for each run.
+@functools.lru_cache(maxsize=1024)  # A study reads the same overrides for each run.
 def _values(text: str) -> Any:
     return OmegaConf.to_container(OmegaConf.create(text))
 

@@ -69,7 +69,8 @@ def attack(run: str | Path, *, export: str | Path | None = None) -> dict[str, An
 def _exported(run: TrainedRun, export: str | Path) -> ModelSource:
     """An attack on another run's model would find nothing, and seem to clear it."""
     model, own = StoredModel(export).content(), run.model.weights
-    if model.weights.keys() != own.keys() or not all(
+    # A run still has any top blocks that it cut off, and its export does not.
+    if not model.weights.keys() <= own.keys() or not all(
         x.shape == own[name].shape and np.allclose(x, own[name], rtol=1e-6, atol=1e-7)
         for name, x in model.weights.items()
     ):

@@ -35,6 +35,7 @@ def test_a_dry_run_foretells_the_run_and_writes_nothing(finished, corpus, tmp_pa
     assert stored < found["disk_bytes"] < 2 * stored
 
 
+@pytest.mark.slow
 def test_a_dry_runs_time_is_that_of_its_tried_steps(corpus, tmp_path, monkeypatch):
     def clock(function, number):
         """A server's step of 3 s, 2 s for a client's start and finish, and 1 s for a step."""

@@ -1,12 +1,14 @@
 import json
 
 import jax
+import pytest
 
 from fl_jax.bench.doctor import checks, examination
 from fl_jax.cli.main import main
 from fl_jax.privacy.gaussian import draw
 
 
+@pytest.mark.slow
 def test_this_machine_passes(monkeypatch, capsys):
     monkeypatch.setattr(examination.Placement, "matmul_rate", lambda placement, dtype: 1e9)
     assert main(["doctor", "--json"]) == 0

@@ -139,6 +139,7 @@ PAPER = {schedule_settings(name): name for name in shipped_names() if name.start
 
 
 @pytest.mark.parametrize("name", PAPER.values())
+@pytest.mark.slow
 def test_the_papers_recipes_keep_eight_devices_busy(name, paper_corpora, tmp_path, monkeypatch):
     def packed(*arguments, one_by_one, **options):
         return SpeechCohorts(*arguments, one_by_one=False, **options)

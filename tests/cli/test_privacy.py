@@ -23,6 +23,8 @@ def test_json_has_the_figure_with_all_that_it_assumes(capsys):
         "separation": 1,
         "rho": None,
         "server_epsilon": None,
+        "mu": pytest.approx(0.456, abs=0.001),
+        "best_attack_tpr": pytest.approx(0.0307, abs=0.0001),
     }
 
 

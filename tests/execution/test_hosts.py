@@ -13,19 +13,18 @@ from fl_jax.config.files import load_config
 from fl_jax.execution import processes
 from fl_jax.runs.checkpoints import saved_rounds
 from tests.execution.loopback import run_two
-from tests.small_runs import SIGNALLED, lines, small, weights, with_secret
+from tests.small_runs import SIGNALLED, WITHOUT_TORCH, lines, small, weights, with_secret
 
-# The command line, which gives up on a dead process sooner.
-HASTE = "from fl_jax.execution import processes; processes._SECONDS_TO_MISS_A_PEER = 15"
-IMPATIENT = f"""
-import sys
+PLAIN = f"""{WITHOUT_TORCH}
 from fl_jax.cli.main import main
-{HASTE}
 sys.exit(main(sys.argv[1:]))
 """
+# To give up on a dead process sooner.
+HASTE = "from fl_jax.execution import processes; processes._SECONDS_TO_MISS_A_PEER = 15"
+IMPATIENT = PLAIN.replace("sys.exit(", f"{HASTE}\nsys.exit(")
 
 
-def run_both(overrides, first=("-m", "fl_jax"), second=("-m", "fl_jax")):
+def run_both(overrides, first=("-c", PLAIN), second=("-c", PLAIN)):
     def arguments(address, index):
         hosts = ["hosts.count=2", f"hosts.coordinator={address}", f"hosts.index={index}"]
         return [*(first, second)[int(index)], "run", "lamb_perlayer", *overrides, *hosts]

@@ -73,6 +73,7 @@ def test_a_speaker_who_trained_is_heard_with_their_own_layers_and_no_export_has_
     assert set() < differing <= trained < set(corpus.speakers)
 
 
+@pytest.mark.slow
 def test_scaffold_resumes_on_other_devices_and_reports_twice_the_bytes(corpus, tmp_path, finished):
     plain = ["privacy.noise_multiplier=0", "client.correction=SCAFFOLD"]
     whole, parts = tmp_path / "whole", tmp_path / "parts"

@@ -145,6 +145,7 @@ def test_bfloat16_computes_like_float32_with_float32_weights():
     ("preset", "published"),
     {"narrow": 114e6, "shallow": 114e6, "baseline": 255e6, "wide": 450e6, "deep": 510e6}.items(),
 )
+@pytest.mark.slow
 def test_the_papers_sizes_show_one_leaf_for_each_tensor_of_a_block(preset, published):
     model = make_model(preset=preset, width=None, blocks=None)
     assert parameter_count(model) == pytest.approx(published, rel=0.02)

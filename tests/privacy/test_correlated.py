@@ -87,6 +87,7 @@ def running_sum_error(matrix):
     return np.sqrt(np.mean(np.sum(inverse.cumsum(axis=0) ** 2, axis=1)))
 
 
+@pytest.mark.slow
 def test_blt_has_under_a_seventh_of_the_error_of_independent_noise_at_one_epsilon():
     setting = {"population": 4000, "cohort_size": 10, "rounds": 2000, "separation": 400}
     blt, independent = (

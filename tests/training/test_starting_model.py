@@ -110,6 +110,7 @@ def test_another_alphabet_needs_a_new_head(seed, make_corpus, tmp_path):
     assert {name for name in same if not same[name]} == {"head.bias", "head.kernel"}
 
 
+@pytest.mark.slow
 def test_a_plan_measures_the_imbalance_on_public_speakers_alone(seed, corpus, monkeypatch):
     wanted = ("seconds", "memory_bytes_per_device", "devices", "device_kind", "privacy")
     monkeypatch.setattr("fl_jax.planning.advice.dry_run", lambda *_: dict.fromkeys(wanted))
