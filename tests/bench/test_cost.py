@@ -85,6 +85,7 @@ def lowered_paper_round(platform, *overrides):
     return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
+@pytest.mark.slow
 def test_the_papers_round_does_not_grow_with_depth():
     shallow = lowered_paper_round("cuda", "model.blocks=6")
     assert lowered_paper_round("cuda", "model.blocks=18").count("\n") == shallow.count("\n")

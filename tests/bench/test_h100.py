@@ -34,10 +34,8 @@ def settings_of(family, corpus, folder):
 
 @needs_compiler
 @pytest.mark.usefixtures("fresh_programs")
-@pytest.mark.parametrize(
-    "family",
-    ["wav2vec2", *(pytest.param(x, marks=pytest.mark.slow) for x in ("recognizer", "whisper"))],
-)
+@pytest.mark.parametrize("family", ["recognizer", "wav2vec2", "whisper"])
+@pytest.mark.slow
 def test_a_round_compiles_for_eight_with_fused_attention_and_one_all_reduce(
     family, corpus, tmp_path, monkeypatch, capsys
 ):

@@ -84,6 +84,7 @@ def test_micro_batches_hold_every_utterance_once_and_follow_its_length(seed):
         assert shape.positions <= max(1.27 * used[0], 134)
 
 
+@pytest.mark.slow
 def test_sentences_one_by_one_give_the_step_of_their_padded_batch(make_corpus, tmp_path):
     lengths = [0.6, 1.5, 4.9, 4.6]
     rows = [("train", name, "yes no", seconds) for name in "ab" for seconds in lengths]

@@ -32,6 +32,7 @@ def run_both(overrides, first=("-c", PLAIN), second=("-c", PLAIN)):
     return run_two(arguments)
 
 
+@pytest.mark.slow
 def test_two_processes_outlive_a_kill_and_give_the_result_of_one(finished, corpus, tmp_path):
     overrides = small(corpus, with_secret(tmp_path), "devices=4")
     # With the usual patience, it would send its heartbeats too seldom for the other.

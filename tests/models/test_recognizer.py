@@ -81,6 +81,7 @@ def test_padding_and_packing_change_no_training_step():
 
 
 @pytest.mark.parametrize("is_packed", [True, False])
+@pytest.mark.slow
 def test_fused_attention_gets_the_same_problem_as_plain_attention(is_packed):
     a, b, c = make_clips(30, 62, 40)
     rows, slots = ([[], [c, a], [b]], 2) if is_packed else ([[], [a], [b]], 1)

@@ -1,3 +1,5 @@
+import pytest
+
 import fl_jax
 from fl_jax.execution.client_store import read_store
 from fl_jax.runs.checkpoints import clients_path

@@ -102,6 +102,7 @@ def test_blt_has_under_a_seventh_of_the_error_of_independent_noise_at_one_epsilo
     assert error < independent.noise_multiplier * running_sum_error(np.eye(2000)) / 7
 
 
+@pytest.mark.slow
 def test_the_chosen_bands_are_no_worse_than_independent_noise():
     setting = {"population": 400, "cohort_size": 50, "rounds": 40, "delta": 1e-4, "epsilon": 8}
     banded, plain = (

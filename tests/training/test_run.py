@@ -50,6 +50,7 @@ def test_devices_chunks_and_shapes_change_no_result(finished, corpus, tmp_path):
     assert_allclose(weights(tmp_path), weights(finished[0]), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_longer_run_learns_and_compiles_no_more(corpus, tmp_path, compilations):
     plain = ["rounds=60", "privacy.noise_multiplier=null", "evaluation.every=30"]
     summary = run("lamb_perlayer", small(corpus, tmp_path, *plain, "checkpoint.every=30"))

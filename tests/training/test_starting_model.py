@@ -96,6 +96,7 @@ def test_a_seed_that_does_not_fit_is_refused_by_name(seed, corpus, tmp_path, cha
         run("lamb_perlayer", small(corpus, tmp_path, f"init_from={seed}", change))
 
 
+@pytest.mark.slow
 def test_another_alphabet_needs_a_new_head(seed, make_corpus, tmp_path):
     german = make_corpus([("train", f"s{n}", "süß", 0.5) for n in range(16)], language="de")
     overrides = small(german, tmp_path, *STILL, f"init_from={seed}")
