@@ -50,7 +50,8 @@ def test_a_round_compiles_for_eight_with_fused_attention_and_one_all_reduce(
     assert main(["run", *settings_of(family, corpus, tmp_path), *FUSED, *QUICK, *FOR_EIGHT]) == 0
     found, (text,) = json.loads(capsys.readouterr().out), programs
     assert "__cudnn$fmhaSoftmaxBackward" in text
-    (whole,) = re.findall(r"= f32\[(\d+)\]\S* all-reduce(?:-start)?\(", text)
+    # JAX 0.11 prints the operand's shape before the result's.
+    (whole,) = re.findall(r"= (?:\(\(\S+ )?f32\[(\d+)\]\S* all-reduce(?:-start)?\(", text)
     # Where each device needs only a slice of a layer's sum, XLA makes that part a reduce-scatter.
     sliced = " ".join(re.findall(r"= \(\((.*?)\), .* reduce-scatter-start\(", text))
     shapes = re.findall(r"f32(\[.*?\])", sliced)
