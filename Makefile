@@ -10,7 +10,9 @@ INSTALLED := $(VENV)/.installed
 ORACLES := $(VENV)/oracles
 PEER := $(VENV)/pfl
 TEST_PYTHON = $(firstword $(wildcard $(ORACLES)/bin/python) $(BIN)/python)
-EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
+# The extra for this machine's GPU, if it has one. CUDA 13 needs driver 580, and Turing or later.
+CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F, 'NR == 1 && /^[0-9]/ { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda" : "cuda12" }')
 
 .PHONY: run install oracles test test-all test-newest stress lint docs bench compare pins
 
@@ -26,7 +28,7 @@ oracles: $(INSTALLED)
 	$(PYTHON) -m venv --without-pip $(ORACLES)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" \
 		> "$$($(ORACLES)/bin/python $(SITE))/beneath.pth"
-	$(ORACLES)/bin/python -m pip install --quiet --constraint $(PINS) --editable ".[oracles,aot]"
+	$(ORACLES)/bin/python -m pip install --quiet --constraint $(PINS) --editable ".[oracles,$(or $(CUDA),aot)]"
 
 PYTEST = $(TEST_PYTHON) -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 test: $(INSTALLED)
@@ -69,11 +71,11 @@ $(PEER)/.installed: benchmarks/requirements.txt
 
 # Needs uv. Run it after a change to the requirements in setup.cfg.
 pins:
-	uv pip compile setup.cfg --extra dev --extra oracles --extra aot --universal \
-		--python-version 3.11 --no-header --no-annotate --output-file $(PINS)
+	uv pip compile setup.cfg --extra dev --extra oracles --extra aot --extra cuda --extra cuda12 \
+		--universal --python-version 3.11 --no-header --no-annotate --output-file $(PINS)
 
 $(INSTALLED): setup.cfg $(PINS)
 	@echo "Installing into $(VENV)" >&2
 	@$(PYTHON) -m venv $(VENV)
-	@$(BIN)/pip install --quiet --constraint $(PINS) --editable ".[$(EXTRAS)]" >&2
+	@$(BIN)/pip install --quiet --constraint $(PINS) --editable ".[dev$(CUDA:%=,%)]" >&2
 	@touch $@

@@ -1,6 +1,7 @@
 """Times fl-jax and pfl-research in turn, and prints the ratio of their medians. See `make compare`.
 
-pfl's figure is its best over every number of processes that divides the cores evenly.
+On a CPU, pfl's figure is its best over every number of processes that divides the cores evenly.
+Where there are GPUs, each simulator gets the first.
 """
 
 import argparse
@@ -10,59 +11,69 @@ import socket
 import statistics
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fl_jax.bench.workloads import TOKENIZER, WORKLOADS, UniformWorkload
-from fl_jax.cores import core_count
-from fl_jax.speech.front_end import SAMPLE_RATE
-from fl_jax.speech.log_mel import FRAMES_PER_SECOND
+from fl_jax.bench.workloads import TOKENIZER, WORKLOADS
+from fl_jax.cores import core_count, has_nvidia_gpu
+from fl_jax.speech.log_mel import LogMel
 
 PEER = Path(__file__).with_name("pfl_peer.py")
-COMPARED = ("sentences", "tiny", "small", "medium", "pretrained")
+ON_GPU = has_nvidia_gpu() and os.environ.get("JAX_PLATFORMS") != "cpu"
+# By workload, its cohort. A GPU needs large ones.
+COHORTS = (
+    {"paper": 8, "sentences": 256, "tiny": 1024}
+    if ON_GPU
+    else {"sentences": 16, "tiny": 128, "small": 16, "medium": 4, "pretrained": 16}
+)
 
 
-def described(name: str, rounds: int) -> dict[str, Any]:
+def described(name: str, overrides: list[str]) -> dict[str, Any]:
     """All that the peer needs to do the same work."""
     workload = WORKLOADS[name]
-    config = workload.config([])
-    shape = (workload.cohort_size, workload.steps * workload.batch_size)
-    if isinstance(workload, UniformWorkload):
-        frames, labels = np.full(shape, workload.frames), np.full(shape, workload.labels)
-    else:
-        speech = workload.speakers(workload.cohort_size)
-        frames, labels = speech.samples * FRAMES_PER_SECOND // SAMPLE_RATE, speech.text_lengths
+    config = workload.config(overrides)
+    speech, clients = workload.speech(config)
+    own = np.array(list(clients))
+    samples = speech.samples[own]
     return {
-        "cohort_size": workload.cohort_size,
+        "on_gpu": ON_GPU,
+        "cohort_size": config.cohort_size,
         "steps": workload.steps,
         "batch_size": workload.batch_size,
-        "frames": frames.reshape(shape).tolist(),
-        "labels": labels.reshape(shape).tolist(),
+        "frames": (samples if config.init_from else LogMel(1).frame_count(samples)).tolist(),
+        "labels": (speech.text_lengths[own] + 2).tolist(),  # With a word boundary at each end.
         **config.model.size._asdict(),
         "heads": config.model.heads,
         "dropout": config.model.dropout,
         "layer_drop": config.model.layer_drop,
+        "dtype": config.model.dtype,
         "tokens": TOKENIZER.size,
         "checkpoint": config.init_from and config.init_from.removeprefix("hf:"),
         "learning_rate": config.client.learning_rate,
         "clip_norm": config.client.clip_norm,
         "bound": config.clipping.bound,
         "noise_multiplier": config.privacy.noise_multiplier,
-        "rounds": rounds,
+        "rounds": config.rounds,
     }
 
 
-def time_ours(name: str, rounds: int) -> float:
-    command = [sys.executable, "-m", "fl_jax", "bench", name, f"rounds={rounds}", "--json"]
-    return json.loads(subprocess.check_output(command))["seconds_per_round"]
+def time_ours(name: str, overrides: list[str]) -> dict[str, Any]:
+    command = [sys.executable, "-m", "fl_jax", "bench", name, *overrides, "--json"]
+    found = json.loads(subprocess.check_output(command))
+    if ON_GPU and found["device_kind"] == "cpu":
+        sys.exit("This machine has a GPU, and JAX does not use it. Run `fl-jax doctor`.")
+    return found
 
 
-def time_peer(python: str, name: str, rounds: int, processes: int) -> float:
+def time_peer(python: str, work: str, processes: int) -> float:
     """Several processes are pfl's own distributed mode, on loopback."""
-    command = [python, "-W", "ignore", str(PEER), json.dumps(described(name, rounds))]
+    command = [python, "-W", "ignore", str(PEER), work]
     common = os.environ | {"OMP_NUM_THREADS": str(core_count() // processes)}
+    if not ON_GPU:
+        common["CUDA_VISIBLE_DEVICES"] = ""
     environments = [common]
     if processes > 1:
         addresses = ",".join(f"127.0.0.1:{free_port()}" for _ in range(processes))
@@ -71,7 +82,7 @@ def time_peer(python: str, name: str, rounds: int, processes: int) -> float:
     workers = [subprocess.Popen(command, env=env, stdout=subprocess.PIPE) for env in environments]
     outputs = [worker.communicate()[0] for worker in workers]
     if any(worker.returncode for worker in workers):
-        sys.exit(f"pfl-research failed on {name}, in {processes} processes.")
+        sys.exit(f"pfl-research failed in {processes} processes.")
     return float(outputs[0].splitlines()[-1])
 
 
@@ -81,17 +92,22 @@ def free_port() -> int:
 
 
 def compare(python: str, name: str, turns: int, rounds: int) -> dict[str, Any]:
-    cores = core_count()
-    most = min(cores, WORKLOADS[name].cohort_size)
+    overrides = [f"rounds={rounds}", f"cohort_size={COHORTS[name]}", *["devices=1"] * ON_GPU]
+    cores, ours = core_count(), []
+    most = 1 if ON_GPU else min(cores, COHORTS[name])
     peer: dict[int, list[float]] = {n: [] for n in range(1, most + 1) if cores % n == 0}
-    ours = []
-    for _ in range(turns):
-        ours.append(time_ours(name, rounds))
-        for processes, times in peer.items():
-            times.append(time_peer(python, name, rounds, processes))
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as work:
+        print(json.dumps(described(name, overrides)), file=work, flush=True)
+        for _ in range(turns):
+            found = time_ours(name, overrides)
+            ours.append(found["seconds_per_round"])
+            for processes, times in peer.items():
+                times.append(time_peer(python, work.name, processes))
     best = min(peer, key=lambda processes: statistics.median(peer[processes]))
     return {
         "workload": name,
+        "cohort_size": COHORTS[name],
+        "device_kind": found["device_kind"],
         "ratio": statistics.median(peer[best]) / statistics.median(ours),
         "fl_jax_seconds": ours,
         "pfl_seconds": peer[best],
@@ -101,14 +117,14 @@ def compare(python: str, name: str, turns: int, rounds: int) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(COMPARED)}; by default all")
+    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(COHORTS)}; by default all")
     parser.add_argument("--peer-python", default=sys.executable, help="one that has pfl and torch")
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=7, help="timed in each turn")
     arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - set(COMPARED):
-        parser.error(f"pfl-research has no counterpart of {', '.join(sorted(unknown))}")
-    for name in arguments.workloads or COMPARED:
+    if unknown := set(arguments.workloads) - set(COHORTS):
+        parser.error(f"this hardware has no comparison of {', '.join(sorted(unknown))}")
+    for name in arguments.workloads or COHORTS:
         result = compare(arguments.peer_python, name, arguments.turns, arguments.rounds)
         print(json.dumps(result), flush=True)
 

@@ -51,12 +51,14 @@ def theirs(dtype: str) -> Callable[[Clips], object]:
     import torch
     from transformers import AutoModelForCTC
 
-    network = AutoModelForCTC.from_pretrained(MODEL).to(getattr(torch, dtype)).eval()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")  # As JAX's.
+    network = AutoModelForCTC.from_pretrained(MODEL).to(device, getattr(torch, dtype)).eval()
 
     @torch.inference_mode()
     def best_tokens(clips: Clips) -> object:
-        rows = (torch.from_numpy(clip)[None].to(network.dtype) for clip in clips)
-        return [network(row).logits.argmax(-1) for row in rows]
+        rows = (torch.from_numpy(clip)[None].to(device, network.dtype) for clip in clips)
+        return [network(row).logits.argmax(-1).cpu() for row in rows]
 
     return best_tokens
 

@@ -1,13 +1,15 @@
 """One workload in pfl-research. Its last line of output is the median seconds of a round.
 
-`against_pfl.py` starts it, with the workload as JSON. pfl has no LAMB and no per-layer clipping,
-so it gets Adam and global clipping. It is also spared SpecAugment.
+`against_pfl.py` starts it, with the workload in a JSON file. pfl has no LAMB and no per-layer
+clipping, so it gets Adam and global clipping. It is also spared SpecAugment. On a GPU it gets TF32,
+as JAX does, and bfloat16 wherever the workload has it.
 """
 
 import json
 import statistics
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -80,14 +82,16 @@ class Recognizer(CtcNetwork):
         self.head = nn.Sequential(nn.LayerNorm(work.width), nn.Linear(work.width, work.tokens))
         frequencies = torch.logspace(0, -4, work.width // 2)
         angles = torch.outer(torch.arange(1 + np.max(work.frames) // STRIDE), frequencies)
-        self.table = torch.cat([angles.sin(), angles.cos()], dim=1)
+        table = torch.cat([angles.sin(), angles.cos()], dim=1)
+        self.register_buffer("table", table, persistent=False)
 
     def forward(self, features: Tensor, frames: Tensor) -> Tensor:
         self.train()
         x, heard = self.front_end(features.mT).mT, None
         x = x + self.table[: x.shape[1]]
         if frames.min() < frames.max():
-            heard = (STRIDE * torch.arange(x.shape[1]) < frames[:, None])[:, None, None]
+            first_frames = STRIDE * torch.arange(x.shape[1], device=x.device)
+            heard = (first_frames < frames[:, None])[:, None, None]
         for block, draw in zip(self.blocks, torch.rand(len(self.blocks)).tolist(), strict=True):
             if draw >= self.work.layer_drop:
                 x = block(x, heard)
@@ -116,6 +120,8 @@ class Stopwatch(TrainingProcessCallback):
         self.round_ends: list[float] = []
 
     def after_central_iteration(self, *arguments: Any, **keywords: Any) -> tuple[bool, Metrics]:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
         self.round_ends.append(time.perf_counter())
         return False, Metrics()
 
@@ -132,6 +138,11 @@ def random_clients(work: SimpleNamespace) -> FederatedDataset:
 
 def seconds_per_round(work: SimpleNamespace) -> float:
     torch.manual_seed(0)
+    if work.on_gpu:
+        if not torch.cuda.is_available():
+            sys.exit("fl-jax ran on a GPU, and this PyTorch finds none.")
+        torch.set_float32_matmul_precision("high")
+    half = torch.bfloat16 if work.dtype == "bfloat16" else None
     network = Wav2Vec2(work) if work.checkpoint else Recognizer(work)
     server = torch.optim.Adam([tensor for tensor in network.parameters() if tensor.requires_grad])
     noise = privacy.GaussianMechanism(work.bound, relative_noise_stddev=work.noise_multiplier)
@@ -145,7 +156,7 @@ def seconds_per_round(work: SimpleNamespace) -> float:
             val_cohort_size=None,
         ),
         backend=SimulatedBackend(random_clients(work), val_data=None, postprocessors=[on_server]),
-        model=PyTorchModel(network, torch.optim.SGD, server),
+        model=PyTorchModel(network, torch.optim.SGD, server, amp_dtype=half),
         model_train_params=hyperparam.NNTrainHyperParams(
             local_num_epochs=1,
             local_batch_size=work.batch_size,
@@ -159,4 +170,4 @@ def seconds_per_round(work: SimpleNamespace) -> float:
 
 
 if __name__ == "__main__":
-    print(seconds_per_round(SimpleNamespace(**json.loads(sys.argv[1]))))
+    print(seconds_per_round(SimpleNamespace(**json.loads(Path(sys.argv[1]).read_text()))))
