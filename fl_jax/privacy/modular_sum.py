@@ -7,6 +7,7 @@ their shares of the noise are added modulo 2^bits. The server undoes the rotatio
 import dataclasses
 import functools
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
+from fl_jax.cores import core_count
 from fl_jax.errors import UsageError
 from fl_jax.privacy.noise import SkellamNoise
 
@@ -27,6 +29,8 @@ _MOST_ROUNDINGS = 64
 _MOST_INFLATION = 3
 _LARGEST_FACTOR = 128
 _CHANCE_OF_TOO_FEW = 1e-3
+# Each part of this size has its own generator, so the noise does not follow the number of cores.
+_DRAWN_BY_A_THREAD = 2**17
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +120,7 @@ class ModularSum:
     def with_noise(self, total: Array, key: PRNGKeyArray, reporting: ArrayLike) -> Array:
         """The clients' shares add up to one Skellam draw, so only that is drawn.
 
-        NumPy draws it. `jax.random.poisson` has the wrong variance at such rates.
+        NumPy draws it, on every core. `jax.random.poisson` has the wrong variance at such rates.
         """
         if not self.noise.multiplier:
             return total
@@ -142,8 +146,15 @@ class ModularSum:
     def _draw(self, words: np.ndarray, reporting: np.ndarray) -> np.ndarray:
         shares = 1 if self.fewest is None else int(reporting) / self.fewest
         rate = shares * (self.noise.multiplier * self.sensitivity) ** 2 / 2
-        rng = np.random.default_rng(np.asarray(words).tolist())
-        return (rng.poisson(rate, self.length) - rng.poisson(rate, self.length)).astype(np.int32)
+        parts = np.empty(self.length, np.int32).reshape(-1, min(self.length, _DRAWN_BY_A_THREAD))
+
+        def draw(part: np.ndarray, rng: np.random.Generator) -> None:
+            part[:] = rng.poisson(rate, len(part)) - rng.poisson(rate, len(part))
+
+        generators = np.random.default_rng(np.asarray(words).tolist()).spawn(len(parts))
+        with ThreadPoolExecutor(core_count()) as threads:
+            list(threads.map(draw, parts, generators))
+        return parts.ravel()
 
 
 @functools.cache

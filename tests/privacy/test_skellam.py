@@ -167,3 +167,15 @@ def test_a_runs_weights_have_the_stated_noise(corpus, tmp_path):
     assert 7.9 < privacy["epsilon"] <= 8 < privacy["server_epsilon"]
     first = lines(tmp_path / "metrics.jsonl")[0]
     assert first["bytes_sent"] == first["clients"] * 2 * SIZE
+
+
+def test_the_noise_is_the_same_on_any_number_of_cores_and_no_two_parts_are_alike(monkeypatch):
+    def noise(cores):
+        monkeypatch.setattr("fl_jax.privacy.modular_sum.core_count", lambda: cores)
+        modular = ModularSum(fl_jax.SkellamNoise(1.0), 1.0, 10, None, size=2**19)
+        return np.asarray(modular.with_noise(modular.zeros(), jax.random.key(0), 10)), modular
+
+    (on_one, modular), (on_three, _) = noise(1), noise(3)
+    np.testing.assert_array_equal(on_one, on_three)
+    assert on_one.std() == pytest.approx(modular.sensitivity, rel=0.01)
+    assert np.abs(np.corrcoef(on_one.reshape(4, -1)) - np.eye(4)).max() < 0.02
