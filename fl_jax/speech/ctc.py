@@ -13,9 +13,9 @@ from fl_jax.cores import is_tracing_for_cpu
 from fl_jax.speech.batch import NO_LABEL, SEPARATOR
 
 _IMPOSSIBLE = -1e30
-# On an accelerator the recursion takes this many positions at a time. That makes about 60 steps of
-# a row of 500 positions, at about 35 times the arithmetic.
-_STRETCH = 16
+# On an accelerator the recursion takes this many positions at a time. That divides its launches by
+# as much, for about nine times the arithmetic. Longer stretches cost too much in a wide chunk.
+_STRETCH = 4
 # There a loop's counter and copies are launches too, so a turn takes this many steps.
 _UNROLLED = 4
 
@@ -138,15 +138,17 @@ def _stretch_by_stretch(start: Array, emitted: Array, live: Array, may_skip: Arr
 
 def _moves(emitted: Array, live: Array, may_skip: Array) -> Array:
     """[n, stretches, rows, states]: the log-probability of ending there from n states before."""
-
-    def advance(moves: Array, inputs: tuple[Array, Array]) -> tuple[Array, None]:
-        emitted, live = (x[None] for x in inputs)
-        step, skip = (_shifted(_shifted(moves, n, _IMPOSSIBLE), n, _IMPOSSIBLE, 0) for n in (1, 2))
-        arrived = _log_sum(moves, step, jnp.where(may_skip[None, None], skip, _IMPOSSIBLE))
-        return jnp.where(live[..., None], arrived + emitted, moves), None
-
-    none = jnp.full((2 * _STRETCH + 1, *emitted.shape[1:]), _IMPOSSIBLE, emitted.dtype).at[0].set(0)
-    return jax.lax.scan(advance, none, (emitted, live), unroll=_UNROLLED)[0]
+    impossible = jnp.asarray(_IMPOSSIBLE, emitted.dtype)
+    moves = jnp.zeros((1, *emitted.shape[1:]), emitted.dtype)
+    for own, is_live in zip(emitted[:, None], live[:, None], strict=True):
+        # A position moves a path by two states at most.
+        stay, step, skip = (
+            jax.lax.pad(moves, impossible, [(n, 2 - n, 0), (0, 0, 0), (0, 0, 0), (n, -n, 0)])
+            for n in range(3)
+        )
+        arrived = _log_sum(stay, step, jnp.where(may_skip[None, None], skip, _IMPOSSIBLE))
+        moves = jnp.where(is_live[..., None], arrived + own, stay)
+    return moves
 
 
 def _log_sum(*terms: Array) -> Array:
@@ -158,9 +160,8 @@ def _after(count: int, x: Array, fill: float) -> Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(count, 0)], constant_values=fill)
 
 
-def _shifted(x: Array, count: int, fill: float, axis: int = -1) -> Array:
-    widths = [(0, 0, 0)] * x.ndim
-    widths[axis] = (count, -count, 0)
+def _shifted(x: Array, count: int, fill: float) -> Array:
+    widths = [(0, 0, 0)] * (x.ndim - 1) + [(count, -count, 0)]
     return jax.lax.pad(x, jnp.asarray(fill, x.dtype), widths)
 
 

@@ -4,10 +4,12 @@ import numpy as np
 import optax
 import pytest
 import scipy.special
+from flax import nnx
 from numpy.testing import assert_allclose
 
 from fl_jax.models.recognizer.architecture import Architecture
 from fl_jax.models.recognizer.block_loop import run_kept_blocks
+from fl_jax.models.recognizer.layer_norm import LayerNorm
 from fl_jax.models.recognizer.layers import position_encoding
 from fl_jax.models.speech_model import parameter_count
 from fl_jax.speech.augment import SpecAugment
@@ -229,3 +231,21 @@ def test_a_dropped_block_that_overflows_does_no_harm_when_a_neighbour_makes_the_
 
     found = jax.vmap(gradient)(jax.numpy.array([[1, 0, 0], [1, 0, 1]], bool))
     assert_allclose(found[0], [np.exp(0.01), 0, 0], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.02)])
+def test_an_accelerators_layer_norm_has_flaxs_values_and_gradients(dtype, tolerance):
+    rng = np.random.default_rng(0)
+    x, dy = (jnp.asarray(rng.normal(1, 2, (3, 20, 16)), dtype) for _ in range(2))
+    weights = {name: rng.normal(size=16).astype("f") for name in ("scale", "bias")}
+
+    def results(norm):
+        graph = nnx.graphdef(norm)
+        y, backward = jax.vjp(lambda weights, x: nnx.merge(graph, weights)(x), weights, x)
+        return [np.asarray(each, float) for each in jax.tree.leaves((y, backward(dy)))]
+
+    expected = results(nnx.LayerNorm(16, epsilon=1e-5, dtype=dtype, rngs=nnx.Rngs(0)))
+    with as_on_a_gpu():
+        found = results(LayerNorm(16, dtype, nnx.Rngs(0)))
+    for own, flaxs in zip(found, expected, strict=True):
+        assert np.linalg.norm(own - flaxs) < tolerance * np.linalg.norm(flaxs)

@@ -28,7 +28,7 @@ def run_kept_blocks(
 
     def turn(number: Array, x: Array) -> Array:
         place = places[number]
-        return jnp.where(kept[place], apply(_at(stack, place), x, place, shared), x)
+        return jnp.where(_is_own(kept, place), apply(_at(stack, place), x, place, shared), x)
 
     return jax.lax.fori_loop(0, turns, turn, x)
 
@@ -74,7 +74,7 @@ def _forward(
     def turn(number: Array, carried: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
         (x, saved), place = carried, places[number]
         y, pullback = one(_at(stack, place), x, place, shared)
-        return jnp.where(kept[place], y, x), _with_row(saved, number, pullback.values)
+        return jnp.where(_is_own(kept, place), y, x), _with_row(saved, number, pullback.values)
 
     _, pullback = jax.eval_shape(one, _at(stack, 0), x, places[0], shared)
     room = [jax.lax.empty((len(kept), *value.shape), value.dtype) for value in pullback.values]
@@ -93,7 +93,7 @@ def _backward(apply: BlockFn, residuals: PyTree, dx: Array) -> tuple[PyTree, Arr
         # Chosen afterwards, since 0 times a dropped block's overflow would be NaN. Whether such a
         # block is visited at all depends on the other clients of the chunk.
         untouched = (optax.tree.zeros_like(_at(stack, place)), dy)
-        gradient, dx = optax.tree.where(kept[place], pullback(dy), untouched)
+        gradient, dx = optax.tree.where(_is_own(kept, place), pullback(dy), untouched)
         return _with_row(gradients, place, gradient), dx
 
     gradients, dx = jax.lax.fori_loop(0, turns, turn, (optax.tree.zeros_like(stack), dx))
@@ -118,6 +118,18 @@ def _largest_of_chunk(count: Array) -> Array:
 
 
 _largest_of_chunk.def_vmap(lambda size, batched, counts: (_largest_of_chunk(counts.max()), False))
+
+
+@jax.custom_batching.custom_vmap
+def _is_own(kept: Array, place: Array) -> Array:
+    """Whether a visited block is kept. A client who is alone visits no other, and XLA sees that."""
+    return jnp.bool(True)
+
+
+@_is_own.def_vmap
+def _is_own_in_chunk(size: int, batched: list[bool], kept: Array, place: Array) -> PyTree:
+    axes = [0 if is_batched else None for is_batched in batched]
+    return jax.vmap(lambda own, index: own[index], axes)(kept, place), True
 
 
 def _at(tree: PyTree, row: Array | int) -> PyTree:

@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, UInt32
 
 from fl_jax.models import fused_attention
 from fl_jax.models.recognizer.architecture import Architecture
+from fl_jax.models.recognizer.layer_norm import Activations, LayerNorm
 from fl_jax.speech.batch import Timeline
 from fl_jax.speech.draws import derive, dropout, uniform
 from fl_jax.speech.front_end import position_count
@@ -22,8 +24,8 @@ _CAPE_TOP_FREQUENCY = 30.0
 # Of x¹³, x¹¹, … x, in a polynomial that matches sin(2πx) on [−½, ½].
 _TURNS = np.linspace(-0.5, 0.5, 101)
 _SINE_COEFFICIENTS = np.polyfit(_TURNS, np.sin(2 * np.pi * _TURNS), 13)[::2].tolist()
-
-Activations = Float[Array, "rows positions width"]
+# The name of the values that a block keeps for its backward pass, which computes the rest again.
+KEPT = "kept"
 
 
 class Subsampling(nnx.Module):
@@ -78,26 +80,32 @@ class Block(nnx.Module):
         heads = self.architecture.heads
         rate = 0 if seeds is None else self.architecture.dropout
         query, key, value = (
-            part.reshape(*x.shape[:2], heads, -1) for part in jnp.split(self.qkv(x), 3, -1)
+            part.reshape(*x.shape[:2], heads, -1) for part in jnp.split(_kept(self.qkv(x)), 3, -1)
         )
         heard = timeline.real[:, None] & (timeline.slot[:, :, None] == timeline.slot[:, None])
         if self.architecture.attention == "cudnn" and not rate and fused_attention.is_available():
-            return self.output(_fused(query, key, value, timeline, heard).reshape(x.shape))
+            return _kept(self.output(_fused(query, key, value, timeline, heard).reshape(x.shape)))
         query, key, value = (part.swapaxes(1, 2) for part in (query, key, value))
         query = query * query.shape[-1] ** -0.5
         scores = jnp.where(heard[:, None], _scores(query, key), -1e30)
-        weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+        peak = _kept(jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+        weights = jnp.exp(scores - peak)
         if seeds is not None:
             seeds = derive(seeds[:, None], jnp.arange(heads)[:, None])
-        kept = dropout(weights.astype(x.dtype), rate, seeds, timeline.offset[:, None, None])
+        thinned = dropout(weights.astype(x.dtype), rate, seeds, timeline.offset[:, None, None])
         # The softmax's division comes last, where there are far fewer numbers to divide.
-        mixed = (kept @ value) / weights.sum(axis=-1, keepdims=True)
-        return self.output(mixed.astype(x.dtype).swapaxes(1, 2).reshape(x.shape))
+        mixed = _kept(thinned @ value) / _kept(weights.sum(axis=-1, keepdims=True))
+        return _kept(self.output(mixed.astype(x.dtype).swapaxes(1, 2).reshape(x.shape)))
 
     def _mlp(self, x: Activations, seeds: Array | None) -> Activations:
         if seeds is not None:
             seeds = derive(seeds, self.architecture.heads)  # The heads have the indices below it.
-        return self.down(dropout(jax.nn.relu(self.up(x)), self.architecture.dropout, seeds))
+        hidden = jax.nn.relu(_kept(self.up(x)))
+        return self.down(dropout(hidden, self.architecture.dropout, seeds))
+
+
+def _kept(x: Array) -> Array:
+    return checkpoint_name(x, KEPT)
 
 
 @jax.custom_vjp
@@ -151,13 +159,8 @@ def _sine_of_turns(turns: Array) -> Array:
     return x * functools.reduce(lambda total, c: total * x * x + c, _SINE_COEFFICIENTS)
 
 
-def layer_norm(architecture: Architecture, rngs: nnx.Rngs) -> nnx.LayerNorm:
-    return nnx.LayerNorm(
-        architecture.size.width,
-        epsilon=1e-5,
-        dtype=architecture.dtype,
-        rngs=rngs,
-    )
+def layer_norm(architecture: Architecture, rngs: nnx.Rngs) -> LayerNorm:
+    return LayerNorm(architecture.size.width, architecture.dtype, rngs)
 
 
 def biased_linear(

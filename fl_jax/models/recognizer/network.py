@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from fl_jax.cores import is_tracing_for_cpu
 from fl_jax.models.recognizer.architecture import Architecture
 from fl_jax.models.recognizer.block_loop import BlockFn, run_kept_blocks
+from fl_jax.models.recognizer.layer_norm import Activations
 from fl_jax.models.recognizer.layers import (
-    Activations,
+    KEPT,
     Block,
     Subsampling,
     biased_linear,
@@ -72,18 +74,19 @@ class Recognizer(nnx.Module):
             kept = survives(derive(seeds.layer_drop, jnp.arange(blocks)), layer_drop)
         shared = (timeline, seeds)
         apply: BlockFn
+        # Only the dearest values are kept for the backward pass, and the rest is computed again. A
+        # loop copies all that it keeps, and attention's scores would crowd clients out of a chunk.
+        remat = self.architecture.remat
+        policy = None if remat else jax.checkpoint_policies.save_only_these_names(KEPT)
 
         if not self.is_stacked and blocks <= MOST_UNROLLED_BLOCKS:
             apply = functools.partial(_apply_block, 0)
-            apply = jax.checkpoint(apply) if self.architecture.remat else apply
+            if remat or not is_tracing_for_cpu():
+                apply = jax.checkpoint(apply, policy=policy)
             for place, block in enumerate(self.blocks):
                 run = functools.partial(_with_input, apply, block, place, shared)
                 x = jax.lax.cond(kept[place], run, lambda x: x, x) if drops else run(x)
             return x
-        # A loop copies all that it keeps for the backward pass. It is faster to keep only the
-        # products with weights, and compute the rest again.
-        products = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
-        policy = None if self.architecture.remat else products
         for loop, (start, end) in enumerate(itertools.pairwise((0, *self.cuts, blocks))):
             apply = functools.partial(_apply_block, start)
             apply = jax.checkpoint(apply, policy=policy, prevent_cse=False)
