@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from fl_jax.studies.sweep import sweep
     from fl_jax.training.speech_clients import SpeechClients, ctc_loss
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Imported on first use, so that the round needs only JAX and optax.
 _LAZY = {

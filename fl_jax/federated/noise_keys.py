@@ -14,6 +14,7 @@ from fl_jax.federated.server import ServerState
 from fl_jax.privacy.gaussian import GENERATOR
 from fl_jax.privacy.private_sum import PrivateSum
 from fl_jax.privacy.secrecy import derive, new_secret, require_shared
+from fl_jax.privacy.seeds import VERSION_OF_DRAWS
 
 _WORDS = jax.ShapeDtypeStruct((4,), np.uint32)
 
@@ -51,7 +52,8 @@ class NoiseKeys:
     def _words(self, context: tuple[np.ndarray | None, ...], _: object) -> np.ndarray:
         assert self.secret is not None
         numbers = [None if x is None else x.tolist() for x in context]
-        return _as_words(derive(self.secret, "noise", self.private_sum.description, *numbers))
+        purpose = ("noise", VERSION_OF_DRAWS, self.private_sum.description)
+        return _as_words(derive(self.secret, *purpose, *numbers))
 
 
 def digest_of(params: PyTree, training_number: int) -> UInt32[Array, "4"]:

@@ -6,6 +6,11 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
+# The run format that last changed a round's minibatches or masks, and so its sum. The noise's key
+# follows it, or the same secret would give two releases' sums the same noise.
+VERSION_OF_DRAWS = 5
+_MOST_COORDINATES = 4
+
 
 class Purpose(enum.IntEnum):
     """Each value names a stream of random numbers. Changing one changes every stored run's."""
@@ -30,6 +35,26 @@ def run_seed(seed: int, generation: int) -> int:
 
 def generator(seed: int, purpose: Purpose, *indices: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, *indices)))
+
+
+class Lots:
+    """A random number for any coordinates, such as (client, pass, example), by whole arrays.
+
+    Each is a hash of its own coordinates, so it does not depend on which others are drawn.
+    """
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        self._keys = rng.integers(2**64, size=_MOST_COORDINATES, dtype=np.uint64)
+
+    def __call__(self, *coordinates: np.ndarray | int) -> np.ndarray:
+        x = np.zeros(1, np.uint64)
+        for key, coordinate in zip(self._keys[: len(coordinates)], coordinates, strict=True):
+            # A step of SplitMix64.
+            x = (x ^ key) + np.atleast_1d(coordinate).astype(np.uint64) * 0x9E3779B97F4A7C15
+            x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+            x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+            x ^= x >> 31
+        return x
 
 
 def seed_key(seed: int, purpose: Purpose) -> PRNGKeyArray:

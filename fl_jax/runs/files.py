@@ -9,7 +9,7 @@ from typing import Any
 
 from fl_jax.errors import UsageError
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 log = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ from tests.small_runs import lines, small, weights, with_secret
 def test_the_run_folder(finished, corpus):
     out, summary = finished
     assert json.loads((out / "summary.json").read_text()) == summary
-    assert (summary["format_version"], summary["rounds"], summary["synthetic"]) == (4, 4, True)
+    assert (summary["format_version"], summary["rounds"], summary["synthetic"]) == (5, 4, True)
     metrics = lines(out / "metrics.jsonl")
     assert [line["round"] for line in metrics] == [1, 2, 3, 4]
     assert ["dev_wer" in line for line in metrics] == [False, True, False, True]

@@ -50,6 +50,8 @@ class Ledger:
       rounds: The furthest round that has been written out.
       repeated_rounds, repeats: Stretches of rounds that were also taken with other noise, and what
         those add to ε. Only a run that `fl_jax.upgrade` brought along has any.
+      earlier_rounds: So many of the first rounds were drawn as an earlier release drew them, and
+        cannot be taken again as they were. None stands for all, until such a run goes on.
       contradiction: How the run's records disagree about its rounds, if they do.
     """
 
@@ -69,6 +71,7 @@ class Ledger:
     rounds: int = 0
     repeated_rounds: tuple[int, ...] = ()
     repeats: tuple[Mechanism, ...] = ()
+    earlier_rounds: int | None = 0
     contradiction: str | None = None
 
     @property
@@ -202,12 +205,18 @@ class Ledger:
             )
         return z
 
-    def check(self, rounds: int, out: str) -> None:
-        """Refuses to go on to `rounds` if that cannot be accounted for, or passes the target."""
+    def passes_target(self, rounds: int) -> bool:
+        """Refuses rounds that cannot be accounted for."""
         with users_mistake():
             epsilon = self.through(rounds).summary()["epsilon"]
-        if self.target is None or epsilon is None or epsilon <= self.target:
+        return self.target is not None and epsilon is not None and epsilon > self.target
+
+    def check(self, rounds: int, out: str) -> None:
+        """Refuses to go on to `rounds` if that cannot be accounted for, or passes the target."""
+        if not self.passes_target(rounds):
             return
+        assert self.target is not None
+        epsilon = self.through(rounds).summary()["epsilon"]
         affordable = bisect.bisect(
             range(1, rounds), self.target, key=lambda n: self.guarantee(n)["epsilon"]
         )
