@@ -15,6 +15,11 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def has_nvidia_gpu() -> bool:
+    """Whether the system shows one, under Linux or WSL, whether or not JAX can use it."""
+    return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/usr/lib/wsl/lib/nvidia-smi").exists()
+
+
 def use_cpu_cores(devices: int | None = None) -> None:
     """Makes each CPU core a JAX device, so that clients train side by side.
 
@@ -28,7 +33,7 @@ def use_cpu_cores(devices: int | None = None) -> None:
     if platforms and "cpu" not in platforms.split(","):
         # Beside an accelerator, the CPU designs correlated noise and answers callbacks.
         jax.config.update("jax_platforms", f"{platforms},cpu")
-    if not any(Path("/dev").glob("nvidia*")) and not Path("/dev/dxg").exists():
+    if not has_nvidia_gpu():
         # With the extra `aot` and no GPU, JAX would miss CUDA's libraries and print a traceback.
         os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
     flags = os.environ.get("XLA_FLAGS", "")

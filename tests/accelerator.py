@@ -5,6 +5,8 @@ from unittest import mock
 
 import jax
 
+from fl_jax.data.jobs import Chunking
+
 _attend = jax.nn.dot_product_attention
 
 
@@ -17,6 +19,11 @@ def as_on_a_gpu():
         mock.patch("jax.nn.dot_product_attention", side_effect=_reference) as kernel,
     ):
         yield kernel
+
+
+def packed_rows():
+    """Each client trains alone and a step is one batch, as for a large model on an accelerator."""
+    return mock.patch("fl_jax.parts.feeding._chunking", return_value=Chunking())
 
 
 def _reference(*arguments, implementation, **options):

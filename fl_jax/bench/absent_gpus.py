@@ -17,9 +17,11 @@ from fl_jax.execution.placement import Placement
 _MEMORY_BYTES = 84_942_979_072
 # Its peak in dense products. JAX multiplies float32 matrices as TF32.
 _OPERATIONS_A_SECOND = {"bfloat16": 989e12, "float32": 495e12}
+# These three are fitted to `tiny`, `sentences` and `paper` on a real one. A model whose
+# `attention_length`, a multiple of its width, is the first spends as long on moving values as its
+# products would take at the peak, and a narrower one spends longer in proportion.
+_BALANCED_LENGTH, _SECONDS_TO_LAUNCH_A_TURN, SECONDS_AROUND_A_ROUND = 11_000, 0.0005, 0.005
 _IN_A_HOST = 8
-# What JAX takes of a GPU's memory, unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise.
-_SHARE_FOR_JAX = 0.75
 _CUDNN_VERSION = 91000
 
 # XLA's GpuTargetConfigProto.
@@ -59,12 +61,13 @@ class AbsentH100s(Placement):
             ) from error
         return cls.over(Mesh(np.array(found.devices), ("devices",)))
 
-    @property
-    def memory_bytes(self) -> int:
-        return int(_SHARE_FOR_JAX * _MEMORY_BYTES)
-
     def matmul_rate(self, dtype: str) -> float:
         return self.size * _OPERATIONS_A_SECOND[dtype]
+
+    def turn_seconds(self, operations: float, attention_length: float, dtype: str) -> float:
+        """For one device, to compute batches side by side whose products have those operations."""
+        at_peak = operations / _OPERATIONS_A_SECOND[dtype]
+        return _SECONDS_TO_LAUNCH_A_TURN + at_peak * (1 + _BALANCED_LENGTH / attention_length)
 
 
 def as_if_cudnn_were_installed() -> contextlib.AbstractContextManager:

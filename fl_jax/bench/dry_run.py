@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from rich.filesize import decimal
 
-from fl_jax.bench.absent_gpus import AbsentH100s, as_if_cudnn_were_installed
+from fl_jax.bench.absent_gpus import SECONDS_AROUND_A_ROUND, AbsentH100s, as_if_cudnn_were_installed
 from fl_jax.bench.compiled_round import CompiledRound, Times
-from fl_jax.bench.foresight import Chunk, Foresight, foresee
+from fl_jax.bench.foresight import Foresight, Turn, foresee
 from fl_jax.config.settings import Config
 from fl_jax.execution import processes
 from fl_jax.execution.placement import SHARE_OF_LIMIT
@@ -31,6 +31,10 @@ from fl_jax.trees.layers import byte_count
 
 # A longer step is not tried: its time is in its matrix products, which are counted instead.
 _LONGEST_TRIAL_SECONDS = 1.0
+# Writing a wave takes about as long again as planning it, once its speech has been read.
+_PREPARING_OVER_PLANNING = 2
+# A client who shares lanes has its weights, their gradient and their next values, in float32.
+_COPIES_IN_CHUNK, _BYTES_PER_WEIGHT = 3, 4
 
 
 def dry_run(
@@ -60,16 +64,22 @@ def _costs(
     schedule, state = foresight.figures, setup.state_shapes()
 
     @functools.cache
-    def compiled(chunk: Chunk) -> CompiledRound:
-        batch = setup.cohorts.ladder.arrays(chunk.shape)
-        return CompiledRound(setup.algorithm, state._replace(clients=None), batch, chunk.width)
+    def compiled(turn: Turn) -> CompiledRound:
+        batch = setup.cohorts.ladder.arrays(turn.shape)
+        return CompiledRound(setup.algorithm, state._replace(clients=None), batch, turn.lanes)
 
-    memory = compiled(_dearest_chunk(setup)).peak_bytes()
+    dearest = _dearest_turn(setup)
+    memory = compiled(dearest).peak_bytes() + _bytes_beside(setup, dearest)
     room = setup.placement.memory_bytes
     fits = None if room is None else memory <= room
     rate = SHARE_OF_LIMIT * setup.placement.matmul_rate(config.model.dtype) / setup.placement.size
     may_try = setup.placement.is_present and fits is not False and jax.process_count() == 1
-    round_seconds = _round_seconds(setup, foresight, rate, compiled if may_try else None)
+    if absent:
+        on_devices = _h100_seconds(setup, foresight, absent)
+    else:
+        on_devices = _round_seconds(setup, foresight, rate, compiled if may_try else None)
+    # The host prepares a round while the devices take the one before.
+    round_seconds = max(on_devices, _PREPARING_OVER_PLANNING * foresight.host_seconds)
     cache_seconds = _prefix_operations(setup) / rate / schedule["devices_planned"]
     too_large = [] if room is None or fits else [_will_not_fit(setup, memory, room)]
     noise = noise_against_signal(setup)
@@ -100,10 +110,16 @@ def _checkpoint_bytes(setup: Experiment, state: ServerState) -> int:
     return byte_count(stored_part(setup, state._replace(clients=None))) + memories
 
 
-def _dearest_chunk(setup: Experiment) -> Chunk:
+def _dearest_turn(setup: Experiment) -> Turn:
     buckets, ladder = setup.cohorts.buckets.values(), setup.cohorts.ladder
-    chunks = (Chunk(own.width, shape) for own in buckets for shape in own.shapes)
-    return max(chunks, key=lambda x: (x.width * ladder.size(x.shape), x.shape.labels))
+    turns = (Turn(own.kind, shape) for own in buckets for shape in own.shapes)
+    return max(turns, key=lambda x: (x.lanes * ladder.size(x.shape), x.shape.labels))
+
+
+def _bytes_beside(setup: Experiment, turn: Turn) -> int:
+    """What a device holds besides that turn: the speech, and the clients who share its lanes."""
+    weights = _COPIES_IN_CHUNK * _BYTES_PER_WEIGHT * trained_count(setup.model)
+    return setup.cohorts.bytes_on_device + (turn.kind.width * weights if turn.kind.lanes else 0)
 
 
 def _will_not_fit(setup: Experiment, memory: int, room: int) -> str:
@@ -113,23 +129,38 @@ def _will_not_fit(setup: Experiment, memory: int, room: int) -> str:
     )
 
 
+def _h100_seconds(setup: Experiment, foresight: Foresight, gpus: AbsentH100s) -> float:
+    ladder, dtype = setup.cohorts.ladder, setup.config.model.dtype
+
+    def seconds(turn: Turn) -> float:
+        operations = turn.lanes * turn.shape.rows * ladder.row_operations(turn.shape.positions)
+        return gpus.turn_seconds(operations, ladder.model.attention_length, dtype)
+
+    return SECONDS_AROUND_A_ROUND + sum(n * seconds(turn) for turn, n in foresight.turns.items())
+
+
 def _round_seconds(
     setup: Experiment,
     foresight: Foresight,
     rate: float,
-    compiled: Callable[[Chunk], CompiledRound] | None,
+    compiled: Callable[[Turn], CompiledRound] | None,
 ) -> float:
     """From the typical step: tried if `compiled` is given, or at `rate` operations a second."""
-    if foresight.typical is None:
+    ladder, devices = setup.cohorts.ladder, foresight.figures["devices_planned"]
+
+    def counted(turn: Turn) -> float:
+        operations = turn.shape.rows * ladder.row_operations(turn.shape.positions)
+        return operations / rate * (turn.lanes + ladder.fixed_cost / ladder.size(turn.shape))
+
+    seconds = {turn: count * counted(turn) for turn, count in foresight.turns.items()}
+    if (typical := max(seconds, key=seconds.__getitem__, default=None)) is None:
         return 0
-    (width, shape), ladder = foresight.typical, setup.cohorts.ladder
-    operations = shape.rows * ladder.row_operations(shape.positions)
-    step = operations / rate * (width + ladder.fixed_cost / ladder.size(shape))
-    times = Times(server=0, chunk=0, step=step)
-    if compiled is not None and step < _LONGEST_TRIAL_SECONDS:
-        times = compiled(foresight.typical).times()
-    chunks = foresight.clients / width / foresight.figures["devices_planned"]
-    return times.server + chunks * times.chunk + foresight.time / ladder.cost(shape) * times.step
+    times = Times(server=0, chunk=0, step=counted(typical))
+    if compiled is not None and times.step < _LONGEST_TRIAL_SECONDS:
+        times = compiled(typical).times()
+    chunks = foresight.clients / typical.lanes / devices
+    steps = sum(seconds.values()) / counted(typical)
+    return times.server + chunks * times.chunk + steps * times.step
 
 
 def _prefix_operations(setup: Experiment) -> float:

@@ -3,13 +3,15 @@
 import collections
 import dataclasses
 import math
+import time
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from fl_jax.data.cohorts import SpeechCohorts, WaveCounts
-from fl_jax.execution.timetable import AnyPlan, WavePlan
+from fl_jax.execution.timetable import AnyPlan
+from fl_jax.execution.turns import ChunkKind
 from fl_jax.speech.batch import Shape
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.rounds import of_all_processes
@@ -17,13 +19,19 @@ from fl_jax.training.rounds import of_all_processes
 # Planning stops after the round that reaches one of these, which takes some seconds.
 _MOST_ROUNDS, _MOST_CLIENTS, _MOST_UTTERANCES = 200, 20_000, 10**6
 _BUSY_ENOUGH = 0.85
+# An accelerator would lose more by the launches of narrower chunks than by some empty places.
+_FULL_ENOUGH = 0.6
 
 
-class Chunk(NamedTuple):
-    """How many clients take a step side by side, and its shape."""
+class Turn(NamedTuple):
+    """Batches of one shape that a device computes side by side, for that kind of chunk."""
 
-    width: int
+    kind: ChunkKind
     shape: Shape
+
+    @property
+    def lanes(self) -> int:
+        return self.kind.lanes_for(self.shape)
 
 
 class Foresight(NamedTuple):
@@ -31,14 +39,14 @@ class Foresight(NamedTuple):
 
     Attributes:
       figures: For the user.
-      time: How long its waves hold the devices, in the unit of a shape's cost.
-      typical: The step that takes most of that time.
+      turns: How many of each kind it has for one device, the time that devices wait included.
+      host_seconds: What this machine takes to plan it.
     """
 
     figures: dict[str, Any]
-    time: float
+    turns: dict[Turn, float]
     clients: float
-    typical: Chunk | None
+    host_seconds: float
 
 
 @dataclasses.dataclass
@@ -55,7 +63,8 @@ class _Totals:
     chunk_work: float = 0.0
     time: float = 0.0
     clients: int = 0
-    shapes: collections.Counter[Chunk] = dataclasses.field(default_factory=collections.Counter)
+    host_seconds: float = 0.0
+    turns: collections.Counter[Turn] = dataclasses.field(default_factory=collections.Counter)
 
 
 def foresee(setup: Experiment, rounds: range, devices_planned: int | None) -> Foresight:
@@ -65,9 +74,13 @@ def foresee(setup: Experiment, rounds: range, devices_planned: int | None) -> Fo
     devices, totals = devices_planned or setup.placement.size, _Totals()
     for number in rounds[: min(_MOST_ROUNDS, math.ceil(_MOST_CLIENTS / setup.config.cohort_size))]:
         counts, clients = WaveCounts(), setup.clients(number, of_all_processes=is_planned)
+        start = time.perf_counter()
         for plan in cohorts.plans(clients, number, counts):
             _add(totals, plan, cohorts)
+        totals.host_seconds += time.perf_counter() - start
         totals.rounds += 1
+        totals.utterances += counts.utterances
+        totals.frames += counts.frames
         totals.clients += len(clients) * (1 if is_planned else jax.process_count())
         totals.computed_frames += counts.computed_frames
         totals.operations += counts.operations
@@ -87,25 +100,21 @@ def foresee(setup: Experiment, rounds: range, devices_planned: int | None) -> Fo
         "device_busy": work / held if held else None,
         "padding_share": 1 - frames / computed_frames if computed_frames else 0.0,
         "wasted_share": 1 - useful_operations / operations if operations else 0.0,
-        "shapes": len({chunk.shape for chunk in totals.shapes}),
+        "shapes": len({turn.shape for turn in totals.turns}),
         "operations_per_round": operations / totals.rounds,
         "advice": _advice(setup, devices, work / chunk_work, chunk_work / held) if held else [],
     }
-    times = {
-        c: count * cohorts.ladder.cost(c.shape) / c.width for c, count in totals.shapes.items()
-    }
-    typical = max(times, key=times.__getitem__, default=None)
-    return Foresight(figures, totals.time / totals.rounds, totals.clients / totals.rounds, typical)
+    share = totals.time / (totals.chunk_work or 1) / totals.rounds
+    turns = {turn: share * count for turn, count in totals.turns.items()}
+    per_round = (totals.clients / totals.rounds, totals.host_seconds / totals.rounds)
+    return Foresight(figures, turns, *per_round)
 
 
 def _add(totals: _Totals, plan: AnyPlan, cohorts: SpeechCohorts) -> None:
-    utterances = [index for batch in plan.contents() for index in batch.utterances]
-    samples, computed = cohorts.planner.utterances.samples[utterances], plan.computed()
-    totals.utterances += len(utterances)
-    totals.frames += int(cohorts.ladder.model.front_end.frame_count(samples).sum())
-    width = plan.buckets.width if isinstance(plan, WavePlan) else 1
-    totals.shapes.update(Chunk(width, shape) for shape in computed)
-    totals.chunk_work += sum(map(cohorts.ladder.cost, computed)) / width
+    for shape, count in plan.computed().items():
+        turn = Turn(plan.jobs.kind, shape)
+        totals.turns[turn] += count // turn.lanes
+        totals.chunk_work += count * cohorts.ladder.cost(shape) / turn.kind.width
 
 
 def _advice(setup: Experiment, devices: int, filled: float, unhindered: float) -> list[str]:
@@ -133,11 +142,11 @@ def _advice(setup: Experiment, devices: int, filled: float, unhindered: float) -
             f"{1 - unhindered:.0%} of the time. To help, {', or '.join(remedies)}. "
             f"With {fewer} it would take little longer."
         )
-    if filled < math.sqrt(_BUSY_ENOUGH):
+    if filled < (math.sqrt(_BUSY_ENOUGH) if setup.placement.is_cpu else _FULL_ENOUGH):
         advice.append(
-            f"{1 - filled:.0%} of the places in chunks are empty, since only clients of one shape "
-            "train side by side. Lower speed.clients_per_chunk or speed.shapes, or raise "
-            "cohort_size. A small model on an accelerator loses little by it."
+            f"{1 - filled:.0%} of the places in chunks are empty, since only batches of one shape "
+            "are computed side by side. Lower speed.clients_per_chunk or speed.shapes, or raise "
+            "cohort_size."
         )
     if advice and config.privacy.noisy:
         advice.append("Another cohort_size also changes ε or the noise.")

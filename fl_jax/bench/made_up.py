@@ -15,6 +15,8 @@ from fl_jax.data_prep.transcripts.alphabets import ALPHABETS
 from fl_jax.speech.front_end import SAMPLE_RATE
 
 _TEXT = "the quick brown fox jumps over a lazy dog " * 12
+# So that a product which should be whole is not cut to one less.
+_ROUNDING = 1e-6
 
 SENTENCE_SECONDS = (14, 3, 15, 9, 12, 5, 16, 13, 2, 15, 11, 7, 14, 17, 6, 13)
 SENTENCE_CHARACTERS_PER_SECOND = 14
@@ -71,17 +73,27 @@ def made_up_index(spread: Spread, speakers: int, seed: int = 0) -> Index:
 def sentences_split(speakers: int) -> Split:
     """Speaker k has the eight lengths from place 3k of `SENTENCE_SECONDS`, which wraps round."""
     own = [np.take(SENTENCE_SECONDS, 3 * k + np.arange(8), mode="wrap") for k in range(speakers)]
-    return _NoisySplit(_index_of(own, SENTENCE_CHARACTERS_PER_SECOND), shards=[])
+    return split_of(own, SENTENCE_CHARACTERS_PER_SECOND)
+
+
+def uniform_split(utterances: int, samples: int, characters: int, speakers: int) -> Split:
+    """Each speaker has so many utterances, all of one length."""
+    own = [np.full(utterances, samples / SAMPLE_RATE)] * speakers
+    return split_of(own, characters * SAMPLE_RATE / samples)
+
+
+def split_of(own: Sequence[np.ndarray], characters_per_second: float) -> Split:
+    """`own` holds the seconds of each speaker's utterances."""
+    return _NoisySplit(_index_of(own, characters_per_second), shards=[])
 
 
 def _index_of(own: Sequence[np.ndarray], characters_per_second: float) -> Index:
-    """`own` holds the seconds of each speaker's utterances."""
     seconds, speakers = np.concatenate(own), len(own)
-    lengths = (characters_per_second * seconds).astype("int64")
+    lengths = (characters_per_second * seconds + _ROUNDING).astype("int64")
     return Index(
         speakers=[f"{number:07}" for number in range(speakers)],
         speaker_index=np.repeat(np.arange(speakers, dtype="int32"), list(map(len, own))),
-        samples=(seconds * SAMPLE_RATE).astype("int64"),
+        samples=(seconds * SAMPLE_RATE + _ROUNDING).astype("int64"),
         text_lengths=lengths,
         texts="".join(_TEXT[: length - 1] + "a" for length in lengths),
         shard_lengths=np.array([len(seconds)]),

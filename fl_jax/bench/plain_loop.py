@@ -3,20 +3,38 @@
 import time
 
 import jax
+import numpy as np
 import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
 from fl_jax.bench.workloads import plan_of
 from fl_jax.config.settings import Config
+from fl_jax.data.utterances import Utterances
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.parts.optimizers import build_optimizer
 from fl_jax.privacy.plan import private_sum_of
-from fl_jax.speech.batch import Batch
+from fl_jax.speech.batch import Batch, Shape
+from fl_jax.speech.front_end import position_count
 from fl_jax.trees.parts import trained_part, with_frozen
 
 
-def time_plain_round(config: Config, model: SpeechModel, batches: Batch) -> float:
-    """Seconds for a round after compilation, in which every client has the first of `batches`."""
+def whole_batch(
+    speech: Utterances, indices: np.ndarray, model: SpeechModel, shape: Shape | None = None
+) -> Batch:
+    """A row for each of these utterances, padded to `shape` or else to the longest."""
+    front_end = model.front_end
+    features = speech.features(front_end, indices.tolist())
+    targets = [model.tokenizer.encode(speech.text(index)) for index in indices]
+    positions = position_count(max(map(len, features.values())), front_end.stride)
+    shape = shape or Shape(len(indices), positions, 1, max(map(len, targets)))
+    batch = Batch.empty((), shape, front_end)
+    for row, (index, own) in enumerate(zip(indices.tolist(), targets, strict=True)):
+        batch.fill((row,), [(features[index], own, row)], front_end.stride)
+    return batch
+
+
+def time_plain_round(config: Config, model: SpeechModel, batch: Batch) -> float:
+    """Seconds for a round after compilation, in which every step of every client is `batch`."""
     client = build_optimizer("client", config.client, config.client.learning_rate)
     server = build_optimizer("server", config.server, config.server.learning_rate)
     private_sum = private_sum_of(plan_of(config))
@@ -44,8 +62,8 @@ def time_plain_round(config: Config, model: SpeechModel, batches: Batch) -> floa
         total = optax.tree.zeros_like(params)
         for _ in range(clients):
             local, state = params, client.init(params)
-            for batch in zip(*(part[0] for part in batches), strict=True):
-                local, state, key = step(local, state, whole, Batch(*batch), key)
+            for _ in range(config.client.steps or 1):
+                local, state, key = step(local, state, whole, batch, key)
             total = add(total, params, local)
         jax.block_until_ready(server_step(params, total, key))
         return time.perf_counter() - start

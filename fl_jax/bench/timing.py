@@ -1,4 +1,4 @@
-"""Times the private round of `fl-jax run` on fixed workloads of random features."""
+"""Times the private round of `fl-jax run` on fixed workloads of made-up speech."""
 
 import resource
 import statistics
@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from fl_jax.bench.compiling import compile_spans, covered_seconds
-from fl_jax.bench.plain_loop import time_plain_round
-from fl_jax.bench.workloads import UniformWorkload, find_workload, model_of
+from fl_jax.bench.plain_loop import time_plain_round, whole_batch
+from fl_jax.bench.workloads import find_workload, model_of
 from fl_jax.errors import UsageError
+from fl_jax.execution.compile_cache import use_compile_cache
 from fl_jax.execution.placement import Placement
 from fl_jax.models.speech_model import parameter_count, trained_count
 from fl_jax.training.failures import explained_failures, require_room
@@ -18,10 +20,11 @@ from fl_jax.training.rounds import take_rounds
 
 
 def bench(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """The median time of `rounds` rounds, after a short one that compiles them."""
+    """The median time of `rounds` rounds, after one that compiles them."""
     workload = find_workload(name)
     config = workload.config(overrides)
     placement = Placement.on_first(config.devices)
+    use_compile_cache()
     model = model_of(config)
     require_room(model, placement)
     with explained_failures(config):
@@ -64,12 +67,13 @@ def sweep(name: str, overrides: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
     counts = sorted({min(2**power, most) for power in range(most.bit_length() + 1)})
     model = model_of(config)
     require_room(model, placement)
-    if not isinstance(workload, UniformWorkload):
+    speech, clients = workload.speech(config)
+    if np.ptp(speech.samples):
         raise UsageError(f"--sweep needs a workload of one shape, which {name} is not.")
-    batches = workload.batches(config, model.front_end, 1)
+    batch = whole_batch(speech, clients[0][: int(config.client.batch_size)], model)
     for size in (config.cohort_size, 4 * config.cohort_size):
         settings = [*overrides, f"cohort_size={size}"]
-        plain = time_plain_round(workload.config(settings), model, batches)
+        plain = time_plain_round(workload.config(settings), model, batch)
         results = [bench(name, [*settings, f"devices={count}"]) for count in counts]
         for result in results:
             seconds = result["seconds_per_round"]

@@ -1,98 +1,121 @@
-"""A client's round as a timetable's job: its usable utterances, packed in each step's rows."""
+"""A cohort's round as a timetable's jobs: its usable utterances, seated in each step's batches."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from fl_jax.data.packing import UtteranceSize
+from fl_jax import ragged
+from fl_jax.data.packing import Picks, Seats
 from fl_jax.data.planner import Planner
-from fl_jax.data.shapes import ShapeLadder
-from fl_jax.execution.timetable import Job, MicroBatch, Step
-from fl_jax.models.speech_model import SpeechModel
+from fl_jax.data.shapes import Fit, ShapeLadder
+from fl_jax.data.targets import Targets
+from fl_jax.execution.turns import ChunkKind, Jobs
+from fl_jax.federated.cohorts.schedule import Minibatches
 from fl_jax.speech.batch import Shape
-from fl_jax.speech.front_end import position_count
+from fl_jax.trees.axes import take
 
 
-class PackedBatch(NamedTuple):
-    """A step's utterances, and for each row of one of its batches the indices into them."""
+class Contents(NamedTuple):
+    """What the batches of some `Jobs` hold: `counts` successive picks each."""
 
-    step: Sequence[int]
-    rows: Sequence[Sequence[int]]
+    picks: Picks
+    seats: Seats
+    counts: np.ndarray
 
-    @property
-    def utterances(self) -> list[int]:
-        return [self.step[member] for row in self.rows for member in row]
+    def of(self, batches: np.ndarray) -> "Contents":
+        counts = self.counts[batches]
+        members = ragged.ranges(ragged.starts(self.counts)[batches], counts)
+        return Contents(take(self.picks, members), take(self.seats, members), counts)
 
 
-class Jobs:
-    """Makes each client's job from the settings and its own utterances, and from nothing else.
+class Chunking(NamedTuple):
+    """How many clients a device trains side by side. It follows from the settings alone.
 
-    Args:
-      width: How many clients a device trains side by side, given their shape.
-      one_by_one: A step's sentences are micro-batches of their own, so none is padded to another's
-        length. That suits a CPU, which one sentence keeps busy.
+    Attributes:
+      width: For clients who have only words, given the one shape of all their steps.
+      words_alike: Those clients get one shape where they can. That suits an accelerator which is
+        not full even with a large share of them.
+      sentence_width: For the other clients. Above 1, each sentence is a micro-batch, which is
+        computed beside others of its shape, whoever said them.
+      lanes: How many of those micro-batches are computed at once, given their shape.
+      one_by_one: A client who is alone takes its sentences as micro-batches too, and not packed in
+        one batch. That suits a CPU, which one sentence keeps busy.
+      alike_together: Unless they are all of one length. That suits a model whose gradient is too
+        large for the CPU's cache, and so dear to add up.
     """
 
+    width: Callable[[Shape], int] = lambda shape: 1
+    words_alike: bool = False
+    sentence_width: int = 1
+    lanes: Callable[[Shape], int] = lambda shape: 1
+    one_by_one: bool = False
+    alike_together: bool = False
+
+
+class JobMaker:
+    """Makes each client's batches from the settings and its own utterances, and nothing else."""
+
     def __init__(
-        self, planner: Planner, ladder: ShapeLadder, width: Callable[[Shape], int], one_by_one: bool
+        self, planner: Planner, ladder: ShapeLadder, targets: Targets, chunking: Chunking
     ) -> None:
-        self._planner, self._ladder = planner, ladder
-        self._width, self._one_by_one = width, one_by_one
-        self.targets = functools.lru_cache(2**16)(self._encode)
-        front_end = ladder.model.front_end
-        frames = front_end.frame_count(planner.utterances.samples)
-        self.positions = position_count(frames, front_end.stride)
+        self._planner, self._ladder, self._targets = planner, ladder, targets
+        self._chunking = chunking
 
-    def of(self, client: int, round_number: int, most_steps: int | None = None) -> tuple[Job, int]:
-        """The job, and how many utterances it leaves out for having too many tokens."""
-        plan = self._planner.plan(client, round_number)
-        planned = plan.batches[:most_steps]
-        usable = ([index for index in batch if len(self.targets(index))] for batch in planned)
-        batches = [batch for batch in usable if batch]
-        left_out = sum(map(len, planned)) - sum(map(len, batches))
-        job = Job(client, plan.weight, list(map(self._step, batches)))
-        if len(set(job.shapes)) > 1 and self.width(job) > 1:
-            # Clients side by side must have the same shape in every step.
-            shape, rows = self._ladder.fit([self._sizes(batch) for batch in batches])
-            contents = map(PackedBatch, batches, rows)
-            job = job._replace(steps=[[MicroBatch(shape, content)] for content in contents])
-        return job, left_out
+    def picks(self, clients: np.ndarray, steps: Minibatches) -> Picks:
+        """The utterances of these clients' steps, less those that have too many tokens."""
+        labels = self._targets.counts(steps.examples)
+        step, utterance = (x[labels > 0] for x in (ragged.owners(steps.counts), steps.examples))
+        return Picks(
+            utterance,
+            clients[steps.owners[step]],
+            step,
+            ragged.ranges(0, ragged.run_lengths(step)),
+            self._targets.positions[utterance],
+            labels[labels > 0],
+        )
 
-    def width(self, job: Job) -> int:
-        if self._one_by_one and self._ladder.has_sentence(job.shapes):
-            return 1
-        return self._width(max(job.shapes, key=self._ladder.cost))
+    def jobs(self, picks: Picks) -> Iterator[Jobs]:
+        """One for each kind of chunk that these clients need."""
+        ladder, chunking = self._ladder, self._chunking
+        has_sentence = ladder.has_sentence(picks, picks.client)
+        is_alone = has_sentence & (chunking.sentence_width == 1)
+        if chunking.sentence_width > 1 and has_sentence.any():
+            own = take(picks, has_sentence)
+            yield self._jobs(own, ladder.for_lanes(own), chunking.sentence_width, chunking.lanes)
+        if not has_sentence.all():
+            own = take(picks, ~has_sentence)
+            fit = ladder.by_client(own, chunking.words_alike)
+            widths = ragged.for_each(lambda *sizes: chunking.width(Shape(*sizes)), *fit.shape)
+            for width in np.unique(widths[widths > 1]).tolist():
+                yield self._jobs(take(own, widths == width), take(fit, widths == width), width)
+            is_alone[~has_sentence] = widths == 1
+        if is_alone.any():
+            own = take(picks, is_alone)
+            if chunking.one_by_one:
+                yield self._jobs(own, ladder.by_sentence(own, chunking.alike_together))
+            else:
+                yield self._jobs(own, ladder.by_step(own))
 
-    def first_steps(self, job: Job, count: int, devices: int) -> Job:
-        """Packed anew, in rows that divide among the devices."""
-        batches = [step[0].content.step for step in job.steps[:count]]
-        return job._replace(steps=[self._whole_step(batch, devices) for batch in batches])
+    def divided(self, jobs: Jobs, batches: np.ndarray, devices: int) -> Jobs:
+        """Those batches' steps packed anew, in rows that divide among the devices."""
+        picks = jobs.contents.of(batches).picks
+        return self._jobs(picks, self._ladder.divided(picks, devices))
 
-    def _step(self, batch: Sequence[int]) -> Step:
-        sizes = self._sizes(batch)
-        if not (self._one_by_one and self._ladder.has_sentence(sizes)):
-            return self._whole_step(batch, devices=1)
-        return [
-            MicroBatch(shape, PackedBatch(batch, [members]), share=len(members) / len(batch))
-            for shape, members in self._ladder.micro_batches(sizes)
-        ]
-
-    def _whole_step(self, batch: Sequence[int], devices: int) -> Step:
-        shape, (rows,) = self._ladder.fit([self._sizes(batch)], devices)
-        return [MicroBatch(shape, PackedBatch(batch, rows))]
-
-    def _sizes(self, batch: Sequence[int]) -> list[UtteranceSize]:
-        return [UtteranceSize(int(self.positions[i]), len(self.targets(i))) for i in batch]
-
-    def _encode(self, index: int) -> np.ndarray:
-        text, most_tokens = self._planner.utterances.text(index), self._planner.max_tokens
-        return usable_targets(self._ladder.model, text, self.positions[index], most_tokens)
-
-
-def usable_targets(model: SpeechModel, text: str, positions: int, most_tokens: int) -> np.ndarray:
-    """An utterance's targets; none if it cannot be trained on."""
-    targets = model.tokenizer.encode(text)
-    fits = model.can_learn(targets, positions) and len(targets) <= most_tokens
-    return targets if fits else targets[:0]
+    def _jobs(
+        self, picks: Picks, fit: Fit, width: int = 1, lanes: Callable[[Shape], int] | None = None
+    ) -> Jobs:
+        picks, fit = take((picks, fit), np.lexsort((fit.micro_batch, picks.step)))
+        counts = ragged.run_lengths(picks.step, fit.micro_batch)
+        first, in_step = ragged.starts(counts), ragged.run_lengths(picks.step)
+        shapes, shape = ragged.distinct(*take(fit.shape, first))
+        return Jobs(
+            kind=ChunkKind(width, lanes),
+            shapes=tuple(map(Shape._make, shapes)),
+            contents=Contents(picks, fit.seat, counts),
+            client=picks.client[first],
+            weight=self._planner.weights[picks.client[first]],
+            step=picks.step[first],
+            shape=shape,
+            share=counts / np.repeat(in_step, in_step)[first],
+        )

@@ -1,13 +1,13 @@
 """Which speakers play which part, and which utterances belong to which client."""
 
 import hashlib
-from collections.abc import Sequence
 
 import numpy as np
 
 from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError
 from fl_jax.privacy.seeds import Purpose, generator
+from fl_jax.ragged import Groups
 
 
 def set_aside(
@@ -39,27 +39,22 @@ def at_most(utterances: Utterances, count: int, seed: int) -> Utterances:
     return utterances.subset(chosen)
 
 
-def by_speaker(utterances: Utterances) -> Sequence[np.ndarray]:
+def by_speaker(utterances: Utterances) -> Groups:
     """One client for each speaker, in the order of their names."""
-    return _grouped(utterances.speaker_index, len(utterances.speakers))
+    return Groups.by_owner(utterances.speaker_index, len(utterances.speakers))
 
 
-def iid(utterances: Utterances, seed: int) -> Sequence[np.ndarray]:
+def iid(utterances: Utterances, seed: int) -> Groups:
     """As many clients as speakers, and a random one for each utterance."""
     clients = len(utterances.speakers)
     owners = generator(seed, Purpose.PARTITION).integers(clients, size=len(utterances))
-    return _grouped(owners, clients)
+    return Groups.by_owner(owners, clients)
 
 
-def pooled(utterances: Utterances, batches: int) -> Sequence[np.ndarray]:
+def pooled(utterances: Utterances, batches: int) -> Groups:
     """For central training: each batch of a step is a client that draws on all utterances."""
-    return [np.arange(len(utterances))] * batches
+    return Groups.by_owner(np.zeros(len(utterances), int), 1).chosen(np.zeros(batches, int))
 
 
 def _lot(seed: int, purpose: str, speaker: str) -> bytes:
     return hashlib.sha256(f"{seed}/{purpose}/{speaker}".encode()).digest()
-
-
-def _grouped(owners: np.ndarray, clients: int) -> Sequence[np.ndarray]:
-    ends = np.cumsum(np.bincount(owners, minlength=clients))
-    return np.split(np.argsort(owners, kind="stable"), ends[:-1])

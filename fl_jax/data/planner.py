@@ -1,20 +1,22 @@
-"""Which utterances a client trains on in a round, and in which steps."""
+"""Which utterances a cohort's clients train on in a round, and in which steps."""
 
 import dataclasses
 import functools
-import math
-from collections.abc import Sequence
 
 import numpy as np
 
+from fl_jax import ragged
 from fl_jax.data.grouping import balance_batches
 from fl_jax.data.utterances import Utterances
-from fl_jax.federated.cohorts.layout import ClientPlan
-from fl_jax.federated.cohorts.schedule import LocalSchedule, capped_weight
-from fl_jax.privacy.seeds import Purpose, generator
+from fl_jax.federated.cohorts.schedule import Draw, LocalSchedule, Minibatches, capped_weights
+from fl_jax.privacy.seeds import Lots, Purpose, generator
+from fl_jax.ragged import Groups
 from fl_jax.speech.front_end import SAMPLE_RATE
 
-_MOST_CLIPS_A_UNIT = 50
+# Of a large client, so many times the utterances that its steps usually take are shuffled.
+_REACH = 16
+# More utterances than any client has.
+_MOST_OF_A_CLIENT = 2**32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Planner:
     """
 
     utterances: Utterances
-    clients: Sequence[np.ndarray]
+    clients: Groups
     schedule: LocalSchedule
     seed: int
     in_seconds: bool = False
@@ -38,32 +40,62 @@ class Planner:
     max_seconds: float = 30.0
     max_tokens: int = 400
 
-    def plan(self, client: int, round_number: int) -> ClientPlan:
-        rng = generator(self.seed, Purpose.SHUFFLING, round_number, client)
-        own = self.clients[client]
-        is_weighed = self.by_examples or self.weight_cap is not None
-        if self.schedule.steps and self.schedule.shuffle and not is_weighed:
-            # A few steps reach only the start of a shuffle, so a large client is spared the rest.
-            reach = math.ceil(self.schedule.steps * self.schedule.batch_size * _MOST_CLIPS_A_UNIT)
-            own = rng.choice(own, reach, replace=False) if len(own) > reach else own
-        own = self.trainable(own)
-        sizes = self.utterances.samples[own] / SAMPLE_RATE if self.in_seconds else np.ones(len(own))
-        batches = [own[batch].tolist() for batch in self.schedule.batches(sizes, rng)]
-        if self.schedule.shuffle:
-            batches = balance_batches(batches, self.utterances.samples, not self.in_seconds, rng)
-        weight = sizes.sum() if self.by_examples else capped_weight(sizes.sum(), self.weight_cap)
-        return ClientPlan(client, batches, weight, sizes.sum())
+    def plan(self, clients: np.ndarray, round_number: int, seed: int | None = None) -> Minibatches:
+        """The steps of these clients, whose `examples` are indices of utterances."""
+        lots = Lots(generator(self.seed if seed is None else seed, Purpose.SHUFFLING, round_number))
+        own, counts = self._in_reach(clients, lots)
+        schedule, sizes = self.schedule, np.ones(len(own), int)
+        if self.in_seconds:
+            schedule = dataclasses.replace(schedule, batch_size=schedule.batch_size * SAMPLE_RATE)
+            sizes = self.utterances.samples[own].astype(int)
+        steps = schedule.batches(clients, counts, sizes, lots)
+        steps = steps._replace(examples=own[steps.examples])
+        if not schedule.shuffle:
+            return steps
+        number = ragged.ranges(0, ragged.run_lengths(steps.owners))
+        order = lots(Draw.ORDER_OF_STEPS, clients[steps.owners], number)
+        lengths = self.utterances.samples[steps.examples]
+        return balance_batches(steps, lengths, not self.in_seconds, order)
+
+    @functools.cached_property
+    def trainable(self) -> Groups:
+        """Each client's utterances that are short enough."""
+        return self.clients.filtered(self.utterances.samples <= self.max_seconds * SAMPLE_RATE)
+
+    @functools.cached_property
+    def weights(self) -> np.ndarray:
+        """Of each client."""
+        amounts = self._samples / SAMPLE_RATE if self.in_seconds else self.trainable.counts
+        return amounts if self.by_examples else capped_weights(amounts, self.weight_cap)
 
     @functools.cached_property
     def work(self) -> np.ndarray:
         """For each client, roughly the samples of audio in its round, without planning one."""
-        samples = self.utterances.samples
-        totals = np.array([samples[own].sum() for own in self.clients], float)
+        totals, counts = self._samples.astype(float), self.trainable.counts.clip(1)
         if not self.schedule.steps:
             return totals * self.schedule.epochs
-        counts = np.array([max(len(own), 1) for own in self.clients])
         full = self.schedule.batch_size * (SAMPLE_RATE if self.in_seconds else totals / counts)
         return self.schedule.steps * np.minimum(totals, full)
 
-    def trainable(self, indices: np.ndarray) -> np.ndarray:
-        return indices[self.utterances.samples[indices] <= self.max_seconds * SAMPLE_RATE]
+    @functools.cached_property
+    def _samples(self) -> np.ndarray:
+        return self.trainable.totals(self.utterances.samples)
+
+    def _in_reach(self, clients: np.ndarray, lots: Lots) -> tuple[np.ndarray, np.ndarray]:
+        """The clients' utterances end to end, and their counts.
+
+        A few steps reach only the start of a shuffle, so a large client is spared the rest.
+        """
+        own, schedule = self.trainable.chosen(clients), self.schedule
+        counts = own.counts
+        if schedule.steps and schedule.shuffle:
+            share = self.work[clients] / self._samples[clients].clip(1)
+            counts = np.minimum(counts, _REACH * (schedule.steps + share * counts)).astype(int)
+        owner, place = ragged.owners(counts), ragged.ranges(0, counts)
+        if (is_large := (own.counts > counts)[owner]).any():
+            # A random subset: draws with replacement, less their repeats.
+            lot = lots(Draw.EXAMPLES_IN_REACH, clients[owner], place)
+            drawn = (lot % own.counts[owner].astype(np.uint64)).astype(int)
+            each_once = np.unique(owner * _MOST_OF_A_CLIENT + np.where(is_large, drawn, place))
+            owner, place = np.divmod(each_once, _MOST_OF_A_CLIENT)
+        return own.members[own.firsts[owner] + place], np.bincount(owner, minlength=len(clients))

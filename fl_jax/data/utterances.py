@@ -1,7 +1,7 @@
 """Splits of a prepared corpus as one table, and their features."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
@@ -99,21 +99,27 @@ class Utterances:
         return f"{stored_name(self._names[split])}/{within}"
 
     def features(self, front_end: FrontEnd, indices: Iterable[int]) -> dict[int, np.ndarray]:
-        """Each is computed once, on every core.
+        """Each is computed once.
 
         The cache keeps what it meets first. Clients are drawn uniformly, so evicting gains nothing.
         """
         wanted, cache = dict.fromkeys(indices), self._cache.setdefault(front_end, {})
         found = {index: cache[index] for index in wanted if index in cache}
-        if missing := [index for index in wanted if index not in found]:
-            with ThreadPoolExecutor(core_count()) as pool:
-                computed = pool.map(lambda index: self._features(front_end, index), missing)
-                found.update(zip(missing, computed, strict=True))
+        missing = [index for index in wanted if index not in found]
+        found |= self.computed(front_end, missing)
         for index in missing if front_end.cacheable else ():
             if index not in cache and found[index].nbytes <= self.cache_room:
                 cache[index] = found[index]
                 self.cache_room -= found[index].nbytes
         return found
+
+    def computed(
+        self, front_end: FrontEnd, indices: Sequence[int], threads: int | None = None
+    ) -> dict[int, np.ndarray]:
+        """Features that no cache gives or keeps, computed by default on every core."""
+        with ThreadPoolExecutor(threads or core_count()) as pool:
+            found = pool.map(lambda index: self._features(front_end, index), indices)
+            return dict(zip(indices, found, strict=True))
 
     def _features(self, front_end: FrontEnd, index: int) -> np.ndarray:
         if isinstance(front_end, StoredFeatures):

@@ -2,62 +2,58 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from fl_jax import ragged
 from fl_jax.execution.placement import Placement
-from fl_jax.execution.pool import Pool
 from fl_jax.execution.timetable import (
     STEPS_IN_SHARED_WAVE,
     AnyPlan,
     BatchFormat,
-    BatchShape,
-    Segment,
+    Buckets,
     SharedPlan,
     WavePlan,
+    turn_cost,
 )
+from fl_jax.execution.turns import NOBODY, Chunks, Jobs, Turns
 from fl_jax.execution.wave import AnyWave, Client, DenseWave, Segments, SharedWave, Steps, Wave
 from fl_jax.trees.axes import take
 
-# (a `MicroBatch`'s content; one client's batch, of zeros) -> None, having written the batch
-Fill = Callable[[Any, PyTree], None]
 
+class Placed(NamedTuple):
+    """Where a wave's real batches lie in its buffers. Each array has an entry for each of them.
 
-def assemble(
-    plan: AnyPlan,
-    form: BatchFormat,
-    fill: Fill,
-    map_devices: Callable = map,
-    pooled_on: Placement | None = None,
-) -> AnyWave:
-    """`map_devices` may be that of a thread pool.
-
-    With `pooled_on`, a batch's first array is [rows, frames, channels], `fill` gets a `PoolView`
-    in its place, and its buffer is laid out on those devices.
+    Attributes:
+      batch: An index into the jobs.
+      offsets: Like a batch: where each of its arrays begins, in its device's buffer.
     """
+
+    batch: np.ndarray
+    device: np.ndarray
+    offsets: PyTree
+
+
+# (the jobs; where their batches go; buffers of zeros, like a batch with leaves [devices, values])
+# -> those buffers with the batches written, or others in their place
+Fill = Callable[[Jobs, Placed, PyTree], PyTree]
+
+
+def assemble(plan: AnyPlan, form: BatchFormat, fill: Fill) -> AnyWave:
     if isinstance(plan, SharedPlan):
         return _shared_wave(plan, form, fill)
-    wave, devices = _blank_wave(plan, form), range(len(plan.segments))
-    (first, *others), structure = jax.tree.flatten(wave.buffers)
-
-    def write(device: int, pool: Pool | None = None) -> None:
-        _write(take(wave, device), plan.segments[device], plan.buckets.shapes, fill, pool)
-
-    if pooled_on is None:
-        list(map_devices(write, devices))
-        return wave
-
-    def write_pooled(device: int) -> jax.Array:
-        channels = wave.shapes[0][0][-1]
-        write(device, pool := Pool(first.shape[1] // channels, channels, first.dtype))
-        return pool.buffer_on(pooled_on.mesh.devices[device])
-
-    pooled = pooled_on.from_parts(list(map_devices(write_pooled, devices)))
-    return dataclasses.replace(wave, buffers=jax.tree.unflatten(structure, [pooled, *others]))
+    wave = blank_wave(plan.buckets, form, len(plan.turns))
+    each = []
+    for device, turns in enumerate(plan.turns):
+        offsets = _write_steps(take(wave.steps, device), plan, turns, form)
+        wave.count[device] = _write_segments(take(wave.segments, device), plan.chunks, turns)
+        each.append(Placed(turns.batches, np.full(len(turns.batches), device), offsets))
+    placed = jax.tree.map(lambda *parts: np.concatenate(parts), *each)
+    return dataclasses.replace(wave, buffers=fill(plan.jobs, placed, wave.buffers))
 
 
 def on_devices(wave: AnyWave, placement: Placement) -> AnyWave:
@@ -67,26 +63,35 @@ def on_devices(wave: AnyWave, placement: Placement) -> AnyWave:
     return wave._replace(client=dataclasses.replace(wave.client, batches=batches))
 
 
-def _blank_wave(plan: WavePlan, form: BatchFormat) -> Wave:
-    """Its sizes follow from the buckets alone, so that those are compiled once."""
-    (shapes, width, room, accumulates), devices = plan.buckets, len(plan.segments)
-    batches = [form.arrays(shape) for shape in shapes]
-    counts = [room / form.cost(shape) for shape in shapes]
-    most = math.ceil(max(counts))
+def blank_wave(buckets: Buckets, form: BatchFormat, devices: int) -> Wave:
+    """One without clients. Its sizes follow from the buckets, so that those are compiled once."""
+    kind, shapes, room, accumulates = buckets
+    batches, lanes = list(map(form.arrays, shapes)), tuple(map(kind.lanes_for, shapes))
+    turns = [room / turn_cost(form.cost, kind, shape) for shape in shapes]
+    most = math.ceil(max(turns))
 
     def zeros(dtype: Any, *shape: int) -> np.ndarray:
         return np.zeros((devices, *shape), dtype)
 
     def buffer(*leaves: jax.ShapeDtypeStruct) -> np.ndarray:
-        size = max(count * leaf.size for count, leaf in zip(counts, leaves, strict=True))
-        return zeros(leaves[0].dtype, width * math.ceil(size))
+        size = max(np.multiply(turns, lanes) * [leaf.size for leaf in leaves])
+        # In whole vectors along the last axis, such as frames of features.
+        vector = math.prod(leaves[0].shape[-1:])
+        return zeros(leaves[0].dtype, vector * math.ceil(size / vector))
 
-    offsets = jax.tree.map(lambda _: zeros("int32", most, width), batches[0])
-    clients = Client(zeros("uint32", most, width), zeros("float32", most, width))
-    micro = (zeros("int32", most), zeros("float32", most)) if accumulates else ()
+    in_lanes, in_chunk = (most, max(lanes)), (most, kind.width)
+    offsets = jax.tree.map(lambda _: zeros("int32", *in_lanes), batches[0])
+    steps = Steps(zeros("int32", most), offsets, zeros(bool, *in_chunk))
+    if accumulates:
+        steps = steps._replace(
+            in_step=zeros("int32", most),
+            place=zeros("int32", *in_lanes) + kind.width,
+            share=zeros("float32", *in_lanes),
+        )
+    clients = Client(zeros("uint32", *in_chunk), zeros("float32", *in_chunk))
     return Wave(
         jax.tree.map(buffer, *batches),
-        Steps(zeros("int32", most), offsets, zeros(bool, most, width), *micro),
+        steps,
         Segments(
             zeros("int32", most),
             zeros("int32", most),
@@ -94,57 +99,52 @@ def _blank_wave(plan: WavePlan, form: BatchFormat) -> Wave:
             zeros(bool, most),
             clients,
         ),
-        count=np.array(list(map(len, plan.segments)), "int32"),
+        count=zeros("int32"),
         shapes=tuple(tuple(leaf.shape for leaf in jax.tree.leaves(batch)) for batch in batches),
+        lanes=lanes,
     )
 
 
-def _write(
-    own: Wave,
-    segments: Sequence[Segment],
-    shapes: Sequence[BatchShape],
-    fill: Fill,
-    pool: Pool | None,
-) -> None:
-    """One device's part. An empty place in a chunk reads the start of the buffers, to no effect."""
-    buffers, structure = jax.tree.flatten(own.buffers)
-    offsets, used, number = jax.tree.leaves(own.steps.offsets), [0] * len(buffers), 0
+def _write_steps(own: Steps, plan: WavePlan, turns: Turns, form: BatchFormat) -> PyTree:
+    """One device's. Returns the offsets of its real batches.
 
-    def next_batch(place: int, shape: int) -> PyTree:
-        views: list[Any] = []
-        for leaf, sizes in enumerate(own.shapes[shape]):
-            offsets[leaf][number, place] = start = used[leaf]
-            used[leaf] += math.prod(sizes)
-            if pool is not None and leaf == 0:
-                views.append(pool.view(start, sizes))
-            else:
-                views.append(buffers[leaf][start : used[leaf]].reshape(sizes))
-        return jax.tree.unflatten(structure, views)
+    An empty lane reads the start of the buffers, to no effect.
+    """
+    own = take(own, slice(len(turns.shape)))
+    numbers = {shape: number for number, shape in enumerate(plan.buckets.shapes)}
+    own.shape[:] = plan.jobs.by_shape(lambda shape: numbers.get(shape, NOBODY))[turns.shape]
+    own.mask[:] = turns.step[:, None] < plan.chunks.steps[turns.chunk]
+    turn, lane = real = np.nonzero(turns.batch != NOBODY)
+    if own.in_step is not None:
+        own.in_step[:] = np.repeat(turns.in_steps(), turns.in_steps())
+        own.place[real], own.share[real] = turns.place[real], plan.jobs.share[turns.batch[real]]
 
-    for index, (chunk, steps) in enumerate(segments):
-        own.segments.first[index], own.segments.begins[index] = number, steps.start == 0
-        own.segments.clients.id[index, : len(chunk)] = [job.client_id for job in chunk]
-        own.segments.clients.weight[index, : len(chunk)] = [job.weight for job in chunk]
-        for step in steps:
-            present = [job.steps[step] for job in chunk if step < len(job.steps)]
-            for side_by_side in zip(*present, strict=True):
-                (shape,) = {shapes.index(batch.shape) for batch in side_by_side}
-                own.steps.shape[number], own.steps.mask[number, : len(present)] = shape, True
-                if own.steps.in_step is not None:
-                    own.steps.in_step[number] = len(present[0])
-                    own.steps.share[number] = side_by_side[0].share
-                for place, batch in enumerate(side_by_side):
-                    fill(batch.content, next_batch(place, shape))
-                number += 1
-        own.segments.stop[index] = number
-        own.segments.ends[index] = steps.stop == len(chunk[0].steps)
+    def write_offsets(offsets: np.ndarray, *leaves: jax.ShapeDtypeStruct) -> np.ndarray:
+        offsets[turn, lane] = ragged.starts(np.array([x.size for x in leaves])[own.shape[turn]])
+        return offsets[real]
+
+    return jax.tree.map(write_offsets, own.offsets, *map(form.arrays, plan.buckets.shapes))
+
+
+def _write_segments(own: Segments, chunks: Chunks, turns: Turns) -> int:
+    """One device's. Returns their number."""
+    counts = ragged.run_lengths(turns.chunk)
+    own = take(own, slice(len(counts)))
+    own.first[:], own.stop[:] = ragged.starts(counts), np.cumsum(counts)
+    own.clients.id[:], own.clients.weight[:], steps = take(chunks, turns.chunk[own.first])
+    own.begins[:] = turns.step[own.first] == 0
+    own.ends[:] = turns.step[own.stop - 1] == steps[:, 0] - 1
+    return len(counts)
 
 
 def _shared_wave(plan: SharedPlan, form: BatchFormat, fill: Fill) -> SharedWave:
-    ((job,), steps), arrays = plan.segment, form.arrays(plan.segment.shapes[0])
-    batches = jax.tree.map(lambda x: np.zeros((1, STEPS_IN_SHARED_WAVE, *x.shape), x.dtype), arrays)
-    for number, content in enumerate(plan.contents()):
-        fill(content, take(batches, (0, number)))
+    jobs, steps, first = plan.jobs, np.arange(len(plan.batches)), plan.batches[:1]
+    arrays = form.arrays(jobs.shapes[jobs.shape[first[0]]])
+    placed = Placed(plan.batches, 0 * steps, jax.tree.map(lambda x: steps * x.size, arrays))
+    zeros = jax.tree.map(lambda x: np.zeros((1, STEPS_IN_SHARED_WAVE * x.size), x.dtype), arrays)
+    batches = jax.tree.map(
+        lambda x, buffer: buffer.reshape(1, -1, *x.shape), arrays, fill(jobs, placed, zeros)
+    )
     mask = np.arange(STEPS_IN_SHARED_WAVE)[None] < len(steps)
-    client = Client(np.array([job.client_id], "uint32"), np.array([job.weight], "float32"))
+    client = Client(jobs.client[first].astype("uint32"), jobs.weight[first].astype("float32"))
     return SharedWave(DenseWave(batches, mask, client), plan.owner)

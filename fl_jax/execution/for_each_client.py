@@ -6,15 +6,16 @@ Memory follows the chunk and the wave, never the cohort.
 
 import collections
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, ArrayLike, PyTree
+from jaxtyping import Array, PyTree
 
+from fl_jax.execution.batches import CHUNK, WithBatch, with_micro_batches, with_one_batch
 from fl_jax.execution.client_store import ClientStore
 from fl_jax.execution.placement import Placement
 from fl_jax.execution.wave import AnyWave, Client, DenseWave, Segments, SharedWave, Wave
@@ -24,10 +25,6 @@ from fl_jax.trees.layers import byte_count
 _WAVES_IN_FLIGHT = 3
 # A device gets about so much of its clients' memories at a time, and always a whole chunk's.
 _RECALLED_BYTES = 16 * 2**20
-
-# Sums `function(batch, share)` over a step's micro-batches, each with its share of the step's
-# examples. Most steps are one batch. The function is traced for each shape that a batch may have.
-WithBatch = Callable[[Callable[[PyTree, ArrayLike], PyTree]], PyTree]
 
 
 class ClientProgram(Protocol):
@@ -134,7 +131,8 @@ class Executor:
         """How many of its `clients` a device takes at once, if their batches are like `example`."""
         if self.clients_per_chunk:
             return min(self.clients_per_chunk, clients)
-        widest = self.placement.default_chunk_width(*self.program.footprint(shared, example))
+        footprint = self.program.footprint(shared, example)
+        widest = self.placement.default_chunk_width(*footprint, clients)
         # In powers of two, so that like shapes get the same width and can share a program.
         chunks = -(-clients // 2 ** (widest.bit_length() - 1))
         return -(-clients // chunks)
@@ -193,15 +191,16 @@ class Executor:
         def step_chunk(carried: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
             index, states = carried
 
-            def step_client(state: PyTree, client: Client, offsets: PyTree, real: Array) -> PyTree:
-                with_batch = functools.partial(_with_batch, wave, offsets, step.shape, 1.0)
-                if step.in_step is not None:
-                    with_batch = functools.partial(_with_micro_batches, wave, index)
+            def step_client(state: PyTree, client: Client, real: Array, offsets: PyTree) -> PyTree:
+                with_batch = functools.partial(with_micro_batches, wave, index)
+                if step.in_step is None:
+                    with_batch = functools.partial(with_one_batch, wave, step.shape, offsets)
                 stepped = self.program.step(shared, state, client, with_batch)
                 return stepped if wave.width == 1 else optax.tree.where(real, stepped, state)
 
             step = take(wave.steps, index)
-            states = side_by_side(step_client, states, segment.clients, step.offsets, step.mask)
+            own = (states, segment.clients, step.mask, step.offsets if step.in_step is None else ())
+            states = side_by_side(step_client, *own, axis_name=CHUNK)
             return index + (1 if step.in_step is None else step.in_step), states
 
         start = (segment.first, states)
@@ -271,38 +270,3 @@ def _handed_over(given: tuple[PyTree, Array], held: PyTree) -> PyTree:
     return (
         states if held is None else optax.tree.where(Placement.own_index() == owner, states, held)
     )
-
-
-def _with_batch(
-    wave: Wave, offsets: PyTree, shape: Array, share: ArrayLike, function: Callable[..., PyTree]
-) -> PyTree:
-    def branch(number: int) -> PyTree:
-        return function(wave.batch(offsets, number), share)
-
-    return _switch(shape, [functools.partial(branch, n) for n in range(len(wave.shapes))])
-
-
-def _with_micro_batches(wave: Wave, first: Array, function: Callable[..., PyTree]) -> PyTree:
-    """Only a client that has its chunk to itself has them."""
-
-    @jax.jit  # Traced once, for the shapes and for the loop.
-    def one(index: Array) -> PyTree:
-        batch = take(wave.steps, index)
-        return _with_batch(wave, take(batch.offsets), batch.shape, batch.share, function)
-
-    stop, zeros = (
-        first + wave.steps.in_step[first],
-        optax.tree.zeros_like(jax.eval_shape(one, first)),
-    )
-    return jax.lax.fori_loop(first, stop, lambda i, total: optax.tree.add(total, one(i)), zeros)
-
-
-def _switch(index: Array, branches: Sequence[Callable[[], PyTree]]) -> PyTree:
-    """`lax.switch`, but a lone branch stays a branch.
-
-    Else XLA would fuse it with what follows, and round it otherwise than beside other shapes.
-    """
-    if len(branches) > 1:
-        return jax.lax.switch(index, branches)
-    only = jax.jit(branches[0])  # Traced once.
-    return jax.lax.switch(index, [only, lambda: optax.tree.zeros_like(jax.eval_shape(only))])

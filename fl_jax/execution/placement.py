@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import math
 import timeit
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -25,9 +26,14 @@ _REPLICATED = PartitionSpec()
 # Of `matmul_rate`, about what a round of a large model reaches; see docs/performance.md.
 SHARE_OF_LIMIT = 0.4
 
-_WIDEST_CHUNK, _WIDEST_CPU_CHUNK = 256, 16
-_CPU_CACHE_BYTES = 4 * 2**20
-_CHUNK_MEMORY_SHARE = 0.25
+_WIDEST_CPU_CHUNK, CPU_CACHE_BYTES = 16, 4 * 2**20
+# What JAX takes of a GPU's memory, unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise.
+_SHARE_FOR_JAX = 0.75
+_CHUNK_MEMORY_SHARE = 0.2
+# For an accelerator that does not tell its memory.
+_USUAL_MEMORY_BYTES = 12 * 2**30
+# A step that touches this much takes about as long for that as for launching its kernels.
+_BYTES_WORTH_THE_LAUNCHES = 2**29
 # A step that touches this much memory keeps an accelerator busy.
 _BYTES_TO_FILL_ACCELERATOR = 2 * 2**30
 
@@ -85,8 +91,9 @@ class Placement:
     @property
     def memory_bytes(self) -> int | None:
         """What JAX may use of one accelerator."""
-        stats = self.device.memory_stats() if self.is_present else None
-        return (stats or {}).get("bytes_limit")
+        if not self.is_present:
+            return int(_SHARE_FOR_JAX * self.device.device_memory_bytes_limit)
+        return (self.device.memory_stats() or {}).get("bytes_limit")
 
     def matmul_rate(self, dtype: str) -> float:
         """Operations a second of all the devices together, in large matrix products."""
@@ -97,19 +104,27 @@ class Placement:
         seconds = timeit.repeat(lambda: (x @ y).block_until_ready(), number=1, repeat=8)
         return self.size * 2 * size**3 / min(seconds)
 
-    def default_chunk_width(self, client_bytes: Callable[[], int], shared_bytes: int) -> int:
-        """On an accelerator, only as many as it takes to fill it: clients side by side cannot
-        skip work that one of them needs. On a CPU, one client, as its cache holds no more.
+    def default_chunk_width(
+        self, client_bytes: Callable[[], int], shared_bytes: int, clients: int
+    ) -> int:
+        """How many of its `clients` a device should train side by side, at most.
 
-        But large frozen weights have to come from memory anyway. There clients side by side share
-        that cost, until their own memory outweighs it.
+        On a CPU, one, as its cache holds no more. But large frozen weights have to come from memory
+        anyway. There clients side by side share that cost, until their own memory outweighs it.
         """
         if self.is_cpu:
-            if shared_bytes < _CPU_CACHE_BYTES:
+            if shared_bytes < CPU_CACHE_BYTES:
                 return 1
             return int(np.clip(2 * shared_bytes // client_bytes(), 1, _WIDEST_CPU_CHUNK))
-        room = min(_CHUNK_MEMORY_SHARE * (self.memory_bytes or np.inf), _BYTES_TO_FILL_ACCELERATOR)
-        return int(np.clip(room // client_bytes(), 1, _WIDEST_CHUNK))
+        own_bytes = client_bytes()
+        # Clients side by side cannot skip work that one of them needs, so a large one goes alone.
+        if own_bytes >= _BYTES_TO_FILL_ACCELERATOR:
+            return 1
+        # Each chunk pays for its launches, and the last of each shape for its empty places. The
+        # sum of the two is least at about this width.
+        best = math.sqrt(clients * _BYTES_WORTH_THE_LAUNCHES / own_bytes)
+        room = _CHUNK_MEMORY_SHARE * (self.memory_bytes or _USUAL_MEMORY_BYTES)
+        return max(int(min(best, room / own_bytes)), 1)
 
     # The processes
 

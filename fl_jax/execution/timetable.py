@@ -4,22 +4,25 @@ Each device gets a queue of clients, and the queues cost about the same. A wave 
 of every queue, cut where all have done equal work, in the middle of a client if need be.
 """
 
-import bisect
-import collections
 import dataclasses
 import heapq
-import itertools
-import statistics
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 from jaxtyping import PyTree
 
+from fl_jax import ragged
+from fl_jax.execution.turns import (
+    BatchShape,
+    ChunkKind,
+    Chunks,
+    Jobs,
+    Turns,
+    chunks_and_turns,
+)
+from fl_jax.trees.axes import take
 from fl_jax.trees.layers import byte_count
-
-# Any value that can be hashed and sorted, and that stands for the sizes of a batch's arrays.
-BatchShape = Any
 
 STEPS_IN_SHARED_WAVE = 8
 # Sharing costs compilations of its own, so it has to save this much of a round.
@@ -28,7 +31,8 @@ _LEAST_GAIN_FROM_SHARING = 0.03
 _SLACK = 1.01
 # A wave's end can leave a device idle for a step, so it has room for many of the largest.
 _LEAST_STEPS = 16
-_LEAST_BYTES = 8 * 2**20
+# Of a wave's batches on one device. Several waves are there at a time.
+_LEAST_BYTES, _MOST_BYTES = 8 * 2**20, 256 * 2**20
 # So that a cohort that is somewhat larger than usual still takes one wave.
 _MARGIN = 1.25
 
@@ -41,86 +45,39 @@ class BatchFormat(Protocol):
         """A batch, as `jax.ShapeDtypeStruct`s. Only their shapes may vary."""
 
 
-class MicroBatch(NamedTuple):
-    """All of a step's examples, or some of them.
-
-    Attributes:
-      content: Whatever is needed to read its data.
-      share: Of the step's examples.
-    """
-
-    shape: BatchShape
-    content: Any
-    share: float = 1.0
-
-
-# Its micro-batches are computed in turn, and their gradients added.
-Step = Sequence[MicroBatch]
-
-
-class Job(NamedTuple):
-    """One client's round."""
-
-    client_id: int
-    weight: float
-    steps: Sequence[Step]
-
-    @property
-    def shapes(self) -> list[BatchShape]:
-        return _shapes(self.steps)
-
-
-class Segment(NamedTuple):
-    """Some successive steps of a chunk: clients side by side, of whom the first is the longest."""
-
-    chunk: Sequence[Job]
-    steps: range
-
-    @property
-    def shapes(self) -> list[BatchShape]:
-        return _shapes(self.chunk[0].steps[self.steps.start : self.steps.stop])
-
-    @property
-    def contents(self) -> list[Any]:
-        steps = (s for job in self.chunk for s in job.steps[self.steps.start : self.steps.stop])
-        return [batch.content for step in steps for batch in step]
-
-
 class Buckets(NamedTuple):
     """What one compiled program takes.
 
     Attributes:
-      width: Of a chunk.
       room: The most cost on a device.
-      accumulates: A step may have several micro-batches.
+      accumulates: A step may have several turns.
     """
 
+    kind: ChunkKind
     shapes: tuple[BatchShape, ...]
-    width: int
     room: float
     accumulates: bool
 
-    def hold(self, step: Step, cost: float) -> bool:
-        has_shapes = all(batch.shape in self.shapes for batch in step)
-        return has_shapes and cost <= self.room and (self.accumulates or len(step) == 1)
+    def with_shapes_of(self, jobs: Jobs) -> Self:
+        """Adds them where lanes are shared, since one step may then need them all.
+
+        Elsewhere nothing changes, and a rare shape gets waves of its own.
+        """
+        shapes = tuple(sorted({*self.shapes, *jobs.shapes}))
+        return self._replace(shapes=shapes) if self.kind.lanes else self
 
 
 class WavePlan(NamedTuple):
-    """A wave before its data is read: the segments of each device."""
+    """A wave before its data is read: the turns of each device."""
 
+    jobs: Jobs
     buckets: Buckets
-    segments: Sequence[Sequence[Segment]]
+    chunks: Chunks
+    turns: Sequence[Turns]
 
-    def computed(self) -> list[BatchShape]:
-        """The shape of each batch that is computed, also in a chunk's empty places."""
-        return [
-            s for segment in itertools.chain(*self.segments) for s in segment.shapes
-        ] * self.buckets.width
-
-    def contents(self) -> list[Any]:
-        return [
-            content for segment in itertools.chain(*self.segments) for content in segment.contents
-        ]
+    def computed(self) -> dict[BatchShape, int]:
+        """How many batches of each shape are computed, also in empty lanes."""
+        return _counted(self.jobs, np.concatenate([own.shape for own in self.turns]))
 
 
 class SharedPlan(NamedTuple):
@@ -130,14 +87,12 @@ class SharedPlan(NamedTuple):
       owner: After the client's last shared steps, the device that takes it on.
     """
 
-    segment: Segment
+    jobs: Jobs
+    batches: np.ndarray
     owner: int | None
 
-    def computed(self) -> list[BatchShape]:
-        return list(self.segment.shapes)
-
-    def contents(self) -> list[Any]:
-        return self.segment.contents
+    def computed(self) -> dict[BatchShape, int]:
+        return _counted(self.jobs, self.jobs.shape[self.batches])
 
 
 AnyPlan = WavePlan | SharedPlan
@@ -147,11 +102,12 @@ class Sharing(NamedTuple):
     """How all the devices can take one client's step together.
 
     Attributes:
-      first_steps: (a job, a count) -> those steps, in shapes whose rows divide among the devices.
+      divided: (jobs, the batches of some steps) -> those steps as one batch each, in shapes whose
+        rows divide among the devices.
       exchange_cost: What adding up their gradients adds to a step.
     """
 
-    first_steps: Callable[[Job, int], Job]
+    divided: Callable[[Jobs, np.ndarray], Jobs]
     exchange_cost: float
 
 
@@ -163,131 +119,169 @@ class Timetable:
     cost: Callable[[BatchShape], float]
     sharing: Sharing | None = None
 
-    def plan(self, jobs: Sequence[Job], buckets: Buckets) -> Iterator[AnyPlan]:
-        """Waves that hold every step once. Above a width of 1, a job's steps must all be alike."""
-        segments = [
-            Segment(chunk, range(len(chunk[0].steps))) for chunk in _chunks(jobs, buckets.width)
-        ]
-        segments.sort(key=self.time, reverse=True)
-        shared_steps = self._shared_steps(segments) if buckets.width == 1 else []
-        for device, count in enumerate(shared_steps):
-            yield from self._shared_plans(segments[device].chunk[0], count, owner=device)
-            segments[device] = segments[device]._replace(steps=segments[device].steps[count:])
-        hands = deal([self.time(segment) for segment in segments], self.devices)
+    def plan(self, jobs: Jobs, buckets: Buckets) -> Iterator[AnyPlan]:
+        """Waves that hold every step once."""
+        chunks, turns = chunks_and_turns(jobs)
+        costs, counts = self._turn_costs(jobs), ragged.run_lengths(turns.chunk)
+        times = ragged.sums(costs[turns.shape], counts)
+        order = np.argsort(-times, kind="stable")
+        firsts, counts, times = take((ragged.starts(counts), counts, times), order)
+
+        def turns_of(chosen: Sequence[int]) -> Turns:
+            return take(turns, ragged.ranges(firsts[chosen], counts[chosen]))
+
+        longest = [turns_of([number]) for number in range(min(self.devices, len(order)))]
+        shared = self._shared_turns(jobs, longest, times) if jobs.kind.width == 1 else []
+        for owner, own in enumerate(shared):
+            yield from self._shared_plans(jobs, own.batches, owner)
+            firsts[owner] += len(own.shape)
+            counts[owner] -= len(own.shape)
+            times[owner] -= costs[own.shape].sum()
+        hands = deal(times.tolist(), self.devices)
         # The owner of a shared client holds its state, and must go on with it before any other.
-        assert all(hands[owner][0] == owner for owner in range(len(shared_steps)))
-        queues = [collections.deque(segments[index] for index in hand) for hand in hands]
+        assert all(hands[owner][0] == owner for owner in range(len(shared)))
+        queues = [_Queue(jobs, turns_of(hand), costs) for hand in hands]
         while any(queues):
-            yield self._next_wave(queues, buckets)
-
-    def time(self, segment: Segment) -> float:
-        return sum(map(self.cost, segment.shapes))
-
-    def _step_time(self, step: Step) -> float:
-        return sum(self.cost(batch.shape) for batch in step)
+            yield _next_wave(jobs, chunks, queues, buckets)
 
     def work_and_time(self, plan: AnyPlan) -> tuple[float, float]:
         """A wave's real steps, summed over the devices, and how long it holds them all."""
+        jobs, batch_costs = plan.jobs, plan.jobs.by_shape(self.cost)[plan.jobs.shape]
         if isinstance(plan, SharedPlan):
-            return self.time(plan.segment), self.time(plan.segment) / self.devices
-        work = sum(
-            self.time(Segment([job], segment.steps))
-            for segment in itertools.chain(*plan.segments)
-            for job in segment.chunk
-        )
-        return work / plan.buckets.width, max(sum(map(self.time, own)) for own in plan.segments)
+            work = float(batch_costs[plan.batches].sum())
+            return work, work / self.devices
+        work = sum(batch_costs[own.batches].sum() for own in plan.turns) / jobs.kind.width
+        costs = self._turn_costs(jobs)
+        return float(work), float(max(costs[own.shape].sum() for own in plan.turns))
 
-    def _next_wave(self, queues: list[collections.deque[Segment]], buckets: Buckets) -> WavePlan:
-        upcoming = (queue[0].chunk[0].steps[queue[0].steps.start] for queue in queues if queue)
-        if rare := [step for step in upcoming if not buckets.hold(step, self._step_time(step))]:
-            buckets = self._buckets_of_its_own(rare[0], buckets)
-        reaches = [self._reach(queue, buckets) for queue in queues]
-        horizon = min((ends[-1] for ends, is_all in reaches if ends and not is_all), default=np.inf)
-        counts = [bisect.bisect_right(ends, _SLACK * horizon) for ends, _ in reaches]
-        assert any(counts), "a wave needs room for each of its shapes"
-        return WavePlan(buckets, list(map(_take, queues, counts)))
+    def _turn_costs(self, jobs: Jobs) -> np.ndarray:
+        return jobs.by_shape(lambda shape: turn_cost(self.cost, jobs.kind, shape))
 
-    def _buckets_of_its_own(self, step: Step, usual: Buckets) -> Buckets:
-        """For a step that the usual ones cannot hold."""
-        if len(step) == 1:  # One shape is quicker to compile than all of them.
-            return Buckets((step[0].shape,), usual.width, self._step_time(step), accumulates=False)
-        # With the usual shapes too, or each mixture of them would need another program.
-        shapes, room = tuple(sorted({*usual.shapes, *_shapes([step])})), usual.room
-        while room < self._step_time(step):
-            room *= 2
-        return Buckets(shapes, usual.width, room, accumulates=True)
-
-    def _reach(self, queue: Iterable[Segment], buckets: Buckets) -> tuple[list[float], bool]:
-        """When each of the steps that one wave could hold would end, and whether that is all."""
-        ends: list[float] = []
-        time = 0.0
-        for chunk, steps in queue:
-            for number in steps:
-                time += self._step_time(step := chunk[0].steps[number])
-                if not buckets.hold(step, time):
-                    return ends, False
-                ends.append(time)
-        return ends, True
-
-    def _shared_steps(self, longest_first: Sequence[Segment]) -> list[int]:
-        """How many steps of each of the longest clients to share, for the shortest round."""
-        if self.sharing is None or not longest_first:
+    def _shared_turns(self, jobs: Jobs, longest: Sequence[Turns], times: np.ndarray) -> list[Turns]:
+        """Which first turns of the `longest` clients to share, for the shortest round."""
+        if self.sharing is None:
             return []
-        times = [*map(self.time, longest_first), 0.0]
-        quickest = (1 - _LEAST_GAIN_FROM_SHARING) * max(times[0], sum(times) / self.devices)
-        best: list[int] = []
+        times = np.append(times, 0.0)
+        quickest = (1 - _LEAST_GAIN_FROM_SHARING) * max(times[0], times.sum() / self.devices)
+        best: list[Turns] = []
         for count in range(1, min(self.devices, len(times))):
             # The `count` longest are cut down to what the other devices will take anyway.
-            level = max(times[count], sum(times[count:]) / (self.devices - count))
+            level = max(times[count], times[count:].sum() / (self.devices - count))
             if times[count - 1] < level:
                 break
-            cuts = [self._cut(segment, level, self.sharing) for segment in longest_first[:count]]
+            cuts = [self._cut(jobs, turns, level, self.sharing) for turns in longest[:count]]
             round_time = sum(cut.shared for cut in cuts) + max(level, *(cut.left for cut in cuts))
             if round_time < quickest:
-                quickest, best = round_time, [cut.steps for cut in cuts]
+                quickest, best = round_time, [cut.turns for cut in cuts]
         return best
 
-    def _cut(self, segment: Segment, level: float, sharing: Sharing) -> "_Cut":
+    def _cut(self, jobs: Jobs, turns: Turns, level: float, sharing: Sharing) -> "_Cut":
         """Leaves at most `level`, but always a last step, after which one device clips."""
-        costs = np.array(list(map(self._step_time, segment.chunk[0].steps)))
+        costs = ragged.sums(self._turn_costs(jobs)[turns.shape], turns.in_steps())
         from_end = np.cumsum(costs[::-1])
         left = max(int(np.searchsorted(from_end, level, side="right")), 1)
-        shape = sharing.first_steps(segment.chunk[0], 1).shapes[0]
-        speed_up = costs[0] / (self.cost(shape) / self.devices + sharing.exchange_cost)
-        return _Cut(len(costs) - left, costs[:-left].sum() / speed_up, from_end[left - 1])
+        (whole,) = sharing.divided(jobs, take(turns, turns.step == 0).batches).by_shape(self.cost)
+        speed_up = costs[0] / (whole / self.devices + sharing.exchange_cost)
+        shared = take(turns, turns.step < len(costs) - left)
+        return _Cut(shared, costs[:-left].sum() / speed_up, from_end[left - 1])
 
-    def _shared_plans(self, job: Job, count: int, owner: int) -> Iterator[SharedPlan]:
+    def _shared_plans(self, jobs: Jobs, batches: np.ndarray, owner: int) -> Iterator[SharedPlan]:
         assert self.sharing is not None
-        job = self.sharing.first_steps(job, count)
-        for _, alike in itertools.groupby(range(count), key=job.shapes.__getitem__):
-            run = list(alike)
-            for first in run[::STEPS_IN_SHARED_WAVE]:
-                steps = range(first, min(first + STEPS_IN_SHARED_WAVE, run[-1] + 1))
-                yield SharedPlan(Segment([job], steps), owner if steps.stop == count else None)
+        if not len(batches):
+            return
+        jobs = self.sharing.divided(jobs, batches)
+        parts = ragged.ranges(0, ragged.run_lengths(jobs.shape)) // STEPS_IN_SHARED_WAVE
+        stops = np.cumsum(ragged.run_lengths(jobs.shape, parts))
+        *earlier, last = np.split(np.arange(len(parts)), stops[:-1])
+        yield from (SharedPlan(jobs, steps, None) for steps in earlier)
+        yield SharedPlan(jobs, last, owner)
 
 
 class _Cut(NamedTuple):
-    """A client's steps to share, the time that they take, and that of its other steps."""
+    """A client's turns to share, the time that they take, and that of its other steps."""
 
-    steps: int
+    turns: Turns
     shared: float
     left: float
 
 
-def buckets_for(sample: Sequence[Job], form: BatchFormat, width: int, clients: float) -> Buckets:
+class _Queue:
+    """The turns that a device has yet to take. A wave takes whole steps from its front."""
+
+    def __init__(self, jobs: Jobs, turns: Turns, costs: np.ndarray) -> None:
+        self._jobs, self._turns, self._in_steps = jobs, turns, turns.in_steps()
+        self._times = ragged.sums(costs[turns.shape], self._in_steps)
+        self._least_time = self._times.min(initial=np.inf)
+
+    def __len__(self) -> int:
+        return len(self._times)
+
+    def reach(self, buckets: Buckets) -> np.ndarray:
+        """When each of the steps that one wave could hold would end."""
+        ends = np.cumsum(self._times[: int(buckets.room / self._least_time) + 1])
+        in_steps = self._in_steps[: len(ends)]
+        shapes = self._turns.shape[: in_steps.sum()]
+        is_foreign = ~self._jobs.by_shape(buckets.shapes.__contains__)[shapes]
+        is_barred = ragged.maxima(is_foreign, in_steps) | (ends > buckets.room)
+        is_barred |= (in_steps > 1) & (not buckets.accumulates)
+        return ends[: np.append(is_barred, True).argmax()]
+
+    def buckets_of_its_own(self, usual: Buckets) -> Buckets:
+        """For a next step that the usual ones cannot hold."""
+        shapes = [self._jobs.shapes[number] for number in self._turns.shape[: self._in_steps[0]]]
+        room = usual.room
+        while room < self._times[0]:
+            room *= 2
+        if len(shapes) == 1 and not usual.kind.lanes:  # One is quicker to compile than all.
+            return Buckets(usual.kind, tuple(shapes), room, accumulates=False)
+        # With the usual shapes too, or each mixture of them would need another program.
+        return Buckets(usual.kind, tuple(sorted({*usual.shapes, *shapes})), room, accumulates=True)
+
+    def take(self, steps: int) -> Turns:
+        count = self._in_steps[:steps].sum()
+        taken, self._turns = take(self._turns, slice(count)), take(self._turns, slice(count, None))
+        self._in_steps, self._times = self._in_steps[steps:], self._times[steps:]
+        return taken
+
+
+def turn_cost(cost: Callable[[BatchShape], float], kind: ChunkKind, shape: BatchShape) -> float:
+    """That of a turn, for each client of its chunk."""
+    return cost(shape) * (kind.lanes_for(shape) / kind.width)
+
+
+def buckets_for(
+    sample: Sequence[Jobs],
+    form: BatchFormat,
+    clients: float,
+    expected: Collection[BatchShape] = (),
+    are_long: bool = False,
+) -> Buckets:
     """For a device that expects that many `clients` in a round, like those of `sample`.
 
     A step is computed in its own shape whatever the buckets, so they may follow the data.
+
+    Args:
+      expected: Shapes to have even if the sample lacks them.
+      are_long: Waves are as long as memory allows, which suits an accelerator: a client who goes
+        on in the next one costs it some passes over the weights.
     """
-    shapes = sorted({shape for job in sample for shape in job.shapes})
+    kind, shapes = sample[0].kind, sorted({*expected, *(x for jobs in sample for x in jobs.shapes)})
+    costs = np.concatenate([jobs.by_shape(form.cost)[jobs.shape] for jobs in sample])
+    in_steps = np.concatenate([jobs.in_steps() for jobs in sample])
+    in_jobs = np.concatenate([ragged.run_lengths(jobs.client) for jobs in sample])
+    dearest, times = ragged.sums(costs, in_steps).max(), ragged.sums(costs, in_jobs)
+    # Each shape can leave one more turn of a step, or one more chunk, that is not full.
+    chunks = clients / kind.width + (len(shapes) if kind.width > 1 and not kind.lanes else 0)
+    if kind.lanes:
+        unfilled = sum(turn_cost(form.cost, kind, shape) for shape in shapes)
+        dearest, times = dearest + unfilled, times + unfilled * len(in_steps) / len(in_jobs)
+    usual = _MARGIN * (times.max() + times.mean() * max(chunks - 1, 0))
     largest = max(shapes, key=form.cost)
-    times = [sum(map(form.cost, job.shapes)) for job in sample]
-    steps = [step for job in sample for step in job.steps]
-    dearest = max(sum(form.cost(batch.shape) for batch in step) for step in steps)
-    enough = _LEAST_BYTES // (width * byte_count(form.arrays(largest))) * form.cost(largest)
-    usual = _MARGIN * (max(times) + statistics.mean(times) * max(clients / width - 1, 0))
-    room = min(usual, max(enough, _LEAST_STEPS * dearest))
-    return Buckets(tuple(shapes), width, room, accumulates=any(len(step) > 1 for step in steps))
+    cost_of_byte = form.cost(largest) / (kind.width * byte_count(form.arrays(largest)))
+    most = cost_of_byte * _MOST_BYTES
+    least = most if are_long else cost_of_byte * _LEAST_BYTES
+    room = max(min(usual, max(least, _LEAST_STEPS * dearest), most), dearest)
+    return Buckets(kind, tuple(shapes), float(room), bool(kind.lanes or in_steps.max() > 1))
 
 
 def deal(costs: Sequence[float], hands: int) -> list[list[int]]:
@@ -304,26 +298,19 @@ def deal(costs: Sequence[float], hands: int) -> list[list[int]]:
     return dealt
 
 
-def _shapes(steps: Iterable[Step]) -> list[BatchShape]:
-    return [batch.shape for step in steps for batch in step]
+def _next_wave(jobs: Jobs, chunks: Chunks, queues: Sequence[_Queue], buckets: Buckets) -> WavePlan:
+    reaches = [queue.reach(buckets) for queue in queues]
+    if stuck := [x for x, ends in zip(queues, reaches, strict=True) if x and not len(ends)]:
+        buckets = stuck[0].buckets_of_its_own(buckets)
+        reaches = [queue.reach(buckets) for queue in queues]
+    cut_short = (x[-1] for x, queue in zip(reaches, queues, strict=True) if 0 < len(x) < len(queue))
+    horizon = _SLACK * min(cut_short, default=np.inf)
+    counts = [int(np.searchsorted(ends, horizon, side="right")) for ends in reaches]
+    assert any(counts), "a wave needs room for each of its shapes"
+    return WavePlan(jobs, buckets, chunks, list(map(_Queue.take, queues, counts)))
 
 
-def _chunks(jobs: Sequence[Job], width: int) -> Iterator[list[Job]]:
-    """Clients of one shape, and of as like a length as can be."""
-    by_shape = collections.defaultdict(list)
-    for job in sorted(jobs, key=lambda job: -len(job.steps)):
-        by_shape[job.steps[0][0].shape].append(job)
-    for alike in by_shape.values():
-        yield from (alike[first : first + width] for first in range(0, len(alike), width))
-
-
-def _take(queue: collections.deque[Segment], count: int) -> list[Segment]:
-    """Removes that many steps from the front of a queue."""
-    taken = []
-    while count:
-        chunk, steps = queue.popleft()
-        taken.append(Segment(chunk, steps[:count]))
-        if rest := steps[count:]:
-            queue.appendleft(Segment(chunk, rest))
-        count -= len(taken[-1].steps)
-    return taken
+def _counted(jobs: Jobs, turn_shapes: np.ndarray) -> dict[BatchShape, int]:
+    numbers, counts = np.unique(turn_shapes, return_counts=True)
+    shapes = (jobs.shapes[number] for number in numbers)
+    return {x: int(n) * jobs.kind.lanes_for(x) for x, n in zip(shapes, counts, strict=True)}

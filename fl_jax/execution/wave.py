@@ -21,20 +21,24 @@ class Client(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """A device's batches, in order. Each is a step, unless steps have micro-batches.
+    """A device's turns, in order. In each, it computes batches of one shape, one in each lane.
+
+    Unless steps have micro-batches, a turn is a step of a chunk, with a lane for each client.
 
     Attributes:
-      shape: [batches]: an index into the wave's `shapes`.
-      offsets: Like a batch, with leaves [batches, width]: where each begins in the buffers.
-      mask: bool [batches, width]: False for a client that is padding, or has finished.
-      in_step, share: [batches], or None if each batch is a step: how many micro-batches its step
-        has, and its share of that step's examples.
+      shape: [turns]: an index into the wave's `shapes`.
+      offsets: Like a batch, with leaves [turns, lanes]: where each begins in the buffers.
+      mask: bool [turns, width]: False for a client that is padding, or has finished.
+      in_step: [turns]: how many turns its step has. It is None without micro-batches, as are:
+      place, share: [turns, lanes]: whose micro-batch it is, by their place in the chunk, and its
+        share of that step's examples. An empty lane's place is the chunk's width.
     """
 
     shape: Any
     offsets: PyTree
     mask: Any
     in_step: Any = None
+    place: Any = None
     share: Any = None
 
 
@@ -63,6 +67,7 @@ class Wave:
       buffers: Like a batch. Each leaf holds the batches end to end along its first axis.
       count: How many of the segments are real.
       shapes: For each shape that a batch may have, those of its leaves.
+      lanes: Under micro-batches, for each of those shapes, how many lanes it takes.
     """
 
     buffers: PyTree
@@ -70,6 +75,7 @@ class Wave:
     segments: Segments
     count: Any
     shapes: tuple[tuple[tuple[int, ...], ...], ...] = dataclasses.field(metadata={"static": True})
+    lanes: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
 
     @property
     def width(self) -> int:

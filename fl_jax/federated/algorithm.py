@@ -24,7 +24,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
-from fl_jax.execution.for_each_client import WithBatch
+from fl_jax.execution.batches import WithBatch
 from fl_jax.execution.wave import Client
 from fl_jax.federated.client import Broadcast, LocalState, LocalTraining, encoding_key, rounding_key
 from fl_jax.federated.memory import Memory, Remembered

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
-from fl_jax.execution.for_each_client import WithBatch
+from fl_jax.execution.batches import WithBatch
 from fl_jax.execution.wave import Client
 from fl_jax.federated.correction import Correction
 from fl_jax.federated.memory import Memory
 from fl_jax.federated.model_state import metrics_and_new_values, require_kept_statistics
 from fl_jax.trees.carried import in_types_of
+from fl_jax.trees.footprint import working_bytes
 from fl_jax.trees.layers import byte_count, named_leaves
 from fl_jax.trees.norms import widen
 from fl_jax.trees.parts import part_like, trained_part, with_frozen, with_layers, without
@@ -111,16 +112,14 @@ class LocalTraining:
     def step(
         self, sent: Broadcast, local: LocalState, client: Client, with_batch: WithBatch
     ) -> LocalState:
-        key = _step_key(sent.key, client, local.steps)
-
-        def objective(params: PyTree, batch: PyTree, share: ArrayLike) -> PyTree:
+        def objective(params: PyTree, key: PRNGKeyArray, batch: PyTree, share: ArrayLike) -> PyTree:
             loss, (aux, new_values) = self._loss(_for_loss(params, sent.params), batch, key)
             reported = (share * loss, aux, optax.tree.scale(share, new_values))
             return share * (loss + self._pull(params, sent)), reported
 
         def value_and_grad(params: PyTree) -> PyTree:
-            gradient = jax.value_and_grad(objective, has_aux=True)
-            return with_batch(functools.partial(gradient, params))
+            key = _step_key(sent.key, client, local.steps)
+            return with_batch(jax.value_and_grad(objective, has_aux=True), params, key)
 
         def value_fn(params: PyTree) -> Array:
             """Made from its own gradient: JAX cannot differentiate a loop of varying length."""
@@ -185,7 +184,7 @@ class LocalTraining:
             return residuals, self.optimizer.init(own), [own] * 3
 
         frozen = byte_count(sent.params) - byte_count(self.trained(sent.params))
-        return lambda: byte_count(jax.eval_shape(kept, sent.params, example, sent.key)), frozen
+        return lambda: working_bytes(kept, sent.params, example, sent.key), frozen
 
     def _with_local_layers(self, sent: Broadcast, own: PyTree, layers: dict[str, Array]) -> PyTree:
         before = without(own, self.shared(sent.params))

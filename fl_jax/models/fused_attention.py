@@ -15,6 +15,14 @@ def is_available() -> bool:
     return traced_platform() == "gpu"
 
 
+def widest_head(device: Any) -> int:
+    """That cuDNN can train on this device. It is 0 but for NVIDIA's GPUs from Ampere on."""
+    generation = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    if not generation.isdecimal() or int(generation) < 8:
+        return 0
+    return 256 if generation == "9" else 128  # Only Hopper has wider ones.
+
+
 def require_usable(dtype: str, head_width: int) -> None:
     if dtype != "bfloat16" or head_width % 8:
         raise ValueError("attention=cudnn needs bfloat16, and heads that are a multiple of 8 wide")

@@ -62,10 +62,6 @@ class Batch(NamedTuple):
         batch.labels[...] = NO_LABEL
         return batch
 
-    def copy_to(self, other: "Batch") -> None:
-        for target, source in zip(other, self, strict=True):
-            target[...] = source
-
     def fill(
         self,
         row: tuple[int, ...],

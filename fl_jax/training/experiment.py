@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -30,7 +30,8 @@ from fl_jax.parts.prefix_cache import PrefixCache
 from fl_jax.privacy.clipping import PerLayerClip
 from fl_jax.privacy.plan import PrivacyPlan, parameters_of
 from fl_jax.privacy.secrecy import derive, known_secret, new_secret
-from fl_jax.privacy.seeds import Purpose, run_seed, seed_key
+from fl_jax.privacy.seeds import VERSION_OF_DRAWS, Purpose, run_seed, seed_key
+from fl_jax.ragged import Groups
 from fl_jax.runs.canary_file import load_canaries
 from fl_jax.runs.files import read_json
 from fl_jax.runs.folder import RunFolder
@@ -107,7 +108,9 @@ class Experiment:
             self.plan.sampler(self._known_seed()),
         )
         self.cohorts_for = functools.partial(
-            feeding.build_cohorts, config, self.train, clients, trained, self.algorithm, seed
+            feeding.build_cohorts,
+            *(config, self.train, clients, trained, self.algorithm, seed),
+            rounds=config.rounds,
         )
         self.cohorts = self.cohorts_for()
         if self.canaries:
@@ -248,9 +251,8 @@ class Experiment:
         corpus, digests = self.corpus.report["fingerprint"], self.origin.digests
         if self.canaries:
             digests = digests | {"canaries": self.canaries.digest}
-        return derive(
-            self.secret, "run", repr(sorted(settings.items())), ledger.delta, corpus, digests
-        )
+        experiment = (repr(sorted(settings.items())), ledger.delta, corpus, digests)
+        return derive(self.secret, "run", VERSION_OF_DRAWS, *experiment)
 
     def _known_seed(self) -> int:
         return run_seed(self.config.seed, generation=len(self.origin.lineage.earlier))
@@ -272,7 +274,7 @@ class Experiment:
         return state._replace(first_weights=None, last_cohort=None)
 
 
-def _clients(config: Config, train: Utterances) -> Sequence[np.ndarray]:
+def _clients(config: Config, train: Utterances) -> Groups:
     """Each client's utterances."""
     if config.mode == "central":
         return partition.pooled(train, config.cohort_size)

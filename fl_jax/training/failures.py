@@ -34,6 +34,7 @@ def ways_to_save_memory(config: Config) -> list[str]:
     """Those that leave the result as it is come first."""
     ways = {
         "lower speed.clients_per_chunk (down to 1)": config.speed.clients_per_chunk != 1,
+        "set speed.cache_mb=0, so that no speech is kept": config.speed.cache_mb > 0,
         "set model.remat=true": not config.model.remat,
         "set model.dtype=bfloat16": config.model.dtype != "bfloat16",
         "lower client.batch_size": True,

@@ -18,7 +18,8 @@ from fl_jax.training.rounds import TakenRound
 
 log = logging.getLogger(__name__)
 
-_EPSILON_UPDATES = 50
+# The progress line gets a new ε at most so many times, and so often.
+_EPSILON_UPDATES, _SECONDS_BETWEEN_EPSILONS = 50, 3.0
 
 
 class Recorder(contextlib.ExitStack):
@@ -38,6 +39,7 @@ class Recorder(contextlib.ExitStack):
         self._rounds, self._evaluation_every = config.rounds, config.evaluation.every
         self._checkpoint_every = config.checkpoint.every
         self._dev_wer: float | None = None
+        self._epsilon_round = 0
         self._has_warned = self._has_saved = False
         self._logs = Logs(folder, resumed)
         self._trackers = self.enter_context(Trackers(config.trackers, folder, resumed, on_round))
@@ -61,7 +63,7 @@ class Recorder(contextlib.ExitStack):
         if saving:
             self._save(taken)
         self._trackers.log(line, taken.speed)
-        self._show(number, self._rounds, self._status(number, line["loss"]))
+        self._show(number, self._rounds, self._status(taken))
 
     def _save(self, taken: TakenRound) -> None:
         if not self._has_saved:
@@ -81,13 +83,16 @@ class Recorder(contextlib.ExitStack):
                 dict(line),
             )
 
-    def _status(self, number: int, loss: float) -> str:
-        parts = [f"loss {loss:.2f}"]
+    def _status(self, taken: TakenRound) -> str:
+        parts = [f"loss {taken.metrics['loss']:.2f}"]
         if self._dev_wer is not None:
             parts.append(f"dev WER {self._dev_wer:.1f}%")
         # ε of a slightly later round bounds this one's, and needs computing less often.
-        step = -(-self._rounds // _EPSILON_UPDATES)
-        guarantee = self._ledger.guarantee(min(-(-number // step) * step, self._rounds))
+        if taken.number > self._epsilon_round:
+            soon = int(_SECONDS_BETWEEN_EPSILONS / taken.speed["seconds"])
+            ahead = max(self._rounds // _EPSILON_UPDATES, soon)
+            self._epsilon_round = min(taken.number + ahead, self._rounds)
+        guarantee = self._ledger.guarantee(self._epsilon_round)
         if guarantee["epsilon"] is not None:
             secret, scope = guarantee["secret_seed"], "; ".join(self._ledger.scope)
             notes = ["" if secret else f"{seed_kind(secret)} seed", scope_kind(scope)]

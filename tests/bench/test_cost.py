@@ -11,6 +11,7 @@ from fl_jax.cli.main import main
 from fl_jax.execution.placement import Placement
 from fl_jax.federated.cohorts.cohort import as_waves
 from fl_jax.parts import assembly
+from fl_jax.speech.batch import Batch, Shape
 from tests.small_runs import small
 
 
@@ -18,7 +19,7 @@ def test_operations_match_the_compilers_count():
     workload = WORKLOADS["small"]
     config = workload.config(["model.width=256", "model.blocks=2"])
     model = assembly.build_model(config, TOKENIZER)
-    batch = jax.tree.map(lambda x: x[0, 0], workload.batches(config, model.front_end, 1))
+    batch = Batch.outline(Shape(8, 32, 1, 6), model.front_end)
     step = jax.jit(jax.grad(model.loss, has_aux=True)).lower(model.weight_shapes, batch, None)
     found = model.step_operations(rows=8, positions=32)
     assert found == pytest.approx(step.cost_analysis()["flops"], rel=0.02)
@@ -79,7 +80,9 @@ def lowered_paper_round(platform, *overrides):
         lambda params: algorithm.init(model.for_round(params)),
         model.weight_shapes,
     )
-    cohort = Cohort(workload.batches(config, model.front_end, 4), np.ones((4, 10), bool))
+    cohort = Cohort(
+        Batch.empty((4, 10), Shape(1, 500, 1, 210), model.front_end), np.ones((4, 10), bool)
+    )
     (wave,), key = as_waves([cohort], "equal"), jax.random.key(0)
     traced = jax.jit(algorithm._jitted_round).trace(state, wave, key, key)
     return traced.lower(lowering_platforms=(platform,)).as_text()

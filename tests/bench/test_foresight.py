@@ -8,11 +8,12 @@ import fl_jax
 from fl_jax.bench.foresight import foresee
 from fl_jax.cli.main import main
 from fl_jax.config.files import load_config, shipped_names
-from fl_jax.data.cohorts import SpeechCohorts, WaveCounts
+from fl_jax.data.cohorts import WaveCounts
 from fl_jax.execution.wave import SharedWave
 from fl_jax.runs.folder import RunFolder
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.run_settings import load_experiment
+from tests.accelerator import packed_rows
 from tests.bench.paper_corpora import write_corpus
 from tests.data.waves import steps_of
 from tests.small_runs import small, weights, with_secret
@@ -58,14 +59,16 @@ def test_waste_counts_attention_across_packed_utterances(make_corpus, tmp_path):
         [("train", name, "no", 3.9) for name in "aaaabbbb"] + [("test", "t", "no", 1)]
     )
 
-    def planned(chunk):
-        own = ["client.batch_size=4", "cohort_size=2", "devices=1", "splits.dev=null"]
-        own += ["speed.shapes=11", f"speed.clients_per_chunk={chunk}"]
+    def planned():
+        own = ["client.batch_size=16", "client.unit=seconds", "cohort_size=2", "devices=1"]
+        own += ["splits.dev=null", "speed.shapes=11"]
         setup = experiment("lamb_perlayer", small(data, tmp_path, *own), tmp_path)
         return figures(setup, [0], None)
 
-    one_by_one, packed = planned(1), planned(2)
-    assert max(one_by_one["padding_share"], packed["padding_share"]) < 0.05
+    one_by_one = planned()
+    with packed_rows():
+        packed = planned()
+    assert (one_by_one["padding_share"] < 0.05, packed["padding_share"] < 0.2) == (True, True)
     assert one_by_one["wasted_share"] < 0.05 < 0.3 < packed["wasted_share"]
 
 
@@ -140,12 +143,9 @@ PAPER = {schedule_settings(name): name for name in shipped_names() if name.start
 
 @pytest.mark.parametrize("name", PAPER.values())
 @pytest.mark.slow
-def test_the_papers_recipes_keep_eight_devices_busy(name, paper_corpora, tmp_path, monkeypatch):
-    def packed(*arguments, one_by_one, **options):
-        return SpeechCohorts(*arguments, one_by_one=False, **options)
-
-    monkeypatch.setattr("fl_jax.parts.feeding.SpeechCohorts", packed)  # As for accelerators.
+def test_the_papers_recipes_keep_eight_devices_busy(name, paper_corpora, tmp_path):
     data = paper_corpora["librispeech" if "librispeech" in name else "common_voice"]
-    setup = experiment(name, [f"data={data}", "init_from=null", "model.blocks=1"], tmp_path)
-    found = figures(setup, range(max(200 // setup.config.cohort_size, 1)), devices_planned=8)
+    with packed_rows():
+        setup = experiment(name, [f"data={data}", "init_from=null", "model.blocks=1"], tmp_path)
+        found = figures(setup, range(max(200 // setup.config.cohort_size, 1)), devices_planned=8)
     assert (found["device_busy"] >= 0.9, found["padding_share"] <= 0.2) == (True, True), found

@@ -5,10 +5,20 @@ import json
 import math
 import re
 
+import numpy as np
 import pytest
 
+from fl_jax.bench.absent_gpus import AbsentH100s
 from fl_jax.bench.compiled_round import CompiledRound
+from fl_jax.bench.dry_run import _h100_seconds
+from fl_jax.bench.foresight import foresee
+from fl_jax.bench.made_up import Spread, write_index_only
+from fl_jax.bench.workloads import WORKLOADS, model_of
 from fl_jax.cli.main import main
+from fl_jax.config.files import load_config
+from fl_jax.data.cohorts import WaveCounts
+from fl_jax.runs.folder import RunFolder
+from fl_jax.training.experiment import Experiment
 from tests.pretrained import tiny
 from tests.pretrained.runs import SETTINGS
 from tests.small_runs import small
@@ -46,7 +56,7 @@ def test_a_round_compiles_for_eight_with_fused_attention_and_one_all_reduce(
         return peak_bytes(compiled)
 
     monkeypatch.setattr(CompiledRound, "peak_bytes", recording)
-    monkeypatch.setattr("fl_jax.bench.absent_gpus._MEMORY_BYTES", 1000)
+    monkeypatch.setattr("fl_jax.execution.placement.Placement.memory_bytes", 1000)
     assert main(["run", *settings_of(family, corpus, tmp_path), *FUSED, *QUICK, *FOR_EIGHT]) == 0
     found, (text,) = json.loads(capsys.readouterr().out), programs
     assert "__cudnn$fmhaSoftmaxBackward" in text
@@ -73,3 +83,30 @@ def test_without_the_compiler_the_flag_says_how_to_install_it(
     assert 'pip install ".[aot]"' in capsys.readouterr().err
     assert main([*command, "--for", "H100"]) == 2
     assert "--for needs --dry-run" in capsys.readouterr().err
+
+
+@needs_compiler
+@pytest.mark.usefixtures("fresh_programs")
+def test_the_main_job_gets_full_chunks_keeps_its_speech_and_pays_for_its_launches(tmp_path):
+    """On a real one, a round takes 14 ms from start to start."""
+    words = Spread(
+        lambda rng, n: rng.uniform(0.3, 4, n), lambda rng, n: rng.uniform(0.3, 1.3, n), 9
+    )
+    data = write_index_only(tmp_path, words, {"train": 2000, "dev": 2, "test": 2})
+    config, gpu = load_config("lamb_perlayer", [f"data={data}"]), AbsentH100s.in_one_host(1)
+    setup = Experiment(config, RunFolder(tmp_path / "run"), placement=gpu)
+    foresight = foresee(setup, range(20), devices_planned=1)
+    assert foresight.figures["device_busy"] > 0.75
+    assert setup.cohorts.bytes_on_device == pytest.approx(2 * setup.train.samples.sum(), rel=0.05)
+    assert _h100_seconds(setup, foresight, gpu) == pytest.approx(0.014, rel=0.3)
+
+
+@needs_compiler
+@pytest.mark.usefixtures("fresh_programs")
+def test_sentences_are_computed_32_at_a_time_with_a_quarter_of_needless_operations():
+    workload, gpu, counts = WORKLOADS["sentences"], AbsentH100s.in_one_host(1), WaveCounts()
+    config = workload.config(["cohort_size=256"])
+    cohorts = workload.feed(config, model_of(config), gpu).cohorts
+    plans = list(cohorts.plans(np.arange(256), 0, counts))
+    assert min(x.jobs.kind.lanes_for(shape) for x in plans for shape in x.jobs.shapes) >= 32
+    assert counts.useful_operations / counts.operations >= 0.75

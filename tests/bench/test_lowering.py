@@ -1,7 +1,5 @@
 """The programs of a run, traced with an accelerator's branches and lowered without its compiler."""
 
-import dataclasses
-
 import jax
 import optax
 import pytest
@@ -14,11 +12,9 @@ from tests.accelerator import as_on_a_gpu
 
 def traced_wave(name, width, *overrides):
     workload, placement = WORKLOADS[name], Placement.on_first(2)
-    if name != "ragged":
-        workload = dataclasses.replace(workload, batch_size=1)
     config = workload.config([f"speed.clients_per_chunk={width}", "cohort_size=4", *overrides])
     model = model_of(config)
-    algorithm, waves = workload.feed(config, model, placement)
+    algorithm, waves, _ = workload.feed(config, model, placement)
     wave = next(iter(waves(1, WaveCounts())))
     assert wave.width == width
 
@@ -33,7 +29,7 @@ def traced_wave(name, width, *overrides):
 
 @pytest.mark.parametrize(
     ("settings", "width"),
-    [(["paper"], 1), (["ragged", "model.blocks=1", "speed.shapes=1"], 2)],
+    [(["paper", "client.batch_size=1"], 1), (["ragged", "model.blocks=1", "speed.shapes=1"], 2)],
     ids=str,
 )
 def test_a_wave_lowers_for_cuda_and_tpu_with_no_collective(settings, width):

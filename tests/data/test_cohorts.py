@@ -1,38 +1,53 @@
 import collections
 
+import jax
 import numpy as np
 import pytest
+from scipy import stats
 
 import fl_jax
 from fl_jax.data import partition
 from fl_jax.data.cohorts import SpeechCohorts, WaveCounts
 from fl_jax.data.corpus import Split
+from fl_jax.data.jobs import Chunking
 from fl_jax.data.planner import Planner
 from fl_jax.data.shapes import ShapeLadder
 from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError
+from fl_jax.execution.placement import Placement
 from fl_jax.federated.cohorts.schedule import LocalSchedule
+from fl_jax.ragged import Groups
 from fl_jax.speech.batch import SEPARATOR
 from fl_jax.speech.log_mel import log_mel
 from tests.data.waves import batches_by_client, steps_of
 from tests.models.clips import TOKENIZER, make_model
 
 
-def make_cohorts(corpus, schedule, cache_bytes=0, more_clients=(), width=1, **settings):
+def make_cohorts(corpus, schedule, cache_bytes=0, more=(), width=1, options=(), **settings):
+    """`more` holds the utterances of one more client."""
     utterances = Utterances.open(corpus, ["train"])
     utterances.cache_room = cache_bytes
-    clients = [*partition.by_speaker(utterances), *more_clients]
+    own = partition.by_speaker(utterances)
+    firsts, counts = np.append(own.firsts, len(own.members)), np.append(own.counts, len(more))
+    clients = Groups(np.append(own.members, more).astype(int), firsts, counts)
     planner = Planner(utterances, clients, schedule, 0, **settings)
-    ladder = ShapeLadder(make_model(width=64), planner, rungs=11)
     return SpeechCohorts(
         planner,
-        ladder,
-        lambda shape: width,
+        ShapeLadder(make_model(width=64), planner, rungs=11),
+        Chunking(lambda shape: width, sentence_width=width, lanes=lambda shape: 2),
         devices=2,
         clients_per_device=4,
-        one_by_one=False,
         may_share=False,
+        **dict(options),
     )
+
+
+@pytest.fixture(scope="module")
+def sentences(make_corpus):
+    rng = np.random.default_rng(0)
+    texts = (" ".join(rng.choice(["yes", "no", "up"], 2)) for _ in range(99))
+    rows = [("train", f"{n % 9}", next(texts), rng.uniform(0.7, 1 + n % 9)) for n in range(40)]
+    return make_corpus(rows)
 
 
 def unpacked(waves):
@@ -49,14 +64,28 @@ def unpacked(waves):
 
 
 @pytest.mark.parametrize(
-    ("size", "in_seconds", "width"), [(1, False, 1), (3, False, 3), (2.5, True, 1)]
+    ("speech", "size", "in_seconds", "width", "room"),
+    [
+        ("corpus", 1, False, 1, None),
+        ("corpus", 3, False, 3, 2**30),
+        ("corpus", 2.5, True, 1, None),
+        ("sentences", 4, False, 1, 1000),
+        ("sentences", 4, False, 3, None),
+        ("sentences", 11, True, 1, 2**30),
+        ("sentences", 11, True, 4, 1000),
+    ],
 )
-def test_waves_hold_each_clients_own_utterances_and_nothing_else(corpus, size, in_seconds, width):
-    cohorts = make_cohorts(
-        corpus, LocalSchedule(size, epochs=3), width=width, in_seconds=in_seconds
-    )
+def test_waves_hold_each_clients_own_utterances_and_nothing_else(
+    request, speech, size, in_seconds, width, room
+):
+    """Given `room`, the devices lay the features out, and keep them if they fit in it."""
+    corpus, schedule = request.getfixturevalue(speech), LocalSchedule(size, epochs=3)
+    options = {"pooled_on": Placement.on_first(2), "room_on_device": room} if room else {}
+    cohorts = make_cohorts(corpus, schedule, width=width, options=options, in_seconds=in_seconds)
+    assert bool(cohorts.bytes_on_device) == (room == 2**30)
     counts, split = WaveCounts(), fl_jax.load_corpus(corpus, "train")
-    waves = list(cohorts.waves(range(40), 0, counts))
+    list(cohorts.waves([0], 0, WaveCounts()))
+    waves = jax.device_get(list(cohorts.waves(range(len(split.speakers)), 0, counts)))
     found = unpacked(waves)
     for client, speaker in enumerate(split.speakers):
         own = [split[i] for i in np.flatnonzero(split.speaker_index == client)]
@@ -98,7 +127,24 @@ def test_weights_follow_the_amount_of_speech_up_to_the_cap(corpus):
 
 def test_a_speaker_of_many_hours_sets_nobody_elses_padding_or_memory(corpus):
     talkative = np.tile(np.arange(len(fl_jax.load_corpus(corpus, "train"))), 10)
-    cohorts = make_cohorts(corpus, LocalSchedule(2, epochs=1), more_clients=[talkative])
+    cohorts = make_cohorts(corpus, LocalSchedule(2, epochs=1), more=talkative)
     waves = list(cohorts.waves(range(41), 0, WaveCounts()))
     assert max(wave.buffers.features.nbytes for wave in waves) < 2 * 9 * 2**20
     assert len(unpacked(waves)[40]) == len(talkative)
+
+
+def test_devices_that_keep_the_speech_are_sent_none_again(corpus, monkeypatch):
+    options = {"pooled_on": Placement.on_first(2), "room_on_device": 2**30}
+    cohorts = make_cohorts(corpus, LocalSchedule(2, steps=2), options=options)
+    for round_number in range(2):
+        list(cohorts.waves([0], round_number, WaveCounts()))
+    monkeypatch.delattr(Split, "audio")
+    monkeypatch.delattr(jax, "device_put")
+    assert len(unpacked(cohorts.waves(range(40), 1, WaveCounts()))) == 40
+
+
+def test_a_few_steps_of_a_large_client_reach_all_its_utterances_alike(corpus):
+    everything = np.tile(np.arange(100), 5)
+    planner = make_cohorts(corpus, LocalSchedule(2, steps=1), more=everything).planner
+    drawn = np.concatenate([planner.plan(np.array([3, 40]), n).examples[-2:] for n in range(600)])
+    assert stats.chisquare(np.bincount(drawn, minlength=100)).pvalue > 0.001

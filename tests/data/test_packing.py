@@ -1,21 +1,34 @@
 import numpy as np
 import pytest
 
-from fl_jax.data.packing import UtteranceSize, pack
+from fl_jax.data.packing import Shapes, pack
 from fl_jax.data.prefetch import Prefetcher
 from fl_jax.speech.batch import Shape
+from tests.data.waves import picks_of
+
+
+def first_fit(sizes, shape):
+    """Each utterance's row, slot and starts, by a plain loop."""
+    rows, seats = [], {}
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index][0]):
+        for number, row in enumerate([*rows, []]):
+            starts = np.sum([(0, 0), *row], axis=0) + len(row)
+            if len(row) < shape.slots and all(starts + sizes[index] <= shape[1::2]):
+                seats[index] = (number, len(row), *starts)
+                rows[number : number + 1] = [[*row, sizes[index]]]
+                break
+    return [seats[index] for index in range(len(sizes))]
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_packing_places_every_utterance_once_within_the_row(seed):
+def test_steps_are_packed_together_as_each_would_be_alone(seed):
     rng = np.random.default_rng(seed)
-    needs = [UtteranceSize(*rng.integers(1, (100, 30))) for _ in range(rng.integers(1, 40))]
-    shape = Shape(1, 120, int(rng.integers(1, 6)), 40)
-    rows = pack(needs, shape)
-    assert sorted(np.concatenate(rows)) == list(range(len(needs)))
-    for row in rows:
-        assert len(row) <= shape.slots
-        assert all(np.sum([needs[i] for i in row], axis=0) + len(row) - 1 <= (120, 40))
+    steps = [rng.integers(1, (100, 30), (count, 2)) for count in rng.integers(1, 40, 4)]
+    shapes = [Shape(1, *rng.integers((100, 1, 30), (200, 6, 60))) for _ in steps]
+    picks = picks_of(steps)
+    seats = pack(picks, Shapes(*np.array(shapes)[picks.step].T))
+    expected = [seat for both in zip(steps, shapes, strict=True) for seat in first_fit(*both)]
+    np.testing.assert_array_equal(np.transpose(seats), expected)
 
 
 def test_prefetching_keeps_the_order_and_passes_errors_on():

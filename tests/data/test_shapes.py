@@ -1,3 +1,4 @@
+import functools
 import types
 
 import jax
@@ -6,7 +7,6 @@ import pytest
 
 from fl_jax.config.files import load_config
 from fl_jax.data.cohorts import WaveCounts
-from fl_jax.data.packing import UtteranceSize
 from fl_jax.data.planner import Planner
 from fl_jax.data.shapes import ShapeLadder
 from fl_jax.execution.assemble import on_devices
@@ -14,11 +14,26 @@ from fl_jax.federated.cohorts.schedule import LocalSchedule
 from fl_jax.runs.folder import RunFolder
 from fl_jax.speech.whisper_mel import WhisperMel
 from fl_jax.training.experiment import Experiment
+from fl_jax.trees.axes import take
+from tests.data.waves import picks_of
 from tests.federated.problem import flat
 from tests.models.clips import make_model
 from tests.small_runs import small
 
 MODEL = make_model()
+
+
+def assert_seated(picks, fit):
+    """Every utterance lies within its batch, and a gap parts it from the one before in its row."""
+    before = {}
+    for index in np.argsort(fit.seat.slot):
+        pick, (shape, seat, micro_batch) = take((picks, fit), index)
+        ends = (seat.position + pick.positions, seat.label + pick.labels)
+        assert np.all(np.array([seat.row + 1, ends[0], seat.slot + 1, ends[1]]) <= shape)
+        row = (pick.step, micro_batch, seat.row)
+        assert seat[1:] == before.get(row, (0, 0, 0))
+        assert shape == before.setdefault(row[:2], shape)
+        before[row] = (seat.slot + 1, ends[0] + 1, ends[1] + 1)
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -29,17 +44,21 @@ def test_a_step_fits_its_shape_whatever_the_settings(seed):
     # With no utterances, there is nothing but the settings that it could follow.
     planner = Planner(None, None, schedule, 0, bool(rng.integers(2)), max_seconds=most_seconds)
     ladder = ShapeLadder(MODEL, planner, rungs=int(rng.choice([1, 4, 11, 50])))
-    count = rng.integers(1, 40 if planner.in_seconds else max(min(schedule.batch_size, 40), 1) + 1)
-    positions = rng.integers(1, 32 * most_seconds / rng.choice([1, 10]) + 1, count).tolist()
-    step = [UtteranceSize(p, int(rng.integers(1, p + 1))) for p in positions]
 
-    shape, (rows,) = ladder.fit([step], devices)
-    assert sorted(np.concatenate(rows)) == list(range(count))
-    assert (len(rows) <= shape.rows, shape.rows % devices) == (True, 0)
-    for row in rows:
-        assert len(row) <= shape.slots
-        used = np.sum([step[index] for index in row], axis=0) + len(row) - 1
-        assert all(used <= (shape.positions, shape.labels))
+    def random_step():
+        most = 40 if planner.in_seconds else max(min(schedule.batch_size, 40), 1) + 1
+        longest = 32 * most_seconds / rng.choice([1, 10])
+        positions = rng.integers(1, longest + 1, rng.integers(1, most))
+        return np.c_[positions, rng.integers(1, positions + 1)]
+
+    picks = picks_of([random_step() for _ in range(3)])
+    divided = functools.partial(ladder.divided, devices=devices)
+    for fitting in (divided, ladder.by_sentence, ladder.for_lanes):
+        fit, is_own = fitting(picks), picks.step == 1
+        assert_seated(picks, fit)
+        np.testing.assert_equal(take(fit, is_own), fitting(take(picks, is_own)))
+    assert_seated(picks, ladder.by_client(picks, words_alike=bool(seed % 2)))
+    assert not np.any(divided(picks).shape.rows % devices)
 
 
 def test_in_bfloat16_no_other_speaker_changes_a_bit_of_a_clients_update(make_corpus, tmp_path):
@@ -64,47 +83,56 @@ def test_in_bfloat16_no_other_speaker_changes_a_bit_of_a_clients_update(make_cor
 @pytest.mark.parametrize(("clip", "limit"), [(11.9, 30), (30, 30), (35, 35), (40, 40), (13, 600)])
 def test_a_long_clip_gets_a_shape_of_about_its_own_size(clip, limit, rungs):
     planner = Planner(None, None, LocalSchedule(2, steps=1), 0, False, max_seconds=limit)
-    size = UtteranceSize(int(clip / 0.03) - 1, 50)
-    shape, _ = ShapeLadder(MODEL, planner, rungs).fit([[size]])
+    positions = int(clip / 0.03) - 1
+    shape = take(ShapeLadder(MODEL, planner, rungs).by_step(picks_of([[(positions, 50)]])).shape)
     assert shape.rows <= 2
-    assert shape.rows * shape.positions < 4 * size.positions
+    assert shape.rows * shape.positions < 4 * positions
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_micro_batches_hold_every_utterance_once_and_follow_its_length(seed):
     rng = np.random.default_rng(seed)
     planner = Planner(None, None, LocalSchedule(8, steps=1), 0, False)
-    positions = rng.integers(1, rng.choice([140, 990]), 8).tolist()
-    step = [UtteranceSize(p, int(rng.integers(1, p + 1))) for p in positions]
-    batches = ShapeLadder(MODEL, planner, rungs=11).micro_batches(step)
-    assert sorted(index for _, members in batches for index in members) == list(range(8))
-    for shape, members in batches:
-        used = np.sum([step[index] for index in members], axis=0) + len(members) - 1
-        assert all((*used, len(members)) <= np.array([shape.positions, shape.labels, shape.slots]))
-        assert shape.positions <= max(1.27 * used[0], 134)
+    positions = rng.integers(1, rng.choice([140, 990]), 8)
+    picks = picks_of([np.c_[positions, rng.integers(1, positions + 1)]])
+    fit = ShapeLadder(MODEL, planner, rungs=11).by_sentence(picks)
+    assert_seated(picks, fit)
+    assert all(fit.shape.positions <= np.maximum(1.27 * positions, 134))
 
 
-@pytest.mark.slow
-def test_sentences_one_by_one_give_the_step_of_their_padded_batch(make_corpus, tmp_path):
-    lengths = [0.6, 1.5, 4.9, 4.6]
-    rows = [("train", name, "yes no", seconds) for name in "ab" for seconds in lengths]
-    corpus = make_corpus([*rows, ("test", "t", "no", 0.5)])
+def test_lanes_take_only_shapes_that_the_lengths_foretell():
+    ladder = ShapeLadder(MODEL, Planner(None, None, LocalSchedule(8, steps=1), 0, False), 11)
+    positions = np.arange(1, 1000)
+    slow, quick = (picks_of(np.c_[positions, positions // n + 1][:, None]) for n in (9, 1.5))
+    quick = jax.tree.map(lambda x: x[:800].astype(int), quick)
+    for picks in (slow, quick):
+        shapes = set(zip(*ladder.for_lanes(picks).shape, strict=True))
+        assert shapes <= ladder.lane_shapes(positions)
+        assert {shape[1] % 8 for shape in shapes} == {0}
 
-    def outcome(chunk):
-        settings = ["devices=1", "cohort_size=2", "splits.dev=null", "privacy.noise_multiplier=0"]
-        settings += ["server.optimizer=sgd", "client.batch_size=4", "client.proximal=0.5"]
-        settings += [f"speed.clients_per_chunk={chunk}", "augment.time_masks=2"]
-        config = load_config("lamb_perlayer", small(corpus, tmp_path, *settings))
-        setup = Experiment(config, RunFolder(tmp_path))
-        waves = [on_devices(x, setup.placement) for x in setup.waves(0, WaveCounts())]
-        start = setup.initial_state()
-        state, metrics = setup.algorithm.stream_round(start, waves, setup.key)
-        return waves[0].steps.in_step, flat(start.params) - flat(state.params), flat(metrics)
 
-    (in_step, moved, metrics), (whole, expected, expected_metrics) = outcome(1), outcome(2)
-    assert (in_step.max(), whole) == (3, None)
-    assert np.linalg.norm(moved - expected) < 2e-3 * np.linalg.norm(expected)
-    np.testing.assert_allclose(metrics, expected_metrics, rtol=1e-4)
+def test_whoever_shares_its_lanes_changes_no_bit_of_a_clients_update(make_corpus, tmp_path):
+    own = [("train", "m", "yes no", seconds) for seconds in (4.4, 5.0, 5.3, 2.5)]
+    others = [("train", name, "no yes", 4.1 + n / 9) for n, name in enumerate("aaaabbz")]
+    corpus = make_corpus([*own, *others, ("test", "t", "no", 0.5)])
+    settings = ["model.dtype=bfloat16", "devices=1", "cohort_size=4", "splits.dev=null"]
+    settings += ["privacy.noise_multiplier=0", "server.optimizer=sgd", "client.batch_size=4"]
+    config = load_config(
+        "lamb_perlayer", small(corpus, tmp_path, *settings, "speed.clients_per_chunk=4")
+    )
+    setup = Experiment(config, RunFolder(tmp_path))
+    setup.cohorts.planner.weights[:] = [0, 0, 1, 0]  # Only this client's update reaches the sum.
+
+    def weights_after(clients):
+        waves = [
+            on_devices(x, setup.placement) for x in setup.cohorts.waves(clients, 0, WaveCounts())
+        ]
+        return flat(setup.algorithm.stream_round(setup.initial_state(), waves, setup.key)[0].params)
+
+    alone = weights_after([2])
+    assert not np.array_equal(alone, flat(setup.initial_state().params))
+    for clients in ([1, 2], [3, 2], [0, 1, 3, 2]):
+        assert np.array_equal(weights_after(clients), alone)
 
 
 def test_whispers_targets_are_padded_to_about_their_own_length():
@@ -115,5 +143,11 @@ def test_whispers_targets_are_padded_to_about_their_own_length():
         step_operations=max,
     )
     ladder = ShapeLadder(whisper, Planner(None, None, LocalSchedule(2, steps=1), 0, False), 11)
-    rooms = [ladder.fit([[UtteranceSize(1500, labels)]]).shape.labels for labels in (9, 30, 400)]
-    assert rooms == [20, 40, 444]
+    rooms = ladder.by_step(picks_of([[(1500, labels)] for labels in (9, 30, 400)])).shape.labels
+    assert rooms.tolist() == [20, 40, 444]
+
+
+def test_a_large_batch_size_gives_a_client_of_few_words_few_rows():
+    planner = Planner(None, None, LocalSchedule(100_000, steps=1), 0, False)
+    fit = ShapeLadder(MODEL, planner, 11).by_client(picks_of([[(30, 5)] * 5]), words_alike=True)
+    assert 5 <= fit.shape.rows[0] <= 8

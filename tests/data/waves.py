@@ -5,12 +5,32 @@ import math
 
 import numpy as np
 
+from fl_jax.data.packing import Picks
 from fl_jax.execution.wave import SharedWave
 from fl_jax.speech.batch import Batch
 
 
+def as_lists(minibatches, clients):
+    """For each client, the examples of each of its steps."""
+    found = [[] for _ in range(clients)]
+    batches = np.split(minibatches.examples, np.cumsum(minibatches.counts))
+    for owner, batch in zip(minibatches.owners, batches, strict=False):
+        found[owner].append(batch.tolist())
+    return found
+
+
+def picks_of(steps, client=0):
+    """From each step's (positions, labels) of its utterances."""
+    rows = [(0, client, n, *each) for n, step in enumerate(steps) for each in _numbered(step)]
+    return Picks(*np.array(rows).T)
+
+
+def _numbered(sizes):
+    return ((number, *size) for number, size in enumerate(sizes))
+
+
 def steps_of(wave):
-    """(device, client, batch) for each computed step. An empty place has no client."""
+    """(device, client, batch) for each computed step. An empty lane has no client."""
     if isinstance(wave, SharedWave):
         for step in np.flatnonzero(wave.client.step_mask[0]):
             batch = Batch(*(x[0, step] for x in wave.client.batches))
@@ -20,16 +40,18 @@ def steps_of(wave):
         for step in range(
             wave.segments.first[device, segment], wave.segments.stop[device, segment]
         ):
-            sizes = wave.shapes[wave.steps.shape[device, step]]
-            for place, is_real in enumerate(wave.steps.mask[device, step]):
+            steps, shape = wave.steps, wave.steps.shape[device, step]
+            for lane in range(wave.lanes[shape]):
                 arrays = (
-                    buffer[device, offsets[device, step, place] :][: math.prod(size)].reshape(size)
+                    buffer[device, offsets[device, step, lane] :][: math.prod(size)].reshape(size)
                     for buffer, offsets, size in zip(
-                        wave.buffers, wave.steps.offsets, sizes, strict=True
+                        wave.buffers, steps.offsets, wave.shapes[shape], strict=True
                     )
                 )
-                client = int(wave.segments.clients.id[device, segment, place])
-                yield device, client if is_real else None, Batch(*arrays)
+                place = lane if steps.place is None else steps.place[device, step, lane]
+                is_real = place < wave.width and steps.mask[device, step, place]
+                client = int(wave.segments.clients.id[device, segment, place]) if is_real else None
+                yield device, client, Batch(*map(np.asarray, arrays))
 
 
 def batches_by_client(waves):

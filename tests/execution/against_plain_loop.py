@@ -14,7 +14,7 @@ def errors(mesh=None, width=2):
     """The largest error of a dense round, a dense stream and a ragged one."""
     algorithm = problem.build(clipping=RULE, mesh=mesh, clients_per_chunk=width)
     own = slice(jax.process_index(), None, jax.process_count())
-    cohort, jobs = problem.make_cohort(19, client_ids=np.arange(19)), make_jobs(0, width=width)
+    cohort, jobs = problem.make_cohort(19, client_ids=np.arange(19)), make_jobs(0, alike=width > 1)
     dense = problem.flat(problem.mean_update(problem.make_params(), cohort, RULE))
     waves = [problem.select(cohort, part[own]) for part in np.split(np.arange(19), [6])]
     sharing = SHARING if width == 1 else None

@@ -113,11 +113,15 @@ def test_no_norm_or_sum_is_a_matrix_product_which_a_gpu_would_take_in_tf32(clipp
     assert "dot_general" not in jax.jit(algorithm.round).lower(state, make_cohort(), KEY).as_text()
 
 
-def test_an_accelerator_takes_only_as_many_clients_as_fill_it(monkeypatch):
+def test_an_accelerators_chunk_grows_with_the_cohort_until_its_memory_stops_it(monkeypatch):
+    def width(client_bytes, clients, memory=60e9):
+        monkeypatch.setattr(Placement, "memory_bytes", memory)
+        return Placement.over(mesh_of(1)).default_chunk_width(lambda: client_bytes, 0, clients)
+
     monkeypatch.setattr(Placement, "device", types.SimpleNamespace(platform="gpu"))
-    monkeypatch.setattr(Placement, "memory_bytes", 80e9)
-    width = Placement.over(mesh_of(1)).default_chunk_width
-    assert (width(lambda: 6e9, 0), width(lambda: 1e6, 0)) == (1, 256)
+    assert width(6e9, 10**4) == 1
+    assert 1 < width(1e8, 16) < width(1e8, 256) < width(1e8, 10**6) == 120
+    assert width(1e8, 10**6, memory=6e9) == 12
 
 
 def test_on_a_pod_that_nobody_joined_one_host_writes_and_none_caches(monkeypatch):
@@ -137,3 +141,33 @@ def test_the_cpu_stays_available_beside_a_chosen_accelerator():
     script = "import jax, fl_jax; fl_jax.use_cpu_cores(); print(jax.config.jax_platforms)"
     chosen = os.environ | {"JAX_PLATFORMS": "cuda"}
     assert subprocess.check_output([sys.executable, "-c", script], env=chosen) == b"cuda,cpu\n"
+
+
+@pytest.fixture
+def joined(monkeypatch):
+    """The keywords of each call of JAX's `initialize`, which does nothing here."""
+    calls = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **given: calls.append(given))
+    monkeypatch.setattr("sys.__stdout__", None)
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_execution_terminate_timeout=5m")
+    return calls
+
+
+def test_open_mpi_is_joined_unasked_and_a_hung_process_ends_the_job(joined, monkeypatch):
+    processes.join()
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
+    with pytest.raises(fl_jax.UsageError, match=r"Open MPI 5.*hosts\.coordinator"):
+        processes.join()
+    assert joined == []
+    monkeypatch.setenv("OMPI_MCA_orte_hnp_uri", "1531576320.0;tcp://127.0.0.1:34911")
+    processes.join()
+    assert [call["cluster_detection_method"] for call in joined] == ["ompi"]
+    flags = os.environ["XLA_FLAGS"].split()
+    assert "--xla_gpu_nccl_termination_timeout_seconds=3600" in flags
+    assert [flag for flag in flags if "execution" in flag] == flags[:1]  # The user's own.
+
+
+def test_a_tpu_pod_is_joined_unasked(joined, monkeypatch):
+    monkeypatch.setenv("TPU_ML_PLATFORM", "JAX")
+    processes.join()
+    assert ["cluster_detection_method" in call for call in joined] == [False]

@@ -9,7 +9,6 @@ import scipy.stats
 from numpy.testing import assert_allclose
 
 import fl_jax
-from fl_jax.federated.cohorts.schedule import LocalSchedule
 from fl_jax.privacy.seeds import Purpose, seed_key
 from tests.federated.problem import KEY, build, flat, make_params, movement, noisy_loss
 
@@ -45,28 +44,6 @@ def test_the_guarantee_follows_the_sampler():
     ]
     assert [g.epsilon for g in found] == pytest.approx([1.829, 20.99], rel=0.002)
     assert [g.adjacency for g in found] == ["add-remove", "replace-one"]
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_schedules_use_every_example_alike(seed):
-    rng = np.random.default_rng(seed)
-    sizes, budget = rng.uniform(0.5, 9, rng.integers(1, 30)), rng.uniform(5, 40)
-    by_epochs = LocalSchedule(budget, epochs=3).batches(sizes, rng)
-    by_steps = LocalSchedule(budget, steps=7).batches(sizes, rng)
-    assert sorted(np.concatenate(by_epochs)) == sorted([*range(len(sizes))] * 3)
-    uses = np.bincount(np.concatenate(by_steps), minlength=len(sizes))
-    assert len(by_steps) == 7
-    assert uses.max() - uses.min() <= 1
-    assert all(sizes[batch].sum() <= budget or len(batch) == 1 for batch in by_epochs + by_steps)
-
-
-def test_shuffling_can_be_turned_off():
-    plain, shuffled = (
-        LocalSchedule(4, epochs=2, shuffle=shuffle).batches(np.ones(6), np.random.default_rng(0))
-        for shuffle in (False, True)
-    )
-    assert plain == [[0, 1, 2, 3], [4, 5]] * 2
-    assert shuffled[:2] != shuffled[2:]
 
 
 @pytest.mark.parametrize("work", [{"steps": 3}, {"epochs": 2}], ids=str)

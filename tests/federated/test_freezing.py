@@ -93,7 +93,8 @@ def test_frozen_blocks_of_a_deep_model_take_no_gradient_work():
 
         def step(params):
             sent = Broadcast(model.for_round(params), None, None, KEY, {})
-            return local.step(sent, local.start(sent, batch), Client(0, 1), lambda f: f(batch, 1))
+            state = local.start(sent, batch)
+            return local.step(sent, state, Client(0, 1), lambda f, *own: f(*own, batch, 1))
 
         return jax.jit(step).lower(model.weight_shapes).compile().as_text().count(" dot(")
 

@@ -100,7 +100,7 @@ def error(method, form, **options):
             ]
             plans = ragged.plans_for(jobs[own], algorithm.placement.local.size, 1, ragged.SHARING)
             state, _ = algorithm.stream_round(state, ragged.waves_of(algorithm, plans), KEY)
-            clients = [(x.client_id, x.weight, [step[0].content for step in x.steps]) for x in jobs]
+            clients = [(x.client_id, x.weight, [step[0] for step in x.steps]) for x in jobs]
         loop.round(clients)
     assert list(state.clients) == sorted(loop.own)
     found = (state.params, state.correction, [state.clients[client] for client in loop.own])

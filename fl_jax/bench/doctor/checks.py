@@ -1,7 +1,7 @@
 """Each check gives a relative error, which must stay within its limit."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,10 +10,13 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
-from fl_jax.bench.doctor.trial_round import TrialRound
+from fl_jax.bench.doctor import public_models
+from fl_jax.bench.doctor.trial_round import TrialRound, on_one_cpu
 from fl_jax.execution.placement import Placement
 from fl_jax.federated.builder import federated_averaging
 from fl_jax.federated.cohorts.cohort import Cohort
+from fl_jax.models import fused_attention
+from fl_jax.models.pretrained.pretrained_model import Tuning
 from fl_jax.privacy.clipping import PerLayerClip
 from fl_jax.privacy.noise import GaussianNoise
 from fl_jax.privacy.secrecy import known_secret
@@ -22,6 +25,15 @@ from fl_jax.speech.device_log_mel import Hops, with_log_mels
 from fl_jax.speech.log_mel import log_mel
 
 _WEIGHTS = 2**18
+# Words in one shape, and sentences in lanes.
+_SIDE_BY_SIDE = ["speed.clients_per_chunk=2", "model.blocks=2", "model.dropout=0.1"]
+# Packed rows, through the loop over blocks. Without clipping, several devices share a long client.
+_ALONE = [
+    *("speed.clients_per_chunk=1", "client.unit=seconds", "client.batch_size=12"),
+    *("model.blocks=5", "model.heads=2", "model.mlp=64", "model.dtype=bfloat16"),
+    "clipping.kind=none",
+]
+_FUSED = ["model.attention=cudnn", "model.dropout=0"]
 
 
 class Check(NamedTuple):
@@ -31,29 +43,38 @@ class Check(NamedTuple):
 
 
 def checks_for(placement: Placement) -> Iterator[Check]:
-    trial = functools.cache(lambda: TrialRound(placement))
-
-    def round_error(width: int, **architecture: str) -> float:
-        return _relative_error(trial().on_devices(width, **architecture), trial().by_plain_loop)
-
-    def exact_round_error() -> float:
-        with jax.default_matmul_precision("highest"):  # A GPU's default is TF32.
-            return round_error(width=1)
-
-    yield Check("a round in float32", exact_round_error, 0.005)
-    in_bfloat16 = functools.partial(round_error, width=2, dtype="bfloat16")
-    yield Check("a round in bfloat16, two clients at a time", in_bfloat16, 0.1)
-    if _has_fused_attention(placement):
-        yield Check("the same with cuDNN attention", lambda: in_bfloat16(attention="cudnn"), 0.1)
+    round_error = functools.partial(_round_error, placement)
+    side_by_side = functools.partial(_exactly, round_error, _SIDE_BY_SIDE)
+    yield Check("a round in float32, with clients side by side", side_by_side, 0.005)
+    alone = [*_ALONE, "model.width=384", "model.dropout=0.1"]
+    yield Check("a round in bfloat16, a client at a time", lambda: round_error(alone), 0.1)
+    if widest := fused_attention.widest_head(placement.device):
+        fused = [*_ALONE, f"model.width={2 * min(widest, 192)}", *_FUSED]
+        yield Check("the same with cuDNN attention", lambda: round_error(fused), 0.1)
+    for family in public_models.FAMILIES:
+        tuning = Tuning(dtype="bfloat16", fused_attention=bool(widest) and family != "w2v-BERT")
+        name = f"{family}'s gradient in bfloat16{', with cuDNN attention' * tuning.fused_attention}"
+        yield Check(name, functools.partial(_public_error, placement, family, tuning), 0.1)
     yield Check("a clipped update's norm", functools.partial(_bound_error, placement), 1e-5)
     yield Check("the noise", functools.partial(_noise_error, placement), 1e-4)
     yield Check("log-mel features", _feature_error, 0.002)
 
 
-def _has_fused_attention(placement: Placement) -> bool:
-    """cuDNN's needs an NVIDIA GPU of the Ampere generation or later."""
-    generation = str(getattr(placement.device, "compute_capability", "")).partition(".")[0]
-    return generation.isdecimal() and int(generation) >= 8
+def _round_error(placement: Placement, overrides: Sequence[str]) -> float:
+    trial = TrialRound(placement, overrides)
+    return _relative_error(trial.on_devices(), trial.by_plain_loop())
+
+
+def _exactly(error: Callable[..., float], *arguments: object) -> float:
+    with jax.default_matmul_precision("highest"):  # A GPU's default is TF32.
+        return error(*arguments)
+
+
+def _public_error(placement: Placement, family: str, tuning: Tuning) -> float:
+    with on_one_cpu():
+        expected = public_models.gradient(family, Tuning())
+    with jax.default_device(placement.device):
+        return _relative_error(public_models.gradient(family, tuning), expected)
 
 
 def _mean_update(placement: Placement, gradient: np.ndarray, noise: float) -> np.ndarray:

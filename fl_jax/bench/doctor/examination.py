@@ -8,7 +8,8 @@ from typing import Any
 import jax
 
 from fl_jax.bench.doctor.checks import Check, checks_for
-from fl_jax.cores import core_count
+from fl_jax.cores import core_count, has_nvidia_gpu
+from fl_jax.execution.compile_cache import use_compile_cache
 from fl_jax.execution.placement import Placement
 from fl_jax.training.run_record import software
 
@@ -44,12 +45,16 @@ def examine() -> dict[str, Any]:
 
 def _start_devices() -> Placement:
     """With the CPU too, on which the checks' plain versions run."""
-    asked = jax.config.values["jax_platforms"]
-    if not asked or "cpu" in asked:
-        return Placement.on_first(None)
-    jax.config.update("jax_platforms", f"{asked},cpu")
-    if (placement := Placement.on_first(None)).is_cpu:
+    asked, placement = jax.config.values["jax_platforms"], Placement.on_first(None)
+    if placement.is_cpu and asked and not asked.startswith("cpu"):
         raise RuntimeError(f"JAX found no device of the platform {asked}")
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if placement.is_cpu and not asked and has_nvidia_gpu() and not is_hidden:
+        raise RuntimeError(
+            "This machine has an NVIDIA GPU, but JAX has fallen back to the CPU. Install its CUDA "
+            'support with `pip install ".[cuda]"`, or set JAX_PLATFORMS=cpu to check the CPU.'
+        )
+    use_compile_cache()
     return placement
 
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from fl_jax import ragged
 from fl_jax.checks import require_count, require_positive
 from fl_jax.federated.cohorts.cohort import Cohort
 from fl_jax.federated.cohorts.layout import (
@@ -17,10 +18,10 @@ from fl_jax.federated.cohorts.layout import (
     lay_out,
     round_up,
 )
-from fl_jax.federated.cohorts.schedule import LocalSchedule, capped_weight
+from fl_jax.federated.cohorts.schedule import LocalSchedule, capped_weights
 from fl_jax.privacy.sampling import CohortSampler
 from fl_jax.privacy.secrecy import require_shared
-from fl_jax.privacy.seeds import Purpose
+from fl_jax.privacy.seeds import Lots, Purpose
 
 
 class ClientData:
@@ -118,16 +119,18 @@ class ClientData:
         return min(sampler.cohort_size + margin, sampler.population)
 
     def _plans(self, round_number: int) -> list[ClientPlan]:
-        plans = []
-        for client in self._draw(int(round_number)).tolist():
-            count = len(jax.tree.leaves(self._clients[client])[0])
-            rng = self._sampler.generator(Purpose.SHUFFLING, int(round_number), client)
-            batches = self._schedule.batches(np.ones(count), rng)
-            if batches:
-                plans.append(
-                    ClientPlan(client, batches, capped_weight(count, self._weight_cap), count)
-                )
-        return plans
+        clients = self._draw(int(round_number))
+        leaves = (jax.tree.leaves(self._clients[client]) for client in clients.tolist())
+        counts = np.array([len(own[0]) for own in leaves], int)
+        lots = Lots(self._sampler.generator(Purpose.SHUFFLING, int(round_number)))
+        steps = self._schedule.batches(clients, counts, np.ones(counts.sum(), int), lots)
+        places = ragged.ranges(0, counts)[steps.examples].tolist()
+        batches: list[list[list[int]]] = [[] for _ in clients]
+        for owner, first, count in np.c_[steps.owners, ragged.starts(steps.counts), steps.counts]:
+            batches[owner].append(places[first : first + count])
+        weights = capped_weights(counts, self._weight_cap)
+        plans = map(ClientPlan, clients.tolist(), batches, weights.tolist(), counts.tolist())
+        return [plan for plan in plans if plan.batches]
 
     def _read(self, layout: Layout, round_number: int) -> Cohort:
         shape = (layout.width, layout.steps, self._batch_size)

@@ -17,7 +17,7 @@ from fl_jax.speech.front_end import SAMPLE_RATE
 from fl_jax.speech.kaldi_mel import KaldiMel
 
 # transformers' own, for the keys that a config.json may leave out.
-_DEFAULTS: dict[str, Any] = {
+DEFAULTS: dict[str, Any] = {
     "adapter_act": "relu",
     "adapter_kernel_size": 3,
     "adapter_stride": 2,
@@ -39,7 +39,7 @@ class W2vBertModel(PretrainedCtc):
     def __init__(self, checkpoint: Checkpoint, tuning: Tuning) -> None:
         features = {"num_mel_bins": 80, "stride": 2} | checkpoint.preprocessor
         self._stack = features["stride"]
-        self._config = config = _DEFAULTS | checkpoint.config | {"stack": self._stack}
+        self._config = config = DEFAULTS | checkpoint.config | {"stack": self._stack}
         require_settings(features, sampling_rate=SAMPLE_RATE)
         require_settings(
             config,

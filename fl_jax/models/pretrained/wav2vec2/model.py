@@ -17,7 +17,7 @@ from fl_jax.speech.front_end import SAMPLE_RATE
 from fl_jax.speech.waveform import Waveform
 
 # transformers' own, for the keys that a config.json may leave out.
-_DEFAULTS: dict[str, Any] = {
+DEFAULTS: dict[str, Any] = {
     "adapter_attn_dim": None,
     "conv_bias": False,
     "do_stable_layer_norm": False,
@@ -33,7 +33,7 @@ class Wav2Vec2Model(PretrainedCtc):
     row_lengths = RowLengths(shortest=16, longest=2048, at_once_on_cpu=512, overlap=100)
 
     def __init__(self, checkpoint: Checkpoint, tuning: Tuning) -> None:
-        self._config = config = _DEFAULTS | checkpoint.config
+        self._config = config = DEFAULTS | checkpoint.config
         if config["model_type"] == "wav2vec2":  # Only HuBERT reads this key.
             config["feat_proj_layer_norm"] = True
         require_choice("feat_extract_norm", config["feat_extract_norm"], ("group", "layer"))

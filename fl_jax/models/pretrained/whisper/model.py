@@ -28,7 +28,7 @@ from fl_jax.speech.vocabularies import WhisperPieces
 from fl_jax.speech.whisper_mel import WhisperMel
 
 # transformers' own, for the keys that a config.json may leave out.
-_DEFAULTS: dict[str, Any] = {
+DEFAULTS: dict[str, Any] = {
     "tie_word_embeddings": True,
     "activation_function": "gelu",
     "num_mel_bins": 80,
@@ -38,7 +38,7 @@ _READ_THE_AUDIO = ("encoder_attn.k_proj.weight", "encoder_attn.v_proj.weight")
 
 class WhisperModel(PretrainedModel):
     def __init__(self, checkpoint: Checkpoint, tuning: Tuning) -> None:
-        config = _DEFAULTS | checkpoint.config
+        config = DEFAULTS | checkpoint.config
         positions, self._width = config["max_source_positions"], config["d_model"]
         front_end = WhisperMel(config["num_mel_bins"], window=2 * positions)
         super().__init__(checkpoint, Whisper(config), front_end, tuning)
