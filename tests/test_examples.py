@@ -41,7 +41,8 @@ def test_a_speech_model_of_ones_own_needs_only_public_names(corpus, monkeypatch)
     monkeypatch.setattr(sys, "argv", ["", str(corpus), "12"])
     found = runpy.run_path(str(EXAMPLES / "own_speech_model.py"))
     references = [utterance.text for utterance in fl_jax.load_corpus(corpus, "test")]
-    assert found["scores"]["wer"] == pytest.approx(100 * jiwer.wer(references, found["hypotheses"]))
+    words = [text.replace("-", " ") for text in found["hypotheses"]]  # "well-known" is two.
+    assert found["scores"]["wer"] == pytest.approx(100 * jiwer.wer(references, words))
 
     batch = jax.tree.map(np.asarray, found["train"][0])
     logits = np.random.default_rng(0).normal(
