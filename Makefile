@@ -14,7 +14,7 @@ TEST_PYTHON = $(firstword $(wildcard $(ORACLES)/bin/python) $(BIN)/python)
 CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F, 'NR == 1 && /^[0-9]/ { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda" : "cuda12" }')
 
-.PHONY: run install oracles test test-all test-newest stress lint docs bench compare pins
+.PHONY: run install oracles test test-oracles test-all test-newest stress lint docs bench compare pins
 
 run: $(INSTALLED)
 	@$(BIN)/fl-jax run $(EXP) $(ARGS)
@@ -33,6 +33,12 @@ oracles: $(INSTALLED)
 PYTEST = $(TEST_PYTHON) -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 test: $(INSTALLED)
 	$(PYTEST) -m "not slow" $(ARGS)
+
+# The files with tests that `make test` skips until `make oracles` has run.
+NEED_ORACLES := tests/pretrained tests/test_manual.py tests/bench/test_h100.py \
+	tests/speech/test_ctc.py tests/scoring/test_normalizers.py
+test-oracles: oracles
+	$(MAKE) test ARGS="$(NEED_ORACLES) $(ARGS)"
 
 test-all: $(INSTALLED)
 	$(PYTEST) $(ARGS)

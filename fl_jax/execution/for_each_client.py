@@ -15,11 +15,13 @@ import numpy as np
 import optax
 from jaxtyping import Array, PyTree
 
+from fl_jax.errors import UsageError
 from fl_jax.execution.batches import CHUNK, WithBatch, with_micro_batches, with_one_batch
 from fl_jax.execution.client_store import ClientStore
 from fl_jax.execution.placement import Placement
 from fl_jax.execution.wave import AnyWave, Client, DenseWave, Segments, SharedWave, Wave
 from fl_jax.trees.axes import side_by_side, sum_leading_axis, take, with_leading_axis
+from fl_jax.trees.jaxprs import collectives_over
 from fl_jax.trees.layers import byte_count
 
 _WAVES_IN_FLIGHT = 3
@@ -71,7 +73,8 @@ class Executor:
         self._from_dense = placement.jit(self._wave_from_dense)
         self._room = placement.jit(placement.on_each_device(_on_own_part(self._room_for)))
         self.run_wave = placement.jit(
-            placement.on_each_device(_on_own_part(self._run_wave)), donate_argnums=(1, 2)
+            placement.on_each_device(_on_own_part(_kept_apart(self._run_wave))),
+            donate_argnums=(1, 2),
         )
         self._start_together = placement.jit(self._first_states_together)
         self._run_together = placement.jit(self._take_steps_together, donate_argnums=1)
@@ -262,6 +265,22 @@ def _on_own_part(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     return functools.wraps(function)(
         lambda shared, *own: with_leading_axis(function(shared, *take(own)))
     )
+
+
+def _kept_apart(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Refuses a program through which one device's clients could reach another's."""
+
+    @functools.wraps(function)
+    def checked(*arguments: PyTree) -> PyTree:
+        jitted = jax.jit(function, inline=True)  # Traced once, for the check and for the call.
+        for name in collectives_over("clients", jitted.trace(*arguments).jaxpr.jaxpr):
+            raise UsageError(
+                f'The loss or the client optimizer uses `{name}` over the axis "clients", which '
+                "would mix clients before they are clipped. Remove it: each client trains alone."
+            )
+        return jitted(*arguments)
+
+    return checked
 
 
 def _handed_over(given: tuple[PyTree, Array], held: PyTree) -> PyTree:

@@ -233,6 +233,13 @@ class Placement:
 
         return call
 
+    def in_turn(self, result: PyTree) -> PyTree:
+        """For the result of a program in which the devices exchange values.
+
+        Several CPU devices share their threads, and deadlock if many such programs are under way.
+        """
+        return jax.block_until_ready(result) if self.is_cpu and self.size > 1 else result
+
     def on_each_device(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
         """Runs `function(shared, *own)` on every device, with its slice of each of `own`."""
 

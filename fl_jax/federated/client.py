@@ -16,7 +16,7 @@ from fl_jax.federated.correction import Correction
 from fl_jax.federated.memory import Memory
 from fl_jax.federated.model_state import metrics_and_new_values, require_kept_statistics
 from fl_jax.trees.carried import in_types_of
-from fl_jax.trees.footprint import working_bytes
+from fl_jax.trees.jaxprs import working_bytes
 from fl_jax.trees.layers import byte_count, named_leaves
 from fl_jax.trees.norms import widen
 from fl_jax.trees.parts import part_like, trained_part, with_frozen, with_layers, without

@@ -73,7 +73,8 @@ class RoundMetrics(NamedTuple):
     """Measurements of one round. They carry no noise, so ε does not cover them.
 
     Attributes:
-      loss: The mean loss over `steps`, or 0 if there were none.
+      loss: The mean loss over `steps`. It is NaN if no client's update was finite, and 0 if
+        there was no client.
       steps: Real local steps.
       aux: The loss's own metrics, summed over `steps`. None without `has_aux`, and for a
         streamed round with no wave.
@@ -96,8 +97,9 @@ class RoundMetrics(NamedTuple):
 
     @classmethod
     def of(cls, tally: Tally, bytes_per_client: int) -> Self:
+        has_diverged = (tally.non_finite > 0) & (tally.steps == 0)
         return cls(
-            loss=tally.loss / jnp.maximum(tally.steps, 1),
+            loss=jnp.where(has_diverged, jnp.nan, tally.loss / jnp.maximum(tally.steps, 1)),
             steps=tally.steps,
             aux=tally.aux,
             clients=tally.clients,

@@ -140,7 +140,9 @@ class FederatedAveraging:
             return self._streamed(state, [wave], key, draws, donate=False)
         state = draws.recorded_in(state)
         noise_key = self.noise_keys.of_round(state, key)
-        after, metrics = self._jitted_round(state, wave, key, noise_key, draws.reporting)
+        after, metrics = self.placement.in_turn(
+            self._jitted_round(state, wave, key, noise_key, draws.reporting)
+        )
         return _with_frozen_weights(after, state.params), metrics
 
     def stream_round(
@@ -204,7 +206,9 @@ class FederatedAveraging:
         trained = self.trained(draws.recorded_in(state))
         step = self._server_step_in_place if donate else self._jitted_server_step
         noise_key = self.noise_keys.of_round(trained, key)
-        after, metrics = step(trained, totals, key, noise_key, self._rates, draws.reporting)
+        after, metrics = placement.in_turn(
+            step(trained, totals, key, noise_key, self._rates, draws.reporting)
+        )
         if clients is not None and (fewest := self.private_sum.fewest):
             reporting = metrics.clients if draws.reporting is None else draws.reporting
             clients = clients if reporting >= fewest else state.clients  # Nothing was released.

@@ -41,6 +41,7 @@ def draw(key: PRNGKeyArray, count: int) -> tuple[Float[Array, " count"], Float[A
     return total[:count] / _DRAWS**0.5, dither[:count]
 
 
+@jax.custom_jvp
 def with_noise(values: Array, sigma: float | Array, noise: Array, dither: Array) -> Array:
     """values + σ·noise, with its last bits replaced by random ones.
 
@@ -49,6 +50,13 @@ def with_noise(values: Array, sigma: float | Array, noise: Array, dither: Array)
     """
     steps = jnp.floor((values / sigma + noise) * _STEPS_PER_SIGMA)
     return (steps + dither) / _STEPS_PER_SIGMA * sigma
+
+
+@with_noise.defjvp
+def _slope(inputs: tuple[Array, ...], slopes: tuple[Array, ...]) -> tuple[Array, Array]:
+    """That of values + σ·noise. The rounding's own is zero, and would hide the clients' part."""
+    noisy = with_noise(*inputs)
+    return noisy, (slopes[0] + slopes[1] * inputs[2]).astype(noisy.dtype)
 
 
 def _as_normal(uniform: Array) -> Array:

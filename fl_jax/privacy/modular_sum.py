@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import math
 from concurrent.futures import ThreadPoolExecutor
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -102,7 +103,7 @@ class ModularSum:
         """On a client. It rounds at random, again and again until the norm is within its bound."""
         flat = (ravel_pytree(update)[0] / self.bound * self.scale).astype("float32")
         exact = _hadamard(signs * jnp.pad(flat, (0, self.length - self.size)))
-        below = jnp.floor(exact)
+        below = _rounded_down(exact)
 
         def attempt(before: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             uniform = jax.random.uniform(jax.random.fold_in(key, before[0]), exact.shape, "float32")
@@ -163,6 +164,16 @@ def fewest_reporting(cohort_size: int, drop_out: float) -> int:
     from scipy import stats  # Slow to import.
 
     return max(int(stats.binom.ppf(_CHANCE_OF_TOO_FEW, cohort_size, 1 - drop_out)), 1)
+
+
+@jax.custom_jvp
+def _rounded_down(x: Array) -> Array:
+    return jnp.floor(x)
+
+
+@_rounded_down.defjvp
+def _no_slope(inputs: tuple[Array], slopes: tuple[Array]) -> NoReturn:
+    raise UsageError("A sum of integers has no derivative. Differentiate under GaussianNoise.")
 
 
 def _hadamard(x: Float[Array, " length"]) -> Float[Array, " length"]:

@@ -1,7 +1,6 @@
 """Takes rounds one after another, while a thread reads ahead and moves waves to the devices."""
 
 import dataclasses
-import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
@@ -105,8 +104,6 @@ def _finish(
 ) -> TakenRound:
     line = jax.tree.map(lambda x: x.item(), jax.device_get(metrics))._asdict()
     aux = line.pop("aux")
-    if line["non_finite"] and not line["steps"]:
-        line["loss"] = math.nan
     line["left_out"] = counts.left_out + int(aux["unaligned"])
     computed = counts.computed_frames
     speed |= {

@@ -1,8 +1,7 @@
-"""Roughly how much memory a function needs, from its trace alone."""
+"""What a function's trace tells of it."""
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 from jax.extend import core
@@ -15,19 +14,30 @@ _LARGEST_VALUES_AT_ONCE = 4
 
 
 def working_bytes(function: Callable[..., PyTree], weights: PyTree, *others: PyTree) -> int:
-    """Those of `function(weights, *others)`'s result, and of the largest values on the way there.
+    """Roughly those of `function(weights, *others)`'s result, and of its largest passing values.
 
     A value with the size of a weight is taken for that weight in another type or order.
     """
     traced, result = jax.make_jaxpr(function, return_shape=True)(weights, *others)
     of_weights = {math.prod(x.shape) for x in jax.tree.leaves(weights)}
-    passing = (x for x in _values(traced.jaxpr) if x.size not in of_weights)
+    values = (x.aval for equation in _equations(traced.jaxpr) for x in equation.outvars)
+    passing = (
+        x for x in values if isinstance(x, jax.core.ShapedArray) and x.size not in of_weights
+    )
     largest = max((x.size * x.dtype.itemsize for x in passing), default=0)
     return byte_count(result) + _LARGEST_VALUES_AT_ONCE * largest
 
 
-def _values(jaxpr: core.Jaxpr) -> Iterator[Any]:
+def collectives_over(axis: str, jaxpr: core.Jaxpr) -> Iterator[str]:
+    """The names of the operations that use that named axis."""
+    for equation in _equations(jaxpr):
+        named = [equation.params.get(key) for key in ("axes", "axis_name")]
+        if any(isinstance(name, str) and name == axis for name in jax.tree.leaves(named)):
+            yield equation.primitive.name
+
+
+def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     for equation in jaxpr.eqns:
-        yield from (x.aval for x in equation.outvars if isinstance(x.aval, jax.core.ShapedArray))
+        yield equation
         for inner in core.jaxprs_in_params(equation.params):
-            yield from _values(inner)
+            yield from _equations(inner)
