@@ -81,7 +81,7 @@ def federated_averaging(
             raise ValueError("the plan sets cohort_size, clipping, noise and secret: give it alone")
         if population not in (None, plan.population):
             raise ValueError(f"the plan's population is {plan.population}, and not {population}")
-        private_sum, secret, population = private_sum_of(plan), plan.secret, plan.population
+        private_sum, population = private_sum_of(plan), plan.population
     elif cohort_size is None and weighting != "examples":
         raise TypeError("federated_averaging needs a `plan`, or else a `cohort_size`")
     else:

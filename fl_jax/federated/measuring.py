@@ -81,7 +81,7 @@ class MeasuringRound:
         records: list[ClientNorms] = []
         own = self._executor(sent, trainer.as_waves(waves, state), state.clients, records.append)
         totals = across_processes(own, trainer.placement)
-        keys = (key, trainer.noise_keys.of_round(state, key))
+        keys = (key, trainer.noise_keys.uncounted().of_round(state, key))
         server = jax.device_get(self._jitted_server_norms(trainer.trained(state), totals, *keys))
         return Measured(self._by_client(records, len(server.weights)), server)
 

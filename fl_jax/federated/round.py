@@ -1,6 +1,6 @@
 """`Algorithm` on the devices: jitted, with the checks that ε needs from its caller."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from fl_jax.federated.noise_keys import NoiseKeys, digest_of
 from fl_jax.federated.remembering import Remembering
 from fl_jax.federated.server import SENT_TO_CLIENTS, Rates, ServerState
 from fl_jax.privacy.noise import Noise
-from fl_jax.privacy.plan import PrivacyPlan, next_training
+from fl_jax.privacy.plan import PrivacyPlan, secret_of
 from fl_jax.privacy.private_sum import SumState
 from fl_jax.trees.norms import widen
 from fl_jax.trees.parts import with_frozen, with_layers
@@ -41,8 +41,8 @@ class FederatedAveraging:
     ) -> None:
         self.algorithm, self.placement, self._plan = algorithm, placement, plan
         self.private_sum = algorithm.private_sum
-        self.noise_keys = NoiseKeys.shared(algorithm.private_sum, secret, placement)
-        self._training_number = next_training(plan) if plan else 0
+        own_secret = secret_of(plan) if plan else secret
+        self.noise_keys = NoiseKeys.shared(algorithm.private_sum, own_secret, placement)
         self.executor = Executor(algorithm, placement.local, clients_per_chunk)
         # `round` takes one cohort for all processes, where a stream holds each one's own clients.
         self._global_executor = Executor(algorithm, placement, clients_per_chunk)
@@ -50,6 +50,7 @@ class FederatedAveraging:
         self._jitted_init = placement.jit(self._init)
         self._jitted_layout = placement.jit(self._laid_out)
         self._jitted_round = placement.jit(self.unguarded_round)
+        self._jitted_sums = placement.jit(self._sums)
         self._jitted_server_step = placement.jit(self._server_step)
         self._server_step_in_place = placement.jit(self._server_step, donate_argnums=0)
         self._jitted_broadcast = placement.jit(
@@ -106,8 +107,7 @@ class FederatedAveraging:
         if self.noise_keys.is_noisy:
             self.private_sum.require_pure_rule(shapes)
             if state.first_weights is None:
-                digest = digest_of(params, self._training_number)
-                state = state._replace(first_weights=digest, last_cohort=state.round - 1)
+                state = state._replace(first_weights=digest_of(params), last_cohort=state.round - 1)
         before = before._replace(first_weights=state.first_weights, last_cohort=state.last_cohort)
         fresh = _with_frozen_weights(self._jitted_init(before, state.privacy), params)
         fresh = self.remembering.carried_on(fresh, state)
@@ -139,6 +139,9 @@ class FederatedAveraging:
                 wave = jax.tree.map(lambda x: self.placement.own_share(np.asarray(x)), wave)
             return self._streamed(state, [wave], key, draws, donate=False)
         state = draws.recorded_in(state)
+        if self.noise_keys.needs_the_sum:
+            totals = self._jitted_sums(state, wave, key)
+            return self._released(state, totals, key, draws.reporting, self._jitted_server_step)
         noise_key = self.noise_keys.of_round(state, key)
         after, metrics = self.placement.in_turn(
             self._jitted_round(state, wave, key, noise_key, draws.reporting)
@@ -203,16 +206,29 @@ class FederatedAveraging:
         else:
             totals, clients = self.remembering.train(self.executor, sent, waves, clients)
         totals = across_processes(totals, placement)
-        trained = self.trained(draws.recorded_in(state))
         step = self._server_step_in_place if donate else self._jitted_server_step
-        noise_key = self.noise_keys.of_round(trained, key)
-        after, metrics = placement.in_turn(
-            step(trained, totals, key, noise_key, self._rates, draws.reporting)
+        after, metrics = self._released(
+            draws.recorded_in(state), totals, key, draws.reporting, step
         )
         if clients is not None and (fewest := self.private_sum.fewest):
             reporting = metrics.clients if draws.reporting is None else draws.reporting
             clients = clients if reporting >= fewest else state.clients  # Nothing was released.
-        return _with_frozen_weights(after, state.params)._replace(clients=clients), metrics
+        return after._replace(clients=clients), metrics
+
+    def _released(
+        self,
+        state: ServerState,
+        totals: Contribution | None,
+        key: PRNGKeyArray,
+        reporting: ArrayLike | None,
+        server_step: Callable[..., tuple[ServerState, RoundMetrics]],
+    ) -> tuple[ServerState, RoundMetrics]:
+        trained = self.trained(state)
+        noise_key = self.noise_keys.of_round(trained, key, totals)
+        after, metrics = self.placement.in_turn(
+            server_step(trained, totals, key, noise_key, self._rates, reporting)
+        )
+        return _with_frozen_weights(after, state.params), metrics
 
     def _init(self, state: ServerState, earlier: SumState) -> ServerState:
         return self._laid_out(self.algorithm.init(state, earlier))
@@ -226,10 +242,12 @@ class FederatedAveraging:
         reporting: ArrayLike | None = None,
     ) -> tuple[ServerState, RoundMetrics]:
         """What `round` compiles, without its checks or its secret. No ε holds for it alone."""
-        self.private_sum.require_whole(state.privacy)
-        totals = self._global_executor(self.algorithm.broadcast(state, key, self._rates), [wave])
-        trained = self.trained(state)
+        totals, trained = self._sums(state, wave, key), self.trained(state)
         return self._server_step(trained, totals, key, noise_key, self._rates, reporting)
+
+    def _sums(self, state: ServerState, wave: DenseWave, key: PRNGKeyArray) -> Contribution:
+        self.private_sum.require_whole(state.privacy)
+        return self._global_executor(self.algorithm.broadcast(state, key, self._rates), [wave])
 
     def _server_step(
         self,

@@ -9,18 +9,10 @@ from fl_jax.privacy.clipping import Clipping
 from fl_jax.privacy.noise import Noise, correlation_of
 from fl_jax.privacy.private_sum import PrivateSum
 from fl_jax.privacy.sampling import CohortSampler
-from fl_jax.privacy.secrecy import derive, new_secret, require_secret
+from fl_jax.privacy.secrecy import DrawnSecret, derive, require_secret
 
 if TYPE_CHECKING:
     from fl_jax.accounting.accountant import Guarantee
-
-
-@dataclasses.dataclass(repr=False)
-class _DrawnSecret:
-    """One that a plan drew itself, and how many algorithms have been built on it."""
-
-    secret: bytes | None
-    algorithms: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +49,7 @@ class PrivacyPlan:
     drop_out: float = 0.0
     secret: bytes | None = dataclasses.field(default=None, kw_only=True, repr=False)
     # An argument, so that `dataclasses.replace` passes it on together with the secret.
-    _drawn: _DrawnSecret | None = dataclasses.field(
+    _drawn: DrawnSecret | None = dataclasses.field(
         default=None, kw_only=True, repr=False, compare=False
     )
     _private_sum: PrivateSum = dataclasses.field(init=False, repr=False)
@@ -69,8 +61,8 @@ class PrivacyPlan:
         if self.secret is not None:
             require_secret(self.secret)
         elif self.noise is not None:
-            object.__setattr__(self, "secret", new_secret())
-            object.__setattr__(self, "_drawn", _DrawnSecret(self.secret))
+            object.__setattr__(self, "_drawn", drawn := DrawnSecret())
+            object.__setattr__(self, "secret", drawn.secret)
         separation = self.sampler().groups
         if self.noise is not None:
             require_accountable_pair(correlation_of(self.noise), self.sampling, separation)
@@ -108,15 +100,10 @@ def private_sum_of(plan: PrivacyPlan) -> PrivateSum:
     return plan._private_sum
 
 
-def next_training(plan: PrivacyPlan) -> int:
-    """A number for each algorithm built from the plan, so that no two share their noise.
-
-    It is 0 for the first, and for all if the secret was given: then repeating is the point.
-    """
-    if plan._drawn is None or plan._drawn.secret != plan.secret:
-        return 0
-    plan._drawn.algorithms += 1
-    return plan._drawn.algorithms - 1
+def secret_of(plan: PrivacyPlan) -> DrawnSecret | bytes | None:
+    """The plan's own, or the one that it was given."""
+    is_own = plan._drawn is not None and plan._drawn.secret == plan.secret
+    return plan._drawn if is_own else plan.secret
 
 
 def parameters_of(plan: PrivacyPlan) -> PrivacyParameters:

@@ -4,9 +4,13 @@ Whoever knows the secret can subtract the noise. So it stays on the host, and a 
 one round's key, as an argument: a constant would be written to disk with the compiled program.
 """
 
+import collections
 import hmac
+import itertools
 import json
+import os
 import secrets
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -23,6 +27,28 @@ def new_secret() -> bytes:
     if not jax.distributed.is_initialized():
         return own
     return multihost_utils.broadcast_one_to_all(np.frombuffer(own, np.uint32)).tobytes()
+
+
+class DrawnSecret:
+    """A secret that fl-jax drew itself, and that never gives one round the same noise twice.
+
+    Only a secret that the user passed makes a training repeat.
+    """
+
+    def __init__(self) -> None:
+        self.secret = new_secret()
+        self._turns = collections.defaultdict[int, Iterator[int]](itertools.count)
+        self._process = os.getpid()
+
+    def turn(self, round_number: int) -> int | str:
+        """Another value each time that this round is taken: first 0, as under a given secret."""
+        if os.getpid() != self._process:  # A fork has the counts that its siblings have.
+            return secrets.token_bytes(SECRET_BYTES).hex()
+        return next(self._turns[round_number])
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy cannot know what the original goes on to serve, so it counts as a fork."""
+        return {"secret": self.secret, "_process": None}
 
 
 def require_secret(secret: object) -> None:

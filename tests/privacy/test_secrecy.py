@@ -1,7 +1,10 @@
 """From Python, the README's calls are safe as they stand."""
 
+import copy
 import dataclasses
 import itertools
+import os
+import pickle
 import subprocess
 import sys
 
@@ -217,3 +220,52 @@ def test_a_secret_gives_the_cohorts_that_stored_runs_have_had():
     clipping, noise = fl_jax.GlobalClip(1.0), fl_jax.GaussianNoise(1.0)
     plan = fl_jax.PrivacyPlan(100, 4, clipping, noise, secret=bytes(32))
     assert plan.sampler().draw(0).tolist() == [10, 15, 36, 44, 50, 63, 68, 83, 95]
+
+
+def noise_at(rate, plan=None):
+    """Of a round in which the one client's update is 0 × rate."""
+    algorithm = fl_jax.federated_averaging(
+        lambda weights, batch, key: 0 * weights[0],
+        plan=plan or new_plan(),
+        client_optimizer=optax.sgd(rate),
+        server_optimizer=optax.sgd(1.0),
+    )
+    somebody = dataclasses.replace(NOBODY, step_mask=np.ones((1, 1), bool))
+    return algorithm.round(algorithm.init(ZEROS), somebody, KEY)[0].params
+
+
+def test_a_round_that_is_taken_again_in_any_way_gets_other_noise():
+    plan = new_plan()
+    algorithm = build(plan=plan)
+    state = algorithm.init(ZEROS)
+    copies = (
+        pickle.loads(pickle.dumps(plan)),
+        pickle.loads(pickle.dumps(plan)),
+        copy.deepcopy(plan),
+    )
+    closed_over = jax.jit(lambda: algorithm.round(state, NOBODY, KEY)[0].params)
+    streamed = jax.jit(lambda: algorithm.stream_round(state, [], KEY)[0].params)
+    assert_independent(
+        *(noise_of(algorithm, start) for start in (state, state, None)),
+        *(noise_of(build(plan=each)) for each in copies),
+        *(call() for call in (closed_over, streamed) * 2),
+    )
+
+
+@pytest.mark.parametrize("sweep", ["vmap", "jit", "map", "jit of vmap"])
+def test_a_traced_sweep_gives_each_training_its_own_noise(sweep):
+    jitted, plan = jax.jit(noise_at), new_plan()
+    sweeps = {
+        "vmap": jax.vmap(noise_at),
+        "jit": lambda rates: list(map(jitted, rates)),
+        "map": lambda rates: jax.lax.map(noise_at, rates),
+        "jit of vmap": jax.jit(jax.vmap(lambda rate: noise_at(rate, plan))),
+    }
+    assert_independent(*np.asarray(sweeps[sweep](np.float32([1, 2, 3]))))
+
+
+def test_a_forked_process_does_not_count_as_its_parent_does(monkeypatch):
+    plan = new_plan()
+    first = noise_of(build(plan=new_plan(secret=plan.secret)))
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    assert_independent(first, noise_of(build(plan=plan)))
