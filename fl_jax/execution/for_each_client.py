@@ -273,10 +273,10 @@ def _kept_apart(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     @functools.wraps(function)
     def checked(*arguments: PyTree) -> PyTree:
         jitted = jax.jit(function, inline=True)  # Traced once, for the check and for the call.
-        for name in collectives_over("clients", jitted.trace(*arguments).jaxpr.jaxpr):
+        if name := next(collectives_over("clients", jitted.trace(*arguments).jaxpr.jaxpr), None):
             raise UsageError(
-                f'The loss or the client optimizer uses `{name}` over the axis "clients", which '
-                "would mix clients before they are clipped. Remove it: each client trains alone."
+                f'The loss or the client optimizer uses `{name}` over the axis "clients". Remove '
+                "it: ε needs each client's update to depend on that client alone."
             )
         return jitted(*arguments)
 

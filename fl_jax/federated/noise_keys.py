@@ -24,7 +24,7 @@ _WORDS = jax.ShapeDtypeStruct((4,), np.uint32)
 
 @dataclasses.dataclass(frozen=True)
 class NoiseKeys:
-    """Under a given secret, a round that is taken again gets the same noise. No other does."""
+    """A round that is taken again gets the same noise only if the user passed the secret."""
 
     private_sum: PrivateSum
     secret: bytes | None = dataclasses.field(repr=False)
@@ -71,12 +71,12 @@ class NoiseKeys:
         # `last_cohort` goes along so that, inside a user's jit, its check cannot be dropped.
         unread = [state.last_cohort]
         if self.needs_the_sum:
-            # A round without clients has no sum, and yet its own noise.
             totals = [jnp.sum(x) for x in jax.tree.leaves(sums)]
+            # `iota` is traced even in a round without clients, so the key is never a constant.
             unread += [jax.lax.stop_gradient(totals), jax.lax.iota("int32", 1)]
         words = on_host(self._words, _WORDS, context, unread)
         if self.drawn and self.is_multi_process and isinstance(words, np.ndarray):
-            # Copies of a plan count apart, and two noises on one sum would be two releases.
+            # Processes take different turns, and two noises on one sum would be two releases.
             words = multihost_utils.broadcast_one_to_all(words)
         return jax.random.wrap_key_data(words, impl=GENERATOR)
 

@@ -42,7 +42,8 @@ class DrawnSecret:
 
     def turn(self, round_number: int) -> int | str:
         """Another value each time that this round is taken: first 0, as under a given secret."""
-        if os.getpid() != self._process:  # A fork has the counts that its siblings have.
+        # Forks, and the processes of a job, have one secret and cannot see each other's counts.
+        if os.getpid() != self._process or jax.process_index() != 0:
             return secrets.token_bytes(SECRET_BYTES).hex()
         return next(self._turns[round_number])
 

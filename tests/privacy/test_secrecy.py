@@ -16,6 +16,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fl_jax
+from tests.execution.loopback import run_two
 
 USERS = [np.ones(1, "float32")] * 200
 ZEROS, KEY = np.zeros(5000, "float32"), jax.random.key(0)
@@ -269,3 +270,32 @@ def test_a_forked_process_does_not_count_as_its_parent_does(monkeypatch):
     first = noise_of(build(plan=new_plan(secret=plan.secret)))
     monkeypatch.setattr(os, "getpid", lambda: -1)
     assert_independent(first, noise_of(build(plan=plan)))
+
+
+@pytest.mark.slow
+def test_a_jobs_processes_share_noise_only_where_they_train_one_model(tmp_path):
+    program = """
+import copy, sys, jax, numpy, optax
+jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]))
+import fl_jax
+from tests.privacy.test_secrecy import KEY, NOBODY, ZEROS, new_plan
+
+def noise(plan, devices):
+    algorithm = fl_jax.federated_averaging(
+        lambda weights, batch, key: weights[0] * batch[0],
+        plan=plan,
+        client_optimizer=optax.sgd(1.0),
+        server_optimizer=optax.sgd(1.0),
+        mesh=jax.make_mesh((len(devices),), ("d",), devices=devices),
+    )
+    state, _ = algorithm.round(algorithm.init(ZEROS), NOBODY, KEY)
+    return state.params.addressable_data(0)
+
+together = [noise(plan, jax.devices()) for plan in (new_plan(), copy.deepcopy(new_plan()))]
+numpy.save(sys.argv[3], [*together, noise(new_plan(), jax.local_devices())])
+"""
+    results = run_two(lambda address, index: ["-c", program, address, index, tmp_path / index])
+    assert [status for *_, status in results] == [0, 0], results
+    first, second = (np.load(tmp_path / f"{index}.npy") for index in "01")
+    assert_array_equal(first[:2], second[:2])
+    assert_independent(*first, second[2])
