@@ -10,7 +10,7 @@ class CorpusError(ValueError):
 class AudioError(CorpusError):
     """An audio file that cannot be used. `reason` says why, without the path."""
 
-    def __init__(self, path: Path, reason: str) -> None:
+    def __init__(self, path: str | Path, reason: str) -> None:
         formats = "WAV, FLAC, MP3, Ogg, M4A, WebM or SPHERE"
         super().__init__(f"Cannot use {path}: {reason}. Give a {formats} recording.")
         self.reason = reason

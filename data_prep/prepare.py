@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from fl_jax.paths import local_path
+
 from .errors import CorpusError
 from .readers import common_voice, kaldi, librispeech, manifest, speech_commands, synthetic
 from .records import Listing, Progress, TransferProgress
@@ -31,9 +33,9 @@ KINDS = tuple(_READERS)
 
 def prepare(
     kind: str,
-    out: Path,
+    out: str | Path,
     *,
-    source: Path | None = None,
+    source: str | Path | None = None,
     progress: Progress | None = None,
     transfer_progress: TransferProgress = lambda *_: None,
     **options: Any,
@@ -59,17 +61,19 @@ def prepare(
     """
     known = _options_of(kind)
     if source is not None:
-        options["source"] = Path(source).expanduser()
+        options["source"] = local_path(source)
     if unknown := [name for name in options if name not in known]:
         raise CorpusError(
             f"The {kind} corpus takes no {' or '.join(unknown)}. Its options: {', '.join(known)}."
         )
+    if options.get("data_root") is not None:
+        options["data_root"] = local_path(options["data_root"])
     if options.get("splits") is not None:
         options["splits"] = _split_names(options["splits"])
     alphabet, map_file = options.pop("alphabet", None), options.pop("speaker_map", None)
-    speaker_map = read_speaker_map(Path(map_file).expanduser()) if map_file else {}
+    speaker_map = read_speaker_map(local_path(map_file)) if map_file else {}
 
-    with staged(Path(out).expanduser()) as (folder, scratch):
+    with staged(local_path(out)) as (folder, scratch):
         if "source" in known:
             options["source"] = open_source(
                 kind, options.get("source"), options.get("splits"), scratch, transfer_progress

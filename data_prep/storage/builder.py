@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import tensorflow_datasets as tfds
 
+from fl_jax.paths import plainly_named
+
 from ..records import EncodedClip
 from . import layout
 
@@ -21,9 +23,10 @@ _WRITE_FAILURES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ENA
 
 def write_shards(folder: Path, shards: Shards) -> None:
     """Stores each split's shards under `folder`, consuming them one at a time and in order."""
-    with tempfile.TemporaryDirectory(dir=folder) as downloads:  # TFDS makes one, used or not
+    # TFDS makes a folder for downloads, used or not.
+    with plainly_named(folder) as plain, tempfile.TemporaryDirectory(dir=plain) as downloads:
         try:
-            _Builder(folder, shards).download_and_prepare(
+            _Builder(plain, shards).download_and_prepare(
                 download_dir=downloads,
                 download_config=tfds.download.DownloadConfig(try_download_gcs=False),
             )

@@ -19,6 +19,7 @@ from jaxtyping import PyTree
 
 from fl_jax.caches import cache_folder
 from fl_jax.errors import UsageError
+from fl_jax.paths import local_path
 from fl_jax.trees.layers import byte_count, named_leaves
 
 _FORMAT_VERSION = 1
@@ -111,7 +112,7 @@ class ClientStore(Mapping[int, PyTree]):
         index = {"format_version": _FORMAT_VERSION, "leaves": layout, "ids": list(self)}
         index["population"] = self.population
         whole = np.empty(byte_count(self.like), np.uint8)
-        with zipfile.ZipFile(path, "w") as archive:
+        with zipfile.ZipFile(local_path(path), "w") as archive:
             archive.writestr("index.json", json.dumps(index))
             with archive.open("memories", "w", force_zip64=True) as memories:
                 for row in map(self._rows.__getitem__, self):
@@ -207,7 +208,7 @@ class MemoriesNotForJit:
 def read_store(path: str | Path) -> ClientStore:
     """What `save` wrote, with each memory as {dotted name: array}. ZIP's checksum finds damage."""
     try:
-        with zipfile.ZipFile(path) as archive, archive.open("memories") as memories:
+        with zipfile.ZipFile(local_path(path)) as archive, archive.open("memories") as memories:
             index = json.loads(archive.read("index.json"))
             if index["format_version"] > _FORMAT_VERSION:
                 raise UsageError(f"{path} has a newer format. Upgrade fl-jax.")

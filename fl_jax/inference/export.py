@@ -16,6 +16,7 @@ from fl_jax.inference.model_card import model_card, privacy_record
 from fl_jax.inference.scored_split import split_of_run
 from fl_jax.models.pretrained import peft
 from fl_jax.models.pretrained.checkpoint import CONFIG, EXPORT_KEY, PRIVACY, WEIGHTS
+from fl_jax.paths import local_path
 from fl_jax.runs.exports import EXPORT_FORMAT
 from fl_jax.runs.files import read_json
 from fl_jax.runs.ownership import is_study_folder
@@ -35,7 +36,7 @@ def export(
       allow_worse: Export it even if it is clearly worse on dev than its starting model.
       adapter: Write only what the run has changed, as a LoRA adapter for PEFT.
     """
-    out = Path(out).expanduser().resolve()
+    out = local_path(out).resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir()) or out == Path.cwd()):
         raise UsageError(f"{out} exists and is not an empty folder. Remove it, or pick another.")
     # The weights are read before the ledger, which in a run that goes on can then only be ahead.

@@ -11,6 +11,7 @@ from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError
 from fl_jax.parts.corpora import corpus_folder, open_corpus
 from fl_jax.parts.scored_data import ScoredData
+from fl_jax.paths import local_path
 from fl_jax.scoring.normalizers import STANDARD, Normalizer, normalizer_for
 from fl_jax.scoring.transcripts import Transcripts
 from fl_jax.sources.trained_run import TrainedRun
@@ -51,7 +52,7 @@ def open_split(
         raise UsageError(
             f"{model} is not a run, so it has no corpus of its own. Give one as --data."
         )
-    folder, split = Path(data).expanduser(), split or "test"
+    folder, split = local_path(data), split or "test"
     report = read_report(folder)
     if split == "test" and split not in report["splits"]:
         raise UsageError(
@@ -67,7 +68,9 @@ def split_of_run(
     run: TrainedRun, data: str | Path | None, split: str, normalizer: str = STANDARD
 ) -> ScoredSplit:
     """The run may have held the split out itself."""
-    config = run.config if data is None else dataclasses.replace(run.config, data=str(data))
+    config = (
+        run.config if data is None else dataclasses.replace(run.config, data=str(local_path(data)))
+    )
     folder, path = corpus_folder(config), run.folder.path
     if data is None and not folder.exists():
         raise UsageError(

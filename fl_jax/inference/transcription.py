@@ -9,6 +9,7 @@ from fl_jax.data_prep.audio.stored import Waveform
 from fl_jax.data_prep.errors import AudioError
 from fl_jax.errors import UsageError
 from fl_jax.inference.loaded_model import LoadedModel, in_batches, load_model
+from fl_jax.paths import is_url
 
 
 class UnreadableFiles(UsageError):
@@ -49,6 +50,8 @@ def each_transcript(model: LoadedModel, files: Iterable[str | Path]) -> Iterator
 
 
 def _read(file: str | Path) -> Waveform | AudioError:
+    if is_url(file):
+        return AudioError(file, "it is a URL, and only local files are read")
     try:
         return read_audio(file)
     except AudioError as error:

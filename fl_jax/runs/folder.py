@@ -9,6 +9,7 @@ from typing import Any
 import filelock
 
 from fl_jax.errors import UsageError
+from fl_jax.paths import local_path
 from fl_jax.runs.files import DamagedFile, read_json, read_lines
 from fl_jax.runs.report_files import withdraw_report
 from fl_jax.upgrade import documents
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = local_path(path)
         self.config = self.path / "config.yaml"
         self.record = self.path / "run.json"
         self.metrics = self.path / "metrics.jsonl"

@@ -14,6 +14,7 @@ from fl_jax.checks import require_count, require_positive
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.models.ctc_model import CtcTraining
 from fl_jax.models.speech_model import SpeechModel
+from fl_jax.paths import local_path
 from fl_jax.scoring.decoding import Search, from_logits
 
 USUAL_WIDTH, WIDEST = 50, 10_000
@@ -50,7 +51,7 @@ def chosen_beam(
         return None
     chosen = Beam(
         USUAL_WIDTH if beam is None else beam,
-        None if lm is None else Path(lm).expanduser(),
+        None if lm is None else local_path(lm),
         USUAL_WEIGHT if lm_weight is None else lm_weight,
         USUAL_BONUS if word_bonus is None else word_bonus,
     )

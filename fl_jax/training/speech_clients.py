@@ -17,6 +17,7 @@ from fl_jax.data.corpus import read_report
 from fl_jax.data.utterances import Utterances
 from fl_jax.parts.corpora import signs_of_split
 from fl_jax.parts.scored_data import ScoredData
+from fl_jax.paths import local_path
 from fl_jax.runs.ledger.lineage import LOOKS_SPLIT, UNNAMED
 from fl_jax.scoring.given_hypotheses import in_order_of
 from fl_jax.scoring.normalizers import STANDARD, normalizer_for
@@ -60,7 +61,7 @@ class SpeechClients(Sequence[dict[str, Any]]):
 
     def __init__(self, folder: str | Path, split: str, *, seconds: float) -> None:
         require_positive("seconds", seconds)
-        folder = Path(folder).expanduser().resolve()
+        folder = local_path(folder).resolve()
         report, self._utterances = read_report(folder), Utterances.open(folder, [split])
         utterances = self._utterances
         utterances.cache_room = _CACHE_BYTES

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from pathlib import Path
 from typing import Any
 
 from fl_jax.accounting.mechanism import SAMPLINGS
@@ -12,6 +11,7 @@ from fl_jax.cli.commands.privacy import CAVEAT, add_shared_arguments, settings
 from fl_jax.cli.numbers import count
 from fl_jax.cli.terminal import show
 from fl_jax.errors import UsageError, users_mistake
+from fl_jax.paths import local_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--epsilon", type=float, help="the target")
     parser.add_argument("--sigma", type=float, help="σ_DP: show ε over deployments with this noise")
     parser.add_argument("--cohort-sizes", type=count, nargs="+", metavar="S")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="a PNG, PDF or SVG to write")
+    parser.add_argument("--plot", metavar="FILE", help="a PNG, PDF or SVG to write")
     parser.add_argument(
         "--sampling", choices=SAMPLINGS, help="how the server can draw cohorts (poisson)"
     )
@@ -52,8 +52,8 @@ def _print_deployments(arguments: argparse.Namespace) -> None:
     if given.pop("separation", 1) > 1 or given.get("sampling") == "separated":
         raise UsageError("This plans for cohorts with no separation. Add --sampling poisson.")
     with users_mistake():
-        if arguments.plot:
-            require_free(arguments.plot)
+        if figure := arguments.plot and local_path(arguments.plot):
+            require_free(figure)
         deployments = Deployments(**given)
         sizes = arguments.cohort_sizes or deployments.usual_cohort_sizes()
         populations = arguments.populations or deployments.usual_populations()
@@ -63,8 +63,8 @@ def _print_deployments(arguments: argparse.Namespace) -> None:
         least = (
             {} if target is None else {s: deployments.smallest_population(s, target) for s in sizes}
         )
-        if arguments.plot:
-            plot(deployments, table, target, arguments.plot, CAVEAT if arguments.run else None)
+        if figure:
+            plot(deployments, table, target, figure, CAVEAT if arguments.run else None)
     reached = {(found[0], size): found[1] for size, found in least.items() if found}
     warn_of_large_delta(deployments.delta, max(population for population, _ in table | reached))
     if arguments.json:

@@ -19,17 +19,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("kind", choices=KINDS)
     parser.add_argument(
         "--source",
-        type=Path,
         help="a folder, an archive or a manifest; librispeech and speech_commands download without",
     )
-    parser.add_argument("--out", type=Path, required=True, help="a new folder")
+    parser.add_argument("--out", required=True, help="a new folder")
     parser.add_argument("--splits", metavar="A,B", help="only these splits")
     parser.add_argument("--language", help="en, fr, de, or another with --alphabet")
     parser.add_argument("--alphabet", metavar="LETTERS", help="the language's, as in a-zñáéíóú")
-    parser.add_argument("--speaker-map", type=Path, help="a table with speaker and person")
-    parser.add_argument(
-        "--data-root", type=Path, help="kaldi, manifest: where the audio's paths begin"
-    )
+    parser.add_argument("--speaker-map", help="a table with speaker and person")
+    parser.add_argument("--data-root", help="kaldi, manifest: where the audio's paths begin")
     for role in ("audio", "text", "speaker"):
         parser.add_argument(
             f"--{role}-column", metavar="NAME", help=f"manifest: that of the {role}"
@@ -48,7 +45,7 @@ def main(arguments: argparse.Namespace) -> None:
     given = {name: value for name, value in vars(arguments).items() if value is not None}
     with _Bars() as bars:
         report = prepare(progress=bars.clips, transfer_progress=bars.transfer, **given)
-    show(*_describe(report, arguments.out / "report.json"))
+    show(*_describe(report, Path(arguments.out, "report.json")))
 
 
 class _Bars(contextlib.ExitStack):
