@@ -12,6 +12,7 @@ from fl_jax.config.settings import Config
 from fl_jax.config.values import build_config
 from fl_jax.config.yaml_text import read_value, read_yaml
 from fl_jax.errors import UsageError
+from fl_jax.paths import local_path
 
 SHIPPED = Path(__file__).parents[1] / "experiments"
 STUDIES = SHIPPED / "studies"
@@ -53,7 +54,7 @@ def find(name: str, folder: Path, shipped: Path = SHIPPED) -> Path:
     """A shipped name wins over a file, so a user's files of the same names change nothing."""
     if name in (names := shipped_names(shipped)):
         return shipped / f"{name}.yaml"
-    if (path := folder / Path(name).expanduser()).is_file():
+    if (path := folder / local_path(name)).is_file():
         return path
     kind, command = ("study", "sweep") if shipped == STUDIES else ("experiment", "run")
     advice = suggestion(name, names) or f"`fl-jax {command}` lists the shipped names."

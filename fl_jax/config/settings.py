@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 from fl_jax.accounting.correlation import USUAL_BITS, Correlation
-from fl_jax.accounting.mechanism import delta_within, usual_sampling
+from fl_jax.accounting.mechanism import MOST_ROUNDS, delta_within, usual_sampling
 from fl_jax.checks import (
     require_cohort,
     require_count,
@@ -15,6 +15,7 @@ from fl_jax.checks import (
 )
 from fl_jax.models.adapters import Lora
 from fl_jax.models.recognizer.architecture import Architecture
+from fl_jax.paths import local_path
 from fl_jax.speech.augment import SpecAugment
 
 NOISE_KEYS = ("noise_multiplier", "sigma", "epsilon")
@@ -394,6 +395,11 @@ class Config:
 
     def __post_init__(self) -> None:
         require_count("rounds", self.rounds, most=_MOST_ROUNDS)
+        if self.privacy.noisy:
+            require_count("rounds with noise", self.rounds, most=MOST_ROUNDS)
+        paths = (self.data, self.out, self.init_from, self.tokenizer.text, self.tokenizer.model)
+        for path in filter(None, paths):
+            local_path(path)  # It refuses a URL.
         require_count("cohort_size", self.cohort_size, most=_MOST_CLIENTS)
         _require(require_positive, self, "max_cohort_share", "shrink_norms")
         if self.max_cohort_share and (self.max_cohort_share > 1 or self.mode == "central"):

@@ -16,6 +16,7 @@ from fl_jax.data_prep.audio.stored import Waveform, decode_flac, to_pcm
 from fl_jax.data_prep.errors import CorpusError
 from fl_jax.data_prep.storage import layout
 from fl_jax.data_prep.storage.index import Index
+from fl_jax.paths import local_path
 from fl_jax.upgrade import corpus as upgrade
 
 _FLAC_MD5 = slice(26, 42)
@@ -109,7 +110,7 @@ class Split(Sequence[Utterance]):
 
 def read_report(folder: str | Path) -> dict[str, Any]:
     """The contents of a prepared folder's `report.json`."""
-    folder = Path(folder)
+    folder = local_path(folder)
     if not folder.is_dir():
         raise CorpusError(
             f"There is no folder {folder}. Make it with `fl-jax prepare KIND --out {folder}`."
@@ -135,7 +136,7 @@ def load_corpus(folder: str | Path, split: str) -> Split:
     names = read_report(folder)["splits"]
     if split not in names:
         raise CorpusError(f"{folder} has no split {split!r}. Choose from: {', '.join(names)}.")
-    root = Path(folder).resolve()  # shards open later, perhaps from another working directory
+    root = local_path(folder).resolve()  # shards open later, perhaps from another directory
     path = layout.index_path(root, split)
     try:
         index = Index.load(path)

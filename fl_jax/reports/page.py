@@ -12,6 +12,7 @@ from rich.filesize import decimal
 
 from fl_jax.accounting.statement import best_attack, statements
 from fl_jax.errors import UsageError
+from fl_jax.paths import local_path
 from fl_jax.reports import attacks, comparisons, layers, outcomes, tables
 from fl_jax.reports.drawing import STYLE, Item, Plot, as_files, numbered, plain_number
 from fl_jax.reports.groups import Group, Run, grouped, load_groups
@@ -30,11 +31,11 @@ def report(runs: str | Path | Sequence[str | Path], out: str | Path | None = Non
       out: A folder. The default is the run's or study's own or, for several, runs/report.
     """
     given = [runs] if isinstance(runs, str | Path) else runs
-    paths = list(dict.fromkeys(Path(path).expanduser().resolve() for path in given))
+    paths = list(dict.fromkeys(local_path(path).resolve() for path in given))
     if not paths:
         raise UsageError("A report needs the folder of a run or of a study.")
     groups, studies = load_groups(paths)
-    folder = Path(out or (given[0] if len(paths) == 1 else "runs/report")).expanduser()
+    folder = local_path(out or (given[0] if len(paths) == 1 else "runs/report"))
     sections = {group.section for group in groups}
     report_files.require_free(folder, sections)
     figures, files = [], dict[str, bytes]()

@@ -17,6 +17,7 @@ from fl_jax.config.files import STUDIES, parse_override
 from fl_jax.config.keys import exclusive, flatten, suggestion
 from fl_jax.config.yaml_text import explained, read_yaml
 from fl_jax.errors import UsageError
+from fl_jax.paths import local_path
 
 MOST_RUNS = 10_000
 _MOST_TRIALS = 1000
@@ -136,7 +137,7 @@ def load_study(study: str | Path, overrides: Sequence[str] = ()) -> Study:
     _check(stages)
     name = str(study) if path.is_relative_to(STUDIES) else path.stem
     out = out or str(Path("runs", "studies", config_files.run_name(name, overrides)))
-    return Study(name, Path(out).expanduser(), stages, _number("total_epsilon", total_epsilon))
+    return Study(name, local_path(out), stages, _number("total_epsilon", total_epsilon))
 
 
 def as_override(key: str, value: Any) -> str:
