@@ -1,10 +1,11 @@
 """Makes a folder appear whole or not at all, and never in place of another's files."""
 
 import contextlib
-import errno
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+from fl_jax.errors import NO_ROOM
 
 from ..errors import CorpusError, require_utf8
 
@@ -26,7 +27,7 @@ def staged(out: Path) -> Iterator[tuple[Path, Path]]:
             target.parent.mkdir(parents=True, exist_ok=True)
             folder.rename(target)  # fails if `out` has gained files in the meantime
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno in NO_ROOM:
             raise CorpusError(
                 f"The disk that holds {out} is full. Make room, or pick a folder on another disk."
             ) from error
@@ -39,7 +40,7 @@ def staged(out: Path) -> Iterator[tuple[Path, Path]]:
 def _check_is_free(out: Path) -> None:
     target = out.resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise CorpusError(f"{out} exists and is not an empty folder. Remove it, or pick another.")
+        raise CorpusError(f"{out} exists and is not an empty folder. Pick a new one.")
     if target.is_mount() or target == Path.cwd():  # a rename cannot stand in for these
         raise CorpusError(
             f"{out} is a mount point or the working directory. Pick a folder inside it."

@@ -38,7 +38,7 @@ def export(
     """
     out = local_path(out).resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir()) or out == Path.cwd()):
-        raise UsageError(f"{out} exists and is not an empty folder. Remove it, or pick another.")
+        raise UsageError(f"{out} exists and is not an empty folder. Pick a new one.")
     # The weights are read before the ledger, which in a run that goes on can then only be ahead.
     trained = TrainedRun(run)
     _refuse_losing_trial(trained)

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from fl_jax.errors import UsageError
+from fl_jax.errors import UsageError, writing
 
 FORMAT_VERSION = 5
 
@@ -41,15 +41,16 @@ def read_json(path: Path, *keys: str) -> dict[str, Any]:
 
 def write_whole(path: Path, content: str | bytes) -> None:
     """A kill or a full disk leaves the old file or the new one, never a part."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.incomplete")
     if isinstance(content, str):
         content = content.encode(errors="backslashreplace")  # A name may hold a lone surrogate.
-    with scratch.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    scratch.replace(path)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with scratch.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        scratch.replace(path)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> dict[str, Any]:
@@ -80,7 +81,7 @@ class RoundLog:
         write_whole(path, "".join(to_json(line) + "\n" for line in kept))
 
     def append(self, line: dict[str, Any], *, durable: bool = False) -> None:
-        with self._path.open("a", encoding="utf-8") as file:
+        with writing(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(to_json(line) + "\n")
             if durable:
                 file.flush()

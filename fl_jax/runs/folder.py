@@ -8,7 +8,7 @@ from typing import Any
 
 import filelock
 
-from fl_jax.errors import UsageError
+from fl_jax.errors import UsageError, writing
 from fl_jax.paths import local_path
 from fl_jax.runs.files import DamagedFile, read_json, read_lines
 from fl_jax.runs.report_files import withdraw_report
@@ -50,7 +50,8 @@ class RunFolder:
     def claimed(self) -> Iterator[None]:
         """Holds the folder for this process. The system frees it however the process ends."""
         created = [path for path in (self.path, *self.path.parents) if not path.exists()]
-        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with writing(self.path, ", or choose another `out`"):
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         is_a_runs = any(path.exists() for path in (self._lock, self.record, self.ledger))
         if not is_a_runs and set(self.path.iterdir()) - {self.secret}:
             raise UsageError(f"{self.path} holds files that are not a run's. Choose another `out`.")

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fl_jax.errors import UsageError
+from fl_jax.caches import OR_ANOTHER_CACHE
+from fl_jax.errors import UsageError, writing
 from fl_jax.speech.front_end import FrontEnd, position_count
 
 _CHECKSUM_BYTES = 4
@@ -43,10 +44,11 @@ class StoredFeatures:
 
     def write(self, utterance: str, features: np.ndarray) -> None:
         path, values = self.path(utterance), features.tobytes()
-        path.parent.mkdir(parents=True, exist_ok=True)
         scratch = path.with_suffix(f".{os.uname().nodename}-{os.getpid()}")
-        scratch.write_bytes(values + _checksum(utterance, values))
-        scratch.replace(path)
+        with writing(f"the cache {self.folder}", OR_ANOTHER_CACHE):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            scratch.write_bytes(values + _checksum(utterance, values))
+            scratch.replace(path)
 
     def is_sound(self, utterance: str) -> bool:
         return self._values(utterance) is not None

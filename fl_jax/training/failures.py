@@ -47,6 +47,8 @@ def explained_failures(config: Config) -> Iterator[None]:
     """Turns running out of memory, and losing another process, into a remedy."""
     try:
         yield
+    except UsageError:  # It has its cause, and may quote a path with any of the words below.
+        raise
     except (MemoryError, jax.errors.JaxRuntimeError, ValueError) as error:
         text = str(error)
         if (

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from fl_jax.errors import UsageError
+from fl_jax.errors import BadValue, UsageError
 
 CONFIG, GENERATION, PRIVACY = "config.json", "generation_config.json", "privacy.json"
 WEIGHTS, SUBWORDS = "model.safetensors", "tokenizer.model"
@@ -111,9 +111,9 @@ def understood(checkpoint: Checkpoint) -> Iterator[None]:
     """Around code that reads a checkpoint's settings, which anybody may have written."""
     try:
         yield
-    except UsageError:
-        raise
     except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError) as error:
+        if isinstance(error, UsageError) and not isinstance(error, BadValue):
+            raise
         problem = f"its files lack {error}" if isinstance(error, KeyError) else error
         raise UsageError(f"Cannot use {checkpoint.source.name}: {problem}.") from error
 
