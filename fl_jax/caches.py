@@ -6,7 +6,7 @@ import platformdirs
 
 from fl_jax.errors import writing
 
-OR_ANOTHER_CACHE = ", or set XDG_CACHE_HOME to another"
+OR_ANOTHER_CACHE = ", or set XDG_CACHE_HOME to another folder"
 
 
 def cache_path() -> Path:

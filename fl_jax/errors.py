@@ -30,7 +30,7 @@ def writing(place: str | Path, then: str = "") -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        remedy = "Make room on that disk" if error.errno in NO_ROOM else "Make that place writable"
+        remedy = "Make room on that disk" if error.errno in NO_ROOM else "Put that right"
         raise CannotWrite(
             f"Cannot write {place}: {error.strerror or error}. {remedy}{then}."
         ) from error

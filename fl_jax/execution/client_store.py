@@ -10,15 +10,15 @@ import weakref
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from fl_jax.caches import cache_folder
-from fl_jax.errors import UsageError
+from fl_jax.caches import OR_ANOTHER_CACHE, cache_folder
+from fl_jax.errors import UsageError, writing
 from fl_jax.paths import local_path
 from fl_jax.trees.layers import byte_count, named_leaves
 
@@ -26,22 +26,31 @@ _FORMAT_VERSION = 1
 _BYTES_KEPT_IN_RAM = 64 * 2**20
 
 
+class DamagedStore(UsageError):
+    """A file that `ClientStore.save` did not write, or that has changed since."""
+
+
 class _RowFile:
     """Rows of one size, in a file without a name, so that no kill leaves it behind."""
 
     def __init__(self, row_bytes: int) -> None:
-        folder = str(cache_folder())  # The temporary folder is often in RAM.
+        try:
+            folder = str(cache_folder())
+        except OSError:
+            folder = tempfile.gettempdir()  # The second choice, since it is often in RAM.
+        self._place = f"the clients' memories in {folder}"
         self._file = tempfile.SpooledTemporaryFile(_BYTES_KEPT_IN_RAM, dir=folder)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._row_bytes, self._rows, self._lock = row_bytes, 0, threading.Lock()
         self.unused = list[int]()
 
     def write(self, parts: Sequence[np.ndarray]) -> "_Row":
-        with self._lock:
+        with self._lock, writing(self._place, OR_ANOTHER_CACHE):
             number = self.unused.pop() if self.unused else self._rows
             self._file.seek(number * self._row_bytes)
             for part in parts:
                 self._file.write(_bytes_of(np.ascontiguousarray(part)))
+            self._file.flush()
             self._rows = max(self._rows, number + 1)
         return _Row(self, number)
 
@@ -205,10 +214,11 @@ class MemoriesNotForJit:
         return values.astype(dtype or self.dtype, copy=False)
 
 
-def read_store(path: str | Path) -> ClientStore:
+def read_store(path: str | Path, opened: IO[bytes] | None = None) -> ClientStore:
     """What `save` wrote, with each memory as {dotted name: array}. ZIP's checksum finds damage."""
+    source = opened or local_path(path)
     try:
-        with zipfile.ZipFile(local_path(path)) as archive, archive.open("memories") as memories:
+        with zipfile.ZipFile(source) as archive, archive.open("memories") as memories:
             index = json.loads(archive.read("index.json"))
             if index["format_version"] > _FORMAT_VERSION:
                 raise UsageError(f"{path} has a newer format. Upgrade fl-jax.")
@@ -224,7 +234,7 @@ def read_store(path: str | Path) -> ClientStore:
                 whole = np.frombuffer(memories.read(size), np.uint8, size)
                 store._rows[client] = store._file.write([whole])
     except (zipfile.BadZipFile, KeyError, EOFError) as error:
-        raise UsageError(f"{path} is damaged, or holds no clients' memories.") from error
+        raise DamagedStore(f"{path} is damaged, or holds no clients' memories.") from error
     return store
 
 

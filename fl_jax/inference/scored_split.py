@@ -68,9 +68,7 @@ def split_of_run(
     run: TrainedRun, data: str | Path | None, split: str, normalizer: str = STANDARD
 ) -> ScoredSplit:
     """The run may have held the split out itself."""
-    config = (
-        run.config if data is None else dataclasses.replace(run.config, data=str(local_path(data)))
-    )
+    config = run.config if data is None else dataclasses.replace(run.config, data=str(data))
     folder, path = corpus_folder(config), run.folder.path
     if data is None and not folder.exists():
         raise UsageError(

@@ -1,22 +1,27 @@
 """Orbax checkpoints, one folder a round, that open on any number of devices."""
 
+import contextlib
 import dataclasses
 import errno
 import logging
+import os
+import re
 import shutil
 import zlib
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from jaxtyping import PyTree
 
-from fl_jax.errors import UsageError
-from fl_jax.execution.client_store import ClientStore
+from fl_jax.errors import UsageError, writing
+from fl_jax.execution.client_store import ClientStore, DamagedStore
 from fl_jax.federated.server import ServerState
+from fl_jax.paths import plainly_named
 from fl_jax.trees.layers import from_named_leaves, named_leaves
 from fl_jax.trees.stacks import stack_like, unstack
 
@@ -25,6 +30,9 @@ Arrays = dict[str, np.ndarray]
 # The fields of the state that a checkpoint's "optimizer" holds, in this order.
 _KEPT = tuple(field for field in ServerState._fields if field not in ("params", "round", "clients"))
 _MEMORIES = "memories.zip"
+_TRIAL = "incomplete"
+# What a lost file or a wrong offset gives. The system's other errors say nothing of a checkpoint.
+_SIGNS_OF_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EINVAL)
 
 log = logging.getLogger(__name__)
 
@@ -42,31 +50,36 @@ def clients_path(folder: Path, number: int) -> Path:
 
 
 def read_newest(
-    folder: Path, *parts: str, clients: ClientStore | None = None
+    folder: Path, *parts: str, clients: Callable[[Path], Any] | None = None
 ) -> tuple[int, list[Any]]:
     """The round and the given parts ("weights", "optimizer") of the newest whole checkpoint.
 
-    Given a store of the kind that it has, its `clients` follow those parts.
+    What `clients` makes of the file of its memories follows those parts.
     """
     rounds = saved_rounds(folder)
     for number in reversed(rounds):
+        path = folder / str(number)
         try:
-            found: list[Any] = [_read(folder / str(number) / part) for part in parts]
-            if clients is not None:
-                found.append(clients.load(clients_path(folder, number)))
-            return number, found
-        except (MemoryError, PermissionError):
-            raise
+            memories = [clients(clients_path(folder, number))] if clients else []
+            return number, [_read(path / part) for part in parts] + memories
         except Exception as error:  # Damage surfaces as any of a dozen errors.
-            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            if saved_rounds(folder)[-1:] > rounds[-1:]:  # A run that goes on has replaced it.
+                return read_newest(folder, *parts, clients=clients)
+            if isinstance(error, MemoryError | UsageError) and not isinstance(error, DamagedStore):
                 raise
-            log.warning("Checkpoint %s is damaged (%.100s).", folder / str(number), repr(error))
-    problem = "Every checkpoint in {} is damaged" if rounds else "{} holds no checkpoint yet"
-    raise UsageError(f"{problem.format(folder)}. Use another run folder.")
+            if (code := _system_code(error)) and code not in _SIGNS_OF_DAMAGE:
+                raise UsageError(
+                    f"Cannot read {path}: {os.strerror(code)}. Put that right, and try again."
+                ) from error
+            log.warning("Checkpoint %s is damaged (%.100s).", path, repr(error))
+    if not rounds:
+        raise UsageError(f"{folder} holds no checkpoint yet. Wait for one, or use another run.")
+    raise UsageError(f"Every checkpoint in {folder} is damaged. Restore one, or use another run.")
 
 
 def read_state(folder: Path, like: ServerState) -> ServerState:
-    number, found = read_newest(folder, "weights", "optimizer", clients=like.clients)
+    load = None if like.clients is None else like.clients.load
+    number, found = read_newest(folder, "weights", "optimizer", clients=load)
     (weights, optimizer, *clients), like = found, like._replace(clients=None)
     plain = unstack(like)
     shapes = {name: np.shape(leaf) for name, leaf in named_leaves(plain.params).items()}
@@ -90,21 +103,26 @@ def _kept(state: ServerState) -> tuple[PyTree, ...]:
     return tuple(getattr(state, field) for field in _KEPT)
 
 
-class CheckpointWriter:
+class CheckpointWriter(contextlib.ExitStack):
     """Saves on a thread. A checkpoint appears whole, and only then are older ones removed."""
 
     def __init__(self, folder: Path, keep: int, resumed_round: int) -> None:
+        super().__init__()
         self._folder = folder.resolve()
-        self._folder.mkdir(exist_ok=True)
-        self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
+        self._remove_unfinished()
+        with self._explained():
+            self._folder.mkdir(exist_ok=True)
+            self._save_and_read_back()
         # Anything past the round that a run resumed from has failed to open.
         for number in saved_rounds(folder):
             if number > resumed_round:
                 shutil.rmtree(folder / f"{number}.damaged", ignore_errors=True)
                 (folder / str(number)).rename(folder / f"{number}.damaged")
-        self._remove_unfinished()
-        self._manager = _Manager(self._folder, options=_manager_options(keep))
+        plain = self.enter_context(plainly_named(self._folder))
+        self._manager = self.enter_context(_Manager(plain, options=_manager_options(keep)))
+        self._thread = self.enter_context(ThreadPoolExecutor(1, "checkpoint"))
+        self.callback(self.wait)
 
     def save(self, number: int, state: ServerState, ledger: dict[str, Any]) -> None:
         self.wait()
@@ -115,12 +133,11 @@ class CheckpointWriter:
         if pending is not None:
             pending.result()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        with self._manager, self._thread:
-            self.wait()
+    def _save_and_read_back(self) -> None:
+        """So that a place which cannot keep a checkpoint costs no round."""
+        with plainly_named(self._folder) as plain:
+            _checkpointer().save(plain / _TRIAL, args=_to_save({"trial": np.arange(8)}))
+        _read(self._folder / _TRIAL)
 
     def _write(self, number: int, state: ServerState, ledger: dict[str, Any]) -> None:
         memories = {} if state.clients is None else {"clients": _Clients(state.clients)}
@@ -133,19 +150,48 @@ class CheckpointWriter:
             ledger=ocp.args.JsonSave(ledger),
             **memories,
         )
-        try:
+        with self._explained():
             self._manager.save(number, args=parts, force=True)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        """Around a save, of which nothing is left unless it succeeds."""
+        logging.getLogger("absl").addFilter(_has_no_traceback)
+        try:
+            yield
+        except MemoryError:
+            raise
         except Exception as error:
-            self._remove_unfinished()
+            then = ". Earlier checkpoints are intact, and the same command resumes"
+            if code := _system_code(error):
+                with writing(f"a checkpoint in {self._folder}", then):
+                    raise OSError(code, os.strerror(code)) from error
             raise UsageError(
-                f"Cannot save a checkpoint in {self._folder}: {error!s:.200}\nEarlier ones are "
-                "intact. Make room on the disk, then run the same command to resume."
+                f"Cannot keep a checkpoint in {self._folder}: {error!s:.200}\nEarlier ones are "
+                "intact. Try the same command again, or with the run on another file system."
             ) from error
+        finally:
+            logging.getLogger("absl").removeFilter(_has_no_traceback)
+            self._remove_unfinished()
 
     def _remove_unfinished(self) -> None:
         """By name, since Orbax's own clean-up also removes any whose metadata it does not know."""
-        for path in (*self._folder.glob("*.orbax-checkpoint-tmp*"), self._folder / "incomplete"):
+        for path in (*self._folder.glob("*.orbax-checkpoint-tmp*"), self._folder / _TRIAL):
             shutil.rmtree(path, ignore_errors=True)
+
+
+def _system_code(error: BaseException | None) -> int | None:
+    """The errno behind an error, if any. TensorStore gives it only as text."""
+    if error is None:
+        return None
+    stated = re.search(r"os_error_code='(\d+)'", str(error))
+    code = int(stated[1]) if stated else getattr(error, "errno", None)
+    return code or _system_code(error.__cause__)
+
+
+def _has_no_traceback(record: logging.LogRecord) -> bool:
+    """Each of Orbax's threads logs the error that the save then raises."""
+    return not record.exc_info
 
 
 class _ClientsHandler(ocp.CheckpointHandler):
@@ -193,9 +239,14 @@ def _to_save(arrays: PyTree) -> ocp.args.PyTreeSave:
     return ocp.args.PyTreeSave({"checksum": np.array(checksum(arrays)), "arrays": arrays})
 
 
-def _read(path: Path) -> Arrays:
+def _checkpointer() -> ocp.Checkpointer:
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=_alone())
-    stored = ocp.Checkpointer(handler, multiprocessing_options=_alone()).restore(path.resolve())
+    return ocp.Checkpointer(handler, multiprocessing_options=_alone())
+
+
+def _read(path: Path) -> Arrays:
+    with plainly_named(path) as plain:
+        stored = _checkpointer().restore(plain)
     if checksum(stored["arrays"]) != stored["checksum"]:
         raise ValueError("its checksum is wrong")
     return stored["arrays"]

@@ -2,8 +2,10 @@
 
 import functools
 import logging
+import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import IO
 
 from fl_jax.errors import users_mistake
 from fl_jax.execution.client_store import ClientStore, read_store
@@ -22,7 +24,8 @@ class TrainedRun(StoredRun):
 
     def __init__(self, run: str | Path) -> None:
         super().__init__(run)
-        self.round, (self.weights,) = read_newest(self.folder.checkpoints, "weights")
+        found = read_newest(self.folder.checkpoints, "weights", clients=self._held_open)
+        self.round, (self.weights, self._memories_file) = found
         if self.round < self.config.rounds:
             log.warning("%s is at round %d of %d.", run, self.round, self.config.rounds)
 
@@ -48,9 +51,17 @@ class TrainedRun(StoredRun):
 
         return {name: functools.partial(model_of, n) for name, n in clients.items() if n in store}
 
+    def _held_open(self, path: Path) -> IO[bytes] | None:
+        """A run that goes on may remove the memories before they are needed."""
+        if not (self.config.local and path.exists()):
+            return None
+        file = path.open("rb")
+        weakref.finalize(self, file.close)
+        return file
+
     @functools.cached_property
     def _memories(self) -> ClientStore:
-        return read_store(clients_path(self.folder.checkpoints, self.round))
+        return read_store(clients_path(self.folder.checkpoints, self.round), self._memories_file)
 
     @functools.cached_property
     def _start(self) -> ModelSource:

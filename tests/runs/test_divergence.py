@@ -59,6 +59,8 @@ def test_weights_that_are_not_finite_are_never_exported(finished, tmp_path, monk
     run = shutil.copytree(finished[0], tmp_path / "run")
     stored = TrainedRun(run).weights
     stored["head.bias"][0] = np.nan
-    monkeypatch.setattr("fl_jax.sources.trained_run.read_newest", lambda *_: (4, [stored]))
+    monkeypatch.setattr(
+        "fl_jax.sources.trained_run.read_newest", lambda *_, **__: (4, [stored, None])
+    )
     assert main(["export", str(run), "--out", str(tmp_path / "export")]) == 2
     assert ("diverged" in capsys.readouterr().err, (tmp_path / "export").exists()) == (True, False)

@@ -41,7 +41,7 @@ def copy(finished, tmp_path):
 def test_a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(finished, corpus, tmp_path):
     overrides = small(corpus, with_secret(tmp_path), "checkpoint.keep=1")
     moments = [
-        ("fl_jax.runs.checkpoints", "_to_save", 2),  # As the first save begins.
+        ("fl_jax.runs.checkpoints", "_to_save", 3),  # As the first save begins.
         (ORBAX_CHECKPOINTER, "finalize", 2),  # In the second, when all is written.
     ]
     for moment, saved in zip(moments, ([], [2]), strict=True):
