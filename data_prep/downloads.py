@@ -5,6 +5,7 @@ Its own downloader starts a broken transfer from nothing, and these files reach 
 
 import hashlib
 import importlib.metadata
+import os
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
@@ -13,11 +14,14 @@ import filelock
 import platformdirs
 import requests
 
+from fl_jax.errors import NO_ROOM
+
 from .errors import CorpusError
 from .records import Progress
 
 _TIMEOUT_SECONDS = 60
 _CHUNK_BYTES = 2**16
+_OR_BY_HAND = "or fetch the file yourself and give it as --source."
 
 
 @dataclass(frozen=True)
@@ -55,20 +59,24 @@ def fetch(download: Download, progress: Progress) -> Path:
                 partial.rename(path)
     except requests.RequestException as error:
         cause = type(error).__name__ if error.response is None else error.response.reason
-        raise CorpusError(
-            f"Cannot download {download.url} ({cause}). "
-            "Run the command again to resume, or fetch the file yourself and give it as --source."
-        ) from error
+        raise _not_fetched(download, cause) from error
     except OSError as error:
+        remedy = "Make room there" if error.errno in NO_ROOM else "Change XDG_CACHE_HOME"
         raise CorpusError(
-            f"Cannot write {path}: {error.strerror}. "
-            "Make room there, or fetch the file yourself and give it as --source."
+            f"Cannot write {path}: {error.strerror}. {remedy}, {_OR_BY_HAND}"
         ) from error
     return path
 
 
+def _not_fetched(download: Download, cause: str) -> CorpusError:
+    return CorpusError(
+        f"Cannot download {download.url} ({cause}). Run the command again to resume, {_OR_BY_HAND}"
+    )
+
+
 def _complete(download: Download, partial: Path, progress: Progress) -> None:
-    held = partial.stat().st_size if partial.exists() else 0
+    """Whatever a server answers, `partial` never becomes shorter."""
+    held = _size(partial)
     if held >= download.size:
         return
     headers = {"Range": f"bytes={held}-", "Accept-Encoding": "identity"}
@@ -77,10 +85,28 @@ def _complete(download: Download, partial: Path, progress: Progress) -> None:
     ) as reply:
         reply.raise_for_status()
         is_resumed = reply.status_code == HTTPStatus.PARTIAL_CONTENT
-        with partial.open("ab" if is_resumed else "wb") as file:
-            for chunk in reply.iter_content(_CHUNK_BYTES):
-                file.write(chunk)
-                progress(file.tell(), download.size)
+        another = _not_fetched(download, "the server sent something else, such as an error page")
+        wanted = str(download.size - held * is_resumed)
+        if reply.headers.get("Content-Length", wanted) != wanted:
+            raise another
+        # A reply from the very start has to get further than `partial` to take its place.
+        target = partial if is_resumed or not held else partial.with_suffix(".anew")
+        try:
+            with target.open("ab" if is_resumed else "wb") as file:
+                for chunk in reply.iter_content(_CHUNK_BYTES):
+                    file.write(chunk)
+                    progress(file.tell(), download.size)
+            if _size(target) != download.size:
+                os.truncate(target, held * is_resumed)
+                raise another
+        finally:
+            if _size(target) > _size(partial):
+                target.replace(partial)
+            partial.with_suffix(".anew").unlink(missing_ok=True)
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
 
 
 def _matches(download: Download, path: Path) -> bool:
@@ -93,5 +119,5 @@ def _verify(download: Download, partial: Path) -> None:
         partial.unlink()
         raise CorpusError(
             f"{download.url} does not match its published checksum, so it was discarded. "
-            "Try again, or fetch the file yourself and give it as --source."
+            f"Try again, {_OR_BY_HAND}"
         )
