@@ -1,13 +1,15 @@
 """Fetches hf:ORG/NAME[@REVISION] into huggingface_hub's cache."""
 
+import errno
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fl_jax.errors import UsageError
+from fl_jax.errors import NO_ROOM, UsageError, writing
 
 PREFIX = "hf:"
 
 _CONFIGS = ("config.json", "adapter_config.json")
+_UNWRITABLE = (*NO_ROOM, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 
 def is_hub_name(model: str | Path) -> bool:
@@ -15,12 +17,17 @@ def is_hub_name(model: str | Path) -> bool:
 
 
 def download(
-    name: str, patterns: Sequence[str], check: Callable[[Path], object] = lambda _: None
+    name: str,
+    patterns: Sequence[str],
+    check: Callable[[Path], object] = lambda _: None,
+    *,
+    needs_weights: bool = True,
 ) -> Path:
     """A folder, named after its commit, with the files that match.
 
     Args:
       check: Gets the folder when it holds the config, and may refuse the rest of the download.
+      needs_weights: If the folder has none, it is certain that the hub has none either.
     """
     import huggingface_hub
     from huggingface_hub import errors
@@ -40,6 +47,14 @@ def download(
         huggingface_hub.snapshot_download(
             repository, revision=folder.name, allow_patterns=[*patterns]
         )
+        weights = [pattern for pattern in patterns if pattern.endswith(".safetensors")]
+        if needs_weights and not any(any(folder.glob(pattern)) for pattern in weights):
+            # Where the hub cannot list its files, that call silently settles for the cached ones.
+            listed = huggingface_hub.HfApi().list_repo_files(repository, revision=folder.name)
+            for file in huggingface_hub.utils.filter_repo_objects(
+                listed, allow_patterns=[*patterns]
+            ):
+                huggingface_hub.hf_hub_download(repository, file, revision=folder.name)
     except UsageError:
         raise
     except errors.HFValidationError as error:
@@ -52,6 +67,11 @@ def download(
             "gated model needs `hf auth login`."
         ) from error
     except Exception as error:  # The HTTP client's own errors share no base with the library's.
+        if getattr(error, "errno", None) in _UNWRITABLE:
+            with writing(
+                huggingface_hub.constants.HF_HUB_CACHE, ", or set HF_HOME to another folder"
+            ):
+                raise
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UsageError(
             f"Cannot download {name}: {cause:.150}\nCheck the name and the network, and try "

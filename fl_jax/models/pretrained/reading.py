@@ -87,7 +87,7 @@ def _read_adapter(folder: Path, name: str, revision: str | None) -> Checkpoint:
     """The files beside an adapter, such as a tokenizer's, replace those of its base."""
     own = _read_files(folder, (*_FILES, peft.CONFIG))
     if not (folder / peft.WEIGHTS).exists():
-        raise _pickled(name, peft.WEIGHTS, "adapter_model.bin")
+        raise _no_weights(name, peft.WEIGHTS, "adapter_model.bin")
     tensors, of_weights = read_tensors([folder / peft.WEIGHTS])
     with safetensors.safe_open(folder / peft.WEIGHTS, "np") as file:
         notes = file.metadata() or {}
@@ -161,12 +161,14 @@ def _weight_files(folder: Path, name: str) -> list[Path]:
     if (folder / WEIGHTS).exists():
         return [folder / WEIGHTS]
     if not (folder / _INDEX).exists():
-        raise _pickled(name, WEIGHTS, "pytorch_model.bin")
+        raise _no_weights(name, WEIGHTS, "pytorch_model.bin")
     listed = parsed((folder / _INDEX).read_bytes(), str(folder / _INDEX)).get("weight_map", {})
     return [folder / shard for shard in sorted({Path(shard).name for shard in listed.values()})]
 
 
-def _pickled(name: str, wanted: str, usual: str) -> UsageError:
+def _no_weights(name: str, wanted: str, usual: str) -> UsageError:
+    if not (hub.is_hub_name(name) or any(Path(name).glob("*.bin"))):
+        return UsageError(f"{name} has no {wanted}. Download or copy the whole model again.")
     return UsageError(
         f"{name} has no {wanted}. Pickled weights such as {usual} can run code, and are refused: "
         "save the model again with save_pretrained."

@@ -13,9 +13,10 @@ from fl_jax.models.pretrained.tokenizer_files import CTC_MARKS, ctc_token, vocab
 def in_language(checkpoint: Checkpoint, code: str) -> Checkpoint:
     """A model of that one language. `code` is among `vocabularies_by_language`."""
     file, source = f"adapter.{code}.safetensors", checkpoint.source
-    is_on_hub = hub.is_hub_name(source.name)
-    folder = hub.download(source.pinned, [file]) if is_on_hub else Path(source.name)
     is_loaded = checkpoint.document(TOKENIZER_CONFIG).get("target_lang") == code
+    folder = Path(source.name)
+    if hub.is_hub_name(source.name):
+        folder = hub.download(source.pinned, [file], needs_weights=not is_loaded)
     if (folder / file).is_file():
         weights, digest = read_tensors([folder / file])
         wanted = {
