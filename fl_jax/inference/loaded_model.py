@@ -60,6 +60,7 @@ def place(
     stored: StoredModel, beam: Beam | None, language: str | None, usual_language: str | None = None
 ) -> tuple[ModelSource, OnDevices]:
     """On all devices. `language` is the one that the user asked for, and the other a corpus's."""
+    stored.require_unaltered()
     use_compile_cache()
     content = as_stored = stored.content()
     if told := language or usual_language:

@@ -41,6 +41,15 @@ class StoredModel:
                 f"{CONFIG}.\nGive such a folder, or hf:ORG/NAME for a model on the hub."
             )
 
+    def require_unaltered(self) -> None:
+        """For what uses its weights as they are. A run may start from any."""
+        if not self.run and (export := self._saved.altered):
+            raise UsageError(
+                f"The weights of {export} are damaged or changed: their SHA-256 is not the one in "
+                f"its {PRIVACY}.\nCopy or export it again. If you changed them on purpose, move "
+                f"{PRIVACY} out of the folder, since it no longer holds for them."
+            )
+
     def content(self) -> ModelSource:
         if self.run:
             return self.run.model

@@ -76,6 +76,7 @@ class Checkpoint:
 
     Attributes:
       language_sha256: Of the file that was read for a language, which `source` does not cover.
+      altered: The export, this or its base, whose weights lack the SHA-256 that it states.
     """
 
     source: Source
@@ -83,6 +84,7 @@ class Checkpoint:
     weights: Mapping[str, np.ndarray]
     changed: frozenset[str] = frozenset()
     language_sha256: str | None = None
+    altered: str | None = None
 
     @property
     def config(self) -> dict[str, Any]:
@@ -132,16 +134,30 @@ def read_tensors(paths: Sequence[Path]) -> tuple[dict[str, np.ndarray], str]:
     digest = hashlib.sha256()
     for path in paths:
         try:
+            with path.open("rb") as file:
+                hashlib.file_digest(file, lambda: digest)
+            _check_hubs_copy(path, digest.hexdigest())
             stored = safetensors.numpy.load_file(path)
         except (safetensors.SafetensorError, FileNotFoundError) as error:
-            raise UsageError(
-                f"{path.resolve()} is missing, cut short or damaged. Delete it, and download or "
-                "copy it again."
-            ) from error
+            raise _damaged(path) from error
         weights |= {_plain_name(key): x.astype(np.float32, copy=False) for key, x in stored.items()}
-        with path.open("rb") as file:
-            hashlib.file_digest(file, lambda: digest)
     return weights, digest.hexdigest()
+
+
+def _check_hubs_copy(path: Path, known_sha256: str) -> None:
+    """Its cache names a large file by its SHA-256. `known_sha256` may save computing that."""
+    blob = path.readlink() if path.is_symlink() else Path()
+    if blob.parent.name == "blobs" and len(blob.name) == 64 and blob.name != known_sha256:
+        with path.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != blob.name:
+                raise _damaged(path)
+
+
+def _damaged(path: Path) -> UsageError:
+    return UsageError(
+        f"{path.resolve()} is missing, cut short or damaged. Move it away, and download or copy "
+        "it again."
+    )
 
 
 def saved_name(name: str, config: Mapping[str, Any]) -> str:

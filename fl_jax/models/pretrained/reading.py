@@ -78,9 +78,13 @@ def _locate(model: str | Path) -> tuple[Path, str, str | None]:
 def _read_whole(folder: Path, name: str, revision: str | None) -> Checkpoint:
     files = _read_files(folder, _FILES)
     weights, of_weights = read_tensors(_weight_files(folder, name))
-    return Checkpoint(
-        Source(name, revision, _sha256(files, of_weights), of_weights), files, weights
-    )
+    source = Source(name, revision, _sha256(files, of_weights), of_weights)
+    return Checkpoint(source, files, weights, altered=_altered(name, files, of_weights))
+
+
+def _altered(name: str, files: dict[str, bytes], *weights_sha256: str) -> str | None:
+    stated = parsed(files.get(PRIVACY, b"{}"), f"{name}: {PRIVACY}").get("weights_sha256")
+    return None if stated in (None, *weights_sha256) else name
 
 
 def _read_adapter(folder: Path, name: str, revision: str | None) -> Checkpoint:
@@ -101,7 +105,11 @@ def _read_adapter(folder: Path, name: str, revision: str | None) -> Checkpoint:
     has_tokenizer = not own.keys().isdisjoint(("tokenizer.json", VOCABULARY))
     files = {k: x for k, x in base.files.items() if not (has_tokenizer and k in TOKENIZER_FILES)}
     source = Source(name, revision, _sha256(own, of_weights + base.source.sha256), of_weights)
-    adapted = Checkpoint(source, files | own, base.weights)
+    # Where an adapter and its base share a folder, the record may be of either.
+    altered = _altered(name, own, of_weights, base.source.weights_sha256)
+    if base.source.name != name:
+        altered = altered or base.altered
+    adapted = Checkpoint(source, files | own, base.weights, altered=altered)
     with understood(adapted):
         weights = peft.merged(adapted, settings, tensors)
         config = adapted.config | _vocabulary_size(weights)
