@@ -118,7 +118,7 @@ def read_report(folder: str | Path) -> dict[str, Any]:
     try:
         report = json.loads(layout.report_path(folder).read_bytes())
         is_newer = report["format_version"] > layout.FORMAT_VERSION
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise CorpusError(
             f"{folder} is not a prepared corpus: its report.json is missing or unreadable.\n"
             "Give the folder that `fl-jax prepare KIND --source PATH --out DIR` wrote."
@@ -140,7 +140,7 @@ def load_corpus(folder: str | Path, split: str) -> Split:
     path = layout.index_path(root, split)
     try:
         index = Index.load(path)
-    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+    except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise CorpusError(
             f"{path} is missing or damaged. Copy or prepare the corpus again."
         ) from error

@@ -54,6 +54,8 @@ class Shard:
                     )
                 return self._reader.read([position])[0]
         except (RuntimeError, IndexError) as error:
+            if self._path.exists():
+                self._path.open("rb").close()  # If the system refuses it, that is the cause.
             raise CorpusError(
                 f"{self._path} is missing or damaged. Copy or prepare the corpus again."
             ) from error

@@ -43,7 +43,8 @@ def exported_uses(checkpoint: Checkpoint) -> list[SpeakerUse]:
     if EXPORT_KEY not in checkpoint.config and "trainings" not in record:
         return []
     if record.get("weights_sha256") != checkpoint.source.weights_sha256:
-        log.warning("%s has no %s for the weights that it now holds.", name, PRIVACY)
+        why = " They are damaged or changed since their export." if checkpoint.altered else ""
+        log.warning("%s has no %s for the weights that it now holds.%s", name, PRIVACY, why)
         record = {}
     try:
         uses = [_use(name, training) for training in documents.trainings(record)]
