@@ -1,5 +1,6 @@
 """Writes a run's model, and nothing else of the run, as a folder that can be published."""
 
+import contextlib
 import hashlib
 import json
 import tempfile
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from fl_jax.errors import UsageError
+from fl_jax.errors import UsageError, writing
 from fl_jax.execution.placement import Placement
 from fl_jax.inference.model_card import model_card, privacy_record
 from fl_jax.inference.scored_split import split_of_run
@@ -61,9 +62,9 @@ def export(
         PRIVACY: _json(privacy),
         "README.md": model_card(privacy, library, weights_file).encode(),
     }
-    if trained.ledger.secret_check:
-        trained.folder.note_export(trained.round)
-    _write_folder(out, files)
+    mark = trained.folder.exporting(trained.round)
+    with writing(out, ", or pick another folder"):
+        _write_folder(out, files, mark if trained.ledger.secret_check else contextlib.nullcontext())
     return privacy
 
 
@@ -112,7 +113,9 @@ def _change_on_dev(run: TrainedRun) -> dict[str, Any] | None:
         ) from error
 
 
-def _write_folder(out: Path, files: Mapping[str, bytes]) -> None:
+def _write_folder(
+    out: Path, files: Mapping[str, bytes], mark: contextlib.AbstractContextManager
+) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(".incomplete", f".{out.name}.", out.parent) as temporary:
         # One level down, because a temporary directory is readable by its owner alone.
@@ -120,7 +123,8 @@ def _write_folder(out: Path, files: Mapping[str, bytes]) -> None:
         folder.mkdir()
         for name, content in files.items():
             (folder / name).write_bytes(content)
-        folder.rename(out)
+        with mark:
+            folder.rename(out)
 
 
 def _json(content: Mapping[str, Any]) -> bytes:

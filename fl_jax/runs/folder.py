@@ -2,13 +2,14 @@
 
 import contextlib
 import logging
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from fl_jax.errors import UsageError, writing
+from fl_jax.errors import NO_ROOM, UsageError, writing
 from fl_jax.paths import local_path
 from fl_jax.runs.files import DamagedFile, read_json, read_lines
 from fl_jax.runs.report_files import withdraw_report
@@ -92,14 +93,31 @@ class RunFolder:
             return True
         return documents.has_counted_rounds(read_json(self.ledger, "speakers"))
 
-    def note_export(self, round_number: int) -> None:
-        """Those weights are out of the owner's hands, so the run may never go back behind them."""
-        with contextlib.suppress(OSError):  # A run cannot go on where nothing can be written.
+    @contextlib.contextmanager
+    def exporting(self, round_number: int) -> Iterator[None]:
+        """Around the step that hands out those weights. The run may never go back behind them.
+
+        The mark comes first, so that no kill loses it. Until the step has succeeded it has a name
+        of its own, so that a failure removes no other export's.
+        """
+        mark = self._exported / f"{round_number}.{secrets.token_hex(4)}"
+        try:
             self._exported.mkdir(exist_ok=True)
-            (self._exported / str(round_number)).touch()
+            mark.touch()
+        except OSError as error:  # A read-only run cannot go on, but one on a full disk will.
+            if error.errno in NO_ROOM:
+                raise
+        try:
+            yield
+        except OSError:
+            with contextlib.suppress(OSError):
+                mark.unlink()
+            raise
+        with contextlib.suppress(OSError):
+            mark.replace(mark.with_suffix(""))
 
     def last_exported_round(self) -> int:
-        names = (path.name for path in self._exported.glob("*"))
+        names = (path.stem for path in self._exported.glob("*"))
         return max(map(int, filter(str.isdecimal, names)), default=0)
 
     def last_logged_round(self) -> int:
