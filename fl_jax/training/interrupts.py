@@ -17,7 +17,10 @@ class Interrupted(KeyboardInterrupt):
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Yields a list that gets the first signal's number. A second Ctrl-C acts at once."""
+    """Yields a list that gets the first signal's number. A second Ctrl-C acts at once.
+
+    If the block does not obey the signal itself, this does so when it ends, however it ends.
+    """
     received: list[int] = []
     if threading.current_thread() is not threading.main_thread():
         yield received
@@ -33,6 +36,12 @@ def deferred_signals() -> Iterator[list[int]]:
     before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield received
+    except Exception as error:  # A sweep would take it for one run's failure, and go on.
+        if received:
+            raise Interrupted(received[0], str(error)) from error
+        raise
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+    if received:
+        raise Interrupted(received[0], "Stopped. The same command resumes.")

@@ -65,6 +65,10 @@ class Recorder(contextlib.ExitStack):
         self._trackers.log(line, taken.speed)
         self._show(number, self._rounds, self._status(taken))
 
+    def wait(self) -> None:
+        """Until the last checkpoint is whole."""
+        self._checkpoints.wait()
+
     def _save(self, taken: TakenRound) -> None:
         if not self._has_saved:
             # A report that was begun while the run was starting knows only its earlier length.

@@ -137,7 +137,7 @@ def _train(
     ledger: Ledger,
     on_round: OnRound | None,
 ) -> ServerState:
-    config, placement, signalled = setup.config, setup.placement, 0
+    config, placement = setup.config, setup.placement
     watch, cause = DivergenceWatch(placement, config.rounds), None
     with contextlib.ExitStack() as stack:
         signals, recorder = stack.enter_context(deferred_signals()), None
@@ -174,11 +174,16 @@ def _train(
                 recorder.record(taken, stopping=stopping, is_sound=watch.is_sound)
             if signalled:
                 break
-    placement.gather(None)  # A process that left before the save was done would abort the writer.
-    if cause:
-        raise _diverged(folder, int(state.round), cause, placement.is_writer)
-    if signalled:
-        raise Interrupted(signalled, f"Saved round {int(state.round)}. The same command resumes.")
+        if recorder is not None:
+            recorder.wait()
+        # After the save: a signal may come during it, and a process that left would abort it.
+        signalled = max(placement.gather(max(signals, default=0)))
+        if cause:
+            raise _diverged(folder, int(state.round), cause, placement.is_writer)
+        if signalled:
+            raise Interrupted(
+                signalled, f"Saved round {int(state.round)}. The same command resumes."
+            )
     return state
 
 
