@@ -1,10 +1,11 @@
 """The services that can track a run. A run that resumes goes on in the same place in each."""
 
+import contextlib
 import os
 import secrets
 import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import Literal, Protocol
 
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import RecordWriter
@@ -12,11 +13,14 @@ from tensorboardX.record_writer import RecordWriter
 from fl_jax.runs.files import write_whole
 from fl_jax.runs.folder import RunFolder
 
+# In MLflow's words.
+Outcome = Literal["FINISHED", "KILLED", "FAILED"]
+
 
 class Service(Protocol):
     def log(self, number: int, figures: dict[str, float]) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self, outcome: Outcome) -> None: ...
 
 
 class TensorBoard:
@@ -34,7 +38,7 @@ class TensorBoard:
             event.summary.value.add(tag=tag, simple_value=value)
         self._emit(event)
 
-    def close(self) -> None:
+    def close(self, outcome: Outcome) -> None:
         self._file.close()
 
     def _emit(self, event: Event) -> None:
@@ -45,6 +49,7 @@ class TensorBoard:
 
 class WeightsAndBiases:
     def __init__(self, folder: RunFolder, resumed: int) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # Its telemetry.
         import wandb
 
         # Else it would upload the terminal's text, the command line, the code and the host's name.
@@ -70,12 +75,13 @@ class WeightsAndBiases:
     def log(self, number: int, figures: dict[str, float]) -> None:
         self._run.log(figures | {"round": number})
 
-    def close(self) -> None:
-        self._run.finish()
+    def close(self, outcome: Outcome) -> None:
+        self._run.finish(exit_code=int(outcome != "FINISHED"))
 
 
 class MLflow:
     def __init__(self, folder: RunFolder, resumed: int) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         import mlflow
 
         # Not `mlflow.start_run`, which would send the user's name and the script's path.
@@ -88,14 +94,16 @@ class MLflow:
             return client.create_run(experiment, run_name=folder.path.resolve().name).info.run_id
 
         self._id, self._metric = _run_id(folder, "mlflow", create), mlflow.entities.Metric
+        with contextlib.suppress(Exception):  # The figures are wanted even if this fails.
+            client.update_run(self._id, "RUNNING")  # An earlier sitting has ended it.
 
     def log(self, number: int, figures: dict[str, float]) -> None:
         now = round(1000 * time.time())
         metrics = [self._metric(key, value, now, number) for key, value in figures.items()]
         self._client.log_batch(self._id, metrics)
 
-    def close(self) -> None:
-        self._client.set_terminated(self._id)
+    def close(self, outcome: Outcome) -> None:
+        self._client.set_terminated(self._id, outcome)
 
 
 # Each is made from the run's folder, and the round after which it resumes.
@@ -107,7 +115,11 @@ SERVICES: dict[str, Callable[[RunFolder, int], Service]] = {
 
 
 def _run_id(folder: RunFolder, service: str, create: Callable[[], str]) -> str:
-    path = folder.trackers / f"{service}.id"
-    if not path.exists():
+    """A copy gets a new one. A folder that has kept its path or its inode is no copy."""
+    path, owner = (folder.trackers / f"{service}.{kind}" for kind in ("id", "owner"))
+    here = [str(folder.path.stat().st_ino).encode(), bytes(folder.path.resolve())]
+    is_copy = owner.exists() and set(here).isdisjoint(owner.read_bytes().split(b" ", 1))
+    if is_copy or not path.exists():
         write_whole(path, create())
+    write_whole(owner, b" ".join(here))
     return path.read_text().strip()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.services import SERVICES, Service
+from fl_jax.runs.services import SERVICES, Outcome, Service
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +25,7 @@ class Trackers:
         self, names: Sequence[str], folder: RunFolder, resumed: int, on_round: OnRound | None
     ) -> None:
         self._on_round, self._failed = on_round, set[str]()
+        self._outcome: Outcome = "FINISHED"
         self._queues = {name: queue.SimpleQueue[Any]() for name in names}
         self._threads = {
             name: threading.Thread(target=self._serve, args=(name, folder, resumed), daemon=True)
@@ -51,7 +52,9 @@ class Trackers:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self._outcome = "KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED"
         deadline = time.monotonic() + _SECONDS_TO_FINISH
         for waiting in self._queues.values():
             waiting.put(None)
@@ -66,7 +69,7 @@ class Trackers:
             for number, figures in iter(self._queues[name].get, None):
                 with self._surviving(name):
                     service.log(number, dict(figures))
-            service.close()
+            service.close(self._outcome)
 
     @contextlib.contextmanager
     def _surviving(self, name: str) -> Iterator[None]:
