@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from fl_jax.accounting.correlation import INDEPENDENT, Correlation
 from fl_jax.checks import require_choice, require_cohort, require_count, require_positive
+from fl_jax.errors import UsageError
 
 SAMPLINGS = ("poisson", "fixed", "separated")
 LEAST_NOISE, MOST_NOISE = 1e-6, 1e6
@@ -33,7 +34,7 @@ class Mechanism:
         require_positive("noise_multiplier", self.noise_multiplier)
         require_accountable_pair(self.correlation, self.sampling, self.separation)
         if self.noise_multiplier < LEAST_NOISE:
-            raise ValueError(f"noise_multiplier cannot be below {LEAST_NOISE:g}")
+            raise UsageError(f"noise_multiplier cannot be below {LEAST_NOISE:g}")
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
