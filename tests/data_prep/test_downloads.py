@@ -22,7 +22,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return
         body = server.files[name][start:]
         self.send_response(206 if server.resumes else 200)
-        self.send_header("Content-Length", str(len(body)))
+        if server.states_length:
+            self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body[: server.breaks_after])
 
@@ -40,6 +41,7 @@ def server(tmp_path, monkeypatch, write_librispeech, write_wav):
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files = {path.name: path.read_bytes() for path in archives}
         server.asked, server.resumes, server.breaks_after = [], True, None
+        server.states_length = True
         address = f"http://127.0.0.1:{server.server_port}"
         catalogue = [
             Download(f"{address}/{name}", len(data), hashlib.sha256(data).hexdigest(), name)
@@ -80,6 +82,24 @@ def test_a_broken_transfer_is_taken_up_again(server, prepared, resumes):
     server.breaks_after = None
     assert list(prepared("speech_commands")[0].values()) == [[("ann", "yes")]]
     assert (server.asked[1][1] > 0) == resumes
+
+
+@pytest.mark.parametrize("mishap", ["a page", "a page of no stated length", "an earlier break"])
+def test_a_bad_answer_costs_nothing_that_was_fetched(server, prepared, tmp_path, mishap):
+    name, files = "speech_commands_v0.02.tar.gz", server.files
+    server.breaks_after = 150_000
+    with pytest.raises(CorpusError):
+        prepared("speech_commands")
+    held = (tmp_path / f"cache/{name}.partial").read_bytes()
+    server.resumes, server.breaks_after, server.states_length = False, 70_000, "no" not in mishap
+    if "page" in mishap:
+        server.files = {name: b"<html>Back soon</html>"}
+    with pytest.raises(CorpusError, match="again to resume"):
+        prepared("speech_commands")
+    assert (tmp_path / f"cache/{name}.partial").read_bytes() == held == files[name][: len(held)]
+    server.files, server.resumes, server.breaks_after = files, True, None
+    assert list(prepared("speech_commands")[0].values()) == [[("ann", "yes")]]
+    assert server.asked[-1] == (name, len(held))
 
 
 def test_a_wrong_checksum_is_refused_and_not_kept(server, prepared):

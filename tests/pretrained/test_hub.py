@@ -25,10 +25,13 @@ class Hub(http.server.BaseHTTPRequestHandler):
         if not found:
             return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
         verb, commit, name = found[1], found[2].replace("main", max(commits)), found[3]
+        if verb != "resolve" and self.server.outages:
+            self.server.outages -= 1
+            return self.answer(503, b"", {})
         if commit not in commits:
             return self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
         files = {file.name: file.read_bytes() for file in commits[commit].iterdir()}
-        ids = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
+        ids = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
         if verb == "resolve":
             return self.answer(200, files[name], {"X-Repo-Commit": commit, "ETag": ids[name]})
         tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": ids[n]} for n in files]
@@ -54,6 +57,7 @@ def hub(tmp_path, monkeypatch):
     tiny.wav2vec2(tmp_path / "first")
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.commits, server.requests = {FIRST: tmp_path / "first"}, []
+    server.outages = 0
     constants, address = huggingface_hub.constants, f"http://127.0.0.1:{server.server_port}"
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -108,4 +112,36 @@ def test_another_architecture_is_refused_before_its_weights_are_fetched(hub):
 def test_without_a_network_the_error_says_so(hub, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(fl_jax.UsageError, match=r"(?s)Cannot download hf:org/model.*network"):
+        fl_jax.load_model("hf:org/model")
+
+
+def test_an_outage_is_named_and_a_short_one_is_outlasted(hub):
+    hub.outages = 2
+    with pytest.raises(fl_jax.UsageError, match=r"Cannot download hf:org/model.*503"):
+        fl_jax.load_model("hf:org/model")
+    hub.outages, (clip,) = 1, tiny.noise(2000)
+    expected = fl_jax.load_model(hub.commits[FIRST]).logits(clip)
+    np.testing.assert_array_equal(fl_jax.load_model("hf:org/model").logits(clip), expected)
+
+
+def test_only_a_pickle_is_called_one(hub):
+    (hub.commits[FIRST] / "model.safetensors").unlink()
+    with pytest.raises(fl_jax.UsageError, match="copy the whole model again"):
+        fl_jax.load_model(hub.commits[FIRST])
+    (hub.commits[FIRST] / "pytorch_model.bin").touch()
+    with pytest.raises(fl_jax.UsageError, match="Pickled"):
+        fl_jax.load_model("hf:org/model")
+
+
+def test_weights_that_were_damaged_in_the_cache_are_refused(hub, tmp_path):
+    fl_jax.load_model("hf:org/model")
+    (file,) = (tmp_path / "hub").rglob("model.safetensors")
+    file.write_bytes(file.read_bytes()[:-8] + b"12345678")
+    with pytest.raises(fl_jax.UsageError, match=r"blobs.*damaged"):
+        fl_jax.load_model("hf:org/model")
+
+
+def test_a_cache_that_cannot_be_written_is_named(hub, tmp_path):
+    (tmp_path / "hub").touch()
+    with pytest.raises(fl_jax.UsageError, match=r"Cannot write .*hub: Not a directory.*HF_HOME"):
         fl_jax.load_model("hf:org/model")

@@ -1,6 +1,10 @@
 """Weights & Biases and MLflow are stood in for, so nothing leaves the machine."""
 
 import collections
+import contextlib
+import os
+import shutil
+import signal
 import sys
 import threading
 from unittest import mock
@@ -8,9 +12,12 @@ from unittest import mock
 import pytest
 
 import fl_jax
+from fl_jax.errors import Diverged
 from fl_jax.runs import trackers
 from fl_jax.runs.folder import RunFolder
 from tests.small_runs import lines, small
+
+TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
 
 
 @pytest.fixture
@@ -20,6 +27,7 @@ def services(monkeypatch):
     mlflow.entities.Metric = collections.namedtuple("Metric", "key value timestamp step")
     monkeypatch.setitem(sys.modules, "wandb", wandb)
     monkeypatch.setitem(sys.modules, "mlflow", mlflow)
+    monkeypatch.setattr(os, "environ", {k: x for k, x in os.environ.items() if k not in TELEMETRY})
     return wandb, mlflow.MlflowClient()
 
 
@@ -67,3 +75,44 @@ def test_a_tracker_that_hangs_is_left_behind(services, monkeypatch, tmp_path, ca
         tracked.log({"round": 1, "loss": 1.0}, {})
     released.set()
     assert "mlflow has not taken every round" in caplog.text
+
+
+def track(folder):
+    with trackers.Trackers(["wandb", "mlflow"], RunFolder(folder), 0, None):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("settings", "stop", "status"),
+    [
+        ([], False, "FINISHED"),
+        ([], True, "KILLED"),
+        (["server.learning_rate=1e39"], False, "FAILED"),
+    ],
+)
+def test_each_is_told_how_the_run_ended(services, corpus, tmp_path, settings, stop, status):
+    given = small(corpus, tmp_path, "trackers=[wandb,mlflow]", "rounds=1", *settings)
+    with contextlib.suppress(KeyboardInterrupt, Diverged):
+        fl_jax.run(
+            "lamb_perlayer", given, on_round=lambda _: stop and signal.raise_signal(signal.SIGTERM)
+        )
+    services[1].set_terminated.assert_called_once_with("the-id", status)
+    services[0].init.return_value.finish.assert_called_once_with(exit_code=status != "FINISHED")
+
+
+def test_a_copy_gets_its_own_place_and_a_moved_or_restored_run_keeps_its(services, tmp_path):
+    (run := tmp_path / "a run").mkdir()
+    track(run)
+    track(shutil.copytree(run, tmp_path / "copy"))
+    track(moved := run.rename(tmp_path / "moved"))
+    track(shutil.copytree(moved.rename(tmp_path / "backup"), moved))
+    first, copy, *others = (call.kwargs["id"] for call in services[0].init.call_args_list)
+    assert (copy != first, others, services[1].create_run.call_count) == (True, [first, first], 2)
+
+
+def test_telemetry_is_off_unless_it_is_asked_for(services, tmp_path):
+    track(tmp_path)
+    assert {key: os.environ[key] for key in TELEMETRY} == TELEMETRY
+    os.environ["WANDB_ERROR_REPORTING"] = "true"
+    track(tmp_path)
+    assert os.environ["WANDB_ERROR_REPORTING"] == "true"
