@@ -14,9 +14,7 @@ import filelock
 import platformdirs
 import requests
 
-from fl_jax.errors import NO_ROOM
-
-from .errors import CorpusError
+from .errors import NO_ROOM, CorpusError
 from .records import Progress
 
 _TIMEOUT_SECONDS = 60

@@ -1,6 +1,9 @@
 """The errors that a user can put right."""
 
+import errno
 from pathlib import Path
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 class CorpusError(ValueError):

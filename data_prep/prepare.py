@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from fl_jax.paths import local_path
-
 from .errors import CorpusError
+from .paths import local_path
 from .readers import common_voice, kaldi, librispeech, manifest, speech_commands, synthetic
 from .records import Listing, Progress, TransferProgress
 from .sources import open_source

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow_datasets as tfds
 
-from fl_jax.paths import plainly_named
-
+from ..paths import plainly_named
 from ..records import EncodedClip
 from . import layout
 

@@ -5,9 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from fl_jax.errors import NO_ROOM
-
-from ..errors import CorpusError, require_utf8
+from ..errors import NO_ROOM, CorpusError, require_utf8
 
 
 @contextlib.contextmanager

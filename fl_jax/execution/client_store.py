@@ -19,7 +19,6 @@ from jaxtyping import PyTree
 
 from fl_jax.caches import OR_ANOTHER_CACHE, cache_folder
 from fl_jax.errors import UsageError, writing
-from fl_jax.paths import local_path
 from fl_jax.trees.layers import byte_count, named_leaves
 
 _FORMAT_VERSION = 1
@@ -121,7 +120,7 @@ class ClientStore(Mapping[int, PyTree]):
         index = {"format_version": _FORMAT_VERSION, "leaves": layout, "ids": list(self)}
         index["population"] = self.population
         whole = np.empty(byte_count(self.like), np.uint8)
-        with zipfile.ZipFile(local_path(path), "w") as archive:
+        with zipfile.ZipFile(_local(path), "w") as archive:
             archive.writestr("index.json", json.dumps(index))
             with archive.open("memories", "w", force_zip64=True) as memories:
                 for row in map(self._rows.__getitem__, self):
@@ -216,7 +215,7 @@ class MemoriesNotForJit:
 
 def read_store(path: str | Path, opened: IO[bytes] | None = None) -> ClientStore:
     """What `save` wrote, with each memory as {dotted name: array}. ZIP's checksum finds damage."""
-    source = opened or local_path(path)
+    source = opened or _local(path)
     try:
         with zipfile.ZipFile(source) as archive, archive.open("memories") as memories:
             index = json.loads(archive.read("index.json"))
@@ -236,6 +235,12 @@ def read_store(path: str | Path, opened: IO[bytes] | None = None) -> ClientStore
     except (zipfile.BadZipFile, KeyError, EOFError) as error:
         raise DamagedStore(f"{path} is damaged, or holds no clients' memories.") from error
     return store
+
+
+def _local(path: str | Path) -> str | Path:
+    if ":/" in str(path) and not Path(path).parent.is_dir():
+        raise UsageError(f"{path} is a URL. Give the path of a local file.")
+    return path
 
 
 def _bytes_of(contiguous: np.ndarray) -> memoryview:

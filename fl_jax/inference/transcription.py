@@ -7,9 +7,9 @@ from typing import Any
 from fl_jax.data_prep.audio.cutting import read_audio
 from fl_jax.data_prep.audio.stored import Waveform
 from fl_jax.data_prep.errors import AudioError
+from fl_jax.data_prep.paths import is_url
 from fl_jax.errors import UsageError
 from fl_jax.inference.loaded_model import LoadedModel, in_batches, load_model
-from fl_jax.paths import is_url
 
 
 class UnreadableFiles(UsageError):

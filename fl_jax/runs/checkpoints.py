@@ -18,10 +18,10 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jaxtyping import PyTree
 
+from fl_jax.data_prep.paths import plainly_named
 from fl_jax.errors import UsageError, writing
 from fl_jax.execution.client_store import ClientStore, DamagedStore
 from fl_jax.federated.server import ServerState
-from fl_jax.paths import plainly_named
 from fl_jax.trees.layers import from_named_leaves, named_leaves
 from fl_jax.trees.stacks import stack_like, unstack
 
