@@ -27,7 +27,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         verb, commit, name = found[1], found[2].replace("main", max(commits)), found[3]
         if verb != "resolve" and self.server.outages:
             self.server.outages -= 1
-            return self.answer(503, b"", {})
+            return self.answer(418, b"", {})  # After a 503, the library waits and retries.
         if commit not in commits:
             return self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
         files = {file.name: file.read_bytes() for file in commits[commit].iterdir()}
@@ -117,7 +117,7 @@ def test_without_a_network_the_error_says_so(hub, monkeypatch):
 
 def test_an_outage_is_named_and_a_short_one_is_outlasted(hub):
     hub.outages = 2
-    with pytest.raises(fl_jax.UsageError, match=r"Cannot download hf:org/model.*503"):
+    with pytest.raises(fl_jax.UsageError, match=r"Cannot download hf:org/model.*418"):
         fl_jax.load_model("hf:org/model")
     hub.outages, (clip,) = 1, tiny.noise(2000)
     expected = fl_jax.load_model(hub.commits[FIRST]).logits(clip)
