@@ -14,6 +14,7 @@ from .records import Listing, Progress, TransferProgress
 from .sources import open_source
 from .speakers.people import read_speaker_map
 from .storage.staging import staged
+from .tidying import NO_NAME
 
 log = logging.getLogger(__name__)
 
@@ -116,6 +117,16 @@ def _warn_of_speakers(report: dict[str, Any]) -> None:
         log.warning(
             f"One person may be split into several speakers: {'; '.join(signs)}. A run will have "
             "no ε until you prepare the corpus with --speaker-map, to say who is who."
+        )
+    if nobody := [x["reason"] for x in report["skipped"] if x["reason"].endswith(NO_NAME)]:
+        log.warning(
+            f"{len(nobody):,} clips are left out, such as one where {nobody[0]}. If that is one "
+            "person, say so with --speaker-map."
+        )
+    if report["kind"] == "common_voice" and not report["mapped_people"]:
+        log.warning(
+            "A speaker is one client_id, and whoever did not log in has one for each browser. An ε "
+            "covers one client_id."
         )
     for shared in report["shared_speakers"]:
         training, held_out = shared["splits"]

@@ -3,14 +3,18 @@
 import collections
 import dataclasses
 import math
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from .ids import utterance_ids
 from .records import Clip, Listing, Part, Skipped
-from .speakers.people import People, find_people, plain_name
+from .speakers.people import People, find_people, is_placeholder, plain_name
 from .transcripts.text_changes import CountedRules
 
+# Not Common Voice's `validated`, which is trained on.
+_HELD_OUT_NAME = re.compile(r"(?<![a-z])(dev|test|eval|val|valid|validation)(?![a-z])", re.I)
+NO_NAME = "which is no name"
 _SHARED_AUDIO = (
     "another row gives this audio other words: was a column of times or channels missed?"
 )
@@ -31,8 +35,7 @@ class Tidied:
 
 
 def tidied(listing: Listing, rules: CountedRules) -> Tidied:
-    named = {_encodable(split): clips for split, clips in listing.splits.items()}
-    listing = dataclasses.replace(listing, splits=named)
+    listing = _without_placeholders(listing)
     ids = {split: utterance_ids(clips) for split, clips in listing.splits.items()}
     speakers = {
         split: [
@@ -60,6 +63,28 @@ def tidied(listing: Listing, rules: CountedRules) -> Tidied:
             tidy = Clip(clip.file, person, text, clip.audio, name, clip.facts, notes, clip.text)
             splits.setdefault(split, []).append(tidy)
     return Tidied(splits, skipped, people, sorted(without_speakers))
+
+
+def is_held_out(split: str) -> bool:
+    return bool(_HELD_OUT_NAME.search(split))
+
+
+def _without_placeholders(listing: Listing) -> Listing:
+    """A training clip of nobody in particular is left out, or the others could have no ε."""
+    splits, skipped = {}, list(listing.skipped)
+    for split, clips in listing.splits.items():
+        names = {clip.speaker for clip in clips if clip.speaker}
+        nobody = {x for x in names if is_placeholder(plain_name(x))} - listing.speaker_map.keys()
+        is_left_out, kept = names != nobody and not is_held_out(split), []
+        for clip in clips:
+            if clip.speaker not in nobody:
+                kept.append(clip)
+            elif is_left_out:
+                skipped.append(Skipped(clip.file, f"the speaker is {clip.speaker!r}, {NO_NAME}"))
+            else:
+                kept.append(dataclasses.replace(clip, speaker=None))
+        splits[_encodable(split)] = kept
+    return dataclasses.replace(listing, splits=splits, skipped=skipped)
 
 
 def _encodable(name: str) -> str:

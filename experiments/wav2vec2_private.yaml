@@ -9,7 +9,7 @@ sampling: poisson
 # Few enough weights to rise above the noise of a hundred speakers. Higher blocks learn only to
 # favour the blank.
 train: ["encoder.layers.[0-7].final_layer_norm.bias"]
-pretrained: {blank_bonus: 2, temperature: 2, blank_offsets: [0.5, 0, 1, -0.5, 1.5, -1, 2]}
+pretrained: {blank_bonus: 2, temperature: 2, blank_offsets: [0.5]}
 partition: {most_utterances: 6}
 # Two gradients of equal length, so that neither utterance drowns the other.
 client: {steps: 2, batch_size: 1, learning_rate: 1, clip_norm: 0.01}

@@ -102,6 +102,8 @@ def _quick_runs():
         patch.setattr(Placement, "matmul_rate", lambda *_: 1.0)
         patch.setattr(reported_run, "report", _page_without_figures)
         patch.setattr(ROW_LENGTHS, 1)  # Each is a program to compile.
+        # Or a secret's cohorts would change with each commit, and each machine.
+        patch.setattr("fl_jax.training.circumstances._installation", lambda: None)
         patch.setattr("fl_jax.config.files.build_config", shared_programs.shared_config)
         yield
 

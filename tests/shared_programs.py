@@ -37,6 +37,7 @@ def shared_algorithm(config, model, placement, plan):
     rounds = None if config.server.decay == "none" else config.rounds
     algorithm = copy.copy(_first(fresh, *clients, config.client, config.server, rounds, plan))
     algorithm.noise_keys, algorithm._plan = fresh.noise_keys, plan
+    algorithm._planned = fresh._planned
     return algorithm
 
 

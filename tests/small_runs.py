@@ -21,6 +21,8 @@ SMALL = [
 ]
 
 SECRET = hashlib.sha256(b"for tests").digest()
+# With a secret, runs on other devices or with other `speed` settings have other noise and cohorts.
+KNOWN_SEED = "privacy.secret_seed=false"
 
 # The start of a program that runs the command line.
 WITHOUT_TORCH = """
@@ -34,7 +36,9 @@ del sys.modules["torch"]
 SIGNALLED = f"""{WITHOUT_TORCH}
 import itertools, os, pkgutil
 from fl_jax.cli.main import main
+from fl_jax.training import circumstances
 
+circumstances._installation = lambda: None  # As in conftest.py.
 owner, name, nth, number, *arguments = sys.argv[1:]
 owner, calls = pkgutil.resolve_name(owner), itertools.count(1)
 function = getattr(owner, name)

@@ -20,6 +20,12 @@ _OTHER_COPY = re.compile(
     r"^(rev(erb)?\d*|noise\d*|music|babble|aug\d*)[-_]|[-_](rev(erb)?\d*|rvb|noise|music|babble)$",
     re.IGNORECASE,
 )
+# What programs and forms write where they have no name. Nan and Na are people's names.
+_PLACEHOLDER = re.compile(
+    r"nan|NaN|NAN|NA|na|-1(\.0)?|\\N|[-?_.*]+"
+    r"|(?i:<na>|[<(\[]?(none|null|nil|#?n/a|undefined|missing|unk|anon|no[-_ ]?speaker"
+    r"|(unknown|anonymous|unidentified)([-_ ]?speaker)?)[>)\]]?)"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +50,15 @@ def plain_name(speaker: str) -> str:
         return " ".join(speaker.split())
     visible = "".join(x for x in speaker if x not in "\ufeff\u200b\u200e\u200f\u2060\xad")
     return " ".join(unicodedata.normalize("NFC", visible).split())
+
+
+def is_placeholder(speaker: str) -> bool:
+    """Anybody may be behind such a name.
+
+    >>> [is_placeholder(name) for name in ("None", "nan", "<unk>", "Unknown speaker", "Nan", "No")]
+    [True, True, True, True, False, False]
+    """
+    return bool(_PLACEHOLDER.fullmatch(speaker))
 
 
 def read_speaker_map(path: Path) -> dict[str, str]:

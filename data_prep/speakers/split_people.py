@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from .people import loosely, original_of
+from .people import is_placeholder, loosely, original_of
 
 # Their publishers give each contributor one name.
 _TRUSTED_KINDS = ("synthetic", "speech_commands", "librispeech", "common_voice")
+_CLIENT_ID = re.compile(r"[0-9a-f]{128}")
 _NEARLY_ALL = 0.9
 _SEPARATORS = "-_./ ("
 # 1272-128104, ann_session2, ann_a, ann (2), ses1_ann
@@ -50,6 +51,27 @@ def signs_of_split_people(
         if not known.issuperset(names):
             examples.setdefault(how, names)
     return signs + [f"{names[0]!r} and {names[1]!r} {how}" for how, names in examples.items()]
+
+
+def proofs_of_split_people(
+    report: Mapping[str, Any], speakers: Sequence[str], twins: Mapping[str, str]
+) -> list[str]:
+    """Signs that leave no doubt, in any kind of corpus. `twins` have recordings in common."""
+    vouched, by_person = set(report["mapped_people"]), collections.defaultdict(list)
+    for name in filter(twins.__contains__, speakers):
+        by_person[twins[name]].append(name)
+    shared = [names for names in by_person.values() if len(names) > 1]
+    nobody = [name for name in speakers if is_placeholder(name) and name not in vouched]
+    return [
+        *(f"{names[0]!r} and {names[1]!r} have the same recordings" for names in shared[:3]),
+        *(f"{name!r} is no name, and may stand for anybody" for name in nobody[:3]),
+    ]
+
+
+def are_browsers(report: Mapping[str, Any], speakers: Iterable[str]) -> bool:
+    """Whether any is a client_id of Common Voice, of which one who does not log in has several."""
+    doubted = set(speakers).difference(report["mapped_people"])
+    return any(report["kind"] == "common_voice" or _CLIENT_ID.fullmatch(x) for x in doubted)
 
 
 def alike(speakers: Sequence[str]) -> Iterator[tuple[str, list[str]]]:

@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,12 +9,10 @@ import numpy as np
 
 from ..audio.stored import SAMPLE_RATE
 from ..storage.index import Index
-from ..tidying import Tidied
+from ..tidying import Tidied, is_held_out
 from .split_people import signs_of_split_people
 
 _PERCENTILES = {"min": 0, "p10": 10, "median": 50, "p90": 90, "max": 100}
-# Not Common Voice's `validated`, which is trained on.
-_HELD_OUT_NAME = re.compile(r"(?<![a-z])(dev|test|eval|val|valid|validation)(?![a-z])", re.I)
 
 
 def size(index: Index) -> dict[str, float]:
@@ -33,7 +30,7 @@ def seconds_per_speaker(index: Index) -> dict[str, float]:
 
 def shared_speakers(indexes: Mapping[str, Index]) -> list[dict[str, Any]]:
     """The speakers that each training split has in common with each held-out one."""
-    held_out = [name for name in indexes if _HELD_OUT_NAME.search(name)]
+    held_out = [name for name in indexes if is_held_out(name)]
     training = [name for name in indexes if name not in held_out]
     return [
         {"splits": [first, second], "speakers": sorted(common)}
@@ -47,7 +44,7 @@ def looks_split(kind: str, indexes: Mapping[str, Index], tidy: Tidied) -> list[s
     named = [
         index
         for name, index in indexes.items()
-        if not (name in tidy.without_speakers or _HELD_OUT_NAME.search(name))
+        if not (name in tidy.without_speakers or is_held_out(name))
     ]
     utterances = collections.Counter(x.speakers[i] for x in named for i in x.speaker_index)
     ids = {name for index in named for name in index.ids or ()}

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..records import Clip, EncodedClip
+from ..speakers.shared_recordings import recording_digest
 
 _JSON_KEYS = {"ids", "facts", "transcripts"}
 
@@ -63,6 +64,7 @@ class IndexBuilder:
 
     def __init__(self) -> None:
         self.clips: list[Clip] = []
+        self.digests: list[int] = []
         self._samples: list[int] = []
         self._shard_lengths: list[int] = []
         self.content_hash = hashlib.sha256()
@@ -72,9 +74,16 @@ class IndexBuilder:
 
     def add(self, encoded: EncodedClip) -> None:
         self.clips.append(encoded.clip)
+        self.digests.append(recording_digest(encoded.flac, encoded.samples))
         self._samples.append(encoded.samples)
         self._shard_lengths[-1] += 1
         self.content_hash.update(encoded.digest)
+
+    def rename(self, people: Mapping[str, str]) -> None:
+        self.clips = [
+            replace(x, speaker=people.get(x.speaker or "", x.speaker)) for x in self.clips
+        ]
+        self.content_hash.update(json.dumps(people, sort_keys=True).encode())
 
     def build(self, facts: Mapping[str, Mapping[str, str]]) -> Index:
         names = [clip.speaker or "" for clip in self.clips]

@@ -6,17 +6,21 @@ import dataclasses
 import hashlib
 import itertools
 import json
+import logging
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ..audio.encoding import Encoder, workers_for
 from ..errors import CorpusError
 from ..records import Clip, EncodedClip, Listing, Progress, Skipped
 from ..speakers import summary
 from ..speakers.facts import SpeakerFacts
-from ..tidying import tidied
+from ..speakers.shared_recordings import twins_among
+from ..tidying import Tidied, tidied
 from ..transcripts.alphabets import choose_alphabet
 from ..transcripts.text import TextRules
 from ..transcripts.text_changes import CountedRules
@@ -24,8 +28,12 @@ from . import layout
 from .builder import write_shards
 from .index import IndexBuilder
 
+log = logging.getLogger(__name__)
+
 # A reader keeps its shards open, so a million utterances should take few file descriptors.
 CLIPS_PER_SHARD = 16_384
+# A corpus in which more of the speakers have others' recordings was listed wrongly.
+_MOST_MERGED = 0.1
 
 
 def write_store(
@@ -43,6 +51,7 @@ def write_store(
         example = f" ({skipped[0].file}: {skipped[0].reason})" if skipped else ""
         raise CorpusError(f"No clip is usable{example}. Check that the source is complete.")
 
+    tidy = _with_twins_merged(tidy, builders.values())
     facts = SpeakerFacts(clip for builder in builders.values() for clip in builder.clips)
     indexes = {name: builder.build(facts.values) for name, builder in builders.items()}
     for name, index in indexes.items():
@@ -72,6 +81,29 @@ def write_store(
     }
     layout.report_path(folder).write_text(json.dumps(report, indent=2) + "\n")
     return report
+
+
+def _with_twins_merged(tidy: Tidied, builders: Collection[IndexBuilder]) -> Tidied:
+    """Makes one person of speakers who have a recording in common."""
+    speakers = [clip.speaker for each in builders for clip in each.clips]
+    names, owners = np.unique(np.array(speakers, object), return_inverse=True)
+    digests = np.array([digest for each in builders for digest in each.digests], np.uint64)
+    twins = twins_among(digests, owners, names.tolist())
+    renamed = {name: person for name, person in twins.items() if name != person}
+    if not renamed or tidy.without_speakers:
+        return tidy
+    if len(renamed) > _MOST_MERGED * len(names):
+        log.warning(
+            "%d of %d speakers have another's recording, as %r has of %r. Where both train, a run "
+            "has no ε. Check the listing, or join them with --speaker-map.",
+            *(len(renamed), len(names), *min(renamed.items())),
+        )
+        return tidy
+    for builder in builders:
+        builder.rename(renamed)
+    aliases = {name: renamed.get(x, x) for name, x in tidy.people.aliases.items()} | renamed
+    people = dataclasses.replace(tidy.people, aliases=dict(sorted(aliases.items())))
+    return dataclasses.replace(tidy, people=people)
 
 
 class _Shards:

@@ -14,7 +14,7 @@ from dp_accounting import rdp
 from dp_accounting.pld import privacy_loss_distribution as pld
 from scipy.optimize import brentq
 
-from fl_jax.accounting import skellam, trade_off
+from fl_jax.accounting import skellam, trade_off, tuning
 from fl_jax.accounting.mechanism import Mechanism, adjacency, can_compose
 from fl_jax.accounting.reduction import Gaussians, against_server, as_gaussians
 from fl_jax.accounting.statement import RAREST_ERROR
@@ -112,13 +112,7 @@ def epsilon_of(
     return (tighter, "pld") if tighter <= epsilon else (epsilon, "rdp")
 
 
-def divergences_of(mechanisms: Sequence[Mechanism]) -> np.ndarray:
-    """The Rényi DP of all the mechanisms together, at each of `ORDERS`."""
-    with _quiet():
-        return _divergences(_parts(mechanisms))
-
-
-def require_composable(mechanisms: Sequence[Mechanism]) -> None:
+def _require_composable(mechanisms: Sequence[Mechanism]) -> None:
     if not all(can_compose(each.sampling, mechanisms[-1].sampling) for each in mechanisms):
         raise ValueError("fixed-size cohorts differ from others in adjacency, and do not compose")
 
@@ -127,7 +121,7 @@ def _best_attack(parts: Sequence[Gaussians]) -> trade_off.BestAttack:
     if (rho := _rho(parts)) is not None:
         return trade_off.against_gaussian(math.sqrt(2 * rho))
     largest = _rdp_epsilon(parts, _PROFILE_DELTA)
-    has_pld = not any(part.least_sensitivity or part.is_fixed_size for part in parts)
+    has_pld = not any(x.least_sensitivity or x.is_fixed_size or x.trials for x in parts)
     if not (has_pld and 0 < largest < _LARGEST_PROFILE_EPSILON):
         return trade_off.against_divergences(ORDERS, _divergences(parts))
     # Past this, an ε says nothing of errors that are no rarer than the rarest.
@@ -137,7 +131,8 @@ def _best_attack(parts: Sequence[Gaussians]) -> trade_off.BestAttack:
 
 
 def _server_epsilon(mechanisms: Sequence[Mechanism], delta: float) -> float | None:
-    if not all(mechanism.correlation.bits for mechanism in mechanisms):
+    # A server sees every trial of a search.
+    if not all(x.correlation.bits and not x.trials for x in mechanisms):
         return None
     with _quiet():
         return float(_rdp_epsilon(list(map(against_server, mechanisms)), delta))
@@ -145,15 +140,16 @@ def _server_epsilon(mechanisms: Sequence[Mechanism], delta: float) -> float | No
 
 def _parts(mechanisms: Sequence[Mechanism]) -> list[Gaussians]:
     """Like ones are merged: a study composes hundreds of mechanisms, of a few kinds."""
-    require_composable(mechanisms)
+    _require_composable(mechanisms)
     times = collections.Counter[Gaussians]()
-    for part in map(as_gaussians, mechanisms):
+    for part in (as_gaussians(x) for x in mechanisms if not x.trials):
         times[part._replace(times=1)] += part.times
-    return [one._replace(times=count) for one, count in times.items()]
+    searches = [as_gaussians(x)._replace(trials=x.trials) for x in mechanisms if x.trials]
+    return [one._replace(times=count) for one, count in times.items()] + searches
 
 
 def _rho(parts: Sequence[Gaussians]) -> float | None:
-    if any(part.rate < 1 or part.least_sensitivity for part in parts):
+    if any(part.rate < 1 or part.least_sensitivity or part.trials for part in parts):
         return None
     return float(sum(part.times / (2 * part.noise**2) for part in parts))
 
@@ -163,8 +159,11 @@ def _rdp_epsilon(parts: Sequence[Gaussians], delta: float) -> float:
 
 
 def _divergences(parts: Sequence[Gaussians]) -> np.ndarray:
-    each = (part.times * _renyi_divergences(part._replace(times=1)) for part in parts)
-    return sum(each, np.zeros(len(ORDERS)))
+    total = np.zeros(len(ORDERS))
+    for part in parts:
+        own = part.times * _renyi_divergences(part._replace(times=1, trials=None))
+        total += tuning.of_the_best(ORDERS, own, part.trials) if part.trials else own
+    return total
 
 
 @functools.lru_cache(maxsize=1024)  # Searches for a noise begin at the same few points.
@@ -189,7 +188,7 @@ def _renyi_divergences(one: Gaussians) -> np.ndarray:
 
 def _pld_epsilon(parts: Sequence[Gaussians], delta: float, upper_bound: float) -> float:
     """Infinite where PLD gives no figure that can be trusted."""
-    if any(part.least_sensitivity for part in parts):
+    if any(part.least_sensitivity or part.trials for part in parts):
         return math.inf
     if (rho := _rho(parts)) is not None:
         # Gaussians compose to one Gaussian, whose ε has a closed form.

@@ -6,7 +6,7 @@ import logging
 from fl_jax.accounting.accountant import Guarantee, account
 from fl_jax.accounting.calibration import calibrate
 from fl_jax.accounting.design import designed
-from fl_jax.accounting.mechanism import Mechanism, PrivacyParameters
+from fl_jax.accounting.mechanism import Mechanism, PrivacyParameters, usual_sampling
 from fl_jax.checks import require_positive
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ def privacy_guarantee(
     noise_multiplier: float | None = None,
     sigma: float | None = None,
     epsilon: float | None = None,
-    sampling: str = "poisson",
+    sampling: str = "auto",
     accountant: str = "pld",
     noise: str = "independent",
     separation: int | None = None,
@@ -40,7 +40,7 @@ def privacy_guarantee(
       noise_multiplier: z, the noise on a cohort's sum over the clipping bound.
       sigma: The paper's σ_DP = z/S.
       epsilon: A target. The result has enough noise to meet it, and lies within 1% of it.
-      sampling: "poisson", "fixed" or "separated", which BLT needs.
+      sampling: "poisson", "fixed" or "separated", which is the default for BLT and Skellam noise.
       accountant: "pld", which falls back to RDP where it must, or "rdp".
       noise: "independent" or "skellam"; or "blt" or "banded", with the best matrix for the rounds.
       separation: The least number of rounds between a user's rounds, and the number of bands. The
@@ -53,7 +53,7 @@ def privacy_guarantee(
         population,
         cohort_size,
         rounds,
-        sampling=sampling,
+        sampling=usual_sampling(noise) if sampling == "auto" else sampling,
         noise=noise,
         separation=separation,
         target=None if epsilon is None else (epsilon, delta),
@@ -88,9 +88,9 @@ def guarantee_of(
 
 
 def warn_of_large_delta(delta: float, population: int) -> None:
-    if delta > 1 / population:
+    if delta >= 1 / population:
         log.warning(
-            "δ = %g is above 1/K = %.3g: even publishing a random client's data meets it.",
+            "δ = %g is not below 1/K = %.3g: even publishing a random client's data meets it.",
             delta,
             1 / population,
         )

@@ -18,6 +18,7 @@ class Mechanism:
 
     Attributes:
       separation: b. No user takes part sooner than b rounds after their last.
+      trials: It is the best of a random search, with so many such trainings on average.
     """
 
     population: int
@@ -27,6 +28,7 @@ class Mechanism:
     sampling: str = "poisson"
     separation: int = 1
     correlation: Correlation = INDEPENDENT
+    trials: float | None = None
 
     def __post_init__(self) -> None:
         require_schedule(self.population, self.cohort_size, self.sampling, self.separation)
@@ -75,17 +77,20 @@ class PrivacyParameters:
 
 
 def delta_within(population: int, most: float) -> float:
-    """`most`, or the largest power of ten within 1/K if that is lower.
+    """`most`, or the largest power of ten below 1/K if that is lower.
 
-    >>> delta_within(10_000, 1e-4), delta_within(10_001, 1e-4)
+    >>> delta_within(9_999, 1e-4), delta_within(10_000, 1e-4)
     (0.0001, 1e-05)
     """
-    return min(most, float(f"1e-{len(str(population - 1))}"))
+    return min(most, float(f"1e-{len(str(population))}"))
 
 
-def usual_sampling(noise: str, separation: int | None) -> str:
-    """The one that goes with that kind of noise, where a user names none."""
-    is_separated = noise == "blt" or (noise != "banded" and separation is not None)
+def usual_sampling(noise: str, separation: int | None = None) -> str:
+    """The one that goes with that kind of noise, where a user names none.
+
+    Skellam noise is there to stop the server, from which no sampling is hidden.
+    """
+    is_separated = noise in ("blt", "skellam") or (noise != "banded" and separation is not None)
     return "separated" if is_separated else "poisson"
 
 

@@ -9,7 +9,8 @@ from fl_jax.accounting.mechanism import MOST_NOISE, Mechanism
 class Gaussians(NamedTuple):
     """`times` sums of sensitivity 1, each of a sample of `cohort_size` out of `population`.
 
-    With `least_sensitivity`, their noise is Skellam's, which is close to a Gaussian.
+    With `least_sensitivity`, their noise is Skellam's, which is close to a Gaussian. With
+    `trials`, they are the best of a random search.
     """
 
     noise: float
@@ -18,6 +19,7 @@ class Gaussians(NamedTuple):
     population: int = 1
     is_fixed_size: bool = False
     least_sensitivity: float | None = None
+    trials: float | None = None
 
     @property
     def rate(self) -> float:

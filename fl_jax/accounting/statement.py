@@ -9,6 +9,8 @@ FINE_TUNING = "it covers the fine-tuning alone, not what the pretrained model ha
 VOUCHED = "it assumes that the exported starting model never used these speakers"
 PUBLIC = "it does not cover the other speakers who were taken as public"
 SEARCHED = "it leaves out the random search that chose this model: quote that study's total ε"
+WHILE_HIDDEN = "it holds only while the other trials, and their number, stay unpublished"
+BROWSER = "it covers one client_id of Common Voice, which may be only one of a person's browsers"
 
 # That of the attack which a statement speaks of.
 FALSE_POSITIVE_RATE = 0.01
@@ -57,6 +59,7 @@ def statement(guarantee: Mapping[str, Any]) -> str:
     ]
     figures = f"ε = {rounded_up(guarantee['epsilon'])} at δ = {delta_text(guarantee['delta'])}"
     notes = [against_whom(guarantee), *guarantee.get("scope", ()), seed_note(guarantee)]
+    notes.append(choice_note(guarantee))
     return "; ".join([f"{figures} ({', '.join(details)})", *filter(None, notes)])
 
 
@@ -80,7 +83,7 @@ def against_whom(guarantee: Mapping[str, Any]) -> str:
     if guarantee["noise"] != "skellam":
         return ""
     if (server := guarantee["server_epsilon"]) is None:
-        return "it holds against all but the server, which an earlier training had to trust"
+        return "it holds against all but the server, which an earlier training or search trusted"
     honest = "a server that follows the protocol"
     if server <= guarantee["epsilon"]:
         adjacency = " under zero-out adjacency" * (guarantee["adjacency"] == "add-remove")
@@ -89,6 +92,21 @@ def against_whom(guarantee: Mapping[str, Any]) -> str:
         f"it holds against all but the server; against {honest}, which knows who took part, "
         f"ε = {rounded_up(server)} under zero-out adjacency"
     )
+
+
+def with_choice(guarantee: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's guarantee, with the figures that hold for it as the choice of its study."""
+    return {**guarantee, **guarantee.get("chosen", {})}
+
+
+def choice_note(guarantee: Mapping[str, Any]) -> str:
+    """Nothing, unless a study chose this run among others."""
+    if not (chosen := guarantee.get("chosen")):
+        return ""
+    if chosen["epsilon"] is None:
+        return f"no ε covers its study's choice of it: {chosen['reason']}"
+    figure = f"with its study's choice of it, ε = {rounded_up(chosen['epsilon'])}"
+    return f"{figure} ({WHILE_HIDDEN})" if WHILE_HIDDEN in chosen.get("scope", ()) else figure
 
 
 def seed_note(guarantee: Mapping[str, Any]) -> str:
@@ -113,6 +131,8 @@ def scope_kind(scope: str) -> str:
         VOUCHED: "speakers vouched new",
         PUBLIC: "not public speakers",
         SEARCHED: "not the search",
+        WHILE_HIDDEN: "other trials unpublished",
+        BROWSER: "one client_id",
         "it covers one speaker name": "people may be split",
     }
     return ", ".join(word for clause, word in words.items() if clause in scope)

@@ -31,7 +31,9 @@ def bench(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
         feed = workload.feed(config, model, placement)
         key, algorithm = jax.random.key(0), feed.algorithm
         state = algorithm.init(model.for_round(model.init(key)))
-        rounds = take_rounds(algorithm, state, feed.waves, key, 1 + config.rounds, model.front_end)
+        rounds = take_rounds(
+            algorithm, state, feed.waves, lambda _: key, 1 + config.rounds, model.front_end
+        )
         with compile_spans() as spans:
             _, *timed = (taken.speed for taken in rounds)
     seconds, device = statistics.median(line["seconds"] for line in timed), placement.device

@@ -66,7 +66,9 @@ def print_advice(arguments: argparse.Namespace) -> None:
     if arguments.json:
         show(json.dumps(found))
         return
-    show(f"Ways to reach ε ≤ {arguments.epsilon:g} with {found['population']:,} speakers:", "")
+    clients = f"{found['population'] - found['canaries']:,} speakers"
+    clients += f" and {found['canaries']:,} canaries" if found["canaries"] else ""
+    show(f"Ways to reach ε ≤ {arguments.epsilon:g} with {clients}:", "")
     print_table([_row(choice, choice == found["chosen"]) for choice in found["choices"]])
     time = datetime.timedelta(seconds=math.ceil(found["seconds"]))
     speech = ", for speakers like Common Voice's" if populations else ""

@@ -32,16 +32,21 @@ def load_config(experiment: str | Path, overrides: Sequence[str] = ()) -> Config
     settings = _read(path, ())
     settings += _layer("", [parse_override(override) for override in overrides])
     config = build_config(settings)
-    _require_users_word(config, {key: origin for origin, key, _ in settings})
+    origins = {key: origin for origin, key, _ in settings}
+    of_recipe = {key for key, origin in origins.items() if origin.startswith(f"{SHIPPED}/")}
+    _require_users_word(config, of_recipe)
+    if config.privacy.noise == "skellam" and "sampling" in of_recipe:
+        # A recipe's cohorts were chosen for a server that is trusted.
+        config = dataclasses.replace(config, sampling="auto")
     if config.out is None:
         name = str(experiment) if str(experiment) in shipped_names() else path.stem
         config = dataclasses.replace(config, out=str(Path("runs", run_name(name, overrides))))
     return config
 
 
-def _require_users_word(config: Config, origins: dict[str, str]) -> None:
+def _require_users_word(config: Config, of_recipe: set[str]) -> None:
     """Subwords carry names into the export, and no recipe can know that a corpus may show them."""
-    is_recipes = origins.get("partition.public_share", "").startswith(f"{SHIPPED}/")
+    is_recipes = "partition.public_share" in of_recipe
     if is_recipes and config.tokenizer.is_fitted and config.data and config.privacy.noisy:
         raise UsageError(
             f"This experiment would fit its subwords on speakers of {config.data}, without noise.\n"
@@ -83,8 +88,10 @@ def parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not equals:
         raise UsageError(f"{override!r} is not an override. Write key=value, as in rounds=10.")
+    if not text:  # As from a shell's variable that is not set. It could drop the noise.
+        raise UsageError(f"{key}= has no value. Give one, or write {key}=null to unset it.")
     # A scalar stays text until its key's type converts it: to YAML, 007 is 7 and `no` is false.
-    if key in key_types() and text not in ("", "null") and not text.startswith(("[", "{")):
+    if key in key_types() and text != "null" and not text.startswith(("[", "{")):
         return key, text
     return key, read_value(key, text)
 

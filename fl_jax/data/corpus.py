@@ -1,6 +1,5 @@
 """Reads a prepared folder."""
 
-import hashlib
 import json
 import zipfile
 import zlib
@@ -12,14 +11,13 @@ from typing import Any, SupportsIndex, overload
 import numpy as np
 
 from fl_jax.data.shards import Shard
-from fl_jax.data_prep.audio.stored import Waveform, decode_flac, to_pcm
+from fl_jax.data_prep.audio.stored import Waveform, decode_flac
 from fl_jax.data_prep.errors import CorpusError
+from fl_jax.data_prep.speakers.shared_recordings import recording_digest
 from fl_jax.data_prep.storage import layout
 from fl_jax.data_prep.storage.index import Index
 from fl_jax.paths import local_path
 from fl_jax.upgrade import corpus as upgrade
-
-_FLAC_MD5 = slice(26, 42)
 
 
 @dataclass(frozen=True)
@@ -90,11 +88,9 @@ class Split(Sequence[Utterance]):
         """The waveforms of these utterances, in the order given. Any thread may call it."""
         return [self._waveform(self._position(i)) for i in indices]
 
-    def audio_hash(self, i: int) -> bytes:
-        """The MD5 of its samples. FLAC's header has it, unless the encoder left zeros there."""
-        if any(stated := self._flac(i)[_FLAC_MD5]):
-            return stated
-        return hashlib.md5(to_pcm(self._waveform(i)).tobytes(), usedforsecurity=False).digest()
+    def digest(self, i: int) -> int:
+        """Tells recording `i` from others by its samples."""
+        return recording_digest(self._flac(i), int(self.samples[i]))
 
     def _position(self, i: SupportsIndex) -> int:
         """Counts a negative index from the end, and raises IndexError as a list would."""

@@ -14,6 +14,7 @@ import numpy as np
 from fl_jax.caches import cache_folder
 from fl_jax.data.corpus import load_corpus, read_report
 from fl_jax.data.utterances import Utterances
+from fl_jax.data_prep.speakers.shared_recordings import sharing, twins_among
 
 log = logging.getLogger(__name__)
 
@@ -49,31 +50,30 @@ def recordings_in(folder: Path, splits: Sequence[str]) -> Recordings:
 
 def same_speakers(folder: Path, splits: Sequence[str], other: Recordings) -> set[tuple[str, str]]:
     """Each (name here, name in `other`) of speakers who have a recording in common."""
-    if not len(other.digests) or other.corpus == read_report(folder)["fingerprint"]:
-        return set()
-    own, utterances = recordings_in(folder, splits), Utterances.open(folder, splits)
-    order = np.argsort(other.digests)
-    starts, ends = (other.digests[order].searchsorted(own.digests, x) for x in ("left", "right"))
-    pairs: set[tuple[str, str]] = set()
-    for index in np.flatnonzero(ends > starts).tolist():
-        theirs = np.unique(other.speaker_index[order[starts[index] : ends[index]]])
-        found = {(own.speakers[own.speaker_index[index]], other.speakers[i]) for i in theirs}
-        # Silence is the same in everybody's recordings.
-        if not found <= pairs and utterances.audio(index).any():
-            pairs |= found
-    return pairs
+    return same_in(recordings_in(folder, splits), other) if len(other.digests) else set()
+
+
+def same_in(own: Recordings, other: Recordings) -> set[tuple[str, str]]:
+    ours, names = len(own.speakers), own.speakers + other.speakers
+    owners = np.append(own.speaker_index, ours + other.speaker_index)
+    groups = sharing(np.append(own.digests, other.digests), owners)
+    return {(names[a], names[b]) for x in groups for a in x if a < ours for b in x if b >= ours}
+
+
+def twins_in(folder: Path, splits: Sequence[str]) -> dict[str, str]:
+    own = recordings_in(folder, splits)
+    return twins_among(own.digests, own.speaker_index, own.speakers)
 
 
 def _digests(folder: Path, fingerprint: str, split: str) -> np.ndarray:
     """Kept in the cache, since they take a pass over all the audio."""
-    name = f"recordings-v1-{hashlib.sha256(f'{fingerprint}/{split}'.encode()).hexdigest()[:32]}.npz"
+    name = f"recordings-v2-{hashlib.sha256(f'{fingerprint}/{split}'.encode()).hexdigest()[:32]}.npz"
     # A file that is cut short or damaged fails the archive's own checksum.
     with contextlib.suppress(OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
         return np.load(io.BytesIO((cache_folder() / name).read_bytes()))["digests"]
     log.info("Noting which recordings the split %s holds, once.", split)
     utterances = load_corpus(folder, split)
-    hashes = b"".join(utterances.audio_hash(index)[:8] for index in range(len(utterances)))
-    digests = np.frombuffer(hashes, "<u8")
+    digests = np.fromiter(map(utterances.digest, range(len(utterances))), np.uint64)
     with contextlib.suppress(OSError):  # With no writable home, a run only starts more slowly.
         np.savez(cache_folder() / name, digests=digests)
     return digests

@@ -81,6 +81,9 @@ class ClientStore(Mapping[int, PyTree]):
     only when NumPy asks for them, and cannot pass through `jax.jit`.
     """
 
+    # Tells whose clients these are, while the store stays in the process that made it.
+    owner: str | None = None
+
     def __init__(self, like: PyTree, population: int | None = None) -> None:
         """An empty one, for memories like `like`. Its ids hold for that `population` alone."""
         self.population = population
@@ -150,6 +153,11 @@ class ClientStore(Mapping[int, PyTree]):
         shapes, structure, population = layout
         store = cls(jax.tree.unflatten(structure, shapes), population)
         store._as_leaves = tuple(leaves)
+        return store
+
+    def __copy__(self) -> Self:
+        store = type(self)(self.like, self.population)
+        store._file, store._rows, store.owner = self._file, self._rows, self.owner
         return store
 
     def __reduce__(self) -> tuple[Any, ...]:

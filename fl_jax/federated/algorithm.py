@@ -150,7 +150,7 @@ class Algorithm:
         )
         if (modular_sum := self.private_sum.modular_sum(update)) and sent.signs is not None:
             update = modular_sum.encode(update, sent.signs, rounding_key(sent.key, client))
-        message = jax.tree.map(lambda x: jnp.where(tally.steps > 0, x, 0), message)
+        message = jax.tree.map(lambda x: jnp.where(tally.steps > 0, tally.weight * x, 0), message)
         return Contribution(update, tally, message), clipped, memory
 
     def clip(self, sent: Broadcast, local: LocalState, client: Client) -> tuple[Enforced, PyTree]:
@@ -218,20 +218,20 @@ class Algorithm:
     # Step 5, on the server
 
     def update_server(
-        self,
-        state: ServerState,
-        mean: PyTree,
-        messages: PyTree,
-        metrics: RoundMetrics,
-        rates: Rates,
+        self, state: ServerState, mean: PyTree, metrics: RoundMetrics, rates: Rates
     ) -> ServerState:
-        state = self.server.step(state, mean, metrics, rates.server)
-        if self.local.correction and self.population and messages is not None:
-            mean_message = optax.tree.scale(1 / self.population, messages)
-            after = self.local.correction.update(state.correction, mean_message)
-            after = in_types_of(state.correction, after, "A correction's state")
-            state = state._replace(correction=after)
-        return state._replace(round=state.round + 1)
+        return self.server.step(state, mean, metrics, rates.server)._replace(round=state.round + 1)
+
+    def update_correction(
+        self, state: ServerState, messages: PyTree, mean_weight: ArrayLike
+    ) -> ServerState:
+        """The messages are weighed as the updates are, or the correction would undo the weights."""
+        if not (self.local.correction and self.population) or messages is None:
+            return state
+        mean = optax.tree.scale(1 / (self.population * mean_weight), messages)
+        after = self.local.correction.update(state.correction, mean)
+        after = in_types_of(state.correction, after, "A correction's state")
+        return state._replace(correction=after)
 
     def unless_too_few(
         self, before: ServerState, after: ServerState, reporting: ArrayLike

@@ -28,4 +28,4 @@ class Correction(Protocol):
         """After the last step, given the mean of the plain gradients: (message, next memory)."""
 
     def update(self, state: PyTree, messages: PyTree, /) -> PyTree:
-        """On the server: its next state, given the messages' sum over the population's size."""
+        """On the server: its next state, from the messages' weighted mean over the population."""

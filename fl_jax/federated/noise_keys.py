@@ -9,40 +9,48 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, PRNGKeyArray, PyTree, UInt32
 
 from fl_jax.execution.placement import Placement
+from fl_jax.federated.guards import Marks
 from fl_jax.federated.server import ServerState
 from fl_jax.privacy.gaussian import GENERATOR
 from fl_jax.privacy.private_sum import PrivateSum
-from fl_jax.privacy.secrecy import DrawnSecret, derive, require_shared
+from fl_jax.privacy.secrecy import DrawnSecret, check_value, derive, require_shared
 from fl_jax.privacy.seeds import VERSION_OF_DRAWS
+from fl_jax.privacy.served import Draw, ServedRounds
+from fl_jax.trees.jaxprs import is_tracing
 
 _WORDS = jax.ShapeDtypeStruct((4,), np.uint32)
 
 
 @dataclasses.dataclass(frozen=True)
 class NoiseKeys:
-    """A round that is taken again gets the same noise only if the user passed the secret."""
+    """A round that is taken again gets the same noise only if the user passed the secret.
+
+    No noisy sum comes about without asking here, so this is where the plan's rounds are counted.
+    """
 
     private_sum: PrivateSum
-    secret: bytes | None = dataclasses.field(repr=False)
-    drawn: DrawnSecret | None = dataclasses.field(default=None, repr=False)
+    secret: DrawnSecret | bytes | None = dataclasses.field(repr=False)
+    served: ServedRounds | None = dataclasses.field(default=None, repr=False)
     is_multi_process: bool = False
 
     @classmethod
     def shared(
-        cls, private_sum: PrivateSum, secret: DrawnSecret | bytes | None, placement: Placement
+        cls,
+        private_sum: PrivateSum,
+        secret: DrawnSecret | bytes | None,
+        served: ServedRounds | None,
+        placement: Placement,
     ) -> Self:
         """With `secret` or a new one, which every process must have."""
         if not private_sum.noise_multiplier:
             return cls(private_sum, None)
         secret = secret or DrawnSecret()
-        value, drawn = (secret, None) if isinstance(secret, bytes) else (secret.secret, secret)
         if placement.is_multi_process:
-            require_shared(value, "plan")
-        return cls(private_sum, value, drawn, placement.is_multi_process)
+            require_shared(bytes(secret), "plan")
+        return cls(private_sum, secret, served, placement.is_multi_process)
 
     @property
     def is_noisy(self) -> bool:
@@ -51,15 +59,15 @@ class NoiseKeys:
     @property
     def needs_the_sum(self) -> bool:
         """Whether this call is traced, and so may stand for many rounds that each need a key."""
-        with jax.core.eval_context():
-            untraced = get_opaque_trace_state()
-        return self.drawn is not None and get_opaque_trace_state() != untraced
+        return self.is_noisy and is_tracing()
 
     def uncounted(self) -> Self:
         """To measure a round without taking it, so that the secret still repeats the training."""
-        return dataclasses.replace(self, drawn=None)
+        return dataclasses.replace(self, secret=self.secret and bytes(self.secret), served=None)
 
-    def of_round(self, state: ServerState, key: PRNGKeyArray, sums: PyTree = None) -> PRNGKeyArray:
+    def of_round(
+        self, state: ServerState, key: PRNGKeyArray, marks: Marks | None = None, sums: PyTree = None
+    ) -> PRNGKeyArray:
         """For the round that follows `state`. Whoever has it can subtract that round's noise.
 
         The key never follows the values of `sums`. They only make JAX ask for a key whenever it
@@ -68,24 +76,49 @@ class NoiseKeys:
         if self.secret is None:
             return key
         context = (state.round, jax.random.key_data(key), state.first_weights)
-        # `last_cohort` goes along so that, inside a user's jit, its check cannot be dropped.
-        unread = [state.last_cohort]
+        draw = (marks.identities[:1], marks.numbers[:1]) if marks else ([], [])
+        unread = []
         if self.needs_the_sum:
-            totals = [jnp.sum(x) for x in jax.tree.leaves(sums)]
             # `iota` is traced even in a round without clients, so the key is never a constant.
-            unread += [jax.lax.stop_gradient(totals), jax.lax.iota("int32", 1)]
-        words = on_host(self._words, _WORDS, context, unread)
-        if self.drawn and self.is_multi_process and isinstance(words, np.ndarray):
+            unread = [self._noting_derivatives(totals_of(sums)), jax.lax.iota("int32", 1)]
+        words = on_host(self._words, _WORDS, context, draw, unread)
+        is_counted = isinstance(self.secret, DrawnSecret)
+        if is_counted and self.is_multi_process and isinstance(words, np.ndarray):
             # Processes take different turns, and two noises on one sum would be two releases.
             words = multihost_utils.broadcast_one_to_all(words)
         return jax.random.wrap_key_data(words, impl=GENERATOR)
 
-    def _words(self, context: tuple[Any, ...], _: object) -> np.ndarray:
-        assert self.secret is not None
+    def _words(self, context: tuple[Any, ...], draw: tuple[list, list], _: object) -> np.ndarray:
+        secret, count = self.secret, int(context[0])
+        assert secret is not None
         numbers = [None if x is None else x.tolist() for x in context]
-        turn = self.drawn.turn(int(context[0])) if self.drawn else 0
+        turn = secret.turn(count) if isinstance(secret, DrawnSecret) else 0
         purpose = ("noise", VERSION_OF_DRAWS, self.private_sum.description, turn)
-        return _as_words(derive(self.secret, *purpose, *numbers))
+        words = derive(bytes(secret), *purpose, *numbers)
+        if self.served is not None:
+            identity, number = (int(x[0].flat[0]) if x and x[0].size else None for x in draw)
+            self.served.rounds.append((count, Draw(identity, count if number is None else number)))
+            if isinstance(secret, bytes):
+                self.served.given_noise.append(check_value(words))
+        return _as_words(words)
+
+    def _noting_derivatives(self, totals: list[Array]) -> list[Array]:
+        """`stop_gradient`. A derivative that reaches these sums has passed the noise by."""
+        served = self.served or ServedRounds()
+        served.was_traced = True
+
+        def noted(totals: tuple[list[Array]], slopes: PyTree) -> tuple[PyTree, PyTree]:
+            served.was_differentiated = True
+            return totals[0], slopes[0]
+
+        unchanged = jax.custom_jvp(lambda totals: totals)
+        unchanged.defjvp(noted)
+        return jax.lax.stop_gradient(unchanged(totals))
+
+
+def totals_of(sums: PyTree) -> list[Array]:
+    """A few numbers that no device has before all have finished their clients."""
+    return [jnp.sum(x) for x in jax.tree.leaves(sums)]
 
 
 def digest_of(params: PyTree) -> UInt32[Array, "4"]:
@@ -109,9 +142,13 @@ def on_host(
     def with_numpy(*args: PyTree) -> PyTree:
         return function(*jax.tree.map(np.asarray, args))
 
-    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args)):
+    if has_tracers(args):
         return jax.pure_callback(with_numpy, result, *args, vmap_method="sequential")
     return with_numpy(*args)
+
+
+def has_tracers(tree: PyTree) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
 
 
 def _as_words(digest: bytes) -> np.ndarray:

@@ -1,12 +1,12 @@
 """The host's part in a round whose clients have a memory: the store, and the checks on it."""
 
+import copy
 from collections.abc import Iterable, Iterator
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
-from jaxtyping import PyTree
+from jaxtyping import ArrayLike, PyTree
 
 from fl_jax.execution.client_store import Changes, ClientStore
 from fl_jax.execution.for_each_client import Executor
@@ -15,11 +15,19 @@ from fl_jax.federated.algorithm import Algorithm
 from fl_jax.federated.client import Broadcast
 from fl_jax.federated.cohorts.cohort import Cohort
 from fl_jax.federated.memory import Remembered
+from fl_jax.federated.metrics import Tally
 from fl_jax.federated.server import ServerState
+from fl_jax.trees.jaxprs import is_tracing
 from fl_jax.trees.layers import byte_count
 
 _EXCHANGED_BYTES = 16 * 2**20
 _FORGET = "To let the clients forget, give `next_phase` the state `state._replace(clients=None)`"
+_OTHER_PEOPLE = (
+    "these memories are of another plan's clients, and one that reached another person would let "
+    "its owner move a sum twice. If each id means the same person as before, call "
+    f"`next_phase(state, same_clients=True)`. {_FORGET}"
+)
+_WITHOUT_NOISE = "a training without noise"
 
 
 class Remembering:
@@ -36,16 +44,42 @@ class Remembering:
         like = jax.eval_shape(self._first_memory, params)
         return ClientStore(like, algorithm.population) if jax.tree.leaves(like) else None
 
-    def carried_on(self, fresh: ServerState, earlier: ServerState) -> ServerState:
+    def carried_on(
+        self, fresh: ServerState, earlier: ServerState, owner: str | None, same_clients: bool
+    ) -> ServerState:
         """`fresh`, with the memories of an earlier phase if it has a use for any."""
         empty = self.empty_store(fresh.params)
         if empty is None or not earlier.clients:
             return fresh._replace(clients=empty)
         _require_alike(earlier.clients, empty)
-        return fresh._replace(clients=earlier.clients, correction=earlier.correction)
+        if owner and earlier.clients.owner != owner and not same_clients:
+            raise ValueError(_OTHER_PEOPLE)
+        return fresh._replace(
+            clients=self.owned(earlier.clients, owner), correction=earlier.correction
+        )
+
+    def owned(self, store: ClientStore, owner: str | None) -> ClientStore:
+        """`owner` stands for the private training whose clients these are, if there is one."""
+        store = copy.copy(store)
+        store.owner = owner or _WITHOUT_NOISE
+        return store
+
+    def mean_weight(self, stated: ArrayLike | None, by_device: Tally) -> np.ndarray:
+        """The population's. Only a round of everybody, or one without weights, shows it."""
+        if stated is not None:
+            return np.asarray(stated or 1, np.float32)
+        counted = int(by_device.clients.sum() - by_device.non_finite.sum())
+        mean = float(by_device.weight.sum()) / counted if counted else 1
+        if mean != 1 and by_device.clients.sum() != self._algorithm.population:
+            name = "mean_examples" if self._algorithm.weighting == "examples" else "mean_weight"
+            raise ValueError(
+                "a correction weighs its messages against the whole population's weight, which "
+                f"this cohort does not show. Give the Cohort `{name}`, as `ClientData` does"
+            )
+        return np.asarray(mean or 1, np.float32)
 
     def checked(
-        self, state: ServerState, cohorts: Iterable[Cohort | AnyWave]
+        self, state: ServerState, cohorts: Iterable[Cohort | AnyWave], owner: str | None
     ) -> Iterable[Cohort | AnyWave]:
         """Refuses a state, and then cohorts, with which a client could get the wrong memory."""
         empty = self.empty_store(state.params)
@@ -57,7 +91,10 @@ class Remembering:
         if state.clients is None or empty is None:
             return cohorts
         _require_alike(state.clients, empty)
-        if isinstance(jnp.zeros(()) + 0, jax.core.Tracer):
+        # One that was read from a file has no owner, and a training may resume with a new plan.
+        if owner and state.clients and state.clients.owner not in (None, owner):
+            raise ValueError(_OTHER_PEOPLE)
+        if is_tracing():
             raise ValueError(
                 "the host reads and writes the clients' memories in each round, so this round "
                 "cannot go inside `jax.jit` or `lax.scan`. Call it from a Python loop"

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh
-from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fl_jax.execution.for_each_client import Executor, across_processes
 from fl_jax.execution.placement import Placement
@@ -15,17 +15,20 @@ from fl_jax.execution.wave import AnyWave, DenseWave
 from fl_jax.federated.algorithm import Algorithm
 from fl_jax.federated.client import Broadcast
 from fl_jax.federated.cohorts.cohort import Cohort, as_waves
-from fl_jax.federated.guards import Draws, Reporting, require_accountable_memory
+from fl_jax.federated.guards import Census, Draws, Marks, new_number, require_accountable_memory
 from fl_jax.federated.metrics import Contribution, RoundMetrics
 from fl_jax.federated.model_state import require_trainable
-from fl_jax.federated.noise_keys import NoiseKeys, digest_of
+from fl_jax.federated.noise_keys import NoiseKeys, digest_of, has_tracers, on_host, totals_of
 from fl_jax.federated.remembering import Remembering
 from fl_jax.federated.server import SENT_TO_CLIENTS, Rates, ServerState
 from fl_jax.privacy.noise import Noise
-from fl_jax.privacy.plan import PrivacyPlan, secret_of
+from fl_jax.privacy.plan import PrivacyPlan, secret_of, served_by
 from fl_jax.privacy.private_sum import SumState
+from fl_jax.privacy.secrecy import check_value
 from fl_jax.trees.norms import widen
 from fl_jax.trees.parts import with_frozen, with_layers
+
+_NUMBER = jax.ShapeDtypeStruct((), np.int32)
 
 
 class FederatedAveraging:
@@ -41,8 +44,9 @@ class FederatedAveraging:
     ) -> None:
         self.algorithm, self.placement, self._plan = algorithm, placement, plan
         self.private_sum = algorithm.private_sum
-        own_secret = secret_of(plan) if plan else secret
-        self.noise_keys = NoiseKeys.shared(algorithm.private_sum, own_secret, placement)
+        self._planned = plan.sampler().design if plan else None
+        own_secret, served = (secret_of(plan), served_by(plan)) if plan else (secret, None)
+        self.noise_keys = NoiseKeys.shared(algorithm.private_sum, own_secret, served, placement)
         self.executor = Executor(algorithm, placement.local, clients_per_chunk)
         # `round` takes one cohort for all processes, where a stream holds each one's own clients.
         self._global_executor = Executor(algorithm, placement, clients_per_chunk)
@@ -51,6 +55,7 @@ class FederatedAveraging:
         self._jitted_layout = placement.jit(self._laid_out)
         self._jitted_round = placement.jit(self.unguarded_round)
         self._jitted_sums = placement.jit(self._sums)
+        self._jitted_check = placement.jit(self._checked_on_each_device)
         self._jitted_server_step = placement.jit(self._server_step)
         self._server_step_in_place = placement.jit(self._server_step, donate_argnums=0)
         self._jitted_broadcast = placement.jit(
@@ -90,12 +95,15 @@ class FederatedAveraging:
         """
         return self.next_phase(ServerState(params, None, jnp.int32(0)))
 
-    def next_phase(self, state: ServerState) -> ServerState:
+    def next_phase(self, state: ServerState, *, same_clients: bool = False) -> ServerState:
         """The weights of `state`, which may be another algorithm's, with a fresh optimizer.
 
-        The round count goes on. Draw each cohort with that count, and give `guarantee` the rounds
-        of all phases. An adapted bound goes on as well. So do the buffers of correlated noise, if
-        the noise is the same, and the clients' memories.
+        The round count goes on, so draw each cohort with that count. An adapted bound goes on as
+        well. So do the buffers of correlated noise, if the noise is the same, and the memories.
+
+        Args:
+          same_clients: Your word that each id means the person that it meant before. Under noise,
+            the memories of another plan's clients go on only with it.
         """
         require_trainable(state.params, self.algorithm.local.freeze, self.algorithm.local.local)
         params = self.placement.replicate(state.params)
@@ -108,11 +116,13 @@ class FederatedAveraging:
             self.private_sum.require_pure_rule(shapes)
             if state.first_weights is None:
                 state = state._replace(first_weights=digest_of(params), last_cohort=state.round - 1)
+                if self.noise_keys.served and not has_tracers(state.round):
+                    self.noise_keys.served.beginnings.add(int(state.round))
         before = before._replace(first_weights=state.first_weights, last_cohort=state.last_cohort)
         fresh = _with_frozen_weights(self._jitted_init(before, state.privacy), params)
-        fresh = self.remembering.carried_on(fresh, state)
-        if fresh.clients is not None and self._plan is not None and self.noise_keys.is_noisy:
-            require_accountable_memory(self._plan.sampler(), self.noise)
+        fresh = self.remembering.carried_on(fresh, state, self._owner, same_clients)
+        if fresh.clients is not None and self._planned and self.noise_keys.is_noisy:
+            require_accountable_memory(self._planned, self.noise)
         return self.placed(fresh) if fresh.clients else fresh
 
     def params_of(self, state: ServerState, client: int) -> PyTree:
@@ -133,25 +143,25 @@ class FederatedAveraging:
         if cohort.continues:
             raise ValueError("a cohort with continues=True belongs in stream_round")
         draws = self._new_draws(state)
-        (wave,) = self.as_waves([draws.admit(cohort)], state)
+        (wave,) = self.as_waves(draws.admitted([cohort]), state)
         if state.clients is not None:
             if self.placement.is_multi_process:
                 wave = jax.tree.map(lambda x: self.placement.own_share(np.asarray(x)), wave)
             return self._streamed(state, [wave], key, draws, donate=False)
-        state = draws.recorded_in(state)
         if self.noise_keys.needs_the_sum:
             totals = self._jitted_sums(state, wave, key)
-            return self._released(state, totals, key, draws.reporting, self._jitted_server_step)
-        noise_key = self.noise_keys.of_round(state, key)
+            return self._released(state, totals, key, draws, self._jitted_server_step)
+        state, _ = self._with_new_cohort(state, draws.marks, None)
+        noise_key = self.noise_keys.of_round(state, key, draws.marks)
         after, metrics = self.placement.in_turn(
-            self._jitted_round(state, wave, key, noise_key, draws.reporting)
+            self._jitted_round(state, wave, key, noise_key, self._needed_of(draws.census, None))
         )
         return _with_frozen_weights(after, state.params), metrics
 
     def stream_round(
         self,
         state: ServerState,
-        waves: Iterable[Cohort | AnyWave | Reporting],
+        waves: Iterable[Cohort | AnyWave | Census],
         key: PRNGKeyArray,
         *,
         donate: bool = False,
@@ -171,7 +181,9 @@ class FederatedAveraging:
     def as_waves(
         self, cohorts: Iterable[Cohort | AnyWave], state: ServerState
     ) -> Iterator[AnyWave]:
-        return as_waves(self.remembering.checked(state, cohorts), self.algorithm.weighting)
+        return as_waves(
+            self.remembering.checked(state, cohorts, self._owner), self.algorithm.weighting
+        )
 
     def broadcast(self, state: ServerState, key: PRNGKeyArray) -> Broadcast:
         """What the next round's clients get. The weights are not returned: jit would copy them."""
@@ -205,13 +217,13 @@ class FederatedAveraging:
             totals = self.executor(sent, waves)
         else:
             totals, clients = self.remembering.train(self.executor, sent, waves, clients)
+            clients = self.remembering.owned(clients, self._owner)
         totals = across_processes(totals, placement)
         step = self._server_step_in_place if donate else self._jitted_server_step
-        after, metrics = self._released(
-            draws.recorded_in(state), totals, key, draws.reporting, step
-        )
+        after, metrics = self._released(state, totals, key, draws, step)
         if clients is not None and (fewest := self.private_sum.fewest):
-            reporting = metrics.clients if draws.reporting is None else draws.reporting
+            reporting = draws.census.reporting
+            reporting = metrics.clients if reporting is None else reporting
             clients = clients if reporting >= fewest else state.clients  # Nothing was released.
         return after._replace(clients=clients), metrics
 
@@ -220,15 +232,53 @@ class FederatedAveraging:
         state: ServerState,
         totals: Contribution | None,
         key: PRNGKeyArray,
-        reporting: ArrayLike | None,
+        draws: Draws,
         server_step: Callable[..., tuple[ServerState, RoundMetrics]],
     ) -> tuple[ServerState, RoundMetrics]:
-        trained = self.trained(state)
-        noise_key = self.noise_keys.of_round(trained, key, totals)
+        trained, totals = self._with_new_cohort(self.trained(state), draws.marks, totals)
+        census = self._needed_of(draws.census, totals)
+        noise_key = self.noise_keys.of_round(trained, key, draws.marks, totals)
         after, metrics = self.placement.in_turn(
-            server_step(trained, totals, key, noise_key, self._rates, reporting)
+            server_step(trained, totals, key, noise_key, self._rates, census)
         )
         return _with_frozen_weights(after, state.params), metrics
+
+    def _needed_of(self, census: Census, totals: Contribution | None) -> Census:
+        """A round is not compiled for figures that it does not read."""
+        reporting = census.reporting if self.private_sum.fewest else None
+        if self.algorithm.local.correction is None or totals is None:
+            return Census(reporting)
+        return Census(reporting, self.remembering.mean_weight(census.mean_weight, totals.tally))
+
+    def _with_new_cohort(
+        self, state: ServerState, marks: Marks, totals: Contribution | None
+    ) -> tuple[ServerState, Contribution | None]:
+        """`state` with the cohort's number. Go on with these `totals`, which wait for the check."""
+        if not (marks.identities or marks.numbers or marks.clients):
+            return state, totals
+        # A state that was put together by hand has taken one cohort in each of its rounds.
+        last = state.round - 1 if state.last_cohort is None else state.last_cohort
+        facts = (marks, last, state.round)
+        if has_tracers(facts):
+            number, totals = self._jitted_check(facts, totals)
+        else:
+            number = on_host(new_number, _NUMBER, *facts)
+        is_recorded = marks.numbers and state.last_cohort is not None
+        return state._replace(last_cohort=number) if is_recorded else state, totals
+
+    def _checked_on_each_device(
+        self, facts: tuple[Marks, Array, Array], totals: Contribution
+    ) -> tuple[Array, Contribution]:
+        """All fail together, between two exchanges. One that waited for another would abort."""
+
+        def check(facts: PyTree, finished: PyTree) -> Array:
+            return on_host(lambda facts, _: new_number(*facts), _NUMBER, facts, finished)
+
+        whole = PartitionSpec()
+        number = jax.shard_map(
+            check, mesh=self.mesh, in_specs=whole, out_specs=whole, check_vma=False
+        )(facts, jax.lax.stop_gradient(totals_of(totals)))
+        return number, jax.tree.map(lambda x: jnp.where(number > facts[1], x, 0), totals)
 
     def _init(self, state: ServerState, earlier: SumState) -> ServerState:
         return self._laid_out(self.algorithm.init(state, earlier))
@@ -239,11 +289,11 @@ class FederatedAveraging:
         wave: DenseWave,
         key: PRNGKeyArray,
         noise_key: PRNGKeyArray,
-        reporting: ArrayLike | None = None,
+        census: Census | None = None,
     ) -> tuple[ServerState, RoundMetrics]:
         """What `round` compiles, without its checks or its secret. No ε holds for it alone."""
         totals, trained = self._sums(state, wave, key), self.trained(state)
-        return self._server_step(trained, totals, key, noise_key, self._rates, reporting)
+        return self._server_step(trained, totals, key, noise_key, self._rates, census or Census())
 
     def _sums(self, state: ServerState, wave: DenseWave, key: PRNGKeyArray) -> Contribution:
         self.private_sum.require_whole(state.privacy)
@@ -256,15 +306,16 @@ class FederatedAveraging:
         key: PRNGKeyArray,
         noise_key: PRNGKeyArray,
         rates: Rates,
-        reporting: ArrayLike | None,
+        census: Census,
     ) -> tuple[ServerState, RoundMetrics]:
         """Adding the devices' sums is the round's one all-reduce. Each then steps its own slice."""
         algorithm, divided = self.algorithm, self.placement.keep_divided
         total = divided(algorithm.total(totals, before.params))
-        reporting = total.tally.clients if reporting is None else reporting
+        reporting = total.tally.clients if census.reporting is None else census.reporting
         mean, state = divided(algorithm.noisy_mean(before, total, key, noise_key, reporting))
         metrics = RoundMetrics.of(total.tally, algorithm.bytes_per_client(before.params))
-        state = divided(algorithm.update_server(state, mean, total.message, metrics, rates))
+        state = algorithm.update_server(state, mean, metrics, rates)
+        state = divided(algorithm.update_correction(state, total.message, census.mean_weight))
         state = algorithm.unless_too_few(before, state, reporting)
         return self._laid_out(state), self.placement.keep_replicated(metrics)
 
@@ -278,8 +329,14 @@ class FederatedAveraging:
 
     def _new_draws(self, state: ServerState) -> Draws:
         noise = self.noise if self.noise_keys.is_noisy else None
-        counts = self.private_sum.fewest is not None
-        return Draws(self._plan, self.cohort_size, noise, state.clients is not None, counts)
+        remembers, by_examples = state.clients is not None, self.algorithm.weighting == "examples"
+        return Draws(self._planned, self.cohort_size, noise, remembers, by_examples)
+
+    @property
+    def _owner(self) -> str | None:
+        """Tells the clients of one private training from another's."""
+        secret = self.noise_keys.secret
+        return None if secret is None else check_value(bytes(secret))
 
 
 def _with_frozen_weights(state: ServerState, params: PyTree) -> ServerState:

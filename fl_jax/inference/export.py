@@ -95,22 +95,39 @@ def _model_files(exported: ExportFiles) -> tuple[dict[str, bytes], str]:
 
 
 def _change_on_dev(run: TrainedRun) -> dict[str, Any] | None:
-    """Since its start, if that was scored. The summary may be of other weights than these."""
-    summary = run.folder.read_summary()
-    if summary and summary["rounds"] == run.round and not run.config.local:
-        return summary.get("start", {}).get("dev", {}).get("change")
+    """Since its start, if that was scored. A refusal has no noise, so no client has a say in it."""
     if not (path := run.folder.start_hypotheses["dev"]).exists():
         return None
+    before = Transcripts.load(path).speaker_errors
+    if not (others := _unprotected(run, before.names)):
+        return None
+    summary = run.folder.read_summary()  # It may be of other weights than these.
+    if (
+        summary
+        and summary["rounds"] == run.round
+        and not run.config.local
+        and others == before.names
+    ):
+        return summary.get("start", {}).get("dev", {}).get("change")
     try:
         speech = split_of_run(run, None, str(run.config.splits.dev))
         placed = OnDevices.of(run.model, str(run.folder.path), Placement.on_first(None))
-        now = speech.transcripts(placed.hypotheses(speech.utterances))
-        return paired(Transcripts.load(path).speaker_errors, now.speaker_errors)
+        now = speech.transcripts(placed.hypotheses(speech.utterances)).speaker_errors
+        return paired(before.only(others), now.only(others))
     except ValueError as error:
         raise UsageError(
             f"{run.folder.path} has to be compared with its start on dev, and cannot be: {error}\n"
             "Finish the run, put its corpus back, or add --allow-worse."
         ) from error
+
+
+def _unprotected(run: TrainedRun, dev: list[str]) -> list[str]:
+    """Those of the dev speakers who are known to be nobody whom the export's ε covers."""
+    if run.ledger.if_published()["epsilon"] is None:
+        return dev
+    unnamed = f"{run.recorded.splits.dev}/"  # So begins the name of an utterance without a speaker.
+    clients = run.lineage.names()
+    return [name for name in dev if name not in clients and not name.startswith(unnamed)]
 
 
 def _write_folder(

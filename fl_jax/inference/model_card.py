@@ -10,7 +10,7 @@ from fl_jax.sources.trained_run import TrainedRun
 
 _UNIT = "one speaker, with all of their speech, as the corpus tells speakers apart"
 _NOT_COVERED = (
-    "the choice of settings, and any other run on the same speakers",
+    "any other run on the same speakers, and any choice of settings that no study made",
     "speakers of the dev and test splits, and any that were treated as public",
     "the number of speakers",
     "any language model that it is decoded with",
@@ -18,8 +18,9 @@ _NOT_COVERED = (
 )
 _PRETRAINING = "whatever the starting model had heard before: ε covers the fine-tuning alone"
 _KEEP_AS_IT_IS = (
-    "To train on from it with fl-jax, give this folder as it is. A copy that PEFT has merged or "
-    "saved again passes for a public model, and a later ε would leave this training out."
+    "To train on from it with fl-jax, give this folder as it is. A copy that PEFT has saved "
+    "again has no ε. One that it has merged passes for a public model, and a later ε would leave "
+    "this training out."
 )
 _NOT_SECRET = {
     False: "its noise, or that of a model before it, came from a known seed, so anyone with the "
@@ -31,8 +32,7 @@ _NOT_SECRET = {
 def privacy_record(run: TrainedRun, weights_sha256: str) -> dict[str, Any]:
     """The contents of privacy.json. It counts every round that the run has written."""
     run.require_consistent()
-    guarantee, uses = run.ledger.summary(), run.speaker_uses(run.ledger.rounds)
-    guarantee.pop("composed_with", None)
+    guarantee, uses = run.ledger.if_published(), run.speaker_uses(run.ledger.rounds)
     if guarantee["epsilon"] is not None and not guarantee["secret_seed"]:
         reason = _NOT_SECRET[guarantee["secret_seed"]]
         guarantee |= dict.fromkeys(GUARANTEED) | {"reason": reason}

@@ -11,8 +11,8 @@ from jaxtyping import PyTree
 class Scaffold:
     """A `Correction` that keeps clients from drifting towards their own optima.
 
-    Each client remembers its mean gradient cᵢ, and the server keeps the mean c of all those. A
-    local step takes g − cᵢ + c in place of its gradient g.
+    Each client remembers its mean gradient cᵢ, and the server keeps the mean c of all those,
+    weighed as the updates are. A local step takes g − cᵢ + c in place of its gradient g.
 
     The paper's option II is cᵢ − c + (x − y)/(Kη), after K steps of SGD at the rate η from x to y.
     That equals the mean of the K gradients, and in this form it suits any optimizer.

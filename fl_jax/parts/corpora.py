@@ -13,11 +13,17 @@ from fl_jax.caches import cache_folder
 from fl_jax.config.settings import Config
 from fl_jax.data.corpus import read_report
 from fl_jax.data.partition import at_most, set_aside
+from fl_jax.data.recordings import twins_in
 from fl_jax.data.utterances import Utterances
 from fl_jax.data_prep.prepare import prepare
-from fl_jax.data_prep.speakers.split_people import signs_of_split_people
+from fl_jax.data_prep.speakers.split_people import (
+    are_browsers,
+    proofs_of_split_people,
+    signs_of_split_people,
+)
 from fl_jax.parts.scored_data import ScoredData
 from fl_jax.progress import progress_bar
+from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
 from fl_jax.scoring.normalizers import Normalizer, normalizer_for
 
 log = logging.getLogger(__name__)
@@ -35,7 +41,8 @@ class Corpus:
       public: Speech that needs no protection: the public share, or all of a central run's.
       held_out: Those of dev and test that were taken from the training speakers.
       is_unnamed: A training split has no speakers.
-      looks_split: One person seems to be several training speakers.
+      named_splits: Those that its training and dev speakers come from.
+      likely_signs: That one person is several training speakers, by their names.
     """
 
     folder: Path
@@ -47,12 +54,43 @@ class Corpus:
     test: Utterances
     held_out: dict[str, Utterances]
     is_unnamed: bool
-    looks_split: bool
+    named_splits: list[str]
+    likely_signs: list[str]
 
     def aliases(self, speakers: list[str]) -> dict[str, str]:
-        """The other names that the source had for these speakers."""
+        """The other names of these speakers: the source's, and those of their own recordings."""
         wanted, merged = set(speakers), self.report["merged_speakers"]
-        return {alias: person for alias, person in merged.items() if person in wanted}
+        own = {self._twins[name]: name for name in speakers if name in self._twins}
+        twins = {x: own[person] for x, person in self._twins.items() if person in own}
+        found = {alias: person for alias, person in merged.items() if person in wanted}
+        return found | {alias: person for alias, person in twins.items() if alias not in wanted}
+
+    @property
+    def signs(self) -> list[str]:
+        """That one person is several training speakers."""
+        return [*self.proofs, *self.likely_signs]
+
+    @functools.cached_property
+    def proofs(self) -> list[str]:
+        """Those of the signs that leave no doubt."""
+        if self.is_unnamed:
+            return []
+        return proofs_of_split_people(self.report, self.train.speakers, self._twins)
+
+    def lineage(self, earlier: list[SpeakerUse], config: Config, pretrained: bool) -> Lineage:
+        """That of a run which begins on these speakers."""
+        speakers, privacy = self.train.speakers, config.privacy
+        return Lineage(
+            *(speakers, earlier, pretrained, privacy.new_speakers, self.aliases(speakers)),
+            looks_split=bool(self.signs),
+            unnamed=self.is_unnamed,
+            searched=privacy.searched,
+            are_browsers=are_browsers(self.report, speakers),
+        )
+
+    @functools.cached_property
+    def _twins(self) -> dict[str, str]:
+        return twins_in(self.folder, self.named_splits)
 
     def scored_data(self, config: Config, split: str) -> ScoredData:
         fingerprint, is_held_out = self.report["fingerprint"], split in self.held_out
@@ -82,8 +120,6 @@ def open_corpus(config: Config) -> Corpus:
     report, train = read_report(folder), Utterances.open(folder, splits.train)
     is_unnamed = not set(splits.train).isdisjoint(report["splits_without_speakers"])
     signs = [] if is_unnamed else signs_of_split(report, train)
-    if signs and config.privacy.noisy:
-        log.warning("One person may be split into several speakers: %s.", "; ".join(signs))
 
     def count_of(share: float, utterances: Utterances) -> int | None:
         return round(share * len(utterances.speakers)) if settings.shares == "by_count" else None
@@ -112,9 +148,13 @@ def open_corpus(config: Config) -> Corpus:
     train.cache_room = config.speed.cache_mb * 2**20
     if dev:
         dev.cache_room = train.cache_room // 8
-    return Corpus(
-        folder, splits.train, report, train, public, dev, test, held_out, is_unnamed, bool(signs)
+    named = [*splits.train, *([splits.dev] if splits.dev and "dev" not in held_out else [])]
+    corpus = Corpus(
+        folder, splits.train, report, train, public, dev, test, held_out, is_unnamed, named, signs
     )
+    if config.privacy.noisy and corpus.signs:
+        log.warning("One person may be split into several speakers: %s.", "; ".join(corpus.signs))
+    return corpus
 
 
 def signs_of_split(report: dict[str, Any], train: Utterances) -> list[str]:

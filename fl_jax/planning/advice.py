@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from fl_jax.accounting.correlation import USUAL_BITS
 from fl_jax.accounting.guarantee import warn_of_large_delta
-from fl_jax.accounting.mechanism import delta_within
+from fl_jax.accounting.mechanism import delta_within, usual_sampling
 from fl_jax.bench.dry_run import dry_run
 from fl_jax.bench.made_up import COMMON_VOICE, write_index_only
 from fl_jax.config.files import run_name, shipped_names
@@ -66,18 +66,21 @@ def advise(
     if clashing := asked.intersection(_CHOSEN_HERE):
         raise UsageError(f"The plan sets {min(clashing)} from --epsilon. Leave it out.")
     use_cpu_cores(config.devices)
-    sampling = config.cohort_sampling if asked & {"sampling", "privacy.noise"} else "poisson"
+    noise = config.privacy.noise if "privacy.noise" in asked else None
+    is_asked = "sampling" in asked and config.sampling != "auto"
+    sampling = config.sampling if is_asked else usual_sampling(noise or "independent")
     setup = None if population else _trial_setup(experiment, given, sampling)
     if setup is None:
         trial = _trial_on_a_stand_in(experiment, given, config)
     elif (ledger := setup.ledger).inherited_void == LOOKS_SPLIT:
         log.warning("This corpus has no ε: %s. The command needs that one as DIR.", LOOKS_SPLIT)
-        population = ledger.parameters.population
+        population = len(setup.corpus.train.speakers)
         trial = _trial_run(experiment, given, population)
         given = _overridden(given, {"data": "DIR"})
     else:
         _require_epsilon(ledger.guarantee(1))
-    speakers = population or ledger.parameters.population
+    canaries = config.canaries.speakers
+    speakers = population + canaries if population else ledger.parameters.population
     delta = config.privacy.delta_for(speakers)
     if "privacy.delta" not in asked:
         delta = delta_within(speakers, delta)
@@ -88,7 +91,8 @@ def advise(
         delta,
         sampling,
         config.privacy.accountant,
-        noise=config.privacy.noise if "privacy.noise" in asked else None,
+        noise=noise,
+        canaries=canaries,
         inherited=() if population else ledger.inherited,
     )
     sizes = [*cohort_sizes, *([config.cohort_size] if "cohort_size" in asked else [])]
@@ -116,6 +120,7 @@ def advise(
     wanted = ("seconds", "memory_bytes_per_device", "devices", "device_kind", "privacy")
     return {
         "population": speakers,
+        "canaries": canaries,
         "chosen": _record(chosen),
         "choices": list(map(_record, choices)),
         "clipping": clipping and dataclasses.asdict(clipping),

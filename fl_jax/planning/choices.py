@@ -49,6 +49,7 @@ class Target:
       sampling: How their server can draw cohorts.
       noise: The kind that they insist on, if any.
       inherited: What a starting model has spent on the same speakers.
+      canaries: So many of the population are made up, and carry no signal.
     """
 
     population: int
@@ -58,6 +59,7 @@ class Target:
     accountant: str = "pld"
     noise: str | None = None
     inherited: tuple[Mechanism, ...] = ()
+    canaries: int = 0
 
     def choices(self, rounds: int, cohort_sizes: Sequence[int] = ()) -> tuple[Choice, list[Choice]]:
         """The one to take, and all that were weighed. Only training can tell how many rounds."""
@@ -99,7 +101,7 @@ class Target:
         kept = running_sum_error(parameters.correlation, rounds) / running_sum_error(
             INDEPENDENT, rounds
         )
-        noise_left = found.noise_multiplier * kept / size
+        noise_left = found.noise_multiplier * kept / (size * (1 - self.canaries / self.population))
         copies = parameters.correlation.buffers
         return Choice(
             found, size, rounds, sampling, noise, parameters.separation, noise_left, copies

@@ -1,18 +1,23 @@
 """One value from which come the cohorts, the round's clipping and noise, and ε."""
 
 import dataclasses
-from typing import TYPE_CHECKING
+import logging
+from typing import TYPE_CHECKING, Any
 
-from fl_jax.accounting.mechanism import PrivacyParameters, require_accountable_pair
+from fl_jax.accounting.mechanism import PrivacyParameters, require_accountable_pair, usual_sampling
 from fl_jax.checks import require_cohort
 from fl_jax.privacy.clipping import Clipping
 from fl_jax.privacy.noise import Noise, correlation_of
 from fl_jax.privacy.private_sum import PrivateSum
 from fl_jax.privacy.sampling import CohortSampler
 from fl_jax.privacy.secrecy import DrawnSecret, derive, require_secret
+from fl_jax.privacy.served import ServedRounds
+from fl_jax.trees.jaxprs import is_tracing
 
 if TYPE_CHECKING:
     from fl_jax.accounting.accountant import Guarantee
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +26,9 @@ class PrivacyPlan:
 
     Give it to `federated_averaging`, and draw the cohorts with its `sampler`. Its `guarantee` then
     describes the rounds that were really taken: no number is stated twice.
+
+    A copy, such as a process pool makes, draws a secret of its own. It knows of the rounds that
+    were served before it was made, and from then on counts only its own.
 
     Examples:
       >>> from fl_jax import GaussianNoise, GlobalClip
@@ -35,7 +43,8 @@ class PrivacyPlan:
         read once, here.
       noise: `GaussianNoise`, `BLTNoise`, `BandedNoise` or `SkellamNoise`. It needs `clipping`.
         Without it there is no ε. One that cannot be accounted with this sampling is refused.
-      sampling, separation, drop_out: As for `CohortSampler`.
+      sampling, separation, drop_out: As for `CohortSampler`. By default, cohorts are "separated"
+        under BLT or Skellam noise, and otherwise "poisson".
       secret: The 32 bytes from which a plan with noise draws that noise and its cohorts. They come
         from the system's entropy. Give an earlier plan's only to repeat its training exactly.
     """
@@ -44,25 +53,30 @@ class PrivacyPlan:
     cohort_size: int
     clipping: Clipping | None = None
     noise: Noise | None = None
-    sampling: str = "poisson"
+    sampling: str = "auto"
     separation: int | None = None
     drop_out: float = 0.0
     secret: bytes | None = dataclasses.field(default=None, kw_only=True, repr=False)
-    # An argument, so that `dataclasses.replace` passes it on together with the secret.
+    # An argument, so that a secret which `dataclasses.replace` passes on is not taken as given.
     _drawn: DrawnSecret | None = dataclasses.field(
         default=None, kw_only=True, repr=False, compare=False
     )
     _private_sum: PrivateSum = dataclasses.field(init=False, repr=False)
+    _served: ServedRounds = dataclasses.field(
+        default_factory=ServedRounds, init=False, repr=False, compare=False
+    )
 
     def __post_init__(self) -> None:
         require_cohort(self.population, self.cohort_size)
         private_sum = PrivateSum(self.cohort_size, self.clipping, self.noise, self.drop_out)
         object.__setattr__(self, "_private_sum", private_sum)
-        if self.secret is not None:
+        if self.sampling == "auto":
+            object.__setattr__(self, "sampling", usual_sampling(correlation_of(self.noise).kind))
+        if self.secret is None or (self._drawn and self._drawn.secret == self.secret):
+            self._take(None if self.noise is None else DrawnSecret())
+        else:
             require_secret(self.secret)
-        elif self.noise is not None:
-            object.__setattr__(self, "_drawn", drawn := DrawnSecret())
-            object.__setattr__(self, "secret", drawn.secret)
+            object.__setattr__(self, "_drawn", None)
         separation = self.sampler().groups
         if self.noise is not None:
             require_accountable_pair(correlation_of(self.noise), self.sampling, separation)
@@ -71,6 +85,21 @@ class PrivacyPlan:
                 "with drop-outs, the amount of Skellam noise shows how many clients took part, "
                 "which sampling=poisson must hide: use sampling=separated"
             )
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._served.wait()
+        return vars(self) | ({"secret": None} if self._drawn else {})
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+        if self._drawn:
+            self._take(self._drawn)
+
+    def __copy__(self) -> "PrivacyPlan":
+        return self
+
+    def _take(self, drawn: DrawnSecret | None) -> None:
+        vars(self).update(_drawn=drawn, secret=drawn and drawn.secret)
 
     def sampler(self, seed: int = 0) -> CohortSampler:
         """Draws the plan's cohorts: from `seed` and, if the plan has noise, from its secret."""
@@ -85,14 +114,68 @@ class PrivacyPlan:
             separation=self.separation,
             drop_out=self.drop_out,
             secret=secret,
+            _drawn=self._served.drawn if secret else None,
         )
 
-    def guarantee(self, *, rounds: int, delta: float, accountant: str = "pld") -> "Guarantee":
-        """The (ε, δ) of that many rounds."""
-        noise = self._private_sum.noise
+    def guarantee(
+        self, *, delta: float, rounds: int | None = None, accountant: str = "pld"
+    ) -> "Guarantee":
+        """The (ε, δ) of every round that the plan has served, in all its trainings.
+
+        With `rounds`, it is that of one training of so many rounds, which may lie ahead. If they
+        are more than any of its trainings has had, it is never below that of all it has served.
+        """
+        noise, served = self._private_sum.noise, self._served
         if noise is None:
             raise ValueError("there is no ε without noise: give the plan a GaussianNoise")
-        return self.sampler().guarantee(noise, rounds=rounds, delta=delta, accountant=accountant)
+        served.wait()
+        if served.was_differentiated:
+            raise ValueError(
+                "a derivative of this plan's rounds was taken, and it has no noise. If you neither "
+                "publish it nor tune with it, train with a new plan"
+            )
+        if rounds is None:
+            return self._of_all_served(delta, accountant)
+        asked = self.sampler().guarantee(noise, rounds=rounds, delta=delta, accountant=accountant)
+        if len(served.rounds) > len(served.span) - len(served.from_before) and (
+            rounds > len(served.span)
+        ):
+            return max(asked, self._of_all_served(delta, accountant), key=lambda x: x.epsilon)
+        if len(served.rounds) > rounds:
+            log.warning(
+                "This ε is for %d of the %d rounds that the plan has served. Leave `rounds` out "
+                "for that of all.",
+                *(rounds, len(served.rounds)),
+            )
+        return asked
+
+    def _of_all_served(self, delta: float, accountant: str) -> "Guarantee":
+        from fl_jax.accounting.accountant import account  # SciPy is slow to import.
+        from fl_jax.accounting.guarantee import warn_of_large_delta
+
+        served, parameters = self._served, parameters_of(self)
+        if is_tracing() or not served.rounds:
+            raise ValueError(
+                "this plan has served no round yet. A traced round counts once it has run, and a "
+                "copy in another process counts its own. To look ahead, give `rounds`"
+            )
+        found = account(served.mechanisms(parameters), delta, accountant)
+        warn_of_large_delta(delta, self.population)
+        if earlier := len(served.from_before):
+            log.warning(
+                "The training had %d rounds before this plan. They count as if they had had its "
+                "noise and sampling.",
+                earlier,
+            )
+        if undrawn := served.undrawn(parameters):
+            log.warning(
+                "%d rounds had a cohort that this plan's sampler never drew, and count as if every "
+                "client had been in it.",
+                undrawn,
+            )
+        z, size = parameters.noise_multiplier, self.cohort_size
+        own = {"noise_multiplier": z, "sigma": z / size, "separation": parameters.separation}
+        return dataclasses.replace(found, **own)  # type: ignore[arg-type]
 
 
 def private_sum_of(plan: PrivacyPlan) -> PrivateSum:
@@ -102,8 +185,11 @@ def private_sum_of(plan: PrivacyPlan) -> PrivateSum:
 
 def secret_of(plan: PrivacyPlan) -> DrawnSecret | bytes | None:
     """The plan's own, or the one that it was given."""
-    is_own = plan._drawn is not None and plan._drawn.secret == plan.secret
-    return plan._drawn if is_own else plan.secret
+    return plan._drawn or plan.secret
+
+
+def served_by(plan: PrivacyPlan) -> ServedRounds:
+    return plan._served
 
 
 def parameters_of(plan: PrivacyPlan) -> PrivacyParameters:

@@ -4,15 +4,16 @@ import dataclasses
 import functools
 import logging
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from fl_jax.accounting.mechanism import Mechanism, require_schedule
 from fl_jax.checks import require_cohort, require_count, require_fraction
 from fl_jax.privacy.noise import Noise, correlation_of, require_accountable
-from fl_jax.privacy.secrecy import derive, new_secret, require_secret
+from fl_jax.privacy.secrecy import SECRET_BYTES, derive, new_secret, require_secret
 from fl_jax.privacy.seeds import Purpose, generator
+from fl_jax.privacy.served import Draw
 
 if TYPE_CHECKING:
     from fl_jax.accounting.accountant import Guarantee
@@ -21,6 +22,24 @@ log = logging.getLogger(__name__)
 
 _MOST_DRAWN_ROUNDS, _MOST_DRAWN_CLIENTS = 20_000, 10**7
 _LEAST_UNGUESSABLE_SEED = 2**64
+
+
+class SamplerDesign(NamedTuple):
+    """All that ε needs to know of a sampler. It has no secret, so JAX may keep it."""
+
+    kind: type
+    population: int
+    cohort_size: int
+    sampling: str
+    groups: int
+    drop_out: float
+    is_secret: bool
+
+    def __str__(self) -> str:
+        return (
+            f"{self.kind.__name__}({self.population}, {self.cohort_size}, sampling="
+            f"{self.sampling!r}, separation={self.groups}, drop_out={self.drop_out})"
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +71,8 @@ class CohortSampler:
     separation: int | None = None
     drop_out: float = 0.0
     secret: bytes | None = dataclasses.field(default=None, repr=False)
+    # Where a plan's sampler notes its draws.
+    _drawn: set[Draw] | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         require_cohort(self.population, self.cohort_size)
@@ -70,6 +91,19 @@ class CohortSampler:
         """Whether nobody could guess the draws."""
         return self.secret is not None or (self.seed or 0) >= _LEAST_UNGUESSABLE_SEED
 
+    @functools.cached_property
+    def design(self) -> SamplerDesign:
+        sizes = (self.population, self.cohort_size)
+        return SamplerDesign(
+            type(self), *sizes, self.sampling, self.groups, self.drop_out, self.is_secret
+        )
+
+    @functools.cached_property
+    def identity(self) -> int:
+        """32 bits that samplers have in common if they have their draws in common."""
+        secret = self.secret or bytes(SECRET_BYTES)
+        return int.from_bytes(derive(secret, "identity", int(self.seed or 0))[:4])
+
     def generator(self, purpose: Purpose, *indices: int) -> np.random.Generator:
         """Random numbers that are as secret as the draws."""
         seed = int(self.seed or 0)
@@ -87,6 +121,8 @@ class CohortSampler:
     def draw(self, round_number: int) -> np.ndarray:
         """The sorted ids of the clients who report in a round. Give each round its own number."""
         number = int(round_number)
+        if self._drawn is not None:
+            self._drawn.add(Draw(self.identity, number))
         rng, size = self.generator(Purpose.SAMPLING, number), self.cohort_size
         group = None if self.groups == 1 else self.eligible(number)
         candidates = self.population if group is None else len(group)

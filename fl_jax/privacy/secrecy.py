@@ -35,10 +35,13 @@ class DrawnSecret:
     Only a secret that the user passed makes a training repeat.
     """
 
-    def __init__(self) -> None:
-        self.secret = new_secret()
+    def __init__(self, secret: bytes | None = None) -> None:
+        self.secret = secret or new_secret()
         self._turns = collections.defaultdict[int, Iterator[int]](itertools.count)
         self._process = os.getpid()
+
+    def __bytes__(self) -> bytes:
+        return self.secret
 
     def turn(self, round_number: int) -> int | str:
         """Another value each time that this round is taken: first 0, as under a given secret."""
@@ -47,9 +50,14 @@ class DrawnSecret:
             return secrets.token_bytes(SECRET_BYTES).hex()
         return next(self._turns[round_number])
 
-    def __getstate__(self) -> dict[str, object]:
-        """A copy cannot know what the original goes on to serve, so it counts as a fork."""
-        return {"secret": self.secret, "_process": None}
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy cannot know what the original goes on to serve, so it draws its own."""
+        return _drawn_alone, ()
+
+
+def _drawn_alone() -> DrawnSecret:
+    """A job's other processes may not be making a copy, so none is waited for."""
+    return DrawnSecret(secrets.token_bytes(SECRET_BYTES))
 
 
 def require_secret(secret: object) -> None:

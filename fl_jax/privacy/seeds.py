@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-# The run format that last changed a round's minibatches or masks, and so its sum. The noise's key
-# follows it, or the same secret would give two releases' sums the same noise.
+# Raise it when a round's minibatches or masks change, and so its sum. The noise's key follows it,
+# or a secret that a user passed would give two releases' sums the same noise.
 VERSION_OF_DRAWS = 5
 _MOST_COORDINATES = 4
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from fl_jax.accounting.statement import with_choice
 from fl_jax.config.settings import Config
 from fl_jax.errors import UsageError
 from fl_jax.parts.accounts import privacy_summary
@@ -287,7 +288,8 @@ def _of_study(folder: Path, study: dict[str, Any]) -> list[Group]:
         # A run may have been extended since the study wrote its tables.
         own, larger = group.privacy, group.privacy.get("extrapolated", {})
         spent = ("epsilon", "delta", "mu", "secret_seed")
-        arms[stage, labels] |= {key: own.get(key) for key in spent}
+        arms[stage, labels] |= {key: with_choice(own).get(key) for key in spent}
+        arms[stage, labels]["own_epsilon"] = own["epsilon"]
         arms[stage, labels] |= {column: larger.get(key) for column, key in EXTRAPOLATED.items()}
         arms[stage, labels] |= {
             "dev_scored_on": str(group.runs[0].dev_data or ""),

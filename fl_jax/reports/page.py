@@ -10,7 +10,7 @@ import matplotlib
 import numpy as np
 from rich.filesize import decimal
 
-from fl_jax.accounting.statement import best_attack, statements
+from fl_jax.accounting.statement import best_attack, statements, with_choice
 from fl_jax.errors import UsageError
 from fl_jax.paths import local_path
 from fl_jax.reports import attacks, comparisons, layers, outcomes, tables
@@ -138,7 +138,7 @@ def _result(run: Run) -> dict[str, str]:
 def _privacy(groups: Sequence[Group]) -> list[dict[str, str]]:
     rows = [{"runs": x.name, "each model's guarantee": _guarantee(x.privacy)} for x in groups]
     if any(group.privacy["epsilon"] is not None for group in groups):
-        for row, privacy in zip(rows, (group.privacy for group in groups), strict=True):
+        for row, privacy in zip(rows, (with_choice(x.privacy) for x in groups), strict=True):
             row["what it means"] = "" if privacy["epsilon"] is None else best_attack(privacy)
     return rows
 

@@ -51,7 +51,7 @@ def _readable(arm: Row) -> dict[str, str]:
         ends = [end for end in (arm["paired_low"], arm["paired_high"]) if end is not None]
         return f"{arm['paired_difference']:+.1f} ({interval_text(ends, signed=True) or 'none'})"
 
-    seed = seed_kind(arm.get("secret_seed"))
+    seed, own = seed_kind(arm.get("secret_seed")), arm.get("own_epsilon")
     return {
         **arm["arm"],
         **arm["tuned"],
@@ -60,6 +60,7 @@ def _readable(arm: Row) -> dict[str, str]:
         "paired difference (95% interval)": difference(),
         "published": score("published_wer"),
         "ε": "" if arm["epsilon"] is None else rounded_up(arm["epsilon"]),
+        "own ε": "" if own is None or own == arm["epsilon"] else rounded_up(own),
         "δ": "" if arm.get("delta") is None else delta_text(arm["delta"]),
         "Gaussian DP μ": "" if arm.get("mu") is None else rounded_up(arm["mu"]),
         "noise seed": "" if arm["epsilon"] is None else seed,

@@ -13,7 +13,7 @@ from fl_jax.upgrade import documents
 
 log = logging.getLogger(__name__)
 
-EXPORT_FORMAT = 3
+EXPORT_FORMAT = 4
 
 
 def trainings(uses: Iterable[SpeakerUse]) -> list[dict[str, Any]]:

@@ -39,6 +39,7 @@ class RunFolder:
         self.pretrained = self.path / "pretrained.json"
         self.pretrained_weights = self.path / "pretrained.safetensors"
         self.ledger = self.path / "ledger.json"
+        self.choice = self.path / "choice.json"
         self.divergence = self.path / "divergence.json"
         self.secret = self.path / "secret"
         self.recordings = self.path / "recordings.npz"

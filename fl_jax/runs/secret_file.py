@@ -18,7 +18,7 @@ def require_own_secret(folder: RunFolder, check: str | None) -> None:
     """`check` is the ledger's, or None if the run has not used a secret yet."""
     secret = read_secret(folder)
     if check is None and secret is None and folder.secret.exists():
-        raise UsageError(f"{folder.secret} must hold {SECRET_BYTES} random bytes. Remove it.")
+        raise UsageError(f"{folder.secret} must hold {SECRET_BYTES} random bytes. Move it away.")
     if check is not None and (secret is None or check_value(secret) != check):
         raise DamagedFile(
             folder.secret,

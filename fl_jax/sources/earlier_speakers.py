@@ -13,6 +13,8 @@ from fl_jax.runs.ledger.lineage import SpeakerUse
 from fl_jax.runs.ledger.recordings_file import load_recordings
 from fl_jax.sources.stored_run import StoredRun
 
+OFFSET = "the blank's offset"
+
 
 def recordings_behind(run: StoredRun, corpus: Corpus) -> list[Recordings]:
     """As the run's folder has them, or else its own corpus, if that is still to be found."""
@@ -68,6 +70,22 @@ def recognised(
         return SpeakerUse(use.run, None, use.mechanism, use.secret, canaries=use.canaries)
 
     return list(map(recognise, uses))
+
+
+def public_uses(config: Config, corpus: Corpus, earlier: Sequence[SpeakerUse]) -> list[SpeakerUse]:
+    """The speakers whom a run itself takes as public, and what they go into without noise."""
+    shaped = ["the clipping budgets"] if config.clipping.measured else []
+    if config.tokenizer.is_fitted and (not config.init_from or config.new_head):
+        shaped.append("the subwords")
+    uses = {
+        " and ".join(shaped): corpus.public.speakers if shaped and corpus.public else [],
+        OFFSET: offset_choosers(config, corpus, earlier),
+    }
+    return [
+        SpeakerUse(str(config.out), speakers, None, aliases=corpus.aliases(speakers), shaped=what)
+        for what, speakers in uses.items()
+        if speakers
+    ]
 
 
 def offset_choosers(config: Config, corpus: Corpus, earlier: Sequence[SpeakerUse]) -> list[str]:

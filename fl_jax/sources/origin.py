@@ -4,11 +4,12 @@ import dataclasses
 
 from fl_jax.config.settings import Config
 from fl_jax.data.recordings import Recordings, recordings_in
+from fl_jax.data_prep.speakers.split_people import are_browsers
 from fl_jax.errors import UsageError
 from fl_jax.parts.corpora import Corpus
 from fl_jax.runs.checkpoints import saved_rounds
 from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
-from fl_jax.sources.earlier_speakers import offset_choosers, recognised, recordings_behind
+from fl_jax.sources.earlier_speakers import OFFSET, public_uses, recognised, recordings_behind
 from fl_jax.sources.model_source import ModelSource
 from fl_jax.sources.own_model import OwnModel
 from fl_jax.sources.stored_model import StoredModel, digest_at
@@ -53,16 +54,22 @@ def find_origin(config: Config, corpus: Corpus, stored: StoredRun | None) -> Ori
             f"{stored.folder.path} was trained on other speakers than `partition` and `splits` now "
             "choose. Put those back as they were, or choose another `out`."
         )
-    recorded = stored.record["sources"]
+    recorded, lineage = stored.record["sources"], stored.lineage
+    # An earlier release may have missed these.
+    lineage = dataclasses.replace(
+        lineage,
+        looks_split=lineage.looks_split or bool(corpus.proofs),
+        are_browsers=are_browsers(corpus.report, lineage.speakers),
+    )
     if saved_rounds(stored.folder.checkpoints):
-        return Origin(stored.start(config.init_from), stored.lineage, digests=recorded)
+        return Origin(stored.start(config.init_from), lineage, digests=recorded)
     origin = _new_origin(config, corpus)
     for key, digest in recorded.items():
         if origin.digests.get(key) != digest:
             raise UsageError(f"What {key} names has changed since this run began from it.")
     if not recorded and origin.lineage != stored.lineage:
         raise UsageError(f"{config.init_from} has changed since this run began from it.")
-    return dataclasses.replace(origin, lineage=stored.lineage)
+    return dataclasses.replace(origin, lineage=lineage)
 
 
 def first_model(run: StoredRun) -> ModelSource:
@@ -97,35 +104,17 @@ def _new_origin(config: Config, corpus: Corpus) -> Origin:
         source: ModelSource = OwnModel.random(config, corpus)
     else:
         source = stored.content().prepared(config, corpus)
-    from_public = ["the clipping budgets"] if config.clipping.measured else []
-    if config.tokenizer.is_fitted and (stored is None or config.new_head):
-        from_public.append("the subwords")
     earlier, heard = uses_behind(stored, corpus, config) if stored else ([], [])
-    if from_public and corpus.public:
-        public, shaped = corpus.public.speakers, " and ".join(from_public)
-        aliases = corpus.aliases(public)
-        earlier.append(SpeakerUse(str(config.out), public, None, aliases=aliases, shaped=shaped))
-    if choosers := offset_choosers(config, corpus, earlier):
-        aliases, shaped = corpus.aliases(choosers), "the blank's offset"
-        earlier.append(SpeakerUse(str(config.out), choosers, None, aliases=aliases, shaped=shaped))
-        if config.splits.dev not in corpus.held_out:  # Else they are among the run's own.
-            heard.append(recordings_in(corpus.folder, [str(config.splits.dev)]))
+    public = public_uses(config, corpus, earlier)
+    # Held-out speakers are among the run's own recordings.
+    if any(use.shaped == OFFSET for use in public) and config.splits.dev not in corpus.held_out:
+        heard.append(recordings_in(corpus.folder, [str(config.splits.dev)]))
     files = {"tokenizer.text": config.tokenizer.text, "tokenizer.model": config.tokenizer.model}
     digests = {key: digest_at(key, path) for key, path in files.items() if path}
     digests |= source.digests
-    lineage = Lineage(
-        corpus.train.speakers,
-        earlier,
-        source.is_pretrained,
-        config.privacy.new_speakers,
-        corpus.aliases(corpus.train.speakers),
-        corpus.looks_split,
-        corpus.is_unnamed,
-        config.privacy.searched,
-    )
     return Origin(
         source,
-        lineage,
+        corpus.lineage(earlier + public, config, source.is_pretrained),
         starting_round=stored.run.round if stored and stored.run else None,
         digests=digests | ({"init_from": stored.digest} if stored else {}),
         heard=heard,

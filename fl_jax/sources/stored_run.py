@@ -18,6 +18,7 @@ from fl_jax.parts.scored_data import ScoredData
 from fl_jax.runs.files import DamagedFile
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger import ledger_files
+from fl_jax.runs.ledger.choice import read_choice
 from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.ledger.lineage import Lineage
 from fl_jax.runs.pretrained_files import load_pretrained, stored_source
@@ -116,7 +117,8 @@ class StoredRun:
                 raise
             log.warning("%s Until then, ε is read from the newest checkpoint.", error)
             ledger = copy
-        return ledger_files.caught_up(ledger, self.folder)
+        choice = read_choice(self.folder, self.recorded.privacy.searched)
+        return dataclasses.replace(ledger_files.caught_up(ledger, self.folder), choice=choice)
 
     def require_consistent(self) -> None:
         if reason := self.ledger.contradiction:

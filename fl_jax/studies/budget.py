@@ -10,7 +10,6 @@ from fl_jax.accounting.accountant import epsilon_of
 from fl_jax.accounting.calibration import least_within
 from fl_jax.accounting.mechanism import LEAST_NOISE, MOST_NOISE, Mechanism
 from fl_jax.accounting.statement import rounded_up
-from fl_jax.accounting.tuning import Search, total_epsilon
 from fl_jax.config.keys import exclusive
 from fl_jax.config.settings import NOISE_KEYS, Config
 from fl_jax.errors import UsageError, users_mistake
@@ -18,12 +17,15 @@ from fl_jax.parts.assembly import design_parameters
 from fl_jax.parts.corpora import Corpus, LastCorpus
 from fl_jax.runs.ledger.ledger import IID
 from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
+from fl_jax.sources.earlier_speakers import public_uses
 from fl_jax.sources.origin import uses_behind
 from fl_jax.sources.stored_model import StoredModel
 from fl_jax.studies.cells import Cell, arms, cells
 from fl_jax.studies.study import Settings, Study
-from fl_jax.studies.total import accountant_of, inherited_once, runs_in
+from fl_jax.studies.total import accountant_of, inherited_once
+from fl_jax.studies.trainings import Trainings, runs_in
 from fl_jax.studies.tuning_rules import require_one_mechanism, require_unheard_dev
+from fl_jax.training.run_settings import with_usual_choices
 
 log = logging.getLogger(__name__)
 
@@ -43,16 +45,14 @@ def within_budget(study: Study) -> Study:
     """The study with the noise at which all its private runs have the same ε of their own."""
     if (budget := study.total_epsilon) is None:
         return study
-    opener, private, others = LastCorpus(), [], []
-    for cell in arms(_as_if_private(study, budget)):
+    opener, private, as_if = LastCorpus(), [], _as_if_private(study, budget)
+    for cell in arms(as_if):
         if cell.arm_name in cell.study.noise:
             config = require_one_mechanism(cell)
             private.append(_private_arm(cell, config, opener(config)))
-        else:
-            others += cell.points()
-    protected = {name for arm in private for name in (*arm.lineage.speakers, *arm.lineage.aliases)}
-    _require_no_other_use(others, protected, opener)
+    protected = {name for arm in private for name in arm.lineage.names()}
     for cell in arms(study):
+        _require_no_other_use(cell, cell.arm_name not in as_if.noise, protected, opener)
         require_unheard_dev(cell, protected, opener)
     with users_mistake("total_epsilon: "):
         multipliers = _shared_out(budget, private)
@@ -60,14 +60,20 @@ def within_budget(study: Study) -> Study:
     return dataclasses.replace(study, noise=noise)
 
 
-def require_no_other_runs(study: Study) -> None:
-    """Runs that the folder holds from another plan have spent some of the budget already."""
+def require_no_other_runs(study: Study, trainings: Trainings) -> None:
+    """Runs of another plan have spent some of the budget already, even if they are gone."""
     if study.total_epsilon is None:
         return
+    runs = runs_in(study.out)
+    for removed in trainings.removed(runs):
+        raise UsageError(
+            f"{study.out / removed.folder} was removed, and has spent its share of total_epsilon. "
+            "Put it back, or choose another `out`."
+        )
     trials = (trial for cell in arms(study) for trial in cell.trials())
     chosen = filter(None, (cell.settled() for cell in cells(study)))
     planned = {cell.folder: cell.planned() for cell in (*trials, *chosen)}
-    for run in runs_in(study.out):
+    for run in runs:
         config = planned.get(run.folder.path)
         if (
             config is None
@@ -104,14 +110,7 @@ def _private_arm(cell: Cell, config: Config, corpus: Corpus) -> _PrivateArm:
     speakers = corpus.train.speakers
     config = config.for_population(len(speakers))
     parameters = design_parameters(config, len(speakers) + config.canaries.speakers)
-    lineage = Lineage(
-        speakers,
-        _earlier_uses(cell, config, corpus),
-        new_speakers=config.privacy.new_speakers,
-        aliases=corpus.aliases(speakers),
-        looks_split=corpus.looks_split,
-        unnamed=corpus.is_unnamed,
-    )
+    lineage = corpus.lineage(_earlier_uses(cell, config, corpus), config, pretrained=False)
     reason = IID if config.partition.kind != "speaker" else None
     if reason := reason or lineage.reason_for_no_epsilon(parameters.sampling):
         raise UsageError(f"total_epsilon cannot be met for {cell.arm_name}: {reason}.")
@@ -127,13 +126,21 @@ def _earlier_uses(cell: Cell, config: Config, corpus: Corpus) -> list[SpeakerUse
     return [use for x in starts if x for use in uses_behind(StoredModel(x), corpus, config)[0]]
 
 
-def _require_no_other_use(others: Sequence[Cell], protected: set[str], opener: LastCorpus) -> None:
-    for cell in others:
-        corpus = opener(cell.planned())
-        if protected & {*corpus.train.speakers, *corpus.aliases(corpus.train.speakers)}:
+def _require_no_other_use(
+    arm: Cell, lacks_noise: bool, protected: set[str], opener: LastCorpus
+) -> None:
+    for cell in arm.points():
+        corpus = opener(config := with_usual_choices(cell.planned()))
+        speakers = corpus.train.speakers
+        if lacks_noise and protected & {*speakers, *corpus.aliases(speakers)}:
             raise UsageError(
                 f"total_epsilon cannot be met: {cell} cannot take noise, and trains on the "
                 "speakers of a run that does. Give it clipping, or public speakers alone."
+            )
+        if any(protected & use.names() for use in public_uses(config, corpus, [])):
+            raise UsageError(
+                f"total_epsilon cannot be met: {cell} takes as public some speakers who are "
+                "another run's clients. Give all arms the same `partition` and `splits`."
             )
 
 
@@ -157,14 +164,14 @@ def _shared_out(budget: float, private: Sequence[_PrivateArm]) -> dict[Mechanism
         return {shape: float(rounded_up(z, digits=4)) for shape, z in found.items()}
 
     def spent(z: float) -> float:
-        shown, searches, noise = list(inherited), [], multipliers(z)
+        runs, noise = list(inherited), multipliers(z)
         for cell, _, shape, _ in private:
             run, stage = dataclasses.replace(shape, noise_multiplier=noise[shape]), cell.stage
             if stage.trials and stage.searches(cell.arm):
-                searches.append(Search(run, stage.trials))
+                runs.append(dataclasses.replace(run, trials=stage.trials))
             else:
-                shown += [run] * (len(cell.points()) + len(stage.seeds) - 1)
-        return total_epsilon(shown, searches, delta, accountant)
+                runs += [run] * (stage.point_count(cell.arm) + len(stage.seeds) - 1)
+        return epsilon_of(runs, delta, accountant)[0]
 
     z = least_within(spent, budget, LEAST_NOISE, MOST_NOISE)
     if z >= MOST_NOISE:

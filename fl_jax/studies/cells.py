@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +14,11 @@ from fl_jax.errors import UsageError, users_mistake
 from fl_jax.reports.tables import describe
 from fl_jax.runs.files import read_json, read_lines
 from fl_jax.runs.folder import RunFolder
+from fl_jax.sources.stored_model import SOURCE_KEYS
 from fl_jax.studies import freshness, search
 from fl_jax.studies.study import MOST_RUNS, Arm, Settings, Stage, Study, as_override
-from fl_jax.training.run_settings import load_experiment
+from fl_jax.studies.trainings import Trainings
+from fl_jax.training.run_settings import load_experiment, unusual_settings
 
 
 class Outcome(NamedTuple):
@@ -66,17 +68,15 @@ class Cell:
         return [start, *own] if start else own
 
     def points(self) -> list["Cell"]:
-        """A run for each point of `tune` that this cell's arm has."""
+        """A run for each of the stage's `candidates` in this cell's arm."""
         first, points = self.stage.seeds[0], self.stage.candidates(self.arm)
         return [dataclasses.replace(self, seed=first, candidate=x, drawn=None) for x in points]
 
     def trials(self) -> list["Cell"]:
         """The runs among which this cell's arm chooses."""
-        points = self.points()
         if not self.stage.searches(self.arm):
-            return points
-        drawn = _drawn(self.study, self.stage_name, tuple(self.arm.items()))
-        return [dataclasses.replace(points[trial.point], drawn=trial) for trial in drawn]
+            return self.points()
+        return _drawn(self.study, self.stage_name, tuple(self.arm.items()))
 
     def best_trial(self) -> "Cell | None":
         """The one with the lowest dev WER, of those that have ended. Any that diverged are last."""
@@ -90,9 +90,11 @@ class Cell:
 
     def settled(self) -> "Cell | None":
         """This cell with its candidate, if that is known yet."""
+        return self if self.candidate is not None else self.settled_by(self.best_trial())
+
+    def settled_by(self, best: "Cell | None") -> "Cell | None":
         if self.candidate is not None:
             return self
-        best = self.best_trial()
         return None if best is None else dataclasses.replace(best, seed=self.seed)
 
     @property
@@ -118,7 +120,7 @@ class Cell:
             if {"seed", "out"} & self.stage.overrides(self.arm, self.candidate or {}).keys():
                 raise ValueError("the study sets each run's `seed` and `out`. Give `seeds`.")
             config = self.planned()
-            if len(self.points()) > 1 and not config.splits.dev:
+            if self.stage.point_count(self.arm) > 1 and not config.splits.dev:
                 raise ValueError("`tune` chooses on dev: set splits.dev.")
             if scored_on := _keys_that_move_dev(config, set(self.candidate or ())):
                 raise ValueError(
@@ -165,8 +167,8 @@ class Cell:
 
     def _overrides(self, start: Settings) -> tuple[str, ...]:
         own: Settings = {"seed": self.seed, "out": str(self.folder)}
-        if self.drawn:
-            own["privacy.searched"] = True
+        if self.drawn:  # A tracker would show how many trials there are.
+            own |= {"privacy.searched": True, "trackers": []}
         settings = self.stage.overrides(self.arm, self.candidate or {})
         settings |= self.study.noise.get(self.arm_name, {}) | start | own
         return tuple(as_override(*pair) for pair in settings.items())
@@ -186,10 +188,28 @@ class Cell:
 
 
 @functools.lru_cache(MOST_RUNS)
-def _drawn(study: Study, name: str, arm: tuple[tuple[str, str], ...]) -> list[search.Trial]:
-    cell = Cell(study, name, dict(arm), study.stages[name].seeds[0], None)
-    points = [point.planned() for point in cell.points()]
-    return search.draw(study, cell.arm_name, cell.stage.trials or 0, points)
+def _drawn(study: Study, name: str, arm: tuple[tuple[str, str], ...]) -> list[Cell]:
+    """A starting model and a tokenizer's file are left to each run, which knows them by content."""
+    stage = study.stages[name]
+    cell, count = Cell(study, name, dict(arm), stage.seeds[0], None), stage.point_count(dict(arm))
+
+    def at(index: int, trial: search.Trial | None = None) -> Cell:
+        return dataclasses.replace(cell, candidate=stage.point(cell.arm, index), drawn=trial)
+
+    def drawn_for(points: Iterable[Cell], ignored: Sequence[str]) -> list[Cell]:
+        settings = (
+            (sorted(x for x in unusual_settings(own).items() if x[0] not in ignored), own.rounds)
+            for own in map(Cell.planned, points)
+        )
+        trials = search.draw(study, cell.arm_name, stage.trials or 0, count, settings)
+        return [at(trial.point, trial) for trial in trials]
+
+    # Up to run format 4, a search followed all its points, with their paths as they were typed.
+    if count <= MOST_RUNS and Trainings.read(study.out).is_older:
+        earlier = drawn_for(map(at, range(count)), ignored=())
+        if any(trial.folder.exists() for trial in earlier):
+            return earlier
+    return drawn_for(cell.points(), SOURCE_KEYS)
 
 
 def _keys_that_move_dev(config: Config, keys: set[str]) -> set[str]:
@@ -238,5 +258,5 @@ def cells(study: Study) -> Iterator[Cell]:
             yield from [chosen] if stage.searches(arm) else chosen.points()
         for seed in stage.seeds[1:]:
             for arm in stage.arms():
-                only, *others = stage.candidates(arm)
-                yield Cell(study, name, arm, seed, None if others else only)
+                only = stage.point(arm, 0) if stage.point_count(arm) == 1 else None
+                yield Cell(study, name, arm, seed, only)

@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,13 +22,14 @@ from fl_jax.errors import UsageError
 from fl_jax.paths import local_path
 
 MOST_RUNS = 10_000
-_MOST_TRIALS = 1000
+_MOST_TRIALS, _MOST_POINTS = 1000, 10**15
+_PATHS = re.compile(r"((?:[\w-]+:)?(?:data|init_from|tokenizer\.(?:text|model))=)(.+)")
 
 # An axis is a column of the tables, beside these.
 _COLUMNS = re.compile(
     r"stage|seeds?|chosen|status|folder|diverged|unfinished|published|wer|epsilon|delta|ε|δ"
     r"|(dev|test|published)[_ ](wer|cer|WER)(_std)?|extrapolated[_ ].*|secret_seed|noise seed"
-    r"|epsilon_scope|ε scope|(dev|test)[_ ]scored[_ ]on|gdp_mu|Gaussian DP μ"
+    r"|epsilon_scope|ε scope|own_epsilon|own ε|(dev|test)[_ ]scored[_ ]on|gdp_mu|Gaussian DP μ"
     r"|paired_(with|difference|low|high)|paired difference \(95% interval\)"
 )
 
@@ -60,18 +63,33 @@ class Stage:
     def arms(self) -> list[Arm]:
         return _points(self.grid)
 
+    def point_count(self, arm: Arm) -> int:
+        return math.prod(map(len, self._labels(arm).values()))
+
+    def point(self, arm: Arm, index: int) -> Arm:
+        """The last axis turns fastest."""
+        point = {}
+        for axis, labels in reversed(self._labels(arm).items()):
+            index, place = divmod(index, len(labels))
+            point[axis] = labels[place]
+        return dict(reversed(point.items()))
+
     def candidates(self, arm: Arm) -> list[Arm]:
-        return _points(self.tuned(arm))
+        """Every point. A search may have too many, so its first stands with each other label."""
+        if not self.searches(arm):
+            return _points(self.tuned(arm))
+        first, axes = self.point(arm, 0), self._labels(arm).items()
+        return [first, *(first | {axis: label} for axis, own in axes for label in own[1:])]
 
     def searches(self, arm: Arm) -> bool:
         """Whether that arm draws its trials at random."""
-        return self.trials is not None and len(self.candidates(arm)) > 1
+        return self.trials is not None and self.point_count(arm) > 1
 
     def overrides(self, arm: Arm, candidate: Arm) -> Settings:
         settings = dict(self.settings)
         for grid, point in ((self.grid, arm), (self.tuned(arm), candidate)):
             for axis, label in point.items():
-                settings |= exclusive(_choices(axis, grid[axis])[label])
+                settings |= exclusive(self._axis(axis, grid[axis])[label])
         return {key: value for key, value in settings.items() if not key.startswith("tune.")}
 
     def published_wer(self, arm: Arm) -> float | None:
@@ -93,9 +111,25 @@ class Stage:
 
     def tuned(self, arm: Arm) -> dict[str, Any]:
         """An arm's own `tune` replaces the stage's values for those keys."""
-        own = (_choices(axis, self.grid[axis])[label].items() for axis, label in arm.items())
+        own = (self._axis(axis, self.grid[axis])[label].items() for axis, label in arm.items())
         pairs = itertools.chain.from_iterable(own)
         return self.tune | {k.removeprefix("tune."): v for k, v in pairs if k.startswith("tune.")}
+
+    def _labels(self, arm: Arm) -> dict[str, list[str]]:
+        return {axis: list(self._axis(axis, own)) for axis, own in self.tuned(arm).items()}
+
+    def _axis(self, axis: str, choices: Any) -> dict[str, Settings]:
+        """`_choices`, once for each: an axis may have thousands. Only for a stage that is read."""
+        if (key := (axis, id(choices))) not in self._axes:
+            self._axes[key] = (
+                choices,
+                _choices(axis, choices),
+            )  # Held, so that its id stays its own.
+        return self._axes[key][1]
+
+    @functools.cached_property
+    def _axes(self) -> dict[tuple[str, int], tuple[Any, dict[str, Settings]]]:
+        return {}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -118,16 +152,19 @@ def load_study(study: str | Path, overrides: Sequence[str] = ()) -> Study:
     """Overrides are key=value for every stage, or STAGE:key=value for one."""
     path = config_files.find(str(study), Path(), STUDIES)
     content = read_yaml(path)
-    total_epsilon = content.pop("total_epsilon", None)
+    if (total_epsilon := content.get("total_epsilon")) is None and "total_epsilon" in content:
+        raise UsageError(f"{path}: total_epsilon has no value. Give one, or remove the line.")
+    content.pop("total_epsilon", None)
     listed = content.pop("stages", None) or {"main": {}}
     if not isinstance(listed, dict) or not all(isinstance(own, dict) for own in listed.values()):
         raise UsageError(f"{path}: `stages` must map each stage's name to its keys.")
     stages = {str(name): _stage(path, str(name), content, own) for name, own in listed.items()}
     starting, out = _starting_stages(stages), None
     for override in overrides:
-        if override.startswith("out="):
-            out = override.removeprefix("out=")
-        elif override.startswith("total_epsilon="):
+        key = override.partition("=")[0].strip()
+        if key == "out":
+            out = parse_override(override)[1]
+        elif key == "total_epsilon":
             total_epsilon = parse_override(override)[1]
         else:
             _apply(override, stages)
@@ -136,8 +173,23 @@ def load_study(study: str | Path, overrides: Sequence[str] = ()) -> Study:
     stages = {name: stage for name, stage in stages.items() if name not in unneeded}
     _check(stages)
     name = str(study) if path.is_relative_to(STUDIES) else path.stem
-    out = out or str(Path("runs", "studies", config_files.run_name(name, overrides)))
-    return Study(name, local_path(out), stages, _number("total_epsilon", total_epsilon))
+    folder = local_path(out) if out else _usual_folder(name, overrides)
+    return Study(name, folder, stages, _number("total_epsilon", total_epsilon))
+
+
+def _usual_folder(name: str, overrides: Sequence[str]) -> Path:
+    """The same however a path is spelt, unless a study is there under the spelling that it had."""
+
+    def respelt(override: str) -> str:
+        if not (match := _PATHS.fullmatch(override)) or not Path(match[2]).expanduser().exists():
+            return override
+        return match[1] + os.path.relpath(Path(match[2]).expanduser().resolve())
+
+    typed, plain = (
+        Path("runs", "studies", config_files.run_name(name, each))
+        for each in (overrides, list(map(respelt, overrides)))
+    )
+    return typed if typed.exists() else plain
 
 
 def as_override(key: str, value: Any) -> str:
@@ -224,12 +276,12 @@ def _check(stages: dict[str, Stage]) -> None:
         if not all(isinstance(entry.get("wer"), int | float) for entry in stage.published):
             raise UsageError(f"Each entry of `published` in stage {name} needs a number `wer`.")
         _check_trials(stage)
-        arms, points = (
-            math.prod(len(_choices(*axis)) for axis in grid.items())
-            for grid in (stage.grid, stage.tune)
-        )
-        points = math.ceil(stage.trials or points)
-        if (runs := runs + arms * (points + len(stage.seeds) - 1)) > MOST_RUNS:
+        arms = math.prod(len(_choices(*axis)) for axis in stage.grid.items())
+        for arm in stage.arms() if arms <= MOST_RUNS else ():
+            if (points := stage.point_count(arm)) > _MOST_POINTS:
+                raise UsageError(f"`tune` has over {_MOST_POINTS:,} points. Give it fewer.")
+            runs += math.ceil(stage.trials or points) + len(stage.seeds) - 1
+        if max(arms, runs) > MOST_RUNS:
             raise UsageError(f"This study has over {MOST_RUNS:,} runs. Split it.")
         _check_axes(name, stage)
         if len(stage.seeds) > 1 and stage.trials and any(map(stage.searches, stage.arms())):
@@ -242,8 +294,9 @@ def _check(stages: dict[str, Stage]) -> None:
                 "A run folder goes under `settings`."
             )
         start = stages[stage.init_from]
+        starts = {tuple(arm.values()) for arm in start.arms()}
         for arm in stage.arms():
-            if {axis: arm.get(axis) for axis in start.grid} not in start.arms():
+            if tuple(map(arm.get, start.grid)) not in starts:
                 raise UsageError(
                     f"Stage {name} must have the axes of {stage.init_from} "
                     f"({', '.join(start.grid)}), with labels that it has too."

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fl_jax.accounting.statement import all_secret
+from fl_jax.accounting.statement import all_secret, with_choice
 from fl_jax.parts.accounts import privacy_summary
 from fl_jax.parts.scored_data import ScoredData
 from fl_jax.reports.groups import DIVERGED_WER, Run, grouped, mean_errors
@@ -16,6 +16,7 @@ from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ownership import is_study_folder, refuse_to_replace
 from fl_jax.scoring.speaker_errors import SpeakerErrors, paired
 from fl_jax.studies.cells import Cell, cells
+from fl_jax.studies.cells import arms as each_arm
 from fl_jax.studies.freshness import Stamp, stamp
 from fl_jax.studies.study import MOST_RUNS, Study
 
@@ -26,7 +27,7 @@ _LATEX = str.maketrans(
     | {"δ": r"$\delta$", "μ": r"$\mu$"}
 )
 _FILES = ("study.json", "runs.csv", "results.csv", "results.tex")
-_OWN = ("epsilon", "delta", "mu")
+_SPENT = ("epsilon", "delta", "mu", "own_epsilon")
 _DATA = ("dev_scored_on", "test_scored_on")
 _DIFFERENCE = ("paired_with", "paired_difference", "paired_low", "paired_high")
 
@@ -39,15 +40,11 @@ class _Finished(NamedTuple):
 
 
 def write(study: Study, total: dict[str, Any]) -> dict[str, Any]:
-    runs = [_run(each.settled() or each) for each in cells(study)]
-    arms = [
-        _arm(
-            [run for run in runs if (run["stage"], run["arm"]) == (name, arm)],
-            stage.published_wer(arm),
-        )
-        for name, stage in study.stages.items()
-        for arm in stage.arms()
-    ]
+    runs, arms, best = [], [], {cell.arm_name: cell.best_trial() for cell in each_arm(study)}
+    for cell in cells(study):
+        runs.append(_run(cell.settled_by(best[cell.arm_name]) or cell, best[cell.arm_name]))
+    for own in grouped(runs, lambda run: (run["stage"], describe(run["arm"]))).values():
+        arms.append(_arm(own, study.stages[own[0]["stage"]].published_wer(own[0]["arm"])))
     _add_differences(study, arms, runs)
     content = {"study": study.name, "out": str(study.out), **total, "arms": arms, "runs": runs}
     content = write_json(study.out / "study.json", content)  # First: it marks the rest as ours.
@@ -63,9 +60,8 @@ def require_free(out: Path) -> None:
     refuse_to_replace(() if is_study_folder(out) else present)
 
 
-def _run(cell: Cell) -> Row:
+def _run(cell: Cell, best: Cell | None) -> Row:
     outcome = cell.outcome() if cell.candidate is not None else None
-    best = cell.best_trial()
     row: Row = {
         "stage": cell.stage_name,
         "arm": cell.arm,
@@ -73,7 +69,7 @@ def _run(cell: Cell) -> Row:
         "seed": cell.seed,
         "chosen": bool(best and best.candidate == cell.candidate),
         "status": "unfinished",
-        **dict.fromkeys(("dev_wer", "test_wer", "test_cer", *_OWN, *EXTRAPOLATED)),
+        **dict.fromkeys(("dev_wer", "test_wer", "test_cer", *_SPENT, *EXTRAPOLATED)),
         "folder": None,
         "secret_seed": None,
         "epsilon_scope": None,
@@ -84,7 +80,8 @@ def _run(cell: Cell) -> Row:
     finished = _finished(cell.study, cell.folder)
     lost = {"wer": DIVERGED_WER, "cer": DIVERGED_WER}
     summary = outcome.summary or {"test": lost, "dev": lost if finished.dev_data else {}}
-    privacy = finished.privacy
+    privacy = with_choice(finished.privacy) if row["chosen"] else finished.privacy
+    privacy = privacy | {"own_epsilon": finished.privacy["epsilon"]}
     # Test scores of the points that dev turned down would only tempt a choice on test.
     test = summary["test"] if row["chosen"] else {}
     return row | {
@@ -92,7 +89,7 @@ def _run(cell: Cell) -> Row:
         "dev_wer": summary.get("dev", {}).get("wer"),
         "test_wer": test.get("wer"),
         "test_cer": test.get("cer"),
-        **{key: privacy[key] for key in _OWN},
+        **{key: privacy[key] for key in _SPENT},
         **{column: privacy.get("extrapolated", {}).get(k) for column, k in EXTRAPOLATED.items()},
         "folder": cell.folder.relative_to(cell.study.out).as_posix(),
         "secret_seed": privacy.get("secret_seed"),
@@ -155,7 +152,7 @@ def _arm(runs: Sequence[Row], published_wer: float | None) -> Row:
         values = [run[key] for run in counted if run[key] is not None]
         row[key] = statistics.mean(values) if values else None
         row[f"{key}_std"] = statistics.stdev(values) if len(values) > 1 else None
-    for key in (*_OWN, *EXTRAPOLATED):
+    for key in (*_SPENT, *EXTRAPOLATED):
         values = [run[key] for run in counted]
         row[key] = max(values) if values and None not in values else None
     secret = None if row["epsilon"] is None else all_secret(run["secret_seed"] for run in counted)

@@ -1,5 +1,6 @@
 """What `tune` must keep to, for the ε of its choice to be known before the choice is made."""
 
+import dataclasses
 from collections.abc import Iterable
 
 from fl_jax.config.settings import Config
@@ -39,11 +40,12 @@ def check_searches(study: Study) -> None:
             require_unheard_dev(cell, opener(config).train.speakers, opener)
 
 
-def require_one_mechanism(cell: Cell) -> Config:
+def require_one_mechanism(cell: Cell, drawn: Iterable[Cell] = ()) -> Config:
     """Returns the settings of the arm's first point, whose ε then stands for every point's."""
-    first, *others = (point.check() for point in cell.points())
+    first, *others = (point.check() for point in (*cell.points(), *drawn))
+    of_first = to_settings(first)
     for settings in map(to_settings, others):
-        for key, value in to_settings(first).items():
+        for key, value in of_first.items():
             is_accounted = key in _ACCOUNTED or key.partition(".")[0] in _ACCOUNTED
             if is_accounted and settings.get(key) != value:
                 raise UsageError(
@@ -55,14 +57,16 @@ def require_one_mechanism(cell: Cell) -> Config:
 
 def require_unheard_dev(cell: Cell, clients: Iterable[str], opener: LastCorpus) -> None:
     """A dev score has no noise, so a choice by it would tell of a client who is in dev too."""
-    first, *others = cell.points()
-    if not others:
+    if cell.stage.point_count(cell.arm) == 1:
         return
+    first = dataclasses.replace(cell, candidate=cell.stage.point(cell.arm, 0))
     config = with_usual_choices(first.planned())
     corpus = opener(config)
+    dev = corpus.dev.speakers if corpus.dev else []
+    people = dict(zip(dev, dev, strict=True)) | corpus.aliases(dev)
     if config.splits.dev in corpus.report["splits_without_speakers"]:
         problem = "it names no speakers, so they may be clients too"
-    elif corpus.dev and (shared := set(corpus.dev.speakers).intersection(clients)):
+    elif shared := {people[name] for name in clients if name in people}:
         problem = f"{len(shared):,} of its speakers are clients too"
     else:
         return

@@ -4,12 +4,14 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import PRNGKeyArray, PyTree
 
 from fl_jax.accounting.mechanism import PrivacyParameters
+from fl_jax.accounting.statement import BROWSER
 from fl_jax.checks import require_cohort
 from fl_jax.config.settings import Config
 from fl_jax.data import partition
@@ -21,6 +23,8 @@ from fl_jax.execution.compile_cache import use_compile_cache
 from fl_jax.execution.placement import Placement
 from fl_jax.execution.wave import AnyWave
 from fl_jax.federated.diagnostics import Diagnostics
+from fl_jax.federated.guards import Census
+from fl_jax.federated.noise_keys import digest_of
 from fl_jax.federated.server import ServerState
 from fl_jax.parts import accounts, assembly, feeding
 from fl_jax.parts.budgets import Layers, budgets_from, diagnose_public
@@ -30,12 +34,13 @@ from fl_jax.parts.prefix_cache import PrefixCache
 from fl_jax.privacy.clipping import PerLayerClip
 from fl_jax.privacy.plan import PrivacyPlan, parameters_of
 from fl_jax.privacy.secrecy import derive, known_secret, new_secret
-from fl_jax.privacy.seeds import VERSION_OF_DRAWS, Purpose, run_seed, seed_key
+from fl_jax.privacy.seeds import Purpose, run_seed, seed_key
 from fl_jax.ragged import Groups
 from fl_jax.runs.canary_file import load_canaries
 from fl_jax.runs.files import read_json
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.ledger import Ledger
+from fl_jax.runs.ledger.lineage import LOOKS_SPLIT
 from fl_jax.runs.secret_file import read_secret
 from fl_jax.scoring.decoding import Decoder, OwnWeights
 from fl_jax.scoring.transcripts import Transcripts
@@ -43,6 +48,7 @@ from fl_jax.sources.origin import find_origin
 from fl_jax.sources.stored_model import SOURCE_KEYS
 from fl_jax.sources.stored_run import StoredRun
 from fl_jax.speech.front_end import SAMPLE_RATE
+from fl_jax.training.circumstances import circumstances
 from fl_jax.training.failures import require_room
 from fl_jax.training.run_settings import unusual_settings
 from fl_jax.trees.parts import trained_part
@@ -75,8 +81,8 @@ class Experiment:
         self.corpus = opener(config)
         self.config = config = config.for_population(len(self.corpus.train.speakers))
         self.stored = stored = StoredRun(folder.path) if folder.has_begun() else None
-        fresh = new_secret()  # Every process takes part in drawing it.
-        self.secret = read_secret(folder) or fresh
+        self._of_this_start = new_secret()  # Every process takes part in drawing it.
+        self.secret = read_secret(folder) or self._of_this_start
         self.origin = find_origin(config, self.corpus, stored)
         self.canaries = self._canaries(stored)
         self.train = self.corpus.train
@@ -176,14 +182,28 @@ class Experiment:
         """Each `draw` gives the same clients other minibatches."""
         return self.cohorts.waves(self.clients(round_number), round_number + (draw << 31), counts)
 
-    def reporting(self, round_number: int) -> int:
-        """How many of the clients who were drawn do not drop out."""
-        return len(self._sampler.draw(round_number))
+    def census(self, round_number: int) -> Census:
+        is_counted = self.algorithm.private_sum.fewest
+        reporting = np.int32(len(self._sampler.draw(round_number))) if is_counted else None
+        return Census(reporting, self._mean_weight)
+
+    def key_for(self, state: ServerState) -> PRNGKeyArray:
+        """Of the round that follows `state`, and so of its noise.
+
+        It follows the weights, so that copies of a run which have once parted share no more noise.
+        Where each start has a secret of its own, no copy shares any.
+        """
+        if not (self.ledger.needs_secret and self._circumstances and self.plan.secret):
+            return self.key
+        weights = self.placement.local_copy(self.algorithm.trained(state).params)
+        words = derive(self.plan.secret, "key", digest_of(weights).tolist())
+        bits = jax.numpy.asarray(np.frombuffer(words, np.uint32, 2))
+        return jax.random.wrap_key_data(bits, impl="threefry2x32")
 
     def diagnose(self, state: ServerState) -> dict[str, dict[str, float]]:
         """The diagnostics of the round that follows `state`."""
         cohort, redrawn = (self.waves(int(state.round), WaveCounts(), draw) for draw in (0, 1))
-        return self._diagnostics(state, cohort, self.key, redrawn)
+        return self._diagnostics(state, cohort, self.key_for(state), redrawn)
 
     def diagnose_public(self, public: Utterances) -> Layers:
         """The diagnostics of the first weights on these speakers. It reads no client."""
@@ -230,6 +250,10 @@ class Experiment:
             parameters = dataclasses.replace(parameters, noise_multiplier=z)
         else:
             ledger = stored.ledger
+            if self.corpus.proofs:
+                ledger = dataclasses.replace(ledger, inherited_void=LOOKS_SPLIT)
+            if self.origin.lineage.are_browsers and BROWSER not in ledger.scope:
+                ledger = dataclasses.replace(ledger, scope=(*ledger.scope, BROWSER))
             parameters = dataclasses.replace(ledger.parameters, population=population)
         clipping = assembly.build_clipping(config.clipping, self.budgets)
         plan = assembly.build_plan(config, parameters, clipping, self._secret_of_plan(ledger))
@@ -239,7 +263,7 @@ class Experiment:
         """It follows all that decides the rounds' sums.
 
         So a round that is taken again gets the same noise only if it has the same sum, and a copy
-        of the folder with another setting shares no noise with this one.
+        of the folder with another setting, or on another machine, shares no noise with this one.
         """
         if not ledger.secret_seed:
             return known_secret(self._known_seed())
@@ -252,7 +276,18 @@ class Experiment:
         if self.canaries:
             digests = digests | {"canaries": self.canaries.digest}
         experiment = (repr(sorted(settings.items())), ledger.delta, corpus, digests)
-        return derive(self.secret, "run", VERSION_OF_DRAWS, *experiment)
+        place = self._circumstances or self._of_this_start.hex()
+        return derive(self.secret, "run", *experiment, place, self.cache is not None)
+
+    @functools.cached_property
+    def _circumstances(self) -> list[dict[str, Any]] | None:
+        """Those of each process, if all of them can repeat their sums."""
+        each = self.placement.gather(circumstances(self.config, self.placement))
+        return each if all(each) else None
+
+    @functools.cached_property
+    def _mean_weight(self) -> float:
+        return self.cohorts.planner.weights.mean()
 
     def _known_seed(self) -> int:
         return run_seed(self.config.seed, generation=len(self.origin.lineage.earlier))

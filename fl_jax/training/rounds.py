@@ -13,7 +13,7 @@ from fl_jax.data.prefetch import Prefetcher
 from fl_jax.execution.assemble import on_devices
 from fl_jax.execution.placement import Placement
 from fl_jax.execution.wave import AnyWave
-from fl_jax.federated.guards import Reporting
+from fl_jax.federated.guards import Census
 from fl_jax.federated.metrics import RoundMetrics
 from fl_jax.federated.round import FederatedAveraging
 from fl_jax.federated.server import ServerState
@@ -40,15 +40,14 @@ def take_rounds(
     algorithm: FederatedAveraging,
     state: ServerState,
     source: WaveSource,
-    key: PRNGKeyArray,
+    key_for: Callable[[ServerState], PRNGKeyArray],
     last: int,
     front_end: FrontEnd,
-    reporting: Callable[[int], int] | None = None,
+    census: Callable[[int], Census] = lambda _: Census(),
 ) -> Generator[TakenRound, None, None]:
     """Yields each round from `state`'s up to round `last`. Close it to stop early.
 
     Each round takes the memory of the state before it, so copy a state that has to last.
-    `reporting` says how many clients report in a round, whether or not they have steps.
     """
     first, counts = int(state.round), WaveCounts()
     placement, local = algorithm.placement, algorithm.placement.local
@@ -60,10 +59,9 @@ def take_rounds(
             yield from (on_devices(wave, local) for wave in source(taken, counts))
             yield counts
 
-    def waves(taken: int) -> Iterator[AnyWave | Reporting]:
+    def waves(taken: int) -> Iterator[AnyWave | Census]:
         nonlocal counts
-        if reporting and algorithm.private_sum.fewest:
-            yield Reporting(reporting(taken))
+        yield census(taken)
         while not isinstance(item := next(items), WaveCounts):
             yield item
         counts = item
@@ -74,7 +72,7 @@ def take_rounds(
             bound = {} if adapted is None else {"bound": float(adapted)}
             start, waited = time.perf_counter(), items.waited
             state, metrics = jax.block_until_ready(
-                algorithm.stream_round(state, waves(number - 1), key, donate=True)
+                algorithm.stream_round(state, waves(number - 1), key_for(state), donate=True)
             )
             speed = {
                 "seconds": time.perf_counter() - start,

@@ -67,7 +67,7 @@ def checked_ledger(setup: Experiment, folder: RunFolder, resumed: int) -> Ledger
     if resumed < (exported := folder.last_exported_round()):
         raise UsageError(
             f"Round {exported} of {config.out} was exported, and the run would go back to round "
-            f"{resumed}. Two versions of a round could cancel its noise.\nRestore "
+            f"{resumed}. ε covers only one version of each round.\nRestore "
             f"checkpoints/{exported} from a copy, or choose another `out`."
         )
     ledger = upgrade.ledger_to_go_on(setup.ledger, resumed, config.rounds).through(resumed)
@@ -149,10 +149,10 @@ def _train(
             setup.algorithm,
             state,
             setup.waves,
-            setup.key,
+            setup.key_for,
             config.rounds,
             setup.model.front_end,
-            setup.reporting,
+            setup.census,
         )
         stack.enter_context(contextlib.closing(rounds))
         for number in range(int(state.round) + 1, config.rounds + 1):

@@ -1,8 +1,5 @@
 """What a run writes down each time that it starts."""
 
-import contextlib
-import importlib.metadata
-import platform
 from typing import Any
 
 from fl_jax.config.values import to_yaml
@@ -16,9 +13,8 @@ from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.ledger.ledger_files import save_ledger
 from fl_jax.runs.ledger.recordings_file import load_recordings, save_recordings
 from fl_jax.runs.secret_file import save_secret
+from fl_jax.training.circumstances import software
 from fl_jax.training.experiment import Experiment
-
-_PACKAGES = ("fl-jax", "jax", "jaxlib", "flax", "optax", "dp-accounting", "jax-privacy", "numpy")
 
 
 def write_start(folder: RunFolder, experiment: Experiment, ledger: Ledger) -> None:
@@ -66,15 +62,3 @@ def write_start(folder: RunFolder, experiment: Experiment, ledger: Ledger) -> No
 
 def environment(placement: Placement) -> dict[str, Any]:
     return software() | {"devices": placement.size, "device_kind": placement.device.device_kind}
-
-
-def software() -> dict[str, Any]:
-    packages = {}
-    for name in _PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            packages[name] = importlib.metadata.version(name)
-    return {
-        "python": platform.python_version(),
-        "packages": packages,
-        "system": platform.platform(),
-    }

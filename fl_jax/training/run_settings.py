@@ -129,7 +129,7 @@ def with_usual_choices(config: Config) -> Config:
 
 
 def _with_choices(config: Config, chosen: Config) -> Config:
-    """What `config` leaves open of δ, the secrecy and the shares is as in `chosen`."""
+    """What `config` leaves open of δ, secrecy, shares and sampling is as in `chosen`."""
     privacy, partition = config.privacy, config.partition
     if privacy.delta is None:
         privacy = dataclasses.replace(privacy, delta=chosen.privacy.delta)
@@ -137,6 +137,8 @@ def _with_choices(config: Config, chosen: Config) -> Config:
         privacy = dataclasses.replace(privacy, secret_seed=chosen.privacy.secret_seed)
     if partition.shares == "auto":
         partition = dataclasses.replace(partition, shares=chosen.partition.shares)
+    if config.sampling == "auto" and privacy.noise == "skellam":
+        config = dataclasses.replace(config, sampling=chosen.sampling)
     return dataclasses.replace(config, privacy=privacy, partition=partition)
 
 

@@ -31,7 +31,7 @@ class NoiseAgainstSignal:
             f"cohort can carry, and the whole run's is {_rounded(self.in_the_run):,g} times. To "
             f"learn much with this much privacy in these rounds, {self.trained_parameters:,} "
             f"trained weights need roughly {self.speakers_needed:,} speakers; this run has "
-            f"{self.speakers:,} clients. A good starting model can still improve with fewer."
+            f"{self.speakers:,}. A good starting model can still improve with fewer."
         )
 
 
@@ -49,12 +49,13 @@ def noise_against_signal(setup: Experiment) -> NoiseAgainstSignal | None:
         # That of independent noise which would leave as much in the weights.
         multiplier *= running_sum_error(parameters.correlation, rounds)
         multiplier /= running_sum_error(INDEPENDENT, rounds)
-    weights, clients = value_count(shared), parameters.cohort_size
+    weights, speakers = value_count(shared), len(setup.corpus.train.speakers)
+    clients = parameters.cohort_size * speakers / parameters.population  # Canaries teach nothing.
     in_a_round = multiplier * math.sqrt(weights) / (clients * (1 - setup.config.drop_out))
     in_the_run = in_a_round / math.sqrt(rounds)
-    needed = parameters.population * in_the_run / _NOISE_THAT_LETS_A_MODEL_LEARN
+    needed = speakers * in_the_run / _NOISE_THAT_LETS_A_MODEL_LEARN
     return NoiseAgainstSignal(
-        in_a_round, in_the_run, weights, parameters.population, math.ceil(_rounded(needed))
+        in_a_round, in_the_run, weights, speakers, math.ceil(_rounded(needed))
     )
 
 

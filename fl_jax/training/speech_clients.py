@@ -14,7 +14,9 @@ from numpy.typing import ArrayLike
 
 from fl_jax.checks import require_positive
 from fl_jax.data.corpus import read_report
+from fl_jax.data.recordings import twins_in
 from fl_jax.data.utterances import Utterances
+from fl_jax.data_prep.speakers.split_people import proofs_of_split_people
 from fl_jax.parts.corpora import signs_of_split
 from fl_jax.parts.scored_data import ScoredData
 from fl_jax.paths import local_path
@@ -82,7 +84,9 @@ class SpeechClients(Sequence[dict[str, Any]]):
         self.doubt = None
         if split in report["splits_without_speakers"]:
             self.doubt = UNNAMED
-        elif signs_of_split(report, utterances):
+        elif signs_of_split(report, utterances) or proofs_of_split_people(
+            report, self.speakers, twins_in(folder, [split])
+        ):
             self.doubt = LOOKS_SPLIT
 
     def __len__(self) -> int:

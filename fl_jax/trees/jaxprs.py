@@ -41,3 +41,10 @@ def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
         yield equation
         for inner in core.jaxprs_in_params(equation.params):
             yield from _equations(inner)
+
+
+def is_tracing() -> bool:
+    """Whether this call is inside a `jit`, `scan`, `vmap` or the like."""
+    with jax.core.eval_context():
+        untraced = core.get_opaque_trace_state()
+    return core.get_opaque_trace_state() != untraced

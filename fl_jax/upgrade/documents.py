@@ -24,10 +24,7 @@ def has_counted_rounds(ledger: Json) -> bool:
 
 def ledger(content: Json, furthest_round: int) -> Json:
     """Of format 2 or later. Format 1 needs the run's other files: see `format1`."""
-    if content["format_version"] >= 5:
-        return content
-    content = content | {"earlier_rounds": None}
-    if content["format_version"] == 4:
+    if content["format_version"] >= 4:
         return content
     parameters = _with_correlation(content["terms"])
     stretches = content.get("lost_stretches") or list(filter(None, [content["lost_rounds"]]))

@@ -70,7 +70,6 @@ def ledger(content: dict[str, Any], lineage: Lineage, folder: RunFolder, config:
         secret_seed=bool(privacy.secret_seed),
         # Only a secret seed lost rounds. Short of that, nothing shows that the seed was one.
         secrecy_recorded=lost > 0,
-        earlier_rounds=None,
         repeated_rounds=(lost,) if lost else (),
     )
     seed = run_seed(config.seed, generation=len(lineage.earlier))

@@ -1,7 +1,7 @@
 """Rounds that a killed run takes again with other noise, and so counts once more.
 
-Up to run format 3, a secret seed was stored nowhere. Format 4 drew other minibatches than today's,
-so its sums cannot be repeated. Each stretch of such rounds becomes a mechanism with the same ε.
+Up to run format 3, a secret seed was stored nowhere. Each stretch of such rounds becomes a
+mechanism with the ε that those releases gave it.
 """
 
 import dataclasses

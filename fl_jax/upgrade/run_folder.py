@@ -10,7 +10,6 @@ from fl_jax.config.settings import Config, Partition
 from fl_jax.config.values import from_yaml
 from fl_jax.data.corpus import read_report
 from fl_jax.data_prep.errors import CorpusError
-from fl_jax.errors import UsageError
 from fl_jax.runs.checkpoints import ledger_path
 from fl_jax.runs.files import read_json
 from fl_jax.runs.folder import RunFolder
@@ -58,33 +57,16 @@ def ledger(folder: RunFolder, record: dict[str, Any]) -> Ledger:
 
 
 def ledger_to_go_on(ledger: Ledger, resumed: int, rounds: int) -> Ledger:
-    """What an earlier release logged past its checkpoint gets other noise, and counts once more."""
-    earlier = ledger.rounds if ledger.earlier_rounds is None else ledger.earlier_rounds
-    ledger = dataclasses.replace(ledger, earlier_rounds=min(earlier, resumed))
-    has_its_secret, has_lost_rounds = ledger.secret_check is not None, resumed < earlier
-    if not ledger.needs_secret or (has_its_secret and not has_lost_rounds):
+    """Up to format 3, a secret seed was not kept, and rounds past the checkpoint counted twice."""
+    if not ledger.needs_secret or ledger.secret_check is not None:
         return ledger
-    if has_lost_rounds and earlier < ledger.rounds:
-        raise UsageError(
-            f"An earlier fl-jax took this run to round {earlier}, and it would go back to round "
-            f"{resumed}. The rounds since would come again with other sums and the same noise.\n"
-            f"Restore checkpoints/{earlier} from a copy, or choose another `out`."
-        )
     stretches = ledger.repeated_rounds
     if ledger.rounds > resumed:
         stretches = (*stretches, ledger.rounds - resumed)
     repeats = lost_rounds.as_mechanisms(ledger.parameters.mechanism(rounds), stretches)
-    counted = dataclasses.replace(
+    return dataclasses.replace(
         ledger, rounds=resumed, repeated_rounds=stretches, repeats=tuple(repeats)
     )
-    if has_its_secret and counted.passes_target(rounds) and not ledger.passes_target(rounds):
-        raise UsageError(
-            f"An earlier fl-jax took {earlier - resumed} rounds past this run's checkpoint. This "
-            "one cannot repeat them, and counting them twice would pass privacy.epsilon.\n"
-            f"Resume it with fl-jax 0.3.0, and stop it with Ctrl-C after round {earlier}. It then "
-            "goes on here at no cost."
-        )
-    return counted
 
 
 def has_stacked_buffers(

@@ -1,20 +1,27 @@
 """The cost of choosing among trainings."""
 
+import dataclasses
+
 import dp_accounting
 import numpy as np
 import pytest
 from scipy import stats
 
+from fl_jax.accounting.accountant import epsilon_of
 from fl_jax.accounting.mechanism import Mechanism
-from fl_jax.accounting.tuning import Search, draw_trials, total_epsilon
+from fl_jax.accounting.tuning import draw_trials
 
 RUN = Mechanism(population=2000, cohort_size=100, noise_multiplier=1, rounds=100)
 
 
+def search(mean):
+    return dataclasses.replace(RUN, trials=mean)
+
+
 def test_one_run_ten_runs_and_the_best_of_about_ten():
-    assert total_epsilon([RUN], [], 1e-5, "rdp") == pytest.approx(4.0389, abs=5e-5)
-    assert total_epsilon([RUN] * 10, [], 1e-5, "rdp") == pytest.approx(12.017, abs=5e-4)
-    assert total_epsilon([], [Search(RUN, 10)], 1e-5) == pytest.approx(6.3367, abs=5e-5)
+    assert epsilon_of([RUN], 1e-5, "rdp")[0] == pytest.approx(4.0389, abs=5e-5)
+    assert epsilon_of([RUN] * 10, 1e-5, "rdp")[0] == pytest.approx(12.017, abs=5e-4)
+    assert epsilon_of([search(10)], 1e-5)[0] == pytest.approx(6.3367, abs=5e-5)
 
 
 def test_searches_compose_with_each_other_and_with_plain_runs():
@@ -22,7 +29,7 @@ def test_searches_compose_with_each_other_and_with_plain_runs():
     run, oracle = dp_accounting.SelfComposedDpEvent(one, 100), dp_accounting.rdp.RdpAccountant()
     for mean in (3, 20):
         oracle.compose(dp_accounting.dp_event.RepeatAndSelectDpEvent(run, mean, shape=0))
-    found = total_epsilon([RUN], [Search(RUN, 3), Search(RUN, 20)], 1e-6)
+    found, _ = epsilon_of([RUN, search(3), search(20)], 1e-6)
     assert found == pytest.approx(oracle.compose(run).get_epsilon(1e-6))
 
 

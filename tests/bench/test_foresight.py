@@ -16,11 +16,11 @@ from fl_jax.training.run_settings import load_experiment
 from tests.accelerator import packed_rows
 from tests.bench.paper_corpora import write_corpus
 from tests.data.waves import steps_of
-from tests.small_runs import small, weights, with_secret
+from tests.small_runs import KNOWN_SEED, small, weights
 
 
 def experiment(name, overrides, tmp_path):
-    return Experiment(load_config(name, overrides), RunFolder(with_secret(tmp_path / "none")))
+    return Experiment(load_config(name, [*overrides, KNOWN_SEED]), RunFolder(tmp_path / "none"))
 
 
 def figures(setup, rounds, devices_planned):

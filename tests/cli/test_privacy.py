@@ -42,7 +42,7 @@ def test_printed_figures_are_rounded_to_the_safe_side(capsys):
 
 def test_a_delta_above_one_in_k_draws_a_warning(capsys):
     assert main(f"{COMMAND} --sigma 0.01 --delta 1e-3".split()) == 0
-    assert "above 1/K" in capsys.readouterr().err
+    assert "not below 1/K" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,19 @@ import jax
 import pytest
 from numpy.testing import assert_allclose
 
-from fl_jax import UsageError
+from fl_jax import UsageError, run
 from fl_jax.config.files import load_config
 from fl_jax.execution import processes
 from fl_jax.runs.checkpoints import saved_rounds
 from tests.execution.loopback import run_two
-from tests.small_runs import SIGNALLED, WITHOUT_TORCH, lines, small, weights, with_secret
+from tests.small_runs import (
+    KNOWN_SEED,
+    SIGNALLED,
+    WITHOUT_TORCH,
+    lines,
+    small,
+    weights,
+)
 
 PLAIN = f"""{WITHOUT_TORCH}
 from fl_jax.cli.main import main
@@ -33,8 +40,12 @@ def run_both(overrides, first=("-c", PLAIN), second=("-c", PLAIN)):
 
 
 @pytest.mark.slow
-def test_two_processes_outlive_a_kill_and_give_the_result_of_one(finished, corpus, tmp_path):
-    overrides = small(corpus, with_secret(tmp_path), "devices=4")
+def test_two_processes_outlive_a_kill_and_give_the_result_of_one(corpus, tmp_path_factory):
+    tmp_path, alone, secret = (tmp_path_factory.mktemp("run") for _ in range(3))
+    run("lamb_perlayer", small(corpus, alone, KNOWN_SEED))
+    results = run_both(small(corpus, secret, "devices=4", "rounds=2", "splits.dev=null"))
+    assert [status for *_, status in results] == [0, 0], results
+    overrides = small(corpus, tmp_path, KNOWN_SEED, "devices=4")
     # With the usual patience, it would send its heartbeats too seldom for the other.
     hasty = SIGNALLED.replace("sys.exit(", f"{HASTE}\nsys.exit(")
     killer = ("-c", hasty, "fl_jax.training.rounds", "_finish", "4", str(int(signal.SIGKILL)))
@@ -46,10 +57,8 @@ def test_two_processes_outlive_a_kill_and_give_the_result_of_one(finished, corpu
     assert (first[2], second[2]) == (0, 0), first[1] + second[1]
     assert (len(first[0].splitlines()), second[0]) == (3, "")
     assert "Resuming" in first[1]
-    assert_allclose(weights(tmp_path), weights(finished[0]), atol=1e-4)
-    for ours, theirs in zip(
-        *(lines(f / "metrics.jsonl") for f in (tmp_path, finished[0])), strict=True
-    ):
+    assert_allclose(weights(tmp_path), weights(alone), atol=1e-4)
+    for ours, theirs in zip(*(lines(f / "metrics.jsonl") for f in (tmp_path, alone)), strict=True):
         for text in ("dev_data", "dev_normalizer"):
             assert ours.pop(text, None) == theirs.pop(text, None)
         assert ours == pytest.approx(theirs, rel=0.01)

@@ -5,6 +5,7 @@ import numpy as np
 import optax
 
 import fl_jax
+from fl_jax.federated.guards import Census
 from tests.execution import ragged
 from tests.federated import problem
 from tests.federated.problem import KEY, LOCAL_RATE, flat, make_params
@@ -29,7 +30,7 @@ class PlainLoop:
         self.zeros = {name: 0 * self.x[name] for name in self.shared}
         self.c, self.own, self.c_i, self.unsent = self.zeros, {}, {}, {}
 
-    def round(self, clients):
+    def round(self, clients, mean_weight):
         """`clients` has (id, weight, batches) for each."""
         total, change = dict(self.zeros), dict(self.zeros)
         for client, weight, batches in clients:
@@ -46,7 +47,7 @@ class PlainLoop:
             if self.corrects:  # Option II, as the paper writes it.
                 moved = {n: update[n] / (len(batches) * LOCAL_RATE) - self.c[n] for n in update}
                 self.c_i[client] = {name: c_i[name] + moved[name] for name in update}
-                change = {name: change[name] + moved[name] for name in update}
+                change = {name: change[name] + weight * moved[name] for name in update}
             update = problem.clipped(update, self.rule)
             if self.compresses:
                 owed = {n: update[n] + self.unsent.get(client, self.zeros)[n] for n in update}
@@ -56,7 +57,7 @@ class PlainLoop:
                 update = problem.clipped(update, self.rule)
             total = {name: total[name] + weight * update[name] for name in total}
         self.x |= {name: self.x[name] - total[name] / COHORT_SIZE for name in total}
-        self.c = {name: self.c[name] + change[name] / POPULATION for name in change}
+        self.c = {name: self.c[name] + change[name] / (POPULATION * mean_weight) for name in change}
 
     def memory(self, client):
         return self.own[client], self.c_i.get(client), self.unsent.get(client)
@@ -88,7 +89,7 @@ def error(method, form, **options):
         slice(jax.process_index(), None, jax.process_count()),
     )
     for number in range(ROUNDS):
-        cohort, clients = dense_cohort(number)
+        (cohort, clients), mean_weight = dense_cohort(number), 1
         if form == "round":
             state, _ = algorithm.round(state, cohort, KEY)
         elif form == "stream":
@@ -99,9 +100,10 @@ def error(method, form, **options):
                 job for job in ragged.make_jobs(number, longest=30) if job.client_id != 107 + number
             ]
             plans = ragged.plans_for(jobs[own], algorithm.placement.local.size, 1, ragged.SHARING)
-            state, _ = algorithm.stream_round(state, ragged.waves_of(algorithm, plans), KEY)
+            waves = [Census(mean_weight=(mean_weight := 0.5)), *ragged.waves_of(algorithm, plans)]
+            state, _ = algorithm.stream_round(state, waves, KEY)
             clients = [(x.client_id, x.weight, [step[0] for step in x.steps]) for x in jobs]
-        loop.round(clients)
+        loop.round(clients, mean_weight)
     assert list(state.clients) == sorted(loop.own)
     found = (state.params, state.correction, [state.clients[client] for client in loop.own])
     expected = (loop.x, loop.c if loop.corrects else None, list(map(loop.memory, loop.own)))

@@ -195,3 +195,27 @@ def test_a_float_is_not_stored_in_what_began_as_an_integer(counted):
     data = fl_jax.ClientData([np.ones(2)] * 2, fl_jax.CohortSampler(2, 2), batch_size=1, steps=1)
     with pytest.raises(ValueError, match=f"aggregator's {counted} began as int32"):
         algorithm.round(algorithm.init(np.zeros(())), data.cohort(0), jax.random.key(0))
+
+
+@pytest.mark.parametrize(
+    ("options", "cap", "weights"),
+    [({"weighting": "examples"}, None, [9, 6, 1, 2]), ({}, 6, [6, 6, 1, 2])],
+)
+def test_scaffold_weighs_its_clients_as_the_updates_are(options, cap, weights):
+    users = [np.full((n, 1), x, "f") for n, x in zip([9, 6, 1, 2], [10, 7, 0, -3], strict=True)]
+    plan = fl_jax.PrivacyPlan(4, 2, sampling="fixed")
+    data = fl_jax.ClientData(users, plan.sampler(), batch_size=1, steps=2, weight_cap=cap)
+    algorithm = fl_jax.federated_averaging(
+        lambda x, batch, key: ((batch[0] - x) ** 2).sum() / 2,
+        **{"plan": plan, "correction": fl_jax.Scaffold(), "mesh": mesh_of(1), **SGD, **options},
+    )
+    state = algorithm.init(np.zeros(1, "f"))
+    for t in range(120):
+        state, _ = algorithm.round(state, data.cohort(t), KEY)
+        if t == 10:
+            own = [state.clients[k].correction for k in range(4)]
+            assert_allclose(state.correction, np.average(own, 0, weights), rtol=1e-4)
+    assert_allclose(state.params, np.average([10, 7, 0, -3], 0, weights), rtol=1e-3)
+    unstated = fl_jax.Cohort(np.ones((1, 1, 1, 1), "f"), [[True]], client_ids=[0], weights=[0.5])
+    with pytest.raises(ValueError, match="Give the Cohort `mean_"):
+        algorithm.round(state, unstated, KEY)

@@ -98,7 +98,7 @@ def test_scaffold_resumes_on_other_devices_and_reports_twice_the_bytes(corpus, t
         (["local=head.bias", "sampling=fixed"], "sampling=separated"),
         (["local=heads.*"], "local: 'heads"),
         (["privacy.noise=skellam", "privacy.bits=6"], "Raise `bits`"),
-        (["privacy.noise=skellam", "drop_out=0.1"], "sampling=separated"),
+        (["privacy.noise=skellam", "sampling=poisson", "drop_out=0.1"], "sampling=separated"),
         (["privacy.bits=12"], "skellam"),
     ],
 )

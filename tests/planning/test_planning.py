@@ -8,6 +8,7 @@ import fl_jax
 from fl_jax.cli.main import main
 from fl_jax.planning.advice import advise
 from fl_jax.training.run_settings import load_experiment
+from tests.small_runs import SMALL
 
 SETTING = "--sigma 1e-5 --rounds 2006 --delta 1e-9 --accountant rdp"
 
@@ -47,3 +48,21 @@ def test_a_plan_from_a_runs_config_names_a_folder_of_its_own(finished, monkeypat
     config = load_experiment(experiment, settings)
     assert (config.cohort_size, config.privacy.epsilon) == (4, 8)
     assert not Path(config.out).exists()
+
+
+def test_a_plan_samples_as_its_noise_asks_and_counts_no_canary_as_signal(
+    corpus, tmp_path, monkeypatch
+):
+    wanted = ("seconds", "memory_bytes_per_device", "devices", "device_kind", "privacy")
+    monkeypatch.setattr("fl_jax.planning.advice.dry_run", lambda *_: dict.fromkeys(wanted))
+    (baseline := tmp_path / "baseline.yaml").write_text("clipping: {kind: global}")
+    settings = [*SMALL, f"data={corpus}", "privacy.accountant=rdp", "privacy.noise=independent"]
+    settings.remove("cohort_size=6")
+
+    def chosen(size, *given):
+        return advise(str(baseline), [*settings, *given], epsilon=8, cohort_sizes=[size])["chosen"]
+
+    plain, planted = chosen(10), chosen(20, "canaries.speakers=40")
+    assert plain["sampling"] == "poisson"
+    assert planted["noise_left"] == pytest.approx(plain["noise_multiplier"] / 10)
+    assert chosen(10, "privacy.noise=skellam")["server_epsilon"] <= 8

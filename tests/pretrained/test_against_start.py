@@ -191,3 +191,13 @@ def test_the_loss_with_a_bonus_and_a_temperature_is_pytorchs_on_such_logits(tmp_
         reduction="sum",
     )
     assert float(ours) == pytest.approx(float(expected), rel=1e-4)
+
+
+@pytest.mark.parametrize(("dev", "status"), [(["s0", "s1"], 0), (["s0", "d0", "d1"], 2)])
+def test_no_client_has_a_say_in_an_exports_refusal(make_corpus, tmp_path, dev, status):
+    public, run = with_head(tmp_path / "public", A=60), tmp_path / "run"
+    summary = tune(
+        all_say_a(make_corpus, dev), public, run, *BIASES, "pretrained.blank_offsets=-200"
+    )
+    assert (summary["start"]["dev"]["wer"], summary["dev"]["wer"]) == (0, 100)
+    assert main(["export", str(run), "--out", str(tmp_path / "export")]) == status

@@ -24,7 +24,7 @@ from tests.pretrained import tiny
 from tests.pretrained.batches import batch_of
 from tests.pretrained.runs import tune
 from tests.pretrained.tiny import torch, transformers
-from tests.small_runs import lines, weights
+from tests.small_runs import KNOWN_SEED, lines, weights
 
 PART = [
     "train=lm_head.*,encoder.layers.1.*.bias",
@@ -82,8 +82,9 @@ def test_a_checkpoint_holds_the_trained_layers_and_their_optimizer_state_alone(t
 
 
 def test_neither_the_cache_nor_the_chunk_changes_a_result(tuned, corpus, tmp_path):
-    public, run, summary = tuned
-    speed = ["speed.disk_cache_gb=0", "speed.clients_per_chunk=3"]
+    public, run = tuned[0], tmp_path / "cached"
+    summary = tune(corpus, public, run, *PART, KNOWN_SEED)
+    speed = ["speed.disk_cache_gb=0", "speed.clients_per_chunk=3", KNOWN_SEED]
     uncached = tune(corpus, public, tmp_path / "run", *PART, *speed)
     np.testing.assert_allclose(weights(tmp_path / "run"), weights(run), atol=1e-4)
     assert uncached["test"]["cer"] == pytest.approx(summary["test"]["cer"], abs=0.2)

@@ -121,6 +121,10 @@ def test_a_run_from_our_adapter_counts_its_epsilon_or_has_none(exported, corpus,
     (bare / "privacy.json").unlink()
     assert tune(corpus, bare, tmp_path / "after_bare", *PART)["privacy"]["epsilon"] is None
 
+    base = transformers.AutoModelForCTC.from_pretrained(exported / "public")
+    peft.PeftModel.from_pretrained(base, exported / "adapter").save_pretrained(tmp_path / "again")
+    assert tune(corpus, tmp_path / "again", tmp_path / "after", *PART)["privacy"]["epsilon"] is None
+
     tiny.wav2vec2(tmp_path / "other", conv_bias=True)
     tiny.amend(bare, "adapter_config.json", base_model_name_or_path="../other")
     with pytest.raises(fl_jax.UsageError, match="trained on another model"):

@@ -150,7 +150,7 @@ def plan(noise, **options):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: plan(BLT), "blt noise has no known ε with sampling=poisson"),
+        (lambda: plan(BLT, sampling="poisson"), "blt noise has no known ε with sampling=poisson"),
         (lambda: plan(BLT, sampling="fixed"), "blt noise has no known ε with sampling=fixed"),
         (lambda: plan(BLT, sampling="separated", separation=11), "needs 110 clients"),
         (lambda: plan(fl_jax.BandedNoise(1, [1, 1, 1]), separation=2), "separation of 3 or more"),

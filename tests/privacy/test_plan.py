@@ -50,7 +50,7 @@ def test_the_guarantee_is_that_of_the_rounds_as_measured():
 
 
 def test_a_plan_is_a_frozen_value():
-    assert len({PLAN, dataclasses.replace(PLAN)}) == 1
+    assert len({PLAN, dataclasses.replace(PLAN, _drawn=None)}) == 1
     with pytest.raises(dataclasses.FrozenInstanceError):
         PLAN.cohort_size = 5
 

@@ -275,7 +275,7 @@ def test_a_forked_process_does_not_count_as_its_parent_does(monkeypatch):
 @pytest.mark.slow
 def test_a_jobs_processes_share_noise_only_where_they_train_one_model(tmp_path):
     program = """
-import copy, sys, jax, numpy, optax
+import sys, jax, numpy, optax
 jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]))
 import fl_jax
 from tests.privacy.test_secrecy import KEY, NOBODY, ZEROS, new_plan
@@ -291,7 +291,7 @@ def noise(plan, devices):
     state, _ = algorithm.round(algorithm.init(ZEROS), NOBODY, KEY)
     return state.params.addressable_data(0)
 
-together = [noise(plan, jax.devices()) for plan in (new_plan(), copy.deepcopy(new_plan()))]
+together = [noise(plan, jax.devices()) for plan in (new_plan(), new_plan())]
 numpy.save(sys.argv[3], [*together, noise(new_plan(), jax.local_devices())])
 """
     results = run_two(lambda address, index: ["-c", program, address, index, tmp_path / index])

@@ -44,14 +44,14 @@ def test_with_many_bits_epsilon_nears_the_gaussians_and_the_servers_has_no_ampli
     def epsilon(**options):
         return fl_jax.privacy_guarantee(**SETTING | options, noise_multiplier=1.0, accountant="rdp")
 
-    secure, gaussian = epsilon(noise="skellam"), epsilon()
+    secure, gaussian = epsilon(noise="skellam", sampling="poisson"), epsilon()
     assert gaussian.epsilon <= secure.epsilon < 1.02 * gaussian.epsilon
-    assert secure.epsilon < epsilon(noise="skellam", bits=8).epsilon
+    assert secure.epsilon < epsilon(noise="skellam", sampling="poisson", bits=8).epsilon
     unsampled = epsilon(cohort_size=1000).epsilon
     assert unsampled <= secure.server_epsilon < 1.2 * unsampled
     assert gaussian.server_epsilon is None
     assert "all but the server; against a server" in statement(dataclasses.asdict(secure))
-    separated = epsilon(noise="skellam", sampling="separated")
+    separated = epsilon(noise="skellam")
     assert separated.server_epsilon == separated.epsilon >= epsilon(sampling="separated").epsilon
     assert epsilon(noise="skellam", sampling="fixed").epsilon > 3 * unsampled
 
@@ -164,7 +164,7 @@ def test_a_runs_weights_have_the_stated_noise(corpus, tmp_path):
     privacy, last = summary["privacy"], weights(tmp_path)
     (tmp_path / "checkpoints" / "4").rename(tmp_path / "aside")
     assert (last - weights(tmp_path)).std() == pytest.approx(2**0.5 * 0.01 * privacy["sigma"], 0.02)
-    assert 7.9 < privacy["epsilon"] <= 8 < privacy["server_epsilon"]
+    assert 7.9 < privacy["epsilon"] == privacy["server_epsilon"] <= 8
     first = lines(tmp_path / "metrics.jsonl")[0]
     assert first["bytes_sent"] == first["clients"] * 2 * SIZE
 

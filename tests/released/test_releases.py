@@ -1,4 +1,4 @@
-"""What e18c226 and ad02207 stored opens as they opened it, and goes on to the ε that they reached.
+"""What later releases stored opens as they opened it, and goes on to the ε that they reached.
 
 Each release's expected.json is its own account of that data; see make_releases.py. The noise and
 the cohorts of further rounds are free to change, so nothing that follows from them is compared.
@@ -10,6 +10,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import optax
 import pytest
 import safetensors.numpy
 
@@ -19,11 +20,11 @@ from fl_jax.runs.folder import RunFolder
 from fl_jax.training.checkpoint_state import read_saved
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.run_settings import continued, load_experiment
-from tests.federated.problem import flat
+from tests.federated.problem import KEY, build, flat
 from tests.small_runs import lines
 
 STORED = Path(__file__).parent / "stored"
-RELEASES = ["e18c226", "ad02207"]
+RELEASES = ["e18c226", "ad02207", "cef3a01"]
 EXPECTED = {name: json.loads((STORED / name / "expected.json").read_text()) for name in RELEASES}
 FIRST_CORPUS = "../6e9b9a6/corpus"
 
@@ -43,15 +44,15 @@ def copy(release, tmp_path, monkeypatch):
 
 @pytest.fixture
 def read_only(copy):
-    """Root may write all the same, so this also checks that nothing did."""
+    """Root may write all the same, so this also checks that nothing did but an export's mark."""
     modes = {path: path.stat().st_mode for path in (copy, *copy.rglob("*"))}
-    before = contents(copy)
+    before = {k: v for k, v in contents(copy).items() if "exported" not in k.parts}
     for path, mode in modes.items():
         path.chmod(mode & ~0o222)
     yield
     for path, mode in modes.items():
         path.chmod(mode)
-    assert contents(copy) == before
+    assert {k: v for k, v in contents(copy).items() if "exported" not in k.parts} == before
 
 
 def contents(folder):
@@ -86,7 +87,7 @@ def speakers_of(run, ending=""):
     return {"train": json.loads(Path(run, "ledger.json").read_text())["speakers"]} | scored
 
 
-@pytest.mark.parametrize("release", ["ad02207"])
+@pytest.mark.parametrize("release", ["ad02207", "cef3a01"])
 @pytest.mark.usefixtures("read_only")
 def test_the_corpus_opens(release):
     corpus, expected = fl_jax.load_corpus("corpus", "train"), EXPECTED[release]["corpus"]
@@ -104,7 +105,7 @@ def test_a_read_only_run_has_the_same_weights_epsilon_and_hypotheses(
     expected = EXPECTED[release]["runs"][run]
     assert weights_sha256(run, tmp_path) == expected["weights_sha256"]
     assert_same_privacy(stated_privacy(run, capsys), expected["privacy"])
-    where = ("corpus", "train") if release == "ad02207" else (FIRST_CORPUS, "test")
+    where = (FIRST_CORPUS, "test") if release == "e18c226" else ("corpus", "train")
     tested = expected["speakers"]["test"]
     clips = [x.audio for x in fl_jax.load_corpus(*where) if x.speaker in tested]
     assert fl_jax.load_model(run).transcribe(clips) == expected["hypotheses"]
@@ -119,7 +120,8 @@ def test_a_run_is_scored_on_the_same_speakers_and_gains_only_hypotheses(release,
     heard = [row["hypothesis"] for row in lines(Path(fl_jax.evaluate(run)["hypotheses"]))]
     assert heard == expected["hypotheses"]
     # The files behind a finished run's report have another normalizer, and keep their names.
-    assert speakers_of(run, "-standard-stored" * (run == "finished")) == expected["speakers"]
+    is_other = (release, run) == ("ad02207", "finished")
+    assert speakers_of(run, "-standard-stored" * is_other) == expected["speakers"]
     shutil.rmtree(Path(run, "hypotheses"))
     assert contents(copy) == before
 
@@ -132,7 +134,8 @@ def test_the_same_command_goes_on_to_the_same_epsilon_with_the_same_speakers(rel
     assert_same_privacy(summary["privacy"], expected["privacy_at_end"])
     assert_same_privacy(stated_privacy(run, capsys), expected["privacy_at_end"])
     assert speakers_of(run) == expected["speakers"]
-    assert (summary["rounds"], summary["population"]) == (9, len(expected["speakers"]["train"]))
+    clients = len(expected["speakers"]["train"]) + 2 * (run == "memory")
+    assert (summary["rounds"], summary["population"]) == (9, clients)
 
 
 @each_release
@@ -164,3 +167,38 @@ def test_a_deep_models_noise_buffers_stay_with_their_weights(release):
         moved = flat(start) - flat(setup.algorithm.trained(saved).params)
         for buffer in saved.privacy.buffers:
             assert np.corrcoef(moved, buffer[: len(moved)])[0, 1] > 0.9999
+
+
+@pytest.mark.parametrize("release", ["cef3a01"])
+def test_a_search_keeps_its_trials_and_its_winner_gains_the_cost_of_its_choice(release, tmp_path):
+    then, trials = EXPECTED[release]["study"], sorted(Path("study/main").glob("s*"))
+    winner = f"study/{then['runs'][0]['folder']}"
+
+    def exported_epsilon(name):
+        assert main(["export", winner, "--out", str(tmp_path / name), "--allow-worse"]) == 0
+        return json.loads((tmp_path / name / "privacy.json").read_text())["epsilon"]
+
+    assert exported_epsilon("before") is None
+    found = fl_jax.sweep("study.yaml", ["out=study"])
+    assert (sorted(Path("study/main").glob("s*")), found["failures"]) == (trials, {})
+    assert found["runs"][0]["folder"] == then["runs"][0]["folder"]
+    assert exported_epsilon("after") == found["total_epsilon"]
+    assert found["total_epsilon"] == pytest.approx(then["total_epsilon"])
+    with pytest.raises(fl_jax.UsageError, match="spelt"):
+        fl_jax.sweep("study.yaml", ["out=study", "init_from=./export/"])
+
+
+@pytest.mark.parametrize("release", ["cef3a01"])
+def test_from_python_a_secret_does_not_repeat_that_releases_noise(release):
+    """It drew other minibatches, so its sums were others."""
+    algorithm = build(
+        lambda weights, batch, key: 0 * weights.sum(),
+        server_optimizer=optax.sgd(1.0),
+        cohort_size=1,
+        clipping=fl_jax.GlobalClip(1.0),
+        noise=fl_jax.GaussianNoise(1.0),
+        secret=bytes(32),
+    )
+    cohort = fl_jax.Cohort(np.ones((1, 1), "f"), np.ones((1, 1), bool))
+    state, _ = algorithm.round(algorithm.init(np.zeros(4, "f")), cohort, KEY)
+    assert np.abs(state.params - np.array([-0.56, 0.816, -1.102, -0.906])).max() > 0.1

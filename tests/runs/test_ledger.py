@@ -172,7 +172,7 @@ def test_what_cannot_be_accounted_for_is_refused_before_training(caplog):
     with pytest.raises(UsageError, match="noise_multiplier"):
         ledger("privacy.sigma=1e-12").check(4, "out")
     accounts.warn_of_large_deltas(ledger().through(4), Extrapolate(10_000_000, 100, delta=1e-5))
-    assert "above 1/K = 1e-07" in caplog.text
+    assert "not below 1/K = 1e-07" in caplog.text
 
 
 def test_delta_follows_the_population_unless_it_is_given():

@@ -14,7 +14,7 @@ from fl_jax.config.files import load_config
 from fl_jax.runs import checkpoints
 from fl_jax.runs.folder import RunFolder
 from fl_jax.training import rounds
-from tests.small_runs import SIGNALLED, lines, small, weights, with_secret
+from tests.small_runs import KNOWN_SEED, SIGNALLED, lines, small, weights, with_secret
 
 pytestmark = pytest.mark.usefixtures("any_blt")
 
@@ -136,7 +136,7 @@ def test_a_full_disk_costs_no_earlier_checkpoint(finished, copy, corpus, monkeyp
 
 @pytest.mark.slow
 def test_a_deep_model_saved_on_four_devices_resumes_on_one(corpus, tmp_path):
-    deep = ["model.blocks=5", "evaluation.every=9", "splits.dev=null", "rounds=2"]
+    deep = ["model.blocks=5", "evaluation.every=9", "splits.dev=null", "rounds=2", KNOWN_SEED]
     deep += ["freeze=blocks.1.*", "privacy.noise=blt"]  # Two stacks, with buffers of noise.
     run("lamb_perlayer", small(corpus, tmp_path, *deep, "devices=4", "checkpoint.every=1"))
     unbroken = weights(tmp_path)

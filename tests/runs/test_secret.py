@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import types
 import zlib
 
 import jax
@@ -17,6 +18,7 @@ import fl_jax
 from fl_jax.cli.main import main
 from fl_jax.config.files import load_config, shipped_names
 from fl_jax.runs.folder import RunFolder
+from fl_jax.training.circumstances import _installation, circumstances
 from fl_jax.training.experiment import Experiment
 from tests.small_runs import SECRET, small, weights, with_secret
 
@@ -143,8 +145,51 @@ def test_the_secret_is_in_no_other_file_and_no_message(corpus, tmp_path):
 
 
 @pytest.mark.parametrize("name", shipped_names())
-def test_no_shipped_experiment_has_a_known_seed_or_a_delta_above_one_over_k(name):
+def test_no_shipped_experiment_has_a_known_seed_or_a_delta_of_one_over_k(name):
     privacy = load_config(name, ["data=null", "init_from=null"]).privacy
     assert privacy.secret_seed is not False
     for population in (1, 10, 9_999, 10_001, 100_000, 100_001, 3 * 10**9):
-        assert 0 < privacy.delta_for(population) <= 1 / population
+        assert 0 < privacy.delta_for(population) < 1 / population
+
+
+OWN_RULE = """
+import fl_jax, own_factor
+
+
+def rule(bound):
+    return fl_jax.GlobalClip(bound * own_factor.FACTOR)
+"""
+
+
+@pytest.mark.parametrize("change", ["speed.shapes=2", "devices=1", "version", "code", "weights"])
+def test_a_copy_whose_sums_may_differ_shares_no_noise(corpus, tmp_path, monkeypatch, change):
+    monkeypatch.setattr("fl_jax.training.circumstances._installation", _installation)
+    monkeypatch.syspath_prepend(tmp_path)
+    for module in ("own_rule", "own_factor"):
+        monkeypatch.delitem(sys.modules, module, raising=False)
+    (tmp_path / "own_rule.py").write_text(OWN_RULE)
+    (tmp_path / "own_factor.py").write_text("FACTOR = 1")
+
+    def noise_key(*overrides, nudge=0):
+        given = small(corpus, with_secret(tmp_path / "run"), "clipping.kind=own_rule:rule")
+        config = load_config("lamb_perlayer", [*given, *overrides])
+        setup = Experiment(config, RunFolder(config.out))
+        state = setup.state_shapes()
+        state = state._replace(params=jax.tree.map(lambda x: x + nudge, state.params))
+        key = setup.algorithm.noise_keys.of_round(state, setup.key_for(state))
+        return jax.random.key_data(key).tolist()
+
+    first = noise_key()
+    assert first == noise_key("rounds=9", "checkpoint.every=1", "speed.cache_mb=1")
+    if change == "version":
+        monkeypatch.setattr("importlib.metadata.version", lambda _: "99")
+    if change == "code":
+        (tmp_path / "own_factor.py").write_text("FACTOR = 2")
+    assert first != noise_key(*[change] * ("=" in change), nudge=1e-30 * (change == "weights"))
+
+
+def test_on_an_accelerator_each_start_has_noise_of_its_own(corpus, tmp_path, monkeypatch):
+    config = load_config("lamb_perlayer", small(corpus, with_secret(tmp_path)))
+    assert circumstances(config, types.SimpleNamespace(is_cpu=False)) is None
+    monkeypatch.setattr("fl_jax.training.experiment.circumstances", lambda *_: None)
+    assert len({Experiment(config, RunFolder(tmp_path)).plan.secret for _ in range(2)}) == 2

@@ -1,10 +1,8 @@
 """A study that is given a total ε, and one that draws its trials."""
 
 import json
-import shutil
 
 import dp_accounting
-import numpy as np
 import pytest
 
 import fl_jax
@@ -13,22 +11,9 @@ from fl_jax.reports.reported_run import run_and_report
 from fl_jax.studies.budget import within_budget
 from fl_jax.studies.cells import cells
 from fl_jax.studies.study import load_study
-from tests.small_runs import SMALL, weights
+from tests.small_runs import weights
 
 TUNED = "extends: lamb_perlayer\ntune: {server.learning_rate: [0.01, 0.03]}\n"
-
-
-@pytest.fixture
-def study(corpus, tmp_path, monkeypatch):
-    """Writes a study, and returns the arguments of a sweep of it."""
-    monkeypatch.setattr("fl_jax.studies.sweep.report", lambda out: out)
-
-    def write(text, *overrides):
-        (tmp_path / "study.yaml").write_text(text)
-        given = [*SMALL, "rounds=1", f"data={corpus}", f"out={tmp_path}/out", *overrides]
-        return tmp_path / "study.yaml", given
-
-    return write
 
 
 def rounds_of(z, rounds=1, cohort_size=6):
@@ -91,16 +76,17 @@ def test_a_search_shows_its_best_trial_alone(study, tmp_path, monkeypatch, capsy
     public = printed + "".join(x.read_text() for x in out.glob("[rs]*.*"))
     assert not any(trial.name in public for trial in others)
 
-    # With new noise, a trial that was removed would be one more than was drawn.
-    before = weights(loser)
-    shutil.rmtree(loser)
-    assert fl_jax.sweep(path, given)["total_epsilon"] == found["total_epsilon"]
-    np.testing.assert_array_equal(weights(loser), before)
-
     assert main(["export", str(loser), "--out", str(tmp_path / "export")]) == 2
     assert main(["export", str(out / shown["folder"]), "--out", str(tmp_path / "export")]) == 0
-    assert "leaves out the random search" in (tmp_path / "export/README.md").read_text()
-    assert "leaves out the random search" in shown["epsilon_scope"]
+    exported = json.loads((tmp_path / "export/privacy.json").read_text())
+    assert exported["epsilon"] == shown["epsilon"] == pytest.approx(epsilon_of(search))
+    assert "stay unpublished" in (tmp_path / "export/README.md").read_text()
+    assert not list(out.glob("main/*/tensorboard"))
+
+    kept = loser.rename(tmp_path / "kept")
+    with pytest.raises(fl_jax.UsageError, match="was removed"):
+        fl_jax.sweep(path, given)
+    kept.rename(loser)
 
     # No total may tell how many trials an earlier search had.
     other = fl_jax.sweep(path, [*given, "total_epsilon=null", "trials=null"])
@@ -108,10 +94,10 @@ def test_a_search_shows_its_best_trial_alone(study, tmp_path, monkeypatch, capsy
 
 
 def test_under_a_budget_no_other_seed_runs_until_every_point_has_ended(study, monkeypatch):
-    def all_but_one_point(config, opener):
+    def all_but_one_point(config, *rest):
         if config.server.learning_rate == 0.01:
             raise OSError("The disk is full.")
-        return run_and_report(config, opener)
+        return run_and_report(config, *rest)
 
     path, given = study(TUNED, "total_epsilon=4", "seeds=0,1", "privacy.accountant=rdp")
     with monkeypatch.context() as patch:
@@ -127,9 +113,9 @@ def test_a_key_that_epsilon_does_not_depend_on_may_be_tuned(study):
 
 
 def test_a_search_shows_nothing_until_every_trial_has_ended(study, monkeypatch):
-    def first_alone(config, opener):
+    def first_alone(config, *rest):
         monkeypatch.setattr("fl_jax.studies.sweep.run_and_report", None)
-        return run_and_report(config, opener)
+        return run_and_report(config, *rest)
 
     monkeypatch.setattr("fl_jax.studies.search.draw_trials", lambda mean, rng: 2)
     monkeypatch.setattr("fl_jax.studies.sweep.run_and_report", first_alone)

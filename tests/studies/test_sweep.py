@@ -42,7 +42,7 @@ def trained(monkeypatch, tmp_path):
     """The configs that were run. Dev likes a rate equal to the cohort's size; test, a low one."""
     configs = []
 
-    def train(config, opener):
+    def train(config, opener, on_round):
         configs.append(config)
         if config.rounds == 13 and config.cohort_size == 4 and config.seed == 1:
             raise FloatingPointError("overflow")
@@ -181,10 +181,10 @@ def test_a_given_seed_model_replaces_the_seed_stage(trained):
 
 
 def test_the_tables_follow_a_study_that_is_interrupted(trained, monkeypatch, tmp_path):
-    def interrupt(config, opener):
+    def interrupt(config, *rest):
         if len(trained) == 2:
             raise KeyboardInterrupt
-        train(config, opener)
+        train(config, *rest)
 
     train = (module := importlib.import_module("fl_jax.studies.sweep")).run_and_report
     monkeypatch.setattr(module, "run_and_report", interrupt)

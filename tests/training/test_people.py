@@ -1,5 +1,6 @@
 """What becomes of ε when a corpus's speakers are not its people, or have other names elsewhere."""
 
+import hashlib
 import json
 import shutil
 
@@ -21,6 +22,7 @@ from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
 from fl_jax.sources.earlier_speakers import recognised
 from fl_jax.training.experiment import Experiment
 from tests.small_runs import SMALL, small
+from tests.studies.test_budget import TUNED
 
 SHORT = ("rounds=1", "splits.dev=null", "privacy.noise_multiplier=1")
 NAMES = [f"p{letter}" for letter in "abcdefghijkl"]
@@ -182,3 +184,61 @@ def test_a_split_corpus_is_planned_on_its_own_speech(make_corpus, capsys):
         == 0
     )
     assert "data=DIR" in json.loads(capsys.readouterr().out)["command"]
+
+
+def with_twins(corpus, tmp_path, twins, **options):
+    """The corpus of `make_corpus`, in which each (speaker, split) also has a recording of pa's."""
+    manifest = shutil.copytree(corpus.parent, tmp_path / "source") / "rows.csv"
+    with manifest.open("a") as file:
+        for speaker, split in twins:
+            shutil.copy(manifest.with_name("0.wav"), manifest.with_name(f"{speaker}.wav"))
+            file.write(f"{speaker}.wav,{split},{speaker},yes\n")
+    return prepare("manifest", tmp_path / "twins", source=manifest, **options), tmp_path / "twins"
+
+
+def test_a_few_names_with_one_recording_become_one_person(make_corpus, tmp_path):
+    report, corpus = with_twins(make_corpus(rows_of(NAMES * 2)), tmp_path, [("pb", "train")])
+    assert (report["merged_speakers"], report["splits"]["train"]["speakers"]) == ({"pb": "pa"}, 11)
+    assert privacy_of(corpus)["epsilon"] > 0
+
+
+def test_many_such_names_leave_no_epsilon(make_corpus, tmp_path, caplog):
+    twins = [(name, "train") for name in NAMES[1:4]]
+    report, corpus = with_twins(make_corpus(rows_of(NAMES * 2)), tmp_path, twins)
+    assert (report["merged_speakers"], "3 of 13 speakers have" in caplog.text) == ({}, True)
+    assert privacy_of(corpus)["epsilon"] is None
+    assert fl_jax.SpeechClients(corpus, "train", seconds=1).doubt
+
+
+def test_a_client_under_another_name_is_no_public_or_dev_speaker(make_corpus, tmp_path):
+    twins = [("qa", "dev"), ("ra", "other"), ("rb", "other")]
+    _, corpus = with_twins(make_corpus(rows_of(NAMES * 2)), tmp_path, twins)
+    central = ("mode=central", "clipping.kind=none", "privacy.noise_multiplier=0", "cohort_size=2")
+    seed = small(corpus, tmp_path / "seed", *SHORT, *central, "splits.train=[other]")
+    fl_jax.run("lamb_perlayer", seed)
+    assert privacy_of(corpus)["epsilon"] > 0
+    assert privacy_of(corpus, f"init_from={tmp_path}/seed")["epsilon"] is None
+    (tmp_path / "study.yaml").write_text(TUNED + "trials: 3")
+    with pytest.raises(fl_jax.UsageError, match="1 of its speakers are clients too"):
+        fl_jax.sweep(tmp_path / "study.yaml", small(corpus, tmp_path / "study"))
+
+
+@pytest.mark.parametrize("nobody", ["None", "nan", "N/A", " unknown", "?"])
+def test_a_placeholder_is_no_name(make_corpus, nobody):
+    rows = [*rows_of([*NAMES, nobody, "Nan"] * 2), ("test", nobody, "no", 0.4)]
+    corpus = make_corpus(rows)
+    assert fl_jax.load_corpus(corpus, "train").speakers == ["Nan", *NAMES]
+    assert len(fl_jax.load_corpus(corpus, "test")) == 2
+    assert privacy_of(make_corpus(rows_of([nobody] * 12)))["epsilon"] is None
+
+
+def test_a_placeholder_in_a_corpus_of_an_earlier_release_leaves_no_epsilon(
+    make_corpus, monkeypatch
+):
+    monkeypatch.setattr("fl_jax.data_prep.tidying.is_placeholder", lambda _: False)
+    assert privacy_of(make_corpus(rows_of([*NAMES, "None"] * 2)))["epsilon"] is None
+
+
+def test_the_statement_says_that_a_client_id_is_no_person(make_corpus):
+    ids = [hashlib.sha512(name.encode()).hexdigest() for name in NAMES]
+    assert "client_id" in privacy_of(make_corpus(rows_of(ids * 2)))["scope"][0]

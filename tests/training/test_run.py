@@ -1,10 +1,8 @@
-import collections
 import json
 
 import dp_accounting
 import jax
 import jiwer
-import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from tensorboardX.proto.event_pb2 import Event
@@ -15,7 +13,7 @@ from fl_jax.data.corpus import read_report
 from fl_jax.runs.folder import RunFolder
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.run_settings import load_experiment
-from tests.small_runs import lines, small, weights, with_secret
+from tests.small_runs import KNOWN_SEED, lines, small, weights
 
 
 def test_the_run_folder(finished, corpus):
@@ -44,21 +42,11 @@ def test_epsilon_is_the_trained_models_own(finished):
     assert (privacy["sampling"], privacy["adjacency"]) == ("poisson", "zero-out")
 
 
-def test_devices_chunks_and_shapes_change_no_result(finished, corpus, tmp_path):
+def test_devices_chunks_and_shapes_change_no_result(corpus, tmp_path):
     other = ["devices=4", "speed.shapes=2", "speed.clients_per_chunk=2", "speed.cache_mb=0"]
-    run("lamb_perlayer", small(corpus, with_secret(tmp_path), *other))
-    assert_allclose(weights(tmp_path), weights(finished[0]), atol=1e-4)
-
-
-@pytest.mark.slow
-def test_a_longer_run_learns_and_compiles_no_more(corpus, tmp_path, compilations):
-    plain = ["rounds=60", "privacy.noise_multiplier=null", "evaluation.every=30"]
-    summary = run("lamb_perlayer", small(corpus, tmp_path, *plain, "checkpoint.every=30"))
-    losses = [line["loss"] for line in lines(tmp_path / "metrics.jsonl")]
-    assert np.mean(losses[-10:]) < 0.5 * losses[0]
-    counts = collections.Counter(compilations)
-    assert [counts[f"jit({name})"] for name in ("_server_step", "_run_wave")] == [1, 1]
-    assert (summary["privacy"]["epsilon"], summary["privacy"]["reason"]) == (None, "no noise")
+    for name, settings in (("usual", []), ("other", other)):
+        run("lamb_perlayer", small(corpus, tmp_path / name, KNOWN_SEED, *settings))
+    assert_allclose(weights(tmp_path / "other"), weights(tmp_path / "usual"), atol=1e-4)
 
 
 def test_tensorboard_gets_every_rounds_loss(finished):

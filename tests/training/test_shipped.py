@@ -78,3 +78,13 @@ def test_the_main_dp_run_is_the_papers():
         "seconds",
     )
     assert (client.learning_rate, server.learning_rate, server.decay_period) == (0.2, 0.002, 750)
+
+
+@pytest.mark.parametrize("name", shipped_names())
+def test_no_recipe_takes_a_users_speakers_as_public_or_trusts_the_server_under_skellam(name):
+    config = load_config(name, ["data=mine", "init_from=null", "tokenizer.kind=auto"])
+    assert len(config.pretrained.blank_offsets) <= 1
+    assert not config.clipping.measured
+    if config.privacy.noisy and not config.extrapolate.population:
+        secure = load_config(name, ["data=null", "init_from=null", "privacy.noise=skellam"])
+        assert secure.cohort_sampling == "separated"

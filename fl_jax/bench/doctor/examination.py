@@ -11,7 +11,7 @@ from fl_jax.bench.doctor.checks import Check, checks_for
 from fl_jax.cores import core_count, has_nvidia_gpu
 from fl_jax.execution.compile_cache import use_compile_cache
 from fl_jax.execution.placement import Placement
-from fl_jax.training.run_record import software
+from fl_jax.training.circumstances import software
 
 log = logging.getLogger(__name__)
 

@@ -69,7 +69,9 @@ class ClientData:
         self._clients, self._sampler = clients, sampler
         self._schedule = LocalSchedule(batch_size, steps, epochs, shuffle)
         self._batch_size, self._weight_cap, self._with_mask = batch_size, weight_cap, with_mask
-        self._example = _example_types(clients)
+        self._example, counts = _example_types(clients)
+        self._mean_examples = counts.mean()
+        self._mean_weight = capped_weights(counts, weight_cap).mean()
         self._drawn: tuple[int | None, np.ndarray] = (None, np.zeros(0))
         self._is_secret_unchecked = jax.process_count() > 1
 
@@ -151,13 +153,15 @@ class ClientData:
             drawn_by=self._sampler,
             drawn_for=None if is_everybody else np.full(layout.width, round_number, np.int32),
             reporting=np.full(layout.width, len(self._draw(int(round_number))), np.int32),
+            mean_weight=np.full(layout.width, self._mean_weight, np.float32),
+            mean_examples=np.full(layout.width, self._mean_examples, np.float32),
             doubt=getattr(self._clients, "doubt", None),
         )
 
 
-def _example_types(clients: Sequence[PyTree]) -> PyTree:
-    """The shapes and types of one example, which must be the same for every client."""
-    example = None
+def _example_types(clients: Sequence[PyTree]) -> tuple[PyTree, np.ndarray]:
+    """The shapes and types of one example, which all must share, and how many each client has."""
+    example, counts = None, np.zeros(len(clients), int)
     for index, client in enumerate(clients):
         lengths = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(client)}
         if len(lengths) != 1 or lengths == {()}:
@@ -165,5 +169,5 @@ def _example_types(clients: Sequence[PyTree]) -> PyTree:
         own = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), client)
         if example is not None and own != example:
             raise ValueError(f"client {index} has examples {own}, but client 0 has {example}")
-        example = own
-    return example
+        example, (counts[index],) = own, lengths.pop()
+    return example, counts

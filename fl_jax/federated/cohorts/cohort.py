@@ -10,17 +10,16 @@ import numpy as np
 from jaxtyping import PyTree
 
 from fl_jax.execution.wave import AnyWave, Client, DenseWave
-from fl_jax.privacy.sampling import CohortSampler
+from fl_jax.privacy.sampling import CohortSampler, SamplerDesign
 
 
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=[
         *("batches", "step_mask", "client_ids", "weights", "examples"),
-        *("drawn_for", "reporting"),
+        *("drawn_for", "reporting", "mean_weight", "mean_examples", "sampler_identity"),
     ],
-    meta_fields=["continues"],
-    drop_fields=["drawn_by", "doubt"],
+    meta_fields=["continues", "drawn_by", "doubt"],
 )
 @dataclasses.dataclass(frozen=True)
 class Cohort:
@@ -36,11 +35,14 @@ class Cohort:
       examples: [clients]: how many each client has, for `weighting="examples"`. The default is
         `weights`, which may then exceed 1, or else the number of each client's steps.
       continues: In a streamed round, the next wave holds further steps of these same clients.
-      drawn_by: The sampler, if known, for the round to check against its plan.
+      drawn_by: The sampler, if known, for the round to check against its plan. The cohort keeps
+        its design, and for each client its `sampler_identity`, but not its secret.
       drawn_for: [clients]: the round that each was drawn for, if known. A round with noise refuses
         a number that it has had before.
       reporting: [clients]: for each, how many clients of that round report, if known. It includes
         those who have no examples, and decides the noise of secure aggregation.
+      mean_weight, mean_examples: [clients]: for each, the whole population's mean of `weights`
+        and of `examples`. A correction needs the one by which the round weighs.
       doubt: Why these clients may not be distinct people. A round with noise refuses them.
     """
 
@@ -51,10 +53,20 @@ class Cohort:
     weights: Any = None
     examples: Any = None
     continues: bool = False
-    drawn_by: CohortSampler | None = dataclasses.field(default=None, repr=False, compare=False)
+    drawn_by: CohortSampler | SamplerDesign | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
     drawn_for: Any = dataclasses.field(default=None, repr=False, compare=False)
     reporting: Any = dataclasses.field(default=None, repr=False, compare=False)
+    mean_weight: Any = dataclasses.field(default=None, repr=False, compare=False)
+    mean_examples: Any = dataclasses.field(default=None, repr=False, compare=False)
     doubt: str | None = dataclasses.field(default=None, repr=False, compare=False)
+    sampler_identity: Any = dataclasses.field(default=None, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if isinstance(sampler := self.drawn_by, CohortSampler):
+            identity = np.full(len(self.step_mask), sampler.identity, np.uint32)
+            vars(self).update(drawn_by=sampler.design, sampler_identity=identity)
 
 
 def as_waves(cohorts: Iterable[Cohort | AnyWave], weighting: str) -> Iterator[AnyWave]:

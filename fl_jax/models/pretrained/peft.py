@@ -24,6 +24,8 @@ from fl_jax.models.pretrained.checkpoint import (
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # In the metadata of an export's weights: the `Source.sha256` of its base.
 BASE_KEY = "fl_jax_base_sha256"
+# Among an export's `target_modules`, where it names none. PEFT keeps no other note when it saves.
+OWN_MARK = "trained_with_fl_jax"
 
 Weights = dict[str, np.ndarray]
 
@@ -127,7 +129,7 @@ def as_adapter(tuned: Checkpoint) -> tuple[dict[str, Any], Weights]:
         "revision": source.revision,
         "r": rank,
         "lora_alpha": rank,
-        "target_modules": [saved_name(module, config) for module in sorted(low_rank)],
+        "target_modules": [*(saved_name(x, config) for x in sorted(low_rank)), OWN_MARK],
         "modules_to_save": [saved_name(module, config) for module in sorted(whole)] or None,
         "inference_mode": True,
     }

@@ -115,7 +115,8 @@ def _read_adapter(folder: Path, name: str, revision: str | None) -> Checkpoint:
         config = adapted.config | _vocabulary_size(weights)
         if "lm_head.bias" in tensors and adapted.document(VOCABULARY) != base.document(VOCABULARY):
             config["pad_token_id"] = ctc_ids(adapted)[ctc_token(adapted, "pad_token")]
-        config |= {EXPORT_KEY: int(notes[EXPORT_KEY])} if EXPORT_KEY in notes else {}
+        if EXPORT_KEY in notes or peft.OWN_MARK in (settings.get("target_modules") or ()):
+            config[EXPORT_KEY] = int(notes.get(EXPORT_KEY, 1))
     files = {**adapted.files, CONFIG: json.dumps(config).encode()}
     return dataclasses.replace(adapted, files=files, weights=weights)
 

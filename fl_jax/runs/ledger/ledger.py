@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, Self
 
 from fl_jax.accounting.accountant import Guarantee, account, epsilon_of
@@ -14,8 +15,9 @@ from fl_jax.accounting.mechanism import (
     adjacency,
     delta_within,
 )
-from fl_jax.accounting.statement import all_secret, rounded_up
+from fl_jax.accounting.statement import SEARCHED, WHILE_HIDDEN, all_secret, rounded_up
 from fl_jax.errors import UsageError, users_mistake
+from fl_jax.runs.ledger.choice import NOT_CHOSEN, Choice
 from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
 
 IID = "under an IID partition, one speaker feeds many clients"
@@ -50,9 +52,8 @@ class Ledger:
       rounds: The furthest round that has been written out.
       repeated_rounds, repeats: Stretches of rounds that were also taken with other noise, and what
         those add to ε. Only a run that `fl_jax.upgrade` brought along has any.
-      earlier_rounds: So many of the first rounds were drawn as an earlier release drew them, and
-        cannot be taken again as they were. None stands for all, until such a run goes on.
       contradiction: How the run's records disagree about its rounds, if they do.
+      choice: What it cost to choose this run among others, if a study did. A target leaves it out.
     """
 
     parameters: PrivacyParameters
@@ -71,12 +72,16 @@ class Ledger:
     rounds: int = 0
     repeated_rounds: tuple[int, ...] = ()
     repeats: tuple[Mechanism, ...] = ()
-    earlier_rounds: int | None = 0
     contradiction: str | None = None
+    choice: Choice | None = None
+
+    @property
+    def is_noisy(self) -> bool:
+        return self.parameters.noise_multiplier > 0
 
     @property
     def needs_secret(self) -> bool:
-        return self.secret_seed and self.parameters.noise_multiplier > 0
+        return self.secret_seed and self.is_noisy
 
     @property
     def rounds_counted(self) -> int:
@@ -123,12 +128,15 @@ class Ledger:
 
     def uses_of(self, speakers: list[str], run: str, rounds: int) -> list[SpeakerUse]:
         """What a run inherits that starts from this one's weights after `rounds` rounds."""
-        is_private = self.parameters.noise_multiplier > 0 and self.speakers_are_clients
-        if not is_private or self.contradiction:
-            return [SpeakerUse(run, speakers, None, self._own_secrecy())]
+        is_private = self.is_noisy and self.speakers_are_clients
+        choice = self.choice or Choice()
+        secret = all_secret([self._own_secrecy(), choice.secret])
+        if not is_private or self.contradiction or choice.void:
+            return [SpeakerUse(run, speakers, None, secret)]
+        mechanisms = choice.mechanisms(self.own_mechanisms(rounds))
         return [
-            SpeakerUse(run, speakers, own, self._own_secrecy())
-            for own in self.own_mechanisms(rounds)
+            SpeakerUse(run, speakers if choice.same_speakers else None, x, secret)
+            for x in mechanisms
         ]
 
     def guarantee(self, rounds: int) -> dict[str, Any]:
@@ -137,9 +145,32 @@ class Ledger:
         `secret_seed` says whether it holds against someone who knows the settings. Where there is
         no guarantee, ε is None beside a `reason`.
         """
+        return self._guarantee(rounds, Choice(), self.scope)
+
+    def summary(self) -> dict[str, Any]:
+        """The guarantee of all that has been written out. `chosen` adds a study's choice of it."""
+        found = self.guarantee(self.rounds)
+        if found["epsilon"] is None:
+            return found
+        counted = {"rounds_counted": self.rounds_counted, "composed_with": list(self.composed_with)}
+        if self.choice is None or self.choice.void == NOT_CHOSEN:
+            return found | counted
+        scope = [clause for clause in self.scope if clause != SEARCHED]
+        chosen = self._guarantee(self.rounds, self.choice, self._scope_of_choice())
+        return self._guarantee(self.rounds, Choice(), scope) | counted | {"chosen": chosen}
+
+    def if_published(self) -> dict[str, Any]:
+        """All that the run's model tells of its speakers, which includes that it was chosen."""
+        found = self._guarantee(self.rounds, self.choice or Choice(), self._scope_of_choice())
+        return found | ({} if found["epsilon"] is None else {"rounds_counted": self.rounds_counted})
+
+    def _scope_of_choice(self) -> list[str]:
+        return list(dict.fromkeys(WHILE_HIDDEN if x == SEARCHED else x for x in self.scope))
+
+    def _guarantee(self, rounds: int, choice: Choice, scope: Sequence[str]) -> dict[str, Any]:
         parameters = self.parameters
-        reason = self._reason_for_none() if parameters.noise_multiplier else "no noise"
-        if reason is not None:
+        reason = self._reason_for_none() or choice.void
+        if reason is not None or not parameters.noise_multiplier:
             return dict.fromkeys(field.name for field in dataclasses.fields(Guarantee)) | {
                 "noise_multiplier": parameters.noise_multiplier,
                 "sigma": parameters.noise_multiplier / parameters.cohort_size,
@@ -149,24 +180,15 @@ class Ledger:
                 ),
                 "noise": parameters.correlation.kind,
                 "separation": parameters.separation,
-                "reason": reason,
+                "reason": reason if parameters.noise_multiplier else "no noise",
             }
-        mechanisms = (*self.inherited, *self.own_mechanisms(rounds))
+        mechanisms = (*self.inherited, *choice.mechanisms(self.own_mechanisms(rounds)))
         found = dataclasses.asdict(_account(mechanisms, self.delta, self.accountant))
         found["adjacency"] = with_public_population(found["adjacency"])
-        if self.scope:
-            found["scope"] = list(self.scope)
-        return found | {"secret_seed": all_secret([self._own_secrecy(), self.inherited_secret])}
-
-    def summary(self) -> dict[str, Any]:
-        """The guarantee of all that has been written out, with what it includes."""
-        found = self.guarantee(self.rounds)
-        if found["epsilon"] is None:
-            return found
-        return found | {
-            "rounds_counted": self.rounds_counted,
-            "composed_with": list(self.composed_with),
-        }
+        if scope:
+            found["scope"] = list(scope)
+        seeds = [self._own_secrecy(), self.inherited_secret, choice.secret]
+        return found | {"secret_seed": all_secret(seeds)}
 
     def extrapolated(
         self, population: int, cohort_size: int, delta: float | None
@@ -205,18 +227,12 @@ class Ledger:
             )
         return z
 
-    def passes_target(self, rounds: int) -> bool:
-        """Refuses rounds that cannot be accounted for."""
-        with users_mistake():
-            epsilon = self.through(rounds).summary()["epsilon"]
-        return self.target is not None and epsilon is not None and epsilon > self.target
-
     def check(self, rounds: int, out: str) -> None:
         """Refuses to go on to `rounds` if that cannot be accounted for, or passes the target."""
-        if not self.passes_target(rounds):
+        with users_mistake():
+            epsilon = self.guarantee(max(self.rounds, rounds))["epsilon"]
+        if self.target is None or epsilon is None or epsilon <= self.target:
             return
-        assert self.target is not None
-        epsilon = self.through(rounds).summary()["epsilon"]
         affordable = bisect.bisect(
             range(1, rounds), self.target, key=lambda n: self.guarantee(n)["epsilon"]
         )

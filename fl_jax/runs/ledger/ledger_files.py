@@ -87,6 +87,7 @@ def furthest_round(folder: RunFolder) -> int:
 def _fields(ledger: Ledger) -> dict[str, Any]:
     fields = dataclasses.asdict(ledger)
     del fields["contradiction"]  # A run that has one is never continued, so never saved.
+    del fields["choice"]  # It has a file of its own.
     fields["terms"] = fields.pop("parameters")  # Its name in the file.
     return fields
 

@@ -6,7 +6,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from fl_jax.accounting.mechanism import Mechanism, can_compose
-from fl_jax.accounting.statement import FINE_TUNING, PUBLIC, SEARCHED, VOUCHED
+from fl_jax.accounting.statement import (
+    BROWSER,
+    FINE_TUNING,
+    PUBLIC,
+    SEARCHED,
+    VOUCHED,
+    WHILE_HIDDEN,
+)
 from fl_jax.data_prep.speakers.split_people import stem
 
 UNNAMED = "the corpus names no speakers, so one person may feed many clients"
@@ -14,6 +21,7 @@ LOOKS_SPLIT = (
     "the corpus looks as if one person is split into several speakers. Prepare it with "
     "--speaker-map, to say who is who"
 )
+_STARTING_MODEL = "the starting model"
 _WITHOUT_NAMES = (
     ". In place of an export, start from its run's folder, which knows them; or, only if no "
     "training behind it used any of them, set privacy.new_speakers=true"
@@ -36,7 +44,7 @@ class SpeakerUse:
     secret: bool | None = False
     aliases: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
     looks_split: bool = dataclasses.field(default=False, compare=False)
-    shaped: str = dataclasses.field(default="the starting model", compare=False)
+    shaped: str = dataclasses.field(default=_STARTING_MODEL, compare=False)
     canaries: int = dataclasses.field(default=0, compare=False)
 
     def names(self) -> set[str]:
@@ -58,6 +66,7 @@ class Lineage:
       looks_split: One person seems to have several of these names.
       unnamed: The corpus has no speakers, and utterances stand in for them.
       searched: The run is a trial of a random search.
+      are_browsers: The names are Common Voice's, which a person gets for each browser.
     """
 
     speakers: list[str]
@@ -68,6 +77,7 @@ class Lineage:
     looks_split: bool = dataclasses.field(default=False, compare=False)
     unnamed: bool = False
     searched: bool = False
+    are_browsers: bool = dataclasses.field(default=False, compare=False)
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:
@@ -87,9 +97,13 @@ class Lineage:
         known = (own.run, own.speakers, mechanism, own.secret, self.aliases, self.looks_split)
         return SpeakerUse(*known, canaries=canaries)
 
+    def names(self) -> set[str]:
+        """All that this run's speakers have."""
+        return {*self.speakers, *self.aliases}
+
     def overlapping(self) -> list[SpeakerUse]:
         """The earlier uses that count towards this run's ε."""
-        own = {*self.speakers, *self.aliases}
+        own = self.names()
 
         def overlaps(use: SpeakerUse) -> bool:
             if use.speakers is None:
@@ -115,6 +129,8 @@ class Lineage:
         holds = {
             FINE_TUNING: self.pretrained,
             SEARCHED: self.searched,
+            WHILE_HIDDEN: any(x.mechanism and x.mechanism.trials for x in self.overlapping()),
+            BROWSER: self.are_browsers,
             VOUCHED: self.is_vouched(),
             f"{PUBLIC}, for {' and '.join(sorted(public))}": bool(public),
         }
@@ -131,7 +147,7 @@ class Lineage:
                 people = {self.aliases.get(name, name) for name in use.names()}
                 shared = len(people.intersection(self.speakers))
                 used = f"the starting model {use.run} used {shared:,} of these speakers"
-                advice = ""
+                advice = "" if use.shaped == _STARTING_MODEL else f", for {use.shaped}"
             if use.mechanism is None:
                 return f"{used} without a guarantee{advice}"
             if _joins(self.aliases, use.speakers or ()):

@@ -1,4 +1,5 @@
-data: ../ad02207/corpus
+data: corpus
+partition: {public_share: 0.25}
 devices: 2
 model: {blocks: 1, width: 8, heads: 2, dropout: 0.0, layer_drop: 0.0}
 augment: {frequency_masks: 0, time_masks: 0}

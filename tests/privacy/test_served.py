@@ -1,0 +1,221 @@
+"""A plan states the ε of all that it has served, however that was asked of it."""
+
+import dataclasses
+import pickle
+import subprocess
+import sys
+
+import dp_accounting
+import jax
+import numpy as np
+import optax
+import pytest
+
+import fl_jax
+from tests.federated.problem import KEY, mesh_of
+from tests.privacy import dense
+
+K, S, Z, DELTA = 200, 20, 1.5, 1e-5
+USERS, ZEROS = [np.ones(1, "f")] * K, np.zeros(2, "f")
+
+
+def new_plan(noise=None, **options):
+    noise = noise or fl_jax.GaussianNoise(Z)
+    return fl_jax.PrivacyPlan(K, S, fl_jax.GlobalClip(1.0), noise, **options)
+
+
+def build(plan, rate=1.0, devices=1, **options):
+    return fl_jax.federated_averaging(
+        lambda weights, batch, key: weights.sum() * batch[0],
+        plan=plan,
+        client_optimizer=optax.sgd(rate),
+        server_optimizer=optax.sgd(1.0),
+        mesh=mesh_of(devices),
+        **options,
+    )
+
+
+def data_of(plan, seed=0):
+    return fl_jax.ClientData(USERS, plan.sampler(seed), batch_size=1, steps=1)
+
+
+def train(algorithm, cohort_of, rounds, state=None):
+    state = algorithm.init(ZEROS) if state is None else state
+    for _ in range(rounds):
+        state, _ = algorithm.round(state, cohort_of(int(state.round)), KEY)
+    return state
+
+
+def by_hand(ids):
+    mask = (np.arange(3 * S) < len(ids))[:, None]
+    return fl_jax.Cohort(np.ones((3 * S, 1, 1), "f"), mask)
+
+
+def expected(*parts):
+    """Each part is (how many draws, how often each is shown, the rate)."""
+    accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=0.002)
+    for draws, times, rate in parts:
+        gaussian = dp_accounting.GaussianDpEvent(Z / times**0.5)
+        accountant.compose(dp_accounting.PoissonSampledDpEvent(rate, gaussian), draws)
+    return pytest.approx(accountant.get_epsilon(DELTA), rel=0.01)
+
+
+def epsilon(plan, **options):
+    return plan.guarantee(delta=DELTA, **options).epsilon
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"sampling": "fixed"},
+        {"sampling": "separated", "separation": 3},
+        {"noise": fl_jax.SkellamNoise(Z)},
+        {"noise": fl_jax.BandedNoise(Z, (0.8, 0.6)), "separation": 2},
+        {"noise": fl_jax.BLTNoise(Z, (0.9,), (0.3,))},
+    ],
+)
+def test_one_training_has_the_guarantee_of_its_rounds(options):
+    plan = new_plan(**options)
+    with pytest.raises(ValueError, match="served no round"):
+        epsilon(plan)
+    train(build(plan), data_of(plan).cohort, 7)
+    assert plan.guarantee(delta=DELTA) == new_plan(**options).guarantee(rounds=7, delta=DELTA)
+
+
+def test_a_draw_that_serves_again_shows_its_clients_again():
+    plan = new_plan()
+    algorithm = build(plan)
+    train(algorithm, data_of(plan).cohort, 6)
+    state = train(algorithm, data_of(plan).cohort, 2)
+    assert epsilon(plan) == expected((2, 2, 0.1), (4, 1, 0.1))
+    assert epsilon(plan, rounds=6) == expected((6, 1, 0.1))
+    assert epsilon(plan, rounds=8) == epsilon(plan)
+    train(algorithm, data_of(plan, seed=1).cohort, 3, state)
+    assert epsilon(plan) == expected((2, 2, 0.1), (7, 1, 0.1))
+
+
+def test_branches_of_correlated_noise_are_counted_row_by_row():
+    plan = new_plan(fl_jax.BLTNoise(Z, (0.9,), (0.3,)), separation=2)
+    for _ in range(2):
+        train(build(plan), data_of(plan).cohort, 5)
+    turns = dense.blt_matrix([0.9], [0.3], 5)[:, ::2].sum(axis=1)
+    exact = dense.gaussian_epsilon(np.linalg.norm([turns, turns]) / Z, DELTA)
+    assert epsilon(plan) == pytest.approx(exact, rel=1e-3)
+
+
+@pytest.mark.parametrize("secret", [None, bytes(32)])
+def test_traced_rounds_count_each_time_that_they_run(secret):
+    plan = new_plan(secret=secret)
+    cohorts = jax.tree.map(lambda *x: np.stack(x), *map(data_of(plan).cohort, range(4)))
+
+    def trained(rate, key):
+        algorithm = build(plan, rate, devices=2)
+        rounds = jax.lax.scan(
+            lambda s, c: algorithm.round(s, c, key), algorithm.init(ZEROS), cohorts
+        )
+        return rounds[0].params
+
+    sweep, keys = jax.jit(jax.vmap(trained)), jax.random.split(KEY, (2, 3))
+    _unawaited = [sweep(np.float32([1, 2, 3]), each) for each in keys]
+    assert epsilon(plan) == expected((4, 6, 0.1))
+
+
+def test_a_cohort_built_by_hand_is_sampled_only_if_the_sampler_drew_it():
+    plan = new_plan()
+    train(build(plan), lambda t: by_hand(plan.sampler().draw(t)), 5)
+    assert epsilon(plan) == expected((5, 1, 0.1))
+    plan = new_plan()
+    once = by_hand(plan.sampler().draw(0))
+    train(build(plan), lambda _: once, 5)
+    assert epsilon(plan) == expected((1, 1, 0.1), (4, 1, 1))
+
+
+def test_a_resumed_training_counts_its_earlier_rounds_and_a_public_phase_none():
+    first, second, after_public = new_plan(), new_plan(), new_plan()
+    state = train(build(first), data_of(first).cohort, 4)
+    copy = pickle.loads(pickle.dumps(first))
+    for plan in (second, copy):
+        train(build(plan), data_of(plan).cohort, 2, state)
+        assert epsilon(plan) == expected((6, 1, 0.1))
+    public = fl_jax.PrivacyPlan(K, S)
+    state, algorithm = train(build(public), data_of(public).cohort, 4), build(after_public)
+    train(algorithm, data_of(after_public).cohort, 2, algorithm.next_phase(state))
+    assert epsilon(after_public) == expected((2, 1, 0.1))
+
+
+def test_a_copy_has_no_secret_that_the_plan_drew():
+    plan, given = new_plan(), new_plan(secret=bytes(range(32)))
+    assert plan.secret not in pickle.dumps(plan)
+    copies = (pickle.loads(pickle.dumps(plan)), dataclasses.replace(plan, drop_out=0.1))
+    assert len({plan.secret, *(copy.secret for copy in copies)}) == 3
+    assert pickle.loads(pickle.dumps(given)) == given == dataclasses.replace(given)
+
+
+def test_noise_that_came_twice_and_a_derivative_leave_no_epsilon():
+    given = new_plan(secret=bytes(32))
+    for rate in (1.0, 0.1):
+        train(build(given, rate), data_of(given).cohort, 1)
+    with pytest.raises(ValueError, match="same noise twice"):
+        epsilon(given)
+    plan = new_plan()
+    jax.jacfwd(lambda rate: train(build(plan, rate), data_of(plan).cohort, 1).params)(0.1)
+    with pytest.raises(ValueError, match="derivative"):
+        epsilon(plan, rounds=1)
+
+
+@pytest.mark.parametrize("hide", [jax.jit, lambda f: lambda s, c, k: f(s, jax.device_put(c), k)])
+def test_no_transformation_hides_where_a_cohort_came_from(hide):
+    algorithm = build(plan := new_plan())
+    own, state = data_of(plan).cohort(0), algorithm.init(ZEROS)
+
+    def drawn(*sizes, **options):
+        sampler = fl_jax.CohortSampler(*sizes, **options)
+        return fl_jax.ClientData(USERS, sampler, batch_size=1, steps=1).cohort(0)
+
+    for cohort, message in [
+        (drawn(K, S, seed=0), "secret cohorts"),
+        (drawn(K, 2 * S), "does not account for"),
+        (dataclasses.replace(own, doubt="they are chapters"), "they are chapters"),
+        (jax.tree.map(lambda *x: np.concatenate(x), own, own), "in this cohort twice"),
+    ]:
+        with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=message):
+            jax.block_until_ready(hide(algorithm.round)(state, cohort, KEY))
+
+
+def test_a_client_cannot_come_in_two_waves():
+    algorithm = build(new_plan())
+    wave = fl_jax.Cohort(np.ones((2, 1, 1), "f"), [[True], [False]], client_ids=[7, 7])
+    algorithm.stream_round(
+        algorithm.init(ZEROS), [dataclasses.replace(wave, continues=True), wave], KEY
+    )
+    with pytest.raises(ValueError, match="client 7 is in this cohort twice"):
+        algorithm.stream_round(algorithm.init(ZEROS), [wave, wave], KEY)
+
+
+def test_a_refusal_inside_a_scan_on_several_devices_is_an_error_and_no_abort():
+    program = """
+import fl_jax; fl_jax.use_cpu_cores(4)
+from tests.privacy.test_served import *
+for devices in (2, 4):
+    algorithm = build(plan := new_plan(), devices=devices)
+    cohorts = jax.tree.map(lambda *x: np.stack(x), *map(data_of(plan).cohort, [0, 1, 1, 2]))
+    loop = jax.jit(lambda s, c: jax.lax.scan(lambda s, c: algorithm.round(s, c, KEY), s, c))
+    for _ in range(10):
+        with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="already taken cohort"):
+            jax.block_until_ready(loop(algorithm.init(ZEROS), cohorts))
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=False)
+    assert done.returncode == 0, done.stderr[-2000:]
+
+
+def test_memories_reach_another_plans_clients_only_on_the_users_word():
+    first, other = (build(new_plan(), aggregator=fl_jax.TopK(0.5)) for _ in range(2))
+    state = train(first, data_of(first.plan).cohort, 1)
+    for handed_over in (other.next_phase, lambda s: train(other, data_of(other.plan).cohort, 1, s)):
+        with pytest.raises(ValueError, match="same_clients=True"):
+            handed_over(state)
+    for kept in (first.next_phase(state), other.next_phase(state, same_clients=True)):
+        assert list(kept.clients) == list(state.clients)
+    resumed = train(other, data_of(other.plan).cohort, 1, pickle.loads(pickle.dumps(state)))
+    assert set(resumed.clients) > set(state.clients)
