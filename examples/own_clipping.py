@@ -37,4 +37,4 @@ algorithm = fl_jax.federated_averaging(
 state = algorithm.init(np.zeros(3))
 for t in range(60):
     state, metrics = algorithm.round(state, data.cohort(t), jax.random.key(0))
-print(state.params, plan.guarantee(rounds=60, delta=1e-4), sep="\n")
+print(state.params, plan.guarantee(delta=1e-4), sep="\n")

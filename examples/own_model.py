@@ -46,4 +46,4 @@ for t in range(ROUNDS):
 
 points, labels = rings(1000)
 accuracy = np.mean(nnx.merge(graph, state.params)(points).argmax(axis=1) == labels)
-print(f"accuracy {accuracy:.1%}", plan.guarantee(rounds=ROUNDS, delta=1e-4), sep="\n")
+print(f"accuracy {accuracy:.1%}", plan.guarantee(delta=1e-4), sep="\n")

@@ -68,4 +68,4 @@ for client in test:
     hypotheses += test.decode(model(np.asarray(client["features"])), client["frames"] // STRIDE)
 scores = test.score(hypotheses, by="speech")
 print(f"WER {scores['wer']:.1f}% on {scores['split']} of {scores['corpus']}")
-print(plan.guarantee(rounds=rounds, delta=1e-5))
+print(plan.guarantee(delta=1e-5))

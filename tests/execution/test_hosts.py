@@ -42,7 +42,7 @@ def run_both(overrides, first=("-c", PLAIN), second=("-c", PLAIN)):
 @pytest.mark.slow
 def test_two_processes_outlive_a_kill_and_give_the_result_of_one(corpus, tmp_path_factory):
     tmp_path, alone, secret = (tmp_path_factory.mktemp("run") for _ in range(3))
-    run("lamb_perlayer", small(corpus, alone, KNOWN_SEED))
+    run("lamb_perlayer", small(corpus, alone, KNOWN_SEED, "diagnostics.every=4"))
     results = run_both(small(corpus, secret, "devices=4", "rounds=2", "splits.dev=null"))
     assert [status for *_, status in results] == [0, 0], results
     overrides = small(corpus, tmp_path, KNOWN_SEED, "devices=4")
@@ -62,7 +62,7 @@ def test_two_processes_outlive_a_kill_and_give_the_result_of_one(corpus, tmp_pat
         for text in ("dev_data", "dev_normalizer"):
             assert ours.pop(text, None) == theirs.pop(text, None)
         assert ours == pytest.approx(theirs, rel=0.01)
-    ours, theirs = (lines(f / "diagnostics.jsonl")[-1]["layers"] for f in (tmp_path, finished[0]))
+    ours, theirs = (lines(f / "diagnostics.jsonl")[-1]["layers"] for f in (tmp_path, alone))
     assert ours["head.kernel"] == pytest.approx(theirs["head.kernel"], rel=0.02)
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert summary["privacy"] == finished[1]["privacy"]
