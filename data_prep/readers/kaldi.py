@@ -12,6 +12,7 @@ from .finding import AudioFinder, by_name, choose_splits, find_folders
 from .formats import numbers
 from .formats.lines import read_mapping
 from .formats.pipes import NotUnderstood, piped_part
+from .language import stated_language
 
 _SPLIT_NAME = re.compile("train|dev|test|eval|valid")
 _FACTS = ("gender", "age", "accent")
@@ -28,7 +29,7 @@ def read(
     *,
     source: Path,
     splits: Sequence[str] | None = None,
-    language: str = "en",
+    language: str | None = None,
     data_root: Path | None = None,
 ) -> Listing:
     """Each directory is a split. A lone one is `train`, unless it is named like a split."""
@@ -44,9 +45,9 @@ def read(
     for split in choose_splits(folders, splits):
         folder = folders[split]
         speakers = _pairs(folder / "utt2spk", "UTTERANCE SPEAKER")
-        found[split] = _utterances(folder, speakers, AudioFinder(folder, data_root))
+        found[split] = list(_utterances(folder, speakers, AudioFinder(folder, data_root)))
         same_people += _speakers_of_copies(folder, speakers or {})
-    return Listing.of(found, language, same_people=same_people)
+    return Listing.of(found, language or stated_language(found), same_people=same_people)
 
 
 def _utterances(
@@ -56,6 +57,7 @@ def _utterances(
     texts = {name: text for name, (_, text) in read_mapping(folder / "text").items()}
     segments = _segments(folder / "segments") if (folder / "segments").exists() else None
     known = {x: read_mapping(path) for x in _FACTS if (path := folder / f"spk2{x}").exists()}
+    languages = read_mapping(path) if (path := folder / "utt2lang").exists() else {}
     for name in sorted(
         {*texts, *(speakers or ()), *(recordings if segments is None else segments)}
     ):
@@ -77,6 +79,7 @@ def _utterances(
                 file, part = f"{file} ({name})", part.between(segment.start, segment.end)
             speaker = speakers[name] if speakers else None
             facts = tuple((x, of[speaker][1]) for x, of in known.items() if speaker in of)
+            facts += (("language", languages[name][1]),) if name in languages else ()
             yield Clip(file, speaker, texts[name], part, name, facts)
 
 

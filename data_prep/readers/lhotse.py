@@ -76,7 +76,8 @@ def _clip(
     start, duration = offset + float(supervision["start"]), float(supervision["duration"])
     if start or duration != float(recording["duration"]):
         file, part = f"{file} ({name})", part.between(start, start + duration)
-    known = {"gender": supervision.get("gender")} | (supervision.get("custom") or {})
+    known = {key: supervision.get(key) for key in ("gender", "language")}
+    known |= supervision.get("custom") or {}
     facts = tuple((key.lower(), x) for key, x in known.items() if x and isinstance(x, str))
     notes = () if has_all else ("its channels lie in several files, and the first was taken",)
     speaker, text = supervision.get("speaker"), supervision.get("text") or ""

@@ -11,12 +11,14 @@ from ..errors import CorpusError
 from ..records import Clip, Listing, Part, Skipped
 from . import lhotse
 from .finding import AudioFinder, choose_splits
-from .formats import numbers
+from .formats import arrow, numbers
 from .formats.columns import ColumnFinder, Columns
 from .formats.documents import Record, is_json, read_records
-from .formats.parquet import Extracted, read_parquet
 from .formats.tables import column_name, read_table
+from .language import stated_language
 from .manifest_files import find_manifests
+from .saved_datasets import features_beside
+from .split_folders import splits_by_folder
 
 _WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
 
@@ -26,7 +28,7 @@ def read(
     source: Path,
     scratch: Path,
     splits: Sequence[str] | None = None,
-    language: str = "en",
+    language: str | None = None,
     data_root: Path | None = None,
     audio_column: str | None = None,
     text_column: str | None = None,
@@ -41,25 +43,32 @@ def read(
     found: dict[str, list[Clip | Skipped]] = {}
     for path, own_split in manifests.items():
         find = AudioFinder(path.parent, data_root)
+        rows: Sequence[tuple[str, Clip | Skipped]]
         if lhotse.is_lhotse(path):
-            found.setdefault(own_split, []).extend(lhotse.clips(path, find))
-            continue
-        clips = list(_clips(path, _records(path, columns, scratch), columns, find, whole_files))
-        if find.narrow():  # A missing clip must not be taken from another folder.
-            clips = list(_clips(path, _records(path, columns, scratch), columns, find, whole_files))
-        for split, clip in clips:
-            found.setdefault(split or own_split, []).append(clip)
+            rows = [("", clip) for clip in lhotse.clips(path, find)]
+        else:
+            rows = list(_clips(path, scratch, columns, find, whole_files))
+            if find.narrow():  # A missing clip must not be taken from another folder.
+                rows = list(_clips(path, scratch, columns, find, whole_files))
+        root = data_root or (source if source.is_dir() else source.parent)
+        clips = [clip for _, clip in rows]
+        defaults = [own_split] * len(rows) if own_split else splits_by_folder(clips, path, root)
+        for (split, clip), default in zip(rows, defaults, strict=True):
+            found.setdefault(split or default, []).append(clip)
     if not any(found.values()):
         raise CorpusError(f"{next(iter(manifests))} lists no clips. Add a row for each recording.")
-    return Listing.of({name: found[name] for name in choose_splits(found, splits)}, language)
+    found = {name: found[name] for name in choose_splits(found, splits)}
+    return Listing.of(found, language or stated_language(found))
 
 
 def _records(path: Path, columns: ColumnFinder, scratch: Path) -> Iterator[Record]:
     suffix = path.suffix.lower()
     if suffix in _WORKBOOK_SUFFIXES:
         raise CorpusError(f"{path} is a workbook. Save its sheet as CSV in UTF-8.")
-    if suffix == ".parquet" or is_json(path):
-        for record in read_records(path) if is_json(path) else read_parquet(path, scratch):
+    if suffix in arrow.SUFFIXES or is_json(path):
+        features = features_beside(path) if suffix == ".arrow" else None
+        records = read_records(path) if is_json(path) else arrow.read_rows(path, scratch, features)
+        for record in records:
             values = {column_name(key): value for key, value in record.values.items()}
             yield Record(record.place, values)
         return
@@ -72,13 +81,13 @@ def _records(path: Path, columns: ColumnFinder, scratch: Path) -> Iterator[Recor
 
 def _clips(
     path: Path,
-    records: Iterator[Record],
+    scratch: Path,
     columns: ColumnFinder,
     find: AudioFinder,
     whole_files: bool,
 ) -> Iterator[tuple[str, Clip]]:
     with_speakers: dict[bool, str] = {}
-    for record in records:
+    for record in _records(path, columns, scratch):
         try:
             row = _Row(record, columns(tuple(record.values)))
             clip = row.clip(find, whole_files)
@@ -114,7 +123,7 @@ class _Row:
         return plain if plain in ("train", "dev", "test") else name
 
     def clip(self, find: AudioFinder, whole_files: bool) -> Clip:
-        if isinstance(audio := self._values["audio"], Extracted):
+        if isinstance(audio := self._values["audio"], arrow.Extracted):
             # Any times tell where it was cut from.
             file, part = audio.name, Part(audio.path)
         else:

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from ..errors import CorpusError
 from .finding import find_folders
+from .formats.arrow import SUFFIXES
 from .formats.lines import read_lines
+from .saved_datasets import OWN_FILES, saved_splits, shards
 
 log = logging.getLogger(__name__)
 
@@ -18,25 +20,31 @@ _KINDS = (
     ("*-of-*.parquet",),
     ("*.[cCtT][sS][vV]", "*.jsonl"),
     ("*.parquet",),
+    ("*.arrow",),
     ("*.json", "*.jsonl.gz"),
 )
 _SPLIT = re.compile(
     r"(?<![a-z])(train|training|dev|test|eval|val|valid|validation)(?![a-z]).*", re.IGNORECASE
 )
 _NOT_OF_THE_NAME = re.compile(
-    r"(\.([ct]sv|jsonl?|parquet|gz))+$|-\d+-of-\d+[^.]*|[-_.]?(manifest|supervisions|cuts)",
+    r"(\.([ct]sv|jsonl?|parquet|arrow|gz))+$|-\d+-of-\d+[^.]*|[-_.]?(manifest|supervisions|cuts)",
     re.IGNORECASE,
 )
 # These tools name even a lone file, or its folder, for its split.
-_NAMED_BY_A_TOOL = re.compile(r"\.parquet$|supervisions.*\.json|cuts.*\.jsonl\.gz")
+_NAMED_BY_A_TOOL = re.compile(r"\.(parquet|arrow)$|supervisions.*\.json|cuts.*\.jsonl\.gz")
 _ANY_MANIFEST = re.compile(r"^[^.].*\.([ct]sv|jsonl?|parquet)(\.gz)?$", re.IGNORECASE)
 
 
-def find_manifests(source: Path) -> dict[Path, str]:
-    """Each manifest, with the split of its rows that name none."""
+def find_manifests(source: Path) -> dict[Path, str | None]:
+    """Each manifest, with the split that it is named for."""
     if source.is_file():
-        return _with_splits([source])
-    chosen = _with_splits(_in_folder(source))
+        return (source.name in OWN_FILES and _saved(source.parent)) or _with_splits([source])
+    found = _in_folder(source)
+    # Beside a table of the user's own, only a source that is itself a saved dataset is one.
+    is_saved = any(x.name in OWN_FILES or x.suffix == ".arrow" for x in [*found, *source.glob("*")])
+    if is_saved and (saved := _saved(source)):
+        return saved
+    chosen = _with_splits(found)
     for path in sorted([*source.glob("*"), *source.glob("*/*")]):
         split = _split_of(path) if _ANY_MANIFEST.match(path.name) else None
         if split and path not in chosen and split not in chosen.values():
@@ -44,13 +52,20 @@ def find_manifests(source: Path) -> dict[Path, str]:
     return chosen
 
 
-def _with_splits(found: list[Path]) -> dict[Path, str]:
+def _saved(source: Path) -> dict[Path, str | None]:
+    named = {path: name for folder, name in saved_splits(source).items() for path in shards(folder)}
+    _require_one_for_each_split(named)
+    return dict(named)
+
+
+def _with_splits(found: list[Path]) -> dict[Path, str | None]:
     if len(found) == 1:
         is_named = _NAMED_BY_A_TOOL.search(found[0].name) or _is_audio_folder(found[0])
-        return {found[0]: (_split_of(found[0]) if is_named else None) or "train"}
+        return {found[0]: _split_of(found[0]) if is_named else None}
     named = {path: split for path in found if (split := _split_of(path))}
-    if not named and found and all(path.suffix == ".parquet" for path in found):
-        named = dict.fromkeys(found, "train")
+    if not named and found and all(path.suffix in SUFFIXES for path in found):
+        _require_one_for_each_split(dict.fromkeys(found, "train"))
+        return dict.fromkeys(found)
     if not named:
         names = ", ".join(path.name for path in found[:5]) or "none"
         raise CorpusError(
@@ -61,7 +76,7 @@ def _with_splits(found: list[Path]) -> dict[Path, str]:
         if path not in named:
             log.warning("Leaving out %s, which is named for no split.", path)
     _require_one_for_each_split(named)
-    return named
+    return dict(named)
 
 
 def _is_audio_folder(path: Path) -> bool:
@@ -101,7 +116,7 @@ def _require_one_for_each_split(named: dict[Path, str]) -> None:
     first: dict[str, Path] = {}
     for path, split in named.items():
         other = first.setdefault(split, path)
-        if other != path and (other.parent, path.suffix) != (path.parent, ".parquet"):
+        if other != path and not (other.parent == path.parent and path.suffix in SUFFIXES):
             raise CorpusError(
                 f"Both {other} and {path} are named for {split}. Point --source at one of them, or "
                 "at its folder."

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--out", required=True, help="a new folder")
     parser.add_argument("--splits", metavar="A,B", help="only these splits")
-    parser.add_argument("--language", help="en, fr, de, or another with --alphabet")
+    parser.add_argument("--language", help="en, fr, de, or another with --alphabet (as stated)")
     parser.add_argument("--alphabet", metavar="LETTERS", help="the language's, as in a-zñáéíóú")
     parser.add_argument("--speaker-map", help="a table with speaker and person")
     parser.add_argument("--data-root", help="kaldi, manifest: where the audio's paths begin")

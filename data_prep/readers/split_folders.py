@@ -1,0 +1,61 @@
+"""The splits that folders of audio are named for, where a manifest names none."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..records import Clip, Part, Skipped
+
+_SPLIT = re.compile(
+    r"(?<![a-z])(?:(train|test)(?:ing)?|(dev|eval|val|valid|validation))(?![a-z])"
+    r"([-_.](?:clean|other)(?:[-_.]\d+)?)?"
+)
+
+
+def splits_by_folder(clips: Sequence[Clip | Skipped], manifest: Path, root: Path) -> list[str]:
+    """Each clip's split, which is `train` unless a folder says otherwise.
+
+    Args:
+      root: The source's folder. Its name and those above it, as in /home/dev, say nothing.
+    """
+    folders = {index: folder for index, clip in enumerate(clips) if (folder := _folder(clip))}
+    root = _absolute(root)
+    common = Path(os.path.commonpath(set(folders.values()) or [root]))
+    above = len((root if common.is_relative_to(root) else common).parts)
+    splits: list[str | None] = [None] * len(clips)
+    is_certain = False
+    for index, folder in folders.items():
+        speaker = _letters(getattr(clips[index], "speaker", None) or "")  # Dev and Val are people.
+        names = [name.lower() for name in folder.parts[above:] if _letters(name) != speaker]
+        exact = [name for name in names if _SPLIT.fullmatch(name)]
+        is_certain |= bool(exact)
+        splits[index] = next((own[-1] for name in exact + names if (own := _named(name))), None)
+    if not any(splits) or not (is_certain or len(set(splits)) > 1):  # All in hearing_test/, say.
+        return ["train"] * len(clips)
+    # Whoever wrote train.csv has divided the audio anew.
+    if len(own := _named(manifest.name.lower())) == 1:
+        return own * len(clips)
+    return [split or "train" for split in splits]
+
+
+def _named(name: str) -> list[str]:
+    """
+    >>> [_named(x) for x in ("testing_set", "dev-clean", "cv-valid-train", "latest")]
+    [['test'], ['dev-clean'], ['valid', 'train'], []]
+    """
+    return ["".join(parts) for parts in _SPLIT.findall(name)]
+
+
+def _folder(clip: Clip | Skipped) -> Path | None:
+    audio = clip.audio if isinstance(clip, Clip) else None
+    return _absolute(audio.path).parent if isinstance(audio, Part) else None
+
+
+def _absolute(path: Path) -> Path:
+    """Links are not followed, since test/ may be one."""
+    return Path(os.path.normpath(path.absolute()))
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
