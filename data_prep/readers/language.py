@@ -2,6 +2,7 @@
 
 import functools
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 
 import langcodes
@@ -59,7 +60,7 @@ def _codes(value: str) -> list[str]:
     [['de'], ['de'], ['de'], ['en'], ['en', 'fr'], []]
     """
     codes = []
-    for name in _SEPARATOR.split(value.strip("<|> ")):
+    for name in _SEPARATOR.split(unicodedata.normalize("NFKC", value).strip("<|> ")):
         tag = re.split(r"[-_(.]", name)[0].strip()
         try:
             language = langcodes.get(tag) if langcodes.tag_is_valid(tag) else langcodes.find(name)

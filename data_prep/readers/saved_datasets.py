@@ -16,7 +16,7 @@ _USUAL_NAME = re.compile(r"(train|dev|test|eval|val|valid|validation)([-_.](clea
 
 def saved_splits(source: Path) -> dict[Path, str]:
     """Each dataset's folder, with the name that it was saved under."""
-    found = {}
+    found: dict[Path, str] = {}
     for folder in find_folders(source, _DICT):
         found |= {folder / name: name for name in _names(folder / _DICT, "splits")}
     for folder in [] if found else find_folders(source, _STATE):

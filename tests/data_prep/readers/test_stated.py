@@ -28,7 +28,7 @@ def listed(tmp_path):
     ("rows", "language"),
     [
         ([{"locale": "de-AT"}, {"locale": "de_DE"}, {"locale": ""}, {"locale": "N/A"}], "de"),
-        ([{"Language": "French"}, {"lang": "fra"}, {"lang_id": "français"}], "fr"),
+        ([{"Language": "French"}, {"lang": "ｆｒａ"}, {"lang_id": "français"}], "fr"),
         ([{"source_lang": "de", "target_lang": "de"}], "de"),
         ([{"lang_id": 19, "language": "German"}], "de"),
         ([{"lang_id": 19}], "en"),
