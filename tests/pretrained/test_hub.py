@@ -124,6 +124,13 @@ def test_an_outage_is_named_and_a_short_one_is_outlasted(hub):
     np.testing.assert_array_equal(fl_jax.load_model("hf:org/model").logits(clip), expected)
 
 
+def test_only_a_real_download_shows_a_bar(hub, capsys):
+    fl_jax.load_model("hf:org/model")
+    assert "Fetching" in capsys.readouterr().err
+    fl_jax.load_model("hf:org/model")
+    assert capsys.readouterr().err == ""
+
+
 def test_only_a_pickle_is_called_one(hub):
     (hub.commits[FIRST] / "model.safetensors").unlink()
     with pytest.raises(fl_jax.UsageError, match="copy the whole model again"):

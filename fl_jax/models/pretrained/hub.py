@@ -1,8 +1,10 @@
 """Fetches hf:ORG/NAME[@REVISION] into huggingface_hub's cache."""
 
 import errno
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from fl_jax.errors import NO_ROOM, UsageError, writing
 
@@ -44,11 +46,13 @@ def download(
             )
         folder = Path(config).parent
         check(folder)
-        huggingface_hub.snapshot_download(
-            repository, revision=folder.name, allow_patterns=[*patterns]
-        )
         weights = [pattern for pattern in patterns if pattern.endswith(".safetensors")]
-        if needs_weights and not any(any(folder.glob(pattern)) for pattern in weights):
+
+        def lacks_weights() -> bool:
+            return needs_weights and not any(any(folder.glob(pattern)) for pattern in weights)
+
+        _fetch(repository, folder.name, patterns, may_be_cached=not lacks_weights())
+        if lacks_weights():
             # Where the hub cannot list its files, that call silently settles for the cached ones.
             listed = huggingface_hub.HfApi().list_repo_files(repository, revision=folder.name)
             for file in huggingface_hub.utils.filter_repo_objects(
@@ -78,3 +82,24 @@ def download(
             "again; or give a folder that holds the model."
         ) from error
     return folder
+
+
+def _fetch(repository: str, commit: str, patterns: Sequence[str], *, may_be_cached: bool) -> None:
+    """The library shows its bars even if it has nothing to download."""
+    import huggingface_hub
+
+    class Hidden(huggingface_hub.utils.tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+    fetch = functools.partial(
+        huggingface_hub.snapshot_download,
+        repository,
+        revision=commit,
+        allow_patterns=[*patterns],
+    )
+    try:
+        fetch(local_files_only=True)  # It knows what is missing, once it has listed the files.
+    except FileNotFoundError:
+        may_be_cached = False
+    fetch(tqdm_class=Hidden if may_be_cached else None)
