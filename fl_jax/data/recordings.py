@@ -71,7 +71,7 @@ def _digests(folder: Path, fingerprint: str, split: str) -> np.ndarray:
     # A file that is cut short or damaged fails the archive's own checksum.
     with contextlib.suppress(OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
         return np.load(io.BytesIO((cache_folder() / name).read_bytes()))["digests"]
-    log.info("Noting which recordings the split %s holds, once.", split)
+    log.info("Indexing the recordings of %s.", split)
     utterances = load_corpus(folder, split)
     digests = np.fromiter(map(utterances.digest, range(len(utterances))), np.uint64)
     with contextlib.suppress(OSError):  # With no writable home, a run only starts more slowly.

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 from rich.filesize import decimal
@@ -43,6 +43,7 @@ class PrefixCache:
         self._stored = self.rest.front_end
         self._prefix = RowMapper(model.prefix, model, placement, is_private=True)
         self._sound: set[str] = set()
+        self._has_said_where = False
 
     @classmethod
     def if_it_helps(
@@ -89,13 +90,13 @@ class PrefixCache:
         )
         return False
 
-    def fill(self, splits: Iterable[Utterances]) -> None:
+    def fill(self, splits: Mapping[str, Utterances]) -> None:
         """Every utterance, so that the files do not show whom a run has sampled."""
-        for split in splits:
+        for name, split in splits.items():
             own = self._placement.own_share(range(len(split)))
-            self._compute(split, [index for index in self.missing(split) if index in own])
+            self._compute(name, split, [index for index in self.missing(split) if index in own])
             self._placement.gather(None)
-            self._compute(split, self.missing(split))  # Processes may have disks of their own.
+            self._compute(name, split, self.missing(split))  # Each may have a disk of its own.
 
     def missing(self, split: Utterances) -> list[int]:
         """Those with no sound file. One that has passed its checksum is not read again here."""
@@ -103,17 +104,19 @@ class PrefixCache:
         self._sound.update(x for x in places if x not in self._sound and self._stored.is_sound(x))
         return [index for index, place in enumerate(places) if place not in self._sound]
 
-    def _compute(self, split: Utterances, indices: list[int]) -> None:
+    def _compute(self, name: str, split: Utterances, indices: list[int]) -> None:
         if not indices:
             return
-        log.info("Keeping the frozen layers' output in %s, once.", self._stored.folder)
+        if not self._has_said_where:
+            log.info("Keeping the frozen layers' output in %s.", self._root)
+            self._has_said_where = True
         front_end = self._model.front_end
         frames = {index: int(front_end.frame_count(split.samples[index])) for index in indices}
         params = self._placement.local.replicate(
             self._model.for_round(self._model.prefix_weights())
         )
         outputs = self._prefix(params, frames, lambda some: split.features(front_end, some))
-        with progress_bar("utterances") as update:
+        with progress_bar(f"frozen layers on {name}") as update:
             for done, (index, features) in enumerate(outputs, start=1):
                 self._stored.write(split.place(index), features)
                 update(done, len(indices))

@@ -35,7 +35,7 @@ def score_start(setup: Experiment, folder: RunFolder) -> dict[str, Transcripts]:
         return {role: Transcripts.of(split, kept[role], rules) for role, split in splits.items()}
     try:
         start = _StartingModel(setup)
-        heard = {role: start.transcripts(split) for role, split in splits.items()}
+        heard = {role: start.transcripts(role, split) for role, split in splits.items()}
     except UsageError as error:  # Such as a checkpoint that has no head yet.
         log.warning("The starting model has no scores to compare this run's with. %s", error)
         return {}
@@ -65,10 +65,10 @@ class _StartingModel:
         self._language = setup.config.pretrained.language or setup.corpus.report["language"]
         self._content = self._stored.content().in_language(self._language, is_asked=False)
 
-    def transcripts(self, split: Utterances) -> Transcripts:
-        return Transcripts.of(split, self._hypotheses(split), self._setup.corpus.normalizer)
+    def transcripts(self, role: str, split: Utterances) -> Transcripts:
+        return Transcripts.of(split, self._hypotheses(role, split), self._setup.corpus.normalizer)
 
-    def _hypotheses(self, split: Utterances) -> list[str]:
+    def _hypotheses(self, role: str, split: Utterances) -> list[str]:
         """A public model takes minutes, so all runs from it share what it heard."""
         placement = self._setup.placement
         if self._stored.run or not self._setup.config.speed.disk_cache_gb:
@@ -78,7 +78,7 @@ class _StartingModel:
             cached = read_json(path, "hypotheses")["hypotheses"]
         if (cached := placement.gather(cached)[0]) is not None:
             return cached
-        log.info("Scoring the starting model on %d utterances, once.", len(split))
+        log.info("Scoring the starting model on %s: %d utterances.", role, len(split))
         heard = self._on_devices.hypotheses(split)
         if placement.is_writer:
             with contextlib.suppress(OSError):
