@@ -124,8 +124,9 @@ class Experiment:
 
     def fill_cache(self) -> None:
         if self.cache:
-            planted = [self.canaries.utterances(self.canaries.joined)] if self.canaries else []
-            self.cache.fill([*self.corpus.splits, *planted])
+            self.cache.fill({"train": self.corpus.train, **self.corpus.scored})
+            if self.canaries:
+                self.cache.fill({"canaries": self.canaries.utterances(self.canaries.joined)})
 
     def first_weights(self) -> PyTree:
         require_room(self.model, self.placement)
@@ -208,7 +209,7 @@ class Experiment:
     def diagnose_public(self, public: Utterances) -> Layers:
         """The diagnostics of the first weights on these speakers. It reads no client."""
         if self.cache:
-            self.cache.fill([public])
+            self.cache.fill({"public speakers": public})
         weights = self.first_weights()
         return diagnose_public(self.config, public, self.model, self.placement, weights)
 
