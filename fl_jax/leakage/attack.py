@@ -85,7 +85,8 @@ def _through_canaries(run: TrainedRun, model: ModelSource, losses: SpeakerLosses
     """A canary's score is how far the training has lowered its loss."""
     canaries = load_canaries(run.folder)
     speech = canaries.utterances(canaries.everyone)
-    scores = losses(first_model(run), speech) - losses(model, speech)
+    before = losses(first_model(run), speech, "starting model on canaries")
+    scores = before - losses(model, speech, "trained model on canaries")
     guessed = guess_coins(
         scores.reshape(-1, 2),
         canaries.coins,
@@ -119,7 +120,11 @@ def _through_clients(run: TrainedRun, model: ModelSource, losses: SpeakerLosses)
             "nobody to tell them from. Train with canaries.speakers=100."
         )
     groups = _sample(corpus.train, corpus.train.speakers), _sample(corpus.test, strangers)
-    before, after = ([-losses(x, group) for group in groups] for x in (first_model(run), model))
+    named = dict(zip(("train", "test"), groups, strict=True))
+    before, after = (
+        [-losses(x, group, f"{which} model on {name}") for name, group in named.items()]
+        for which, x in (("starting", first_model(run)), ("trained", model))
+    )
     return {
         "attacked": "clients",
         **_separation(*after),

@@ -35,7 +35,9 @@ class SpeakerLosses:
 
         self._row_losses = RowMapper(row_losses, model, placement)
 
-    def __call__(self, content: ModelSource, speech: Utterances) -> Float[np.ndarray, " speakers"]:
+    def __call__(
+        self, content: ModelSource, speech: Utterances, label: str = "utterances"
+    ) -> Float[np.ndarray, " speakers"]:
         """The loss per token of each speaker who has an utterance that a run would train on."""
         front_end, targets = self._model.front_end, learnable(speech, self._model, self._limits)
         if not targets:
@@ -44,7 +46,7 @@ class SpeakerLosses:
         params = self._placement.replicate(arranged(self._model, content.weights))
         read = functools.partial(speech.features, front_end)
         losses, tokens = np.zeros((2, len(speech.speakers)))
-        with progress_bar("utterances") as show:
+        with progress_bar(label) as show:
             each = self._row_losses(params, frames, read, targets)
             for done, (index, (loss,)) in enumerate(each, start=1):
                 losses[speech.speaker_index[index]] += loss

@@ -103,7 +103,7 @@ def test_the_command_and_the_report_set_the_attack_beside_the_claim(copy, capsys
 def test_a_model_that_gives_its_canaries_away_refutes_the_claim(copy, capsys, monkeypatch):
     joined, scored = load_canaries(RunFolder(copy)).joined, []
 
-    def losses(self, model, speech):
+    def losses(self, model, speech, label):
         scored.append(model)  # The starting model comes first.
         return np.isin(np.arange(40), joined) * (len(scored) == 1) * 1.0
 
