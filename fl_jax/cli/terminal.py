@@ -6,6 +6,9 @@ from collections.abc import Mapping, Sequence
 from fl_jax.printable import printable
 from fl_jax.progress import console
 
+# The most that leave room for the lines around them, on a screen of 24.
+ROWS_ON_SCREEN = 12
+
 
 def show(*lines: str) -> None:
     """Results. Each stays one line, whatever it holds and whatever the terminal can encode."""

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from fl_jax.cli.commands.evaluate import MODEL, add_split_arguments
-from fl_jax.cli.terminal import print_table, show
+from fl_jax.cli.terminal import ROWS_ON_SCREEN, print_table, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +36,8 @@ def main(arguments: argparse.Namespace) -> None:
     show(f"first: {arguments.first}", f"second: {arguments.second}", "")
     parts = {"all": found, "each one's worst tenth": found["worst_decile"]}
     parts |= {f"{arguments.by}: {label}": own for label, own in found.get("groups", {}).items()}
-    print_table([{"": name} | paired_row(own, "first", "second") for name, own in parts.items()])
+    rows = [{"": name} | paired_row(own, "first", "second") for name, own in parts.items()]
+    print_table(rows + rows[:1] if len(rows) > ROWS_ON_SCREEN else rows)
     if any(own["small"] for own in parts.values()):
         show(SMALL_NOTE)
     show("", f"{verdict(found)} The interval covers other speakers, but not other seeds.")

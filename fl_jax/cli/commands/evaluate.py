@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from fl_jax.cli.commands.transcribe import add_decoding_arguments, decoding_options
-from fl_jax.cli.terminal import print_table, show
+from fl_jax.cli.terminal import ROWS_ON_SCREEN, print_table, show
 
 MODEL = "a run, an export, a saved folder, hf:ORG/NAME, or JSON Lines of id and hypothesis"
 
@@ -59,11 +59,12 @@ def main(arguments: argparse.Namespace) -> None:
         show(json.dumps(result))
         return
     speech = " of synthetic speech" if result["synthetic"] else ""
-    show(
+    headline = (
         f"{result['split']} WER {result['wer']:.1f}%, CER {result['cer']:.1f}% on "
         f"{result['utterances']:,} utterances{speech}: {ScoredData.named_in(result)}"
     )
     show(
+        headline,
         f"95% interval over speakers: {interval_text(result['interval']) or 'none, for one'}. "
         f"Their worst tenth: {result['worst_decile_wer']:.1f}%. "
         + ", ".join(f"{count} {kind}" for kind, count in _edits(result).items()),
@@ -77,10 +78,7 @@ def main(arguments: argparse.Namespace) -> None:
             "",
         )
     if arguments.by is None:
-        show(f" WER %  CER %   words{'    gain' * is_personal}  speaker")
-        for speaker, own in result["speakers"].items():
-            gain = f" {own['gain']:+7.1f}" if is_personal else ""
-            show(f"{own['wer']:6.1f} {own['cer']:6.1f} {own['words']:7d}{gain}  {speaker}")
+        _print_speakers(result["speakers"], is_personal)
         return
     rows = [
         {
@@ -97,6 +95,20 @@ def main(arguments: argparse.Namespace) -> None:
     print_table(rows)
     if any(own["small"] for own in result["groups"].values()):
         show(SMALL_NOTE)
+    if len(rows) > ROWS_ON_SCREEN:
+        show("", headline)
+
+
+def _print_speakers(speakers: dict[str, Any], is_personal: bool) -> None:
+    names = list(speakers)
+    if len(names) > ROWS_ON_SCREEN:
+        show(f"The worst {ROWS_ON_SCREEN} of {len(names):,} speakers; --json has them all:")
+        names = sorted(names, key=lambda name: -speakers[name]["wer"])[:ROWS_ON_SCREEN]
+    show(f" WER %  CER %   words{'    gain' * is_personal}  speaker")
+    for name in names:
+        own = speakers[name]
+        gain = f" {own['gain']:+7.1f}" if is_personal else ""
+        show(f"{own['wer']:6.1f} {own['cer']:6.1f} {own['words']:7d}{gain}  {name}")
 
 
 def _edits(scores: dict[str, Any]) -> dict[str, str]:
