@@ -9,6 +9,7 @@ import numpy as np
 from fl_jax.accounting.statement import delta_text, rounded_up
 from fl_jax.accounting.trade_off import gaussian_tpr, most_tpr
 from fl_jax.data.canaries import TOO_FEW
+from fl_jax.reports import wording
 from fl_jax.reports.drawing import Plot, column, label, look, plain_number
 
 _CEILING_POINTS = 100
@@ -76,11 +77,11 @@ def roc_curve(name: str, run: str, found: Mapping[str, Any], claim: Mapping[str,
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_formatter(plain_number)
     ax.minorticks_off()
-    label(figure, run)
+    label(figure, wording.name(run))
     caption = (
         "The share of members whom the attack finds, against the share of others whom it accuses. "
         "A rate of 0 is drawn at the edge. Near that edge the curve rests on a few speakers, and "
-        "may cross a ceiling by chance."
+        f"may cross a ceiling by chance. Run: {run}."
     )
     return Plot(name, "Membership inference", caption, figure, points)
 

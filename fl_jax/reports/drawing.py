@@ -53,13 +53,18 @@ _LINE_LENGTH = 48
 
 
 class Plot(NamedTuple):
-    """A figure, the name of its files, the words around it, and a row for each of its points."""
+    """A figure, the name of its files, the words around it, and a row for each of its points.
+
+    Attributes:
+      settings: Exactly those of all its runs, which the figure itself has only in plain words.
+    """
 
     name: str
     title: str
     caption: str
     figure: Figure
     points: list[Row]
+    settings: str = ""
 
 
 def look(series: int) -> dict[str, Any]:

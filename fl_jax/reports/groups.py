@@ -18,6 +18,7 @@ from fl_jax.config.settings import Config
 from fl_jax.errors import UsageError
 from fl_jax.parts.accounts import privacy_summary
 from fl_jax.parts.scored_data import ScoredData
+from fl_jax.reports import wording
 from fl_jax.reports.tables import EXTRAPOLATED, describe
 from fl_jax.runs.files import DamagedFile, read_json, read_lines
 from fl_jax.runs.ledger.ledger import Ledger
@@ -48,6 +49,12 @@ class Run(StoredRun):
         if line.get("dev_normalizer", UNNAMED_NORMALIZER) == self.normalizer:
             return line
         return {key: value for key, value in line.items() if not key.startswith("dev_")}
+
+    @property
+    def final_dev_wer(self) -> tuple[int, float] | None:
+        """With its round. The log has only every so many rounds' scores."""
+        summary = self.summary or {}
+        return (summary["rounds"], summary["dev"]["wer"]) if "dev" in summary else None
 
     @property
     def bytes_sent(self) -> int | None:
@@ -129,6 +136,12 @@ class Group:
     @property
     def name(self) -> str:
         return ": ".join(filter(None, (self.source, describe(self.labels)))) or self.section
+
+    @property
+    def words(self) -> str:
+        """Its name, for a figure."""
+        parts = (wording.name(self.source), wording.settings(self.labels))
+        return ": ".join(filter(None, parts)) or wording.name(self.section)
 
     @property
     def config(self) -> Config:
@@ -256,14 +269,20 @@ def shared_labels(groups: Sequence[Group]) -> dict[str, str]:
     return {k: v for k, v in first.items() if all(g.labels.get(k) == v for g in groups)}
 
 
-def names_among(groups: Sequence[Group]) -> list[str]:
+def names_among(groups: Sequence[Group], *, in_words: bool = False) -> list[str]:
     """Each one's name, without what all of them share."""
     shared, sources = shared_labels(groups), {group.source for group in groups}
     names = []
     for group in groups:
-        own = describe({key: value for key, value in group.labels.items() if key not in shared})
-        parts = [group.source if len(sources) > 1 else "", own]
-        names.append(": ".join(filter(None, parts)) or group.name)
+        own = {key: value for key, value in group.labels.items() if key not in shared}
+        source = group.source if len(sources) > 1 else ""
+        if in_words:
+            parts, whole = [wording.name(source), wording.settings(own)], group.words
+        else:
+            parts, whole = [source, describe(own)], group.name
+        names.append(": ".join(filter(None, parts)) or whole)
+    if in_words and len(set(names)) < len(names):
+        return [f"{name} ({number})" for number, name in enumerate(names, 1)]
     return names
 
 

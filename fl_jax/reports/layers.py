@@ -1,13 +1,14 @@
 """Figures of the per-layer diagnostics."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from matplotlib.colors import LogNorm, Normalize
+from matplotlib.figure import Figure
 
 from fl_jax.federated.diagnostics import imbalance
-from fl_jax.reports import drawing
+from fl_jax.reports import drawing, wording
 from fl_jax.reports.comparisons import errors_of
 from fl_jax.reports.drawing import Plot, panels, plain_number, wrapped
 from fl_jax.reports.groups import Group, grouped
@@ -29,8 +30,12 @@ _MAPS = {
     "clipping_factor": "norm after over before clipping",
     "signal_to_noise": "signal to noise",
     "trust_ratio": "trust ratio",
-    "psi_intra": "Ψ intra",
-    "psi_inter": "Ψ inter",
+    "psi_intra": "Ψ within clients",
+    "psi_inter": "Ψ between clients",
+}
+_HETEROGENEITY = {
+    "imbalance": "imbalance between layers",
+    "share of Ψ between clients": "share of variance between clients",
 }
 
 
@@ -84,8 +89,8 @@ def layer_maps(group: Group, name: str) -> Plot:
         "Means over the diagnosed rounds and over seeds. The first column holds the tensors "
         "outside the blocks."
     )
-    title = f"By block and tensor kind: {group.name}"
-    return Plot(f"layers{name}", title, caption, figure, _points(group, shown))
+    title = f"By block and tensor kind: {group.words}"
+    return Plot(f"layers{name}", title, caption, figure, _points(group, shown), group.name)
 
 
 def bound_terms(group: Group, name: str) -> Iterator[Plot]:
@@ -103,8 +108,8 @@ def bound_terms(group: Group, name: str) -> Iterator[Plot]:
         "Each kind of tensor's part, summed over blocks. The bound's constants are unknown, so a "
         "term compares layers and runs, and not with another term."
     )
-    title = f"The bound's terms: {group.name}"
-    yield Plot(f"bound{name}", title, caption, figure, _points(group, shown))
+    title = f"The bound's terms: {group.words}"
+    yield Plot(f"bound{name}", title, caption, figure, _points(group, shown), group.name)
 
 
 def gain_against_heterogeneity(groups: Sequence[Group]) -> Iterator[Plot]:
@@ -128,35 +133,48 @@ def gain_against_heterogeneity(groups: Sequence[Group]) -> Iterator[Plot]:
 
 
 def _rule_and_noise(group: Group) -> str:
-    return f"{group.clipping}, σ_DP = {plain_number(group.privacy['sigma'])}"
+    noise = wording.settings({"privacy.sigma": plain_number(group.privacy["sigma"])})
+    return f"{wording.clipping(group.config.clipping)}, {noise}"
+
+
+def gain_figure(series: Mapping[str, Sequence[Row]], title: str) -> Figure:
+    """`series` has rows of gain.csv, by their words in the legend."""
+    points = [point for own in series.values() for point in own]
+    known = [key for key in _HETEROGENEITY if any(np.isfinite(x[key]) for x in points)]
+    shown = known or ["imbalance"]
+    figure, axes = drawing.column(*(2.0, 1.7)[: len(shown)])
+    for ax, measure in zip(axes, shown, strict=True):
+        for number, (words, own) in enumerate(series.items()):
+            places, gains, lows, highs = (
+                [point[key] for point in own] for key in (measure, "gain", "low", "high")
+            )
+            look = drawing.look(number)
+            look.update(linestyle="none", label=words)
+            ax.vlines(places, lows, highs, color=look["color"], linewidth=0.7)
+            ax.plot(places, gains, **look)
+        ax.axhline(0, color="grey", linewidth=0.7)
+        ax.locator_params(axis="x", nbins=4)
+        ax.set(xlabel=_HETEROGENEITY[measure], ylabel="gain in WER, points")
+    if any(point["imbalance"] > 2 for point in points):
+        axes[0].set_xscale("log", base=2)
+        axes[0].xaxis.set_major_formatter(plain_number)
+    drawing.label(figure, "Per-layer against global clipping", title)
+    return figure
 
 
 def _gains(series: Sequence[list[Group]], twins: dict[Group, Group], name: str) -> Plot:
-    figure, axes = drawing.column(2.0, 1.7)
-    measures = {"imbalance": layer_imbalance, "share of Ψ between clients": client_heterogeneity}
-    data, points = series[0][0].test_data, []
-    for number, members in enumerate(series):
-        own: list[Row] = [
+    measures = dict(zip(_HETEROGENEITY, (layer_imbalance, client_heterogeneity), strict=True))
+    data = series[0][0].test_data
+    rows: dict[str, list[Row]] = {
+        _rule_and_noise(members[0]).replace("per-layer clipping, ", ""): [
             {"runs": group.name, "data": str(data), **_gain(group, twins[group])}
             | {key: float(np.ma.filled(of(twins[group]), np.nan)) for key, of in measures.items()}
             for group in members
         ]
-        gains, lows, highs = ([point[key] for point in own] for key in ("gain", "low", "high"))
-        look = drawing.look(number)
-        look.update(linestyle="none", label=_rule_and_noise(members[0]))
-        for ax, measure in zip(axes, measures, strict=True):
-            places = [point[measure] for point in own]
-            ax.vlines(places, lows, highs, color=look["color"], linewidth=0.7)
-            ax.plot(places, gains, **look)
-        points += own
-    for ax, label in zip(axes, measures, strict=True):
-        ax.axhline(0, color="grey", linewidth=0.7)
-        ax.locator_params(axis="x", nbins=4)
-        ax.set(xlabel=label, ylabel="global − per-layer WER")
-    if any(point["imbalance"] > 2 for point in points):
-        axes[0].set_xscale("log", base=2)
-        axes[0].xaxis.set_major_formatter(plain_number)
-    drawing.label(figure, data)
+        for members in series
+    }
+    figure = gain_figure(rows, wording.speech(data))
+    points = [point for own in rows.values() for point in own]
     caption = (
         "Per-layer clipping wins where a whole bar lies above the line. Bars are paired 95% "
         "intervals over speakers. Heterogeneity is measured in the globally clipped twin."

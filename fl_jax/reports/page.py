@@ -93,8 +93,18 @@ def _some(items: Sequence[Item]) -> list[Item]:
 
 def _shown(plot: Plot, png: bytes) -> dict[str, str]:
     width = f"{_PIXELS_PER_INCH * plot.figure.get_figwidth():.0f}"
-    words = {"name": plot.name, "title": plot.title, "caption": plot.caption}
+    words = {"name": plot.name, "title": plot.title, "caption": _caption(plot)}
     return words | {"png": base64.b64encode(png).decode(), "width": width}
+
+
+def _caption(plot: Plot) -> str:
+    """With the exact labels, which the figure itself leaves out."""
+
+    def distinct(column: str) -> str:
+        return "; ".join(dict.fromkeys(x[column] for x in plot.points if column in x))
+
+    exact = {"Data": distinct("data"), "Runs": distinct("runs"), "Settings": plot.settings}
+    return " ".join([plot.caption, *(f"{key}: {text}." for key, text in exact.items() if text)])
 
 
 def _results(groups: Sequence[Group], studies: Sequence[dict[str, Any]]) -> list[Any]:

@@ -8,11 +8,13 @@ import shutil
 import numpy as np
 import pytest
 import scipy.stats
+from matplotlib.text import Text
 
 import fl_jax
 from fl_jax.accounting.statement import statement
 from fl_jax.cli.main import main
 from fl_jax.reports import layers, outcomes
+from fl_jax.reports import page as report_page
 from fl_jax.reports.groups import Group, Run, load_groups
 from fl_jax.runs.files import write_json
 from fl_jax.studies import tables
@@ -79,8 +81,9 @@ def test_the_figures_plot_the_runs_own_numbers(study):
     groups, _ = load_groups([study])
     wer = {(g.privacy["noise_multiplier"], g.clipping): g.wers[0] for g in groups[1:]}
     (noise,) = outcomes.wer_against_noise(groups)
+    rules = {"global clipping": "global", "per-layer clipping, shares by size": "dim"}
     for series in noise.figure.axes[0].containers:
-        assert list(series[0].get_ydata()) == [wer[z, series.get_label()] for z in (1, 2)]
+        assert list(series[0].get_ydata()) == [wer[z, rules[series.get_label()]] for z in (1, 2)]
     (epsilon,) = outcomes.wer_against_epsilon(groups)
     for tick in epsilon.figure.axes[0].get_xticklabels():
         assert tick.get_position()[0] in {group.privacy["epsilon"] for group in groups}
@@ -93,6 +96,27 @@ def test_the_figures_plot_the_runs_own_numbers(study):
     sizes, norms = np.array([(x["size"], x["update_norm"]) for x in line["layers"].values()]).T
     each = np.repeat(norms / sizes**0.5, sizes.astype(int))
     assert points[0][0] == pytest.approx(np.sqrt(np.mean(each**2)) / scipy.stats.gmean(each))
+
+
+def test_figures_have_plain_words_and_their_captions_the_exact_ones(study):
+    for paths in ([study], sorted(x.parent for x in study.glob("*/*/summary.json"))):
+        for plot in report_page._plots(load_groups(paths)[0]):
+            texts = [plot.title, *(text.get_text() for text in plot.figure.findobj(Text))]
+            assert not re.search(r"\w=|[0-9a-f]{8}|\bdim\b|σ_DP|privacy\.", " ".join(texts))
+    captions = re.findall("<figcaption>(.*?)<", (study / "report.html").read_text("utf-8"))
+    assert re.search(r"test of synthetic \[\w{8}\].*privacy.noise_multiplier=2", captions[0])
+
+
+def test_a_learning_curve_ends_with_the_final_score_and_has_no_empty_panel(study):
+    (seed, *_), _ = load_groups([study])
+    (run,) = seed.runs
+    run.metrics = [{key: line[key] for key in ("round", "loss", "steps")} for line in run.metrics]
+    (plot,) = outcomes.learning_curves([seed])
+    final = [run.config.rounds, run.summary["dev"]["wer"]]
+    assert plot.figure.axes[1].lines[0].get_xydata().tolist() == [final]
+    run.summary = None
+    (plot,) = outcomes.learning_curves([seed])
+    assert [ax.get_ylabel() for ax in plot.figure.axes] == ["training loss"]
 
 
 def test_the_studys_table_has_each_arms_paired_difference_and_its_data(study):
@@ -122,7 +146,9 @@ def test_runs_that_differ_only_in_their_bound_are_told_apart(study):
             group.runs[0].config = dataclasses.replace(group.config, clipping=clipping)
     (noise,) = outcomes.wer_against_noise(groups)
     labels = [series.get_label() for series in noise.figure.axes[0].containers]
-    assert labels == [f"global, C = {groups[1].config.clipping.bound:g}", "global, C = 7"]
+    bounds = (f"{groups[1].config.clipping.bound:g}", "7")
+    assert labels == [f"global clipping, bound {bound}" for bound in bounds]
+    assert noise.points[2]["series"] == "global, C = 7"
 
 
 def test_a_users_rule_gets_a_series_for_each_of_its_options(study):
@@ -133,7 +159,7 @@ def test_a_users_rule_gets_a_series_for_each_of_its_options(study):
         group.runs[0].config = dataclasses.replace(group.config, clipping=clipping)
     (noise,) = outcomes.wer_against_noise(groups)
     labels = [series.get_label() for series in noise.figure.axes[0].containers]
-    assert labels == ["mine:Rule, top=1", "mine:Rule, top=2"]
+    assert labels == ["Rule clipping, top 1", "Rule clipping, top 2"]
 
 
 def test_groups_of_several_studies_and_stages_have_names_of_their_own(study, tmp_path):
