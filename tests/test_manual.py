@@ -30,8 +30,8 @@ def commands(page):
     return [line.strip() for line in typed if line.strip().startswith("fl-jax ")]
 
 
-def follow(page):
-    for command in commands(page):
+def follow(page, only=""):
+    for command in filter(re.compile(only).search, commands(page)):
         words = shlex.split(command.replace(HUB_NAME, "tiny"))[1:]
         words = [word.replace("canaries.speakers=100", "canaries.speakers=20") for word in words]
         if "wav2vec2_private" in words or "lamb_perlayer" in words:
@@ -70,8 +70,13 @@ def test_the_pages_that_go_on_from_it(page):
     follow(f"docs/{page}.md")
 
 
-def test_the_tutorial_ends_with_an_attacked_export_and_a_figure():
-    assert json.loads(Path("runs/private/attack.json").read_text())["members"] == 20
+def test_the_page_on_leakage_attacks_an_export():
+    follow("docs/leakage.md", only="runs/canaries")
+    for run in ("canaries", "canaries_no_noise"):
+        assert json.loads(Path(f"runs/{run}/attack.json").read_text())["members"] == 20
+
+
+def test_the_tutorial_ends_with_an_export_and_a_figure():
     assert 7.9 < json.loads(Path("tuned/privacy.json").read_text())["epsilon"] <= 8
     pdf = Path("runs/compared/figures/wer_by_speaker.pdf").read_bytes()
     assert (b"/FontFile2" in pdf, b"/Type3" in pdf, b"/Subtype /Image" in pdf) == (
