@@ -10,6 +10,7 @@ from pathlib import Path
 from .ids import utterance_ids
 from .records import Clip, Listing, Part, Skipped
 from .speakers.people import People, find_people, is_placeholder, plain_name
+from .transcripts.spoken import spoken
 from .transcripts.text_changes import CountedRules
 
 # Not Common Voice's `validated`, which is trained on.
@@ -53,7 +54,8 @@ def tidied(listing: Listing, rules: CountedRules) -> Tidied:
     skipped, without_speakers = list(listing.skipped), set()
     for split, clips in listing.splits.items():
         for clip, name, speaker in zip(clips, ids[split], speakers[split], strict=True):
-            if clip.fault or not (text := rules(clip.text, clip.file)):
+            text = "" if clip.fault else rules(clip.text, clip.file)
+            if clip.fault or not (text or any(map(str.isdigit, spoken(clip.text)))):
                 skipped.append(Skipped(clip.file, clip.fault or "no words in the transcript"))
                 continue
             person = people[speaker]

@@ -3,40 +3,32 @@
 import functools
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+import regex
 from anyascii import anyascii
 
 from ..errors import CorpusError
 from .alphabets import ALPHABETS, SPELLING_MARKS, is_letter, lower_case, without_region
+from .spoken import LETTER, dropping, is_optional
 
 __all__ = ["ALPHABETS", "TextRules", "normalise", "rules_for", "spell"]
 
 APOSTROPHES = "'’‘ʼ´`′"
 _HYPHENS = "-\N{HYPHEN}\N{NON-BREAKING HYPHEN}"
-_LETTER, _APOSTROPHE = r"[^\W\d_]", f"[{APOSTROPHES}]"
+_APOSTROPHE = f"[{APOSTROPHES}]"
+GERESH, GERSHAYIM = "\N{HEBREW PUNCTUATION GERESH}", "\N{HEBREW PUNCTUATION GERSHAYIM}"
+# In these, an apostrophe at a word's edge is mostly a quotation mark. Italian has "po'".
+_NO_EDGE_APOSTROPHES = ("", "en", "fr", "de", "es", "pt")
 
-_SCORING_MARKER = re.compile(
-    r"\b(ignore_time_segment_in_scoring|inter_segment_gap|excluded_region)\b", re.IGNORECASE
-)
-# <unk>, [background noise], {breath}, ++cough++ and %hesitation, but not `a < b and c > d`.
-_TAG = re.compile(
-    r"<[^<>\s]{1,40}>|(?<!\w)<(?!\s)[^<>]{1,40}(?<!\s)>"
-    r"|\[[^][]{1,40}\]|\{(?!\s)[^{}]{1,40}(?<!\s)\}"
-    r"|\+\+\w+\+\+|%hesitation\b",
-    re.IGNORECASE,
-)
-# colo[u]r and [T]he
-_LETTERS_IN_BRACKETS = re.compile(
-    rf"(?<={_LETTER})\[{_LETTER}{{1,2}}\]|\[{_LETTER}{{1,2}}\](?={_LETTER})"
-)
+_QUOTED = regex.compile(r"(?<![\w'])'(?=\w)((?:[^']|(?<=\w)'(?=\w))*)'(?![\w'])")
 # u.s. and u.s.a, but not a sentence that ends in "a" before one that is only "i".
 _ABBREVIATION = re.compile(
-    rf"(?<![\w.{APOSTROPHES}])(?:(?:{_LETTER}\.){{2,}}(?:{_LETTER}(?!\w))?)(?!{_LETTER})"
+    rf"(?<![\w.{APOSTROPHES}])(?:(?:{LETTER}\.){{2,}}(?:{LETTER}(?!\w))?)(?!{LETTER})"
 )
 # Each matches a contraction that has a space in it, as corpora with tokenised text write them.
 _SPACED_CONTRACTIONS = {
-    "en": rf"(?<={_LETTER}) +{_APOSTROPHE}(?:s|re|ve|ll|d|m|t)(?![\w{APOSTROPHES}-])",
+    "en": rf"(?<={LETTER}) +{_APOSTROPHE}(?:s|re|ve|ll|d|m|t)(?![\w{APOSTROPHES}-])",
     "fr": rf"(?<![\w{APOSTROPHES}])(?:[cdjlmnst]|\w*qu){_APOSTROPHE} +(?=[aàâeéèêhiîoôœuy])",
     "it": rf"(?<![\w{APOSTROPHES}])(?:[cdl]|un|quest|\w+ll){_APOSTROPHE} +(?=[aàeèéhioòu])",
     "ca": rf"(?<![\w{APOSTROPHES}])[dlmnst]{_APOSTROPHE} +(?=[aàeèéhiíoòóuú])",
@@ -64,15 +56,30 @@ def spell(text: str, alphabet: str, language: str = "") -> str:
 
 
 class TextRules:
-    """The one set of rules that make training text, for every reader."""
+    """The one set of rules that reduce a transcript to an alphabet, for training and for scoring.
 
-    def __init__(self, alphabet: str, language: str) -> None:
+    Args:
+      can_write: For a model that has more than the alphabet: whether it has a character.
+      keeps_case: It has capitals too.
+    """
+
+    def __init__(
+        self,
+        alphabet: str,
+        language: str,
+        can_write: Callable[[str], bool] = lambda _: False,
+        *,
+        keeps_case: bool = False,
+    ) -> None:
         self._alphabet, self._language = frozenset(alphabet), without_region(language)
+        self._can_write, self._keeps_case = can_write, keeps_case
         self.spelling = functools.cache(self._spelling)
         self._contraction = re.compile(_SPACED_CONTRACTIONS.get(self._language, "(?!)"))
+        self.edge = "" if self._language in _NO_EDGE_APOSTROPHES else "'?"
         # With no letter on one side, these are quotation marks or dashes, as in `'tis -- so`.
         inner = re.escape("'\N{MIDDLE DOT}-")
-        self._word = re.compile(f"[^ {inner}{re.escape(SPELLING_MARKS)}](?:[{inner}]?[^ {inner}])*")
+        word = f"[^ {inner}{re.escape(SPELLING_MARKS)}](?:[{inner}]?[^ {inner}])*"
+        self._word = re.compile(rf"(?:(?<![^ ])-(?=\d))?{self.edge}{word}{self.edge}")
 
     def __call__(self, text: str) -> str:
         *_, (_, tidied) = self.tidying(text)
@@ -80,14 +87,23 @@ class TextRules:
 
     def tidying(self, text: str) -> Iterator[tuple[str, str]]:
         """Each rule that comes before `words`, with the text after it."""
-        yield "scoring markers", (text := _SCORING_MARKER.sub(" ", text))
-        yield "brackets in words", (text := _LETTERS_IN_BRACKETS.sub(lambda x: x[0][1:-1], text))
-        yield "tags", (text := _TAG.sub(" ", text))
-        yield "case", (text := lower_case(text, self._language))
-        yield "abbreviations", (text := _ABBREVIATION.sub(_without_stops, text))
+        yield from (steps := list(dropping(text)))
+        text = unicodedata.normalize("NFC", steps[-1][1])
+        yield "case", (text := text if self._keeps_case else lower_case(text, self._language))
+        if not self._can_write("."):
+            yield "abbreviations", (text := _ABBREVIATION.sub(_without_stops, text))
         yield "contractions", self._contraction.sub(lambda x: x[0].replace(" ", ""), text)
 
+    def with_true_apostrophes(self, text: str) -> str:
+        """Without those that are quotation marks. Keyboards give Hebrew's two marks as such."""
+        if text.isascii() and "'" not in text:
+            return text
+        text = "".join("'" if x in APOSTROPHES and x not in self._alphabet else x for x in text)
+        text = regex.sub(r'(?<=\p{Hebrew})"(?=\p{Hebrew})', GERSHAYIM, _QUOTED.sub(r" \1 ", text))
+        return regex.sub(r"(?<=\p{Hebrew})'", GERESH, text)
+
     def words(self, text: str) -> str:
+        text = self.with_true_apostrophes(text) if self.edge else text
         spelled = " ".join(self._word.findall("".join(map(self.spelling, text))))
         if (composed := unicodedata.normalize("NFC", spelled)) != spelled:
             return self.words(composed)  # What stood between a letter and its accent is gone.
@@ -100,10 +116,14 @@ class TextRules:
         """Only a letter, or what lies within a word, may vanish. All else parts two words."""
         if character in self._alphabet:
             return character
-        if character in APOSTROPHES:
+        if character in APOSTROPHES or character == GERESH:
             return "'"
         if character in _HYPHENS:
             return "-"
+        if self._can_write(character):
+            return character
+        if is_optional(character):
+            return ""
         if is_letter(character):
             # Only for letters: anyascii would also turn "€" and emoji into words.
             return self._kept(anyascii(character)) or self._without_accents(character)

@@ -22,6 +22,7 @@ from fl_jax.parts import accounts
 from fl_jax.runs.checkpoints import saved_rounds
 from fl_jax.runs.folder import RunFolder
 from fl_jax.training import run_settings
+from fl_jax.training.assumptions import check_assumptions
 from fl_jax.training.checkpoint_state import stored_part
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.failures import ways_to_save_memory
@@ -60,6 +61,7 @@ def _costs(
     setup = Experiment(run_settings.continued(folder, config), folder, placement=absent)
     resumed = max(saved_rounds(folder.checkpoints), default=0)
     ledger = checked_ledger(setup, folder, resumed)
+    check_assumptions(setup)
     foresight = foresee(setup, range(resumed, config.rounds) or range(resumed), devices_planned)
     schedule, state = foresight.figures, setup.state_shapes()
 

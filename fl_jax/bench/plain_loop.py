@@ -24,7 +24,7 @@ def whole_batch(
     """A row for each of these utterances, padded to `shape` or else to the longest."""
     front_end = model.front_end
     features = speech.features(front_end, indices.tolist())
-    targets = [model.tokenizer.encode(speech.text(index)) for index in indices]
+    targets = [model.tokenizer.encode(model.tokenizer.target(speech.written(i))) for i in indices]
     positions = position_count(max(map(len, features.values())), front_end.stride)
     shape = shape or Shape(len(indices), positions, 1, max(map(len, targets)))
     batch = Batch.empty((), shape, front_end)

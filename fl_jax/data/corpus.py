@@ -45,7 +45,10 @@ class Split(Sequence[Utterance]):
         facts: By name, such as "gender": a value or None for each of `speakers`.
     """
 
-    def __init__(self, index: Index, shards: Sequence[Shard], name: str = "") -> None:
+    def __init__(
+        self, index: Index, shards: Sequence[Shard], name: str = "", language: str = "en"
+    ) -> None:
+        self.language = language
         self._ids, self.facts = upgrade.ids(index.ids, name, len(index.samples)), index.facts
         self.speakers = index.speakers
         self.speaker_index = index.speaker_index
@@ -83,6 +86,11 @@ class Split(Sequence[Utterance]):
     def transcript(self, i: SupportsIndex) -> str:
         """Utterance `i` as its source wrote it. A corpus of format 1 or 2 has only `text`."""
         return self._transcripts[i] if self._transcripts else self.text(i)
+
+    def transcript_bytes(self) -> np.ndarray:
+        """For each utterance, the length of its transcript in UTF-8."""
+        each = self._transcripts or map(self.text, range(len(self)))
+        return np.array([len(text.encode()) for text in each], int)
 
     def audio(self, indices: Iterable[SupportsIndex]) -> list[Waveform]:
         """The waveforms of these utterances, in the order given. Any thread may call it."""
@@ -129,7 +137,8 @@ def read_report(folder: str | Path) -> dict[str, Any]:
 
 def load_corpus(folder: str | Path, split: str) -> Split:
     """Opens a split of a prepared folder as a sequence of utterances, reading no audio yet."""
-    names = read_report(folder)["splits"]
+    report = read_report(folder)
+    names = report["splits"]
     if split not in names:
         raise CorpusError(f"{folder} has no split {split!r}. Choose from: {', '.join(names)}.")
     root = local_path(folder).resolve()  # shards open later, perhaps from another directory
@@ -141,4 +150,4 @@ def load_corpus(folder: str | Path, split: str) -> Split:
             f"{path} is missing or damaged. Copy or prepare the corpus again."
         ) from error
     paths = layout.shard_paths(root, split, len(index.shard_lengths))
-    return Split(index, [Shard(path) for path in paths], split)
+    return Split(index, [Shard(path) for path in paths], split, report["language"])

@@ -30,12 +30,19 @@ def set_aside(
     return utterances.subset(chosen), utterances.subset(~chosen)
 
 
-def at_most(utterances: Utterances, count: int, seed: int) -> Utterances:
-    """Up to `count` random utterances of each speaker. No other speaker sways that choice."""
+def at_most(
+    utterances: Utterances, count: int, seed: int, usable: np.ndarray | None = None
+) -> Utterances:
+    """Up to `count` random utterances of each speaker, `usable` ones if they have any.
+
+    No other speaker sways that choice.
+    """
     chosen = np.zeros(len(utterances), bool)
     for name, own in zip(utterances.speakers, by_speaker(utterances), strict=True):
-        rng = np.random.default_rng(list(_lot(seed, "utterances", name)))
-        chosen[rng.permutation(own)[:count]] = True
+        own = np.random.default_rng(list(_lot(seed, "utterances", name))).permutation(own)
+        if usable is not None and usable[own].any():
+            own = own[usable[own]]
+        chosen[own[:count]] = True
     return utterances.subset(chosen)
 
 

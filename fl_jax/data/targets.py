@@ -50,6 +50,7 @@ class Targets:
         self._counts[indices], self._used = counts, used
 
     def _encode(self, index: int) -> np.ndarray:
-        tokens = self._model.tokenizer.encode(self._utterances.text(index))
-        fits = self._model.can_learn(tokens, self.positions[index])
+        tokenizer = self._model.tokenizer
+        tokens = tokenizer.encode(text := tokenizer.target(self._utterances.written(index)))
+        fits = text and self._model.can_learn(tokens, self.positions[index])
         return tokens if fits and len(tokens) <= self._most_tokens else tokens[:0]

@@ -13,6 +13,7 @@ from fl_jax.data.corpus import Split, load_corpus
 from fl_jax.data_prep.storage.layout import stored_name
 from fl_jax.speech.front_end import FrontEnd
 from fl_jax.speech.stored_features import StoredFeatures
+from fl_jax.speech.tokenizer import Written
 
 
 class Utterances:
@@ -74,6 +75,14 @@ class Utterances:
     def transcript(self, index: int) -> str:
         split, within = self._locate(index)
         return self._splits[split].transcript(within)
+
+    def written(self, index: int) -> Written:
+        split, within = self._locate(index)
+        own = self._splits[split]
+        return Written(own.text(within), own.transcript(within), own.language)
+
+    def transcript_bytes(self) -> np.ndarray:
+        return np.concatenate([split.transcript_bytes() for split in self._splits])[self._rows]
 
     def id(self, index: int) -> str:
         split, within = self._locate(index)

@@ -98,22 +98,23 @@ def _change_on_dev(run: TrainedRun) -> dict[str, Any] | None:
     """Since its start, if that was scored. A refusal has no noise, so no client has a say in it."""
     if not (path := run.folder.start_hypotheses["dev"]).exists():
         return None
-    before = Transcripts.load(path).speaker_errors
-    if not (others := _unprotected(run, before.names)):
+    start = Transcripts.load(path)
+    if not (others := _unprotected(run, start.speaker_errors.names)):
         return None
     summary = run.folder.read_summary()  # It may be of other weights than these.
     if (
         summary
         and summary["rounds"] == run.round
         and not run.config.local
-        and others == before.names
+        and others == start.speaker_errors.names
     ):
         return summary.get("start", {}).get("dev", {}).get("change")
     try:
         speech = split_of_run(run, None, str(run.config.splits.dev))
         placed = OnDevices.of(run.model, str(run.folder.path), Placement.on_first(None))
-        now = speech.transcripts(placed.hypotheses(speech.utterances)).speaker_errors
-        return paired(before.only(others), now.only(others))
+        # The rules of scoring may have changed since.
+        heard = [row["raw_hypothesis"] for row in start.rows], placed.hypotheses(speech.utterances)
+        return paired(*(speech.transcripts(x).speaker_errors.only(others) for x in heard))
     except ValueError as error:
         raise UsageError(
             f"{run.folder.path} has to be compared with its start on dev, and cannot be: {error}\n"

@@ -19,6 +19,8 @@ from fl_jax.errors import UsageError, users_mistake
 from fl_jax.execution.assemble import on_devices
 from fl_jax.inference.scored_split import ScoredSplit
 from fl_jax.models import adapters
+from fl_jax.models.pretrained.families import is_whisper
+from fl_jax.models.pretrained.listening import with_emitted_blank
 from fl_jax.parts import assembly, feeding
 from fl_jax.privacy.plan import PrivacyPlan
 from fl_jax.privacy.seeds import Purpose, seed_key
@@ -179,6 +181,10 @@ def _for_training(
         model = dataclasses.replace(content.settings, dropout=0.0, layer_drop=0.0)
         return content, dataclasses.replace(config, model=model)
     assert isinstance(content, PublicModel)
+    if not (content.is_tuned or is_whisper(content.checkpoint)):
+        content = dataclasses.replace(
+            content, checkpoint=with_emitted_blank(content.checkpoint, [])
+        )
     if has_adapters and content.unmerged:
         content = dataclasses.replace(content, checkpoint=content.unmerged)
     model = Model(dtype=run.model.dtype) if run else Model()

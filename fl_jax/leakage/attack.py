@@ -16,6 +16,7 @@ from fl_jax.leakage import roc
 from fl_jax.leakage.guessing import guess_coins
 from fl_jax.leakage.losses import SpeakerLosses
 from fl_jax.parts.corpora import open_corpus
+from fl_jax.parts.limits import Usable
 from fl_jax.reports.attacks import is_refuted
 from fl_jax.reports.page import report
 from fl_jax.runs.canary_file import load_canaries
@@ -112,6 +113,8 @@ def _through_clients(run: TrainedRun, model: ModelSource, losses: SpeakerLosses)
             f"{corpus.folder} is no longer the corpus that {run.folder.path} trained on. Put that "
             f"back, or give its place as `data` in {run.folder.config}."
         )
+    usable = Usable.of(corpus.unchosen, model.for_inference(), run.config.limits)
+    corpus = corpus.with_usable(run.config.partition, usable.kept)
     heard = set(corpus.train.speakers).union(*(use.speakers or () for use in run.lineage.earlier))
     strangers = [name for name in corpus.test.speakers if name not in heard]
     if not strangers:

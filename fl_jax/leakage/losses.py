@@ -11,7 +11,7 @@ from fl_jax.config.settings import Limits
 from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError
 from fl_jax.execution.placement import Placement
-from fl_jax.parts.feeding import learnable
+from fl_jax.parts.limits import learnable
 from fl_jax.progress import progress_bar
 from fl_jax.scoring.batching import RowMapper
 from fl_jax.sources.model_source import ModelSource

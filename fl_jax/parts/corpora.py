@@ -2,15 +2,16 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import filelock
 import numpy as np
 
 from fl_jax.caches import cache_folder
-from fl_jax.config.settings import Config
+from fl_jax.config.settings import Config, Partition
 from fl_jax.data.corpus import read_report
 from fl_jax.data.partition import at_most, set_aside
 from fl_jax.data.recordings import twins_in
@@ -25,11 +26,13 @@ from fl_jax.parts.scored_data import ScoredData
 from fl_jax.progress import progress_bar
 from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
 from fl_jax.scoring.normalizers import Normalizer, normalizer_for
+from fl_jax.speech.front_end import SAMPLE_RATE
 
 log = logging.getLogger(__name__)
 
 # Raise it when the synthesiser's output changes, so that no stale copy is used.
 _SYNTHETIC_VERSION = 2
+_CLIPS_HEARD = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Corpus:
     """A prepared corpus, divided as an experiment says.
 
     Attributes:
-      train: What this run trains on.
+      train: What this run trains on, which `partition.most_utterances` chose from `unchosen`.
       public: Speech that needs no protection: the public share, or all of a central run's.
       held_out: Those of dev and test that were taken from the training speakers.
       is_unnamed: A training split has no speakers.
@@ -56,6 +59,26 @@ class Corpus:
     is_unnamed: bool
     named_splits: list[str]
     likely_signs: list[str]
+    unchosen: Utterances
+
+    def with_usable(self, settings: Partition, usable: np.ndarray) -> Self:
+        """With its choice made among those of `unchosen` that a model can train on."""
+        if not settings.most_utterances or usable.all():
+            return self
+        train = at_most(self.unchosen, settings.most_utterances, settings.seed, usable)
+        train.cache_room = self.train.cache_room
+        return dataclasses.replace(self, train=train)
+
+    def public_clips(self) -> list[np.ndarray]:
+        """A few test clips of real speech, from different speakers of whom none trains."""
+        if self.report["synthetic"]:
+            return []
+        clients = {*self.train.speakers, *self.aliases(self.train.speakers)}
+        _, firsts = np.unique(self.test.speaker_index, return_index=True)
+        others = (
+            i for i, name in zip(firsts, self.test.speakers, strict=True) if name not in clients
+        )
+        return [self.test.audio(index) for index in itertools.islice(others, _CLIPS_HEARD)]
 
     def aliases(self, speakers: list[str]) -> dict[str, str]:
         """The other names of these speakers: the source's, and those of their own recordings."""
@@ -130,27 +153,45 @@ def open_corpus(config: Config) -> Corpus:
         if getattr(splits, name) == name and name not in report["splits"]:
             held_out[name], train = set_aside(train, share, name, settings.seed, count)
             size = len(held_out[name].speakers)
-            log.info("The corpus has no %s split: holding out %d speakers.", name, size)
+            log.info(
+                "The corpus has no %s split among %s: holding out %d speakers.",
+                *(name, ", ".join(report["splits"]), size),
+            )
             share /= 1 - share  # The same share of all, from those who are left.
     test = held_out.get("test") or Utterances.open(folder, [splits.test])
     dev = (held_out.get("dev") or Utterances.open(folder, [splits.dev])) if splits.dev else None
     if seen := set(test.speakers) & set(train.speakers):
         log.warning("%d test speakers are training speakers too, which flatters WER.", len(seen))
 
-    if settings.most_utterances:
-        train = at_most(train, settings.most_utterances, settings.seed)
     public = None
     if settings.public_share:
         count = count_of(settings.public_share, train)
         public, train = set_aside(train, settings.public_share, "public", settings.seed, count)
+    unchosen = train = (public or train) if config.mode == "central" else train
+    if most := settings.most_utterances:
+        train = at_most(train, most, settings.seed)
+    if most and public:
+        is_short = public.samples <= config.limits.seconds * SAMPLE_RATE
+        public = at_most(public, most, settings.seed, is_short)
     if config.mode == "central":
-        train = public = public or train
+        public = train
     train.cache_room = config.speed.cache_mb * 2**20
     if dev:
         dev.cache_room = train.cache_room // 8
     named = [*splits.train, *([splits.dev] if splits.dev and "dev" not in held_out else [])]
     corpus = Corpus(
-        folder, splits.train, report, train, public, dev, test, held_out, is_unnamed, named, signs
+        folder,
+        splits.train,
+        report,
+        train,
+        public,
+        dev,
+        test,
+        held_out,
+        is_unnamed,
+        named,
+        signs,
+        unchosen,
     )
     if config.privacy.noisy and corpus.signs:
         log.warning("One person may be split into several speakers: %s.", "; ".join(corpus.signs))
@@ -170,7 +211,7 @@ class LastCorpus:
         self._last: tuple[object, Corpus] | None = None
 
     def __call__(self, config: Config) -> Corpus:
-        keys = ("data", "synthetic", "splits", "partition", "mode", "speed")
+        keys = ("data", "synthetic", "splits", "partition", "mode", "limits", "speed")
         division = [getattr(config, key) for key in keys]
         division.append(read_report(corpus_folder(config))["fingerprint"])  # It may be made anew.
         if self._last is None or self._last[0] != division:

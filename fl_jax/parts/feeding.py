@@ -6,12 +6,11 @@ import math
 import jax
 import numpy as np
 
-from fl_jax.config.settings import Client, Config, Limits
+from fl_jax.config.settings import Client, Config
 from fl_jax.data.cohorts import SpeechCohorts
 from fl_jax.data.jobs import Chunking
 from fl_jax.data.planner import Planner
 from fl_jax.data.shapes import ShapeLadder
-from fl_jax.data.targets import Targets
 from fl_jax.data.utterances import Utterances
 from fl_jax.execution.placement import CPU_CACHE_BYTES, Placement
 from fl_jax.execution.timetable import deal
@@ -22,7 +21,6 @@ from fl_jax.models.device_features import WithDeviceFeatures
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.ragged import Groups
 from fl_jax.speech.batch import Shape
-from fl_jax.speech.front_end import SAMPLE_RATE
 from fl_jax.speech.log_mel import LogMel
 from fl_jax.trees.layers import byte_count
 
@@ -100,16 +98,6 @@ def _room_for_speech(config: Config, model: SpeechModel, placement: Placement) -
         return config.speed.cache_mb * 2**20 / placement.local.size
     weights = _COPIES_OF_WEIGHTS * byte_count(model.weight_shapes)
     return max(_SHARE_FOR_SPEECH * placement.memory_bytes - weights, 0)
-
-
-def learnable(utterances: Utterances, model: SpeechModel, limits: Limits) -> dict[int, np.ndarray]:
-    """The targets of those utterances that a run with these limits would train on."""
-    targets = Targets(utterances, model, limits.tokens)
-    short = np.flatnonzero(
-        utterances.samples <= min(limits.seconds, model.most_seconds) * SAMPLE_RATE
-    )
-    each = np.split(targets.tokens(short), np.cumsum(targets.counts(short)))
-    return {index: own for index, own in zip(short.tolist(), each[:-1], strict=True) if len(own)}
 
 
 def _chunking(

@@ -21,7 +21,9 @@ def read_hypotheses(path: Path) -> list[tuple[str, Any]]:
                 f"{path}, {record.place}: it needs `id` and `hypothesis`, and has "
                 f"{_some(list(record.values))}."
             )
-        found.append((values["id"], values["hypothesis"]))
+        # In a run's own file, `hypothesis` is as some normalizer left it.
+        is_own = "normalizer" in values and "raw_hypothesis" in values
+        found.append((values["id"], values["raw_hypothesis" if is_own else "hypothesis"]))
     return found
 
 

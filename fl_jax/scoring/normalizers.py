@@ -1,7 +1,7 @@
 """What references and hypotheses alike go through before they are compared.
 
-The rules that make training text cannot serve here. They drop all that a model cannot write, so
-that "pay 50" would pass for "pay 15".
+The standard rules begin as those of the training text do. But they keep what a model cannot write,
+or "pay 50" would pass for "pay 15".
 """
 
 import functools
@@ -13,22 +13,20 @@ import regex
 
 from fl_jax.checks import require_choice
 from fl_jax.data_prep.transcripts.alphabets import SPELLING_MARKS, is_letter
-from fl_jax.data_prep.transcripts.text import APOSTROPHES, TextRules
+from fl_jax.data_prep.transcripts.spoken import is_optional
+from fl_jax.data_prep.transcripts.text import APOSTROPHES, GERESH, GERSHAYIM, TextRules
 from fl_jax.errors import users_mistake
 from fl_jax.scoring.error_rates import UNSPACED
 from fl_jax.speech.languages import language_code
 from fl_jax.upgrade import corpus as upgrade
 
 STANDARD, WHISPER = "standard", "whisper"
+# A score's name has the version of its rules. Raise it when they change.
+_NAMES = {STANDARD: "standard-2", WHISPER: "whisper"}
 
-_GERESH, _GERSHAYIM = "\N{HEBREW PUNCTUATION GERESH}", "\N{HEBREW PUNCTUATION GERSHAYIM}"
-# In these, an apostrophe at a word's edge is mostly a quotation mark. Italian has "po'".
-_NO_EDGE_APOSTROPHES = ("en", "fr", "de", "es", "pt")
 _WHISPER_SPLITS_LETTERS = ("zh", "ja", "th", "lo", "my")
 
-_NUMBER_IN_BRACKETS = regex.compile(r"[<\[{]([\d\s.,]+)[>\]}]")
 _THOUSANDS = regex.compile(r"(?<=\d),(?=\d{3}(?!\d))")
-_QUOTED = regex.compile(r"(?<![\w'])'(?=\w)((?:[^']|(?<=\w)'(?=\w))*)'(?![\w'])")
 # Those that are said aloud. Each is a word.
 _SYMBOL = r"(?<![\w-])-\p{Sc}|[\p{Sc}%‰&+=°@]"
 
@@ -47,8 +45,8 @@ def normalizer_for(corpus: dict[str, Any], kind: str = STANDARD) -> Normalizer:
     language = language_code(corpus["language"])
     rules = _whispers(language) if kind == WHISPER else _Standard(corpus["alphabet"], language)
     if upgrade.has_transcripts(corpus):
-        return Normalizer(kind, rules)
-    return Normalizer(f"{kind}-stored", lambda text: rules(upgrade.as_stored(text, corpus)))
+        return Normalizer(_NAMES[kind], rules)
+    return Normalizer(f"{_NAMES[kind]}-stored", lambda text: rules(upgrade.as_stored(text, corpus)))
 
 
 def _whispers(language: str) -> Callable[[str], str]:
@@ -76,24 +74,19 @@ class _Standard:
             language,
         )
         self._spelling = functools.cache(self._find_spelling)
-        marks = regex.escape("".join(set(alphabet) & set(SPELLING_MARKS)) + _GERESH)
+        marks = regex.escape("".join(set(alphabet) & set(SPELLING_MARKS)) + GERESH)
         letter = rf"[[\p{{L}}\p{{M}}\p{{N}}]--{UNSPACED}]"
-        joint = rf"['{_GERSHAYIM}]|(?<=\d)[.,](?=\d)" + ("|·" if language == "ca" else "")
-        edge = "" if language in _NO_EDGE_APOSTROPHES else "'?"
+        joint = rf"['{GERSHAYIM}]|(?<=\d)[.,](?=\d)" + ("|·" if language == "ca" else "")
+        edge = self._rules.edge
         start_of_number = r"(?:(?<![\w.,-])(?:-?\.|-)(?=\d))?"  # As in -5 and .5
         word = rf"{start_of_number}{edge}{letter}(?:(?:{joint})?{letter}|[{marks}])*{edge}"
         self._words = regex.compile(rf"(?V1){word}|(?=\w){UNSPACED}\p{{M}}*|{_SYMBOL}")
 
     def __call__(self, text: str) -> str:
-        text = "".join("'" if x in APOSTROPHES and x not in self._alphabet else x for x in text)
-        text = _NUMBER_IN_BRACKETS.sub(r" \1 ", text)
         *_, (_, text) = self._rules.tidying(text)
-        text = "".join(map(self._spelling, text))
+        text = self._rules.with_true_apostrophes("".join(map(self._spelling, text)))
         if self._language == "en":
             text = _THOUSANDS.sub("", text)
-        # Keyboards give Hebrew's two marks as quotation marks.
-        text = regex.sub(r'(?<=\p{Hebrew})"(?=\p{Hebrew})', _GERSHAYIM, _QUOTED.sub(r" \1 ", text))
-        text = regex.sub(r"(?<=\p{Hebrew})'", _GERESH, text)
         words = self._words.findall(unicodedata.normalize("NFC", text))
         return self._rules.with_contractions_joined(" ".join(words))
 
@@ -101,10 +94,12 @@ class _Standard:
         """A foreign letter is written as in the training text, unless it would then be lost."""
         if character in self._alphabet:
             return character
+        if is_optional(character) or unicodedata.category(character) == "Cf":
+            return self._rules.spelling(character)
+        if character in APOSTROPHES:
+            return "'"
         if is_letter(character):
             return self._rules.spelling(character) or character
-        if unicodedata.category(character) == "Cf":
-            return self._rules.spelling(character)
         if character == "\N{MINUS SIGN}":
             return "-"
         if character.isdecimal():

@@ -12,6 +12,7 @@ from fl_jax.models.pretrained import families, peft
 from fl_jax.models.pretrained.checkpoint import PRIVACY, Checkpoint, understood
 from fl_jax.models.pretrained.ctc_head import HEAD, PretrainedCtc, with_blocks, with_new_head
 from fl_jax.models.pretrained.hub import is_hub_name
+from fl_jax.models.pretrained.listening import with_emitted_blank
 from fl_jax.models.pretrained.pretrained_model import Tuning
 from fl_jax.models.pretrained.whisper.rules import transcribing
 from fl_jax.models.speech_model import SpeechModel
@@ -50,7 +51,13 @@ class PublicModel:
         return {"pretrained.language": digest} if digest else {}
 
     def prepared(self, config: Config, corpus: Corpus) -> "PublicModel":
-        return PublicModel(prepared_for_run(self.checkpoint, config, corpus.report))
+        start = prepared_for_run(self.checkpoint, config, corpus.report)
+        has_own_head = families.has_head(self.checkpoint) and not config.new_head
+        if has_own_head and not (self.is_tuned or families.is_whisper(start)):
+            start = with_emitted_blank(
+                start, corpus.public_clips(), is_private=config.privacy.noisy
+            )
+        return PublicModel(start)
 
     def for_training(self, config: Config) -> SpeechModel:
         return build_pretrained(config, self.checkpoint)

@@ -4,7 +4,7 @@ import dataclasses
 import io
 import re
 from collections.abc import Iterable, Sequence
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 import sentencepiece
@@ -12,10 +12,17 @@ import sentencepiece
 _MARKS = "-'"
 
 
+class Written(NamedTuple):
+    """An utterance's transcript as it came, and its `text` in the corpus's alphabet."""
+
+    text: str
+    transcript: str
+    language: str
+
+
 class TextCoder(Protocol):
-    @property
-    def spells(self) -> bool:
-        """Whether it never gives more than a token for each character, and two more."""
+    def target(self, written: Written) -> str:
+        """What it is taught to write: the transcript, less only what it cannot."""
 
     def unwritable(self, text: str) -> str:
         """The characters of `text` that it has no tokens for."""
@@ -53,11 +60,13 @@ class Characters:
 
     letters: str
     blank = 0
-    spells = True
 
     @property
     def size(self) -> int:
         return 1 + len(self._symbols)
+
+    def target(self, written: Written) -> str:
+        return written.text
 
     def unwritable(self, text: str) -> str:
         return "".join(character for character in text if character not in self._symbols)
@@ -84,7 +93,6 @@ class Subwords:
     """The pieces of a sentencepiece model, moved up by one: its piece 0 is not the blank."""
 
     blank = 0
-    spells = True
 
     def __init__(self, letters: str, model: bytes) -> None:
         self.letters, self.model = letters, model
@@ -124,6 +132,9 @@ class Subwords:
     @property
     def size(self) -> int:
         return 1 + self._pieces.get_piece_size()
+
+    def target(self, written: Written) -> str:
+        return written.text
 
     def unwritable(self, text: str) -> str:
         return Characters(self.letters).unwritable(text)

@@ -9,7 +9,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import numpy as np
 import tokenizers
 
-from fl_jax.data_prep.transcripts.alphabets import lower_case
+from fl_jax.data_prep.transcripts.alphabets import lower_case, without_region
+from fl_jax.data_prep.transcripts.spoken import spoken
+from fl_jax.data_prep.transcripts.text import APOSTROPHES, TextRules
+from fl_jax.speech.tokenizer import Written
 
 # The prompt's tokens, and timestamps.
 _WHISPER_MARK = re.compile(r"<\|.*\|>")
@@ -20,8 +23,16 @@ def lowering_for(pieces: Collection[str]) -> Callable[[str], str]:
     return functools.partial(lower_case, language="tr" if "İ" in pieces else "")
 
 
+def _unshouted(written: Written) -> str:
+    """A transcript in capitals alone says nothing of which letters are capitals."""
+    said = spoken(written.transcript)
+    return lower_case(said, without_region(written.language)) if said.isupper() else said
+
+
 class CtcVocabulary:
     """A token writes one character or several, in whichever case the checkpoint spells.
+
+    One that has both cases keeps them apart. Any other's text is in small letters.
 
     >>> vocabulary = CtcVocabulary({0: " ", 1: "A", 2: "C", 3: "CH"}, size=5, blank=4)
     >>> vocabulary.encode("cha-c b"), vocabulary.decode([3, 1, 0, 2])
@@ -29,18 +40,36 @@ class CtcVocabulary:
 
     Args:
       texts: What each token writes. The blank and marks such as <unk> are not among them.
+      is_lowered: The checkpoint asks for small letters, whatever its tokens are.
     """
 
-    def __init__(self, texts: Mapping[int, str], size: int, blank: int) -> None:
+    def __init__(
+        self, texts: Mapping[int, str], size: int, blank: int, is_lowered: bool = False
+    ) -> None:
         self.size, self.blank, self._texts = size, blank, texts
-        self._lower = lowering_for(texts.values())
-        # Where a vocabulary has both cases, the small letter comes last and so wins.
+        # "ß" has no capital, and stands among capitals too.
+        cases = {
+            x.islower()
+            for x in "".join(texts.values())
+            if len(x.swapcase()) == 1 and x != x.swapcase()
+        }
+        self.keeps_case = len(cases) == 2 and not is_lowered
+        self._in_case = str if self.keeps_case else lowering_for(texts.values())
+        # Of two tokens that are lowered alike, the small one comes last and so wins.
         in_order = sorted(texts, key=lambda token: texts[token].islower())
-        self._ids = {self._lower(texts[token]): token for token in in_order if texts[token]}
+        self._ids = {self._in_case(texts[token]): token for token in in_order if texts[token]}
         self._longest = max(map(len, self._ids), default=0)
         self.letters = "".join(sorted(set("".join(self._ids)) - set(" -'")))
-        self.spells = all(len(self._parts(x)) == 1 for x in "ßé")
-        self.spells &= not any(unicodedata.category(x)[0] == "M" for x in self.letters)
+        self._rules = functools.cache(self._rules_for)
+
+    def target(self, written: Written) -> str:
+        return self._rules(written.language)(_unshouted(written))
+
+    def _rules_for(self, language: str) -> TextRules:
+        def can_write(character: str) -> bool:
+            return not self.unwritable(character)
+
+        return TextRules(self.letters, language, can_write, keeps_case=self.keeps_case)
 
     def piece(self, token: int) -> str:
         return self._texts.get(token, "")
@@ -57,7 +86,7 @@ class CtcVocabulary:
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Joined first: a letter's small form and its accent depend on its neighbours."""
-        return " ".join(self._lower("".join(map(self.piece, tokens))).split())
+        return " ".join(self._in_case("".join(map(self.piece, tokens))).split())
 
     def _parts(self, text: str) -> list[str]:
         """At each place, the longest token that fits, or else the character."""
@@ -70,10 +99,11 @@ class CtcVocabulary:
         return parts
 
     def _other_spelling(self, letter: str) -> list[str]:
-        """With its accent apart or, where the tokens are capitals, as its capital is spelled."""
-        forms = [unicodedata.normalize("NFD", letter)]
+        """With its accent apart, in the other case, or as its capital is spelled."""
+        forms = [unicodedata.normalize("NFD", letter), letter.swapcase()]
         if not any(text.islower() for text in self._texts.values()):
             forms.append(letter.upper().lower())
+        forms += APOSTROPHES if letter == "'" else ""
         return list(next((x for x in forms if set(x) <= self._ids.keys()), letter))
 
 
@@ -84,8 +114,6 @@ class WhisperPieces:
       end: The token that ends a text. The pieces come before it.
     """
 
-    spells = False
-
     def __init__(self, pieces: tokenizers.Tokenizer, end: int) -> None:
         self._pieces, self._end = pieces, end
         self._added = {
@@ -93,6 +121,9 @@ class WhisperPieces:
             for number, token in pieces.get_added_tokens_decoder().items()
             if not (token.special or _WHISPER_MARK.fullmatch(token.content))
         }
+
+    def target(self, written: Written) -> str:
+        return _unshouted(written)
 
     def unwritable(self, text: str) -> str:
         return ""

@@ -18,7 +18,7 @@ from fl_jax.sources.stored_model import SOURCE_KEYS
 from fl_jax.studies import freshness, search
 from fl_jax.studies.study import MOST_RUNS, Arm, Settings, Stage, Study, as_override
 from fl_jax.studies.trainings import Trainings
-from fl_jax.training.run_settings import load_experiment, unusual_settings
+from fl_jax.training.run_settings import load_experiment, unusual_settings, with_usual_choices
 
 
 class Outcome(NamedTuple):
@@ -220,9 +220,10 @@ def _keys_that_move_dev(config: Config, keys: set[str]) -> set[str]:
         "partition.shares",
         "splits.train",
     }
-    if if_held_out and config.data and config.splits.dev not in read_report(config.data)["splits"]:
-        return moving | if_held_out
-    return moving
+    if not (if_held_out and config.data):
+        return moving
+    is_held_out = with_usual_choices(config).splits.dev not in read_report(config.data)["splits"]
+    return moving | if_held_out if is_held_out else moving
 
 
 @functools.lru_cache(MOST_RUNS)

@@ -29,6 +29,7 @@ from fl_jax.federated.server import ServerState
 from fl_jax.parts import accounts, assembly, feeding
 from fl_jax.parts.budgets import Layers, budgets_from, diagnose_public
 from fl_jax.parts.corpora import Corpus, open_corpus
+from fl_jax.parts.limits import Usable
 from fl_jax.parts.optimizers import build_direction
 from fl_jax.parts.prefix_cache import PrefixCache
 from fl_jax.privacy.clipping import PerLayerClip
@@ -65,6 +66,7 @@ class Experiment:
       secret: The folder's, or a new one. Only a run with noise and a secret seed uses it.
       stored: The run so far, if it has begun.
       train: What the clients hold: the corpus's training speech, and then the planted canaries'.
+      usable: Which of the corpus's training speech is within the limits.
       model: What the rounds train: `whole_model`, less any prefix that is in `cache`.
       cohorts_for: From a number of devices, what `cohorts` would be on them.
     """
@@ -84,6 +86,9 @@ class Experiment:
         self._of_this_start = new_secret()  # Every process takes part in drawing it.
         self.secret = read_secret(folder) or self._of_this_start
         self.origin = find_origin(config, self.corpus, stored)
+        self.whole_model = self.origin.source.for_training(config)
+        self.usable = Usable.of(self.corpus.unchosen, self.whole_model, config.limits)
+        self.corpus = self.corpus.with_usable(config.partition, self.usable.kept)
         self.canaries = self._canaries(stored)
         self.train = self.corpus.train
         if self.canaries:
@@ -91,7 +96,6 @@ class Experiment:
             self.train = self.train.followed_by(self.canaries.utterances(planted))
         clients = _clients(config, self.train)
 
-        self.whole_model = self.origin.source.for_training(config)
         self.cache = PrefixCache.if_it_helps(self.whole_model, self.corpus, config, self.placement)
         self.model = self.cache.rest if self.cache else self.whole_model
         self.decoder = Decoder(self.model, self.placement)
@@ -228,7 +232,7 @@ class Experiment:
 
     def _require_usable(self, planted: Utterances) -> None:
         """An attack would take canaries that the rounds leave out for a model that is private."""
-        if len(feeding.learnable(planted, self.model, self.config.limits)) < len(planted):
+        if not Usable.of(planted, self.model, self.config.limits).kept.all():
             raise UsageError(
                 f"This run cannot train on canaries, which have {planted.text_lengths.max()} "
                 f"characters in {planted.samples.max() / SAMPLE_RATE:g} s. Raise limits.seconds "

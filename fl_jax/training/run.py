@@ -22,6 +22,7 @@ from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.secret_file import require_own_secret
 from fl_jax.runs.trackers import OnRound
 from fl_jax.training import run_settings
+from fl_jax.training.assumptions import check_assumptions
 from fl_jax.training.checkpoint_state import read_saved, restored
 from fl_jax.training.divergence import DivergenceWatch
 from fl_jax.training.experiment import Experiment
@@ -32,7 +33,7 @@ from fl_jax.training.rounds import take_rounds
 from fl_jax.training.run_record import write_start
 from fl_jax.training.signal_to_noise import noise_against_signal
 from fl_jax.training.starting_model import score_start
-from fl_jax.training.summary import summarise, unwritable_characters
+from fl_jax.training.summary import summarise
 from fl_jax.upgrade import run_folder as upgrade
 
 log = logging.getLogger(__name__)
@@ -86,6 +87,7 @@ def _start(setup: Experiment, folder: RunFolder) -> tuple[ServerState, Ledger]:
         stored = read_saved(setup, folder)
     resumed = 0 if stored is None else int(stored.round)
     ledger = checked_ledger(setup, folder, resumed)
+    check_assumptions(setup)
     _warn_of_idle_training(setup)
     mine = [resumed, setup.corpus.identity, run_settings.defining_settings(config)]
     if any(other != mine for other in placement.gather(mine)):
@@ -121,12 +123,6 @@ def _warn_of_idle_training(setup: Experiment) -> None:
         log.warning(
             "No speaker of dev or test trains, so all are scored with the first weights of the "
             "local layers. `fl-jax evaluate --personalize N` lets them train their own."
-        )
-    if unwritable := unwritable_characters(setup):
-        log.warning(
-            "The model's vocabulary lacks characters of the training text: %s. A hyphen becomes a "
-            "space, and the others are left out; new_head=true learns them.",
-            ", ".join(f"{character!r} × {count:,}" for character, count in unwritable.items()),
         )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fl_jax.config.files import load_config
-from fl_jax.config.settings import Config, Hosts, Partition, Privacy
+from fl_jax.config.settings import Config, Hosts, Partition, Privacy, Splits
 from fl_jax.config.values import to_settings
 from fl_jax.data.corpus import read_report
 from fl_jax.errors import UsageError
@@ -35,6 +35,10 @@ _FREE_KEYS = (
     "model.attention",
     "privacy.max_delta",
 )
+_OTHER_NAMES = {
+    "dev": ("dev", "validation", "valid", "val", "devel", "development"),
+    "test": ("test", "testing", "eval", "evaluation"),
+}
 
 
 def load_experiment(experiment: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -118,6 +122,8 @@ def with_usual_choices(config: Config) -> Config:
     """A new run divides a corpus as its starting model did, so that they agree on who is public."""
     usual = Config(partition=Partition(shares="by_name"), privacy=Privacy(secret_seed=True))
     has_corpus = config.data is None or Path(config.data).expanduser().exists()
+    if config.data and has_corpus:
+        usual = dataclasses.replace(usual, splits=_as_the_corpus_names_them(config))
     if has_corpus and config.init_from and RunFolder(config.init_from).record.exists():
         start = StoredRun(config.init_from)
         if (
@@ -128,8 +134,19 @@ def with_usual_choices(config: Config) -> Config:
     return _with_choices(config, usual)
 
 
+def _as_the_corpus_names_them(config: Config) -> Splits:
+    """Its own dev or test split under another name, rather than speakers taken from the clients."""
+    splits, names = config.splits, list(read_report(str(config.data))["splits"])
+    for role, others in _OTHER_NAMES.items():
+        taken = (*splits.train, splits.dev, splits.test)
+        found = [name for name in names if name.lower() in others and name not in taken]
+        if getattr(splits, role) == role and role not in names and len(found) == 1:
+            splits = dataclasses.replace(splits, **{role: found[0]})
+    return splits
+
+
 def _with_choices(config: Config, chosen: Config) -> Config:
-    """What `config` leaves open of δ, secrecy, shares and sampling is as in `chosen`."""
+    """What `config` leaves open of δ, secrecy, shares, splits and sampling is as in `chosen`."""
     privacy, partition = config.privacy, config.partition
     if privacy.delta is None:
         privacy = dataclasses.replace(privacy, delta=chosen.privacy.delta)
@@ -137,6 +154,13 @@ def _with_choices(config: Config, chosen: Config) -> Config:
         privacy = dataclasses.replace(privacy, secret_seed=chosen.privacy.secret_seed)
     if partition.shares == "auto":
         partition = dataclasses.replace(partition, shares=chosen.partition.shares)
+    named = {
+        role: name
+        for role, others in _OTHER_NAMES.items()
+        if getattr(config.splits, role) == role
+        and str(name := getattr(chosen.splits, role)).lower() in others
+    }
+    config = dataclasses.replace(config, splits=dataclasses.replace(config.splits, **named))
     if config.sampling == "auto" and privacy.noise == "skellam":
         config = dataclasses.replace(config, sampling=chosen.sampling)
     return dataclasses.replace(config, privacy=privacy, partition=partition)

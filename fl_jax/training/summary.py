@@ -1,6 +1,5 @@
 """Scores a run's final model, beside its start, and writes summary.json."""
 
-import collections
 import dataclasses
 import functools
 import logging
@@ -18,6 +17,7 @@ from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.logs import speed_summary
 from fl_jax.scoring.speaker_errors import change_text, is_clearly_worse, paired
 from fl_jax.scoring.transcripts import Transcripts
+from fl_jax.training.assumptions import unwritable_characters
 from fl_jax.training.blank_offset import choose_blank_offset
 from fl_jax.training.experiment import Experiment
 
@@ -43,6 +43,8 @@ def summarise(
     }
     if unwritable := unwritable_characters(setup):
         summary["unwritable_characters"] = unwritable
+    if not setup.usable.kept.all():
+        summary["left_out"] = setup.usable.summary()
     heard: dict[str, Transcripts | None] = {}
     offset = 0.0
     if setup.config.pretrained.blank_offsets:
@@ -69,15 +71,6 @@ def summarise(
     if not is_writer:
         return summary
     return write_json(folder.summary, summary | {"speed": speed_summary(folder)})
-
-
-def unwritable_characters(setup: Experiment) -> dict[str, int]:
-    """How often the training text has each character that the model cannot write."""
-    train, unwritable = setup.corpus.train, setup.model.tokenizer.unwritable
-    if not unwritable(f"{setup.corpus.report['alphabet']}-'"):
-        return {}
-    found = collections.Counter(c for i in range(len(train)) for c in unwritable(train.text(i)))
-    return dict(found.most_common())
 
 
 def _with_blank_lowered(setup: Experiment, offset: float, params: PyTree) -> PyTree:

@@ -47,7 +47,9 @@ class PretrainedCtc(PretrainedModel, CtcTraining):
             if blank is None or blank in texts:
                 blank = ctc_ids(checkpoint)[ctc_token(checkpoint, "pad_token")]
         size = checkpoint.config["vocab_size"]
-        return CtcVocabulary({n: text for n, text in texts.items() if n < size}, size, blank)
+        texts = {n: text for n, text in texts.items() if n < size}
+        is_lowered = bool(checkpoint.document(TOKENIZER_CONFIG).get("do_lower_case"))
+        return CtcVocabulary(texts, size, blank, is_lowered)
 
     def logits(
         self, params: Weights, batch: Batch, key: PRNGKeyArray | None = None

@@ -21,6 +21,7 @@ from fl_jax.models.pretrained.checkpoint import (
     PROCESSOR,
     SAVED_AS,
     SUBWORDS,
+    TOKENIZER_CONFIG,
     TOKENIZER_FILES,
     VOCABULARY,
     WEIGHTS,
@@ -31,7 +32,8 @@ from fl_jax.models.pretrained.checkpoint import (
     read_tensors,
     understood,
 )
-from fl_jax.models.pretrained.tokenizer_files import ctc_ids, ctc_token
+from fl_jax.models.pretrained.tokenizer_files import ctc_ids, ctc_token, vocabularies_by_language
+from fl_jax.models.pretrained.wav2vec2 import mms
 
 log = logging.getLogger(__name__)
 
@@ -102,6 +104,12 @@ def _read_adapter(folder: Path, name: str, revision: str | None) -> Checkpoint:
             f"{name} was trained on another model than {base.source.pinned} now is. Put that back, "
             f"or give its place as base_model_name_or_path in {peft.CONFIG}."
         )
+    # The adapter goes on top of the layers of the language that its tokenizer names.
+    language = parsed(own.get(TOKENIZER_CONFIG, b"{}"), f"{name}: {TOKENIZER_CONFIG}").get(
+        "target_lang"
+    )
+    if language in vocabularies_by_language(base):
+        base = mms.in_language(base, language)
     has_tokenizer = not own.keys().isdisjoint(("tokenizer.json", VOCABULARY))
     files = {k: x for k, x in base.files.items() if not (has_tokenizer and k in TOKENIZER_FILES)}
     source = Source(name, revision, _sha256(own, of_weights + base.source.sha256), of_weights)

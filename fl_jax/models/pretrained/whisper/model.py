@@ -85,6 +85,13 @@ class WhisperModel(PretrainedModel):
         metrics = {"unaligned": jnp.int32(0), "frames": batch.frames.sum()}
         return total / jnp.maximum(jnp.count_nonzero(batch.frames), 1), metrics
 
+    def language_logits(self, params: Weights, batch: Batch) -> Float[Array, "rows languages"]:
+        network = self._network(params)
+        audio, real = self._encode(network, batch, None)
+        x = network.decoder.embed(jnp.full((len(audio), 1), self.rules.prompt[0]), 0, audio.dtype)
+        x = self._decode(network.decoder.layers, x, audio, self._context(batch, real))
+        return network.logits(x)[:, 0, np.array(self.rules.languages)]
+
     def best_tokens(self, params: Weights, batch: Batch) -> Int[Array, "rows length"]:
         network = self._network(params)
         audio, real = self._encode(network, batch, None)

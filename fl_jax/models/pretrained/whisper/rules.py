@@ -133,6 +133,12 @@ def known_languages(checkpoint: Checkpoint) -> list[str]:
     return list(checkpoint.document(GENERATION).get("lang_to_id") or ())
 
 
+def language_names(checkpoint: Checkpoint) -> dict[int, str]:
+    """Each one's code, by its token."""
+    ids = checkpoint.document(GENERATION).get("lang_to_id") or {}
+    return {token: name.strip("<|>") for name, token in ids.items()}
+
+
 def in_language(checkpoint: Checkpoint, token: str) -> Checkpoint:
     """One that is told that one of its `known_languages`. It keeps any `task` of its own."""
     settings = checkpoint.document(GENERATION)

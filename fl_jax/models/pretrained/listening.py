@@ -1,0 +1,86 @@
+"""Asks a public model what its files may have wrong: its blank, and the language that it hears."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from scipy import special
+
+from fl_jax.errors import UsageError
+from fl_jax.models.pretrained.checkpoint import CONFIG, Checkpoint
+from fl_jax.models.pretrained.ctc_head import PretrainedCtc
+from fl_jax.models.pretrained.families import Pretrained, model_of, without_adapters
+from fl_jax.models.pretrained.pretrained_model import Tuning
+from fl_jax.models.pretrained.tokenizer_files import ctc_ids, ctc_token
+from fl_jax.models.pretrained.whisper.model import WhisperModel
+from fl_jax.speech.batch import Batch, Shape
+from fl_jax.speech.front_end import SAMPLE_RATE, position_count
+
+log = logging.getLogger(__name__)
+
+_SAMPLES = 5 * SAMPLE_RATE
+# Of the frames, the least in which a CTC model writes its blank.
+_BLANK_IN_HISS, _BLANK_IN_SPEECH = 0.9, 0.25
+
+
+def with_emitted_blank(
+    checkpoint: Checkpoint, clips: Sequence[np.ndarray], *, is_private: bool = False
+) -> Checkpoint:
+    """With the token that the model writes between letters as its `pad_token_id`.
+
+    A trained model answers hiss with it, so `clips` are heard only where that shows nothing. No
+    clip may shape a private model, so there they can only refuse it.
+    """
+    model = model_of(without_adapters(checkpoint), Tuning(selection=None))
+    assert isinstance(model, PretrainedCtc)
+    stated, names = model.tokenizer.blank, {n: x for x, n in ctc_ids(checkpoint).items()}
+    # Whatever converted or trained it, a model's files do not agree on 0 by mistake.
+    if stated == 0 and names.get(0) == ctc_token(checkpoint, "pad_token"):
+        return checkpoint
+    logits = jax.jit(lambda params, batch: (model.logits(params, batch), model.real(batch)))
+    hear = _hearing(model, logits)
+    silent = [not model.tokenizer.piece(token) for token in range(model.tokenizer.size)]
+
+    def emitted(clips: Sequence[np.ndarray], least: float) -> int | None:
+        frames = np.concatenate([scores[real] for scores, real in map(hear, clips)])
+        shares = (special.softmax(frames, axis=1) > 0.5).mean(axis=0) * silent
+        return int(shares.argmax()) if shares.max() >= least else None
+
+    blank = emitted([np.random.default_rng(0).normal(0, 1e-3, _SAMPLES)], _BLANK_IN_HISS)
+    if blank is None and clips:
+        blank = emitted(clips, _BLANK_IN_SPEECH)
+        if is_private and blank not in (None, stated):
+            raise UsageError(
+                f"{checkpoint.source.name} writes token {blank} as its blank, where its "
+                f"pad_token_id is {stated}. Correct that in a copy of its {CONFIG}."
+            )
+    if blank in (None, stated):
+        return checkpoint
+    log.warning(
+        "%s writes token %d as its blank, where its pad_token_id is %d. The run takes %d.",
+        *(checkpoint.source.name, blank, stated, blank),
+    )
+    return checkpoint.with_documents({CONFIG: checkpoint.config | {"pad_token_id": blank}})
+
+
+def language_chances(model: WhisperModel, clips: Sequence[np.ndarray]) -> dict[int, float]:
+    """Whisper's for each language's token, as a mean over the clips."""
+    hear = _hearing(model, jax.jit(model.language_logits))
+    chances = special.softmax(np.concatenate(list(map(hear, clips))), axis=1).mean(axis=0)
+    return dict(zip(model.rules.languages, chances.tolist(), strict=True))
+
+
+def _hearing(model: Pretrained, function: Callable) -> Callable[[np.ndarray], Any]:
+    """For the start of a clip, in one shape."""
+    front_end, params = model.front_end, jax.device_put(model.init(jax.random.key(0)))
+    positions = int(position_count(front_end.frame_count(_SAMPLES), front_end.stride))
+
+    def hear(clip: np.ndarray) -> Any:
+        batch = Batch.empty((), Shape(1, positions, slots=1, labels=0), front_end)
+        features = front_end(clip[:_SAMPLES].astype(np.float32))
+        batch.fill((0,), [(features, np.zeros(0, np.int32), 0)], front_end.stride)
+        return jax.device_get(function(params, batch))
+
+    return hear
