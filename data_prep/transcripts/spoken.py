@@ -12,7 +12,7 @@ _SCORING_MARKER = re.compile(
     r"\b(ignore_time_segment_in_scoring|inter_segment_gap|excluded_region)\b", re.IGNORECASE
 )
 # the(2), for the second way to say it in a dictionary.
-_PRONUNCIATION = re.compile(rf"(?:(?<={LETTER})|(?<={LETTER}['.]))\(\d\d?\)")
+_PRONUNCIATION = re.compile(rf"(?:(?<={LETTER})|(?<={LETTER}['.]))\(\d\d?\)(?!\w)")
 # colo[u]r and [T]he
 _LETTERS_IN_BRACKETS = re.compile(
     rf"(?<={LETTER})\[{LETTER}{{1,2}}\]|\[{LETTER}{{1,2}}\](?={LETTER})"

@@ -20,8 +20,11 @@ _APOSTROPHE = f"[{APOSTROPHES}]"
 GERESH, GERSHAYIM = "\N{HEBREW PUNCTUATION GERESH}", "\N{HEBREW PUNCTUATION GERSHAYIM}"
 # In these, an apostrophe at a word's edge is mostly a quotation mark. Italian has "po'".
 _NO_EDGE_APOSTROPHES = ("", "en", "fr", "de", "es", "pt")
+_MOST_PASSES = 8
 
 _QUOTED = regex.compile(r"(?<![\w'])'(?=\w)((?:[^']|(?<=\w)'(?=\w))*)'(?![\w'])")
+_TYPED_GERESH = regex.compile(r"(?<=\p{Hebrew})'")
+_TYPED_GERSHAYIM = regex.compile(r"""(?<=\p{Hebrew})(?:"|'')(?=\p{Hebrew})""")
 # u.s. and u.s.a, but not a sentence that ends in "a" before one that is only "i".
 _ABBREVIATION = re.compile(
     rf"(?<![\w.{APOSTROPHES}])(?:(?:{LETTER}\.){{2,}}(?:{LETTER}(?!\w))?)(?!{LETTER})"
@@ -74,11 +77,12 @@ class TextRules:
         self._alphabet, self._language = frozenset(alphabet), without_region(language)
         self._can_write, self._keeps_case = can_write, keeps_case
         self.spelling = functools.cache(self._spelling)
-        self._contraction = re.compile(_SPACED_CONTRACTIONS.get(self._language, "(?!)"))
+        self._contraction = re.compile(_SPACED_CONTRACTIONS.get(self._language, "(?!)"), re.I)
         self.edge = "" if self._language in _NO_EDGE_APOSTROPHES else "'?"
         # With no letter on one side, these are quotation marks or dashes, as in `'tis -- so`.
         inner = re.escape("'\N{MIDDLE DOT}-")
-        word = f"[^ {inner}{re.escape(SPELLING_MARKS)}](?:[{inner}]?[^ {inner}])*"
+        joint = f"(?:(?<=[א-ת])''|[{inner}]?)"
+        word = f"[^ {inner}{re.escape(SPELLING_MARKS)}](?:{joint}[^ {inner}])*"
         self._word = re.compile(rf"(?:(?<![^ ])-(?=\d))?{self.edge}{word}{self.edge}")
 
     def __call__(self, text: str) -> str:
@@ -92,24 +96,26 @@ class TextRules:
         yield "case", (text := text if self._keeps_case else lower_case(text, self._language))
         if not self._can_write("."):
             yield "abbreviations", (text := _ABBREVIATION.sub(_without_stops, text))
-        yield "contractions", self._contraction.sub(lambda x: x[0].replace(" ", ""), text)
+        yield "contractions", self._contraction.sub(_without_spaces, text)
 
     def with_true_apostrophes(self, text: str) -> str:
         """Without those that are quotation marks. Keyboards give Hebrew's two marks as such."""
         if text.isascii() and "'" not in text:
             return text
         text = "".join("'" if x in APOSTROPHES and x not in self._alphabet else x for x in text)
-        text = regex.sub(r'(?<=\p{Hebrew})"(?=\p{Hebrew})', GERSHAYIM, _QUOTED.sub(r" \1 ", text))
-        return regex.sub(r"(?<=\p{Hebrew})'", GERESH, text)
+        text = _QUOTED.sub(r" \1 ", _TYPED_GERSHAYIM.sub(GERSHAYIM, text))
+        return _TYPED_GERESH.sub(GERESH, text)
 
     def words(self, text: str) -> str:
+        return settled(self._in_words, text)
+
+    def _in_words(self, text: str) -> str:
         text = self.with_true_apostrophes(text) if self.edge else text
         spelled = " ".join(self._word.findall("".join(map(self.spelling, text))))
-        if (composed := unicodedata.normalize("NFC", spelled)) != spelled:
-            return self.words(composed)  # What stood between a letter and its accent is gone.
-        return self.with_contractions_joined(spelled)
+        return self.with_contractions_joined(unicodedata.normalize("NFC", spelled))
 
     def with_contractions_joined(self, words: str) -> str:
+        words = self._contraction.sub(_without_spaces, words)
         return _SPACED_NOT.sub(r"\1", words) if self._language == "en" else words
 
     def _spelling(self, character: str) -> str:
@@ -118,6 +124,8 @@ class TextRules:
             return character
         if character in APOSTROPHES or character == GERESH:
             return "'"
+        if character == GERSHAYIM:
+            return "''"
         if character in _HYPHENS:
             return "-"
         if self._can_write(character):
@@ -140,6 +148,18 @@ class TextRules:
 
 
 rules_for = functools.lru_cache(maxsize=16)(TextRules)
+
+
+def settled(rule: Callable[[str], str], text: str) -> str:
+    """Once a mark is gone, what stood on either side may be a quotation, or a letter's accent."""
+    for _ in range(_MOST_PASSES):
+        if text == (text := rule(text)):
+            break
+    return text
+
+
+def _without_spaces(contraction: re.Match[str]) -> str:
+    return contraction[0].replace(" ", "")
 
 
 def _without_stops(abbreviation: re.Match[str]) -> str:

@@ -89,7 +89,7 @@ def plot(
         for series, size in enumerate(sizes):
             populations = sorted(k for k, s in table if s == size)
             epsilons = [table[k, size].epsilon for k in populations]
-            axes.loglog(populations, epsilons, label=f"S = {size:,}", **drawing.look(series))
+            axes.loglog(populations, epsilons, label=f"cohort of {size:,}", **drawing.look(series))
         if target is not None:
             axes.axhline(target, color="grey", linewidth=0.7, label=f"target ε = {target:g}")
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
@@ -104,8 +104,8 @@ def plot(
         )
         drawing.label(
             figure,
-            f"σ_DP = {rounded_up(deployments.sigma, 6)}, {deployments.rounds:,} rounds"
-            + f", S = {sizes[0]:,}" * (len(sizes) == 1),
+            f"Noise σ = {rounded_up(deployments.sigma, 6)}, {deployments.rounds:,} rounds"
+            + f", cohort of {sizes[0]:,}" * (len(sizes) == 1),
             f"{deployments.sampling} sampling, {found[0].adjacency} adjacency, {accountants}",
             caveat,
         )

@@ -14,7 +14,7 @@ import regex
 from fl_jax.checks import require_choice
 from fl_jax.data_prep.transcripts.alphabets import SPELLING_MARKS, is_letter
 from fl_jax.data_prep.transcripts.spoken import is_optional
-from fl_jax.data_prep.transcripts.text import APOSTROPHES, GERESH, GERSHAYIM, TextRules
+from fl_jax.data_prep.transcripts.text import APOSTROPHES, GERESH, GERSHAYIM, TextRules, settled
 from fl_jax.errors import users_mistake
 from fl_jax.scoring.error_rates import UNSPACED
 from fl_jax.speech.languages import language_code
@@ -84,6 +84,9 @@ class _Standard:
 
     def __call__(self, text: str) -> str:
         *_, (_, text) = self._rules.tidying(text)
+        return settled(self._in_words, text)
+
+    def _in_words(self, text: str) -> str:
         text = self._rules.with_true_apostrophes("".join(map(self._spelling, text)))
         if self._language == "en":
             text = _THOUSANDS.sub("", text)

@@ -19,8 +19,6 @@ _LEAST_CHANCE_OF_LANGUAGE = 0.02
 
 
 def check_assumptions(setup: Experiment) -> None:
-    if not setup.usable.kept.any():
-        raise UsageError(str(setup.usable))
     if not setup.usable.kept.all():
         log.warning("%s", setup.usable)
     unwritable = unwritable_characters(setup)

@@ -88,6 +88,8 @@ class Experiment:
         self.origin = find_origin(config, self.corpus, stored)
         self.whole_model = self.origin.source.for_training(config)
         self.usable = Usable.of(self.corpus.unchosen, self.whole_model, config.limits)
+        if not self.usable.kept.any():
+            raise UsageError(str(self.usable))
         self.corpus = self.corpus.with_usable(config.partition, self.usable.kept)
         self.canaries = self._canaries(stored)
         self.train = self.corpus.train

@@ -26,6 +26,7 @@ from fl_jax.data_prep.transcripts.text import ALPHABETS, normalise, spell
         ("en", "yes,no.maybe;so:on(then)now_here", "yes no maybe so on then now here"),
         ("en", "a<unk>b [loud noise] c {breath} ++um++ %HESITATION", "a b c"),
         ("en", "colo[u]r of [T]he[noise]end if x<y and y>z", "colour of the end if x y and y z"),
+        ("en", "the(2) sea's(12) edge(s)", "the sea's edge s"),
         ("en", "IGNORE_TIME_SEGMENT_IN_SCORING", ""),
         ("en", "it 's so , we do n't know 'em", "it's so we don't know em"),
         ("fr", "l' homme qu' il voit", "l'homme qu'il voit"),

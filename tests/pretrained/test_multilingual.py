@@ -11,7 +11,7 @@ from fl_jax.cli.main import main
 from tests.pretrained import tiny
 from tests.pretrained.runs import tune
 from tests.pretrained.tiny import transformers
-from tests.small_runs import weights
+from tests.small_runs import KNOWN_SEED, weights
 
 FRENCH = ["|", *"abcdefghijklmnopqrstuvwxyzé'", "<unk>", "<pad>"]
 
@@ -72,6 +72,21 @@ def test_a_language_brings_its_adapters_its_head_and_its_vocabulary(mms):
             fl_jax.load_model(folder, language=language)
 
 
+def test_an_adapter_goes_on_the_layers_of_the_language_that_it_names(mms, tmp_path):
+    peft = pytest.importorskip("peft", reason=tiny.REASON)
+    (folder, _), (clip,) = mms, tiny.noise(7000)
+    base = transformers.AutoModelForCTC.from_pretrained(folder)
+    base.load_adapter("fra")
+    config = peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)
+    oracle = peft.get_peft_model(base, config).eval()
+    oracle.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, target_lang="fra")
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    expected = oracle(tiny.heard_by(folder, clip)).logits[0].detach()
+    ours = fl_jax.load_model(tmp_path / "adapter")
+    np.testing.assert_allclose(ours.logits(clip), expected, atol=1e-4)
+
+
 def test_a_run_from_mms_keeps_its_language_and_shares_no_noise_with_another_file(
     mms, corpus, tmp_path
 ):
@@ -96,6 +111,7 @@ def test_w2v_bert_without_a_head_trains_alike_with_and_without_the_cache(corpus,
         "train=lm_head.*,adapter.*.bias",
         "lora.rank=2",
         "lora.layers=encoder.*.1.*.linear_v",
+        KNOWN_SEED,
     ]
     tune(corpus, tmp_path / "public", tmp_path / "run", *settings)
     tune(corpus, tmp_path / "public", tmp_path / "whole", *settings, "speed.disk_cache_gb=0")

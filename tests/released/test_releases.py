@@ -120,8 +120,8 @@ def test_a_run_is_scored_on_the_same_speakers_and_gains_only_hypotheses(release,
     heard = [row["hypothesis"] for row in lines(Path(fl_jax.evaluate(run)["hypotheses"]))]
     assert heard == expected["hypotheses"]
     # The files behind a finished run's report have another normalizer, and keep their names.
-    is_other = (release, run) == ("ad02207", "finished")
-    assert speakers_of(run, "-standard-stored" * is_other) == expected["speakers"]
+    suffix = {"ad02207": "-standard-2-stored", "cef3a01": "-standard-2"}.get(release, "")
+    assert speakers_of(run, suffix * (run == "finished")) == expected["speakers"]
     shutil.rmtree(Path(run, "hypotheses"))
     assert contents(copy) == before
 

@@ -27,13 +27,13 @@ def test_a_file_is_matched_by_id_however_it_was_saved(data, tmp_path):
     )
     standard, whisper = (fl_jax.evaluate(path, data, normalizer=x) for x in ("standard", "whisper"))
     assert (standard["normalizer"], standard["word_errors"], standard["words"]) == (
-        "standard",
+        "standard-2",
         3,
         8,
     )
     assert (whisper["normalizer"], whisper["word_errors"]) == ("whisper", 1)
     found = fl_jax.compare(path, saved(tmp_path / "right.jsonl", RIGHT), data)
-    assert (found["wers"], found["normalizer"]) == ([37.5, 0], "standard")
+    assert (found["wers"], found["normalizer"]) == ([37.5, 0], "standard-2")
 
 
 @pytest.mark.parametrize(
@@ -53,6 +53,12 @@ def test_a_file_is_matched_by_id_however_it_was_saved(data, tmp_path):
 def test_ids_that_do_not_match_are_named(rows, message, data, tmp_path, capsys):
     assert main(["evaluate", str(saved(tmp_path / "x.jsonl", rows)), "--data", str(data)]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_runs_own_file_is_scored_by_its_raw_text(data, tmp_path):
+    rows = [x | {"raw_hypothesis": x["hypothesis"], "normalizer": "whisper"} for x in RIGHT]
+    rows[2]["hypothesis"] = "20 colors"
+    assert fl_jax.evaluate(saved(tmp_path / "test.jsonl", rows), data)["wer"] == 0
 
 
 def test_a_runs_own_file_scores_as_the_run_does(finished):

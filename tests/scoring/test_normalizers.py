@@ -28,6 +28,9 @@ def normalizer(language, alphabet=LATIN, kind="standard", **more):
         ("it", LATIN, "L' uomo disse: ‘d’accordo’.", "l'uomo disse d'accordo"),
         ("tr", LATIN + "ı", "ILIK İnce", "ılık ince"),
         ("he", HEBREW, "ג'ורג' צה\"ל", "ג׳ורג׳ צה״ל"),
+        ("en", LATIN, "the(2) sea", "the sea"),
+        ("ar", "كتبا", "كَتَبَ كـتـاب", "كتب كتاب"),
+        ("he", HEBREW, "שָׁלוֹם", "שלום"),
         ("zh", "你好世界", "你好，世界。", "你好世界"),
         ("ja", "かとが", "か・と、か\u3099", "かと が"),
         ("th", "สวัดี", "สวัสดี, ดี!", "สวัสดีดี"),
@@ -115,15 +118,15 @@ def test_a_released_runs_scores_stay_apart_until_it_is_scored_again(tmp_path, mo
     monkeypatch.chdir(shutil.copytree(stored, tmp_path / "stored"))
     shutil.copytree("finished", "again")
     kept = Path("finished/hypotheses/test.jsonl").read_bytes()
-    assert fl_jax.evaluate("finished")["normalizer"] == "standard-stored"
+    assert fl_jax.evaluate("finished")["normalizer"] == "standard-2-stored"
     assert Path("finished/hypotheses/test.jsonl").read_bytes() == kept
 
     fl_jax.run("again/config.yaml")
     assert (
         json.loads(Path("again/summary.json").read_text())["test"]["normalizer"]
-        == "standard-stored"
+        == "standard-2-stored"
     )
     page = fl_jax.report(["finished", "again"], "page").read_text()
     assert "training normalizer" in page
-    assert "standard-stored normalizer" in page
+    assert "standard-2-stored normalizer" in page
     assert "Against" not in page

@@ -75,11 +75,12 @@ def language_chances(model: WhisperModel, clips: Sequence[np.ndarray]) -> dict[i
 def _hearing(model: Pretrained, function: Callable) -> Callable[[np.ndarray], Any]:
     """For the start of a clip, in one shape."""
     front_end, params = model.front_end, jax.device_put(model.init(jax.random.key(0)))
-    positions = int(position_count(front_end.frame_count(_SAMPLES), front_end.stride))
+    samples = int(min(_SAMPLES, model.most_seconds * SAMPLE_RATE))
+    positions = int(position_count(front_end.frame_count(samples), front_end.stride))
 
     def hear(clip: np.ndarray) -> Any:
         batch = Batch.empty((), Shape(1, positions, slots=1, labels=0), front_end)
-        features = front_end(clip[:_SAMPLES].astype(np.float32))
+        features = front_end(clip[:samples].astype(np.float32))
         batch.fill((0,), [(features, np.zeros(0, np.int32), 0)], front_end.stride)
         return jax.device_get(function(params, batch))
 
