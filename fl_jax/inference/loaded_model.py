@@ -45,7 +45,7 @@ def load_model(
       model: Any of those.
       language: For Whisper or MMS, by any usual code or name.
       beam: For a CTC model, the width of a beam search. With neither this nor `lm`, it is greedy.
-      lm: An ARPA file with a language model of words. No ε covers it.
+      lm: An ARPA or binary KenLM model of words, letters or pieces. No ε covers it.
       lm_weight: The factor on its log-probability.
       word_bonus: What each word adds to a path's score.
 

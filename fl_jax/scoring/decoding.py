@@ -36,13 +36,15 @@ def greedy(model: SpeechModel) -> Search:
 
 
 def from_logits(
-    model: CtcTraining, read: Callable[[Float[np.ndarray, "frames tokens"]], Any]
+    model: CtcTraining,
+    read: Callable[[Float[np.ndarray, "frames channels"]], Any],
+    keep: Callable[[Array], Array] = lambda logits: logits,
 ) -> Search:
-    """One that gives `read` a CTC model's logits for an utterance."""
+    """One that gives `read` a CTC model's logits for an utterance, or what `keep` makes of them."""
 
     def flagged(params: PyTree, batch: Batch) -> Array:
         """The last channel is 1 in each real frame."""
-        parts = [model.logits(params, batch), model.real(batch)[..., None]]
+        parts = [keep(model.logits(params, batch)), model.real(batch)[..., None]]
         return jnp.concatenate(parts, axis=-1, dtype=jnp.float32)
 
     return Search(flagged, lambda output: read(output[output[:, -1] > 0, :-1]))

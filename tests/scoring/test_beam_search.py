@@ -3,6 +3,7 @@
 import collections
 import itertools
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -33,7 +34,12 @@ BACK_OFF = -0.3
 
 class Heard(CtcTraining):
     tokenizer = CtcVocabulary(dict(enumerate(PIECES)), BLANK + 1, BLANK)
-    logits = real = None
+
+    def logits(self, params, batch):
+        return batch
+
+    def real(self, batch):
+        return np.ones(len(batch))
 
 
 def arpa(path, case=str.lower, ending="\n", gap="\t", title=""):
@@ -48,8 +54,8 @@ def arpa(path, case=str.lower, ending="\n", gap="\t", title=""):
 
 
 def decoder(**options):
-    on_host = beam_search(Heard(), chosen_beam(**options)).on_host
-    return lambda logits: on_host(np.pad(logits, [(0, 0), (0, 1)], constant_values=1))
+    on_device, on_host = beam_search(Heard(), chosen_beam(**options))
+    return lambda logits: on_host(np.asarray(on_device(None, logits)))
 
 
 def log10_of(words):
@@ -92,9 +98,33 @@ def test_a_wide_beam_finds_the_best_words(style, tmp_path):
 
 def test_a_beam_of_one_is_greedy():
     rng, search = np.random.default_rng(0), decoder(beam=1)
-    for frames in (0, 1, 2, 40, 300):
+    for frames in (0, 1, 40, 3000):
         logits = rng.normal(0, 1, (frames, BLANK + 1))
         assert search(logits) == Heard().transcript(logits.argmax(axis=1))
+
+
+def test_a_search_in_stretches_finds_what_one_search_finds(tmp_path, monkeypatch):
+    rng, search = np.random.default_rng(0), decoder(beam=200, lm=arpa(tmp_path / "lm.arpa"))
+    said = rng.choice(["14304", "124", "21304", "104"], 12)
+    logits = 4 * np.eye(BLANK + 1)[[int(x) for x in "04".join(said)]]
+    logits += rng.normal(0, 1, logits.shape)
+    whole = search(logits)
+    monkeypatch.setattr("fl_jax.scoring.beam_search._STRETCH", 7)
+    monkeypatch.setattr("fl_jax.scoring.beam_search._LOOK_AHEAD", 15)
+    assert search(logits) == whole != decoder(beam=1)(logits)
+
+
+def test_memory_does_not_grow_with_the_recording(tmp_path, monkeypatch):
+    monkeypatch.setattr("fl_jax.scoring.beam_search._STRETCH", 100)
+    search, peaks = decoder(beam=8, lm=arpa(tmp_path / "lm.arpa")), []
+    phrase = 5 * np.eye(BLANK + 1)[[1, 2, 4, 0]]
+    for logits in (np.tile(phrase, (100, 1)), np.tile(phrase, (800, 1))):
+        search(logits)  # Compiles, and fills the caches.
+        tracemalloc.start()
+        search(logits)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 2 * peaks[0]
 
 
 def test_a_word_that_the_model_lacks_is_written_if_it_is_clear(tmp_path):

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--language", help="for Whisper or MMS: a code or a name")
     parser.add_argument("--beam", type=int, metavar="N", help="a CTC model's beam search (greedy)")
-    parser.add_argument("--lm", metavar="FILE", help="an ARPA model of words, for that search")
+    parser.add_argument("--lm", metavar="FILE", help="an ARPA or KenLM model, for that search")
     parser.add_argument("--lm-weight", type=float, metavar="W", help="on its log-probability")
     parser.add_argument("--word-bonus", type=float, metavar="B", help="added for each word")
 
