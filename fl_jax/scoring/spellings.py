@@ -87,10 +87,10 @@ def _forms(
     """
     ours, theirs = set("".join(pieces)), set("".join(units))
     lower = lowering_for(ours | theirs if "ı" in ours else ours)
-    form = "NFD" if any(map(_JOINS_THE_LAST.match, pieces)) else "NFC"
+    writes_apart = any(map(_JOINS_THE_LAST.match, pieces))
 
     def as_it_is(text: str) -> str:
-        return unicodedata.normalize(form, text)
+        return unicodedata.normalize("NFD" if writes_apart else "NFC", text)
 
     def small(text: str) -> str:
         return as_it_is(lower(text).replace("ς", "σ"))

@@ -1,9 +1,11 @@
 """Against a sum over every sequence of units, in a bigram model that is written out here."""
 
+import base64
 import gzip
 import itertools
 import math
 import string
+import zlib
 
 import numpy as np
 import pytest
@@ -13,6 +15,13 @@ from fl_jax.errors import UsageError
 TextScorer = pytest.importorskip("fl_jax.scoring.language_model").TextScorer
 
 LATIN = [" ", *string.ascii_lowercase]
+# What KenLM's `build_binary trie` makes of the bigrams of "ab" and "Ab", compressed.
+BINARY = """
+eNrLzU0sUMjJVcgoKSmw0tfPzkhNTMtMzUnRS87P1U/OT0lVSMsvyk0sUShLLSrOzM9TMOViQIAGeyCxnxFI/AcCkAgjVIYJ
+TB6wZ4KKgTArVI4TyQQWKF1Qp7jXsq2U4cfF4H+bWvclceV8/1hb/CDbeF7TqeaUgGKEjgUHQRYjuWE/AwrAym9gRpNnQ1WE
+4iZkIKl/98fJUwu/u/8InhxflFFYf2i+1OfCx0ufi988d3z+n5WFtW9+r/zOiKzFpjQv247BptiOITGJwUYfSDsmMQAASlJO
+TA==
+"""
 
 
 def bigrams(path, units):
@@ -107,3 +116,14 @@ def test_a_gzipped_model_of_too_high_an_order_is_read_up_to_the_sixth(tmp_path):
     (tmp_path / "lm.gz").write_bytes(gzip.compress("\n".join([*lines, "\\end\\", ""]).encode()))
     expected = -math.log(10) * (1 + 2 + 3 + 4 + 5 + 6 + 6 + 1)
     assert scored(tmp_path / "lm.gz", LATIN, "a" * 7) == pytest.approx(expected)
+
+
+def test_a_binary_file_scores_as_its_arpa_file_or_is_named(tmp_path):
+    arpa, binary = tmp_path / "lm.arpa", tmp_path / "lm.bin"
+    bigrams(arpa, ["ab", "Ab"])
+    binary.write_bytes(content := zlib.decompress(base64.b64decode(BINARY)))
+    assert scored(binary, LATIN, "ab ab c") == pytest.approx(scored(arpa, LATIN, "ab ab c"))
+    for length in (20, 150, len(content) - 20):
+        binary.write_bytes(content[:length])
+        with pytest.raises(UsageError, match=r"lm\.bin is a binary KenLM file that is cut short"):
+            TextScorer(binary, LATIN, 1, 1)
