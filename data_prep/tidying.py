@@ -10,11 +10,11 @@ from pathlib import Path
 from .ids import utterance_ids
 from .records import Clip, Listing, Part, Skipped
 from .speakers.people import People, find_people, is_placeholder, plain_name
+from .split_names import HELD_OUT
 from .transcripts.spoken import spoken
 from .transcripts.text_changes import CountedRules
 
-# Not Common Voice's `validated`, which is trained on.
-_HELD_OUT_NAME = re.compile(r"(?<![a-z])(dev|test|eval|val|valid|validation)(?![a-z])", re.I)
+_HELD_OUT_NAME = re.compile(rf"(?<![a-z])({HELD_OUT})(?![a-z])", re.I)
 NO_NAME = "which is no name"
 _SHARED_AUDIO = (
     "another row gives this audio other words: was a column of times or channels missed?"

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..records import Clip, Part, Skipped
+from ..split_names import HELD_OUT
 
 _SPLIT = re.compile(
-    r"(?<![a-z])(?:(train|test)(?:ing)?|(dev|eval|val|valid|validation))(?![a-z])"
+    rf"(?<![a-z])(?:(train|test)(?:ing)?|({HELD_OUT}))(?:[-_. ]?(?:set|data|split))?(?![a-z])"
     r"([-_.](?:clean|other)(?:[-_.]\d+)?)?"
 )
 
@@ -23,15 +24,17 @@ def splits_by_folder(clips: Sequence[Clip | Skipped], manifest: Path, root: Path
     root = _absolute(root)
     common = Path(os.path.commonpath(set(folders.values()) or [root]))
     above = len((root if common.is_relative_to(root) else common).parts)
-    splits: list[str | None] = [None] * len(clips)
-    is_certain = False
+    exact: list[str | None] = [None] * len(clips)
+    splits = list(exact)
     for index, folder in folders.items():
         speaker = _letters(getattr(clips[index], "speaker", None) or "")  # Dev and Val are people.
         names = [name.lower() for name in folder.parts[above:] if _letters(name) != speaker]
-        exact = [name for name in names if _SPLIT.fullmatch(name)]
-        is_certain |= bool(exact)
-        splits[index] = next((own[-1] for name in exact + names if (own := _named(name))), None)
-    if not any(splits) or not (is_certain or len(set(splits)) > 1):  # All in hearing_test/, say.
+        exact[index] = next((_named(x)[0] for x in names if _SPLIT.fullmatch(x)), None)
+        splits[index] = exact[index] or next((own[-1] for x in names if (own := _named(x))), None)
+    # A name like hearing_test/ or dev_patel/ is a split's only beside one for training.
+    if "train" not in splits:
+        splits = exact
+    if not any(splits):
         return ["train"] * len(clips)
     # Whoever wrote train.csv has divided the audio anew.
     if len(own := _named(manifest.name.lower())) == 1:

@@ -14,9 +14,9 @@ _SCORING_MARKER = re.compile(
 # the(2), for the second way to say it in a dictionary.
 _PRONUNCIATION = re.compile(rf"(?:(?<={LETTER})|(?<={LETTER}['.]))\(\d\d?\)(?!\w)")
 # colo[u]r and [T]he
-_LETTERS_IN_BRACKETS = re.compile(
-    rf"(?<={LETTER})\[{LETTER}{{1,2}}\]|\[{LETTER}{{1,2}}\](?={LETTER})"
-)
+_LETTERS_IN_BRACKETS = regex.compile(r"(?<=\p{LC})\[\p{LC}{1,2}\]|\[\p{LC}{1,2}\](?=\p{LC})")
+# The brackets that held a tag, the mark that followed it, and the gap that it left before one.
+_SCRAPS = re.compile(r"\( +\)|^[ .,;:?!]+| {2,}(?=[.,;:?!])")
 _NUMBER_IN_BRACKETS = re.compile(r"[<\[{]([\d\s.,]+)[>\]}]")
 # <unk>, [background noise], {breath}, ++cough++ and %hesitation, but not `a < b and c > d`.
 _TAG = re.compile(
@@ -48,7 +48,7 @@ def spoken(transcript: str) -> str:
     """
     *_, (_, text) = dropping(transcript)
     if text != transcript:
-        text = re.sub(r" {2,}(?=[.,;:?!])", "", text)
+        text = _SCRAPS.sub("", text)
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 

@@ -23,6 +23,7 @@ _NO_EDGE_APOSTROPHES = ("", "en", "fr", "de", "es", "pt")
 _MOST_PASSES = 8
 
 _QUOTED = regex.compile(r"(?<![\w'])'(?=\w)((?:[^']|(?<=\w)'(?=\w))*)'(?![\w'])")
+_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 _TYPED_GERESH = regex.compile(r"(?<=\p{Hebrew})'")
 _TYPED_GERSHAYIM = regex.compile(r"""(?<=\p{Hebrew})(?:"|'')(?=\p{Hebrew})""")
 # u.s. and u.s.a, but not a sentence that ends in "a" before one that is only "i".
@@ -103,7 +104,7 @@ class TextRules:
         if text.isascii() and "'" not in text:
             return text
         text = "".join("'" if x in APOSTROPHES and x not in self._alphabet else x for x in text)
-        text = _QUOTED.sub(r" \1 ", _TYPED_GERSHAYIM.sub(GERSHAYIM, text))
+        text = _QUOTED.sub(r" \1 ", with_gershayim(text))
         return _TYPED_GERESH.sub(GERESH, text)
 
     def words(self, text: str) -> str:
@@ -111,8 +112,12 @@ class TextRules:
 
     def _in_words(self, text: str) -> str:
         text = self.with_true_apostrophes(text) if self.edge else text
+        text = text if self._can_write(",") else self.with_whole_numbers(text)
         spelled = " ".join(self._word.findall("".join(map(self.spelling, text))))
         return self.with_contractions_joined(unicodedata.normalize("NFC", spelled))
+
+    def with_whole_numbers(self, text: str) -> str:
+        return _THOUSANDS.sub("", text) if self._language == "en" else text
 
     def with_contractions_joined(self, words: str) -> str:
         words = self._contraction.sub(_without_spaces, words)
@@ -130,6 +135,8 @@ class TextRules:
             return "-"
         if self._can_write(character):
             return character
+        if character.isdecimal() and self._can_write(digit := str(int(character))):
+            return digit
         if is_optional(character):
             return ""
         if is_letter(character):
@@ -148,6 +155,10 @@ class TextRules:
 
 
 rules_for = functools.lru_cache(maxsize=16)(TextRules)
+
+
+def with_gershayim(text: str) -> str:
+    return _TYPED_GERSHAYIM.sub(GERSHAYIM, text)
 
 
 def settled(rule: Callable[[str], str], text: str) -> str:

@@ -87,11 +87,6 @@ class Split(Sequence[Utterance]):
         """Utterance `i` as its source wrote it. A corpus of format 1 or 2 has only `text`."""
         return self._transcripts[i] if self._transcripts else self.text(i)
 
-    def transcript_bytes(self) -> np.ndarray:
-        """For each utterance, the length of its transcript in UTF-8."""
-        each = self._transcripts or map(self.text, range(len(self)))
-        return np.array([len(text.encode()) for text in each], int)
-
     def audio(self, indices: Iterable[SupportsIndex]) -> list[Waveform]:
         """The waveforms of these utterances, in the order given. Any thread may call it."""
         return [self._waveform(self._position(i)) for i in indices]

@@ -81,8 +81,9 @@ class Utterances:
         own = self._splits[split]
         return Written(own.text(within), own.transcript(within), own.language)
 
-    def transcript_bytes(self) -> np.ndarray:
-        return np.concatenate([split.transcript_bytes() for split in self._splits])[self._rows]
+    def transcripts(self) -> list[str]:
+        each = [x.transcript(index) for x in self._splits for index in range(len(x))]
+        return [each[row] for row in self._rows]
 
     def id(self, index: int) -> str:
         split, within = self._locate(index)

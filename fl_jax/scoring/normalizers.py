@@ -26,7 +26,6 @@ _NAMES = {STANDARD: "standard-2", WHISPER: "whisper"}
 
 _WHISPER_SPLITS_LETTERS = ("zh", "ja", "th", "lo", "my")
 
-_THOUSANDS = regex.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 # Those that are said aloud. Each is a word.
 _SYMBOL = r"(?<![\w-])-\p{Sc}|[\p{Sc}%‰&+=°@]"
 
@@ -88,8 +87,7 @@ class _Standard:
 
     def _in_words(self, text: str) -> str:
         text = self._rules.with_true_apostrophes("".join(map(self._spelling, text)))
-        if self._language == "en":
-            text = _THOUSANDS.sub("", text)
+        text = self._rules.with_whole_numbers(text)
         words = self._words.findall(unicodedata.normalize("NFC", text))
         return self._rules.with_contractions_joined(" ".join(words))
 

@@ -11,7 +11,7 @@ import tokenizers
 
 from fl_jax.data_prep.transcripts.alphabets import lower_case, without_region
 from fl_jax.data_prep.transcripts.spoken import spoken
-from fl_jax.data_prep.transcripts.text import APOSTROPHES, TextRules
+from fl_jax.data_prep.transcripts.text import APOSTROPHES, TextRules, settled, with_gershayim
 from fl_jax.speech.tokenizer import Written
 
 # The prompt's tokens, and timestamps.
@@ -24,9 +24,12 @@ def lowering_for(pieces: Collection[str]) -> Callable[[str], str]:
 
 
 def _unshouted(written: Written) -> str:
-    """A transcript in capitals alone says nothing of which letters are capitals."""
+    """A transcript in capitals says nothing of case, even if it has a "3rd" or a "(laughs)"."""
     said = spoken(written.transcript)
-    return lower_case(said, without_region(written.language)) if said.isupper() else said
+    words = ["".join(filter(str.isalpha, word)).replace("ß", "SS") for word in said.split()]
+    shouted = [all(map(str.isupper, word)) for word in words if word]
+    is_shouted = 2 * sum(shouted) > len(shouted) and not any(x.istitle() for x in words if x[1:])
+    return lower_case(said, without_region(written.language)) if is_shouted else said
 
 
 class CtcVocabulary:
@@ -112,10 +115,18 @@ class WhisperPieces:
 
     Args:
       end: The token that ends a text. The pieces come before it.
+      never, never_first: Tokens that decoding may not choose.
     """
 
-    def __init__(self, pieces: tokenizers.Tokenizer, end: int) -> None:
+    def __init__(
+        self,
+        pieces: tokenizers.Tokenizer,
+        end: int,
+        never: Collection[int] = (),
+        never_first: Collection[int] = (),
+    ) -> None:
         self._pieces, self._end = pieces, end
+        self._never, self._never_first = frozenset(never), frozenset(never_first)
         self._added = {
             number: token.content
             for number, token in pieces.get_added_tokens_decoder().items()
@@ -123,14 +134,23 @@ class WhisperPieces:
         }
 
     def target(self, written: Written) -> str:
-        return _unshouted(written)
+        return settled(self._without_suppressed, with_gershayim(_unshouted(written)))
+
+    def _without_suppressed(self, text: str) -> str:
+        pieces, letters = self._pieces.encode(f" {text}", add_special_tokens=False), [" ", *text]
+        for token, (start, end) in zip(pieces.ids, pieces.offsets, strict=True):
+            if token in self._never:
+                letters[start:end] = " " * (end - start)
+        return " ".join("".join(letters).split())
 
     def unwritable(self, text: str) -> str:
         return ""
 
     def encode(self, text: str) -> np.ndarray:
-        """Whisper begins every word with a space, the first too."""
+        """Whisper begins every word with a space, the first too, unless that is a piece alone."""
         words = self._pieces.encode(f" {text}", add_special_tokens=False).ids if text else []
+        if words and words[0] in self._never_first:
+            words = self._pieces.encode(text, add_special_tokens=False).ids
         return np.array([*words, self._end], np.int32)
 
     def decode(self, tokens: Sequence[int]) -> str:

@@ -2,6 +2,7 @@
 
 import collections
 import logging
+import re
 
 from fl_jax.errors import UsageError
 from fl_jax.models.pretrained.listening import language_chances
@@ -13,7 +14,7 @@ from fl_jax.training.experiment import Experiment
 
 log = logging.getLogger(__name__)
 
-_MOST_UNWRITABLE = 0.5
+_MOST_UNWRITABLE, _OF_ANOTHER_SCRIPT = 0.5, 0.9
 # Whisper often doubts an accent's language, but seldom so much.
 _LEAST_CHANCE_OF_LANGUAGE = 0.02
 
@@ -24,7 +25,11 @@ def check_assumptions(setup: Experiment) -> None:
     unwritable = unwritable_characters(setup)
     listed = ", ".join(f"{character!r} × {count:,}" for character, count in unwritable.items())
     letters = sum(count for character, count in unwritable.items() if character.isalpha())
-    if setup.stored is None and letters > _MOST_UNWRITABLE * setup.corpus.train.text_lengths.sum():
+    is_most = letters > _MOST_UNWRITABLE * setup.corpus.train.text_lengths.sum()
+    # By the alphabet too, so that no client's text can have a model of its script refused.
+    alphabet = setup.corpus.report["alphabet"]
+    lacking = len(setup.model.tokenizer.unwritable(alphabet)) / len(alphabet)
+    if setup.stored is None and is_most and lacking > _OF_ANOTHER_SCRIPT:
         raise UsageError(
             f"The model cannot write most of this corpus's letters: {listed:.80}.\nStart from a "
             "model of its language, or set new_head=true."
@@ -47,9 +52,11 @@ def unwritable_characters(setup: Experiment) -> dict[str, int]:
     report, found = setup.corpus.report, collections.Counter[str]()
     digits = "".join(filter(str.isdigit, report.get("dropped_characters", ())))
     if lacks_digits := vocabulary.unwritable(digits):
-        found.update(x for i in range(len(train)) for x in train.transcript(i) if x in lacks_digits)
+        found.update(re.findall(f"[{lacks_digits}]", "".join(train.transcripts())))
     if vocabulary.unwritable(f"{report['alphabet']}-'"):
-        found.update(x for i in range(len(train)) for x in vocabulary.unwritable(train.text(i)))
+        words = collections.Counter(x for i in range(len(train)) for x in train.text(i).split())
+        for word, count in words.items():
+            found.update(vocabulary.unwritable(word) * count)
     return dict(found.most_common())
 
 

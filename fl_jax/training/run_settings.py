@@ -9,6 +9,7 @@ from fl_jax.config.files import load_config
 from fl_jax.config.settings import Config, Hosts, Partition, Privacy, Splits
 from fl_jax.config.values import to_settings
 from fl_jax.data.corpus import read_report
+from fl_jax.data_prep.split_names import NAMES_OF
 from fl_jax.errors import UsageError
 from fl_jax.models.pretrained.hub import is_hub_name
 from fl_jax.parts.corpora import corpus_folder
@@ -35,10 +36,7 @@ _FREE_KEYS = (
     "model.attention",
     "privacy.max_delta",
 )
-_OTHER_NAMES = {
-    "dev": ("dev", "validation", "valid", "val", "devel", "development"),
-    "test": ("test", "testing", "eval", "evaluation"),
-}
+_OTHER_NAMES = {role: NAMES_OF[role] for role in ("dev", "test")}
 
 
 def load_experiment(experiment: str | Path, overrides: Sequence[str] = ()) -> Config:

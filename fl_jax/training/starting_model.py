@@ -20,7 +20,7 @@ from fl_jax.training.experiment import Experiment
 log = logging.getLogger(__name__)
 
 # Raise it when a public model's transcripts change, so that no stale copy is used.
-_VERSION = 2
+_VERSION = 3
 
 
 def score_start(setup: Experiment, folder: RunFolder) -> dict[str, Transcripts]:

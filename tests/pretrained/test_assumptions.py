@@ -35,6 +35,14 @@ def test_a_wrong_pad_token_changes_no_loss(tokens, wrong, corpus, tmp_path, capl
     assert losses[0] == losses[1]
 
 
+def test_files_that_agree_on_a_blank_are_not_believed(tmp_path):
+    favouring_blank(tmp_path, ["<s>", "<pad>", *tiny.CAPITALS[2:]])
+    vocabulary = {token: number for number, token in enumerate(tiny.CAPITALS)}
+    tiny.amend(tmp_path, "vocab.json", **vocabulary)
+    tiny.amend(tmp_path, "config.json", pad_token_id=0)
+    assert with_emitted_blank(read_checkpoint(str(tmp_path)), []).config["pad_token_id"] == 1
+
+
 def test_a_clip_may_refuse_a_private_model_but_never_shape_it(tmp_path):
     """This model writes its blank only where it hears the clip, which is silence."""
     model, silence = tiny.wav2vec2(tmp_path, feat_extract_norm="layer"), np.zeros(80_000, "f")

@@ -35,10 +35,14 @@ def ctc(symbols):
     return CtcVocabulary(dict(enumerate(symbols, start=1)), len(symbols) + 1, blank=0)
 
 
-def whisper():
+def whisper(never=""):
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     pieces = tokenizers.ByteLevelBPETokenizer({x: n for n, x in enumerate(alphabet)}, [])
-    return WhisperPieces(tokenizers.Tokenizer.from_str(pieces.to_str()), end=len(alphabet))
+    return WhisperPieces(
+        tokenizers.Tokenizer.from_str(pieces.to_str()),
+        len(alphabet),
+        list(map(alphabet.index, never)),
+    )
 
 
 def taught(coder, transcript, language="en", alphabet=LATIN):
@@ -52,9 +56,16 @@ def test_a_model_that_writes_its_targets_has_no_errors(language):
     scored = normalizer_for({"language": language, "alphabet": alphabet, "format_version": 3}).apply
     capitals = "".join(set(alphabet.upper()) - set(alphabet)) + "İ" * (language == "tr")
     without_digits = [Characters(alphabet), ctc(f" '{alphabet}")]
-    with_digits = [ctc(f" '-.,?%{string.digits}{alphabet}{capitals}"), whisper()]
+    with_digits = [ctc(f" '-.,?%{string.digits}{alphabet}{capitals}"), whisper(":")]
     rng = np.random.default_rng(0)
-    for coders, numbers in ((without_digits, []), (with_digits, ["50", "1.5", "-3", "7%"])):
+    for coders, numbers in (
+        (without_digits, []),
+        (
+            [ctc(f" '{string.digits}{alphabet}")],
+            ["50", "５０", "٥٠", *["1,500"] * (language == "en")],
+        ),
+        (with_digits, ["50", "1.5", "-3", "7%", "10:30"]),
+    ):
         for _ in range(150):
             chosen = rng.choice([*words.split(), *numbers], 5)
             transcript = "".join(word + rng.choice(BETWEEN) for word in chosen)
@@ -81,7 +92,23 @@ def test_a_target_lacks_only_what_the_model_cannot_write(coder, expected):
 @pytest.mark.parametrize("coder", [whisper(), ctc(f" '{string.ascii_letters}")])
 def test_a_transcript_in_capitals_alone_teaches_no_capitals(coder):
     assert taught(coder, "IT'S BY THE SEA <sil>") == "it's by the sea"
+    assert taught(coder, "HELLO laughs THERE") == "hello laughs there"
     assert taught(coder, "The BBC") == "The BBC"
+
+
+@pytest.mark.parametrize(
+    ("transcript", "expected"),
+    [
+        ("Meet at 10:30 (sharp).", "Meet at 10 30 sharp ."),
+        ("NHKのニュース", "NHKのニュース"),
+        ('"צה"ל"', "צה״ל"),
+        ("DIE STRAßE", "die straße"),
+        ("[noise], Yes (%HESITATION)", "Yes"),
+        ("你好[噪音]世界", "你好 世界"),
+    ],
+)
+def test_whisper_is_taught_nothing_that_it_may_not_write(transcript, expected):
+    assert taught(whisper(never=':()"'), transcript) == expected
 
 
 def test_capitals_that_are_other_letters_stay_apart():

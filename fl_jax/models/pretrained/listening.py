@@ -13,7 +13,6 @@ from fl_jax.models.pretrained.checkpoint import CONFIG, Checkpoint
 from fl_jax.models.pretrained.ctc_head import PretrainedCtc
 from fl_jax.models.pretrained.families import Pretrained, model_of, without_adapters
 from fl_jax.models.pretrained.pretrained_model import Tuning
-from fl_jax.models.pretrained.tokenizer_files import ctc_ids, ctc_token
 from fl_jax.models.pretrained.whisper.model import WhisperModel
 from fl_jax.speech.batch import Batch, Shape
 from fl_jax.speech.front_end import SAMPLE_RATE, position_count
@@ -35,13 +34,13 @@ def with_emitted_blank(
     """
     model = model_of(without_adapters(checkpoint), Tuning(selection=None))
     assert isinstance(model, PretrainedCtc)
-    stated, names = model.tokenizer.blank, {n: x for x, n in ctc_ids(checkpoint).items()}
-    # Whatever converted or trained it, a model's files do not agree on 0 by mistake.
-    if stated == 0 and names.get(0) == ctc_token(checkpoint, "pad_token"):
-        return checkpoint
+    stated, pieces = (
+        model.tokenizer.blank,
+        list(map(model.tokenizer.piece, range(model.tokenizer.size))),
+    )
     logits = jax.jit(lambda params, batch: (model.logits(params, batch), model.real(batch)))
     hear = _hearing(model, logits)
-    silent = [not model.tokenizer.piece(token) for token in range(model.tokenizer.size)]
+    silent = [not any(x.isalnum() or x in " '-" for x in piece) for piece in pieces]
 
     def emitted(clips: Sequence[np.ndarray], least: float) -> int | None:
         frames = np.concatenate([scores[real] for scores, real in map(hear, clips)])
@@ -49,15 +48,16 @@ def with_emitted_blank(
         return int(shares.argmax()) if shares.max() >= least else None
 
     blank = emitted([np.random.default_rng(0).normal(0, 1e-3, _SAMPLES)], _BLANK_IN_HISS)
-    if blank is None and clips:
+    needs_clips = blank is None
+    if needs_clips and clips:
         blank = emitted(clips, _BLANK_IN_SPEECH)
-        if is_private and blank not in (None, stated):
-            raise UsageError(
-                f"{checkpoint.source.name} writes token {blank} as its blank, where its "
-                f"pad_token_id is {stated}. Correct that in a copy of its {CONFIG}."
-            )
-    if blank in (None, stated):
+    if blank is None or blank == stated:
         return checkpoint
+    if pieces[blank] or (is_private and needs_clips):
+        raise UsageError(
+            f"{checkpoint.source.name} writes token {blank} as its blank, where its pad_token_id "
+            f"is {stated}. Correct that, and its tokenizer's pad_token, in a copy."
+        )
     log.warning(
         "%s writes token %d as its blank, where its pad_token_id is %d. The run takes %d.",
         *(checkpoint.source.name, blank, stated, blank),

@@ -68,7 +68,7 @@ def screened(checkpoint: Checkpoint) -> Checkpoint:
     documents = map(checkpoint.document, (PREPROCESSOR, PROCESSOR, TOKENIZER_CONFIG))
     if any(x.get("processor_class") == families.WITH_LANGUAGE_MODEL for x in documents):
         log.warning(
-            "%s comes with a language_model, which is used only if you give its ARPA file as --lm.",
+            "%s comes with a language_model, which is used only if you give its file as --lm.",
             checkpoint.source.name,
         )
     return checkpoint

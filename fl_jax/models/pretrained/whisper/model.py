@@ -50,7 +50,8 @@ class WhisperModel(PretrainedModel):
     @functools.cached_property
     def tokenizer(self) -> WhisperPieces:
         with understood(self.checkpoint):
-            return WhisperPieces(whisper_pieces(self.checkpoint), self.rules.end)
+            pieces, rules = whisper_pieces(self.checkpoint), self.rules
+            return WhisperPieces(pieces, rules.end, rules.never, rules.never_first)
 
     def can_learn(self, targets: np.ndarray, positions: int) -> bool:
         return len(targets) <= min(self.rules.positions - len(self.rules.prompt), positions)
