@@ -20,11 +20,11 @@ _OTHER_COPY = re.compile(
     r"^(rev(erb)?\d*|noise\d*|music|babble|aug\d*)[-_]|[-_](rev(erb)?\d*|rvb|noise|music|babble)$",
     re.IGNORECASE,
 )
-# What programs and forms write where they have no name. Nan and Na are people's names.
+# What programs and forms write where they have no name. Nan, Nat and Na are people's names.
 _PLACEHOLDER = re.compile(
-    r"nan|NaN|NAN|NA|na|-1(\.0)?|\\N|[-?_.*]+"
-    r"|(?i:<na>|[<(\[]?(none|null|nil|#?n/a|undefined|missing|unk|anon|no[-_ ]?speaker"
-    r"|(unknown|anonymous|unidentified)([-_ ]?speaker)?)[>)\]]?)"
+    r"nan|NaN|NAN|NaT|NA|na|-1(\.0)?|\\N|[-?_.*]+"
+    r"|(?i:<na>|[<(\[]?(none|null|nil|#?n/a|n\.a\.?|undefined|missing|unk|anon|no[-_ ]?speaker"
+    r"|(speaker[-_ ]?)?(unknown|anonymous|unidentified|unspecified)([-_ ]?speaker)?)[>)\]]?)"
 )
 
 
@@ -68,6 +68,9 @@ def read_speaker_map(path: Path) -> dict[str, str]:
         if row.fault or not (speaker and person):
             cause = row.fault or "a cell is empty"
             raise LineError(path, row.line, f"{cause}. Give a speaker and a person")
+        if is_placeholder(person):
+            cause = f"{person!r} is a placeholder, and anybody may be behind it"
+            raise LineError(path, row.line, f"{cause}. Name the person, or leave their clips out")
         if people.setdefault(speaker, person) != person:
             raise LineError(path, row.line, f"{speaker} is already {people[speaker]}. Keep one")
     _check_persons(path, people)

@@ -82,6 +82,10 @@ def test_a_map_says_who_is_who_in_every_split(report_on, speaker_map):
     [
         ("ann,a\nann,b", "line 3: ann is already a"),
         ("ann,", "line 2: a cell is empty"),
+        *(
+            (f"ann,{nobody}", "line 2: .* is a placeholder")
+            for nobody in ("None", "NaT", "N.A.", "n.a.", "unspecified", "speaker_unknown")
+        ),
         ("ann,Zoe\nbob,zoe.", "both 'Zoe' and 'zoe.'"),
         ("ann,bob\nbob,cy", "'bob' is a person, and also a speaker"),
         ("cy,a", "names no speaker of this corpus"),
