@@ -8,6 +8,7 @@ import subprocess
 import sys
 import types
 import zlib
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -152,26 +153,12 @@ def test_no_shipped_experiment_has_a_known_seed_or_a_delta_of_one_over_k(name):
         assert 0 < privacy.delta_for(population) < 1 / population
 
 
-OWN_RULE = """
-import fl_jax, own_factor
-
-
-def rule(bound):
-    return fl_jax.GlobalClip(bound * own_factor.FACTOR)
-"""
-
-
-@pytest.mark.parametrize("change", ["speed.shapes=2", "devices=1", "version", "code", "weights"])
+@pytest.mark.parametrize("change", ["speed.shapes=2", "devices=1", "version", "weights"])
 def test_a_copy_whose_sums_may_differ_shares_no_noise(corpus, tmp_path, monkeypatch, change):
     monkeypatch.setattr("fl_jax.training.circumstances._installation", _installation)
-    monkeypatch.syspath_prepend(tmp_path)
-    for module in ("own_rule", "own_factor"):
-        monkeypatch.delitem(sys.modules, module, raising=False)
-    (tmp_path / "own_rule.py").write_text(OWN_RULE)
-    (tmp_path / "own_factor.py").write_text("FACTOR = 1")
 
     def noise_key(*overrides, nudge=0):
-        given = small(corpus, with_secret(tmp_path / "run"), "clipping.kind=own_rule:rule")
+        given = small(corpus, with_secret(tmp_path / "run"), "clipping.kind=fl_jax:GlobalClip")
         config = load_config("lamb_perlayer", [*given, *overrides])
         setup = Experiment(config, RunFolder(config.out))
         state = setup.state_shapes()
@@ -183,8 +170,6 @@ def test_a_copy_whose_sums_may_differ_shares_no_noise(corpus, tmp_path, monkeypa
     assert first == noise_key("rounds=9", "checkpoint.every=1", "speed.cache_mb=1")
     if change == "version":
         monkeypatch.setattr("importlib.metadata.version", lambda _: "99")
-    if change == "code":
-        (tmp_path / "own_factor.py").write_text("FACTOR = 2")
     assert first != noise_key(*[change] * ("=" in change), nudge=1e-30 * (change == "weights"))
 
 
@@ -193,3 +178,33 @@ def test_on_an_accelerator_each_start_has_noise_of_its_own(corpus, tmp_path, mon
     assert circumstances(config, types.SimpleNamespace(is_cpu=False)) is None
     monkeypatch.setattr("fl_jax.training.experiment.circumstances", lambda *_: None)
     assert len({Experiment(config, RunFolder(tmp_path)).plan.secret for _ in range(2)}) == 2
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        *("model.custom", "clipping.kind", "aggregator.kind"),
+        *("client.optimizer", "client.correction", "server.optimizer"),
+    ],
+)
+def test_nothing_vouches_for_the_sums_of_a_users_part(key):
+    def found(name):
+        given = ["data=null", "privacy.noise_multiplier=null", f"{key}={name}"]
+        cpu = types.SimpleNamespace(is_cpu=True, size=1)
+        return circumstances(load_config("lamb_perlayer", given), cpu)
+
+    assert [found(name) for name in ("mine:part", "optax_extras.mine:part")] == [None, None]
+    assert all(map(found, ["optax.contrib:part", "fl_jax:Part"]))
+
+
+def test_the_script_finds_parts_in_the_working_directory_and_shares_no_noise(corpus, tmp_path):
+    (tmp_path / "mine.py").write_text("from optax import sgd\nfrom fl_jax import TopK")
+    own = ["client.optimizer=mine:sgd", "aggregator.kind=mine:TopK", "aggregator.options.share=0.5"]
+    # Unlike `python -m`, a script does not have the working directory in its path.
+    script = Path(sys.executable).with_name("fl-jax")
+    outs = [with_secret(tmp_path / name) for name in ("one", "other")]
+    for out in outs:
+        command = [script, "run", "lamb_perlayer", *small(corpus, out, *NOISE_ALONE, *own)]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stderr
+    assert np.std(weights(outs[0]) - weights(outs[1])) == pytest.approx(SPREAD, rel=0.05)
