@@ -1,6 +1,7 @@
 """What clients remember from round to round. It lies in a file, and a round reads only its own."""
 
 import collections
+import dataclasses
 import functools
 import json
 import math
@@ -70,6 +71,16 @@ class _Row:
 
     def __del__(self) -> None:
         self.file.unused.append(self.number)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Owner:
+    """A store's owner in its pytree's structure, where it counts in no comparison and no pickle."""
+
+    name: str | None = dataclasses.field(default=None, compare=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Owner, ()
 
 
 @jax.tree_util.register_pytree_node_class
@@ -145,20 +156,23 @@ class ClientStore(Mapping[int, PyTree]):
             np.array(list(self), np.uint32),
             *(MemoriesNotForJit(self, number, shapes) for number in range(len(shapes))),
         )
-        return leaves, (tuple(shapes), structure, self.population)
+        return leaves, (tuple(shapes), structure, self.population, _Owner(self.owner))
 
     @classmethod
     def tree_unflatten(cls, layout: Any, leaves: Sequence[Any]) -> Self:
         """JAX may pass anything as the leaves, so they are not read until they are needed."""
-        shapes, structure, population = layout
+        shapes, structure, population, *owner = layout  # Pickles from 0.3.0 have none.
         store = cls(jax.tree.unflatten(structure, shapes), population)
-        store._as_leaves = tuple(leaves)
+        store._as_leaves, store.owner = tuple(leaves), owner[0].name if owner else None
         return store
 
     def __copy__(self) -> Self:
         store = type(self)(self.like, self.population)
         store._file, store._rows, store.owner = self._file, self._rows, self.owner
         return store
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         leaves, layout = self.tree_flatten()
