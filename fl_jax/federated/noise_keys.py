@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -18,10 +19,13 @@ from fl_jax.privacy.gaussian import GENERATOR
 from fl_jax.privacy.private_sum import PrivateSum
 from fl_jax.privacy.secrecy import DrawnSecret, check_value, derive, require_shared
 from fl_jax.privacy.seeds import VERSION_OF_DRAWS
-from fl_jax.privacy.served import Draw, ServedRounds
+from fl_jax.privacy.served import Draw, Mark, ServedRounds
 from fl_jax.trees.jaxprs import is_tracing
 
 _WORDS = jax.ShapeDtypeStruct((4,), np.uint32)
+_KEY_AND_MARK = jax.ShapeDtypeStruct((2, 4), np.uint32)
+# The counts that noiseless rounds have returned. By its fields, such a state may be a private one.
+_WITHOUT_NOISE = weakref.WeakValueDictionary[int, Array]()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,42 +69,64 @@ class NoiseKeys:
         """To measure a round without taking it, so that the secret still repeats the training."""
         return dataclasses.replace(self, secret=self.secret and bytes(self.secret), served=None)
 
-    def of_round(
+    def begun(self, state: ServerState, params: PyTree) -> ServerState:
+        """`state` with `first_weights`. Its rounds cost nothing if they surely had no noise."""
+        digest = digest_of(params)
+        if self.served and id(state.round) in _WITHOUT_NOISE and not has_tracers(digest):
+            self.served.counted.add((int(state.round), Mark(*digest.tolist()).receipt))
+        return state._replace(first_weights=digest, last_cohort=state.round - 1)
+
+    def note_result(self, state: ServerState) -> None:
+        if not (self.is_noisy or has_tracers(state.round)):
+            _WITHOUT_NOISE[id(state.round)] = state.round
+
+    def of_round(self, state: ServerState, key: PRNGKeyArray) -> PRNGKeyArray:
+        """For the round that follows `state`. Whoever has it can subtract that round's noise."""
+        return self.serve(state, key)[1]
+
+    def serve(
         self, state: ServerState, key: PRNGKeyArray, marks: Marks | None = None, sums: PyTree = None
-    ) -> PRNGKeyArray:
-        """For the round that follows `state`. Whoever has it can subtract that round's noise.
+    ) -> tuple[ServerState, PRNGKeyArray]:
+        """`state` with the `Mark` of the round that follows it, and that round's key.
 
         The key never follows the values of `sums`. They only make JAX ask for a key whenever it
         computes them: in each call of a jitted function, and in each lane of a `vmap`.
         """
         if self.secret is None:
-            return key
+            return state, key
         context = (state.round, jax.random.key_data(key), state.first_weights)
         draw = (marks.identities[:1], marks.numbers[:1]) if marks else ([], [])
         unread = []
         if self.needs_the_sum:
             # `iota` is traced even in a round without clients, so the key is never a constant.
             unread = [self._noting_derivatives(totals_of(sums)), jax.lax.iota("int32", 1)]
-        words = on_host(self._words, _WORDS, context, draw, unread)
+        words, mark = on_host(self._words, _KEY_AND_MARK, context, draw, unread)
+        if state.first_weights is not None:
+            state = state._replace(first_weights=mark)
         is_counted = isinstance(self.secret, DrawnSecret)
         if is_counted and self.is_multi_process and isinstance(words, np.ndarray):
             # Processes take different turns, and two noises on one sum would be two releases.
             words = multihost_utils.broadcast_one_to_all(words)
-        return jax.random.wrap_key_data(words, impl=GENERATOR)
+        return state, jax.random.wrap_key_data(words, impl=GENERATOR)
 
     def _words(self, context: tuple[Any, ...], draw: tuple[list, list], _: object) -> np.ndarray:
         secret, count = self.secret, int(context[0])
         assert secret is not None
-        numbers = [None if x is None else x.tolist() for x in context]
+        before = None if context[2] is None else Mark(*context[2].tolist())
+        digest = before.digest if before else 0
+        facts = (VERSION_OF_DRAWS, self.private_sum.description, count, context[1].tolist(), digest)
         turn = secret.turn(count) if isinstance(secret, DrawnSecret) else 0
-        purpose = ("noise", VERSION_OF_DRAWS, self.private_sum.description, turn)
-        words = derive(bytes(secret), *purpose, *numbers)
+        words = derive(bytes(secret), "noise", turn, *facts)
+        # The processes of a job take different turns, and must leave one state.
+        receipt = derive(bytes(secret), "receipt", 0 if self.is_multi_process else turn, *facts)
+        mark = Mark(digest, receipt=int.from_bytes(receipt[:4]))
         if self.served is not None:
             identity, number = (int(x[0].flat[0]) if x and x[0].size else None for x in draw)
-            self.served.rounds.append((count, Draw(identity, count if number is None else number)))
-            if isinstance(secret, bytes):
-                self.served.given_noise.append(check_value(words))
-        return _as_words(words)
+            cohort = Draw(None, count) if number is None else Draw(identity, number)
+            given = check_value(words) if isinstance(secret, bytes) else None
+            mechanism = self.served.note(count, cohort, before, mark.receipt, given)
+            mark = mark._replace(mechanism=mechanism)
+        return np.array([_as_words(words), mark], np.uint32)
 
     def _noting_derivatives(self, totals: list[Array]) -> list[Array]:
         """`stop_gradient`. A derivative that reaches these sums has passed the noise by."""
@@ -143,6 +169,7 @@ def on_host(
         return function(*jax.tree.map(np.asarray, args))
 
     if has_tracers(args):
+        args = jax.lax.stop_gradient(args)
         return jax.pure_callback(with_numpy, result, *args, vmap_method="sequential")
     return with_numpy(*args)
 

@@ -18,7 +18,7 @@ from fl_jax.federated.cohorts.cohort import Cohort, as_waves
 from fl_jax.federated.guards import Census, Draws, Marks, new_number, require_accountable_memory
 from fl_jax.federated.metrics import Contribution, RoundMetrics
 from fl_jax.federated.model_state import require_trainable
-from fl_jax.federated.noise_keys import NoiseKeys, digest_of, has_tracers, on_host, totals_of
+from fl_jax.federated.noise_keys import NoiseKeys, has_tracers, on_host, totals_of
 from fl_jax.federated.remembering import Remembering
 from fl_jax.federated.server import SENT_TO_CLIENTS, Rates, ServerState
 from fl_jax.privacy.noise import Noise
@@ -115,9 +115,7 @@ class FederatedAveraging:
         if self.noise_keys.is_noisy:
             self.private_sum.require_pure_rule(shapes)
             if state.first_weights is None:
-                state = state._replace(first_weights=digest_of(params), last_cohort=state.round - 1)
-                if self.noise_keys.served and not has_tracers(state.round):
-                    self.noise_keys.served.beginnings.add(int(state.round))
+                state = self.noise_keys.begun(state, params)
         before = before._replace(first_weights=state.first_weights, last_cohort=state.last_cohort)
         fresh = _with_frozen_weights(self._jitted_init(before, state.privacy), params)
         fresh = self.remembering.carried_on(fresh, state, self._owner, same_clients)
@@ -152,10 +150,11 @@ class FederatedAveraging:
             totals = self._jitted_sums(state, wave, key)
             return self._released(state, totals, key, draws, self._jitted_server_step)
         state, _ = self._with_new_cohort(state, draws.marks, None)
-        noise_key = self.noise_keys.of_round(state, key, draws.marks)
+        state, noise_key = self.noise_keys.serve(state, key, draws.marks)
         after, metrics = self.placement.in_turn(
             self._jitted_round(state, wave, key, noise_key, self._needed_of(draws.census, None))
         )
+        self.noise_keys.note_result(after)
         return _with_frozen_weights(after, state.params), metrics
 
     def stream_round(
@@ -237,10 +236,11 @@ class FederatedAveraging:
     ) -> tuple[ServerState, RoundMetrics]:
         trained, totals = self._with_new_cohort(self.trained(state), draws.marks, totals)
         census = self._needed_of(draws.census, totals)
-        noise_key = self.noise_keys.of_round(trained, key, draws.marks, totals)
+        trained, noise_key = self.noise_keys.serve(trained, key, draws.marks, totals)
         after, metrics = self.placement.in_turn(
             server_step(trained, totals, key, noise_key, self._rates, census)
         )
+        self.noise_keys.note_result(after)
         return _with_frozen_weights(after, state.params), metrics
 
     def _needed_of(self, census: Census, totals: Contribution | None) -> Census:

@@ -27,7 +27,8 @@ class ServerState(NamedTuple):
       remainder: For weights in half precision, what rounding has taken from them so far.
       privacy: An adapted bound, and the buffers of correlated noise, which must stay secret.
       first_weights: Under noise, a digest of the weights that the training began from. Trainings
-        from different weights get different noise.
+        from different weights get different noise. Each round adds a mark, by which a plan knows
+        whether it has counted the rounds behind this state, and whether they had its mechanism.
       last_cohort: Under noise, the number of the last cohort taken, so that none comes twice.
       correction: The state of a `Correction`, such as SCAFFOLD's c.
       clients: Each client's `Memory`, by its id. It stands for what lies on their own devices, so

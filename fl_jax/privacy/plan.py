@@ -4,7 +4,12 @@ import dataclasses
 import logging
 from typing import TYPE_CHECKING, Any
 
-from fl_jax.accounting.mechanism import PrivacyParameters, require_accountable_pair, usual_sampling
+from fl_jax.accounting.mechanism import (
+    PrivacyParameters,
+    adjacency,
+    require_accountable_pair,
+    usual_sampling,
+)
 from fl_jax.checks import require_cohort
 from fl_jax.privacy.clipping import Clipping
 from fl_jax.privacy.noise import Noise, correlation_of
@@ -28,7 +33,9 @@ class PrivacyPlan:
     describes the rounds that were really taken: no number is stated twice.
 
     A copy, such as a process pool makes, draws a secret of its own. It knows of the rounds that
-    were served before it was made, and from then on counts only its own.
+    were served before it was made, and from then on counts only its own. `dataclasses.replace`
+    makes a new plan, which has served nothing. It never takes on a secret that this one drew, not
+    even as `secret=plan.secret`: give that to `PrivacyPlan` itself.
 
     Examples:
       >>> from fl_jax import GaussianNoise, GlobalClip
@@ -85,6 +92,7 @@ class PrivacyPlan:
                 "with drop-outs, the amount of Skellam noise shows how many clients took part, "
                 "which sampling=poisson must hide: use sampling=separated"
             )
+        self._served.belong_to(parameters_of(self))
 
     def __getstate__(self) -> dict[str, Any]:
         self._served.wait()
@@ -122,9 +130,11 @@ class PrivacyPlan:
     ) -> "Guarantee":
         """The (ε, δ) of every round that the plan has served, in all its trainings.
 
-        With `rounds`, it is that of one training of so many rounds, which may lie ahead. If they
-        are more than any of its trainings has had, it is never below that of all it has served.
+        With `rounds`, it is that of one training of so many rounds, which may lie ahead. Unless
+        one of its trainings has had more, it is never below that of all it has served.
         """
+        from fl_jax.accounting.guarantee import warn_of_large_delta  # It imports SciPy.
+
         noise, served = self._private_sum.noise, self._served
         if noise is None:
             raise ValueError("there is no ε without noise: give the plan a GaussianNoise")
@@ -134,12 +144,28 @@ class PrivacyPlan:
                 "a derivative of this plan's rounds was taken, and it has no noise. If you neither "
                 "publish it nor tune with it, train with a new plan"
             )
+        # A training that was repeated exactly still has the ε of its own length.
+        if served.repeated_noise and (rounds is None or rounds > served.span):
+            raise ValueError(
+                "this plan was given a `secret`, and has served the same noise twice, which "
+                "cancels between two models. Leave `secret` out, or publish only one training"
+            )
         if rounds is None:
-            return self._of_all_served(delta, accountant)
+            if is_tracing() or not served.rounds:
+                raise ValueError(
+                    "this plan has served no round yet. A traced round counts once it has run, and "
+                    "a copy in another process counts its own. To look ahead, give `rounds`"
+                )
+            if served.took_over_unmarked:
+                raise ValueError(
+                    "this plan went on from a state that does not show what noise its rounds had. "
+                    "Give `rounds`, and include those if they had this plan's noise and sampling"
+                )
+            found = self._of_all_served(delta, accountant)
+            warn_of_large_delta(delta, self.population)
+            return found
         asked = self.sampler().guarantee(noise, rounds=rounds, delta=delta, accountant=accountant)
-        if len(served.rounds) > len(served.span) - len(served.from_before) and (
-            rounds > len(served.span)
-        ):
+        if served.rounds and rounds >= served.span:
             return max(asked, self._of_all_served(delta, accountant), key=lambda x: x.epsilon)
         if len(served.rounds) > rounds:
             log.warning(
@@ -151,31 +177,23 @@ class PrivacyPlan:
 
     def _of_all_served(self, delta: float, accountant: str) -> "Guarantee":
         from fl_jax.accounting.accountant import account  # SciPy is slow to import.
-        from fl_jax.accounting.guarantee import warn_of_large_delta
 
         served, parameters = self._served, parameters_of(self)
-        if is_tracing() or not served.rounds:
-            raise ValueError(
-                "this plan has served no round yet. A traced round counts once it has run, and a "
-                "copy in another process counts its own. To look ahead, give `rounds`"
-            )
         found = account(served.mechanisms(parameters), delta, accountant)
-        warn_of_large_delta(delta, self.population)
-        if earlier := len(served.from_before):
-            log.warning(
-                "The training had %d rounds before this plan. They count as if they had had its "
-                "noise and sampling.",
-                earlier,
-            )
-        if undrawn := served.undrawn(parameters):
+        if undrawn := served.undrawn:
             log.warning(
                 "%d rounds had a cohort that this plan's sampler never drew, and count as if every "
                 "client had been in it.",
                 undrawn,
             )
         z, size = parameters.noise_multiplier, self.cohort_size
-        own = {"noise_multiplier": z, "sigma": z / size, "separation": parameters.separation}
-        return dataclasses.replace(found, **own)  # type: ignore[arg-type]
+        own: dict[str, Any] = {
+            "noise_multiplier": z,
+            "sigma": z / size,
+            "separation": parameters.separation,
+        }
+        own["adjacency"] = adjacency(self.sampling, parameters.separation)
+        return dataclasses.replace(found, **own)
 
 
 def private_sum_of(plan: PrivacyPlan) -> PrivateSum:

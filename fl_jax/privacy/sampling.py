@@ -13,7 +13,6 @@ from fl_jax.checks import require_cohort, require_count, require_fraction
 from fl_jax.privacy.noise import Noise, correlation_of, require_accountable
 from fl_jax.privacy.secrecy import SECRET_BYTES, derive, new_secret, require_secret
 from fl_jax.privacy.seeds import Purpose, generator
-from fl_jax.privacy.served import Draw
 
 if TYPE_CHECKING:
     from fl_jax.accounting.accountant import Guarantee
@@ -72,7 +71,7 @@ class CohortSampler:
     drop_out: float = 0.0
     secret: bytes | None = dataclasses.field(default=None, repr=False)
     # Where a plan's sampler notes its draws.
-    _drawn: set[Draw] | None = dataclasses.field(default=None, repr=False, compare=False)
+    _drawn: dict[int, set[int]] | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         require_cohort(self.population, self.cohort_size)
@@ -122,7 +121,7 @@ class CohortSampler:
         """The sorted ids of the clients who report in a round. Give each round its own number."""
         number = int(round_number)
         if self._drawn is not None:
-            self._drawn.add(Draw(self.identity, number))
+            self._drawn.setdefault(number, set()).add(self.identity)
         rng, size = self.generator(Purpose.SAMPLING, number), self.cohort_size
         group = None if self.groups == 1 else self.eligible(number)
         candidates = self.population if group is None else len(group)

@@ -1,7 +1,7 @@
 """The rounds that a plan has served, and mechanisms that are no more private than all of them.
 
 Trainings from one plan may share their cohorts. A draw that m rounds have used shows its clients m
-times over, which is one sampled Gaussian with 1/m of the variance.
+times over, which is one sampled Gaussian with 1/m of the variance. docs/memory.md has the proof.
 """
 
 import collections
@@ -9,12 +9,17 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
 
 from fl_jax.accounting.mechanism import Mechanism, PrivacyParameters
+
+_IS_MARK = 0x6D61726B
+# In place of a mechanism: rounds that had several, and rounds that left no mark.
+_MIXED, _UNKNOWN = 0, 1
 
 
 class Draw(NamedTuple):
@@ -24,23 +29,75 @@ class Draw(NamedTuple):
     number: int
 
 
+class Mark(NamedTuple):
+    """The words of a state's `first_weights`. A field of its own would not fit saved states.
+
+    Attributes:
+      digest: Of the first weights. Until a round marks the state, the other words continue it.
+      mechanism: Stands for the noise and the sampling, if all its rounds had the same.
+      receipt: Tells the round that left this state from every other.
+    """
+
+    digest: int
+    kind: int = _IS_MARK
+    mechanism: int = _MIXED
+    receipt: int = 0
+
+
 @dataclasses.dataclass
 class ServedRounds:
     """The host notes each round when it runs, since one trace may stand for any number of them.
 
     Attributes:
-      rounds: Each one's count in its training, and its cohort.
-      drawn: What the plan's samplers have drawn. A `Cohort` that a user built is one of those.
-      beginnings: The counts at which a training first got noise.
+      rounds: Each one's count in its training, and its cohort if a sampler drew that.
+      drawn: For each number, which of the plan's samplers have drawn it.
+      counted: The count and the receipt of each state whose rounds are all counted.
+      taken_over: For each other state that a round began from, its count and its mechanism.
       given_noise: Under a secret that the user passed, what told each round's noise from others.
     """
 
-    rounds: list[tuple[int, Draw]] = dataclasses.field(default_factory=list)
-    drawn: set[Draw] = dataclasses.field(default_factory=set)
-    beginnings: set[int] = dataclasses.field(default_factory=set)
-    given_noise: list[str] = dataclasses.field(default_factory=list)
+    rounds: list[tuple[int, Draw | None]] = dataclasses.field(default_factory=list)
+    drawn: dict[int, set[int]] = dataclasses.field(default_factory=dict)
+    counted: set[tuple[int, int | None]] = dataclasses.field(default_factory=set)
+    taken_over: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    given_noise: set[str] = dataclasses.field(default_factory=set)
+    mechanism: int = _MIXED
+    needs_draws: bool = True
+    repeated_noise: bool = False
     was_traced: bool = False
     was_differentiated: bool = False
+
+    def belong_to(self, parameters: PrivacyParameters) -> None:
+        """ε does not depend on the bound, so a later phase may have another."""
+        sizes = (parameters.population, parameters.cohort_size, parameters.separation)
+        numbers = map(float, (*sizes, parameters.noise_multiplier))
+        described = repr((*numbers, parameters.sampling, parameters.correlation))
+        self.mechanism = max(zlib.crc32(described.encode()), _UNKNOWN + 1)
+        self.needs_draws = parameters.cohort_size < parameters.population
+
+    def note(
+        self, count: int, draw: Draw, before: Mark | None, receipt: int, given_noise: str | None
+    ) -> int:
+        """Counts a round, and any unseen ones behind it. Returns the next mark's `mechanism`."""
+        mark = before if before and before.kind == _IS_MARK else None
+        # A state without `first_weights` can get no mark, and is known by its count alone.
+        is_counted = (count, before and before.receipt) in self.counted
+        behind = (
+            mark.mechanism if mark else _UNKNOWN if count and not is_counted else self.mechanism
+        )
+        if not is_counted and (count or mark):
+            self.taken_over.append((count, behind))
+            self.counted |= {(count, mark.receipt)} if mark else set()
+        self.counted.add((count + 1, before and receipt))
+        is_drawn = not self.needs_draws or draw.identity is not None or draw.number in self.drawn
+        if given_noise in self.given_noise:
+            self.repeated_noise = True
+        else:
+            self.rounds.append((count, draw if is_drawn else None))
+            self.given_noise |= {given_noise} if given_noise else set()
+        if not is_drawn or behind not in (self.mechanism, _UNKNOWN):
+            return _MIXED
+        return behind
 
     def wait(self) -> None:
         """For a user's jitted program, which JAX may still be running."""
@@ -49,71 +106,75 @@ class ServedRounds:
                 array.block_until_ready()
 
     @property
-    def span(self) -> range:
-        """The counts of the private rounds behind these, whichever plan served them."""
+    def span(self) -> int:
+        """From the first private round to the last, whichever plans served them."""
         counts = [count for count, _ in self.rounds]
-        first = min(counts, default=0)
-        return range(first if first in self.beginnings else 0, max(counts, default=-1) + 1)
+        return max(counts, default=-1) + 1 - (0 if self.taken_over else min(counts, default=0))
 
     @property
-    def from_before(self) -> set[int]:
-        """Those that another plan served, as before a training was resumed."""
-        return set(self.span).difference(count for count, _ in self.rounds)
+    def took_over_unmarked(self) -> bool:
+        return any(mechanism == _UNKNOWN for _, mechanism in self.taken_over)
 
-    def undrawn(self, parameters: PrivacyParameters) -> int:
+    @property
+    def undrawn(self) -> int:
         """How many rounds had a cohort that no sampler is known to have drawn."""
-        if parameters.cohort_size == parameters.population:
-            return 0
-        numbers = {draw.number for draw in self.drawn}
-        return sum(x.identity is None and x.number not in numbers for _, x in self.rounds)
+        return sum(draw is None for _, draw in self.rounds)
 
     def mechanisms(self, parameters: PrivacyParameters) -> list[Mechanism]:
         """Raises a ValueError where no ε is known."""
-        if len(set(self.given_noise)) < len(self.given_noise):
+        if any(x not in (self.mechanism, _UNKNOWN) for _, x in self.taken_over):
             raise ValueError(
-                "this plan was given a `secret`, and has served the same noise twice, which "
-                "cancels between two models. Leave `secret` out, or publish only one training"
+                "this plan went on with a training that had had other noise or other sampling, "
+                "and no plan's ε covers both. For this plan's own part, give its `rounds`"
             )
 
         def shown(times: int, rounds: int) -> Mechanism:
             z = parameters.noise_multiplier / math.sqrt(times)
             return dataclasses.replace(parameters, noise_multiplier=z).mechanism(rounds)
 
-        by_count = collections.Counter([*(count for count, _ in self.rounds), *self.from_before])
-        is_correlated, undrawn = parameters.correlation.buffers, self.undrawn(parameters)
-        if undrawn and is_correlated:
+        unseen = collections.Counter(x for count, _ in self.taken_over for x in range(count))
+        by_count = unseen + collections.Counter(count for count, _ in self.rounds)
+        is_correlated, in_full = parameters.correlation.buffers, self.undrawn
+        if in_full and is_correlated:
             raise ValueError(
-                f"{undrawn:,} rounds had a cohort that this plan's sampler never drew, and "
+                f"{in_full:,} rounds had a cohort that this plan's sampler never drew, and "
                 "correlated noise has no ε without its separation. Draw with plan.sampler()"
             )
         if parameters.correlation.decays:
-            return [shown(max(by_count.values()), len(self.span))]
+            return [shown(max(by_count.values()), self.span)]
         is_sampled = parameters.sampling != "separated" and not _takes_everybody(parameters)
-        uses = self._uses_of_draws() if is_sampled else by_count.items()
+        uses = self._uses_of_draws(unseen) if is_sampled else by_count.items()
         worst = _of_the_worst_group(uses, parameters.separation)
         if is_correlated and is_sampled:  # A turn goes on showing in every branch of a training.
             worst = [max(*worst, *by_count.values())] * len(worst)
+        if parameters.correlation.bits or parameters.sampling == "fixed":  # These have no proof.
+            in_full += sum(times for times in worst if times > 1)
+            worst = [times for times in worst if times == 1]
         turns = collections.Counter(worst)
         found = [shown(times, count * parameters.separation) for times, count in turns.items()]
-        if not undrawn:
+        if not in_full:
             return found
-        in_full = dataclasses.replace(parameters, cohort_size=parameters.population, separation=1)
-        return [in_full.mechanism(undrawn), *found]
+        everybody = dataclasses.replace(parameters, cohort_size=parameters.population, separation=1)
+        return [everybody.mechanism(in_full), *found]
 
-    def _uses_of_draws(self) -> list[tuple[int, int]]:
-        """Each draw's number, and how many rounds it has served at most."""
+    def _uses_of_draws(self, unseen: collections.Counter[int]) -> list[tuple[int, int]]:
+        """Each draw's number, and how many rounds it has served at most.
+
+        An unseen round may have had any draw of its number, also one that this plan has served.
+        """
         by_number = collections.defaultdict[int, collections.Counter](collections.Counter)
-        for _, draw in self.rounds:
+        for draw in filter(None, (draw for _, draw in self.rounds)):
             by_number[draw.number][draw.identity] += 1
-        samplers = collections.Counter(draw.number for draw in self.drawn)
-        found = [(number, 1) for number in self.from_before]
-        for number, uses in by_number.items():
-            if None not in uses or not samplers[number]:
-                found += [(number, times) for known, times in uses.items() if known is not None]
+        found = []
+        for number in by_number.keys() | unseen.keys():
+            uses = by_number[number]
+            if None not in uses and not unseen[number]:
+                found += [(number, times) for times in uses.values()]
                 continue
             # However these rounds fell to the draws, the kth most used has had at most a kth.
-            draws = min(uses.total(), samplers[number] + len(uses) - 1)
-            found += [(number, uses.total() // k) for k in range(1, draws + 1)]
+            total = uses.total() + unseen[number]
+            draws = sum(len(self.drawn[number]) if x is None else 1 for x in uses) + unseen[number]
+            found += [(number, total // k) for k in range(1, min(total, draws) + 1)]
         return found
 
 

@@ -1,5 +1,6 @@
 """A plan states the ε of all that it has served, however that was asked of it."""
 
+import copy
 import dataclasses
 import pickle
 import subprocess
@@ -89,8 +90,8 @@ def test_a_draw_that_serves_again_shows_its_clients_again():
     train(algorithm, data_of(plan).cohort, 6)
     state = train(algorithm, data_of(plan).cohort, 2)
     assert epsilon(plan) == expected((2, 2, 0.1), (4, 1, 0.1))
-    assert epsilon(plan, rounds=6) == expected((6, 1, 0.1))
-    assert epsilon(plan, rounds=8) == epsilon(plan)
+    assert epsilon(plan, rounds=5) == expected((5, 1, 0.1))
+    assert epsilon(plan, rounds=6) == epsilon(plan, rounds=8) == epsilon(plan)
     train(algorithm, data_of(plan, seed=1).cohort, 3, state)
     assert epsilon(plan) == expected((2, 2, 0.1), (7, 1, 0.1))
 
@@ -125,30 +126,95 @@ def test_a_cohort_built_by_hand_is_sampled_only_if_the_sampler_drew_it():
     plan = new_plan()
     train(build(plan), lambda t: by_hand(plan.sampler().draw(t)), 5)
     assert epsilon(plan) == expected((5, 1, 0.1))
+
+
+@pytest.mark.parametrize("claim", ["none", "sampler", "sampler and round", "ClientData's"])
+def test_a_cohort_that_was_drawn_once_is_sampled_once(claim):
     plan = new_plan()
     once = by_hand(plan.sampler().draw(0))
-    train(build(plan), lambda _: once, 5)
-    assert epsilon(plan) == expected((1, 1, 0.1), (4, 1, 1))
+    if claim == "ClientData's":
+        once = dataclasses.replace(data_of(plan).cohort(0), drawn_for=None)
+
+    def cohort_of(t):
+        claims = {"drawn_by": plan.sampler()} if "sampler" in claim else {}
+        claims |= {"drawn_for": np.full(3 * S, t)} if "round" in claim else {}
+        return dataclasses.replace(once, **claims)
+
+    state = train(build(plan), cohort_of, 5)
+    for asked in ({}, {"rounds": 5}, {"rounds": 6}):
+        assert epsilon(plan, **asked) == expected((1, 1, 0.1), (4, 1, 1))
+    train(build(later := new_plan()), data_of(later).cohort, 1, state)
+    with pytest.raises(ValueError, match="other sampling"):
+        epsilon(later)
+
+
+@pytest.mark.parametrize("options", [{"sampling": "fixed"}, {"noise": fl_jax.SkellamNoise(Z)}])
+def test_a_draw_that_serves_again_counts_in_full_where_no_proof_covers_it(options):
+    plan = new_plan(**{"sampling": "poisson"} | options)
+    algorithm, cohort_of = build(plan), data_of(plan).cohort
+    train(algorithm, cohort_of, 2, algorithm.init(train(algorithm, cohort_of, 2).params))
+    sensitivity = 2 if plan.sampling == "fixed" else 1
+    exact = dense.gaussian_epsilon(4**0.5 * sensitivity / Z, DELTA)
+    assert exact <= epsilon(plan) < 1.15 * exact
 
 
 def test_a_resumed_training_counts_its_earlier_rounds_and_a_public_phase_none():
-    first, second, after_public = new_plan(), new_plan(), new_plan()
+    first, public, after_public = new_plan(), fl_jax.PrivacyPlan(K, S), new_plan()
     state = train(build(first), data_of(first).cohort, 4)
-    copy = pickle.loads(pickle.dumps(first))
-    for plan in (second, copy):
-        train(build(plan), data_of(plan).cohort, 2, state)
+    other_bound = dataclasses.replace(first, clipping=fl_jax.GlobalClip(2.0))
+    for plan in (other_bound, pickle.loads(pickle.dumps(first))):
+        train(build(plan), data_of(plan).cohort, 2, jax.device_get(state))
         assert epsilon(plan) == expected((6, 1, 0.1))
-    public = fl_jax.PrivacyPlan(K, S)
     state, algorithm = train(build(public), data_of(public).cohort, 4), build(after_public)
     train(algorithm, data_of(after_public).cohort, 2, algorithm.next_phase(state))
     assert epsilon(after_public) == expected((2, 1, 0.1))
+
+
+def test_a_state_without_a_mark_resumes_and_its_rounds_need_the_users_word():
+    state = train(build(first := new_plan()), data_of(first).cohort, 4)
+    for resumed in [
+        lambda _: state._replace(first_weights=np.uint32([5, 6, 7, 8])),  # As 0.3.0 saved it.
+        lambda _: state._replace(first_weights=None),
+        lambda algorithm: algorithm.next_phase(fl_jax.ServerState(*state[:3])),
+    ]:
+        algorithm = build(plan := new_plan())
+        train(algorithm, data_of(plan).cohort, 2, resumed(algorithm))
+        with pytest.raises(ValueError, match="does not show what noise"):
+            epsilon(plan)
+        assert epsilon(plan, rounds=6) == expected((6, 1, 0.1))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_plans_own_rounds_do_not_stand_in_for_anothers(order):
+    first, plan = new_plan(), new_plan()
+    state, algorithm = train(build(first), data_of(first).cohort, 4), build(plan)
+    for rounds, start in [(1, state), (4, None)][::order]:
+        train(algorithm, data_of(plan).cohort, rounds, start)
+    # The two trainings may have shared their draws, or not.
+    assert epsilon(plan) == expected((4, 2, 0.1), (5, 1, 0.1))
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_no_plan_states_the_epsilon_of_rounds_with_another_mechanism(traced):
+    loud = fl_jax.GaussianNoise(Z / 3)
+    state = train(build(first := new_plan(loud)), data_of(first).cohort, 3)
+    for plan in (new_plan(), new_plan()):
+        algorithm, cohort_of = build(plan), data_of(plan).cohort
+        take = jax.jit(algorithm.round) if traced else algorithm.round
+        state, _ = take(algorithm.next_phase(state), cohort_of(int(state.round)), KEY)
+        for asked in ({}, {"rounds": int(state.round)}):
+            with pytest.raises(ValueError, match="other noise"):
+                epsilon(plan, **asked)
+        assert epsilon(plan, rounds=1) == expected((1, 1, 0.1))
 
 
 def test_a_copy_has_no_secret_that_the_plan_drew():
     plan, given = new_plan(), new_plan(secret=bytes(range(32)))
     assert plan.secret not in pickle.dumps(plan)
     copies = (pickle.loads(pickle.dumps(plan)), dataclasses.replace(plan, drop_out=0.1))
-    assert len({plan.secret, *(copy.secret for copy in copies)}) == 3
+    copies += (dataclasses.replace(plan, secret=plan.secret),)
+    assert len({plan.secret, *(each.secret for each in copies)}) == 4
+    assert new_plan(secret=plan.secret).secret == plan.secret
     assert pickle.loads(pickle.dumps(given)) == given == dataclasses.replace(given)
 
 
@@ -158,10 +224,28 @@ def test_noise_that_came_twice_and_a_derivative_leave_no_epsilon():
         train(build(given, rate), data_of(given).cohort, 1)
     with pytest.raises(ValueError, match="same noise twice"):
         epsilon(given)
+    assert epsilon(given, rounds=1) == expected((1, 1, 0.1))
     plan = new_plan()
     jax.jacfwd(lambda rate: train(build(plan, rate), data_of(plan).cohort, 1).params)(0.1)
     with pytest.raises(ValueError, match="derivative"):
         epsilon(plan, rounds=1)
+
+
+def test_a_derivative_by_the_first_weights_passes_through_init():
+    def trained(first):
+        algorithm = fl_jax.federated_averaging(
+            lambda weights, batch, key: (weights**2).sum() / 2,
+            plan=plan,
+            client_optimizer=optax.sgd(0.1),
+            server_optimizer=optax.sgd(1.0),
+        )
+        return train(algorithm, data_of(plan).cohort, 1, algorithm.init(first)).params
+
+    plan = new_plan(sampling="fixed")
+    found = jax.jacfwd(trained)(np.ones(2, "f"))
+    np.testing.assert_allclose(found, 0.9 * np.eye(2), atol=1e-5)
+    with pytest.raises(ValueError, match="derivative"):
+        epsilon(plan)
 
 
 @pytest.mark.parametrize("hide", [jax.jit, lambda f: lambda s, c, k: f(s, jax.device_put(c), k)])
@@ -212,10 +296,13 @@ for devices in (2, 4):
 def test_memories_reach_another_plans_clients_only_on_the_users_word():
     first, other = (build(new_plan(), aggregator=fl_jax.TopK(0.5)) for _ in range(2))
     state = train(first, data_of(first.plan).cohort, 1)
-    for handed_over in (other.next_phase, lambda s: train(other, data_of(other.plan).cohort, 1, s)):
+    for same in (state, jax.device_get(state), copy.deepcopy(state)):
         with pytest.raises(ValueError, match="same_clients=True"):
-            handed_over(state)
-    for kept in (first.next_phase(state), other.next_phase(state, same_clients=True)):
-        assert list(kept.clients) == list(state.clients)
+            other.next_phase(same)
+        with pytest.raises(ValueError, match="same_clients=True"):
+            train(other, data_of(other.plan).cohort, 1, same)
+        for kept in (first.next_phase(same), other.next_phase(same, same_clients=True)):
+            assert list(kept.clients) == list(state.clients)
+    assert jax.tree.structure(state) == jax.tree.structure(other.init(ZEROS))
     resumed = train(other, data_of(other.plan).cohort, 1, pickle.loads(pickle.dumps(state)))
     assert set(resumed.clients) > set(state.clients)

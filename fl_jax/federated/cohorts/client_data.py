@@ -151,6 +151,7 @@ class ClientData:
         return dataclasses.replace(
             cohort,
             drawn_by=self._sampler,
+            sampler_identity=np.full(layout.width, self._sampler.identity, np.uint32),
             drawn_for=None if is_everybody else np.full(layout.width, round_number, np.int32),
             reporting=np.full(layout.width, len(self._draw(int(round_number))), np.int32),
             mean_weight=np.full(layout.width, self._mean_weight, np.float32),

@@ -36,7 +36,7 @@ class Cohort:
         `weights`, which may then exceed 1, or else the number of each client's steps.
       continues: In a streamed round, the next wave holds further steps of these same clients.
       drawn_by: The sampler, if known, for the round to check against its plan. The cohort keeps
-        its design, and for each client its `sampler_identity`, but not its secret.
+        its design, but not its secret.
       drawn_for: [clients]: the round that each was drawn for, if known. A round with noise refuses
         a number that it has had before.
       reporting: [clients]: for each, how many clients of that round report, if known. It includes
@@ -44,6 +44,7 @@ class Cohort:
       mean_weight, mean_examples: [clients]: for each, the whole population's mean of `weights`
         and of `examples`. A correction needs the one by which the round weighs.
       doubt: Why these clients may not be distinct people. A round with noise refuses them.
+      sampler_identity: [clients]: `ClientData`'s word that this sampler drew them for `drawn_for`.
     """
 
     batches: PyTree
@@ -64,9 +65,8 @@ class Cohort:
     sampler_identity: Any = dataclasses.field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        if isinstance(sampler := self.drawn_by, CohortSampler):
-            identity = np.full(len(self.step_mask), sampler.identity, np.uint32)
-            vars(self).update(drawn_by=sampler.design, sampler_identity=identity)
+        if isinstance(self.drawn_by, CohortSampler):
+            vars(self).update(drawn_by=self.drawn_by.design)
 
 
 def as_waves(cohorts: Iterable[Cohort | AnyWave], weighting: str) -> Iterator[AnyWave]:
