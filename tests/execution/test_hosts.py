@@ -65,8 +65,9 @@ def test_two_processes_outlive_a_kill_and_give_the_result_of_one(corpus, tmp_pat
     ours, theirs = (lines(f / "diagnostics.jsonl")[-1]["layers"] for f in (tmp_path, alone))
     assert ours["head.kernel"] == pytest.approx(theirs["head.kernel"], rel=0.02)
     summary = json.loads((tmp_path / "summary.json").read_text())
-    assert summary["privacy"] == finished[1]["privacy"]
-    assert summary["speed"]["padding_share"] == finished[1]["speed"]["padding_share"]
+    expected = json.loads((alone / "summary.json").read_text())
+    assert summary["privacy"] == expected["privacy"]
+    assert summary["speed"]["padding_share"] == expected["speed"]["padding_share"]
 
 
 def test_every_process_names_the_same_default_folder():
