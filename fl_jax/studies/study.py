@@ -152,9 +152,7 @@ def load_study(study: str | Path, overrides: Sequence[str] = ()) -> Study:
     """Overrides are key=value for every stage, or STAGE:key=value for one."""
     path = config_files.find(str(study), Path(), STUDIES)
     content = read_yaml(path)
-    if (total_epsilon := content.get("total_epsilon")) is None and "total_epsilon" in content:
-        raise UsageError(f"{path}: total_epsilon has no value. Give one, or remove the line.")
-    content.pop("total_epsilon", None)
+    total_epsilon = content.pop("total_epsilon", None)
     listed = content.pop("stages", None) or {"main": {}}
     if not isinstance(listed, dict) or not all(isinstance(own, dict) for own in listed.values()):
         raise UsageError(f"{path}: `stages` must map each stage's name to its keys.")

@@ -110,8 +110,10 @@ def test_a_studys_usual_folder_does_not_follow_a_paths_spelling(tmp_path, monkey
 def test_an_empty_value_is_refused(study, override):
     with pytest.raises(fl_jax.UsageError, match="has no value"):
         fl_jax.sweep(*study(TUNED, override))
-    with pytest.raises(fl_jax.UsageError, match="has no value"):
-        fl_jax.sweep(*study(TUNED + "total_epsilon:"))
+
+
+def test_a_studys_file_may_unset_the_total(study):
+    assert load_study(*study(TUNED + "total_epsilon: null")).total_epsilon is None
 
 
 def test_one_arms_public_speakers_cannot_be_anothers_clients(study):
