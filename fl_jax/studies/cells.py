@@ -109,8 +109,8 @@ class Cell:
             source := freshness.changed_source(self.study, config)
         ):
             raise UsageError(
-                f"{source} has changed since this run began from it. Remove {self.folder} to "
-                "train it again, or choose another `out`."
+                f"{source} has changed since this run began from it. Put it back as it was, or "
+                "choose another `out`."
             )
         return config
 
