@@ -149,9 +149,13 @@ class Group:
 
     @property
     def privacy(self) -> dict[str, Any]:
-        """Of the run that has spent the most."""
-        each = (run.guarantee for run in self.runs)
-        return max(each, key=lambda own: math.inf if own["epsilon"] is None else own["epsilon"])
+        """Of the run that has spent the most, with what a study's choice of it cost."""
+
+        def spent(own: dict[str, Any]) -> list[float]:
+            both = (with_choice(own)["epsilon"], own["epsilon"])
+            return [math.inf if epsilon is None else epsilon for epsilon in both]
+
+        return max((run.guarantee for run in self.runs), key=spent)
 
     @property
     def clipping(self) -> str:

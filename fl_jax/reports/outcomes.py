@@ -12,7 +12,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 from matplotlib.transforms import offset_copy
 
-from fl_jax.accounting.statement import all_secret, delta_text, rounded_up, scope_kind, seed_kind
+from fl_jax.accounting.statement import (
+    all_secret,
+    delta_text,
+    rounded_up,
+    scope_kind,
+    seed_kind,
+    with_choice,
+)
 from fl_jax.parts.scored_data import ScoredData
 from fl_jax.reports import wording
 from fl_jax.reports.drawing import Plot, column, few_at_a_time, label, look, numbered, plain_number
@@ -81,21 +88,22 @@ def wer_against_noise(groups: Sequence[Group]) -> Iterator[Plot]:
 
 
 def wer_against_epsilon(groups: Sequence[Group]) -> Iterator[Plot]:
-    private = [group for group in groups if len(group.wers) and group.privacy["epsilon"]]
+    spent = {group: with_choice(group.privacy) for group in groups}
+    private = [group for group in groups if len(group.wers) and spent[group]["epsilon"]]
     ignored = ("clipping.", "privacy.noise_multiplier", "privacy.sigma", "privacy.epsilon")
     alike = grouped(private, lambda group: group.apart_from(*ignored)).values()
     sets = [own for own in alike if len(own) > 1 or own[0].starting_wer() is not None]
     for index, members in enumerate(sets):
-        figure, points = _wers(members, {group: group.privacy["epsilon"] for group in members})
+        figure, points = _wers(members, {group: spent[group]["epsilon"] for group in members})
         ax = figure.axes[0]
         ax.set_xscale("log")
-        ticks = {rounded_up(g.privacy["epsilon"]): g.privacy["epsilon"] for g in members}
+        ticks = {rounded_up(spent[g]["epsilon"]): spent[g]["epsilon"] for g in members}
         ax.set_xticks(list(ticks.values()), list(ticks))
         ax.minorticks_off()
-        seed = seed_kind(all_secret(group.privacy["secret_seed"] for group in members))
-        scope = scope_kind("; ".join(x for g in members for x in g.privacy.get("scope", ())))
+        seed = seed_kind(all_secret(spent[group]["secret_seed"] for group in members))
+        scope = scope_kind("; ".join(x for g in members for x in spent[g].get("scope", ())))
         delta = delta_text(members[0].privacy["delta"])
-        ax.set_xlabel(f"own ε at δ = {delta} ({seed} seed)\n{scope}".strip())
+        ax.set_xlabel(f"ε at δ = {delta} ({seed} seed)\n{scope}".strip())
         yield Plot(numbered("wer_against_epsilon", index), "WER against ε", _SPREAD, figure, points)
 
 
@@ -230,7 +238,7 @@ def _wers(members: Sequence[Group], places: dict[Group, float]) -> tuple[Figure,
 
 
 def _point(group: Group) -> Row:
-    privacy = group.privacy
+    privacy = with_choice(group.privacy)
     return {
         "runs": group.name,
         "data": str(group.test_data),
@@ -239,4 +247,5 @@ def _point(group: Group) -> Row:
         "seeds": len(group.wers),
         **{key: privacy.get(key) for key in ("sigma", "epsilon", "delta", "mu", "secret_seed")},
         "epsilon_scope": "; ".join(privacy.get("scope", ())),
+        "own_epsilon": group.privacy["epsilon"],
     }
