@@ -115,7 +115,7 @@ def _assumed_of_server(privacy: dict[str, Any]) -> list[str]:
 def _before_this_run(run: TrainedRun) -> list[str]:
     """Whose speech is in the weights, and outside ε."""
     found = [_PRETRAINING] if run.model.is_pretrained else []
-    for use in run.lineage.apart():
+    for use in (*run.lineage.apart(), *run.lineage.facing(run.uses_of_choice).apart()):
         how = "**without any guarantee**" if use.mechanism is None else "with an ε of its own"
         found.append(f"other speakers, who were used for {use.shaped} {how}")
     return list(dict.fromkeys(found))

@@ -20,7 +20,7 @@ from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger import ledger_files
 from fl_jax.runs.ledger.choice import read_choice
 from fl_jax.runs.ledger.ledger import Ledger
-from fl_jax.runs.ledger.lineage import Lineage
+from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
 from fl_jax.runs.pretrained_files import load_pretrained, stored_source
 from fl_jax.runs.tokenizer_files import load_tokenizer
 from fl_jax.sources.model_source import ModelSource
@@ -119,6 +119,11 @@ class StoredRun:
             ledger = copy
         choice = read_choice(self.folder, self.recorded.privacy.searched)
         return dataclasses.replace(ledger_files.caught_up(ledger, self.folder), choice=choice)
+
+    @property
+    def uses_of_choice(self) -> tuple[SpeakerUse, ...]:
+        """Whose speech made a study choose it, or a model behind it."""
+        return self.ledger.choice.uses if self.ledger.choice else ()
 
     def require_consistent(self) -> None:
         if reason := self.ledger.contradiction:

@@ -1,5 +1,6 @@
 """A finished or running experiment, with its newest weights."""
 
+import dataclasses
 import functools
 import logging
 import weakref
@@ -95,4 +96,5 @@ class TrainedRun(StoredRun):
         )
         if self.ledger.contradiction:
             log.warning("%s counts as not private: %s.", name, self.ledger.contradiction)
-        return [*self.lineage.earlier, *map(self.lineage.described, own)]
+        chosen = [dataclasses.replace(use, run=name) for use in self.uses_of_choice]
+        return [*self.lineage.earlier, *chosen, *map(self.lineage.described, own)]

@@ -12,6 +12,7 @@ from fl_jax.accounting.mechanism import LEAST_NOISE, MOST_NOISE, Mechanism
 from fl_jax.accounting.statement import rounded_up
 from fl_jax.config.keys import exclusive
 from fl_jax.config.settings import NOISE_KEYS, Config
+from fl_jax.data.recordings import recordings_in
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.parts.assembly import design_parameters
 from fl_jax.parts.corpora import Corpus, LastCorpus
@@ -22,8 +23,8 @@ from fl_jax.sources.origin import uses_behind
 from fl_jax.sources.stored_model import StoredModel
 from fl_jax.studies.cells import Cell, arms, cells
 from fl_jax.studies.study import Settings, Study
-from fl_jax.studies.total import accountant_of, inherited_once
-from fl_jax.studies.trainings import Trainings, runs_in
+from fl_jax.studies.total import accountant_of
+from fl_jax.studies.trainings import Trainings, on_speakers_of, once_each, runs_in
 from fl_jax.studies.tuning_rules import require_one_mechanism, require_unheard_dev
 from fl_jax.training.run_settings import with_usual_choices
 
@@ -33,12 +34,16 @@ _NOISE = tuple(f"privacy.{key}" for key in NOISE_KEYS)
 
 
 class _PrivateArm(NamedTuple):
-    """`shape` is the mechanism of each of its runs, but for the amount of noise."""
+    """`shape` is the mechanism of each of its runs, but for the amount of noise.
+
+    `starts` has the uses behind each of its starting models, by that model's digest.
+    """
 
     cell: Cell
     config: Config
     shape: Mechanism
     lineage: Lineage
+    starts: dict[str, list[SpeakerUse]]
 
 
 def within_budget(study: Study) -> Study:
@@ -51,8 +56,9 @@ def within_budget(study: Study) -> Study:
             config = require_one_mechanism(cell)
             private.append(_private_arm(cell, config, opener(config)))
     protected = {name for arm in private for name in arm.lineage.names()}
+    clients = [arm.lineage for arm in private]
     for cell in arms(study):
-        _require_no_other_use(cell, cell.arm_name not in as_if.noise, protected, opener)
+        _require_no_other_use(cell, cell.arm_name not in as_if.noise, clients, opener)
         require_unheard_dev(cell, protected, opener)
     with users_mistake("total_epsilon: "):
         multipliers = _shared_out(budget, private)
@@ -60,15 +66,15 @@ def within_budget(study: Study) -> Study:
     return dataclasses.replace(study, noise=noise)
 
 
-def require_no_other_runs(study: Study, trainings: Trainings) -> None:
+def require_no_other_runs(study: Study, trainings: Trainings, opener: LastCorpus) -> None:
     """Runs of another plan have spent some of the budget already, even if they are gone."""
     if study.total_epsilon is None:
         return
     runs = runs_in(study.out)
-    for removed in trainings.removed(runs):
+    for name in trainings.removed(runs, _clients(study, trainings, opener)):
         raise UsageError(
-            f"{study.out / removed.folder} was removed, and has spent its share of total_epsilon. "
-            "Put it back, or choose another `out`."
+            f"{study.out / trainings.by_name[name].folder} was removed, and has spent its share of "
+            "total_epsilon. Put it back, or choose another `out`."
         )
     trials = (trial for cell in arms(study) for trial in cell.trials())
     chosen = filter(None, (cell.settled() for cell in cells(study)))
@@ -85,6 +91,16 @@ def require_no_other_runs(study: Study, trainings: Trainings) -> None:
                 "and the total would count it too. Undo your change to the study, or choose "
                 "another `out`."
             )
+
+
+def _clients(study: Study, trainings: Trainings, opener: LastCorpus) -> list[Lineage]:
+    """Of the private arms. The study then knows their recordings, too."""
+    found = []
+    for cell in (cell for cell in arms(study) if cell.arm_name in study.noise):
+        corpus = opener(config := with_usual_choices(cell.points()[0].planned()))
+        trainings.hear([recordings_in(corpus.folder, corpus.train_splits)])
+        found.append(corpus.lineage([], config, pretrained=False))
+    return found
 
 
 def _as_if_private(study: Study, budget: float) -> Study:
@@ -110,34 +126,37 @@ def _private_arm(cell: Cell, config: Config, corpus: Corpus) -> _PrivateArm:
     speakers = corpus.train.speakers
     config = config.for_population(len(speakers))
     parameters = design_parameters(config, len(speakers) + config.canaries.speakers)
-    lineage = corpus.lineage(_earlier_uses(cell, config, corpus), config, pretrained=False)
+    starts = _earlier_uses(cell, config, corpus)
+    lineage = corpus.lineage(once_each(starts.items()), config, pretrained=False)
     reason = IID if config.partition.kind != "speaker" else None
     if reason := reason or lineage.reason_for_no_epsilon(parameters.sampling):
         raise UsageError(f"total_epsilon cannot be met for {cell.arm_name}: {reason}.")
     shape = dataclasses.replace(parameters, noise_multiplier=1).mechanism(config.rounds)
-    return _PrivateArm(cell, config, shape, lineage)
+    return _PrivateArm(cell, config, shape, lineage, starts)
 
 
-def _earlier_uses(cell: Cell, config: Config, corpus: Corpus) -> list[SpeakerUse]:
+def _earlier_uses(cell: Cell, config: Config, corpus: Corpus) -> dict[str, list[SpeakerUse]]:
     """Those behind a starting model from outside the study, through however many stages."""
     while earlier := cell.starting_model():
         cell = earlier
     starts = dict.fromkeys(point.planned().init_from for point in cell.points())
-    return [use for x in starts if x for use in uses_behind(StoredModel(x), corpus, config)[0]]
+    models = (StoredModel(start) for start in starts if start)
+    return {model.digest: uses_behind(model, corpus, config)[0] for model in models}
 
 
 def _require_no_other_use(
-    arm: Cell, lacks_noise: bool, protected: set[str], opener: LastCorpus
+    arm: Cell, lacks_noise: bool, clients: Sequence[Lineage], opener: LastCorpus
 ) -> None:
     for cell in arm.points():
         corpus = opener(config := with_usual_choices(cell.planned()))
-        speakers = corpus.train.speakers
-        if lacks_noise and protected & {*speakers, *corpus.aliases(speakers)}:
+        own = SpeakerUse(str(cell), corpus.train.speakers, None)
+        own = corpus.lineage([], config, pretrained=False).described(own)
+        if lacks_noise and on_speakers_of(clients, [own]):
             raise UsageError(
                 f"total_epsilon cannot be met: {cell} cannot take noise, and trains on the "
                 "speakers of a run that does. Give it clipping, or public speakers alone."
             )
-        if any(protected & use.names() for use in public_uses(config, corpus, [])):
+        if on_speakers_of(clients, public_uses(config, corpus, [])):
             raise UsageError(
                 f"total_epsilon cannot be met: {cell} takes as public some speakers who are "
                 "another run's clients. Give all arms the same `partition` and `splits`."
@@ -148,7 +167,11 @@ def _shared_out(budget: float, private: Sequence[_PrivateArm]) -> dict[Mechanism
     """The noise multiplier of each shape."""
     delta = min(arm.config.privacy.delta_for(arm.shape.population) for arm in private)
     accountant = accountant_of(arm.config.privacy.accountant for arm in private)
-    inherited = inherited_once([arm.lineage for arm in private], counted=set())
+    earlier = once_each(start for arm in private for start in arm.starts.items())
+    earlier = on_speakers_of([arm.lineage for arm in private], earlier)
+    inherited = [use.mechanism for use in earlier if use.mechanism]
+    if len(inherited) < len(earlier):
+        raise ValueError("a starting model may have used some clients without a guarantee.")
     first, *other_shapes = dict.fromkeys(arm.shape for arm in private)
 
     def own_epsilon(shape: Mechanism, z: float) -> float:
@@ -165,7 +188,7 @@ def _shared_out(budget: float, private: Sequence[_PrivateArm]) -> dict[Mechanism
 
     def spent(z: float) -> float:
         runs, noise = list(inherited), multipliers(z)
-        for cell, _, shape, _ in private:
+        for cell, _, shape, *_ in private:
             run, stage = dataclasses.replace(shape, noise_multiplier=noise[shape]), cell.stage
             if stage.trials and stage.searches(cell.arm):
                 runs.append(dataclasses.replace(run, trials=stage.trials))

@@ -58,6 +58,10 @@ class Cell:
     def arm_name(self) -> str:
         return f"{self.stage_name} {describe(self.arm)}".strip()
 
+    @property
+    def point_name(self) -> str:
+        return describe(self.candidate or {})
+
     def __str__(self) -> str:
         return " ".join([self.stage_name, *self._labels(self.candidate or {})])
 

@@ -17,7 +17,6 @@ from fl_jax.parts.corpora import LastCorpus
 from fl_jax.progress import progress_bar
 from fl_jax.reports.page import report
 from fl_jax.reports.reported_run import run_and_report
-from fl_jax.reports.tables import describe
 from fl_jax.runs import report_files
 from fl_jax.runs.files import DamagedFile
 from fl_jax.runs.folder import RunFolder
@@ -26,7 +25,7 @@ from fl_jax.sources.stored_run import StoredRun
 from fl_jax.studies import search, tables
 from fl_jax.studies.budget import require_no_other_runs, within_budget
 from fl_jax.studies.cells import Cell, arms, cells
-from fl_jax.studies.choices import record_choice
+from fl_jax.studies.choices import record_choice, require_covered_choice
 from fl_jax.studies.study import Study, load_study
 from fl_jax.studies.total import STILL_RUNNING, no_total, total
 from fl_jax.studies.trainings import Trainings
@@ -114,7 +113,10 @@ def _claim_folder(study: Study) -> None:
         for cell in searches:
             require_one_mechanism(cell, (dataclasses.replace(x, drawn=None) for x in cell.trials()))
         _require_every_trial(searches, trainings)
-        require_no_other_runs(study, trainings)
+        opener = LastCorpus()
+        require_no_other_runs(study, trainings, opener)
+        for cell in arms(study):
+            require_covered_choice(cell, trainings, runs, opener)
 
 
 def _readable_runs(study: Study) -> list[StoredRun]:
@@ -130,7 +132,7 @@ def _readable_runs(study: Study) -> list[StoredRun]:
 def _points(cells: Iterable[Cell]) -> dict[Path, tuple[str, str]]:
     """Of those among which an arm chooses, by their folders."""
     tried = (cell for cell in cells if cell.seed == cell.stage.seeds[0])
-    return {cell.folder: (cell.arm_name, describe(cell.candidate or {})) for cell in tried}
+    return {cell.folder: (cell.arm_name, cell.point_name) for cell in tried}
 
 
 def _require_every_trial(searches: Sequence[Cell], trainings: Trainings) -> None:
@@ -196,7 +198,7 @@ class _Worker:
             self.fail(cell, str(error) if isinstance(error, UsageError) else repr(error))
 
     def record_choices(self, of_arms: Iterable[Cell]) -> list[Path]:
-        """Under the lock. Returns the private runs that those arms have chosen."""
+        """Under the lock. Returns the runs that carry those arms' choices."""
         chosen, read = [], functools.cache(Trainings.read)
         for cell in of_arms:
             with contextlib.suppress(DamagedFile):  # Its run fails, and says why.

@@ -1,9 +1,7 @@
 """The ε of all a study's runs together, which is what choosing among them costs."""
 
 import dataclasses
-import itertools
-from collections.abc import Collection, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fl_jax.accounting.accountant import account
@@ -16,15 +14,11 @@ from fl_jax.accounting.statement import (
     rounded_up,
     seed_note,
 )
-from fl_jax.data.recordings import same_in
 from fl_jax.parts.corpora import LastCorpus
-from fl_jax.runs.ledger.lineage import Lineage
-from fl_jax.runs.ledger.recordings_file import load_recordings
-from fl_jax.sources.stored_model import digest_at
 from fl_jax.sources.stored_run import StoredRun
 from fl_jax.studies.cells import arms
 from fl_jax.studies.study import Study
-from fl_jax.studies.trainings import Trainings, runs_in, spent_by
+from fl_jax.studies.trainings import Training, Trainings, name_of, on_speakers_of, runs_in
 from fl_jax.studies.tuning_rules import require_unheard_dev
 
 STILL_RUNNING = "a run of the study was still going on"
@@ -41,42 +35,13 @@ def no_total(reason: str) -> dict[str, Any]:
 def total(study: Study) -> dict[str, Any]:
     """Over every run that used a speaker of a run with noise, finished or not, and there or not."""
     try:
-        runs = runs_in(study.out)
-        protected = _protected(runs)
-        for run in runs:
-            for use in run.lineage.earlier:
-                if use.mechanism is None and protected & use.names():
-                    name = run.folder.path.relative_to(study.out)
-                    return no_total(f"{name} used clients without a guarantee, for {use.shaped}")
-        return _composed([run for run in runs if protected & run.lineage.names()], study, protected)
+        return _composed(runs_in(study.out), study)
     except ValueError as error:  # Such as a damaged run, or cohorts whose adjacencies differ.
         return no_total(str(error))
 
 
-def _protected(runs: Sequence[StoredRun]) -> set[str]:
-    """The clients of the runs with noise, by the names that any of the study's corpora has."""
-    names = set[str]().union(*(run.lineage.names() for run in runs if run.ledger.is_noisy))
-    unlike = {(x.record["corpus"]["fingerprint"], *x.recorded.splits.train): x for x in runs}
-    heard = (each for run in unlike.values() for each in load_recordings(run.folder))
-    corpora = {(each.corpus, *each.speakers): each for each in heard}
-    pairs = (same_in(*two) for two in itertools.permutations(corpora.values(), 2))
-    return names | {other for each in pairs for name, other in each if name in names}
-
-
 def accountant_of(accountants: Iterable[str]) -> str:
     return "rdp" if set(accountants) == {"rdp"} else "pld"
-
-
-def inherited_once(lineages: Sequence[Lineage], counted: Collection[str]) -> list[Mechanism]:
-    """What starting models have spent, however many runs began from each, but for `counted`."""
-    clients, earlier = set[str]().union(*(lineage.names() for lineage in lineages)), {}
-    for lineage in lineages:
-        overlapping = lineage.overlapping()
-        for place, use in enumerate(lineage.earlier):
-            counts = use in overlapping or clients & use.names()
-            if use.mechanism and counts and use.run not in counted:
-                earlier[use.run, place, use.mechanism] = use.mechanism
-    return list(earlier.values())
 
 
 def total_statement(found: dict[str, Any]) -> str:
@@ -107,9 +72,14 @@ def _require_accountable_choices(
             )
 
 
-def _composed(runs: list[StoredRun], study: Study, protected: set[str]) -> dict[str, Any]:
-    if not runs:
+def _composed(present: list[StoredRun], study: Study) -> dict[str, Any]:
+    if not (clients := [run.lineage for run in present if run.ledger.is_noisy]):
         return no_total("no run has noise")
+    clients = list({(x.new_speakers, *x.speakers, *x.aliases): x for x in clients}.values())
+    trainings = Trainings.read(study.out)
+    trainings.note(present, {})
+    heard = {run: trainings.recognised(Training.of(run).use(None)) for run in present}
+    runs = [x for x in present if x.ledger.is_noisy or on_speakers_of(clients, [heard[x]])]
     if any(run.folder.is_claimed() for run in runs):
         return no_total(STILL_RUNNING)
     each = [run.ledger.guarantee(run.ledger.rounds) for run in runs]
@@ -117,22 +87,19 @@ def _composed(runs: list[StoredRun], study: Study, protected: set[str]) -> dict[
         if own["epsilon"] is None:
             name = run.folder.path.relative_to(study.out)
             return no_total(f"{name} used the same speakers, and has no ε: {own['reason']}")
-    if replaced := _replaced_start(runs):
-        name = replaced.relative_to(study.out)
-        return no_total(f"{name} was trained anew after a run began from it")
-    _require_accountable_choices(study, runs, protected)
-    removed = Trainings.read(study.out).removed(runs)
-    if any(training.is_trial for training in removed):
+    _require_accountable_choices(study, runs, {name for x in runs for name in heard[x].names()})
+    if any(trainings.by_name[name].is_trial for name in trainings.removed(present, clients)):
         return no_total("a trial of a random search was removed")
-    searches, trials = _searches(study, runs)
-    folders = {name for run in runs for name in _places(run)}
-    spent = inherited_once([run.lineage for run in runs], counted=folders) + searches
-    spent += [x for run in runs if run not in trials for x in _own_mechanisms(run)]
-    spent += spent_by(removed, counted=(run.record["sources"].get("init_from") for run in runs))
+    searches, trials = _searches(study, runs, trainings)
+    uses = on_speakers_of(clients, trainings.uses(trainings.by_name, set(map(name_of, trials))))
+    for use in (use for use in uses if use.mechanism is None):
+        return no_total(f"{use.run} used clients without a guarantee, for {use.shaped}")
+    spent = [*searches, *(use.mechanism for use in uses if use.mechanism)]
     delta = min(own["delta"] for own in each)
     found = account(spent, delta, accountant_of(run.ledger.accountant for run in runs))
-    clauses = (x for own in each for x in own.get("scope", ()))
-    seeds = [*(own["secret_seed"] for own in each), *(x.secret for x in removed)]
+    chosen = (x for run in runs if run.ledger.choice for x in run.ledger.choice.scope)
+    clauses = (*(x for own in each for x in own.get("scope", ())), *chosen)
+    seeds = [*(own["secret_seed"] for own in each), *(use.secret for use in uses)]
     return {
         "total_epsilon": found.epsilon,
         "total_delta": delta,
@@ -142,11 +109,14 @@ def _composed(runs: list[StoredRun], study: Study, protected: set[str]) -> dict[
     }
 
 
-def _searches(study: Study, runs: Sequence[StoredRun]) -> tuple[list[Mechanism], list[StoredRun]]:
+def _searches(
+    study: Study, runs: Sequence[StoredRun], trainings: Trainings
+) -> tuple[list[Mechanism], list[StoredRun]]:
     """The random searches that have shown only their best trial, and all the trials of those."""
     searches, hidden = [], []
     by_folder = {run.folder.path: run for run in runs}
-    starts = {run.recorded.init_from for run in runs}
+    starts = {x.start for x in trainings.by_name.values() if x.start}
+    begun_from = {name for name, x in trainings.by_name.items() if x.model in starts}
     for cell in (cell for cell in arms(study) if cell.stage.searches(cell.arm)):
         trials = [by_folder[x.folder] for x in cell.trials() if x.folder in by_folder]
         if not trials:
@@ -157,7 +127,7 @@ def _searches(study: Study, runs: Sequence[StoredRun]) -> tuple[list[Mechanism],
         rounds = best.planned().rounds
         mechanisms = {run.ledger.own_mechanisms(max(rounds, run.ledger.rounds)) for run in trials}
         has_shown_others = any(
-            run.folder.last_exported_round() or _places(run) & starts
+            run.folder.last_exported_round() or name_of(run) in begun_from
             for run in trials
             if run.folder.path != best.folder
         )
@@ -169,22 +139,3 @@ def _searches(study: Study, runs: Sequence[StoredRun]) -> tuple[list[Mechanism],
     if any(run.lineage.searched and run not in hidden for run in runs):
         raise ValueError(_OTHER_TRIALS)
     return searches, hidden
-
-
-def _replaced_start(runs: list[StoredRun]) -> Path | None:
-    """A run's folder that no longer holds the model that another began from. Both have a cost."""
-    folders = {name: run.folder.path for run in runs for name in _places(run)}
-    starts = {(run.recorded.init_from, run.record["sources"].get("init_from")) for run in runs}
-    for path, digest in starts:
-        if path in folders and digest and digest != digest_at("init_from", str(folders[path])):
-            return folders[path]
-    return None
-
-
-def _own_mechanisms(run: StoredRun) -> tuple[Mechanism, ...]:
-    return run.ledger.own_mechanisms(run.ledger.rounds)
-
-
-def _places(run: StoredRun) -> set[str]:
-    """As other runs' records may name it: the study's folder may have moved."""
-    return {str(run.folder.path.resolve()), str(run.recorded.out)}

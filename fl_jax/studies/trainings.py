@@ -1,16 +1,27 @@
 """A study's record of every training that it has begun, which outlives a run's folder."""
 
+import collections
 import dataclasses
+import functools
 import hashlib
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from fl_jax.accounting.mechanism import Mechanism
+from fl_jax.data.recordings import Recordings, same_in
 from fl_jax.runs.files import read_json, write_json
+from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.ledger.choice import Choice
+from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
+from fl_jax.runs.ledger.recordings_file import add_recordings, load_recordings
+from fl_jax.sources.stored_model import digest_at
 from fl_jax.sources.stored_run import StoredRun
 
-_FILE = ".trainings.json"
+CHOICE = "the choice of settings"
+
+_FILE, _HEARD = ".trainings.json", ".heard"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,43 +30,68 @@ class Training:
 
     Attributes:
       folder: Within the study's.
-      own: Empty if it has no ε.
-      start, inherited: The digest of its starting model, and what that spent on its speakers.
-      speakers: A digest of their names.
+      own: Empty if it has no guarantee.
+      start, model: The digests of its starting model and, once it has finished, of its own.
+      rounds: Those after which it had that model.
       arm, point: Where it was a point of `tune`: of which arm, and which one.
+      rivals, choice: Where `tune` chose it: the trainings that it beat, and all else that decided.
     """
 
     folder: str
+    lineage: Lineage
     own: tuple[Mechanism, ...]
-    start: str | None
-    inherited: tuple[Mechanism, ...]
-    speakers: str
     secret: bool | None
-    is_trial: bool
+    start: str | None
+    model: str | None = None
+    rounds: int | None = None
     arm: str | None = None
     point: str | None = None
+    rivals: tuple[str, ...] = ()
+    choice: Choice | None = None
 
     @classmethod
     def of(cls, run: StoredRun) -> Self:
         # One that diverged has stopped early, and counts as the whole run that it could have been.
-        ledger = run.ledger.through(run.recorded.rounds)
-        guarantee = ledger.guarantee(ledger.rounds)
+        ledger = dataclasses.replace(run.ledger.through(run.recorded.rounds), choice=None)
+        uses = ledger.uses_of(run.lineage.speakers, "", ledger.rounds)
+        earlier = [dataclasses.replace(use, run="") for use in run.lineage.earlier]
         return cls(
-            folder="/".join(run.folder.path.parts[-2:]),
-            own=() if guarantee["epsilon"] is None else ledger.own_mechanisms(ledger.rounds),
+            folder=_folder_of(run),
+            lineage=dataclasses.replace(run.lineage, earlier=earlier),
+            own=tuple(use.mechanism for use in uses if use.mechanism),
+            secret=uses[0].secret,
             start=run.record["sources"].get("init_from"),
-            inherited=ledger.inherited,
-            speakers=hashlib.sha256(repr(run.lineage.speakers).encode()).hexdigest()[:16],
-            secret=guarantee.get("secret_seed", False),
-            is_trial=run.lineage.searched,
         )
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
+    def from_json(cls, fields: dict[str, Any], lineages: Sequence[Lineage]) -> Self:
         typed: dict[str, Any] = {
-            x: tuple(map(Mechanism.from_json, fields[x])) for x in ("own", "inherited")
+            "lineage": lineages[fields["lineage"]],
+            "own": tuple(map(Mechanism.from_json, fields["own"])),
+            "rivals": tuple(fields["rivals"]),
+            "choice": fields["choice"] and Choice.from_json(fields["choice"]),
         }
         return cls(**fields | typed)
+
+    @property
+    def is_trial(self) -> bool:
+        return self.lineage.searched
+
+    def use(self, mechanism: Mechanism | None) -> SpeakerUse:
+        own = SpeakerUse(self.folder, self.lineage.speakers, mechanism, self.secret)
+        return dataclasses.replace(self.lineage.described(own), shaped=CHOICE)
+
+    def own_uses(self) -> list[SpeakerUse]:
+        """A trial has a guarantee only as the best of its search."""
+        trials = self.choice.trials if self.choice else None
+        if not self.own or (self.is_trial and not trials):
+            return [self.use(None)]
+        return [self.use(dataclasses.replace(x, trials=trials)) for x in self.own]
+
+    def public_uses(self) -> list[SpeakerUse]:
+        """Those before its first round that have no guarantee."""
+        public = (use for use in self.lineage.earlier if use.mechanism is None)
+        return [dataclasses.replace(use, run=self.folder) for use in public]
 
 
 @dataclasses.dataclass
@@ -64,7 +100,7 @@ class Trainings:
 
     Attributes:
       by_name: A run that is trained again in the same folder has another secret, and so another
-        name. Without a secret it is the same model, and goes by its folder.
+        name. Without a secret it is the same model, if its speakers, noise and start are.
       secret_check: Of the secret from which the study's searches were drawn.
       is_older: A release without this record began the study.
     """
@@ -78,41 +114,140 @@ class Trainings:
     def read(cls, out: Path) -> Self:
         if not (out / _FILE).exists():
             return cls(out, is_older=any(out.glob("*/*/run.json")))
-        content = read_json(out / _FILE, "trainings", "secret_check", "is_older")
-        each = {name: Training.from_json(x) for name, x in content["trainings"].items()}
+        content = read_json(out / _FILE, "trainings", "lineages", "secret_check", "is_older")
+        lineages = list(map(Lineage.from_json, content["lineages"]))
+        each = {name: Training.from_json(x, lineages) for name, x in content["trainings"].items()}
         return cls(out, each, content["secret_check"], content["is_older"])
 
     def save(self) -> None:
-        each = {name: dataclasses.asdict(x) for name, x in self.by_name.items()}
+        """Lineages are long and most are alike, so each is written once."""
+        objects = {id(x.lineage): x.lineage for x in self.by_name.values()}
+        texts = {key: repr(lineage) for key, lineage in objects.items()}
+        lineages = {texts[key]: lineage for key, lineage in objects.items()}
+        places = {text: place for place, text in enumerate(lineages)}
+        each = {
+            name: dataclasses.asdict(dataclasses.replace(x, lineage=Lineage([], [])))
+            | {"lineage": places[texts[id(x.lineage)]]}
+            for name, x in self.by_name.items()
+        }
         content = {"secret_check": self.secret_check, "is_older": self.is_older, "trainings": each}
-        write_json(self.out / _FILE, content)
+        alike = list(map(dataclasses.asdict, lineages.values()))
+        write_json(self.out / _FILE, content | {"lineages": alike})
 
     def note(self, runs: Iterable[StoredRun], points: Mapping[Path, tuple[str, str]]) -> None:
         """`points` has the arm and the point of those that are one. None ceases to be."""
         for run in (run for run in runs if run.ledger.rounds_counted):
-            before = self.by_name.get(name := name_of(run))
-            arm, point = points.get(run.folder.path) or (
-                (before.arm, before.point) if before else (None, None)
+            now = Training.of(run)
+            if (name := name_of(run)) not in self.by_name:
+                self.hear(load_recordings(run.folder))
+            before = self.by_name.get(name, now)
+            arm, point = points.get(run.folder.path) or (before.arm, before.point)
+            model, rounds = before.model, before.rounds
+            if rounds != run.ledger.rounds and run.folder.summary.exists():
+                model, rounds = digest_at("init_from", str(run.folder.path)), run.ledger.rounds
+            self.by_name[name] = dataclasses.replace(
+                now,
+                model=None if model == now.start else model,  # Or it would be its own start.
+                rounds=rounds,
+                arm=arm,
+                point=point,
+                rivals=before.rivals,
+                choice=before.choice,
             )
-            self.by_name[name] = dataclasses.replace(Training.of(run), arm=arm, point=point)
 
-    def removed(self, present: Iterable[StoredRun]) -> list[Training]:
-        """The private ones. Their models may have been exported."""
+    def hear(self, corpora: Sequence[Recordings]) -> None:
+        """They tell a speaker under another name, even once the run is gone."""
+        add_recordings(RunFolder(self.out / _HEARD), corpora)
+        vars(self).pop("_twins", None)
+
+    def heard(self) -> list[Recordings]:
+        return load_recordings(RunFolder(self.out / _HEARD))
+
+    def recognised(self, use: SpeakerUse) -> SpeakerUse:
+        """With the names that its speakers have in any of the study's corpora."""
+        names = set(use.speakers or ())
+        twins = {other: name for name, other in self._twins if name in names and other not in names}
+        return dataclasses.replace(use, aliases=twins | use.aliases)
+
+    def behind(self, name: str) -> list[str]:
+        """That training, and all that its weights or a choice of it tell of."""
+        found, made = [name], collections.defaultdict(list)
+        for other, training in self.by_name.items():
+            made[training.model].append(other)
+        for training in (self.by_name[each] for each in found):
+            sources = (*(made[training.start] if training.start else ()), *training.rivals)
+            found += [x for x in dict.fromkeys(sources) if x not in found]
+        return found
+
+    def uses(self, names: Iterable[str], but_own_of: Collection[str] = ()) -> list[SpeakerUse]:
+        """Every use of speakers by those trainings, by their starting models and by their choice.
+
+        A starting model is known by its weights, and counts once. One that has no digest counts
+        each time.
+        """
+        trainings = {name: self.by_name[name] for name in names}
+        made = {training.model for training in trainings.values()} - {None}
+        found = once_each(
+            (x.start or name, [use for use in x.lineage.earlier if use.mechanism])
+            for name, x in trainings.items()
+            if x.start not in made
+        )
+        for name, training in trainings.items():
+            found += training.public_uses()
+            found += training.choice.uses if training.choice else ()
+            found += () if name in but_own_of else training.own_uses()
+        return list(map(self.recognised, beyond([], found)))
+
+    def sharing(self, names: Iterable[str], clients: Sequence[Lineage]) -> list[str]:
+        """Those trainings that have used any of those runs' speakers, in any way."""
+        return [name for name in names if on_speakers_of(clients, self.uses([name]))]
+
+    def removed(self, present: Iterable[StoredRun], clients: Sequence[Lineage]) -> list[str]:
+        """Those that have used any of those runs' speakers. They may have been exported."""
         names = set(map(name_of, present))
-        return [x for name, x in self.by_name.items() if x.own and name not in names]
+        return self.sharing((name for name in self.by_name if name not in names), clients)
+
+    @functools.cached_property
+    def _twins(self) -> list[tuple[str, str]]:
+        pairs = (same_in(*two) for two in itertools.permutations(self.heard(), 2))
+        return sorted({(name, other) for each in pairs for name, other in each if name != other})
 
 
 def name_of(run: StoredRun) -> str:
-    return run.ledger.secret_check or "/".join(run.folder.path.parts[-2:])
+    if run.ledger.secret_check:
+        return run.ledger.secret_check
+    noise, start = run.ledger.parameters.noise_multiplier, run.record["sources"].get("init_from")
+    digest = hashlib.sha256(repr((run.lineage.speakers, float(noise), start)).encode())
+    return f"{_folder_of(run)} {digest.hexdigest()[:16]}"
 
 
-def spent_by(trainings: Iterable[Training], counted: Iterable[str | None]) -> list[Mechanism]:
-    """With each of their starting models once, but for those whose digests are `counted`."""
-    found, starts = list[Mechanism](), set(counted)
-    for training in trainings:
-        found += training.own if training.start in starts else training.inherited + training.own
-        starts.add(training.start)
+def beyond(counted: Iterable[SpeakerUse], uses: Iterable[SpeakerUse]) -> list[SpeakerUse]:
+    """What `uses` add. A mechanism costs each time, and a use without one says all at once."""
+    found, left = [], list(counted)
+    for use in uses:
+        if use not in left:
+            found.append(use)
+            left += [] if use.mechanism else [use]
+        elif use.mechanism:
+            left.remove(use)
     return found
+
+
+def once_each(starts: Iterable[tuple[str, Sequence[SpeakerUse]]]) -> list[SpeakerUse]:
+    """The uses behind starting models, by their digests, however many runs began from each."""
+    found: dict[str, list[SpeakerUse]] = {}
+    for digest, uses in starts:
+        known = found.setdefault(digest, [])
+        known += beyond(known, uses)
+    return [use for uses in found.values() for use in uses]
+
+
+def on_speakers_of(clients: Sequence[Lineage], uses: Iterable[SpeakerUse]) -> list[SpeakerUse]:
+    return [use for use in uses if any(lineage.overlaps(use) for lineage in clients)]
+
+
+def _folder_of(run: StoredRun) -> str:
+    return "/".join(run.folder.path.parts[-2:])
 
 
 def runs_in(folder: Path) -> list[StoredRun]:

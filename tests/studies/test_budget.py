@@ -89,7 +89,9 @@ def test_a_search_shows_its_best_trial_alone(study, tmp_path, monkeypatch, capsy
     kept.rename(loser)
 
     # No total may tell how many trials an earlier search had.
-    other = fl_jax.sweep(path, [*given, "total_epsilon=null", "trials=null"])
+    with pytest.raises(fl_jax.UsageError, match="earlier runs on these speakers"):
+        fl_jax.sweep(path, [*given, "total_epsilon=null", "trials=null"])
+    other = fl_jax.sweep(*study("extends: lamb_perlayer\nstages: {other: {}}"))
     assert (other["total_epsilon"], "no longer describes" in other["reason"]) == (None, True)
 
 

@@ -9,6 +9,8 @@ import pytest
 
 import fl_jax
 from fl_jax.cli.main import main
+from fl_jax.reports.groups import load_groups
+from fl_jax.reports.outcomes import wer_against_epsilon
 from fl_jax.studies.cells import cells
 from fl_jax.studies.study import load_study
 from tests.small_runs import small
@@ -23,14 +25,14 @@ def _two_trials(monkeypatch):
     monkeypatch.setattr("fl_jax.studies.search.draw_trials", lambda mean, rng: 2)
 
 
-def exported(run, out):
-    assert main(["export", str(run), "--out", str(out)]) == 0
+def exported(run, out, *flags):
+    assert main(["export", str(run), "--out", str(out), *flags]) == 0
     return json.loads((out / "privacy.json").read_text())["epsilon"]
 
 
-def child_of(start, corpus, out):
-    summary = fl_jax.run("lamb_perlayer", small(corpus, out, "rounds=1", RDP, f"init_from={start}"))
-    return summary["privacy"]["epsilon"]
+def child_of(start, corpus, out, *overrides):
+    given = small(corpus, out, "rounds=1", RDP, f"init_from={start}", *overrides)
+    return fl_jax.run("lamb_perlayer", given)["privacy"]["epsilon"]
 
 
 @pytest.mark.parametrize(("text", "cost"), [("", [ONE, ONE]), ("trials: 4", [SEARCH])])
@@ -45,9 +47,11 @@ def test_a_winner_carries_its_choice_wherever_it_goes(study, text, cost, corpus,
     privacy = json.loads((winner / "summary.json").read_text())["privacy"]
     assert (privacy["epsilon"], privacy["chosen"]["epsilon"]) == (row["own_epsilon"], chosen)
     assert exported(winner, tmp_path / "export") == chosen
-    for start in (winner, tmp_path / "export"):
-        child = child_of(start, corpus, tmp_path / f"child of {start.name}")
-        assert child == pytest.approx(epsilon_of(*cost, ONE))
+    assert child_of(winner, corpus, tmp_path / "child") == pytest.approx(epsilon_of(*cost, ONE))
+    # An export names nobody, so its dev speakers may have been these clients.
+    assert child_of(tmp_path / "export", corpus, tmp_path / "unsure") is None
+    vouched = child_of(tmp_path / "export", corpus, tmp_path / "sure", "privacy.new_speakers=true")
+    assert vouched == pytest.approx(epsilon_of(*cost, ONE))
 
 
 def test_later_seeds_and_stages_carry_it_and_so_does_a_study_that_is_narrowed(study, tmp_path):
@@ -86,6 +90,59 @@ def test_a_run_that_is_removed_still_counts(study, tmp_path):
     shutil.rmtree(tmp_path / "budget/main/seed=0")
     with pytest.raises(fl_jax.UsageError, match="was removed, and has spent its share"):
         fl_jax.sweep(*given)
+
+
+def test_heirs_that_were_there_first_gain_the_cost_of_a_choice(study, tmp_path, monkeypatch):
+    monkeypatch.setattr("fl_jax.studies.cells.Outcome.rank", 0)  # The first point wins.
+    stages = "stages: {a: {}, b: {init_from: a, tune: {}}, c: {init_from: b, tune: {}}}"
+    path, given = study(TUNED + stages, RDP)
+    fl_jax.sweep(path, [*given, "a:server.learning_rate=0.01"])
+    found = fl_jax.sweep(path, given)
+    expected = pytest.approx([epsilon_of(*[ONE] * n) for n in (2, 3, 4)])
+    assert ([arm["epsilon"] for arm in found["arms"]], found["failures"]) == (expected, {})
+    last = exported(tmp_path / "out/c/seed=0", tmp_path / "export", "--allow-worse")
+    assert [last, found["total_epsilon"]] == pytest.approx([epsilon_of(*[ONE] * 4)] * 2)
+
+    (figure, *_) = wer_against_epsilon(load_groups([tmp_path / "out"])[0])
+    drawn = [(x["epsilon"], x["own_epsilon"]) for x in figure.points if "epsilon" in x]
+    assert drawn
+    assert set(drawn) <= {(arm["epsilon"], arm["own_epsilon"]) for arm in found["arms"]}
+
+
+def test_dev_speakers_travel_with_a_choice_even_from_a_stage_without_noise(study, corpus, tmp_path):
+    public = ("mode=central", "clipping.kind=none", "privacy.noise_multiplier=0")
+    share = "partition.public_share=0.3"
+    found = fl_jax.sweep(*study(TUNED, *public, share))
+    (winner,) = (tmp_path / "out" / run["folder"] for run in found["runs"] if run["chosen"])
+    assert child_of(winner, corpus, tmp_path / "apart", share) > 0
+    on_dev = ("splits.train=[dev]", "splits.dev=null", "cohort_size=2")
+    assert child_of(winner, corpus, tmp_path / "on dev", *on_dev) is None
+
+
+def test_the_public_speakers_of_a_loser_count_even_once_it_is_removed(study, tmp_path):
+    text = "extends: lamb_perlayer\ntune: {partition.seed: [0, 1]}"
+    public = ("partition.public_share=0.3", "tokenizer.kind=sentencepiece", "tokenizer.pieces=40")
+    found = fl_jax.sweep(*study(text, *public))
+    loser, winner = sorted(found["runs"], key=lambda run: run["chosen"])
+    assert (winner["epsilon"], winner["own_epsilon"] > 0) == (None, True)
+    shutil.rmtree(tmp_path / "out" / loser["folder"])
+    found = fl_jax.sweep(
+        *study(text, *public, "partition.seed=" + winner["tuned"]["partition.seed"])
+    )
+    assert (found["total_epsilon"], found["arms"][0]["epsilon"]) == (None, None)
+
+
+def test_earlier_runs_without_noise_matter_only_on_the_same_speakers(study, tmp_path):
+    plain, others = "privacy.noise_multiplier=0", ("splits.train=[test]", "cohort_size=2")
+    for out, speakers in ((tmp_path / "apart", others), (tmp_path / "same", ())):
+        fl_jax.sweep(*study(TUNED, plain, *speakers, f"out={out}"))
+        shutil.rmtree(out / "main")
+    found = fl_jax.sweep(*study(TUNED, RDP, f"out={tmp_path}/apart"))
+    both = [found["arms"][0]["epsilon"], found["total_epsilon"]]
+    assert both == pytest.approx([epsilon_of(ONE, ONE)] * 2)
+    with pytest.raises(fl_jax.UsageError, match="earlier runs on these speakers"):
+        fl_jax.sweep(*study(TUNED, f"out={tmp_path}/same"))
+    assert not (tmp_path / "same/main").exists()
 
 
 def test_a_search_is_the_same_under_any_spelling_and_needs_its_secret(study, finished, tmp_path):

@@ -1,16 +1,15 @@
 """A study states the ε of all its runs on the same speakers."""
 
 import json
-import shutil
 
 import pytest
 
 import fl_jax
 from fl_jax.cli.main import main
-from fl_jax.studies.study import load_study
-from fl_jax.studies.total import total
 from tests.small_runs import SMALL, small
+from tests.studies.test_budget import epsilon_of, rounds_of
 
+RDP = "privacy.accountant=rdp"
 STUDY = """
 extends: lamb_perlayer
 stages:
@@ -33,14 +32,28 @@ def test_each_run_counts_once_and_one_without_noise_voids_the_total(
     expected = fl_jax.privacy_guarantee(**setting, rounds=4 + 1 + 2).epsilon
     assert found["total_epsilon"] == pytest.approx(expected, rel=1e-4)
 
-    # The later runs still hold what the first model learnt, and nothing in the study counts it.
-    first = tmp_path / "out/first/seed=0"
-    kept = first.rename(tmp_path / "kept")
-    fl_jax.run("lamb_perlayer", small(corpus, first, "rounds=1"))
-    assert "first/seed=0 was trained anew" in total(load_study(study, given))["reason"]
-    shutil.rmtree(first)
-    kept.rename(first)
-
     study.write_text(STUDY + "  plain: {settings: {privacy.noise_multiplier: 0}}\n")
     found = fl_jax.sweep(study, given)
     assert (found["total_epsilon"], "plain/seed=0" in found["reason"]) == (None, True)
+
+
+def test_two_starting_models_at_one_path_both_count(study, corpus, tmp_path):
+    start, text = tmp_path / "start", "extends: lamb_perlayer\ngrid: {server.learning_rate: [0.01]}"
+    path, given = study(text, RDP, f"init_from={start}")
+    for rate in (0.01, 0.02):
+        fl_jax.run("lamb_perlayer", small(corpus, start, "rounds=1"))
+        found = fl_jax.sweep(path, [*given, f"server.learning_rate={rate}"])
+        start.rename(tmp_path / str(rate))
+    assert found["total_epsilon"] == pytest.approx(epsilon_of(rounds_of(0.61, rounds=4)))
+
+    (tmp_path / "0.02").rename(start)
+    (advice,) = fl_jax.sweep(path, given)["failures"].values()
+    assert ("has changed" in advice, "remove" in advice.lower()) == (True, False)
+
+
+def test_a_start_that_once_lay_in_the_studys_folder_counts(study, tmp_path):
+    path, given = study("extends: lamb_perlayer", RDP)
+    fl_jax.sweep(path, given)
+    old = (tmp_path / "out").rename(tmp_path / "old")
+    found = fl_jax.sweep(path, [*given, f"init_from={old}/main/seed=0"])
+    assert found["total_epsilon"] == pytest.approx(epsilon_of(rounds_of(0.61, rounds=2)))

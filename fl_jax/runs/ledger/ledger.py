@@ -127,17 +127,13 @@ class Ledger:
         return *self.repeats, self.parameters.mechanism(max(rounds, 1))
 
     def uses_of(self, speakers: list[str], run: str, rounds: int) -> list[SpeakerUse]:
-        """What a run inherits that starts from this one's weights after `rounds` rounds."""
+        """What this run's own rounds hand on to one that starts from it after `rounds`."""
         is_private = self.is_noisy and self.speakers_are_clients
-        choice = self.choice or Choice()
-        secret = all_secret([self._own_secrecy(), choice.secret])
+        choice, secret = self.choice or Choice(), self._own_secrecy()
         if not is_private or self.contradiction or choice.void:
             return [SpeakerUse(run, speakers, None, secret)]
-        mechanisms = choice.mechanisms(self.own_mechanisms(rounds))
-        return [
-            SpeakerUse(run, speakers if choice.same_speakers else None, x, secret)
-            for x in mechanisms
-        ]
+        own = (dataclasses.replace(x, trials=choice.trials) for x in self.own_mechanisms(rounds))
+        return [SpeakerUse(run, speakers, x, secret) for x in own]
 
     def guarantee(self, rounds: int) -> dict[str, Any]:
         """The fields of a `Guarantee`, for the weights after that round.
@@ -165,7 +161,8 @@ class Ledger:
         return found | ({} if found["epsilon"] is None else {"rounds_counted": self.rounds_counted})
 
     def _scope_of_choice(self) -> list[str]:
-        return list(dict.fromkeys(WHILE_HIDDEN if x == SEARCHED else x for x in self.scope))
+        scope = (*self.scope, *(self.choice or Choice()).scope)
+        return list(dict.fromkeys(WHILE_HIDDEN if x == SEARCHED else x for x in scope))
 
     def _guarantee(self, rounds: int, choice: Choice, scope: Sequence[str]) -> dict[str, Any]:
         parameters = self.parameters

@@ -47,6 +47,11 @@ class SpeakerUse:
     shaped: str = dataclasses.field(default=_STARTING_MODEL, compare=False)
     canaries: int = dataclasses.field(default=0, compare=False)
 
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        mechanism = fields["mechanism"] and Mechanism.from_json(fields["mechanism"])
+        return dataclasses.replace(cls(**fields), mechanism=mechanism)
+
     def names(self) -> set[str]:
         """All by which another corpus may know these speakers."""
         stems = map(stem, self.speakers or ()) if self.looks_split else ()
@@ -81,10 +86,7 @@ class Lineage:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:
-        earlier = []
-        for use in content["earlier"]:
-            mechanism = None if use["mechanism"] is None else Mechanism.from_json(use["mechanism"])
-            earlier.append(dataclasses.replace(SpeakerUse(**use), mechanism=mechanism))
+        earlier = list(map(SpeakerUse.from_json, content["earlier"]))
         names = {field.name for field in dataclasses.fields(cls)} & content.keys()
         return cls(**{name: content[name] for name in names - {"earlier"}}, earlier=earlier)
 
@@ -101,18 +103,21 @@ class Lineage:
         """All that this run's speakers have."""
         return {*self.speakers, *self.aliases}
 
+    def overlaps(self, use: SpeakerUse) -> bool:
+        """Whether that use may have been of any of this run's speakers."""
+        if use.speakers is None:
+            # The very same number of speakers belies the user's word.
+            size = use.mechanism.population - use.canaries if use.mechanism else None
+            return size == len(self.speakers) or not self.new_speakers
+        return not self.names().isdisjoint(use.names())
+
     def overlapping(self) -> list[SpeakerUse]:
         """The earlier uses that count towards this run's ε."""
-        own = self.names()
+        return list(filter(self.overlaps, self.earlier))
 
-        def overlaps(use: SpeakerUse) -> bool:
-            if use.speakers is None:
-                # The very same number of speakers belies the user's word.
-                size = use.mechanism.population - use.canaries if use.mechanism else None
-                return size == len(self.speakers) or not self.new_speakers
-            return not own.isdisjoint(use.names())
-
-        return list(filter(overlaps, self.earlier))
+    def facing(self, uses: Iterable[SpeakerUse]) -> Self:
+        """With these in place of its earlier uses. Nobody has vouched for them."""
+        return dataclasses.replace(self, earlier=list(uses), new_speakers=False)
 
     def apart(self) -> list[SpeakerUse]:
         """The earlier uses that do not count."""

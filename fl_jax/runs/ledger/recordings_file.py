@@ -22,6 +22,13 @@ def save_recordings(folder: RunFolder, corpora: Sequence[Recordings]) -> None:
     write_whole(folder.recordings, file.getvalue())
 
 
+def add_recordings(folder: RunFolder, corpora: Sequence[Recordings]) -> None:
+    before = load_recordings(folder)
+    distinct = {(x.corpus, *x.speakers): x for x in (*before, *corpora)}
+    if len(distinct) > len(before):
+        save_recordings(folder, list(distinct.values()))
+
+
 def load_recordings(folder: RunFolder) -> list[Recordings]:
     """Empty if the file is missing or damaged."""
     try:
