@@ -13,6 +13,7 @@ from fl_jax.data.utterances import Utterances
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.parts.optimizers import build_optimizer
 from fl_jax.privacy.plan import private_sum_of
+from fl_jax.privacy.private_sum import Received
 from fl_jax.speech.batch import Batch, Shape
 from fl_jax.speech.front_end import position_count
 from fl_jax.trees.parts import trained_part, with_frozen
@@ -54,7 +55,7 @@ def time_plain_round(config: Config, model: SpeechModel, batch: Batch) -> float:
 
     @jax.jit
     def server_step(params: PyTree, total: PyTree, key: PRNGKeyArray) -> PyTree:
-        mean, _ = private_sum.release(total, 0, private_sum.init(params), key)
+        mean, _ = private_sum.release(Received(total), params, private_sum.init(params), key)
         return optax.apply_updates(params, server.update(mean, server.init(params), params)[0])
 
     def timed(clients: int) -> float:

@@ -18,8 +18,8 @@ from fl_jax.privacy.aggregator import Aggregator, Codec
 from fl_jax.privacy.clipping import Clipping
 from fl_jax.privacy.noise import Noise, SkellamNoise
 from fl_jax.privacy.plan import PrivacyPlan, private_sum_of
-from fl_jax.privacy.private_sum import PrivateSum
 from fl_jax.privacy.secrecy import require_secret
+from fl_jax.privacy.sums import private_sum_with
 
 
 def federated_averaging(
@@ -87,7 +87,7 @@ def federated_averaging(
     else:
         cohort_size = 1 if cohort_size is None else cohort_size
         require_positive("cohort_size", cohort_size)
-        private_sum = PrivateSum(cohort_size, clipping, noise)
+        private_sum = private_sum_with(cohort_size, clipping, noise)
     require_choice("weighting", weighting, ("equal", "examples"))
     is_private = private_sum.noise_multiplier > 0
     if weighting == "examples" and is_private:
@@ -150,5 +150,7 @@ def central_training(
     """Data-parallel training. A round is one step on the mean gradient of a cohort's batches."""
     keep_gradient = optax.chain(optax.trace(decay=1.0), optax.set_to_zero())
     local = LocalGradient(loss_fn, keep_gradient, has_aux, proximal=0.0, freeze=tuple(freeze))
-    algorithm = Algorithm(local, PrivateSum(batches_per_step), ServerOptimizer(optimizer, False))
+    algorithm = Algorithm(
+        local, private_sum_with(batches_per_step), ServerOptimizer(optimizer, False)
+    )
     return FederatedAveraging(algorithm, Placement.over(mesh), clients_per_chunk)

@@ -15,6 +15,7 @@ from fl_jax.execution.wave import Client
 from fl_jax.federated.correction import Correction
 from fl_jax.federated.memory import Memory
 from fl_jax.federated.model_state import metrics_and_new_values, require_kept_statistics
+from fl_jax.privacy.private_sum import Terms
 from fl_jax.trees.carried import in_types_of
 from fl_jax.trees.jaxprs import working_bytes
 from fl_jax.trees.layers import byte_count, named_leaves
@@ -29,19 +30,17 @@ class Broadcast(NamedTuple):
     """What the server sends to every client of a round.
 
     Attributes:
-      bound: The clipping bound, if it adapts.
+      terms: Those of the round's private sum.
       rate: Keywords for the `update` of the clients' optimizer.
       aggregator, correction: The server's state of each.
-      signs: Of the rotation that all clients share under secure aggregation.
     """
 
     params: PyTree
-    bound: Array | None
+    terms: Terms
     aggregator: PyTree
     key: PRNGKeyArray
     rate: dict[str, ArrayLike]
     correction: PyTree = None
-    signs: Array | None = None
 
 
 class LocalState(NamedTuple):
@@ -98,6 +97,13 @@ class LocalTraining:
             return state
         zeros = optax.tree.zeros_like(widen(self.shared(sent.params)))
         return state._replace(gradient_sum=zeros)
+
+    def first_memory(self, params: PyTree) -> Memory:
+        weights, correction = unstack(widen(self.shared(params))), self.correction
+        return Memory(
+            self.local_layers(params, widen(self.trained(params))),
+            correction and jax.tree.map(jnp.asarray, correction.init_client(weights)),
+        )
 
     def local_layers(self, params: PyTree, own: PyTree) -> dict[str, Array] | None:
         """By name, from a client's `own` trained weights."""
@@ -169,6 +175,17 @@ class LocalTraining:
             unstack(mean), sent.correction, local.memory.correction
         )
         return message, in_types_of(local.memory.correction, memory, "A correction's memory")
+
+    def message_bytes(self, weights: PyTree) -> int:
+        if (correction := self.correction) is None:
+            return 0
+
+        def message(layers: PyTree) -> PyTree:
+            return correction.finish(
+                layers, correction.init(layers), correction.init_client(layers)
+            )[0]
+
+        return byte_count(jax.eval_shape(lambda x: message(unstack(x)), weights))
 
     def footprint(self, sent: Broadcast, example: PyTree) -> tuple[Callable[[], int], int]:
         """A step's own: what its backward pass keeps, and its weights. Then the frozen weights."""

@@ -17,7 +17,7 @@ from fl_jax.federated.client import Broadcast, LocalState
 from fl_jax.federated.cohorts.cohort import Cohort
 from fl_jax.federated.metrics import Contribution, RoundMetrics
 from fl_jax.federated.round import FederatedAveraging
-from fl_jax.federated.server import ServerOptimizer, ServerState
+from fl_jax.federated.server import Rates, RoundInputs, ServerOptimizer, ServerState
 from fl_jax.trees.axes import take
 from fl_jax.trees.layers import layer_names
 from fl_jax.trees.norms import layer_norms, widen
@@ -67,9 +67,9 @@ class MeasuringRound:
     ) -> None:
         self._trainer, algorithm, executor = trainer, trainer.algorithm, trainer.executor
         self._direction = ServerOptimizer(direction, is_private=False)
-        watched = optax.chain(_watch_gradients(), algorithm.local.optimizer)
-        local = dataclasses.replace(algorithm.local, optimizer=watched)
-        program = _Measuring(**vars(dataclasses.replace(algorithm, local=local)))
+        watched = optax.chain(_watch_gradients(), algorithm.training.optimizer)
+        local = dataclasses.replace(algorithm.training, optimizer=watched)
+        program = _Measuring(**vars(dataclasses.replace(algorithm, training=local)))
         self._executor = Executor(program, executor.placement, executor.clients_per_chunk)
         self._jitted_server_norms = trainer.placement.jit(self._server_norms)
 
@@ -93,11 +93,13 @@ class MeasuringRound:
         noise_key: PRNGKeyArray,
     ) -> ServerNorms:
         algorithm, weights = self._trainer.algorithm, widen(state.params)
-        total = algorithm.total(totals, weights)
-        mean, _ = algorithm.noisy_mean(state, total, key, noise_key, total.tally.clients)
+        inputs, private_sum = RoundInputs(key, noise_key, Rates({}, {})), algorithm.private_sum
+        sent = algorithm.broadcast(state, key, inputs.rates)
+        total = Contribution.of_all(totals, private_sum.zeros(weights))
+        mean, _ = algorithm.noisy_mean(state, sent, total, inputs)
         metrics = RoundMetrics.of(total.tally, algorithm.bytes_per_client(weights))
         direction, _ = self._direction.updates(mean, state.optimizer_state, weights, metrics)
-        signal = algorithm.of_a_full_cohort(algorithm.as_weights(total, state, key)).update
+        signal = private_sum.decode(algorithm.weighed(total).update, sent.terms, weights)
         return ServerNorms(*map(layer_norms, (weights, signal, direction)))
 
     def _by_client(self, records: list[ClientNorms], layers: int) -> ClientNorms:
@@ -118,7 +120,7 @@ class _Measuring(Algorithm):
     def finish(
         self, sent: Broadcast, local: LocalState, client: Client
     ) -> tuple[Contribution, ClientNorms]:
-        update, (seen, _) = self.local.update(sent, local), local.optimizer_state
+        update, (seen, _) = self.training.update(sent, local), local.optimizer_state
         contribution, clipped, _ = self.outcome(sent, local, client)
         shared = set(layer_names(update))
         is_shared = np.array([name in shared for name in layer_names(local.params)])

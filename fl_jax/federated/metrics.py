@@ -4,10 +4,12 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+import optax
+from jaxtyping import Array, ArrayLike, PyTree
 
 from fl_jax.federated.client import LocalState
 from fl_jax.privacy.enforcement import Enforced
+from fl_jax.privacy.private_sum import Received, Terms
 from fl_jax.trees.axes import sum_leading_axis
 
 
@@ -52,7 +54,7 @@ class Contribution(NamedTuple):
     """Sums over one client or several.
 
     Attributes:
-      update: Clipped and weighted. Under secure aggregation, it is a vector of integers.
+      update: Clipped, weighted, and encoded by the private sum.
       message: That of a `Correction`.
     """
 
@@ -67,6 +69,18 @@ class Contribution(NamedTuple):
             return sum_leading_axis(by_device)
         tally = Tally._make([jnp.int32(0)] * 4 + [jnp.float32(0)] * 4 + [None])
         return cls(no_update, tally)
+
+    def scaled_to(self, cohort_size: float, drop_out: float) -> Self:
+        """As if its weights added up to `cohort_size`."""
+        tally = self.tally
+        factor = cohort_size / jnp.where(tally.weight > 0, tally.weight, 1)
+        voters = jnp.maximum(tally.clients - tally.non_finite, 1)
+        votes = tally.votes * cohort_size * (1 - drop_out) / voters
+        update = optax.tree.scale(factor, self.update)
+        return self._replace(update=update, tally=tally._replace(votes=votes))
+
+    def received(self, terms: Terms, reporting: ArrayLike) -> Received:
+        return Received(self.update, self.tally.votes, terms, reporting)
 
 
 class RoundMetrics(NamedTuple):

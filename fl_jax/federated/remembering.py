@@ -39,7 +39,7 @@ class Remembering:
     def empty_store(self, params: PyTree) -> ClientStore | None:
         """None if clients remember nothing."""
         algorithm = self._algorithm
-        if not (algorithm.local.local or algorithm.local.correction or algorithm.codec):
+        if not (algorithm.training.local or algorithm.training.correction or algorithm.codec):
             return None
         like = jax.eval_shape(self._first_memory, params)
         return ClientStore(like, algorithm.population) if jax.tree.leaves(like) else None
@@ -111,7 +111,7 @@ class Remembering:
             _exchange(changes)
         last = max(changes.alone(), default=0)
         # A correction's mean over the population would be wrong with more clients than that.
-        if self._algorithm.local.correction and store.population and last >= store.population:
+        if self._algorithm.training.correction and store.population and last >= store.population:
             raise ValueError(f"client {last} lies beyond the population of {store.population}")
         return totals, changes.applied()
 

@@ -1,5 +1,6 @@
 """`Algorithm` on the devices: jitted, with the checks that ε needs from its caller."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 
 import jax
@@ -20,7 +21,7 @@ from fl_jax.federated.metrics import Contribution, RoundMetrics
 from fl_jax.federated.model_state import require_trainable
 from fl_jax.federated.noise_keys import NoiseKeys, has_tracers, on_host, totals_of
 from fl_jax.federated.remembering import Remembering
-from fl_jax.federated.server import SENT_TO_CLIENTS, Rates, ServerState
+from fl_jax.federated.server import SENT_TO_CLIENTS, Rates, RoundInputs, ServerState
 from fl_jax.privacy.noise import Noise
 from fl_jax.privacy.plan import PrivacyPlan, secret_of, served_by
 from fl_jax.privacy.private_sum import SumState
@@ -50,7 +51,7 @@ class FederatedAveraging:
         self.executor = Executor(algorithm, placement.local, clients_per_chunk)
         # `round` takes one cohort for all processes, where a stream holds each one's own clients.
         self._global_executor = Executor(algorithm, placement, clients_per_chunk)
-        self._rates = Rates.of(algorithm.local.optimizer, algorithm.server.optimizer)
+        self._rates = Rates.of(algorithm.training.optimizer, algorithm.server.optimizer)
         self._jitted_init = placement.jit(self._init)
         self._jitted_layout = placement.jit(self._laid_out)
         self._jitted_round = placement.jit(self.unguarded_round)
@@ -105,11 +106,13 @@ class FederatedAveraging:
           same_clients: Your word that each id means the person that it meant before. Under noise,
             the memories of another plan's clients go on only with it.
         """
-        require_trainable(state.params, self.algorithm.local.freeze, self.algorithm.local.local)
+        require_trainable(
+            state.params, self.algorithm.training.freeze, self.algorithm.training.local
+        )
         params = self.placement.replicate(state.params)
-        before = ServerState(self.algorithm.local.shared(params), None, state.round)
+        before = ServerState(self.algorithm.training.shared(params), None, state.round)
         shapes = jax.eval_shape(widen, before.params)
-        self.private_sum.modular_sum(shapes)  # It refuses too few bits.
+        self.private_sum.inflation(shapes)  # It refuses too few bits.
         if self.algorithm.codec:
             self.algorithm.codec.require_pure(shapes)
         if self.noise_keys.is_noisy:
@@ -187,14 +190,14 @@ class FederatedAveraging:
     def broadcast(self, state: ServerState, key: PRNGKeyArray) -> Broadcast:
         """What the next round's clients get. The weights are not returned: jit would copy them."""
         self.private_sum.require_whole(state.privacy)
-        unsent = {"optimizer_state": None, "remainder": None, "correction": None, "clients": None}
-        small = state._replace(**unsent, privacy=SumState(state.privacy.bound))
+        unsent = {"optimizer_state": None, "remainder": None, "correction": None}
+        small = self.trained(state)._replace(**unsent, privacy=SumState(state.privacy.bound))
         sent = self._jitted_broadcast(small, key, self._rates)
         return sent._replace(params=state.params, correction=state.correction)
 
     def trained(self, state: ServerState) -> ServerState:
         """What the server's step takes: no frozen or local weights, and no client's memory."""
-        return state._replace(params=self.algorithm.local.shared(state.params), clients=None)
+        return state._replace(params=self.algorithm.training.shared(state.params), clients=None)
 
     def placed(self, state: ServerState) -> ServerState:
         """A state from the host, laid out on the devices as a round leaves it."""
@@ -237,16 +240,15 @@ class FederatedAveraging:
         trained, totals = self._with_new_cohort(self.trained(state), draws.marks, totals)
         census = self._needed_of(draws.census, totals)
         trained, noise_key = self.noise_keys.serve(trained, key, draws.marks, totals)
-        after, metrics = self.placement.in_turn(
-            server_step(trained, totals, key, noise_key, self._rates, census)
-        )
+        inputs = RoundInputs(key, noise_key, self._rates, *census)
+        after, metrics = self.placement.in_turn(server_step(trained, totals, inputs))
         self.noise_keys.note_result(after)
         return _with_frozen_weights(after, state.params), metrics
 
     def _needed_of(self, census: Census, totals: Contribution | None) -> Census:
         """A round is not compiled for figures that it does not read."""
         reporting = census.reporting if self.private_sum.fewest else None
-        if self.algorithm.local.correction is None or totals is None:
+        if self.algorithm.training.correction is None or totals is None:
             return Census(reporting)
         return Census(reporting, self.remembering.mean_weight(census.mean_weight, totals.tally))
 
@@ -292,31 +294,39 @@ class FederatedAveraging:
         census: Census | None = None,
     ) -> tuple[ServerState, RoundMetrics]:
         """What `round` compiles, without its checks or its secret. No ε holds for it alone."""
-        totals, trained = self._sums(state, wave, key), self.trained(state)
-        return self._server_step(trained, totals, key, noise_key, self._rates, census or Census())
+        inputs = RoundInputs(key, noise_key, self._rates, *(census or Census()))
+        self.private_sum.require_whole(state.privacy)
+        by_device = functools.partial(self._train_cohort, state, wave)
+        return self._round(self.trained(state), by_device, inputs)
 
     def _sums(self, state: ServerState, wave: DenseWave, key: PRNGKeyArray) -> Contribution:
         self.private_sum.require_whole(state.privacy)
-        return self._global_executor(self.algorithm.broadcast(state, key, self._rates), [wave])
+        sent = self.algorithm.broadcast(self.trained(state), key, self._rates)
+        return self._train_cohort(state, wave, sent)
+
+    def _train_cohort(self, state: ServerState, wave: DenseWave, sent: Broadcast) -> Contribution:
+        return self._global_executor(sent._replace(params=state.params), [wave])
 
     def _server_step(
+        self, state: ServerState, totals: Contribution | None, inputs: RoundInputs
+    ) -> tuple[ServerState, RoundMetrics]:
+        """The round of clients who have trained already."""
+        return self._round(state, lambda _: totals, inputs)
+
+    def _round(
         self,
-        before: ServerState,
-        totals: Contribution | None,
-        key: PRNGKeyArray,
-        noise_key: PRNGKeyArray,
-        rates: Rates,
-        census: Census,
+        state: ServerState,
+        by_device: Callable[[Broadcast], Contribution | None],
+        inputs: RoundInputs,
     ) -> tuple[ServerState, RoundMetrics]:
         """Adding the devices' sums is the round's one all-reduce. Each then steps its own slice."""
-        algorithm, divided = self.algorithm, self.placement.keep_divided
-        total = divided(algorithm.total(totals, before.params))
-        reporting = total.tally.clients if census.reporting is None else census.reporting
-        mean, state = divided(algorithm.noisy_mean(before, total, key, noise_key, reporting))
-        metrics = RoundMetrics.of(total.tally, algorithm.bytes_per_client(before.params))
-        state = algorithm.update_server(state, mean, metrics, rates)
-        state = divided(algorithm.update_correction(state, total.message, census.mean_weight))
-        state = algorithm.unless_too_few(before, state, reporting)
+        nothing = self.private_sum.zeros(widen(state.params))
+        state, metrics = self.algorithm.round(
+            state,
+            lambda sent: Contribution.of_all(by_device(sent), nothing),
+            inputs,
+            self.placement.keep_divided,
+        )
         return self._laid_out(state), self.placement.keep_replicated(metrics)
 
     def _laid_out(self, state: ServerState) -> ServerState:

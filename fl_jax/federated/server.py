@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import ArrayLike, PyTree
+from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
 from fl_jax.errors import UsageError
 from fl_jax.execution.client_store import ClientStore
-from fl_jax.federated.metrics import RoundMetrics
+from fl_jax.federated.metrics import Contribution, RoundMetrics
 from fl_jax.privacy.private_sum import SumState
 from fl_jax.trees.norms import widen
 
@@ -138,6 +138,23 @@ class Rates(NamedTuple):
             {"learning_rate": np.float32(x.rate)} if isinstance(x, _AtRate) else {}
             for x in optimizers
         )
+
+
+class RoundInputs(NamedTuple):
+    """What a round gets besides its state and its clients.
+
+    Attributes:
+      reporting, mean_weight: As in a `Census`.
+    """
+
+    key: PRNGKeyArray
+    noise_key: PRNGKeyArray
+    rates: Rates
+    reporting: ArrayLike | None = None
+    mean_weight: ArrayLike = 1
+
+    def reporting_of(self, total: Contribution) -> ArrayLike:
+        return total.tally.clients if self.reporting is None else self.reporting
 
 
 def _no_loss_function(*arguments: Any, **keywords: Any) -> NoReturn:

@@ -19,6 +19,7 @@ from fl_jax.federated.cohorts.schedule import LocalSchedule
 from fl_jax.federated.round import FederatedAveraging
 from fl_jax.models.device_features import WithDeviceFeatures
 from fl_jax.models.speech_model import SpeechModel
+from fl_jax.privacy.private_sum import Terms
 from fl_jax.ragged import Groups
 from fl_jax.speech.batch import Shape
 from fl_jax.speech.log_mel import LogMel
@@ -110,8 +111,8 @@ def _chunking(
     """For a device that expects so many `clients` in a round."""
     model, placement, places = ladder.model, algorithm.placement, math.ceil(clients)
     weights = jax.eval_shape(model.for_round, model.weight_shapes)
-    sent = Broadcast(weights, None, None, jax.random.key(0), {})
-    trained = byte_count(algorithm.algorithm.local.trained(weights))
+    sent = Broadcast(weights, Terms(), None, jax.random.key(0), {})
+    trained = byte_count(algorithm.algorithm.training.trained(weights))
 
     @functools.cache
     def width_among(count: int, shape: Shape) -> int:

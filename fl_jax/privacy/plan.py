@@ -17,6 +17,7 @@ from fl_jax.privacy.private_sum import PrivateSum
 from fl_jax.privacy.sampling import CohortSampler
 from fl_jax.privacy.secrecy import DrawnSecret, derive, require_secret
 from fl_jax.privacy.served import ServedRounds
+from fl_jax.privacy.sums import private_sum_with
 from fl_jax.trees.jaxprs import is_tracing
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ class PrivacyPlan:
 
     def __post_init__(self) -> None:
         require_cohort(self.population, self.cohort_size)
-        private_sum = PrivateSum(self.cohort_size, self.clipping, self.noise, self.drop_out)
+        private_sum = private_sum_with(self.cohort_size, self.clipping, self.noise, self.drop_out)
         object.__setattr__(self, "_private_sum", private_sum)
         if self.sampling == "auto":
             object.__setattr__(self, "sampling", usual_sampling(correlation_of(self.noise).kind))

@@ -1,5 +1,6 @@
 """The part of a round on which ε rests: each update is clipped, and their sum gets noise."""
 
+import abc
 import dataclasses
 import math
 import zlib
@@ -13,20 +14,18 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from fl_jax.checks import require_positive
 from fl_jax.privacy.adaptive import AdaptiveClip
+from fl_jax.privacy.aggregator import Codec
 from fl_jax.privacy.clipping import Clipping, PerLayerClip, encoded, is_built_in
 from fl_jax.privacy.enforcement import Enforced, Rescaling, enforce
 from fl_jax.privacy.isolation import require_pure
-from fl_jax.privacy.modular_sum import ModularSum, fewest_reporting
 from fl_jax.privacy.noise import (
     Buffers,
     CorrelatedNoise,
     Noise,
-    SkellamNoise,
     correlation_of,
     noise_with,
     require_accountable,
 )
-from fl_jax.trees.layers import value_count
 from fl_jax.trees.stacks import unstack
 
 
@@ -58,9 +57,37 @@ class SumState(NamedTuple):
         )
 
 
+class Terms(NamedTuple):
+    """What a round's clients must know of its sum.
+
+    Attributes:
+      bound: The clipping bound, if it adapts.
+      signs: Of the rotation that all clients share under secure aggregation.
+    """
+
+    bound: Array | None = None
+    signs: Array | None = None
+
+
+class Received(NamedTuple):
+    """What reaches the server.
+
+    Attributes:
+      votes: The sum of ½ for each update within the bound, and −½ for each beyond it.
+      reporting: How many clients have added their share of the noise.
+    """
+
+    total: PyTree
+    votes: ArrayLike = 0
+    terms: Terms = Terms()
+    reporting: ArrayLike = 0
+
+
 @dataclasses.dataclass(frozen=True)
-class PrivateSum:
-    """Either step may be left out.
+class PrivateSum(abc.ABC):
+    """Clipping, and the protocol of a sum. `sums.py` has the two kinds.
+
+    Either the clipping or the noise may be left out.
 
     Attributes:
       cohort_size: S, which divides the sum. It is public: how many clients turned up is not.
@@ -97,11 +124,6 @@ class PrivateSum:
         require_accountable(self.noise)
         own = noise_with(float(self.noise.multiplier), correlation_of(self.noise))
         object.__setattr__(self, "noise", own)
-        if self._adaptive and isinstance(own, SkellamNoise):
-            raise ValueError(
-                "the integers of Skellam noise are scaled to one bound: clip to a fixed one, or "
-                "adapt it under Gaussian noise"
-            )
         if self._count_share >= 1:
             z = self.noise_multiplier
             raise ValueError(
@@ -126,39 +148,6 @@ class PrivateSum:
     def update_multiplier(self) -> float:
         """The noise on the updates over the bound: z, and more if a count takes a share."""
         return self.noise_multiplier / math.sqrt(1 - self._count_share**2)
-
-    @property
-    def fewest(self) -> int | None:
-        """With fewer clients than this, their shares of the noise add up to too little."""
-        if not (self.drop_out and self.noise_multiplier and isinstance(self.noise, SkellamNoise)):
-            return None
-        return fewest_reporting(int(self.cohort_size), self.drop_out)
-
-    def modular_sum(self, weights: PyTree) -> ModularSum | None:
-        """Under secure aggregation: how updates like these become integers, and get their noise."""
-        if not (isinstance(self.noise, SkellamNoise) and self.bound):
-            return None
-        size = value_count(weights)
-        return ModularSum(self.noise, self.bound, self.cohort_size, self.fewest, size)
-
-    def inflation(self, weights: PyTree) -> float:
-        """How far rounding to integers takes the bound past C, and the noise with it."""
-        return modular_sum.inflation if (modular_sum := self.modular_sum(weights)) else 1.0
-
-    def init(self, weights: PyTree) -> SumState:
-        bound = jnp.float32(self.bound) if self._adaptive else None
-        if not isinstance(self.noise, CorrelatedNoise):
-            return SumState(bound)
-        noise_id = jnp.uint32(zlib.crc32(repr(self.noise).encode()))
-        return SumState(bound, self.noise.empty_buffers((weights, bound)), noise_id)
-
-    def require_whole(self, state: SumState) -> None:
-        lacks_buffers = isinstance(self.noise, CorrelatedNoise) and state.noise_id is None
-        if lacks_buffers or (self._adaptive and state.bound is None):
-            raise ValueError(
-                "this state lacks `privacy`, which holds the adapted bound and the noise's "
-                "buffers. Save and restore the whole state, and change it with `_replace`"
-            )
 
     def require_pure_rule(self, weights: PyTree) -> None:
         """Refuses a user's rule through which one client's update could reach another's."""
@@ -186,40 +175,65 @@ class PrivateSum:
             return enforce(update, factors, adapted_bound)
         return enforce(update, optax.tree.scale(growth, shrunk), adapted_bound)
 
-    def release(
-        self, total: PyTree, votes: ArrayLike, state: SumState, key: PRNGKeyArray
-    ) -> tuple[PyTree, SumState]:
-        """On the server: the noisy mean update, and the next round's state.
-
-        A modular sum has its noise already.
-
-        Args:
-          votes: The sum of ½ for each update within the bound, and −½ for each beyond it.
-        """
-        if self._adaptive is None or state.bound is None:
-            total, buffers = self._noisy(total, self.bound, key, state.buffers)
-            return self._mean(total), state._replace(buffers=buffers)
-        # The votes become one more coordinate of the sum, scaled so that they get their own noise.
-        # One client moves that longer vector by at most `reach`, so z accounts for it as a whole.
-        reach = state.bound / math.sqrt(1 - self._count_share**2)
-        scale = 2 * self._count_share * reach if self._count_share else jnp.float32(1)
-        (total, scaled), buffers = self._noisy((total, scale * votes), reach, key, state.buffers)
-        within_share = 0.5 + self._mean(scaled / scale) / (1 - self.drop_out)
-        bound = self._adaptive.next_bound(state.bound, within_share)
-        return self._mean(total), state._replace(bound=bound, buffers=buffers)
-
     def layer_bounds(self, weights: PyTree) -> np.ndarray | None:
         """For the diagnostics: each layer's own part of `bound`, if it has one."""
         return self._rule.layer_bounds(weights) if isinstance(self._rule, PerLayerClip) else None
 
-    def _noisy(
-        self, total: PyTree, reach: float | Array | None, key: PRNGKeyArray, buffers: Buffers
-    ) -> tuple[PyTree, Buffers]:
-        if self.noise is None or reach is None or isinstance(self.noise, SkellamNoise):
-            return total, buffers
-        if isinstance(self.noise, CorrelatedNoise):
-            return self.noise.add_to(total, reach, key, buffers)
-        return self.noise.add_to(total, reach, key), buffers
+    def terms(self, state: SumState, weights: PyTree, key: PRNGKeyArray, number: Array) -> Terms:
+        """For the round of that number."""
+        return Terms(state.bound)
+
+    @abc.abstractmethod
+    def encode(self, update: PyTree, terms: Terms, key: PRNGKeyArray) -> PyTree:
+        """On a client: its term of the sum, from a clipped update."""
+
+    @abc.abstractmethod
+    def zeros(self, weights: PyTree) -> PyTree:
+        """The sum of no terms."""
+
+    @abc.abstractmethod
+    def decode(self, total: PyTree, terms: Terms, weights: PyTree) -> PyTree:
+        """A sum of terms, in the shapes of the weights. This adds no noise."""
+
+    @abc.abstractmethod
+    def release(
+        self, received: Received, weights: PyTree, state: SumState, key: PRNGKeyArray
+    ) -> tuple[PyTree, SumState]:
+        """On the server: the noisy mean update, and the next round's state."""
+
+    @abc.abstractmethod
+    def bytes_sent(self, weights: PyTree, codec: Codec | None) -> int:
+        """The size of one term."""
+
+    @property
+    def fewest(self) -> int | None:
+        """With fewer clients than this, a round has too little noise."""
+        return None
+
+    def unless_too_few(self, reporting: ArrayLike, after: PyTree, before: PyTree) -> PyTree:
+        """Such a round releases nothing."""
+        if self.fewest is None:
+            return after
+        return optax.tree.where(jnp.asarray(reporting) >= self.fewest, after, before)
+
+    def inflation(self, weights: PyTree) -> float:
+        """How far encoding takes the bound past C, and the noise with it."""
+        return 1.0
+
+    def init(self, weights: PyTree) -> SumState:
+        bound = jnp.float32(self.bound) if self._adaptive else None
+        if not isinstance(self.noise, CorrelatedNoise):
+            return SumState(bound)
+        noise_id = jnp.uint32(zlib.crc32(repr(self.noise).encode()))
+        return SumState(bound, self.noise.empty_buffers((weights, bound)), noise_id)
+
+    def require_whole(self, state: SumState) -> None:
+        lacks_buffers = isinstance(self.noise, CorrelatedNoise) and state.noise_id is None
+        if lacks_buffers or (self._adaptive and state.bound is None):
+            raise ValueError(
+                "this state lacks `privacy`, which holds the adapted bound and the noise's "
+                "buffers. Save and restore the whole state, and change it with `_replace`"
+            )
 
     def _mean(self, total: PyTree) -> PyTree:
         return jax.tree.map(lambda x: x / self.cohort_size, total)

@@ -40,7 +40,7 @@ def noise_against_signal(setup: Experiment) -> NoiseAgainstSignal | None:
     parameters, rounds = setup.ledger.parameters, setup.config.rounds
     if not parameters.noise_multiplier:
         return None
-    shared = setup.algorithm.algorithm.local.shared(setup.model.weight_shapes)
+    shared = setup.algorithm.algorithm.training.shared(setup.model.weight_shapes)
     private_sum = setup.algorithm.private_sum
     multiplier = private_sum.update_multiplier * private_sum.inflation(shared)
     if parameters.correlation.buffers:

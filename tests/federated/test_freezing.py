@@ -12,6 +12,7 @@ from fl_jax.config.files import load_config
 from fl_jax.execution.wave import Client
 from fl_jax.federated.client import Broadcast, LocalTraining
 from fl_jax.parts import assembly
+from fl_jax.privacy.private_sum import Terms
 from fl_jax.speech.batch import Batch, Shape
 from tests.federated.problem import KEY, build, loss, make_cohort, make_params
 from tests.models.clips import TOKENIZER
@@ -92,7 +93,7 @@ def test_frozen_blocks_of_a_deep_model_take_no_gradient_work():
         batch = Batch.empty((), Shape(1, 8, 1, 2), model.front_end)
 
         def step(params):
-            sent = Broadcast(model.for_round(params), None, None, KEY, {})
+            sent = Broadcast(model.for_round(params), Terms(), None, KEY, {})
             state = local.start(sent, batch)
             return local.step(sent, state, Client(0, 1), lambda f, *own: f(*own, batch, 1))
 

@@ -6,7 +6,8 @@ import pytest
 from scipy import stats
 
 import fl_jax
-from fl_jax.privacy.private_sum import PrivateSum
+from fl_jax.privacy.private_sum import Received
+from fl_jax.privacy.sums import private_sum_with
 from tests.privacy import dense
 
 NORMS = stats.lognorm(s=1, scale=3)
@@ -68,10 +69,10 @@ def test_a_round_is_that_of_the_published_rule():
 def test_the_updates_and_the_count_together_have_the_noise_that_is_accounted(
     noise, matrix, monkeypatch
 ):
-    private_sum = PrivateSum(40, fl_jax.AdaptiveClip(0.1), noise)
+    private_sum = private_sum_with(40, fl_jax.AdaptiveClip(0.1), noise)
 
     def empty_round(state, key):
-        mean, after = private_sum.release(jnp.zeros(()), 0.0, state, key)
+        mean, after = private_sum.release(Received(jnp.zeros(())), jnp.zeros(()), state, key)
         seen = (40 * mean / state.bound, -40 / 0.2 * jnp.log(after.bound / state.bound))
         return after, jnp.array(seen)
 

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import fl_jax
-from fl_jax.privacy.private_sum import PrivateSum
+from fl_jax.privacy.sums import private_sum_with
 from fl_jax.trees.stacks import Stack, stack_like, unstack
 from tests.federated.problem import clipped, flat, rules
 
@@ -100,4 +100,4 @@ def test_a_budget_must_be_positive_and_match_a_layer(budgets):
 
 
 def enforced(rule, update):
-    return PrivateSum(1, rule).clip(update, None)
+    return private_sum_with(1, rule).clip(update, None)

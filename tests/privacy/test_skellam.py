@@ -13,7 +13,7 @@ import fl_jax
 from fl_jax.accounting import skellam
 from fl_jax.accounting.statement import statement
 from fl_jax.auditing.canaries import own_round
-from fl_jax.privacy.modular_sum import ModularSum
+from fl_jax.privacy.modular_arithmetic import ModularArithmetic
 from tests.federated import problem
 from tests.federated.problem import KEY
 from tests.small_runs import lines, small, weights
@@ -67,7 +67,7 @@ def test_cohorts_that_can_be_guessed_keep_the_skellam_accountant():
 
 @pytest.mark.parametrize("size", [1, 100, 1024])
 def test_rounding_is_unbiased_and_always_within_the_sensitivity(size):
-    modular = ModularSum(fl_jax.SkellamNoise(1.0, bits=10), 2.0, 1, None, size)
+    modular = ModularArithmetic(fl_jax.SkellamNoise(1.0, bits=10), 2.0, 1, None, size)
     update, signs = np.random.default_rng(0).normal(size=size).astype("f"), modular.signs(KEY)
     update *= 2 / np.linalg.norm(update)
     encode = jax.vmap(lambda key: modular.encode(update, signs, key))
@@ -171,8 +171,8 @@ def test_a_runs_weights_have_the_stated_noise(corpus, tmp_path):
 
 def test_the_noise_is_the_same_on_any_number_of_cores_and_no_two_parts_are_alike(monkeypatch):
     def noise(cores):
-        monkeypatch.setattr("fl_jax.privacy.modular_sum.core_count", lambda: cores)
-        modular = ModularSum(fl_jax.SkellamNoise(1.0), 1.0, 10, None, size=2**19)
+        monkeypatch.setattr("fl_jax.privacy.modular_arithmetic.core_count", lambda: cores)
+        modular = ModularArithmetic(fl_jax.SkellamNoise(1.0), 1.0, 10, None, size=2**19)
         return np.asarray(modular.with_noise(modular.zeros(), jax.random.key(0), 10)), modular
 
     (on_one, modular), (on_three, _) = noise(1), noise(3)

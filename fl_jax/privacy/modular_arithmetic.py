@@ -35,7 +35,7 @@ _DRAWN_BY_A_THREAD = 2**17
 
 
 @dataclasses.dataclass(frozen=True)
-class ModularSum:
+class ModularArithmetic:
     """For updates of `size` numbers and of norm at most `bound`.
 
     Attributes:
