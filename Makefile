@@ -35,8 +35,8 @@ test: $(INSTALLED)
 	$(PYTEST) -m "not slow" $(ARGS)
 
 # The files with tests that `make test` skips until `make oracles` has run.
-NEED_ORACLES := tests/pretrained tests/test_manual.py tests/bench/test_h100.py \
-	tests/speech/test_ctc.py tests/scoring/test_normalizers.py
+NEED_ORACLES := tests/pretrained tests/test_manual.py tests/training/test_h100.py \
+	tests/speech/test_ctc.py tests/evaluation/test_normalizers.py
 test-oracles: oracles
 	$(MAKE) test ARGS="$(NEED_ORACLES) $(ARGS)"
 

@@ -17,9 +17,9 @@ from typing import Any
 
 import numpy as np
 
-from fl_jax.bench.workloads import TOKENIZER, WORKLOADS
 from fl_jax.cores import core_count, has_nvidia_gpu
-from fl_jax.speech.log_mel import LogMel
+from fl_jax.speech.features.log_mel import LogMel
+from fl_jax.training.bench.workloads import TOKENIZER, WORKLOADS
 
 PEER = Path(__file__).with_name("pfl_peer.py")
 ON_GPU = has_nvidia_gpu() and os.environ.get("JAX_PLATFORMS") != "cpu"

@@ -35,11 +35,11 @@ def read_clips(data: str | None, count: int) -> Clips:
 
 
 def ours(dtype: str) -> Callable[[Clips], object]:
+    from fl_jax.evaluation.loaded_model import LoadedModel
+    from fl_jax.evaluation.on_devices import OnDevices
     from fl_jax.execution.compile_cache import use_compile_cache
     from fl_jax.execution.placement import Placement
-    from fl_jax.inference.loaded_model import LoadedModel
-    from fl_jax.sources.on_devices import OnDevices
-    from fl_jax.sources.stored_model import StoredModel
+    from fl_jax.runs.sources.stored_model import StoredModel
 
     # As a run with this `model.dtype` scores it.
     content = dataclasses.replace(StoredModel(f"hf:{MODEL}").content(), dtype=dtype)

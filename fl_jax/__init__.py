@@ -12,11 +12,11 @@ from fl_jax.federated.cohorts.cohort import Cohort
 from fl_jax.federated.correction import Correction
 from fl_jax.federated.diagnostics import Diagnostics
 from fl_jax.federated.memory import Memory
+from fl_jax.federated.methods.scaffold import Scaffold
+from fl_jax.federated.methods.top_k import TopK
 from fl_jax.federated.metrics import RoundMetrics
 from fl_jax.federated.round import FederatedAveraging
 from fl_jax.federated.server import ServerState
-from fl_jax.methods.scaffold import Scaffold
-from fl_jax.methods.top_k import TopK
 from fl_jax.privacy.adaptive import AdaptiveClip
 from fl_jax.privacy.aggregator import Aggregator
 from fl_jax.privacy.clipping import Clipping, GlobalClip, PerLayerClip
@@ -25,42 +25,42 @@ from fl_jax.privacy.plan import PrivacyPlan
 from fl_jax.privacy.sampling import CohortSampler
 
 if TYPE_CHECKING:
-    from fl_jax.accounting.accountant import Guarantee
-    from fl_jax.accounting.guarantee import privacy_guarantee
-    from fl_jax.auditing.canaries import Audit, audit
-    from fl_jax.auditing.contract import check_mechanism
     from fl_jax.data.corpus import load_corpus
-    from fl_jax.inference.loaded_model import load_model
-    from fl_jax.inference.scoring import compare, evaluate
-    from fl_jax.inference.transcription import transcribe
-    from fl_jax.leakage.attack import attack
-    from fl_jax.planning.deployments import Deployments
-    from fl_jax.reports.page import report
-    from fl_jax.reports.reported_run import run
+    from fl_jax.evaluation.evaluate import compare, evaluate
+    from fl_jax.evaluation.leakage.attack import attack
+    from fl_jax.evaluation.loaded_model import load_model
+    from fl_jax.evaluation.reports.page import report
+    from fl_jax.evaluation.transcription import transcribe
+    from fl_jax.federated.auditing.canaries import Audit, audit
+    from fl_jax.federated.auditing.contract import check_mechanism
+    from fl_jax.privacy.accounting.accountant import Guarantee
+    from fl_jax.privacy.accounting.guarantee import privacy_guarantee
+    from fl_jax.studies.planning.deployments import Deployments
     from fl_jax.studies.sweep import sweep
+    from fl_jax.training.run import run
     from fl_jax.training.speech_clients import SpeechClients, ctc_loss
 
 __version__ = "0.4.0"
 
 # Imported on first use, so that the round needs only JAX and optax.
 _LAZY = {
-    "Audit": "fl_jax.auditing.canaries",
-    "Deployments": "fl_jax.planning.deployments",
+    "Audit": "fl_jax.federated.auditing.canaries",
+    "Deployments": "fl_jax.studies.planning.deployments",
     "SpeechClients": "fl_jax.training.speech_clients",
-    "compare": "fl_jax.inference.scoring",
+    "compare": "fl_jax.evaluation.evaluate",
     "ctc_loss": "fl_jax.training.speech_clients",
-    "attack": "fl_jax.leakage.attack",
-    "audit": "fl_jax.auditing.canaries",
-    "check_mechanism": "fl_jax.auditing.contract",
-    "Guarantee": "fl_jax.accounting.accountant",
+    "attack": "fl_jax.evaluation.leakage.attack",
+    "audit": "fl_jax.federated.auditing.canaries",
+    "check_mechanism": "fl_jax.federated.auditing.contract",
+    "Guarantee": "fl_jax.privacy.accounting.accountant",
     "load_corpus": "fl_jax.data.corpus",
-    "load_model": "fl_jax.inference.loaded_model",
-    "evaluate": "fl_jax.inference.scoring",
-    "privacy_guarantee": "fl_jax.accounting.guarantee",
-    "report": "fl_jax.reports.page",
-    "run": "fl_jax.reports.reported_run",
+    "load_model": "fl_jax.evaluation.loaded_model",
+    "evaluate": "fl_jax.evaluation.evaluate",
+    "privacy_guarantee": "fl_jax.privacy.accounting.guarantee",
+    "report": "fl_jax.evaluation.reports.page",
+    "run": "fl_jax.training.run",
     "sweep": "fl_jax.studies.sweep",
-    "transcribe": "fl_jax.inference.transcription",
+    "transcribe": "fl_jax.evaluation.transcription",
 }
 
 __all__ = [

@@ -5,7 +5,7 @@ from unittest import mock
 
 import jax
 
-from fl_jax.data.jobs import Chunking
+from fl_jax.data.waves.jobs import Chunking
 
 _attend = jax.nn.dot_product_attention
 
@@ -23,7 +23,7 @@ def as_on_a_gpu():
 
 def packed_rows():
     """Each client trains alone and a step is one batch, as for a large model on an accelerator."""
-    return mock.patch("fl_jax.parts.feeding._chunking", return_value=Chunking())
+    return mock.patch("fl_jax.config.parts.feeding._chunking", return_value=Chunking())
 
 
 def _reference(*arguments, implementation, **options):

@@ -11,17 +11,17 @@ import pytest
 import soundfile
 
 import fl_jax
-from fl_jax.accounting.correlation import Correlation
+from fl_jax.config.parts import assembly
 from fl_jax.data_prep.prepare import prepare
 from fl_jax.data_prep.readers import synthetic
+from fl_jax.evaluation.decoding.batching import _LENGTHS_IN_A_DOUBLING_ON_CPU, RowMapper
 from fl_jax.execution.placement import Placement
-from fl_jax.parts import assembly
-from fl_jax.reports import reported_run
-from fl_jax.scoring.batching import _LENGTHS_IN_A_DOUBLING_ON_CPU, RowMapper
+from fl_jax.privacy.accounting.correlation import Correlation
+from fl_jax.training import run as reported_run
 from tests import shared_programs
 from tests.small_runs import small, with_secret
 
-ROW_LENGTHS = "fl_jax.scoring.batching._LENGTHS_IN_A_DOUBLING_ON_CPU"
+ROW_LENGTHS = "fl_jax.evaluation.decoding.batching._LENGTHS_IN_A_DOUBLING_ON_CPU"
 
 # Tests compile much and run little. The programs that they start inherit this.
 QUICK_TO_COMPILE = [
@@ -110,7 +110,7 @@ def _quick_runs():
 
 def _page_without_figures(out):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fl_jax.reports.page._plots", lambda groups: ())
+        patch.setattr("fl_jax.evaluation.reports.page._plots", lambda groups: ())
         return fl_jax.report(out)
 
 
@@ -126,7 +126,7 @@ def any_blt():
     """The search for the best BLT takes ten seconds, and a test of a run's files needs only one."""
     blt = Correlation("blt", (0.9, 0.5), (0.2, 0.3))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fl_jax.accounting.factorization.best_blt", lambda *_: blt)
+        patch.setattr("fl_jax.privacy.accounting.factorization.best_blt", lambda *_: blt)
         yield
 
 

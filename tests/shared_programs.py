@@ -8,11 +8,11 @@ import copy
 import dataclasses
 
 from fl_jax.config import plugins
+from fl_jax.config.parts.assembly import build_algorithm
 from fl_jax.config.values import build_config
+from fl_jax.evaluation.decoding.batching import RowMapper
 from fl_jax.models.pretrained.pretrained_model import PretrainedModel
 from fl_jax.models.recognizer.model import RecognizerModel
-from fl_jax.parts.assembly import build_algorithm
-from fl_jax.scoring.batching import RowMapper
 
 build_row_mapper = RowMapper.__init__
 _KEPT = {}

@@ -51,7 +51,7 @@ def _after_the_tutorial(tmp_path_factory):
         patch.chdir(tmp_path_factory.mktemp("reader"))
         # JAX has started here, so this process should not fork.
         patch.setattr("fl_jax.data_prep.audio.encoding._LEAST_FILES_FOR_PROCESSES", 1000)
-        patch.setattr("fl_jax.planning.choices._HALVINGS", 2)
+        patch.setattr("fl_jax.studies.planning.choices._HALVINGS", 2)
         tiny.wav2vec2(Path("tiny"))
         rng, rows = np.random.default_rng(0), ["audio,text,speaker,gender"]
         for number, name in enumerate(["ann", *(f"p{k}" for k in range(119))]):

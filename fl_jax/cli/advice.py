@@ -8,9 +8,9 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from fl_jax.accounting.statement import rounded_up, statements
 from fl_jax.cli.terminal import print_table, show
 from fl_jax.errors import UsageError, users_mistake
+from fl_jax.privacy.accounting.statement import rounded_up, statements
 
 USUAL_EXPERIMENT = "lamb_perlayer"
 
@@ -23,7 +23,7 @@ _NOTES = (
 
 
 def print_advice(arguments: argparse.Namespace) -> None:
-    from fl_jax.planning.advice import advise
+    from fl_jax.studies.planning.advice import advise
     from fl_jax.studies.study import as_override
 
     names = [word for word in arguments.experiment if "=" not in word]

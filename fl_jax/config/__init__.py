@@ -1,1 +1,1 @@
-"""Typed settings, and reading them."""
+"""Typed settings, reading them, and building a part from each section."""

@@ -14,10 +14,9 @@ from fl_jax.data.shards import Shard
 from fl_jax.data_prep.audio.stored import Waveform, decode_flac
 from fl_jax.data_prep.errors import CorpusError
 from fl_jax.data_prep.speakers.shared_recordings import recording_digest
-from fl_jax.data_prep.storage import layout
+from fl_jax.data_prep.storage import layout, upgrade
 from fl_jax.data_prep.storage.index import Index
 from fl_jax.paths import local_path
-from fl_jax.upgrade import corpus as upgrade
 
 
 @dataclass(frozen=True)

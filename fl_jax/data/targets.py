@@ -7,7 +7,7 @@ import numpy as np
 from fl_jax import ragged
 from fl_jax.data.utterances import Utterances
 from fl_jax.models.speech_model import SpeechModel
-from fl_jax.speech.front_end import position_count
+from fl_jax.speech.features.front_end import position_count
 
 _UNKNOWN = -1
 

@@ -11,8 +11,8 @@ import numpy as np
 from fl_jax.cores import core_count
 from fl_jax.data.corpus import Split, load_corpus
 from fl_jax.data_prep.storage.layout import stored_name
-from fl_jax.speech.front_end import FrontEnd
-from fl_jax.speech.stored_features import StoredFeatures
+from fl_jax.speech.features.front_end import FrontEnd
+from fl_jax.speech.features.stored_features import StoredFeatures
 from fl_jax.speech.tokenizer import Written
 
 

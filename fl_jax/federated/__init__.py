@@ -1,1 +1,1 @@
-"""The round and the cohorts that feed it, for any model and loss."""
+"""The round for any model and loss, its cohorts, its published methods and its audit."""

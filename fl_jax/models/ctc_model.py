@@ -13,7 +13,7 @@ from fl_jax.models.selection import Selection
 from fl_jax.models.speech_model import RowLengths
 from fl_jax.speech.batch import Batch, Timeline
 from fl_jax.speech.ctc import collapse, ctc_loss, positions_needed
-from fl_jax.speech.front_end import FrontEnd
+from fl_jax.speech.features.front_end import FrontEnd
 from fl_jax.speech.tokenizer import Tokenizer
 from fl_jax.trees.layers import layer_names
 

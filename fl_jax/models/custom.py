@@ -17,7 +17,7 @@ from fl_jax.models.speech_model import parameter_count
 from fl_jax.speech.augment import SpecAugment, visible_features
 from fl_jax.speech.batch import Batch
 from fl_jax.speech.draws import Seeds
-from fl_jax.speech.log_mel import LogMel
+from fl_jax.speech.features.log_mel import LogMel
 from fl_jax.speech.tokenizer import Tokenizer
 
 _STRIDE = 3

@@ -6,7 +6,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.speech.batch import Batch
-from fl_jax.speech.device_log_mel import Hops, with_log_mels
+from fl_jax.speech.features.device_log_mel import Hops, with_log_mels
 
 
 class WithDeviceFeatures:

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from fl_jax.speech.batch import Batch
-from fl_jax.speech.front_end import FrontEnd
+from fl_jax.speech.features.front_end import FrontEnd
 from fl_jax.speech.tokenizer import TextCoder
 from fl_jax.trees.layers import named_leaves, value_count
 

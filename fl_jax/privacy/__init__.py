@@ -1,1 +1,1 @@
-"""The privacy plan and its parts: sampling, clipping, noise and accounting, for any pytree."""
+"""Sampling, clipping, the noise and the private sum, and the accounting of their ε."""

@@ -11,9 +11,9 @@ import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from fl_jax.accounting.correlation import INDEPENDENT, USUAL_BITS, Correlation
 from fl_jax.checks import require_count, require_positive
 from fl_jax.privacy import gaussian
+from fl_jax.privacy.accounting.correlation import INDEPENDENT, USUAL_BITS, Correlation
 
 # Flat vectors of past noise, in the order of the sum's leaves.
 Buffers = tuple[Array, ...]
@@ -95,7 +95,7 @@ class BLTNoise(CorrelatedNoise):
     @classmethod
     def optimized(cls, multiplier: float, *, rounds: int, separation: int) -> Self:
         """With the least error in the sums' running total, for its ε. It takes some seconds."""
-        from fl_jax.accounting.factorization import best_blt  # Slow to import.
+        from fl_jax.privacy.accounting.factorization import best_blt  # Slow to import.
 
         require_count("rounds", rounds)
         require_count("separation", separation)
@@ -137,7 +137,7 @@ class BandedNoise(CorrelatedNoise):
     @classmethod
     def optimized(cls, multiplier: float, *, rounds: int, separation: int) -> Self:
         """With that many bands, and the least error in the sums' running total."""
-        from fl_jax.accounting.factorization import best_banded  # Slow to import.
+        from fl_jax.privacy.accounting.factorization import best_banded  # Slow to import.
 
         require_count("rounds", rounds)
         return cls(multiplier, best_banded(rounds, separation).bands)

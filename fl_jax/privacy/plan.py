@@ -4,13 +4,13 @@ import dataclasses
 import logging
 from typing import TYPE_CHECKING, Any
 
-from fl_jax.accounting.mechanism import (
+from fl_jax.checks import require_cohort
+from fl_jax.privacy.accounting.mechanism import (
     PrivacyParameters,
     adjacency,
     require_accountable_pair,
     usual_sampling,
 )
-from fl_jax.checks import require_cohort
 from fl_jax.privacy.clipping import Clipping
 from fl_jax.privacy.noise import Noise, correlation_of
 from fl_jax.privacy.private_sum import PrivateSum
@@ -21,7 +21,7 @@ from fl_jax.privacy.sums import private_sum_with
 from fl_jax.trees.jaxprs import is_tracing
 
 if TYPE_CHECKING:
-    from fl_jax.accounting.accountant import Guarantee
+    from fl_jax.privacy.accounting.accountant import Guarantee
 
 log = logging.getLogger(__name__)
 
@@ -134,7 +134,7 @@ class PrivacyPlan:
         With `rounds`, it is that of one training of so many rounds, which may lie ahead. Unless
         one of its trainings has had more, it is never below that of all it has served.
         """
-        from fl_jax.accounting.guarantee import warn_of_large_delta  # It imports SciPy.
+        from fl_jax.privacy.accounting.guarantee import warn_of_large_delta  # It imports SciPy.
 
         noise, served = self._private_sum.noise, self._served
         if noise is None:
@@ -177,7 +177,7 @@ class PrivacyPlan:
         return asked
 
     def _of_all_served(self, delta: float, accountant: str) -> "Guarantee":
-        from fl_jax.accounting.accountant import account  # SciPy is slow to import.
+        from fl_jax.privacy.accounting.accountant import account  # SciPy is slow to import.
 
         served, parameters = self._served, parameters_of(self)
         found = account(served.mechanisms(parameters), delta, accountant)

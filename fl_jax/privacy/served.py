@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import jax
 
-from fl_jax.accounting.mechanism import Mechanism, PrivacyParameters
+from fl_jax.privacy.accounting.mechanism import Mechanism, PrivacyParameters
 
 _IS_MARK = 0x6D61726B
 # In place of a mechanism: rounds that had several, and rounds that left no mark.

@@ -1,1 +1,1 @@
-"""The run folder: its record, ledger, checkpoints and logs."""
+"""What is stored: runs, exports and starting models. Opening them, and resuming a run."""

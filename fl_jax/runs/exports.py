@@ -5,11 +5,11 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
-from fl_jax.accounting.mechanism import Mechanism
 from fl_jax.errors import UsageError
 from fl_jax.models.pretrained.checkpoint import EXPORT_KEY, PRIVACY, Checkpoint
+from fl_jax.privacy.accounting.mechanism import Mechanism
 from fl_jax.runs.ledger.lineage import SpeakerUse
-from fl_jax.upgrade import documents
+from fl_jax.runs.upgrade import documents
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ import filelock
 from fl_jax.errors import NO_ROOM, UsageError, writing
 from fl_jax.paths import local_path
 from fl_jax.runs.files import DamagedFile, read_json, read_lines
-from fl_jax.runs.report_files import withdraw_report
-from fl_jax.upgrade import documents
+from fl_jax.runs.stored.report_files import withdraw_report
+from fl_jax.runs.upgrade import documents
 
 log = logging.getLogger(__name__)
 

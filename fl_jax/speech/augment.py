@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, UInt32
 
 from fl_jax.speech.batch import Timeline
 from fl_jax.speech.draws import Seeds, derive, uniform
-from fl_jax.speech.log_mel import MELS
+from fl_jax.speech.features.log_mel import MELS
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import ShapeDtypeStruct
 from jaxtyping import Array, Bool, Int
 
-from fl_jax.speech.front_end import FrontEnd, position_count
+from fl_jax.speech.features.front_end import FrontEnd, position_count
 
 SEPARATOR = -1
 NO_LABEL = -2

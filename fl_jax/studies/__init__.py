@@ -1,1 +1,1 @@
-"""Sweeps over settings, planning a deployment, and the audit."""
+"""Sweeps over settings, and planning a deployment."""

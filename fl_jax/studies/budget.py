@@ -6,27 +6,27 @@ import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fl_jax.accounting.accountant import epsilon_of
-from fl_jax.accounting.calibration import least_within
-from fl_jax.accounting.mechanism import LEAST_NOISE, MOST_NOISE, Mechanism
-from fl_jax.accounting.statement import rounded_up
 from fl_jax.config.keys import exclusive
+from fl_jax.config.parts.assembly import design_parameters
 from fl_jax.config.settings import NOISE_KEYS, Config
 from fl_jax.data.recordings import recordings_in
 from fl_jax.errors import UsageError, users_mistake
-from fl_jax.parts.assembly import design_parameters
-from fl_jax.parts.corpora import Corpus, LastCorpus
+from fl_jax.privacy.accounting.accountant import epsilon_of
+from fl_jax.privacy.accounting.calibration import least_within
+from fl_jax.privacy.accounting.mechanism import LEAST_NOISE, MOST_NOISE, Mechanism
+from fl_jax.privacy.accounting.statement import rounded_up
+from fl_jax.runs.corpora import Corpus, LastCorpus
 from fl_jax.runs.ledger.ledger import IID
 from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
-from fl_jax.sources.earlier_speakers import public_uses
-from fl_jax.sources.origin import uses_behind
-from fl_jax.sources.stored_model import StoredModel
+from fl_jax.runs.resuming import with_usual_choices
+from fl_jax.runs.sources.earlier_speakers import public_uses
+from fl_jax.runs.sources.origin import uses_behind
+from fl_jax.runs.sources.stored_model import StoredModel
 from fl_jax.studies.cells import Cell, arms, cells
 from fl_jax.studies.study import Settings, Study
 from fl_jax.studies.total import accountant_of
 from fl_jax.studies.trainings import Trainings, on_speakers_of, once_each, runs_in
 from fl_jax.studies.tuning_rules import require_one_mechanism, require_unheard_dev
-from fl_jax.training.run_settings import with_usual_choices
 
 log = logging.getLogger(__name__)
 

@@ -11,14 +11,14 @@ from fl_jax.config.files import run_name
 from fl_jax.config.settings import Config
 from fl_jax.data.corpus import read_report
 from fl_jax.errors import UsageError, users_mistake
-from fl_jax.reports.tables import describe
+from fl_jax.evaluation.reports.tables import describe
 from fl_jax.runs.files import read_json, read_lines
 from fl_jax.runs.folder import RunFolder
-from fl_jax.sources.stored_model import SOURCE_KEYS
+from fl_jax.runs.resuming import load_experiment, unusual_settings, with_usual_choices
+from fl_jax.runs.sources.stored_model import SOURCE_KEYS
 from fl_jax.studies import freshness, search
 from fl_jax.studies.study import MOST_RUNS, Arm, Settings, Stage, Study, as_override
 from fl_jax.studies.trainings import Trainings
-from fl_jax.training.run_settings import load_experiment, unusual_settings, with_usual_choices
 
 
 class Outcome(NamedTuple):

@@ -4,21 +4,21 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from fl_jax.accounting.statement import all_secret
 from fl_jax.data.recordings import recordings_in
 from fl_jax.errors import UsageError
-from fl_jax.parts.accounts import privacy_summary
-from fl_jax.parts.corpora import LastCorpus
+from fl_jax.privacy.accounting.statement import all_secret
+from fl_jax.runs.corpora import LastCorpus
 from fl_jax.runs.files import write_json
 from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.ledger.accounts import privacy_summary
 from fl_jax.runs.ledger.choice import Choice, save_choice
 from fl_jax.runs.ledger.lineage import SpeakerUse
 from fl_jax.runs.ledger.recordings_file import add_recordings, load_recordings
-from fl_jax.runs.report_files import withdraw_report
-from fl_jax.sources.stored_run import StoredRun
+from fl_jax.runs.resuming import with_usual_choices
+from fl_jax.runs.stored.report_files import withdraw_report
+from fl_jax.runs.stored_run import StoredRun
 from fl_jax.studies.cells import Cell
 from fl_jax.studies.trainings import CHOICE, Training, Trainings, beyond, name_of
-from fl_jax.training.run_settings import with_usual_choices
 
 _UNCOVERED = (
     "`tune` chose it or a model behind it, and no ε covers the say that its clients may have had: "

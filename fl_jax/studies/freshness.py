@@ -11,13 +11,13 @@ from fl_jax.config.settings import Config
 from fl_jax.config.values import to_settings
 from fl_jax.data.corpus import read_report
 from fl_jax.models.pretrained.hub import is_hub_name
-from fl_jax.parts.corpora import corpus_folder
+from fl_jax.runs import resuming as run_settings
+from fl_jax.runs.corpora import corpus_folder
 from fl_jax.runs.files import read_json
 from fl_jax.runs.folder import RunFolder
-from fl_jax.sources.stored_model import digest_at
-from fl_jax.sources.stored_run import StoredRun
+from fl_jax.runs.sources.stored_model import digest_at
+from fl_jax.runs.stored_run import StoredRun
 from fl_jax.studies.study import MOST_RUNS, Study
-from fl_jax.training import run_settings
 
 Stamp = tuple[Study, bytes]
 

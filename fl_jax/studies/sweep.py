@@ -13,15 +13,14 @@ import filelock
 
 from fl_jax.data.corpus import read_report
 from fl_jax.errors import Diverged, UsageError
-from fl_jax.parts.corpora import LastCorpus
+from fl_jax.evaluation.reports.page import report
 from fl_jax.progress import progress_bar
-from fl_jax.reports.page import report
-from fl_jax.reports.reported_run import run_and_report
-from fl_jax.runs import report_files
+from fl_jax.runs.corpora import LastCorpus
 from fl_jax.runs.files import DamagedFile
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.ownership import is_study_folder
-from fl_jax.sources.stored_run import StoredRun
+from fl_jax.runs.stored import report_files
+from fl_jax.runs.stored.ownership import is_study_folder
+from fl_jax.runs.stored_run import StoredRun
 from fl_jax.studies import search, tables
 from fl_jax.studies.budget import require_no_other_runs, within_budget
 from fl_jax.studies.cells import Cell, arms, cells
@@ -30,6 +29,7 @@ from fl_jax.studies.study import Study, load_study
 from fl_jax.studies.total import STILL_RUNNING, no_total, total
 from fl_jax.studies.trainings import Trainings
 from fl_jax.studies.tuning_rules import check_searches, require_one_mechanism
+from fl_jax.training.run import run_and_report
 
 log = logging.getLogger(__name__)
 

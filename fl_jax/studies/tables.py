@@ -6,15 +6,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fl_jax.accounting.statement import all_secret, with_choice
-from fl_jax.parts.accounts import privacy_summary
-from fl_jax.parts.scored_data import ScoredData
-from fl_jax.reports.groups import DIVERGED_WER, Run, grouped, mean_errors
-from fl_jax.reports.tables import EXTRAPOLATED, Row, all_columns, as_csv, by_stage, describe
+from fl_jax.evaluation.reports.groups import DIVERGED_WER, Run, grouped, mean_errors
+from fl_jax.evaluation.reports.tables import (
+    EXTRAPOLATED,
+    Row,
+    all_columns,
+    as_csv,
+    by_stage,
+    describe,
+)
+from fl_jax.privacy.accounting.statement import all_secret, with_choice
 from fl_jax.runs.files import write_json, write_whole
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.ownership import is_study_folder, refuse_to_replace
-from fl_jax.scoring.speaker_errors import SpeakerErrors, paired
+from fl_jax.runs.ledger.accounts import privacy_summary
+from fl_jax.runs.scored_data import ScoredData
+from fl_jax.runs.stored.ownership import is_study_folder, refuse_to_replace
+from fl_jax.speech.scores.speaker_errors import SpeakerErrors, paired
 from fl_jax.studies.cells import Cell, cells
 from fl_jax.studies.cells import arms as each_arm
 from fl_jax.studies.freshness import Stamp, stamp

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fl_jax.accounting.accountant import account
-from fl_jax.accounting.mechanism import Mechanism
-from fl_jax.accounting.statement import (
+from fl_jax.privacy.accounting.accountant import account
+from fl_jax.privacy.accounting.mechanism import Mechanism
+from fl_jax.privacy.accounting.statement import (
     SEARCHED,
     WHILE_HIDDEN,
     all_secret,
@@ -14,8 +14,8 @@ from fl_jax.accounting.statement import (
     rounded_up,
     seed_note,
 )
-from fl_jax.parts.corpora import LastCorpus
-from fl_jax.sources.stored_run import StoredRun
+from fl_jax.runs.corpora import LastCorpus
+from fl_jax.runs.stored_run import StoredRun
 from fl_jax.studies.cells import arms
 from fl_jax.studies.study import Study
 from fl_jax.studies.trainings import Training, Trainings, name_of, on_speakers_of, runs_in

@@ -9,15 +9,15 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from fl_jax.accounting.mechanism import Mechanism
 from fl_jax.data.recordings import Recordings, same_in
+from fl_jax.privacy.accounting.mechanism import Mechanism
 from fl_jax.runs.files import read_json, write_json
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.choice import Choice
 from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
 from fl_jax.runs.ledger.recordings_file import add_recordings, load_recordings
-from fl_jax.sources.stored_model import digest_at
-from fl_jax.sources.stored_run import StoredRun
+from fl_jax.runs.sources.stored_model import digest_at
+from fl_jax.runs.stored_run import StoredRun
 
 CHOICE = "the choice of settings"
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from fl_jax.config.settings import Config
 from fl_jax.config.values import to_settings
 from fl_jax.errors import UsageError
-from fl_jax.parts.corpora import LastCorpus
+from fl_jax.runs.corpora import LastCorpus
+from fl_jax.runs.resuming import with_usual_choices
 from fl_jax.studies.cells import Cell, arms
 from fl_jax.studies.study import Study
-from fl_jax.training.run_settings import with_usual_choices
 
 # The keys and sections that a run's ledger is made from.
 _ACCOUNTED = (

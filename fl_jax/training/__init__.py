@@ -1,1 +1,1 @@
-"""From settings to parts; the training loop; evaluation."""
+"""A run from start to end, with its trackers. Its dry run, `bench` and `doctor` too."""

@@ -9,10 +9,10 @@ import logging
 import numpy as np
 from jaxtyping import PyTree
 
+from fl_jax.evaluation.decoding.decoder import Decoder, from_logits
+from fl_jax.evaluation.transcripts import Transcripts
 from fl_jax.models.ctc_model import CtcTraining
-from fl_jax.scoring.decoding import Decoder, from_logits
-from fl_jax.scoring.transcripts import Transcripts
-from fl_jax.sources.earlier_speakers import offset_choosers
+from fl_jax.runs.sources.earlier_speakers import offset_choosers
 from fl_jax.training.experiment import Experiment
 
 log = logging.getLogger(__name__)

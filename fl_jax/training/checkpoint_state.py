@@ -8,10 +8,10 @@ import numpy as np
 from fl_jax.federated.server import ServerState
 from fl_jax.runs.checkpoints import read_state
 from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.upgrade import run_folder as upgrade
 from fl_jax.training.experiment import Experiment
 from fl_jax.trees.parts import with_frozen
 from fl_jax.trees.stacks import flat_stacked, flat_unstacked, is_stack
-from fl_jax.upgrade import run_folder as upgrade
 
 
 def stored_part(setup: Experiment, state: ServerState) -> ServerState:

@@ -10,15 +10,18 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
-from fl_jax.accounting.mechanism import PrivacyParameters
-from fl_jax.accounting.statement import BROWSER
 from fl_jax.checks import require_cohort
+from fl_jax.config.parts import assembly, feeding
+from fl_jax.config.parts.limits import Usable
+from fl_jax.config.parts.optimizers import build_direction
 from fl_jax.config.settings import Config
 from fl_jax.data import partition
 from fl_jax.data.canaries import FEWEST_CANARIES, TOO_FEW, CanaryPairs
-from fl_jax.data.cohorts import WaveCounts
 from fl_jax.data.utterances import Utterances
+from fl_jax.data.waves.cohorts import WaveCounts
 from fl_jax.errors import UsageError, users_mistake
+from fl_jax.evaluation.decoding.decoder import Decoder, OwnWeights
+from fl_jax.evaluation.transcripts import Transcripts
 from fl_jax.execution.compile_cache import use_compile_cache
 from fl_jax.execution.placement import Placement
 from fl_jax.execution.wave import AnyWave
@@ -26,32 +29,30 @@ from fl_jax.federated.diagnostics import Diagnostics
 from fl_jax.federated.guards import Census
 from fl_jax.federated.noise_keys import digest_of
 from fl_jax.federated.server import ServerState
-from fl_jax.parts import accounts, assembly, feeding
-from fl_jax.parts.budgets import Layers, budgets_from, diagnose_public
-from fl_jax.parts.corpora import Corpus, open_corpus
-from fl_jax.parts.limits import Usable
-from fl_jax.parts.optimizers import build_direction
-from fl_jax.parts.prefix_cache import PrefixCache
+from fl_jax.privacy.accounting.mechanism import PrivacyParameters
+from fl_jax.privacy.accounting.statement import BROWSER
 from fl_jax.privacy.clipping import PerLayerClip
 from fl_jax.privacy.plan import PrivacyPlan, parameters_of
 from fl_jax.privacy.secrecy import derive, known_secret, new_secret
 from fl_jax.privacy.seeds import Purpose, run_seed, seed_key
 from fl_jax.ragged import Groups
-from fl_jax.runs.canary_file import load_canaries
+from fl_jax.runs.corpora import Corpus, open_corpus
 from fl_jax.runs.files import read_json
 from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.ledger import accounts
 from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.ledger.lineage import LOOKS_SPLIT
-from fl_jax.runs.secret_file import read_secret
-from fl_jax.scoring.decoding import Decoder, OwnWeights
-from fl_jax.scoring.transcripts import Transcripts
-from fl_jax.sources.origin import find_origin
-from fl_jax.sources.stored_model import SOURCE_KEYS
-from fl_jax.sources.stored_run import StoredRun
-from fl_jax.speech.front_end import SAMPLE_RATE
+from fl_jax.runs.resuming import unusual_settings
+from fl_jax.runs.sources.origin import find_origin
+from fl_jax.runs.sources.stored_model import SOURCE_KEYS
+from fl_jax.runs.stored.canary_file import load_canaries
+from fl_jax.runs.stored.secret_file import read_secret
+from fl_jax.runs.stored_run import StoredRun
+from fl_jax.speech.features.front_end import SAMPLE_RATE
+from fl_jax.training.budgets import Layers, budgets_from, diagnose_public
 from fl_jax.training.circumstances import circumstances
 from fl_jax.training.failures import require_room
-from fl_jax.training.run_settings import unusual_settings
+from fl_jax.training.prefix_cache import PrefixCache
 from fl_jax.trees.parts import trained_part
 
 log = logging.getLogger(__name__)

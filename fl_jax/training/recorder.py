@@ -4,17 +4,17 @@ import contextlib
 import logging
 from typing import Any
 
-from fl_jax.accounting.statement import rounded_up, scope_kind, seed_kind
+from fl_jax.privacy.accounting.statement import rounded_up, scope_kind, seed_kind
 from fl_jax.progress import progress_bar
 from fl_jax.runs.checkpoints import CheckpointWriter
 from fl_jax.runs.folder import RunFolder, withdraw_report
 from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.ledger.ledger_files import for_checkpoint, save_ledger
-from fl_jax.runs.logs import Logs
-from fl_jax.runs.trackers import OnRound, Trackers
+from fl_jax.runs.stored.logs import Logs
 from fl_jax.training.checkpoint_state import for_saving
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.rounds import TakenRound
+from fl_jax.training.trackers.tracking import OnRound, Trackers
 
 log = logging.getLogger(__name__)
 

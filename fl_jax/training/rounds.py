@@ -8,8 +8,8 @@ from typing import Any
 import jax
 from jaxtyping import PRNGKeyArray
 
-from fl_jax.data.cohorts import WaveCounts
-from fl_jax.data.prefetch import Prefetcher
+from fl_jax.data.waves.cohorts import WaveCounts
+from fl_jax.data.waves.prefetch import Prefetcher
 from fl_jax.execution.assemble import on_devices
 from fl_jax.execution.placement import Placement
 from fl_jax.execution.wave import AnyWave
@@ -17,7 +17,7 @@ from fl_jax.federated.guards import Census
 from fl_jax.federated.metrics import RoundMetrics
 from fl_jax.federated.round import FederatedAveraging
 from fl_jax.federated.server import ServerState
-from fl_jax.speech.front_end import FrontEnd
+from fl_jax.speech.features.front_end import FrontEnd
 
 # (the round's number from 0, counts to fill in) -> this process's waves
 WaveSource = Callable[[int, WaveCounts], Iterable[AnyWave]]

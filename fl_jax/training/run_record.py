@@ -6,13 +6,13 @@ from fl_jax.config.values import to_yaml
 from fl_jax.data.recordings import recordings_in
 from fl_jax.execution.placement import Placement
 from fl_jax.privacy.secrecy import check_value
-from fl_jax.runs.canary_file import save_canaries
 from fl_jax.runs.files import write_json, write_whole
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.ledger.ledger_files import save_ledger
 from fl_jax.runs.ledger.recordings_file import load_recordings, save_recordings
-from fl_jax.runs.secret_file import save_secret
+from fl_jax.runs.stored.canary_file import save_canaries
+from fl_jax.runs.stored.secret_file import save_secret
 from fl_jax.training.circumstances import software
 from fl_jax.training.experiment import Experiment
 

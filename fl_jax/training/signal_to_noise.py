@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from fl_jax.accounting.correlation import INDEPENDENT
+from fl_jax.privacy.accounting.correlation import INDEPENDENT
 from fl_jax.training.experiment import Experiment
 from fl_jax.trees.layers import value_count
 
@@ -44,7 +44,7 @@ def noise_against_signal(setup: Experiment) -> NoiseAgainstSignal | None:
     private_sum = setup.algorithm.private_sum
     multiplier = private_sum.update_multiplier * private_sum.inflation(shared)
     if parameters.correlation.buffers:
-        from fl_jax.accounting.factorization import running_sum_error  # Slow to import.
+        from fl_jax.privacy.accounting.factorization import running_sum_error  # Slow to import.
 
         # That of independent noise which would leave as much in the weights.
         multiplier *= running_sum_error(parameters.correlation, rounds)

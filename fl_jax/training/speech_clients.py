@@ -17,17 +17,17 @@ from fl_jax.data.corpus import read_report
 from fl_jax.data.recordings import twins_in
 from fl_jax.data.utterances import Utterances
 from fl_jax.data_prep.speakers.split_people import proofs_of_split_people
-from fl_jax.parts.corpora import signs_of_split
-from fl_jax.parts.scored_data import ScoredData
+from fl_jax.evaluation.given_hypotheses import in_order_of
+from fl_jax.evaluation.transcripts import Transcripts
 from fl_jax.paths import local_path
+from fl_jax.runs.corpora import signs_of_split
 from fl_jax.runs.ledger.lineage import LOOKS_SPLIT, UNNAMED
-from fl_jax.scoring.given_hypotheses import in_order_of
-from fl_jax.scoring.normalizers import STANDARD, normalizer_for
-from fl_jax.scoring.transcripts import Transcripts
+from fl_jax.runs.scored_data import ScoredData
 from fl_jax.speech import ctc
 from fl_jax.speech.batch import NO_LABEL
-from fl_jax.speech.front_end import SAMPLE_RATE
-from fl_jax.speech.log_mel import LogMel
+from fl_jax.speech.features.front_end import SAMPLE_RATE
+from fl_jax.speech.features.log_mel import LogMel
+from fl_jax.speech.scores.normalizers import STANDARD, normalizer_for
 from fl_jax.speech.tokenizer import Characters
 
 log = logging.getLogger(__name__)

@@ -9,12 +9,12 @@ from pathlib import Path
 from fl_jax.caches import cache_folder, cache_path
 from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError
+from fl_jax.evaluation.on_devices import OnDevices
+from fl_jax.evaluation.transcripts import Transcripts
 from fl_jax.models.pretrained.ctc_head import PretrainedCtc
 from fl_jax.runs.files import read_json, read_lines, write_json
 from fl_jax.runs.folder import RunFolder
-from fl_jax.scoring.transcripts import Transcripts
-from fl_jax.sources.on_devices import OnDevices
-from fl_jax.sources.stored_model import StoredModel
+from fl_jax.runs.sources.stored_model import StoredModel
 from fl_jax.training.experiment import Experiment
 
 log = logging.getLogger(__name__)

@@ -7,16 +7,16 @@ from typing import Any
 
 from jaxtyping import PyTree
 
+from fl_jax.evaluation.transcripts import Transcripts
 from fl_jax.federated.server import ServerState
 from fl_jax.models.pretrained.ctc_head import PretrainedCtc
 from fl_jax.models.speech_model import parameter_count, trained_count
-from fl_jax.parts import accounts
 from fl_jax.runs.files import write_json
 from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.ledger import accounts
 from fl_jax.runs.ledger.ledger import Ledger
-from fl_jax.runs.logs import speed_summary
-from fl_jax.scoring.speaker_errors import change_text, is_clearly_worse, paired
-from fl_jax.scoring.transcripts import Transcripts
+from fl_jax.runs.stored.logs import speed_summary
+from fl_jax.speech.scores.speaker_errors import change_text, is_clearly_worse, paired
 from fl_jax.training.assumptions import unwritable_characters
 from fl_jax.training.blank_offset import choose_blank_offset
 from fl_jax.training.experiment import Experiment

@@ -14,7 +14,7 @@ def test_evaluate_with_thousands_of_speakers(by, monkeypatch, capsys):
     each = {f"s{k}": SCORES | {"wer": k / 100, "speakers": 1} for k in range(8000)}
     found = SCORES | DATA | {"held_out": None, "synthetic": False, "utterances": 8000}
     found |= {"worst_decile_wer": 76, "speakers": each, "groups": each}
-    monkeypatch.setattr("fl_jax.inference.scoring.evaluate", lambda *_, **__: found)
+    monkeypatch.setattr("fl_jax.evaluation.evaluate.evaluate", lambda *_, **__: found)
     assert main(["evaluate", "run", *by]) == 0
     screen = "\n".join(capsys.readouterr().out.splitlines()[-20:])
     assert "test WER 12.3%" in screen

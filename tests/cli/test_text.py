@@ -8,14 +8,16 @@ import numpy as np
 import soundfile
 
 from fl_jax.cli.main import main
-from fl_jax.reports import drawing
+from fl_jax.evaluation.reports import drawing
 from fl_jax.runs.files import to_json, write_whole
 
 ODD = "\x1b[2K\x9b\r\nFAKE\u202e\udc80"
 
 
 def test_no_name_drives_the_terminal_or_begins_a_line(finished, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("fl_jax.scoring.decoding.Decoder.__call__", lambda *_: ["yes"] * 2)
+    monkeypatch.setattr(
+        "fl_jax.evaluation.decoding.decoder.Decoder.__call__", lambda *_: ["yes"] * 2
+    )
     monkeypatch.chdir(tmp_path)
     soundfile.write("a.wav", np.full(800, 0.1), 16000)
     shared = {"audio": "a.wav", "text": "yes", "split": f"../{ODD}", f"f{ODD}": f"\ud83d{ODD}"}

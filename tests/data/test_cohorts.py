@@ -7,18 +7,18 @@ from scipy import stats
 
 import fl_jax
 from fl_jax.data import partition
-from fl_jax.data.cohorts import SpeechCohorts, WaveCounts
 from fl_jax.data.corpus import Split
-from fl_jax.data.jobs import Chunking
-from fl_jax.data.planner import Planner
-from fl_jax.data.shapes import ShapeLadder
 from fl_jax.data.utterances import Utterances
+from fl_jax.data.waves.cohorts import SpeechCohorts, WaveCounts
+from fl_jax.data.waves.jobs import Chunking
+from fl_jax.data.waves.planner import Planner
+from fl_jax.data.waves.shapes import ShapeLadder
 from fl_jax.errors import UsageError
 from fl_jax.execution.placement import Placement
 from fl_jax.federated.cohorts.schedule import LocalSchedule
 from fl_jax.ragged import Groups
 from fl_jax.speech.batch import SEPARATOR
-from fl_jax.speech.log_mel import log_mel
+from fl_jax.speech.features.log_mel import log_mel
 from tests.data.waves import batches_by_client, steps_of
 from tests.models.clips import TOKENIZER, make_model
 

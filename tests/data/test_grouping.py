@@ -3,7 +3,7 @@ import collections
 import numpy as np
 import pytest
 
-from fl_jax.data.grouping import balance_batches
+from fl_jax.data.waves.grouping import balance_batches
 from fl_jax.federated.cohorts.schedule import LocalSchedule, Minibatches
 from fl_jax.privacy.seeds import Lots
 from tests.data.waves import as_lists

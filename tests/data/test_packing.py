@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from fl_jax.data.packing import Shapes, pack
-from fl_jax.data.prefetch import Prefetcher
+from fl_jax.data.waves.packing import Shapes, pack
+from fl_jax.data.waves.prefetch import Prefetcher
 from fl_jax.speech.batch import Shape
 from tests.data.waves import picks_of
 

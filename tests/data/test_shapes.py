@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from fl_jax.config.files import load_config
-from fl_jax.data.cohorts import WaveCounts
-from fl_jax.data.planner import Planner
-from fl_jax.data.shapes import ShapeLadder
+from fl_jax.data.waves.cohorts import WaveCounts
+from fl_jax.data.waves.planner import Planner
+from fl_jax.data.waves.shapes import ShapeLadder
 from fl_jax.execution.assemble import on_devices
 from fl_jax.federated.cohorts.schedule import LocalSchedule
 from fl_jax.runs.folder import RunFolder
-from fl_jax.speech.whisper_mel import WhisperMel
+from fl_jax.speech.features.whisper_mel import WhisperMel
 from fl_jax.training.experiment import Experiment
 from fl_jax.trees.axes import take
 from tests.data.waves import picks_of

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from fl_jax.data.packing import Picks
+from fl_jax.data.waves.packing import Picks
 from fl_jax.execution.wave import SharedWave
 from fl_jax.speech.batch import Batch
 

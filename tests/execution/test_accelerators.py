@@ -14,9 +14,9 @@ from numpy.testing import assert_allclose
 
 import fl_jax
 from fl_jax.config.files import load_config
+from fl_jax.config.parts.optimizers import build_client_optimizer, build_server_optimizer
 from fl_jax.execution import processes
 from fl_jax.execution.placement import Placement
-from fl_jax.parts.optimizers import build_client_optimizer, build_server_optimizer
 from tests.federated.problem import KEY, build, flat, make_cohort, make_params, mesh_of
 
 LARGE = {"a": np.ones((3, 2**15), "f"), "b": np.ones(7, "f"), "c": np.ones(2**16 + 1, "f")}

@@ -6,9 +6,9 @@ import optax
 import pytest
 
 import fl_jax
+from fl_jax.config.parts.optimizers import build_direction, build_optimizer
 from fl_jax.config.settings import Server
 from fl_jax.federated.builder import central_training
-from fl_jax.parts.optimizers import build_direction, build_optimizer
 from tests.federated import problem
 from tests.federated.problem import KEY, build, make_cohort, make_params, mesh_of, select
 

@@ -9,9 +9,9 @@ from flax import nnx
 
 import fl_jax
 from fl_jax.config.files import load_config
+from fl_jax.config.parts import assembly
 from fl_jax.execution.wave import Client
 from fl_jax.federated.client import Broadcast, LocalTraining
-from fl_jax.parts import assembly
 from fl_jax.privacy.private_sum import Terms
 from fl_jax.speech.batch import Batch, Shape
 from tests.federated.problem import KEY, build, loss, make_cohort, make_params

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import fl_jax
 from fl_jax.config.files import load_config
-from fl_jax.data.cohorts import WaveCounts
+from fl_jax.data.waves.cohorts import WaveCounts
 from fl_jax.runs.folder import RunFolder
 from fl_jax.training.experiment import Experiment
 from tests.federated.problem import (

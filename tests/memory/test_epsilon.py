@@ -9,7 +9,7 @@ import pytest
 from scipy.stats import norm
 
 import fl_jax
-from fl_jax.auditing.canaries import own_round
+from fl_jax.federated.auditing.canaries import own_round
 from tests.federated import problem
 
 CLIP, NOISE = fl_jax.GlobalClip(0.1), fl_jax.GaussianNoise(1.0)

@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fl_jax
 from fl_jax.cli.main import main
+from fl_jax.evaluation.transcripts import Transcripts
 from fl_jax.execution.client_store import read_store
 from fl_jax.runs.checkpoints import clients_path
-from fl_jax.scoring.transcripts import Transcripts
 from tests.federated.problem import flat
 from tests.small_runs import lines, small, weights, with_secret
 

@@ -7,7 +7,7 @@ from fl_jax.models.recognizer.architecture import Architecture
 from fl_jax.models.recognizer.model import RecognizerModel
 from fl_jax.speech.augment import SpecAugment
 from fl_jax.speech.batch import Batch, Shape
-from fl_jax.speech.log_mel import LogMel
+from fl_jax.speech.features.log_mel import LogMel
 from fl_jax.speech.tokenizer import Characters
 
 TOKENIZER, FRONT_END = Characters(ALPHABETS["en"]), LogMel(stride=3)

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 
 from fl_jax.speech.batch import Batch, Shape
-from fl_jax.speech.front_end import position_count
+from fl_jax.speech.features.front_end import position_count
 
 
 def batch_of(model, clips, targets=None, more_positions=0, more_rows=0):

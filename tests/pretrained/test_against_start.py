@@ -11,10 +11,10 @@ import safetensors.numpy
 import fl_jax
 from fl_jax.cli.main import main
 from fl_jax.data.utterances import Utterances
+from fl_jax.evaluation.decoding.decoder import Decoder
 from fl_jax.models.pretrained.families import model_of
 from fl_jax.models.pretrained.pretrained_model import Tuning
 from fl_jax.models.pretrained.reading import read_checkpoint
-from fl_jax.scoring.decoding import Decoder
 from tests.pretrained import tiny
 from tests.pretrained.batches import batch_of
 from tests.pretrained.runs import tune

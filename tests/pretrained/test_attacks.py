@@ -6,11 +6,11 @@ import pytest
 import fl_jax
 from fl_jax.cli.main import main
 from fl_jax.config.settings import Limits
+from fl_jax.evaluation.leakage.losses import SpeakerLosses
 from fl_jax.execution.placement import Placement
-from fl_jax.leakage.losses import SpeakerLosses
-from fl_jax.runs.canary_file import load_canaries
 from fl_jax.runs.folder import RunFolder
-from fl_jax.sources.stored_model import StoredModel
+from fl_jax.runs.sources.stored_model import StoredModel
+from fl_jax.runs.stored.canary_file import load_canaries
 from tests.pretrained import tiny
 from tests.pretrained.runs import tune
 from tests.pretrained.tiny import torch, transformers
@@ -20,7 +20,7 @@ CANARIES = ["canaries.speakers=3", "canaries.repeats=2"]
 
 @pytest.fixture(autouse=True)
 def _no_report(monkeypatch):
-    monkeypatch.setattr("fl_jax.leakage.attack.report", lambda out: out)
+    monkeypatch.setattr("fl_jax.evaluation.leakage.attack.report", lambda out: out)
 
 
 def test_wav2vec2s_canaries_have_the_losses_that_transformers_gives_them(corpus, tmp_path):

@@ -9,7 +9,7 @@ import safetensors.numpy
 
 import fl_jax
 from fl_jax.cli.main import main
-from fl_jax.sources.stored_model import StoredModel
+from fl_jax.runs.sources.stored_model import StoredModel
 from fl_jax.speech.languages import same_language
 from tests.pretrained import tiny
 from tests.pretrained.runs import tune

@@ -13,13 +13,13 @@ from fl_jax.models.pretrained.families import model_of
 from fl_jax.models.pretrained.pretrained_model import Tuning
 from fl_jax.models.pretrained.reading import read_checkpoint
 from fl_jax.models.selection import Selection
-from fl_jax.parts.prefix_cache import PrefixCache
 from fl_jax.runs.checkpoints import read_newest
 from fl_jax.runs.folder import RunFolder
-from fl_jax.sources.stored_run import StoredRun
-from fl_jax.speech.stored_features import StoredFeatures
+from fl_jax.runs.resuming import load_experiment
+from fl_jax.runs.stored_run import StoredRun
+from fl_jax.speech.features.stored_features import StoredFeatures
 from fl_jax.training.experiment import Experiment
-from fl_jax.training.run_settings import load_experiment
+from fl_jax.training.prefix_cache import PrefixCache
 from tests.pretrained import tiny
 from tests.pretrained.batches import batch_of
 from tests.pretrained.runs import tune

@@ -13,7 +13,7 @@ from fl_jax.models.pretrained.families import in_language, model_of
 from fl_jax.models.pretrained.pretrained_model import Tuning
 from fl_jax.models.pretrained.reading import read_checkpoint
 from fl_jax.models.selection import Selection
-from fl_jax.speech.whisper_mel import WhisperMel
+from fl_jax.speech.features.whisper_mel import WhisperMel
 from tests.accelerator import as_on_a_gpu
 from tests.federated.problem import flat
 from tests.pretrained import tiny

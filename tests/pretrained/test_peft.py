@@ -7,7 +7,7 @@ import pytest
 
 import fl_jax
 from fl_jax.cli.main import main
-from fl_jax.sources.stored_model import StoredModel
+from fl_jax.runs.sources.stored_model import StoredModel
 from tests.pretrained import tiny
 from tests.pretrained.batches import batch_of
 from tests.pretrained.runs import tune

@@ -13,7 +13,7 @@ from fl_jax.models.pretrained.layers import Context
 from fl_jax.models.pretrained.whisper.generation import greedy
 from fl_jax.models.pretrained.whisper.rules import Rules
 from fl_jax.models.pretrained.whisper.silence import Sound, kind_of_sound
-from fl_jax.speech.whisper_mel import WhisperMel
+from fl_jax.speech.features.whisper_mel import WhisperMel
 
 END, START, NO_SPEECH, PLAIN = 12, 13, 14, 15
 RULES = Rules.of(

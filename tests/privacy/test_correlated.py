@@ -8,9 +8,9 @@ import pytest
 from scipy import linalg, stats
 
 import fl_jax
-from fl_jax.accounting.accountant import account
-from fl_jax.accounting.mechanism import Mechanism
-from fl_jax.upgrade import lost_rounds
+from fl_jax.privacy.accounting.accountant import account
+from fl_jax.privacy.accounting.mechanism import Mechanism
+from fl_jax.runs.upgrade import lost_rounds
 from tests.privacy import dense
 
 BLT = fl_jax.BLTNoise(1.0, [0.9, 0.5], [0.2, 0.3])

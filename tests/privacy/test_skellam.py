@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 import fl_jax
-from fl_jax.accounting import skellam
-from fl_jax.accounting.statement import statement
-from fl_jax.auditing.canaries import own_round
+from fl_jax.federated.auditing.canaries import own_round
+from fl_jax.privacy.accounting import skellam
+from fl_jax.privacy.accounting.statement import statement
 from fl_jax.privacy.modular_arithmetic import ModularArithmetic
 from tests.federated import problem
 from tests.federated.problem import KEY

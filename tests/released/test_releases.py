@@ -17,9 +17,9 @@ import safetensors.numpy
 import fl_jax
 from fl_jax.cli.main import main
 from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.resuming import continued, load_experiment
 from fl_jax.training.checkpoint_state import read_saved
 from fl_jax.training.experiment import Experiment
-from fl_jax.training.run_settings import continued, load_experiment
 from tests.federated.problem import KEY, build, flat
 from tests.small_runs import lines
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 import fl_jax
 from fl_jax.cli.main import main
-from fl_jax.reports.groups import load_groups
+from fl_jax.evaluation.reports.groups import load_groups
 from tests.small_runs import lines, small, weights
 
 FILES = [

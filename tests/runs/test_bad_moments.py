@@ -12,11 +12,11 @@ import pytest
 
 import fl_jax
 from fl_jax.cli.main import main
+from fl_jax.evaluation.export.folder import export
 from fl_jax.federated.server import ServerState
-from fl_jax.inference.export import export
 from fl_jax.runs import checkpoints
 from fl_jax.runs.folder import RunFolder
-from fl_jax.sources.trained_run import TrainedRun
+from fl_jax.runs.trained_run import TrainedRun
 from fl_jax.training.interrupts import Interrupted, deferred_signals
 from tests.small_runs import small
 

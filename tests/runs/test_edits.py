@@ -10,13 +10,13 @@ import pytest
 import yaml
 
 import fl_jax
-from fl_jax.accounting.mechanism import Mechanism
-from fl_jax.accounting.statement import statement
 from fl_jax.cli.main import main
 from fl_jax.config.keys import flatten, key_types
+from fl_jax.privacy.accounting.mechanism import Mechanism
+from fl_jax.privacy.accounting.statement import statement
 from fl_jax.runs.folder import RunFolder
-from fl_jax.sources.trained_run import TrainedRun
-from fl_jax.training.run_settings import continued, load_experiment
+from fl_jax.runs.resuming import continued, load_experiment
+from fl_jax.runs.trained_run import TrainedRun
 from tests.small_runs import lines, small
 
 # docs/runs.md lists these as accepted.

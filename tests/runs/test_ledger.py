@@ -9,16 +9,16 @@ import pytest
 
 import fl_jax
 from fl_jax import UsageError, privacy_guarantee, run
-from fl_jax.accounting.mechanism import PrivacyParameters
-from fl_jax.accounting.statement import rounded_up
 from fl_jax.cli.main import main
 from fl_jax.config.files import load_config
 from fl_jax.config.settings import Extrapolate
-from fl_jax.data.cohorts import WaveCounts
-from fl_jax.parts import accounts
+from fl_jax.data.waves.cohorts import WaveCounts
+from fl_jax.privacy.accounting.mechanism import PrivacyParameters
+from fl_jax.privacy.accounting.statement import rounded_up
 from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.ledger import accounts
 from fl_jax.runs.ledger.lineage import Lineage
-from fl_jax.sources.stored_run import StoredRun
+from fl_jax.runs.stored_run import StoredRun
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.recorder import Recorder
 from tests.small_runs import lines, small

@@ -13,8 +13,8 @@ import pytest
 
 import fl_jax
 from fl_jax.errors import Diverged
-from fl_jax.runs import trackers
 from fl_jax.runs.folder import RunFolder
+from fl_jax.training.trackers import tracking as trackers
 from tests.small_runs import lines, small
 
 TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}

@@ -3,7 +3,7 @@ import pytest
 import scipy.signal
 from numpy.testing import assert_allclose
 
-from fl_jax.speech.log_mel import LogMel, log_mel
+from fl_jax.speech.features.log_mel import LogMel, log_mel
 
 
 def test_features_equal_a_spectrogram_through_mel_triangles():

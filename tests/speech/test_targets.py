@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 
 from fl_jax.data_prep.transcripts.text import TextRules
-from fl_jax.scoring.normalizers import normalizer_for
+from fl_jax.speech.scores.normalizers import normalizer_for
 from fl_jax.speech.tokenizer import Characters, Written
 from fl_jax.speech.vocabularies import CtcVocabulary, WhisperPieces
 

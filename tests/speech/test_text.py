@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from fl_jax.data_prep.transcripts.text import ALPHABETS
-from fl_jax.scoring.error_rates import Errors
 from fl_jax.speech.ctc import collapse
+from fl_jax.speech.scores.error_rates import Errors
 from fl_jax.speech.tokenizer import Characters, Subwords
 
 ENGLISH = Characters(ALPHABETS["en"])

@@ -26,7 +26,7 @@ import numpy as np
 from fl_jax.cli.main import main as fl_jax_main
 from fl_jax.execution.client_store import read_store
 from fl_jax.runs.checkpoints import clients_path
-from fl_jax.sources.stored_run import StoredRun
+from fl_jax.runs.stored_run import StoredRun
 from tests.privacy import dense
 from tests.small_runs import SMALL, lines, weights
 
@@ -41,7 +41,7 @@ NOISES = {
 TOLERANCE = 1e-3
 # Each run is forked from a process that has only imported, which is most of a start.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["fl_jax.cli.main", "fl_jax.reports.reported_run"])
+PROCESSES.set_forkserver_preload(["fl_jax.cli.main", "fl_jax.training.run"])
 
 
 @functools.cache

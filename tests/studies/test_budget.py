@@ -7,10 +7,10 @@ import pytest
 
 import fl_jax
 from fl_jax.cli.main import main
-from fl_jax.reports.reported_run import run_and_report
 from fl_jax.studies.budget import within_budget
 from fl_jax.studies.cells import cells
 from fl_jax.studies.study import load_study
+from fl_jax.training.run import run_and_report
 from tests.small_runs import weights
 
 TUNED = "extends: lamb_perlayer\ntune: {server.learning_rate: [0.01, 0.03]}\n"

@@ -9,8 +9,8 @@ import pytest
 
 import fl_jax
 from fl_jax.cli.main import main
-from fl_jax.reports.groups import load_groups
-from fl_jax.reports.outcomes import wer_against_epsilon
+from fl_jax.evaluation.reports.groups import load_groups
+from fl_jax.evaluation.reports.outcomes import wer_against_epsilon
 from fl_jax.studies.cells import cells
 from fl_jax.studies.study import load_study
 from tests.small_runs import small

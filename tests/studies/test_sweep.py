@@ -13,10 +13,10 @@ import fl_jax
 from fl_jax.cli.main import main
 from fl_jax.config.files import STUDIES, shipped_names
 from fl_jax.errors import Diverged
-from fl_jax.parts.scored_data import ScoredData
-from fl_jax.reports.tables import by_stage
+from fl_jax.evaluation.reports.tables import by_stage
 from fl_jax.runs.files import write_json
 from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.scored_data import ScoredData
 from fl_jax.studies import tables
 from fl_jax.studies.cells import cells
 from fl_jax.studies.study import load_study

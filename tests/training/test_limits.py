@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import fl_jax
+from fl_jax.runs import resuming as run_settings
 from fl_jax.runs.folder import RunFolder
-from fl_jax.training import run_settings
 from fl_jax.training.experiment import Experiment
 from tests.small_runs import small
 

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import fl_jax
 from fl_jax.cli.main import main
-from fl_jax.sources.stored_run import StoredRun
+from fl_jax.runs.stored_run import StoredRun
 from tests.privacy import dense
 from tests.small_runs import lines, small, weights, with_secret
 

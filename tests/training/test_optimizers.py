@@ -6,9 +6,9 @@ import optax
 import pytest
 from numpy.testing import assert_allclose
 
+from fl_jax.config.parts.optimizers import OPTIMIZERS, build_optimizer, build_schedule
 from fl_jax.config.settings import Server
 from fl_jax.errors import UsageError
-from fl_jax.parts.optimizers import OPTIMIZERS, build_optimizer, build_schedule
 from fl_jax.trees.stacks import Stack, unstack
 from tests.federated.problem import flat
 

@@ -11,15 +11,15 @@ import pytest
 import soundfile
 
 import fl_jax
-from fl_jax.accounting.mechanism import Mechanism
 from fl_jax.cli.main import main
 from fl_jax.config.files import load_config
 from fl_jax.data.recordings import recordings_in, same_speakers
 from fl_jax.data_prep.prepare import prepare
-from fl_jax.parts.corpora import open_corpus
+from fl_jax.privacy.accounting.mechanism import Mechanism
+from fl_jax.runs.corpora import open_corpus
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
-from fl_jax.sources.earlier_speakers import recognised
+from fl_jax.runs.sources.earlier_speakers import recognised
 from fl_jax.training.experiment import Experiment
 from tests.small_runs import SMALL, small
 from tests.studies.test_budget import TUNED

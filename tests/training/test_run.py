@@ -11,8 +11,8 @@ import fl_jax
 from fl_jax import run
 from fl_jax.data.corpus import read_report
 from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.resuming import load_experiment
 from fl_jax.training.experiment import Experiment
-from fl_jax.training.run_settings import load_experiment
 from tests.small_runs import KNOWN_SEED, lines, small, weights
 
 

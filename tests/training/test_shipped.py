@@ -2,7 +2,7 @@ import pytest
 
 from fl_jax import run
 from fl_jax.config.files import load_config, shipped_names
-from fl_jax.data.cohorts import WaveCounts
+from fl_jax.data.waves.cohorts import WaveCounts
 from fl_jax.runs.folder import RunFolder
 from fl_jax.training.experiment import Experiment
 from tests.data.waves import batches_by_client

@@ -12,9 +12,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from fl_jax import UsageError, load_model, run
 from fl_jax.data.utterances import Utterances
 from fl_jax.federated.builder import central_training
-from fl_jax.planning.advice import advise
 from fl_jax.runs.checkpoints import read_newest
-from fl_jax.sources.stored_run import StoredRun
+from fl_jax.runs.stored_run import StoredRun
+from fl_jax.studies.planning.advice import advise
 from tests.federated.problem import (
     flat,
     gradient,
@@ -114,7 +114,7 @@ def test_another_alphabet_needs_a_new_head(seed, make_corpus, tmp_path):
 @pytest.mark.slow
 def test_a_plan_measures_the_imbalance_on_public_speakers_alone(seed, corpus, monkeypatch):
     wanted = ("seconds", "memory_bytes_per_device", "devices", "device_kind", "privacy")
-    monkeypatch.setattr("fl_jax.planning.advice.dry_run", lambda *_: dict.fromkeys(wanted))
+    monkeypatch.setattr("fl_jax.studies.planning.advice.dry_run", lambda *_: dict.fromkeys(wanted))
     heard, audio = set(), Utterances.audio
 
     def listening(self, index):

@@ -51,8 +51,8 @@ def test_transcribe_prints_as_it_goes_and_outlives_a_bad_file(
         printed.append(capsys.readouterr().out)
         return [f"{len(clip) // 16000}\ns" for clip in clips]
 
-    monkeypatch.setattr("fl_jax.inference.loaded_model._SAMPLES_AT_ONCE", 4 * 16000)
-    monkeypatch.setattr("fl_jax.inference.loaded_model.LoadedModel._decode", hear)
+    monkeypatch.setattr("fl_jax.evaluation.loaded_model._SAMPLES_AT_ONCE", 4 * 16000)
+    monkeypatch.setattr("fl_jax.evaluation.loaded_model.LoadedModel._decode", hear)
     assert main(["transcribe", str(finished[0]), *files]) == 2
     assert printed == ["", "3\\ns\n\n1\\ns\n"]
     out, err = capsys.readouterr()

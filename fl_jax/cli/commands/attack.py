@@ -3,8 +3,8 @@
 import argparse
 import json
 
-from fl_jax.accounting.statement import statement
 from fl_jax.cli.terminal import show
+from fl_jax.privacy.accounting.statement import statement
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from fl_jax.leakage.attack import attack
-    from fl_jax.reports.attacks import findings
+    from fl_jax.evaluation.leakage.attack import attack
+    from fl_jax.evaluation.reports.attacks import findings
 
     found = attack(arguments.run, export=arguments.export)
     if arguments.json:

@@ -6,20 +6,20 @@ import json
 import math
 from typing import TYPE_CHECKING
 
-from fl_jax.accounting.mechanism import Mechanism, usual_sampling
-from fl_jax.accounting.statement import statement
 from fl_jax.checks import require_count
 from fl_jax.cli.commands.privacy import add_correlation_arguments
 from fl_jax.cli.numbers import count
 from fl_jax.cli.terminal import show
 from fl_jax.errors import users_mistake
+from fl_jax.privacy.accounting.mechanism import Mechanism, usual_sampling
+from fl_jax.privacy.accounting.statement import statement
 from fl_jax.privacy.clipping import Clipping
 from fl_jax.privacy.noise import noise_with
 from fl_jax.privacy.plan import PrivacyPlan
 from fl_jax.privacy.secrecy import known_secret
 
 if TYPE_CHECKING:
-    from fl_jax.accounting.accountant import Guarantee
+    from fl_jax.privacy.accounting.accountant import Guarantee
 
 _ROUNDS, _SEPARATION = 32, 8
 # A claim far above this is out of a thousand canaries' sight. One round has it at z = 2.
@@ -45,11 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from fl_jax.auditing import contract
-    from fl_jax.auditing.canaries import audit, own_round
     from fl_jax.config import settings
+    from fl_jax.config.parts.assembly import build_aggregator, build_clipping
     from fl_jax.execution.placement import Placement
-    from fl_jax.parts.assembly import build_aggregator, build_clipping
+    from fl_jax.federated.auditing import contract
+    from fl_jax.federated.auditing.canaries import audit, own_round
 
     with users_mistake():
         if arguments.devices is not None:
@@ -100,9 +100,9 @@ def _claim(
     arguments: argparse.Namespace, clipping: Clipping
 ) -> tuple[PrivacyPlan, int, "Guarantee"]:
     """The plan to audit, for how many rounds, and their guarantee."""
-    from fl_jax.accounting.accountant import account
-    from fl_jax.accounting.calibration import calibrate
-    from fl_jax.accounting.design import designed
+    from fl_jax.privacy.accounting.accountant import account
+    from fl_jax.privacy.accounting.calibration import calibrate
+    from fl_jax.privacy.accounting.design import designed
 
     noise, separation = arguments.noise or "independent", arguments.separation
     if separation is None and noise in ("blt", "banded"):

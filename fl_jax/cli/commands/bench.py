@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from fl_jax.bench.timing import bench, sweep
+    from fl_jax.training.bench.timing import bench, sweep
 
     setting = (arguments.workload, arguments.overrides)
     line = _LINE + (_SWEPT if arguments.sweep else _ALONE)

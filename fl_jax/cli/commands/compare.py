@@ -16,9 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from fl_jax.inference.scoring import compare
-    from fl_jax.parts.scored_data import ScoredData
-    from fl_jax.reports.tables import SMALL_NOTE, paired_row, verdict
+    from fl_jax.evaluation.evaluate import compare
+    from fl_jax.evaluation.reports.tables import SMALL_NOTE, paired_row, verdict
+    from fl_jax.runs.scored_data import ScoredData
 
     found = compare(
         arguments.first,

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from fl_jax.bench.doctor.examination import examine
+    from fl_jax.training.doctor.examination import examine
 
     found = examine()
     show(*([json.dumps(found)] if arguments.json else _lines(found)))

@@ -38,10 +38,10 @@ def add_split_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from fl_jax.inference.scoring import evaluate
-    from fl_jax.parts.scored_data import ScoredData
-    from fl_jax.reports.tables import SMALL_NOTE, speakers_text
-    from fl_jax.scoring.speaker_errors import interval_text
+    from fl_jax.evaluation.evaluate import evaluate
+    from fl_jax.evaluation.reports.tables import SMALL_NOTE, speakers_text
+    from fl_jax.runs.scored_data import ScoredData
+    from fl_jax.speech.scores.speaker_errors import interval_text
 
     result = evaluate(
         arguments.run,

@@ -2,8 +2,8 @@
 
 import argparse
 
-from fl_jax.accounting.statement import statement
 from fl_jax.cli.terminal import show
+from fl_jax.privacy.accounting.statement import statement
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from fl_jax.inference.export import export
+    from fl_jax.evaluation.export.folder import export
 
     privacy = export(
         arguments.run, arguments.out, allow_worse=arguments.allow_worse, adapter=arguments.adapter

@@ -4,14 +4,14 @@ import argparse
 import json
 from typing import Any
 
-from fl_jax.accounting.mechanism import SAMPLINGS
-from fl_jax.accounting.statement import delta_text, rounded_up
 from fl_jax.cli.advice import USUAL_EXPERIMENT, print_advice
 from fl_jax.cli.commands.privacy import CAVEAT, add_shared_arguments, settings
 from fl_jax.cli.numbers import count
 from fl_jax.cli.terminal import show
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.paths import local_path
+from fl_jax.privacy.accounting.mechanism import SAMPLINGS
+from fl_jax.privacy.accounting.statement import delta_text, rounded_up
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,8 +40,8 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def _print_deployments(arguments: argparse.Namespace) -> None:
-    from fl_jax.accounting.guarantee import warn_of_large_delta
-    from fl_jax.planning.deployments import Deployments, plot, records, require_free
+    from fl_jax.privacy.accounting.guarantee import warn_of_large_delta
+    from fl_jax.studies.planning.deployments import Deployments, plot, records, require_free
 
     given, target = settings(arguments, ("sigma", "rounds", "delta")), arguments.epsilon
     if given.pop("noise", "independent") != "independent":

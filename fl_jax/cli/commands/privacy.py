@@ -5,15 +5,15 @@ import dataclasses
 import json
 from typing import TYPE_CHECKING, Any
 
-from fl_jax.accounting.correlation import NOISES
-from fl_jax.accounting.mechanism import SAMPLINGS, usual_sampling
-from fl_jax.accounting.statement import statement
 from fl_jax.cli.numbers import count
 from fl_jax.cli.terminal import show
 from fl_jax.errors import UsageError, users_mistake
+from fl_jax.privacy.accounting.correlation import NOISES
+from fl_jax.privacy.accounting.mechanism import SAMPLINGS, usual_sampling
+from fl_jax.privacy.accounting.statement import statement
 
 if TYPE_CHECKING:
-    from fl_jax.accounting.accountant import Guarantee
+    from fl_jax.privacy.accounting.accountant import Guarantee
 
 CAVEAT = "not the run's own: it ignores starting models and partition"
 
@@ -54,7 +54,7 @@ def settings(arguments: argparse.Namespace, needed: tuple[str, ...]) -> dict[str
     """The needed settings, and any of the mechanism's: from the flags, or else the run."""
     found: dict[str, Any] = {}
     if arguments.run:
-        from fl_jax.sources.stored_run import StoredRun
+        from fl_jax.runs.stored_run import StoredRun
 
         found = StoredRun(arguments.run).accounting_settings()
         if any(vars(arguments).get(x) not in (None, found[x]) for x in ("noise", "sampling")):
@@ -71,7 +71,7 @@ def main(arguments: argparse.Namespace) -> None:
     noise = tuple(key for key in _NOISE if getattr(arguments, key) is not None)
     flags = (*_NOISE, *_SETTING, *_MECHANISM)
     if arguments.run and all(getattr(arguments, key) is None for key in flags):
-        from fl_jax.sources.stored_run import StoredRun
+        from fl_jax.runs.stored_run import StoredRun
 
         found, caveat = StoredRun(arguments.run).privacy(), ""
     elif noise or arguments.run:
@@ -90,12 +90,12 @@ def main(arguments: argparse.Namespace) -> None:
 
 def _what_if(given: dict[str, Any], run: str | None) -> "Guarantee":
     """An extended run keeps its matrix, and so does a question about its own mechanism."""
-    from fl_jax.accounting.design import designed
-    from fl_jax.accounting.guarantee import guarantee_of, privacy_guarantee
+    from fl_jax.privacy.accounting.design import designed
+    from fl_jax.privacy.accounting.guarantee import guarantee_of, privacy_guarantee
 
     if run is None:
         return privacy_guarantee(**given)
-    from fl_jax.sources.stored_run import StoredRun
+    from fl_jax.runs.stored_run import StoredRun
 
     own = StoredRun(run).ledger.parameters
     kept = {"noise": own.correlation.kind, "sampling": own.sampling, "separation": own.separation}

@@ -11,6 +11,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from fl_jax.reports.page import report
+    from fl_jax.evaluation.reports.page import report
 
     show(str(report(arguments.runs, arguments.out)))

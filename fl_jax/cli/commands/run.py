@@ -7,10 +7,10 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from fl_jax.accounting.statement import statements
 from fl_jax.checks import require_count
 from fl_jax.cli.terminal import show
 from fl_jax.errors import UsageError, users_mistake
+from fl_jax.privacy.accounting.statement import statements
 
 _MOST_PLANNED = 4096
 
@@ -45,9 +45,9 @@ def main(arguments: argparse.Namespace) -> None:
     if arguments.experiment is None:
         show(*shipped_names())
         return
-    from fl_jax.bench.dry_run import dry_run
     from fl_jax.execution.processes import is_writer
-    from fl_jax.reports.reported_run import run
+    from fl_jax.training.dry_run.costs import dry_run
+    from fl_jax.training.run import run
 
     if arguments.dry_run:
         found = dry_run(
@@ -66,8 +66,8 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def _results(summary: dict[str, Any]) -> list[str]:
-    from fl_jax.parts.scored_data import ScoredData
-    from fl_jax.scoring.speaker_errors import change_text
+    from fl_jax.runs.scored_data import ScoredData
+    from fl_jax.speech.scores.speaker_errors import change_text
 
     test, speech = summary["test"], " on synthetic speech" if summary["synthetic"] else ""
     rates = f"test WER {test['wer']:.1f}%, CER {test['cer']:.1f}%{speech}"

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     from fl_jax.config.files import STUDIES, shipped_names
-    from fl_jax.reports.tables import by_stage
+    from fl_jax.evaluation.reports.tables import by_stage
     from fl_jax.studies.cells import cells
     from fl_jax.studies.study import load_study
     from fl_jax.studies.sweep import sweep

@@ -28,8 +28,8 @@ def decoding_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from fl_jax.inference.loaded_model import load_model
-    from fl_jax.inference.transcription import each_transcript
+    from fl_jax.evaluation.loaded_model import load_model
+    from fl_jax.evaluation.transcription import each_transcript
 
     model, status = load_model(arguments.run, **decoding_options(arguments)), 0
     for heard in each_transcript(model, arguments.files):

@@ -21,7 +21,7 @@ from fl_jax.models.pretrained.checkpoint import (
 from fl_jax.models.pretrained.pretrained_model import PretrainedModel, Tuning, Weights
 from fl_jax.models.pretrained.tokenizer_files import CTC_MARKS, ctc_ids, ctc_texts, ctc_token
 from fl_jax.speech.batch import Batch
-from fl_jax.speech.front_end import FrontEnd
+from fl_jax.speech.features.front_end import FrontEnd
 from fl_jax.speech.vocabularies import CtcVocabulary
 
 HEAD, HEAD_BIAS = "lm_head.weight", "lm_head.bias"

@@ -15,7 +15,7 @@ from fl_jax.models.pretrained.families import Pretrained, model_of, without_adap
 from fl_jax.models.pretrained.pretrained_model import Tuning
 from fl_jax.models.pretrained.whisper.model import WhisperModel
 from fl_jax.speech.batch import Batch, Shape
-from fl_jax.speech.front_end import SAMPLE_RATE, position_count
+from fl_jax.speech.features.front_end import SAMPLE_RATE, position_count
 
 log = logging.getLogger(__name__)
 

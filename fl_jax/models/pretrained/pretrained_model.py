@@ -30,8 +30,8 @@ from fl_jax.models.pretrained.layers import Context, Linear, Stage
 from fl_jax.models.selection import Selection
 from fl_jax.speech.batch import Batch, Timeline
 from fl_jax.speech.draws import Seeds
-from fl_jax.speech.front_end import FrontEnd
-from fl_jax.speech.stored_features import StoredFeatures
+from fl_jax.speech.features.front_end import FrontEnd
+from fl_jax.speech.features.stored_features import StoredFeatures
 from fl_jax.trees.layers import from_named_leaves, named_leaves
 
 Weights = Mapping[str, Any]

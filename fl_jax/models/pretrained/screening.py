@@ -25,7 +25,7 @@ from fl_jax.models.pretrained.checkpoint import (
 from fl_jax.models.pretrained.ctc_head import with_new_head
 from fl_jax.models.pretrained.pretrained_model import Tuning
 from fl_jax.models.pretrained.whisper.rules import with_whole_rules
-from fl_jax.speech.whisper_mel import WhisperMel
+from fl_jax.speech.features.whisper_mel import WhisperMel
 
 log = logging.getLogger(__name__)
 

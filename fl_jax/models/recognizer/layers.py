@@ -15,8 +15,8 @@ from fl_jax.models.recognizer.architecture import Architecture
 from fl_jax.models.recognizer.layer_norm import Activations, LayerNorm
 from fl_jax.speech.batch import Timeline
 from fl_jax.speech.draws import derive, dropout, uniform
-from fl_jax.speech.front_end import position_count
-from fl_jax.speech.log_mel import FRAMES_PER_SECOND, MELS
+from fl_jax.speech.features.front_end import position_count
+from fl_jax.speech.features.log_mel import FRAMES_PER_SECOND, MELS
 
 KERNEL, STRIDE = 7, 3
 _CAPE_SHIFT_SECONDS = 30.0

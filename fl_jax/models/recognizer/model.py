@@ -15,7 +15,7 @@ from fl_jax.models.selection import Selection
 from fl_jax.models.speech_model import parameter_count
 from fl_jax.speech.augment import SpecAugment
 from fl_jax.speech.batch import Batch
-from fl_jax.speech.log_mel import MELS, LogMel
+from fl_jax.speech.features.log_mel import MELS, LogMel
 from fl_jax.speech.tokenizer import Tokenizer
 from fl_jax.trees.layers import layer_names
 from fl_jax.trees.stacks import Stack, is_stack, stack_like

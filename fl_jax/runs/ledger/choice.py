@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, Self
 
-from fl_jax.accounting.mechanism import Mechanism
+from fl_jax.privacy.accounting.mechanism import Mechanism
 from fl_jax.runs.files import read_json, write_json
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.lineage import SpeakerUse

@@ -6,17 +6,17 @@ import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
-from fl_jax.accounting.accountant import Guarantee, account, epsilon_of
-from fl_jax.accounting.calibration import calibrate
-from fl_jax.accounting.mechanism import (
+from fl_jax.errors import UsageError, users_mistake
+from fl_jax.privacy.accounting.accountant import Guarantee, account, epsilon_of
+from fl_jax.privacy.accounting.calibration import calibrate
+from fl_jax.privacy.accounting.mechanism import (
     MOST_NOISE,
     Mechanism,
     PrivacyParameters,
     adjacency,
     delta_within,
 )
-from fl_jax.accounting.statement import SEARCHED, WHILE_HIDDEN, all_secret, rounded_up
-from fl_jax.errors import UsageError, users_mistake
+from fl_jax.privacy.accounting.statement import SEARCHED, WHILE_HIDDEN, all_secret, rounded_up
 from fl_jax.runs.ledger.choice import NOT_CHOSEN, Choice
 from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
 
@@ -51,7 +51,7 @@ class Ledger:
       scope: What each statement of ε has to add, on account of the corpus or starting models.
       rounds: The furthest round that has been written out.
       repeated_rounds, repeats: Stretches of rounds that were also taken with other noise, and what
-        those add to ε. Only a run that `fl_jax.upgrade` brought along has any.
+        those add to ε. Only a run that `fl_jax.runs.upgrade` brought along has any.
       contradiction: How the run's records disagree about its rounds, if they do.
       choice: What it cost to choose this run among others, if a study did. A target leaves it out.
     """

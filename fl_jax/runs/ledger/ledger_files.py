@@ -12,14 +12,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fl_jax.accounting.mechanism import Mechanism, PrivacyParameters
 from fl_jax.errors import UsageError
+from fl_jax.privacy.accounting.mechanism import Mechanism, PrivacyParameters
 from fl_jax.runs.checkpoints import ledger_path, saved_rounds
 from fl_jax.runs.files import FORMAT_VERSION, DamagedFile, read_json, write_json
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.ledger.lineage import Lineage
-from fl_jax.upgrade import documents
+from fl_jax.runs.upgrade import documents
 
 
 def save_ledger(folder: RunFolder, ledger: Ledger, lineage: Lineage) -> None:

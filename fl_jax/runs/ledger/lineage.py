@@ -5,8 +5,9 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from fl_jax.accounting.mechanism import Mechanism, can_compose
-from fl_jax.accounting.statement import (
+from fl_jax.data_prep.speakers.split_people import stem
+from fl_jax.privacy.accounting.mechanism import Mechanism, can_compose
+from fl_jax.privacy.accounting.statement import (
     BROWSER,
     FINE_TUNING,
     PUBLIC,
@@ -14,7 +15,6 @@ from fl_jax.accounting.statement import (
     VOUCHED,
     WHILE_HIDDEN,
 )
-from fl_jax.data_prep.speakers.split_people import stem
 
 UNNAMED = "the corpus names no speakers, so one person may feed many clients"
 LOOKS_SPLIT = (

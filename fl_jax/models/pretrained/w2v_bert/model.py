@@ -13,8 +13,8 @@ from fl_jax.models.pretrained.pretrained_model import Tuning
 from fl_jax.models.pretrained.w2v_bert.network import W2vBert, steps_per_position
 from fl_jax.models.speech_model import RowLengths
 from fl_jax.speech.batch import Batch
-from fl_jax.speech.front_end import SAMPLE_RATE
-from fl_jax.speech.kaldi_mel import KaldiMel
+from fl_jax.speech.features.front_end import SAMPLE_RATE
+from fl_jax.speech.features.kaldi_mel import KaldiMel
 
 # transformers' own, for the keys that a config.json may leave out.
 DEFAULTS: dict[str, Any] = {

@@ -28,7 +28,7 @@ from fl_jax.models.pretrained.layers import (
     weight,
 )
 from fl_jax.models.products import product
-from fl_jax.speech.front_end import position_count
+from fl_jax.speech.features.front_end import position_count
 
 Config = Mapping[str, Any]
 Steps = Float[Array, "rows steps width"]

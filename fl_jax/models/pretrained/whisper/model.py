@@ -24,8 +24,8 @@ from fl_jax.models.pretrained.whisper.silence import Sound, kind_of_sound
 from fl_jax.models.speech_model import RowLengths
 from fl_jax.speech.batch import NO_LABEL, Batch, Timeline
 from fl_jax.speech.draws import Seeds, derive
+from fl_jax.speech.features.whisper_mel import WhisperMel
 from fl_jax.speech.vocabularies import WhisperPieces
-from fl_jax.speech.whisper_mel import WhisperMel
 
 # transformers' own, for the keys that a config.json may leave out.
 DEFAULTS: dict[str, Any] = {

@@ -1,1 +1,0 @@
-"""Timed workloads, and estimates of what an experiment costs."""

@@ -1,0 +1,154 @@
+"""How a run's clients get onto its devices."""
+
+import functools
+import math
+
+import jax
+import numpy as np
+
+from fl_jax.config.settings import Client, Config
+from fl_jax.data.utterances import Utterances
+from fl_jax.data.waves.cohorts import SpeechCohorts
+from fl_jax.data.waves.jobs import Chunking
+from fl_jax.data.waves.planner import Planner
+from fl_jax.data.waves.shapes import ShapeLadder
+from fl_jax.execution.placement import CPU_CACHE_BYTES, Placement
+from fl_jax.execution.timetable import deal
+from fl_jax.federated.client import Broadcast
+from fl_jax.federated.cohorts.schedule import LocalSchedule
+from fl_jax.federated.round import FederatedAveraging
+from fl_jax.models.device_features import WithDeviceFeatures
+from fl_jax.models.speech_model import SpeechModel
+from fl_jax.privacy.private_sum import Terms
+from fl_jax.ragged import Groups
+from fl_jax.speech.batch import Shape
+from fl_jax.speech.features.log_mel import LogMel
+from fl_jax.trees.layers import byte_count
+
+# What a step costs however small its batch, in positions: it reads and writes all the weights, and
+# launches every kernel. The first is measured on `tiny` and `small`. The second is an estimate.
+_CPU_STEP_COST, _ACCELERATOR_STEP_COST = 20.0, 1000.0
+# The speech that an accelerator keeps gets this share of it, less so many copies of the weights.
+_SHARE_FOR_SPEECH, _COPIES_OF_WEIGHTS = 0.2, 4
+# For the trained weights of a chunk's clients, who hold several copies, and for their sentences.
+_CHUNK_BYTES = 2**30
+_USUAL_SHAPES_IN_STEP = 4
+# With no more chunks than these, a chunk for each length of word would cost more than padding.
+_MOST_CHUNKS_ALIKE = 8
+# A run that hears less of its speech than this reads it as it goes.
+_LEAST_SHARE_HEARD = 0.5
+
+
+def model_for_training(config: Config, model: SpeechModel, placement: Placement) -> SpeechModel:
+    """A CPU would compute the features again in every step, with the cores that the host has."""
+    place = config.speed.features
+    on_device = place == "device" or (place == "auto" and not placement.is_cpu)
+    return WithDeviceFeatures(model) if on_device and isinstance(model.front_end, LogMel) else model
+
+
+def build_cohorts(
+    config: Config,
+    utterances: Utterances,
+    clients: Groups,
+    model: SpeechModel,
+    algorithm: FederatedAveraging,
+    seed: int,
+    planned_devices: int | None = None,
+    rounds: int = 0,
+) -> SpeechCohorts:
+    """For this process's devices, or for `planned_devices` of their kind in one process.
+
+    Given its `rounds`, the devices keep the speech of a run that will hear most of it.
+    """
+    client, placement = config.client, algorithm.placement
+    if config.mode == "central":
+        client = Client(batch_size=client.batch_size, unit=client.unit)
+    steps = client.steps or (None if client.epochs else 1)
+    planner = Planner(
+        utterances,
+        clients,
+        LocalSchedule(client.batch_size, steps, client.epochs, client.shuffle),
+        seed,
+        in_seconds=client.unit == "seconds",
+        weight_cap=client.weight_cap,
+        by_examples=client.weighting == "examples",
+        max_seconds=min(config.limits.seconds, model.most_seconds),
+        max_tokens=config.limits.tokens,
+    )
+    clients_per_device = config.cohort_size / (planned_devices or placement.size)
+    fixed_cost = _CPU_STEP_COST if placement.is_cpu else _ACCELERATOR_STEP_COST
+    ladder = ShapeLadder(model, planner, config.speed.shapes, fixed_cost)
+    is_pooled = not placement.is_cpu or config.speed.features == "device"
+    heard = rounds * config.cohort_size * planner.work.mean() / max(utterances.samples.sum(), 1)
+    room = _room_for_speech(config, model, placement) if heard >= _LEAST_SHARE_HEARD else 0
+    return SpeechCohorts(
+        planner,
+        ladder,
+        _chunking(config, ladder, algorithm, clients_per_device, len(clients)),
+        devices=planned_devices or placement.local.size,
+        clients_per_device=clients_per_device,
+        # A bound holds only while no client's rounding depends on the others.
+        may_share=model.packs_rows and algorithm.private_sum.bound is None,
+        pooled_on=placement.local if is_pooled else None,
+        room_on_device=room,
+    )
+
+
+def _room_for_speech(config: Config, model: SpeechModel, placement: Placement) -> float:
+    if placement.memory_bytes is None or not config.speed.cache_mb:
+        return config.speed.cache_mb * 2**20 / placement.local.size
+    weights = _COPIES_OF_WEIGHTS * byte_count(model.weight_shapes)
+    return max(_SHARE_FOR_SPEECH * placement.memory_bytes - weights, 0)
+
+
+def _chunking(
+    config: Config,
+    ladder: ShapeLadder,
+    algorithm: FederatedAveraging,
+    clients: float,
+    population: int,
+) -> Chunking:
+    """For a device that expects so many `clients` in a round."""
+    model, placement, places = ladder.model, algorithm.placement, math.ceil(clients)
+    weights = jax.eval_shape(model.for_round, model.weight_shapes)
+    sent = Broadcast(weights, Terms(), None, jax.random.key(0), {})
+    trained = byte_count(algorithm.algorithm.training.trained(weights))
+
+    @functools.cache
+    def width_among(count: int, shape: Shape) -> int:
+        with placement.local.tracing():
+            return algorithm.executor.chunk_width(sent, ladder.arrays(shape), count)
+
+    if placement.is_cpu:
+        together = min(config.speed.clients_per_chunk or 1, places)
+        return Chunking(
+            width=functools.partial(width_among, places),
+            sentence_width=together,
+            lanes=lambda _: together,
+            one_by_one=True,
+            alike_together=trained > CPU_CACHE_BYTES,
+        )
+
+    if config.cohort_sampling == "poisson":
+        # Or in every other round, a few clients would need a chunk of their own.
+        places = min(places + math.ceil(3 * math.sqrt(places)), population)
+    full = ladder.sentence_shape
+    together = width_among(places, full)
+    if together > 1 and not config.speed.clients_per_chunk:
+        most = max(_CHUNK_BYTES // (trained + 2 * byte_count(ladder.arrays(full))), 1)
+        together = math.ceil(places / math.ceil(places / most))
+    of_a_shape = math.ceil(together * full.rows / _USUAL_SHAPES_IN_STEP)
+    return Chunking(
+        width=functools.partial(width_among, places),
+        words_alike=_MOST_CHUNKS_ALIKE * width_among(places, ladder.word_shape) >= places,
+        sentence_width=together,
+        lanes=functools.partial(width_among, of_a_shape),
+    )
+
+
+def own_clients(cohort: np.ndarray, planner: Planner, processes: int, index: int) -> np.ndarray:
+    """One process's share of a cohort, largest first. The shares are about equal work."""
+    cohort = cohort[np.argsort(-planner.work[cohort], kind="stable")]
+    if processes == 1:
+        return cohort
+    return cohort[deal(planner.work[cohort].tolist(), processes)[index]]

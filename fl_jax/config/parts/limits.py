@@ -1,0 +1,95 @@
+"""Which utterances a model can train on within a run's limits, and what that leaves out."""
+
+import dataclasses
+import functools
+
+import numpy as np
+
+from fl_jax import ragged
+from fl_jax.config.settings import Limits
+from fl_jax.data.targets import Targets
+from fl_jax.data.utterances import Utterances
+from fl_jax.models.speech_model import SpeechModel
+from fl_jax.speech.features.front_end import SAMPLE_RATE
+from fl_jax.speech.tokenizer import TextCoder
+from fl_jax.speech.vocabularies import CtcVocabulary, WhisperPieces
+
+
+@dataclasses.dataclass(frozen=True)
+class Usable:
+    """`too_long` and `unfit` say of each utterance whether its audio, or else its text, is out."""
+
+    utterances: Utterances
+    limits: Limits
+    most_seconds: float
+    too_long: np.ndarray
+    unfit: np.ndarray
+
+    @classmethod
+    def of(cls, utterances: Utterances, model: SpeechModel, limits: Limits) -> "Usable":
+        targets = Targets(utterances, model, limits.tokens)
+        too_long = utterances.samples > min(limits.seconds, model.most_seconds) * SAMPLE_RATE
+
+        def surely_fits(most: int, positions: int) -> bool:
+            return 2 < most <= limits.tokens and model.can_learn(np.zeros(most), positions)
+
+        most = _most_tokens(utterances, model.tokenizer)
+        (doubtful,) = np.nonzero(~too_long & ~ragged.for_each(surely_fits, most, targets.positions))
+        unfit = np.zeros(len(utterances), bool)
+        unfit[doubtful] = targets.counts(doubtful) == 0
+        return cls(utterances, limits, model.most_seconds, too_long, unfit)
+
+    @property
+    def kept(self) -> np.ndarray:
+        return ~(self.too_long | self.unfit)
+
+    def summary(self) -> dict[str, float]:
+        """Of what is left out. `speakers` have nothing else."""
+        samples, speakers = self.utterances.samples, self.utterances.speaker_index
+        return {
+            "utterances": int((~self.kept).sum()),
+            "share_of_speech": float(samples[~self.kept].sum() / samples.sum()),
+            "speakers": len(self.utterances.speakers) - len(np.unique(speakers[self.kept])),
+        }
+
+    def __str__(self) -> str:
+        found, limits = self.summary(), self.limits
+        if self.most_seconds <= limits.seconds:
+            length = (
+                f"the {self.most_seconds:g} s that this model hears, whatever limits.seconds is, "
+                "so cut them"
+            )
+        else:
+            length = f"limits.seconds={limits.seconds:g}, so raise that or cut them"
+        reasons = {
+            f"longer than {length}": self.too_long.sum(),
+            f"with a text that is past limits.tokens={limits.tokens}, is too long for its audio, "
+            "or has nothing that the model can write": self.unfit.sum(),
+        }
+        return (
+            f"Training leaves out {found['share_of_speech']:.1%} of the speech, and all that of "
+            f"{found['speakers']:,} of {len(self.utterances.speakers):,} speakers: "
+            + "; ".join(f"{n:,} utterances {reason}" for reason, n in reasons.items() if n)
+            + "."
+        )
+
+
+def _most_tokens(utterances: Utterances, tokenizer: TextCoder) -> np.ndarray:
+    """A bound for each that needs no encoding, or 0 where it may have nothing to learn."""
+    lengths, each = utterances.text_lengths, range(len(utterances))
+    if isinstance(tokenizer, WhisperPieces):
+        lengths = np.where(lengths, [len(x.encode()) for x in utterances.transcripts()], 0)
+    elif isinstance(tokenizer, CtcVocabulary):
+        lacks = functools.cache(tokenizer.unwritable)
+        begins_well = [not lacks(utterances.text(index)[:1]) for index in each]
+        longer = np.maximum(lengths, list(map(len, utterances.transcripts())))
+        lengths = np.where(np.logical_and(lengths, begins_well), longer, 0)
+    return np.where(lengths, lengths + 2, 0)
+
+
+def learnable(utterances: Utterances, model: SpeechModel, limits: Limits) -> dict[int, np.ndarray]:
+    """The targets of those utterances that a run with these limits would train on."""
+    (kept,) = np.nonzero(Usable.of(utterances, model, limits).kept)
+    targets = Targets(utterances, model, limits.tokens)
+    each = np.split(targets.tokens(kept), np.cumsum(targets.counts(kept)))
+    return dict(zip(kept.tolist(), each[:-1], strict=True))

@@ -1,0 +1,1 @@
+"""From a round's clients to padded waves of speech."""

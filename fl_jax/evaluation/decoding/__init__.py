@@ -1,0 +1,1 @@
+"""From logits to text: greedy decoding, beam search and language models."""

@@ -1,0 +1,150 @@
+"""Applies a model to utterances, one to a row, on this process's devices."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from fl_jax.execution.placement import Placement
+from fl_jax.models.speech_model import SpeechModel
+from fl_jax.speech.batch import Batch, Shape
+from fl_jax.speech.features.front_end import position_count
+
+FeatureReader = Callable[[list[int]], dict[int, np.ndarray]]
+
+_ACCELERATOR_OVER_CPU = 8
+# A CPU pays for every position, and an accelerator mostly for compiling.
+_LENGTHS_IN_A_DOUBLING_ON_CPU = 8
+# The `step_operations` whose forward pass takes a CPU about as long as compiling another shape.
+_OPERATIONS_FOR_A_SHAPE = 6e11
+
+
+class _Piece(NamedTuple):
+    utterance: int
+    start: int
+    end: int
+    length: int  # Of its row.
+    kept: slice  # Of its output.
+    is_last: bool
+
+
+class RowMapper:
+    """Rows are padded to a fixed ladder of lengths, which bounds the compilations.
+
+    Args:
+      is_private: An utterance's shape follows its own length alone, and so does its rounding.
+        Otherwise shapes that would be little used give way to larger ones.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[PyTree, Batch], Array],
+        model: SpeechModel,
+        placement: Placement,
+        *,
+        is_private: bool = False,
+    ) -> None:
+        self._front_end, self._lengths = model.front_end, model.row_lengths
+        self._local, self._is_private = placement.local, is_private
+        self._operations = functools.cache(functools.partial(model.step_operations, 1))
+        self._rungs = _LENGTHS_IN_A_DOUBLING_ON_CPU if placement.is_cpu else 1
+        self._used: set[int] = set()
+        self._function = self._local.jit(self._local.on_each_device(function))
+        factor = 1 if placement.is_cpu else _ACCELERATOR_OVER_CPU
+        self._positions_at_once = factor * self._lengths.at_once_on_cpu
+
+    def __call__(
+        self,
+        params: PyTree,
+        frames: Mapping[int, int],
+        read: FeatureReader,
+        targets: Mapping[int, np.ndarray] | None = None,
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """Each utterance with its rows' outputs end to end, in any order, given their lengths.
+
+        `targets` become the batches' labels. They are for utterances that fit one row.
+        """
+        rows, targets = collections.defaultdict(list), targets or {}
+        labels = max(map(len, targets.values()), default=0)
+        features: dict[int, np.ndarray] = {}
+        for shape, group in self._batches(frames):
+            # A long recording spans many groups, and is read for the first of them alone.
+            wanted = dict.fromkeys(piece.utterance for piece in group)
+            features = {index: features[index] for index in wanted if index in features}
+            features |= read([index for index in wanted if index not in features])
+            outputs = self._apply(params, group, shape._replace(labels=labels), features, targets)
+            for piece, output in zip(group, outputs, strict=False):
+                rows[piece.utterance].append(output[piece.kept])
+                if piece.is_last:
+                    yield piece.utterance, np.concatenate(rows.pop(piece.utterance))
+
+    def _batches(self, frames: Mapping[int, int]) -> Iterator[tuple[Shape, list[_Piece]]]:
+        """Longest first, so that the spare rows of a batch can take the next pieces for nothing."""
+        pieces = [piece for item in frames.items() for piece in self._pieces(*item)]
+        queue = collections.deque(sorted(pieces, key=lambda piece: -piece.length))
+        lengths = self._worthwhile(collections.Counter(piece.length for piece in pieces))
+        while queue:
+            length = min(x for x in lengths if x >= queue[0].length)
+            shape = self._shape(length, len(pieces))
+            group = [queue.popleft() for _ in range(min(shape.rows, len(queue)))]
+            while self._is_private and group[-1].length < length:
+                queue.appendleft(group.pop())
+            yield shape, group
+
+    def _worthwhile(self, counts: Mapping[int, int]) -> set[int]:
+        """Of the lengths, those that have been compiled, and those that would repay it."""
+        if self._is_private or not self._local.is_cpu:
+            return set(counts)
+        self._used.add(min(_power_of_two(max(counts, default=1)), self._lengths.longest))
+
+        def saving(length: int) -> float:
+            shorter = max((x for x in self._used if x < length), default=0)
+            longer = min(x for x in self._used if x >= length)
+            served = sum(count for x, count in counts.items() if shorter < x <= length)
+            return served * (self._operations(longer) - self._operations(length))
+
+        while counts and saving(best := max(counts, key=saving)) > _OPERATIONS_FOR_A_SHAPE:
+            self._used.add(best)
+        return self._used
+
+    def _pieces(self, index: int, frames: int) -> Iterator[_Piece]:
+        """All of one length, so that they stay in order when pieces are sorted by it."""
+        stride, (shortest, longest, _, overlap) = self._front_end.stride, self._lengths
+        total = position_count(frames, stride)
+        count = 1 if total <= longest else -(-total // (longest - 2 * overlap))
+        own = -(-total // count)
+        heard = min(own + 2 * overlap, total)
+        rung = max(_power_of_two(heard) // 2 // self._rungs, 1)
+        length = min(max(-(-heard // rung) * rung, shortest), longest)
+        for first in range(0, total, own):
+            start, end = min(max(first - overlap, 0), total - heard), min(first + own, total)
+            kept = slice(first - start, end - start) if overlap else slice(None)
+            span = start * stride, min((start + heard) * stride, frames)
+            yield _Piece(index, *span, length, kept, is_last=end == total)
+
+    def _shape(self, length: int, pieces: int) -> Shape:
+        devices, rows = self._local.size, max(self._positions_at_once // length, 1)
+        if not self._is_private:
+            rows = min(rows, _power_of_two(-(-pieces // devices)))
+        return Shape(devices * rows, length, slots=1, labels=0)
+
+    def _apply(
+        self,
+        params: PyTree,
+        pieces: list[_Piece],
+        shape: Shape,
+        features: Mapping[int, np.ndarray],
+        targets: Mapping[int, np.ndarray],
+    ) -> np.ndarray:
+        batch, no_targets = Batch.empty((), shape, self._front_end), np.zeros(0, np.int32)
+        for row, (utterance, start, end, *_) in enumerate(pieces):
+            content = (features[utterance][start:end], targets.get(utterance, no_targets), 0)
+            batch.fill((row,), [content], self._front_end.stride)
+        return np.asarray(self._function(params, self._local.shard(batch)))
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

@@ -1,0 +1,130 @@
+"""What an export says of itself, to programs and to people. Neither names a path or a speaker."""
+
+from typing import Any
+
+from fl_jax.models.pretrained.hub import is_hub_name
+from fl_jax.privacy.accounting.accountant import GUARANTEED
+from fl_jax.privacy.accounting.statement import against_whom, best_attack, delta_text, rounded_up
+from fl_jax.runs.exports import EXPORT_FORMAT, trainings
+from fl_jax.runs.trained_run import TrainedRun
+
+_UNIT = "one speaker, with all of their speech, as the corpus tells speakers apart"
+_NOT_COVERED = (
+    "any other run on the same speakers, and any choice of settings that no study made",
+    "speakers of the dev and test splits, and any that were treated as public",
+    "the number of speakers",
+    "any language model that it is decoded with",
+    "what remains of the gap between floating-point noise and ideal Gaussian noise",
+)
+_PRETRAINING = "whatever the starting model had heard before: ε covers the fine-tuning alone"
+_KEEP_AS_IT_IS = (
+    "To train on from it with fl-jax, give this folder as it is. A copy that PEFT has saved "
+    "again has no ε. One that it has merged passes for a public model, and a later ε would leave "
+    "this training out."
+)
+_NOT_SECRET = {
+    False: "its noise, or that of a model before it, came from a known seed, so anyone with the "
+    "settings can remove it. Train anew without privacy.secret_seed=false",
+    None: "it was not recorded whether its noise came from a secret seed",
+}
+
+
+def privacy_record(run: TrainedRun, weights_sha256: str) -> dict[str, Any]:
+    """The contents of privacy.json. It counts every round that the run has written."""
+    run.require_consistent()
+    guarantee, uses = run.ledger.if_published(), run.speaker_uses(run.ledger.rounds)
+    if guarantee["epsilon"] is not None and not guarantee["secret_seed"]:
+        reason = _NOT_SECRET[guarantee["secret_seed"]]
+        guarantee |= dict.fromkeys(GUARANTEED) | {"reason": reason}
+    elif guarantee.get("reason", "").startswith("the starting model"):  # That names a folder.
+        guarantee["reason"] = "a starting model may have used these speakers without one"
+    return {
+        "format_version": EXPORT_FORMAT,
+        "weights_sha256": weights_sha256,
+        **guarantee,
+        "unit": _UNIT,
+        "not_covered": [*_before_this_run(run), *_NOT_COVERED],
+        "starting_model": _starting_model(run),
+        "trainings": trainings(uses),
+    }
+
+
+def model_card(privacy: dict[str, Any], library: str | None, weights_file: str) -> str:
+    """`library` is the other one that loads it, if there is one."""
+    start = privacy["starting_model"]
+    header = ["pipeline_tag: automatic-speech-recognition"]
+    if library:
+        header.append(f"library_name: {library}")
+    if is_hub_name(start["name"]):
+        header.append(f"base_model: {start['name'].partition(':')[2]}")
+    details = [f"{key} `{start[key]}`" for key in ("revision", "weights_sha256") if start.get(key)]
+    since = ", as earlier runs of fl-jax left it" if start["trained_since"] else ""
+    loaders = f"`from_pretrained` of {library}, or with " if library else ""
+    lines = [
+        "---",
+        *header,
+        "---",
+        "",
+        "# Speech recogniser",
+        "",
+        f"Trained with fl-jax. Load this folder with {loaders}`fl_jax.load_model`.",
+        "",
+        f"Starting model: {', '.join([start['name'], *details])}{since}.",
+        "",
+        "## Privacy",
+        "",
+        *_guarantee(privacy),
+        "",
+        "`privacy.json` has the same, with the mechanism of each training behind this model. Both "
+        f"describe only the `{weights_file}` whose SHA-256 is `{privacy['weights_sha256']}`.",
+    ]
+    if library == "peft":
+        lines += ["", _KEEP_AS_IT_IS]
+    return "\n".join(lines) + "\n"
+
+
+def _guarantee(privacy: dict[str, Any]) -> list[str]:
+    if privacy["epsilon"] is None:
+        return [
+            f"**This model has no ε**, and may reveal its training speech: {privacy['reason']}."
+        ]
+    clauses = [against_whom(privacy), *privacy.get("scope", ())]
+    return [
+        f"**ε = {rounded_up(privacy['epsilon'])} at δ = {delta_text(privacy['delta'])}**, under "
+        f"{privacy['adjacency']} adjacency. The unit of privacy is {privacy['unit']}.",
+        *_assumed_of_server(privacy),
+        *(f"{clause[0].upper()}{clause[1:]}." for clause in clauses if clause),
+        "",
+        best_attack(privacy),
+        "",
+        "ε does not cover:",
+        "",
+        *(f"- {item}" for item in privacy["not_covered"]),
+    ]
+
+
+def _assumed_of_server(privacy: dict[str, Any]) -> list[str]:
+    if privacy["separation"] == 1:
+        return []
+    return [
+        f"The noise was {privacy['noise']}, and no speaker took part sooner than "
+        f"{privacy['separation']:,} rounds after their last."
+    ]
+
+
+def _before_this_run(run: TrainedRun) -> list[str]:
+    """Whose speech is in the weights, and outside ε."""
+    found = [_PRETRAINING] if run.model.is_pretrained else []
+    for use in (*run.lineage.apart(), *run.lineage.facing(run.uses_of_choice).apart()):
+        how = "**without any guarantee**" if use.mechanism is None else "with an ε of its own"
+        found.append(f"other speakers, who were used for {use.shaped} {how}")
+    return list(dict.fromkeys(found))
+
+
+def _starting_model(run: TrainedRun) -> dict[str, Any]:
+    """The first one. `trained_since` says that other runs lie between that and this run."""
+    if run.model.is_pretrained:
+        since = "seed_round" in run.record or any(x.speakers is None for x in run.lineage.earlier)
+    else:
+        since = bool(run.recorded.init_from)
+    return {"trained_since": since} | run.model.ancestor()

@@ -1,0 +1,342 @@
+"""The runs that a report shows, grouped so that only their seeds differ."""
+
+import collections
+import dataclasses
+import functools
+import json
+import logging
+import math
+import os
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fl_jax.config.settings import Config
+from fl_jax.errors import UsageError
+from fl_jax.evaluation.reports import wording
+from fl_jax.evaluation.reports.tables import EXTRAPOLATED, describe
+from fl_jax.evaluation.transcripts import Transcripts
+from fl_jax.privacy.accounting.statement import with_choice
+from fl_jax.runs.files import DamagedFile, read_json, read_lines
+from fl_jax.runs.ledger.accounts import privacy_summary
+from fl_jax.runs.ledger.ledger import Ledger
+from fl_jax.runs.resuming import defining_settings
+from fl_jax.runs.scored_data import ScoredData
+from fl_jax.runs.stored_run import StoredRun
+from fl_jax.runs.upgrade.documents import UNNAMED_NORMALIZER
+from fl_jax.speech.scores.speaker_errors import SpeakerErrors
+
+log = logging.getLogger(__name__)
+
+# What a run counts as that diverged, and so has no scores.
+DIVERGED_WER = 100.0
+
+_MOST_LABELS = 4
+
+
+class Run(StoredRun):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.corpus = self.record["corpus"]
+        self.metrics = list(map(self._comparable, read_lines(self.folder.metrics, "round")))
+        self.summary = self.folder.read_summary()
+        self.diverged = not self.summary and self.folder.divergence.exists()
+
+    def _comparable(self, line: dict[str, Any]) -> dict[str, Any]:
+        """Without a dev score that another normalizer gave, before the run was scored again."""
+        if line.get("dev_normalizer", UNNAMED_NORMALIZER) == self.normalizer:
+            return line
+        return {key: value for key, value in line.items() if not key.startswith("dev_")}
+
+    @property
+    def final_dev_wer(self) -> tuple[int, float] | None:
+        """With its round. The log has only every so many rounds' scores."""
+        summary = self.summary or {}
+        return (summary["rounds"], summary["dev"]["wer"]) if "dev" in summary else None
+
+    @property
+    def bytes_sent(self) -> int | None:
+        """By all clients, in all rounds. Earlier versions did not log it."""
+        if self.config.mode == "central" or not all("bytes_sent" in x for x in self.metrics):
+            return None
+        return sum(line["bytes_sent"] for line in self.metrics)
+
+    @property
+    def dev_data(self) -> ScoredData | None:
+        return self.scored_data(self.config.splits.dev) if self.config.splits.dev else None
+
+    @property
+    def test_data(self) -> ScoredData:
+        return self.scored_data(self.config.splits.test)
+
+    @property
+    def spent(self) -> Ledger:
+        """A run that diverged has taken a round, though it may have written none."""
+        return self.ledger.through(1) if self.diverged and not self.ledger.rounds else self.ledger
+
+    @functools.cached_property
+    def guarantee(self) -> dict[str, Any]:
+        """While the run goes on, that of its last round: the page must not fall behind it."""
+        ledger = self.spent
+        if not self.summary and self.folder.is_claimed():
+            ledger = ledger.through(self.config.rounds)
+        if not ledger.rounds_counted:
+            raise UsageError(f"{self.folder.path} has not taken a round yet.")
+        return privacy_summary(ledger, self.config.extrapolate)
+
+    @functools.cached_property
+    def attack(self) -> dict[str, Any] | None:
+        """Not one on weights that the run has since left behind."""
+        found = self.folder.read_attack()
+        return found if found and found["round"] == self.folder.last_logged_round() else None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        own = {"rounds": self.config.rounds, "corpus": self.corpus["fingerprint"][:8]}
+        own["normalizer"] = self.normalizer
+        return {k: v for k, v in defining_settings(self.config).items() if k != "seed"} | own
+
+    @functools.cached_property
+    def transcripts(self) -> Transcripts | None:
+        path = self.folder.hypotheses / f"{self.config.splits.test}.jsonl"
+        if not (self.summary and path.exists()):
+            return None
+        heard = Transcripts.load(path)
+        if (
+            len(heard.rows) != self.summary["test"]["utterances"]
+            or heard.normalizer != self.normalizer
+        ):
+            log.warning("%s", DamagedFile(path, "`fl-jax evaluate` writes it again."))
+            return None
+        return heard
+
+
+@dataclasses.dataclass(eq=False)
+class Group:
+    """Runs with the same settings.
+
+    Attributes:
+      section: A study's stage, or else the mode.
+      labels: What tells this group from the others.
+      tuned: Keys that dev chose, in which groups may differ and still be compared.
+      source: Its study and stage, where the report has several.
+      differences: Outside a study, every setting that tells it from the others.
+    """
+
+    runs: list[Run]
+    section: str
+    labels: dict[str, str]
+    tuned: Sequence[str] = ()
+    in_study: bool = False
+    source: str = ""
+    differences: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return ": ".join(filter(None, (self.source, describe(self.labels)))) or self.section
+
+    @property
+    def words(self) -> str:
+        """Its name, for a figure."""
+        parts = (wording.name(self.source), wording.settings(self.labels))
+        return ": ".join(filter(None, parts)) or wording.name(self.section)
+
+    @property
+    def config(self) -> Config:
+        return self.runs[0].config
+
+    @property
+    def privacy(self) -> dict[str, Any]:
+        """Of the run that has spent the most, with what a study's choice of it cost."""
+
+        def spent(own: dict[str, Any]) -> list[float]:
+            both = (with_choice(own)["epsilon"], own["epsilon"])
+            return [math.inf if epsilon is None else epsilon for epsilon in both]
+
+        return max((run.guarantee for run in self.runs), key=spent)
+
+    @property
+    def clipping(self) -> str:
+        settings = self.config.clipping
+        adapting = f"adaptive to quantile {settings.quantile:g}"
+        if settings.kind == "adaptive":
+            return adapting
+        if not settings.per_layer:
+            return ", ".join(filter(None, (settings.kind, describe(settings.options))))
+        details = {
+            adapting: settings.adaptive,
+            f"power {settings.power:g}": settings.split == "public",
+            "cap": settings.rule == "cap",
+            **{f"{pattern} × {factor:g}": True for pattern, factor in settings.budgets.items()},
+        }
+        return ", ".join([settings.split, *(text for text, shown in details.items() if shown)])
+
+    @functools.cached_property
+    def wers(self) -> np.ndarray:
+        scored = [run.summary["test"]["wer"] for run in self.runs if run.summary]
+        return np.array(scored + [DIVERGED_WER for run in self.runs if run.diverged])
+
+    @property
+    def test_data(self) -> ScoredData:
+        return self.runs[0].test_data
+
+    @functools.cached_property
+    def errors(self) -> SpeakerErrors | None:
+        """Each test speaker's, as a mean over seeds."""
+        each = [run.transcripts.speaker_errors for run in self.runs if run.transcripts]
+        return mean_errors(each, sum(run.diverged for run in self.runs))
+
+    @property
+    def bytes_sent(self) -> float | None:
+        """As a mean over the seeds that finished."""
+        each = [run.bytes_sent for run in self.runs if run.summary]
+        return float(np.mean([x for x in each if x])) if each and all(each) else None
+
+    @property
+    def spread(self) -> float:
+        return self.wers.std(ddof=1) if len(self.wers) > 1 else 0.0
+
+    @functools.cached_property
+    def layers(self) -> dict[str, np.ma.MaskedArray]:
+        """{figure: its mean over seeds and rounds in each of `layer_names`}"""
+        rows = [[line[name] for name in self.layer_names] for line in self._diagnostics]
+        return {
+            figure: np.ma.masked_invalid(
+                np.array([[layer[figure] for layer in row] for row in rows], float)
+            ).mean(axis=0)
+            for figure in (rows[0][0] if rows else ())
+        }
+
+    @property
+    def layer_names(self) -> list[str]:
+        return list(self._diagnostics[0]) if self._diagnostics else []
+
+    @functools.cached_property
+    def _diagnostics(self) -> list[dict[str, Any]]:
+        return [
+            line["layers"]
+            for run in self.runs
+            for line in read_lines(run.folder.diagnostics, "layers")
+        ]
+
+    def starting_wer(self) -> float | None:
+        """The starting models' test WER, as a mean over seeds."""
+        summaries = [run.summary for run in self.runs if run.summary]
+        if not (summaries and all("start" in summary for summary in summaries)):
+            return None
+        return float(np.mean([summary["start"]["test"]["wer"] for summary in summaries]))
+
+    def apart_from(self, *prefixes: str) -> Hashable:
+        """Equal for the groups that differ only in such keys."""
+        ignored = (*prefixes, *self.tuned)
+        kept = {k: v for k, v in self.runs[0].settings.items() if not k.startswith(ignored)}
+        return self.section, self.test_data, json.dumps(kept)
+
+
+def mean_errors(scored: Sequence[SpeakerErrors], diverged: int) -> SpeakerErrors | None:
+    """Over seeds, of which each that diverged has every word wrong."""
+    if not scored:
+        return None
+    all_wrong = dataclasses.replace(scored[0], errors=scored[0].words)
+    return SpeakerErrors.mean([*scored, *[all_wrong] * diverged])
+
+
+def load_groups(paths: Sequence[Path]) -> tuple[list[Group], list[dict[str, Any]]]:
+    """The groups in some run and study folders, and each study's study.json with a `title`."""
+    studies = {
+        path: read_json(path / "study.json", "arms", "runs") for path in paths if is_study(path)
+    }
+    for path, study in studies.items():
+        study["title"] = os.path.relpath(path, os.path.commonpath(paths)) if len(paths) > 1 else ""
+    groups = [group for path, study in studies.items() for group in _of_study(path, study)]
+    groups += _of_runs([Run(path) for path in paths if path not in studies])
+    if not groups:
+        raise UsageError("No run of this study has finished yet.")
+    return groups, list(studies.values())
+
+
+def is_study(path: Path) -> bool:
+    return (path / "study.json").exists()
+
+
+def grouped(items: Iterable[Any], key: Callable[[Any], Hashable]) -> dict[Any, list[Any]]:
+    found = collections.defaultdict(list)
+    for item in items:
+        found[key(item)].append(item)
+    return found
+
+
+def shared_labels(groups: Sequence[Group]) -> dict[str, str]:
+    first = groups[0].labels
+    return {k: v for k, v in first.items() if all(g.labels.get(k) == v for g in groups)}
+
+
+def names_among(groups: Sequence[Group], *, in_words: bool = False) -> list[str]:
+    """Each one's name, without what all of them share."""
+    shared, sources = shared_labels(groups), {group.source for group in groups}
+    names = []
+    for group in groups:
+        own = {key: value for key, value in group.labels.items() if key not in shared}
+        source = group.source if len(sources) > 1 else ""
+        if in_words:
+            parts, whole = [wording.name(source), wording.settings(own)], group.words
+        else:
+            parts, whole = [source, describe(own)], group.name
+        names.append(": ".join(filter(None, parts)) or whole)
+    if in_words and len(set(names)) < len(names):
+        return [f"{name} ({number})" for number, name in enumerate(names, 1)]
+    return names
+
+
+def _of_study(folder: Path, study: dict[str, Any]) -> list[Group]:
+    counted = (run for run in study["runs"] if run["chosen"] and run["folder"])
+    staged = len({run["stage"] for run in study["runs"]}) > 1
+    arms, groups = {(arm["stage"], str(arm["arm"])): arm for arm in study["arms"]}, []
+    for (stage, labels), runs in grouped(counted, lambda r: (r["stage"], str(r["arm"]))).items():
+        group = Group(
+            [Run(folder / run["folder"]) for run in runs],
+            stage,
+            runs[0]["arm"],
+            list(runs[0]["tuned"]),
+            in_study=True,
+            source=f"{study['title']} {stage if staged else ''}".strip(),
+        )
+        if len({run.normalizer for run in group.runs if run.summary}) > 1:
+            raise UsageError(
+                f"The seeds of {group.name} were scored with different normalizers. Run the study "
+                "again, which only scores them."
+            )
+        # A run may have been extended since the study wrote its tables.
+        own, larger = group.privacy, group.privacy.get("extrapolated", {})
+        spent = ("epsilon", "delta", "mu", "secret_seed")
+        arms[stage, labels] |= {key: with_choice(own).get(key) for key in spent}
+        arms[stage, labels]["own_epsilon"] = own["epsilon"]
+        arms[stage, labels] |= {column: larger.get(key) for column, key in EXTRAPOLATED.items()}
+        arms[stage, labels] |= {
+            "dev_scored_on": str(group.runs[0].dev_data or ""),
+            "test_scored_on": str(group.test_data),
+        }
+        groups.append(group)
+    return groups
+
+
+def _of_runs(runs: Sequence[Run]) -> list[Group]:
+    groups, modes = [], grouped(runs, lambda run: run.config.mode)
+    for mode, alike in modes.items():
+        settings = [run.settings for run in alike]
+        keys = dict.fromkeys(key for own in settings for key in own)
+        differing = [key for key in keys if len({repr(own.get(key)) for own in settings}) > 1]
+        for same in grouped(alike, lambda run: json.dumps(run.settings)).values():
+            own = same[0].settings
+            labels = {key: str(own[key]) for key in differing if own.get(key) is not None}
+            labels = labels or dict.fromkeys(differing, "null")
+            if own["init_from"] and "init_from" in labels:
+                labels["init_from"] = Path(own["init_from"]).name
+            # A long list of differences says less than the folder's name. The page has the list.
+            is_short = len(labels) <= _MOST_LABELS
+            short = labels if is_short else {"run": same[0].folder.path.resolve().name}
+            source = mode if len(modes) > 1 else ""
+            groups.append(Group(same, mode, short, source=source, differences=labels))
+    return groups

@@ -1,0 +1,58 @@
+"""Transcribes users' audio files."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from fl_jax.data_prep.audio.cutting import read_audio
+from fl_jax.data_prep.audio.stored import Waveform
+from fl_jax.data_prep.errors import AudioError
+from fl_jax.data_prep.paths import is_url
+from fl_jax.errors import UsageError
+from fl_jax.evaluation.loaded_model import LoadedModel, in_batches, load_model
+
+
+class UnreadableFiles(UsageError):
+    """`transcripts` has one for each file, with None for those that the message names."""
+
+    transcripts: list[str | None]
+
+
+def transcribe(
+    run: str | Path, files: Sequence[str | Path] | str | Path, **options: Any
+) -> list[str]:
+    """One transcript for each audio file, of any length, sample rate and channel count.
+
+    The options are those of `load_model`, such as `language`.
+
+    Raises:
+      UsageError: Some files cannot be read. It names them, once the others are done, and its
+        `transcripts` is the list with None in their places.
+    """
+    model = load_model(run, **options)
+    heard = list(each_transcript(model, [files] if isinstance(files, str | Path) else files))
+    if problems := [str(x) for x in heard if isinstance(x, AudioError)]:
+        error = UnreadableFiles("\n".join(problems))
+        error.transcripts = [x if isinstance(x, str) else None for x in heard]
+        raise error
+    return [x for x in heard if isinstance(x, str)]
+
+
+def each_transcript(model: LoadedModel, files: Iterable[str | Path]) -> Iterator[str | AudioError]:
+    """In the files' order, as they come: the transcript, or why there is none."""
+    for batch in in_batches(
+        map(_read, files), lambda x: 0 if isinstance(x, AudioError) else len(x)
+    ):
+        texts = iter(model.transcribe(x for x in batch if not isinstance(x, AudioError)))
+        heard = [x if isinstance(x, AudioError) else next(texts) for x in batch]
+        batch.clear()  # Before the next one is read.
+        yield from heard
+
+
+def _read(file: str | Path) -> Waveform | AudioError:
+    if is_url(file):
+        return AudioError(file, "it is a URL, and only local files are read")
+    try:
+        return read_audio(file)
+    except AudioError as error:
+        return AudioError(Path(file), error.reason)  # Its traceback would hold the file's samples.

@@ -1,1 +1,0 @@
-"""What becomes of a trained model: transcribing, scoring and exporting."""

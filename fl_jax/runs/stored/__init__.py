@@ -1,0 +1,1 @@
+"""The smaller files of a run folder."""

@@ -1,0 +1,194 @@
+"""A run as its folder records it, wherever that folder now lies."""
+
+import dataclasses
+import functools
+import logging
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from fl_jax.config.files import load_config
+from fl_jax.config.settings import Config
+from fl_jax.config.values import from_yaml, to_settings
+from fl_jax.errors import UsageError
+from fl_jax.models.pretrained.hub import is_hub_name
+from fl_jax.runs.files import DamagedFile
+from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.ledger import accounts, ledger_files
+from fl_jax.runs.ledger.choice import read_choice
+from fl_jax.runs.ledger.ledger import Ledger
+from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
+from fl_jax.runs.scored_data import ScoredData
+from fl_jax.runs.sources.model_source import ModelSource
+from fl_jax.runs.sources.own_model import OwnModel
+from fl_jax.runs.sources.public_model import PublicModel
+from fl_jax.runs.stored.pretrained_files import load_pretrained, stored_source
+from fl_jax.runs.stored.tokenizer_files import load_tokenizer
+from fl_jax.runs.upgrade import run_folder as upgrade
+
+log = logging.getLogger(__name__)
+
+
+class StoredRun:
+    """Users edit config.yaml, so the settings come from run.json and every ε from the ledger."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.folder = RunFolder(path)
+        self.record = upgrade.record(self.folder)
+
+    @functools.cached_property
+    def recorded(self) -> Config:
+        """The settings with which the run last began or resumed."""
+        return from_yaml("\n".join(self.record["config"]), f"{self.folder.record}: ")
+
+    @functools.cached_property
+    def config(self) -> Config:
+        """`recorded`, with `data` and `extrapolate` as config.yaml has them, and moved paths."""
+        config = self.recorded
+        if self._config_file_differs():
+            try:
+                edited = load_config(self.folder.config)
+            except UsageError as error:
+                log.warning("Using the settings in %s. %s", self.folder.record, error)
+            else:
+                data = edited.data or config.data
+                config = dataclasses.replace(config, data=data, extrapolate=edited.extrapolate)
+        return self.with_paths_followed(config)
+
+    def with_paths_followed(self, config: Config) -> Config:
+        """A recorded path that is gone is looked for as if it had moved with the run."""
+
+        def followed(path: str | None) -> str | None:
+            if path is None or path not in self._recorded_paths() or Path(path).exists():
+                return path
+            return self.moved_along(path) if Path(self.moved_along(path)).exists() else path
+
+        tokens = config.tokenizer
+        return dataclasses.replace(
+            config,
+            data=followed(config.data),
+            init_from=followed(config.init_from),
+            tokenizer=dataclasses.replace(
+                tokens, text=followed(tokens.text), model=followed(tokens.model)
+            ),
+        )
+
+    def moved_along(self, path: str) -> str:
+        from_run = os.path.relpath(path, str(self.recorded.out))
+        return str((self.folder.path.resolve() / from_run).resolve())
+
+    def scored_data(self, split: str) -> ScoredData:
+        fingerprint, is_held_out = self.record["corpus"]["fingerprint"], split in self._held_out
+        return ScoredData.of_run(self.config, fingerprint, split, self.normalizer, is_held_out)
+
+    @functools.cached_property
+    def normalizer(self) -> str:
+        return upgrade.normalizer(self.folder, self.record)
+
+    @functools.cached_property
+    def _held_out(self) -> list[str]:
+        return upgrade.held_out(self.record, self.config)
+
+    def start(self, init_from: str | None) -> ModelSource:
+        """The model at round 0, or for our own recogniser just its settings and tokenizer.
+
+        A pretrained model's folder that has moved is looked for at `init_from`, too.
+        """
+        if "pretrained" not in self.record:
+            described_by = (self.config.tokenizer, self.recorded.tokenizer)
+            return OwnModel(self.config.model, load_tokenizer(self.folder), {}, described_by)
+        places = [self.moved_along(stored_source(self.folder).name), init_from]
+        folders = [place for place in places if place and not is_hub_name(place)]
+        return PublicModel(load_pretrained(self.folder, folders), dtype=self.config.model.dtype)
+
+    @functools.cached_property
+    def lineage(self) -> Lineage:
+        return ledger_files.read_stored(self.folder)[1]
+
+    @functools.cached_property
+    def ledger(self) -> Ledger:
+        """With every round that has been written out so far."""
+        try:
+            ledger = upgrade.ledger(self.folder, self.record)
+        except DamagedFile as error:
+            if (copy := next(ledger_files.checkpoint_copies(self.folder), None)) is None:
+                raise
+            log.warning("%s Until then, ε is read from the newest checkpoint.", error)
+            ledger = copy
+        choice = read_choice(self.folder, self.recorded.privacy.searched)
+        return dataclasses.replace(ledger_files.caught_up(ledger, self.folder), choice=choice)
+
+    @property
+    def uses_of_choice(self) -> tuple[SpeakerUse, ...]:
+        """Whose speech made a study choose it, or a model behind it."""
+        return self.ledger.choice.uses if self.ledger.choice else ()
+
+    def require_consistent(self) -> None:
+        if reason := self.ledger.contradiction:
+            raise UsageError(
+                f"{self.folder.path}: {reason}.\nPut that back as it was. If rounds were taken "
+                "both before and after a change, the run has no ε."
+            )
+
+    def privacy(self) -> dict[str, Any]:
+        """The guarantee of all that the run has written so far."""
+        self.require_consistent()
+        if not self.ledger.rounds_counted:
+            raise UsageError(f"{self.folder.path} has not taken a round yet.")
+        accounts.warn_of_large_deltas(self.ledger, self.config.extrapolate)
+        return accounts.privacy_summary(self.ledger, self.config.extrapolate)
+
+    def accounting_settings(self) -> dict[str, Any]:
+        """The run's settings, under the names that `privacy_guarantee` gives them."""
+        self.require_consistent()
+        ledger, parameters = self.ledger, self.ledger.parameters
+        found = {
+            "population": len(self.lineage.speakers) + self.recorded.canaries.speakers,
+            "cohort_size": parameters.cohort_size,
+            "rounds": max(self.recorded.rounds, ledger.rounds),
+            "delta": ledger.delta,
+            "sampling": parameters.sampling,
+            "accountant": ledger.accountant,
+            "noise": parameters.correlation.kind,
+            "separation": parameters.separation,
+        }
+        if parameters.correlation.bits:
+            found["bits"] = parameters.correlation.bits
+        if parameters.noise_multiplier:
+            found["sigma"] = parameters.noise_multiplier / parameters.cohort_size
+        return found
+
+    def settings_as_taken(self) -> dict[str, Any]:
+        """Every dotted key. Where the ledger knows a value, that is the ledger's."""
+        settings, ledger, parameters = (
+            to_settings(self.recorded),
+            self.ledger,
+            self.ledger.parameters,
+        )
+        z, sigma = parameters.noise_multiplier, parameters.noise_multiplier / parameters.cohort_size
+        noise = self.recorded.privacy
+        if noise.sigma is not None and not math.isclose(noise.sigma, sigma):
+            settings["privacy.sigma"] = sigma
+        elif noise.noise_multiplier is not None or noise.noisy != bool(z):
+            settings["privacy.noise_multiplier"] = z
+        if not z:
+            return settings
+        return settings | {
+            "cohort_size": parameters.cohort_size,
+            "sampling": parameters.sampling,
+            "partition.kind": "speaker" if ledger.speakers_are_clients else "iid",
+            "privacy.epsilon": ledger.target,
+            "privacy.delta": ledger.delta,
+            "privacy.accountant": ledger.accountant,
+            "privacy.secret_seed": ledger.secret_seed,
+        }
+
+    def _config_file_differs(self) -> bool:
+        path = self.folder.config
+        text = path.read_text("utf-8", "replace") if path.exists() else None
+        return text is not None and text.split("\n") != self.record["config"]
+
+    def _recorded_paths(self) -> tuple[str | None, ...]:
+        config = self.recorded
+        return config.data, config.init_from, config.tokenizer.text, config.tokenizer.model

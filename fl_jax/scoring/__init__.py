@@ -1,1 +1,0 @@
-"""From a model and a split to transcripts, error rates and their intervals."""

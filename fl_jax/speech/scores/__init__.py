@@ -1,0 +1,1 @@
+"""Normalizers, error rates and their intervals."""

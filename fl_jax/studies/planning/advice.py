@@ -1,0 +1,236 @@
+"""From a corpus or a population, and a target ε, to a command and what it will cost."""
+
+import dataclasses
+import logging
+import shlex
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fl_jax.config.files import run_name, shipped_names
+from fl_jax.config.settings import Config
+from fl_jax.cores import use_cpu_cores
+from fl_jax.errors import UsageError
+from fl_jax.privacy.accounting.correlation import USUAL_BITS
+from fl_jax.privacy.accounting.guarantee import warn_of_large_delta
+from fl_jax.privacy.accounting.mechanism import delta_within, usual_sampling
+from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.ledger.ledger import with_public_population
+from fl_jax.runs.ledger.lineage import LOOKS_SPLIT
+from fl_jax.runs.resuming import continued, load_experiment
+from fl_jax.runs.sources.stored_model import StoredModel
+from fl_jax.studies.planning.choices import Choice, Target
+from fl_jax.studies.planning.clipping import advise_on_clipping
+from fl_jax.studies.study import as_override
+from fl_jax.training.bench.made_up import COMMON_VOICE, write_index_only
+from fl_jax.training.dry_run.costs import dry_run
+from fl_jax.training.experiment import Experiment
+
+log = logging.getLogger(__name__)
+
+_CHOSEN_HERE = (
+    "max_cohort_share",
+    "privacy.epsilon",
+    "privacy.sigma",
+    "privacy.noise_multiplier",
+    "privacy.separation",
+)
+_STAND_IN_SPEAKERS = 400
+_MOST_TRIAL_COHORT = 64
+# Every model in docs/results.md learnt under less.
+_MOST_KNOWN_NOISE = 0.05
+
+
+class _Trial(NamedTuple):
+    """A dry run on another corpus than the planned command's, whose cost can be scaled."""
+
+    cost: dict[str, Any]
+    cohort_size: int
+    speakers: int
+
+
+def advise(
+    experiment: str,
+    overrides: Sequence[str],
+    *,
+    epsilon: float,
+    population: int | None = None,
+    cohort_sizes: Sequence[int] = (),
+) -> dict[str, Any]:
+    """Without a `population`, it is that of the experiment's corpus."""
+    given = [*overrides, *(["data=DIR"] if population else [])]
+    config, asked = load_experiment(experiment, given), set(map(_key, overrides))
+    if config.mode == "central" or config.clipping.kind == "none":
+        raise UsageError(f"{experiment} clips no client's update. Plan a private experiment.")
+    if clashing := asked.intersection(_CHOSEN_HERE):
+        raise UsageError(f"The plan sets {min(clashing)} from --epsilon. Leave it out.")
+    use_cpu_cores(config.devices)
+    noise = config.privacy.noise if "privacy.noise" in asked else None
+    is_asked = "sampling" in asked and config.sampling != "auto"
+    sampling = config.sampling if is_asked else usual_sampling(noise or "independent")
+    setup = None if population else _trial_setup(experiment, given, sampling)
+    if setup is None:
+        trial = _trial_on_a_stand_in(experiment, given, config)
+    elif (ledger := setup.ledger).inherited_void == LOOKS_SPLIT:
+        log.warning("This corpus has no ε: %s. The command needs that one as DIR.", LOOKS_SPLIT)
+        population = len(setup.corpus.train.speakers)
+        trial = _trial_run(experiment, given, population)
+        given = _overridden(given, {"data": "DIR"})
+    else:
+        _require_epsilon(ledger.guarantee(1))
+    canaries = config.canaries.speakers
+    speakers = population + canaries if population else ledger.parameters.population
+    delta = config.privacy.delta_for(speakers)
+    if "privacy.delta" not in asked:
+        delta = delta_within(speakers, delta)
+    warn_of_large_delta(delta, speakers)
+    target = Target(
+        speakers,
+        epsilon,
+        delta,
+        sampling,
+        config.privacy.accountant,
+        noise=noise,
+        canaries=canaries,
+        inherited=() if population else ledger.inherited,
+    )
+    sizes = [*cohort_sizes, *([config.cohort_size] if "cohort_size" in asked else [])]
+    chosen, choices = target.choices(config.rounds, sizes)
+    if chosen.noise_left > _MOST_KNOWN_NOISE:
+        log.warning(
+            "At σ_DP = %.2g, the model may end worse than its start. Less noise takes more "
+            "speakers, a larger cohort or a larger ε.",
+            chosen.noise_left,
+        )
+
+    planned = _settings(chosen, target)
+    clipping = advise_on_clipping(setup) if setup else None
+    if clipping and _leaves_clipping_open(experiment, config, asked):
+        planned |= clipping.settings
+    if config.privacy.separation:  # The experiment's own went with its own mechanism.
+        planned.setdefault("privacy.separation", None)
+    if config.privacy.secret_seed is False and "privacy.secret_seed" not in asked:
+        planned["privacy.secret_seed"] = True
+    settings = _overridden(given, planned)
+    if "out" not in asked and _is_taken(experiment, settings):
+        name = run_name(Path(str(config.out)).name, settings)
+        settings.append(as_override("out", str(Path(str(config.out)).with_name(name))))
+    cost = _scaled(trial, chosen, population) if population else dry_run(experiment, settings)
+    wanted = ("seconds", "memory_bytes_per_device", "devices", "device_kind", "privacy")
+    return {
+        "population": speakers,
+        "canaries": canaries,
+        "chosen": _record(chosen),
+        "choices": list(map(_record, choices)),
+        "clipping": clipping and dataclasses.asdict(clipping),
+        **{key: cost[key] for key in wanted},
+        "command": shlex.join(["fl-jax", "run", experiment, *settings]),
+    }
+
+
+def _leaves_clipping_open(experiment: str, config: Config, asked: set[str]) -> bool:
+    """A rule that the user chose stays, whether in a file or on the command line."""
+    is_plain = config.clipping.kind in ("global", "per_layer") and not config.clipping.budgets
+    is_chosen = any(key.startswith("clipping.") and key != "clipping.bound" for key in asked)
+    return experiment in shipped_names() and is_plain and not is_chosen
+
+
+def _is_taken(experiment: str, settings: Sequence[str]) -> bool:
+    """Whether its `out` holds another experiment, as that of a run's config.yaml does."""
+    config = load_experiment(experiment, settings)
+    try:
+        continued(RunFolder(str(config.out)), config)
+    except UsageError:
+        return True
+    return False
+
+
+def _settings(choice: Choice, target: Target) -> dict[str, Any]:
+    return {
+        "rounds": choice.rounds,
+        "cohort_size": choice.cohort_size,
+        "sampling": choice.sampling,
+        "privacy.noise": choice.noise,
+        **({"privacy.separation": choice.separation} if choice.separation > 1 else {}),
+        "privacy.epsilon": target.epsilon,
+        "privacy.delta": target.delta,
+    }
+
+
+def _trial_settings(folder: str, cohort_size: int, sampling: str) -> dict[str, Any]:
+    """Settings that any corpus can bear, to learn what does not depend on them."""
+    return {
+        "out": f"{folder}/run",
+        "cohort_size": cohort_size,
+        "sampling": sampling,
+        "privacy.noise": "independent",
+        "privacy.bits": USUAL_BITS,
+        "privacy.separation": None,
+        "privacy.noise_multiplier": 0.09,  # An adaptive bound takes under a tenth of the cohort.
+        "privacy.accountant": "rdp",
+    }
+
+
+def _trial_setup(experiment: str, given: Sequence[str], sampling: str) -> Experiment:
+    """Its ledger knows the population, and what a starting model has spent."""
+    with tempfile.TemporaryDirectory() as folder:
+        config = load_experiment(
+            experiment, _overridden(given, _trial_settings(folder, 1, sampling))
+        )
+        out = RunFolder(str(config.out))
+        return Experiment(continued(out, config), out)
+
+
+def _trial_run(experiment: str, given: Sequence[str], speakers: int) -> _Trial:
+    cohort_size = min(_MOST_TRIAL_COHORT, speakers)
+    with tempfile.TemporaryDirectory() as folder:
+        settings = _overridden(given, _trial_settings(folder, cohort_size, "poisson"))
+        return _Trial(dry_run(experiment, settings), cohort_size, speakers)
+
+
+def _trial_on_a_stand_in(experiment: str, given: Sequence[str], config: Config) -> _Trial:
+    """On a few made-up speakers like Common Voice's."""
+    if config.init_from and StoredModel(config.init_from).speaker_uses():
+        raise UsageError(f"{config.init_from} may have used the same speakers. Plan with --data.")
+    each = _STAND_IN_SPEAKERS // len(config.splits.train)
+    splits = {config.splits.dev or "dev": 2, config.splits.test: 2}
+    with tempfile.TemporaryDirectory() as folder:
+        write_index_only(
+            Path(folder), COMMON_VOICE, splits | dict.fromkeys(config.splits.train, each)
+        )
+        trial = _trial_run(experiment, _overridden(given, {"data": folder}), _STAND_IN_SPEAKERS)
+    _require_epsilon(trial.cost["privacy"])
+    return trial
+
+
+def _scaled(trial: _Trial, choice: Choice, population: int) -> dict[str, Any]:
+    cost = trial.cost
+    training = (cost["seconds"] - cost["cache_seconds"]) * choice.cohort_size / trial.cohort_size
+    buffers = choice.copies * cost["bytes_per_client"]
+    clauses = {"scope": cost["privacy"].get("scope", ()), "secret_seed": True}
+    clauses["adjacency"] = with_public_population(choice.guarantee.adjacency)
+    return cost | {
+        "seconds": training + cost["cache_seconds"] * population / trial.speakers,
+        "memory_bytes_per_device": cost["memory_bytes_per_device"] + buffers,
+        "privacy": dataclasses.asdict(choice.guarantee) | clauses,
+    }
+
+
+def _require_epsilon(privacy: Mapping[str, Any]) -> None:
+    if privacy["epsilon"] is None:
+        raise UsageError(f"This experiment would have no ε: {privacy['reason']}.")
+
+
+def _overridden(given: Sequence[str], settings: Mapping[str, Any]) -> list[str]:
+    kept = [override for override in given if _key(override) not in settings]
+    return kept + [as_override(key, value) for key, value in settings.items()]
+
+
+def _key(override: str) -> str:
+    return override.partition("=")[0]
+
+
+def _record(choice: Choice) -> dict[str, Any]:
+    fields = dataclasses.asdict(choice)
+    return fields.pop("guarantee") | fields

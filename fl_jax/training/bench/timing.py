@@ -1,0 +1,86 @@
+"""Times the private round of `fl-jax run` on fixed workloads of made-up speech."""
+
+import resource
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from fl_jax.errors import UsageError
+from fl_jax.execution.compile_cache import use_compile_cache
+from fl_jax.execution.compiling import compile_spans, covered_seconds
+from fl_jax.execution.placement import Placement
+from fl_jax.models.speech_model import parameter_count, trained_count
+from fl_jax.training.bench.plain_loop import time_plain_round, whole_batch
+from fl_jax.training.bench.workloads import find_workload, model_of
+from fl_jax.training.failures import explained_failures, require_room
+from fl_jax.training.rounds import take_rounds
+
+
+def bench(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """The median time of `rounds` rounds, after one that compiles them."""
+    workload = find_workload(name)
+    config = workload.config(overrides)
+    placement = Placement.on_first(config.devices)
+    use_compile_cache()
+    model = model_of(config)
+    require_room(model, placement)
+    with explained_failures(config):
+        feed = workload.feed(config, model, placement)
+        key, algorithm = jax.random.key(0), feed.algorithm
+        state = algorithm.init(model.for_round(model.init(key)))
+        rounds = take_rounds(
+            algorithm, state, feed.waves, lambda _: key, 1 + config.rounds, model.front_end
+        )
+        with compile_spans() as spans:
+            _, *timed = (taken.speed for taken in rounds)
+    seconds, device = statistics.median(line["seconds"] for line in timed), placement.device
+    total = {key: sum(line[key] for line in timed) for key in timed[0]}
+    peak = (device.memory_stats() or {}).get("peak_bytes_in_use")
+    peak = peak or 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    limit = total["useful_operations"] / len(timed) / placement.matmul_rate(config.model.dtype)
+    steps_per_device = -(-config.cohort_size // placement.size) * (config.client.steps or 1)
+    return {
+        "workload": name,
+        "seconds_per_round": seconds,
+        "compile_seconds": covered_seconds(spans),
+        "parameters": parameter_count(model),
+        "trained_parameters": trained_count(model),
+        "seconds_per_local_step": seconds / steps_per_device,
+        "share_of_limit": limit / seconds,
+        "device_busy": total["device_work"] / total["device_time"],
+        "padding_share": 1 - total["audio_seconds"] / total["computed_seconds"],
+        "wasted_share": 1 - total["useful_operations"] / total["operations"],
+        "peak_memory_bytes": peak,
+        "cohort_size": config.cohort_size,
+        "devices": placement.size,
+        "device_kind": device.device_kind,
+    }
+
+
+def sweep(name: str, overrides: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
+    """`bench` over cohort sizes and device counts, against one device and against a plain loop."""
+    workload = find_workload(name)
+    config = workload.config(overrides)
+    placement = Placement.on_first(config.devices)
+    most = placement.size
+    counts = sorted({min(2**power, most) for power in range(most.bit_length() + 1)})
+    model = model_of(config)
+    require_room(model, placement)
+    speech, clients = workload.speech(config)
+    if np.ptp(speech.samples):
+        raise UsageError(f"--sweep needs a workload of one shape, which {name} is not.")
+    batch = whole_batch(speech, clients[0][: int(config.client.batch_size)], model)
+    for size in (config.cohort_size, 4 * config.cohort_size):
+        settings = [*overrides, f"cohort_size={size}"]
+        plain = time_plain_round(workload.config(settings), model, batch)
+        results = [bench(name, [*settings, f"devices={count}"]) for count in counts]
+        for result in results:
+            seconds = result["seconds_per_round"]
+            yield result | {
+                "plain_loop_seconds": plain,
+                "speed_up": plain / seconds,
+                "scaling_efficiency": results[0]["seconds_per_round"] / seconds / result["devices"],
+            }

@@ -1,0 +1,181 @@
+"""The benchmark's fixed workloads."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fl_jax.config.files import parse_override
+from fl_jax.config.parts import assembly, feeding
+from fl_jax.config.settings import Config
+from fl_jax.config.values import build_config
+from fl_jax.data.corpus import Split
+from fl_jax.data.partition import by_speaker
+from fl_jax.data.utterances import Utterances
+from fl_jax.data.waves.cohorts import SpeechCohorts, WaveCounts
+from fl_jax.data_prep.transcripts.text import ALPHABETS
+from fl_jax.errors import UsageError
+from fl_jax.execution.placement import Placement
+from fl_jax.execution.wave import AnyWave
+from fl_jax.federated.round import FederatedAveraging
+from fl_jax.models.speech_model import SpeechModel
+from fl_jax.privacy.plan import PrivacyPlan
+from fl_jax.ragged import Groups
+from fl_jax.runs.sources.public_model import PublicModel, prepared_for_run
+from fl_jax.runs.sources.stored_model import StoredModel
+from fl_jax.speech.features.front_end import SAMPLE_RATE
+from fl_jax.speech.features.log_mel import HOP, WINDOW
+from fl_jax.speech.tokenizer import Characters
+from fl_jax.training.bench.made_up import LIBRISPEECH, made_up_split, sentences_split, uniform_split
+from fl_jax.training.rounds import WaveSource
+
+TOKENIZER = Characters(ALPHABETS["en"])
+
+_USUAL_ROUNDS, _USUAL_SEPARATION = 2000, 400
+# The clients of a larger cohort share these speakers' speech, so that its features stay cached.
+_MOST_SPEAKERS = 256
+
+
+class Feed(NamedTuple):
+    """A workload that is ready to run."""
+
+    algorithm: FederatedAveraging
+    waves: WaveSource
+    cohorts: SpeechCohorts
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """Made-up speakers, who are planned, packed, read and trained as a run's are.
+
+    Attributes:
+      model: The settings that choose the model, and its trained part.
+      speakers: From their number to their utterances.
+    """
+
+    model: Mapping[str, Any]
+    cohort_size: int
+    steps: int
+    batch_size: int
+    speakers: Callable[[int], Split]
+
+    def config(self, overrides: Sequence[str]) -> Config:
+        settings = {
+            "rounds": 7,
+            "cohort_size": self.cohort_size,
+            **self.model,
+            "client.steps": self.steps,
+            "client.batch_size": self.batch_size,
+            "clipping.kind": "per_layer",
+            "privacy.noise_multiplier": 0.01,
+        }
+        return build_config(
+            ("", *pair) for pair in (*settings.items(), *map(parse_override, overrides))
+        )
+
+    def speech(self, config: Config) -> tuple[Utterances, Groups]:
+        """The utterances, and which of them each client has."""
+        speech = Utterances({"train": self.speakers(min(config.cohort_size, _MOST_SPEAKERS))})
+        speech.cache_room = config.speed.cache_mb * 2**20
+        speakers = by_speaker(speech)
+        return speech, speakers.chosen(np.arange(config.cohort_size) % len(speakers))
+
+    def feed(self, config: Config, model: SpeechModel, placement: Placement) -> Feed:
+        model = feeding.model_for_training(config, model, placement)
+        algorithm = assembly.build_algorithm(config, model, placement, plan_of(config))
+        speech, clients = self.speech(config)
+        cohorts = feeding.build_cohorts(
+            config, speech, clients, model, algorithm, config.seed, rounds=_USUAL_ROUNDS
+        )
+
+        def waves(round_number: int, counts: WaveCounts) -> Iterator[AnyWave]:
+            everyone = feeding.own_clients(np.arange(len(clients)), cohorts.planner, 1, 0)
+            # The same steps in every round, so that no timed one meets a new shape.
+            return cohorts.waves(everyone, 0, counts)
+
+        return Feed(algorithm, waves, cohorts)
+
+
+def _uniform(
+    model: Mapping[str, Any], clients: int, steps: int, batch_size: int, samples: int, labels: int
+) -> Workload:
+    characters = labels - 2  # Each end of a text gets a word boundary.
+    speakers = functools.partial(uniform_split, steps * batch_size, samples, characters)
+    return Workload(model, clients, steps, batch_size, speakers)
+
+
+def _samples(frames: int) -> int:
+    """Those that give so many frames of log-mels."""
+    return WINDOW + HOP * (frames - 1)
+
+
+def _recognizer(
+    preset: str, dropout: float, layer_drop: float, dtype: str = "float32"
+) -> dict[str, Any]:
+    return {
+        "model.preset": preset,
+        "model.dropout": dropout,
+        "model.layer_drop": layer_drop,
+        "model.dtype": dtype,
+    }
+
+
+_NORMS_AND_BIASES = {
+    "init_from": "hf:facebook/wav2vec2-base-960h",
+    "train": ["lm_head.*", "encoder.layers.*.bias", "encoder.layers.*layer_norm.weight"],
+}
+
+WORKLOADS: dict[str, Workload] = {
+    "sentences": Workload(
+        _recognizer("small", 0.1, 0.0) | {"client.shuffle": False},
+        16,
+        steps=2,
+        batch_size=4,
+        speakers=sentences_split,
+    ),
+    "tiny": _uniform(_recognizer("tiny", 0.1, 0.0), 128, 2, 2, _samples(96), labels=6),
+    "small": _uniform(_recognizer("small", 0.1, 0.0), 16, 4, 8, _samples(96), labels=6),
+    "medium": _uniform(_recognizer("medium", 0.3, 0.3), 4, 3, 4, _samples(600), labels=80),
+    "ragged": Workload(
+        _recognizer("small", 0.1, 0.0) | {"client.unit": "seconds"},
+        16,
+        steps=2,
+        batch_size=60,
+        speakers=functools.partial(made_up_split, LIBRISPEECH),
+    ),
+    "pretrained": _uniform(_NORMS_AND_BIASES, 16, 2, 1, SAMPLE_RATE, labels=6),
+    # 120 s of audio a step, in utterances of 15 s at 14 characters a second.
+    "paper": _uniform(
+        _recognizer("baseline", 0.3, 0.3, "bfloat16"), 8, 10, 8, _samples(1500), labels=210
+    ),
+}
+
+
+def model_of(config: Config) -> SpeechModel:
+    """A pretrained one is whole: nothing is cached."""
+    start = StoredModel(config.init_from).content() if config.init_from else None
+    if not isinstance(start, PublicModel):
+        return assembly.build_model(config, TOKENIZER)
+    english = {"language": "en", "alphabet": TOKENIZER.letters}
+    return assembly.build_pretrained(config, prepared_for_run(start.checkpoint, config, english))
+
+
+def find_workload(name: str) -> Workload:
+    if name not in WORKLOADS:
+        raise UsageError(f"There is no workload {name}. Choose from: {', '.join(WORKLOADS)}.")
+    return WORKLOADS[name]
+
+
+def plan_of(config: Config) -> PrivacyPlan:
+    """As if the cohorts came from a population that allows any separation."""
+    population = config.cohort_size * (config.privacy.separation or _USUAL_SEPARATION)
+    # A short benchmark would leave correlated noise too few buffers to stand for a real run's.
+    parameters = assembly.design_parameters(
+        dataclasses.replace(config, rounds=_USUAL_ROUNDS), population
+    )
+    parameters = dataclasses.replace(
+        parameters, noise_multiplier=config.privacy.noise_multiplier or 0
+    )
+    return assembly.build_plan(config, parameters, assembly.build_clipping(config.clipping))

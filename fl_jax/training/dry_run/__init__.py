@@ -1,0 +1,1 @@
+"""What an experiment would cost, found without training."""

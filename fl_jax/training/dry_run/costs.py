@@ -1,0 +1,182 @@
+"""What an experiment would cost and guarantee, found without training or writing anything."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from rich.filesize import decimal
+
+from fl_jax.config.settings import Config
+from fl_jax.execution import processes
+from fl_jax.execution.placement import SHARE_OF_LIMIT
+from fl_jax.federated.server import ServerState
+from fl_jax.models.speech_model import parameter_count, trained_count
+from fl_jax.runs import resuming as run_settings
+from fl_jax.runs.checkpoints import saved_rounds
+from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.ledger import accounts
+from fl_jax.training.assumptions import check_assumptions
+from fl_jax.training.checkpoint_state import stored_part
+from fl_jax.training.dry_run.absent_gpus import (
+    SECONDS_AROUND_A_ROUND,
+    AbsentH100s,
+    as_if_cudnn_were_installed,
+)
+from fl_jax.training.dry_run.compiled_round import CompiledRound, Times
+from fl_jax.training.dry_run.schedule import Foresight, Turn, foresee
+from fl_jax.training.experiment import Experiment
+from fl_jax.training.failures import ways_to_save_memory
+from fl_jax.training.loop import checked_ledger
+from fl_jax.training.signal_to_noise import noise_against_signal
+from fl_jax.trees.layers import byte_count
+
+# A longer step is not tried: its time is in its matrix products, which are counted instead.
+_LONGEST_TRIAL_SECONDS = 1.0
+# Writing a wave takes about as long again as planning it, once its speech has been read.
+_PREPARING_OVER_PLANNING = 2
+# A client who shares lanes has its weights, their gradient and their next values, in float32.
+_COPIES_IN_CHUNK, _BYTES_PER_WEIGHT = 3, 4
+
+
+def dry_run(
+    experiment: str | Path,
+    overrides: Sequence[str] = (),
+    devices_planned: int | None = None,
+    *,
+    for_h100: bool = False,
+) -> dict[str, Any]:
+    config = run_settings.load_experiment(experiment, overrides)
+    if for_h100:
+        count = devices_planned or config.devices or 1
+        with as_if_cudnn_were_installed():
+            return _costs(config, AbsentH100s.in_one_host(count), count)
+    processes.join(**dataclasses.asdict(config.hosts), devices=config.devices)
+    return _costs(config, None, devices_planned)
+
+
+def _costs(
+    config: Config, absent: AbsentH100s | None, devices_planned: int | None
+) -> dict[str, Any]:
+    folder = RunFolder(str(config.out))
+    setup = Experiment(run_settings.continued(folder, config), folder, placement=absent)
+    resumed = max(saved_rounds(folder.checkpoints), default=0)
+    ledger = checked_ledger(setup, folder, resumed)
+    check_assumptions(setup)
+    foresight = foresee(setup, range(resumed, config.rounds) or range(resumed), devices_planned)
+    schedule, state = foresight.figures, setup.state_shapes()
+
+    @functools.cache
+    def compiled(turn: Turn) -> CompiledRound:
+        batch = setup.cohorts.ladder.arrays(turn.shape)
+        return CompiledRound(setup.algorithm, state._replace(clients=None), batch, turn.lanes)
+
+    dearest = _dearest_turn(setup)
+    memory = compiled(dearest).peak_bytes() + _bytes_beside(setup, dearest)
+    room = setup.placement.memory_bytes
+    fits = None if room is None else memory <= room
+    rate = SHARE_OF_LIMIT * setup.placement.matmul_rate(config.model.dtype) / setup.placement.size
+    may_try = setup.placement.is_present and fits is not False and jax.process_count() == 1
+    if absent:
+        on_devices = _h100_seconds(setup, foresight, absent)
+    else:
+        on_devices = _round_seconds(setup, foresight, rate, compiled if may_try else None)
+    # The host prepares a round while the devices take the one before.
+    round_seconds = max(on_devices, _PREPARING_OVER_PLANNING * foresight.host_seconds)
+    cache_seconds = _prefix_operations(setup) / rate / schedule["devices_planned"]
+    too_large = [] if room is None or fits else [_will_not_fit(setup, memory, room)]
+    noise = noise_against_signal(setup)
+    return {
+        "parameters": parameter_count(setup.whole_model),
+        "trained_parameters": trained_count(setup.model),
+        "devices": setup.placement.size,
+        "device_kind": setup.placement.device.device_kind,
+        "memory_bytes_per_device": memory,
+        "peak_memory_gb": memory / 1e9,
+        "fits": fits,
+        **schedule,
+        "advice": too_large + schedule["advice"],
+        "noise_against_signal": noise and dataclasses.asdict(noise),
+        "bytes_per_client": setup.algorithm.bytes_per_client(state),
+        "disk_bytes": (config.checkpoint.keep + 1) * _checkpoint_bytes(setup, state),
+        "seconds": config.rounds * round_seconds + cache_seconds,
+        "cache_seconds": cache_seconds,
+        "privacy": accounts.privacy_summary(ledger.through(config.rounds), config.extrapolate),
+    }
+
+
+def _checkpoint_bytes(setup: Experiment, state: ServerState) -> int:
+    """Once every client that the run can reach has a memory."""
+    config = setup.config
+    clients = min(setup.plan.population, config.rounds * config.cohort_size)
+    memories = 0 if state.clients is None else clients * byte_count(state.clients.like)
+    return byte_count(stored_part(setup, state._replace(clients=None))) + memories
+
+
+def _dearest_turn(setup: Experiment) -> Turn:
+    buckets, ladder = setup.cohorts.buckets.values(), setup.cohorts.ladder
+    turns = (Turn(own.kind, shape) for own in buckets for shape in own.shapes)
+    return max(turns, key=lambda x: (x.lanes * ladder.size(x.shape), x.shape.labels))
+
+
+def _bytes_beside(setup: Experiment, turn: Turn) -> int:
+    """What a device holds besides that turn: the speech, and the clients who share its lanes."""
+    weights = _COPIES_IN_CHUNK * _BYTES_PER_WEIGHT * trained_count(setup.model)
+    return setup.cohorts.bytes_on_device + (turn.kind.width * weights if turn.kind.lanes else 0)
+
+
+def _will_not_fit(setup: Experiment, memory: int, room: int) -> str:
+    return (
+        f"It will not fit: a device needs {decimal(memory)}, and JAX has {decimal(room)} there. "
+        f"Try, in this order: {'; '.join(ways_to_save_memory(setup.config))}."
+    )
+
+
+def _h100_seconds(setup: Experiment, foresight: Foresight, gpus: AbsentH100s) -> float:
+    ladder, dtype = setup.cohorts.ladder, setup.config.model.dtype
+
+    def seconds(turn: Turn) -> float:
+        operations = turn.lanes * turn.shape.rows * ladder.row_operations(turn.shape.positions)
+        return gpus.turn_seconds(operations, ladder.model.attention_length, dtype)
+
+    return SECONDS_AROUND_A_ROUND + sum(n * seconds(turn) for turn, n in foresight.turns.items())
+
+
+def _round_seconds(
+    setup: Experiment,
+    foresight: Foresight,
+    rate: float,
+    compiled: Callable[[Turn], CompiledRound] | None,
+) -> float:
+    """From the typical step: tried if `compiled` is given, or at `rate` operations a second."""
+    ladder, devices = setup.cohorts.ladder, foresight.figures["devices_planned"]
+
+    def counted(turn: Turn) -> float:
+        operations = turn.shape.rows * ladder.row_operations(turn.shape.positions)
+        return operations / rate * (turn.lanes + ladder.fixed_cost / ladder.size(turn.shape))
+
+    seconds = {turn: count * counted(turn) for turn, count in foresight.turns.items()}
+    if (typical := max(seconds, key=seconds.__getitem__, default=None)) is None:
+        return 0
+    times = Times(server=0, chunk=0, step=counted(typical))
+    if compiled is not None and times.step < _LONGEST_TRIAL_SECONDS:
+        times = compiled(typical).times()
+    chunks = foresight.clients / typical.lanes / devices
+    steps = sum(seconds.values()) / counted(typical)
+    return times.server + chunks * times.chunk + steps * times.step
+
+
+def _prefix_operations(setup: Experiment) -> float:
+    """Those of filling the cache."""
+    if setup.cache is None:
+        return 0
+    whole, rest = setup.whole_model, setup.model
+    lengths = (split.samples[setup.cache.missing(split)] for split in setup.corpus.splits)
+    positions, counts = np.unique(
+        rest.front_end.frame_count(np.concatenate([*lengths])), return_counts=True
+    )
+    each = [whole.step_operations(1, n) - rest.step_operations(1, n) for n in positions.tolist()]
+    return float(np.dot(counts, np.array(each, float)))

@@ -1,0 +1,1 @@
+"""Where a run sends each round's figures."""
