@@ -28,6 +28,12 @@ from fl_jax.privacy.noise import (
 )
 from fl_jax.trees.stacks import unstack
 
+# Saved states hold a checksum of this beside their buffers, so it stays if a class is renamed.
+_NOISE_V1 = {
+    "blt": "BLTNoise(multiplier={z}, decays={decays}, scales={scales})",
+    "banded": "BandedNoise(multiplier={z}, coefficients={bands})",
+}
+
 
 class SumState(NamedTuple):
     """What it carries from round to round. With a fixed bound and independent noise, no arrays.
@@ -140,9 +146,10 @@ class PrivateSum(abc.ABC):
     @property
     def description(self) -> str:
         """Sums that differ in this must not share their noise or their cohorts."""
-        numbers = (self.cohort_size, self.bound or 0, self.update_multiplier)
-        kind = correlation_of(self.noise)
-        return repr((*map(float, numbers), kind, *filter(None, [kind.bits])))
+        matrix = correlation_of(self.noise)
+        numbers = map(float, (self.cohort_size, self.bound or 0, self.update_multiplier))
+        bits = f", {matrix.bits}" if matrix.bits else ""
+        return "({}, {}, {}, {}{})".format(*numbers, matrix.record_v1, bits)
 
     @property
     def update_multiplier(self) -> float:
@@ -224,7 +231,11 @@ class PrivateSum(abc.ABC):
         bound = jnp.float32(self.bound) if self._adaptive else None
         if not isinstance(self.noise, CorrelatedNoise):
             return SumState(bound)
-        noise_id = jnp.uint32(zlib.crc32(repr(self.noise).encode()))
+        matrix = self.noise.correlation
+        record = _NOISE_V1[matrix.kind].format(
+            z=self.noise_multiplier, decays=matrix.decays, scales=matrix.scales, bands=matrix.bands
+        )
+        noise_id = jnp.uint32(zlib.crc32(record.encode()))
         return SumState(bound, self.noise.empty_buffers((weights, bound)), noise_id)
 
     def require_whole(self, state: SumState) -> None:

@@ -70,8 +70,8 @@ class ServedRounds:
     def belong_to(self, parameters: PrivacyParameters) -> None:
         """ε does not depend on the bound, so a later phase may have another."""
         sizes = (parameters.population, parameters.cohort_size, parameters.separation)
-        numbers = map(float, (*sizes, parameters.noise_multiplier))
-        described = repr((*numbers, parameters.sampling, parameters.correlation))
+        plain = (*map(float, (*sizes, parameters.noise_multiplier)), parameters.sampling)
+        described = f"({', '.join(map(repr, plain))}, {parameters.correlation.record_v1})"
         self.mechanism = max(zlib.crc32(described.encode()), _UNKNOWN + 1)
         self.needs_draws = parameters.cohort_size < parameters.population
 

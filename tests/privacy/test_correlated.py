@@ -10,10 +10,32 @@ from scipy import linalg, stats
 import fl_jax
 from fl_jax.privacy.accounting.accountant import account
 from fl_jax.privacy.accounting.mechanism import Mechanism
+from fl_jax.privacy.sums import GaussianSum
 from fl_jax.runs.upgrade import lost_rounds
 from tests.privacy import dense
 
 BLT = fl_jax.BLTNoise(1.0, [0.9, 0.5], [0.2, 0.3])
+
+
+@pytest.mark.parametrize(
+    ("noise", "stored_id", "matrix"),
+    [
+        (
+            fl_jax.BLTNoise(2, [0.9], [0.2]),
+            718292431,
+            "'blt', decays=(0.9,), scales=(0.2,), bands=(1.0,)",
+        ),
+        (
+            fl_jax.BandedNoise(2, [1, 0.5]),
+            2064444583,
+            "'banded', decays=(), scales=(), bands=(1.0, 0.5)",
+        ),
+    ],
+)
+def test_stored_ids_and_what_keys_follow_keep_their_values(noise, stored_id, matrix):
+    private_sum = GaussianSum(8, fl_jax.GlobalClip(0.5), noise)
+    assert private_sum.init(np.zeros(3)).noise_id == stored_id
+    assert private_sum.description == f"(8.0, 0.5, 2.0, Correlation(kind={matrix}))"
 
 
 def separated(separation, population=1000, **options):

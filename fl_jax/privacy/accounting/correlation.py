@@ -31,8 +31,7 @@ class Correlation:
     decays: tuple[float, ...] = ()
     scales: tuple[float, ...] = ()
     bands: tuple[float, ...] = (1.0,)
-    # The repr enters the keys of the noise, which must stay the same for a run that resumes.
-    bits: int | None = dataclasses.field(default=None, repr=False)
+    bits: int | None = None
 
     def __post_init__(self) -> None:
         require_choice("noise", self.kind, NOISES)
@@ -58,6 +57,12 @@ class Correlation:
                 f"this noise would keep {self.buffers:,} copies of the weights, and the limit is "
                 f"{MOST_BUFFERS}: choose fewer bands or buffers"
             )
+
+    @property
+    def record_v1(self) -> str:
+        """The matrix, as keys and stored ids follow it. It stays if a field is renamed."""
+        text = "Correlation(kind='{}', decays={}, scales={}, bands={})"
+        return text.format(self.kind, self.decays, self.scales, self.bands)
 
     @property
     def buffers(self) -> int:
