@@ -1,19 +1,26 @@
-"""Remedies for what the hardware does to a run."""
+"""What ends a run early: the hardware, divergence, or a signal."""
 
 import contextlib
 import os
+import signal
+import threading
 from collections.abc import Iterator
+from typing import Any
 
 import jax
+from jaxtyping import PyTree
 from rich.filesize import decimal
 
 from fl_jax.config.settings import Config
 from fl_jax.errors import UsageError
 from fl_jax.execution.placement import Placement
 from fl_jax.models.speech_model import SpeechModel, parameter_count
+from fl_jax.trees.norms import all_finite
 
 # In float32: the weights before and after a round, at the very least.
 _LEAST_BYTES_PER_WEIGHT = 8
+# One speaker whose update is never finite must not stop a run, also where cohorts are small.
+_MOST_FAILED_UPDATES = 8
 
 
 def require_room(model: SpeechModel, placement: Placement) -> None:
@@ -66,3 +73,68 @@ def explained_failures(config: Config) -> Iterator[None]:
                 "Start every process again with the same command to resume."
             ) from error
         raise
+
+
+class DivergenceWatch:
+    """Stops a run that has diverged, before its checkpoints have."""
+
+    def __init__(self, placement: Placement, last_round: int) -> None:
+        self._is_finite, self._last_round = placement.jit(all_finite), last_round
+        self._failed_updates = self._sound_updates = 0
+
+    @property
+    def is_sound(self) -> bool:
+        """False while the newest updates have all been NaN or infinite."""
+        return not self._failed_updates
+
+    def cause(self, weights: PyTree, metrics: dict[str, Any]) -> str | None:
+        """Why the run must stop after the round that gave these, if it must."""
+        if not self._is_finite(weights):
+            return "the server's step left NaN or infinity in the weights"
+        sound = metrics["clients"] - metrics["non_finite"]
+        self._sound_updates += sound
+        self._failed_updates = 0 if sound else self._failed_updates + metrics["non_finite"]
+        never_trained = metrics["round"] == self._last_round and not self._sound_updates
+        if self._failed_updates >= _MOST_FAILED_UPDATES or (never_trained and not self.is_sound):
+            return f"the last {self._failed_updates:,} updates were all NaN or infinite"
+        return None
+
+
+class Interrupted(KeyboardInterrupt):
+    """The run saved a checkpoint and stopped, on `signal_number`."""
+
+    def __init__(self, signal_number: int, message: str) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Yields a list that gets the first signal's number. A second Ctrl-C acts at once.
+
+    If the block does not obey the signal itself, this does so when it ends, however it ends.
+    """
+    received: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield received
+        return
+
+    def note(number: int, frame: object) -> None:
+        # Schedulers repeat SIGTERM, and that must not cut the save short.
+        if received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        received.append(number)
+        os.write(2, b"\nStopping after this round, with a checkpoint.\n")
+
+    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield received
+    except Exception as error:  # A sweep would take it for one run's failure, and go on.
+        if received:
+            raise Interrupted(received[0], str(error)) from error
+        raise
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    if received:
+        raise Interrupted(received[0], "Stopped. The same command resumes.")

@@ -1,17 +1,24 @@
-"""Everything that a run writes while it trains: the ledger, logs, checkpoints and progress."""
+"""Everything that a run writes: its record at each start, then logs, checkpoints and progress."""
 
 import contextlib
 import logging
 from typing import Any
 
+from fl_jax.config.values import to_yaml
+from fl_jax.data.recordings import recordings_in
 from fl_jax.privacy.accounting.statement import rounded_up, scope_kind, seed_kind
+from fl_jax.privacy.secrecy import check_value
 from fl_jax.progress import progress_bar
 from fl_jax.runs.checkpoints import CheckpointWriter
-from fl_jax.runs.folder import RunFolder, withdraw_report
+from fl_jax.runs.files import write_json, write_whole
+from fl_jax.runs.folder import withdraw_report
 from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.ledger.ledger_files import for_checkpoint, save_ledger
+from fl_jax.runs.ledger.recordings_file import load_recordings, save_recordings
+from fl_jax.runs.stored.canary_file import save_canaries
 from fl_jax.runs.stored.logs import Logs
-from fl_jax.training.checkpoint_state import for_saving
+from fl_jax.runs.stored.secret_file import save_secret
+from fl_jax.training.circumstances import software
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.rounds import TakenRound
 from fl_jax.training.trackers.tracking import OnRound, Trackers
@@ -22,20 +29,57 @@ log = logging.getLogger(__name__)
 _EPSILON_UPDATES, _SECONDS_BETWEEN_EPSILONS = 50, 3.0
 
 
+def write_start(setup: Experiment, ledger: Ledger) -> None:
+    """Writes run.json last, so that the other files are there whenever it is."""
+    folder, corpus, origin = setup.folder, setup.corpus, setup.origin
+    canaries, placement = setup.speech.canaries, setup.placement
+    record = dict(setup.stored.record) if setup.stored else {}
+    record.pop("format_version", None)
+    record.setdefault("corpus", corpus.identity)
+    record["held_out"] = list(corpus.held_out)
+    record["normalizer"] = corpus.normalizer.name
+    record.setdefault("planned_rounds", setup.config.rounds)
+    if origin.starting_round is not None:
+        record.setdefault("seed_round", origin.starting_round)
+    record["sources"] = origin.digests
+    if canaries:
+        record["canaries"] = canaries.digest
+    devices = {"devices": placement.size, "device_kind": placement.device.device_kind}
+    environment = software() | devices
+    if environment not in record.setdefault("environments", []):
+        record["environments"].append(environment)
+    # As YAML, which unlike JSON can hold every option of a user's own parts.
+    config = to_yaml(setup.config)
+    record["config"] = config.split("\n")
+
+    if not setup.stored:  # An earlier attempt may have had other settings.
+        for path in (*folder.start_hypotheses.values(), folder.decoding):
+            path.unlink(missing_ok=True)
+    record = origin.source.save(folder) | record
+    if ledger.secret_check == check_value(setup.keys.secret):
+        save_secret(folder, setup.keys.secret)
+    if not (setup.stored and load_recordings(folder)):
+        own = recordings_in(corpus.folder, corpus.train_splits)
+        others = (x for x in origin.heard if (x.corpus, x.speakers) != (own.corpus, own.speakers))
+        save_recordings(folder, [own, *others])
+    if canaries:
+        save_canaries(folder, canaries)
+    save_ledger(folder, ledger, origin.lineage)
+    if setup.budgets:
+        write_json(folder.budgets, {"budgets": setup.budgets})
+    write_whole(folder.config, config)
+    write_json(folder.record, record)
+
+
 class Recorder(contextlib.ExitStack):
     """Writes in an order that leaves no file with less than the ε of the weights beside it."""
 
     def __init__(
-        self,
-        setup: Experiment,
-        folder: RunFolder,
-        ledger: Ledger,
-        resumed: int,
-        on_round: OnRound | None,
+        self, setup: Experiment, ledger: Ledger, resumed: int, on_round: OnRound | None
     ) -> None:
         super().__init__()
+        config, folder, self._states = setup.config, setup.folder, setup.states
         self._folder, self._ledger, self._lineage = folder, ledger, setup.origin.lineage
-        config, self._setup = setup.config, setup
         self._rounds, self._evaluation_every = config.rounds, config.evaluation.every
         self._checkpoint_every = config.checkpoint.every
         self._dev_wer: float | None = None
@@ -75,7 +119,7 @@ class Recorder(contextlib.ExitStack):
             withdraw_report(self._folder.path)
             self._has_saved = True
         save_ledger(self._folder, self._ledger, self._lineage)
-        state = for_saving(self._setup, taken.state)
+        state = self._states.for_saving(taken.state)
         self._checkpoints.save(taken.number, state, for_checkpoint(self._ledger))
 
     def _warn_of_non_finite(self, line: dict[str, Any]) -> None:

@@ -1,18 +1,40 @@
-"""A run as users start it: training, testing, and then its report."""
+"""A run, from its start or its newest checkpoint to its report. Read it from the top."""
 
+import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from fl_jax.config.parts.optimizers import build_direction
 from fl_jax.config.settings import Config
+from fl_jax.data.waves.cohorts import WaveCounts
+from fl_jax.errors import Diverged, UsageError
 from fl_jax.evaluation.reports.page import report
-from fl_jax.execution.processes import is_writer
+from fl_jax.execution import processes
+from fl_jax.federated.diagnostics import Diagnostics
+from fl_jax.federated.server import ServerState
+from fl_jax.models.speech_model import parameter_count, trained_count
+from fl_jax.runs.checkpoints import saved_rounds
 from fl_jax.runs.corpora import Corpus, open_corpus
+from fl_jax.runs.files import write_json
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.resuming import load_experiment
+from fl_jax.runs.ledger.ledger import Ledger
+from fl_jax.runs.resuming import continued, defining_settings, load_experiment
 from fl_jax.runs.stored import report_files
-from fl_jax.training.loop import train_and_test
+from fl_jax.training import preflight
+from fl_jax.training.experiment import Experiment
+from fl_jax.training.failures import (
+    DivergenceWatch,
+    Interrupted,
+    deferred_signals,
+    explained_failures,
+)
+from fl_jax.training.recorder import Recorder, write_start
+from fl_jax.training.rounds import Rounds
+from fl_jax.training.starting_model import score_start
+from fl_jax.training.summary import summarise
 from fl_jax.training.trackers.tracking import OnRound
 
 log = logging.getLogger(__name__)
@@ -39,8 +61,125 @@ def run_and_report(
     opener: Callable[[Config], Corpus] = open_corpus,
     on_round: OnRound | None = None,
 ) -> dict[str, Any]:
-    report_files.require_free(RunFolder(str(config.out)).path, [config.mode])
-    summary = train_and_test(config, opener, on_round)
-    if is_writer():
+    folder = RunFolder(str(config.out))
+    report_files.require_free(folder.path, [config.mode])
+    processes.join(**dataclasses.asdict(config.hosts), devices=config.devices)
+    claim = folder.claimed() if processes.is_writer() else contextlib.nullcontext()
+    with claim, explained_failures(config):
+        setup = Experiment.of(continued(folder, config), folder, opener)
+        state, ledger = _start(setup)
+        setup.fill_cache()
+        start = score_start(setup)
+        state = _train(setup, state, ledger, on_round)
+        summary = summarise(setup, state, ledger.through(int(state.round)), start)
+    if processes.is_writer():
         log.info("Wrote %s", report(summary["out"]))
     return summary
+
+
+def _start(setup: Experiment) -> tuple[ServerState, Ledger]:
+    """Checks that the run may go on from where it is, and only then writes to its folder."""
+    config, folder, placement, states = setup.config, setup.folder, setup.placement, setup.states
+    saved = states.read_saved(folder, config) if saved_rounds(folder.checkpoints) else None
+    resumed = 0 if saved is None else int(saved.round)
+    ledger = preflight.checked_ledger(setup, folder, resumed)
+    preflight.check_assumptions(setup)
+    preflight.warn_of_idle_training(config, setup.corpus)
+    mine = [resumed, setup.corpus.identity, defining_settings(config)]
+    if any(other != mine for other in placement.gather(mine)):
+        raise UsageError(
+            "The processes differ in their settings, corpus or checkpoints. Give all the same "
+            "command, and an `out` that all of them can read."
+        )
+    state = states.initial() if saved is None else states.restored(saved)
+    if placement.is_writer:
+        if resumed < config.rounds:
+            folder.withdraw_results()
+            folder.divergence.unlink(missing_ok=True)
+        write_start(setup, ledger)
+        log.info("%s", _introduction(setup, resumed))
+        if noise := preflight.noise_against_signal(setup):
+            log.info("%s", noise)
+    return state, ledger
+
+
+def _train(
+    setup: Experiment, state: ServerState, ledger: Ledger, on_round: OnRound | None
+) -> ServerState:
+    config, placement, algorithm, feed = setup.config, setup.placement, setup.algorithm, setup.feed
+    resumed, last = int(state.round), config.rounds
+    diagnose = Diagnostics(algorithm, rounds=last, direction=build_direction(config.server))
+    watch, cause, recorder = DivergenceWatch(placement, last), None, None
+    with contextlib.ExitStack() as stack:
+        signals = stack.enter_context(deferred_signals())
+        if placement.is_writer:
+            recorder = stack.enter_context(Recorder(setup, ledger, resumed, on_round))
+        rounds = stack.enter_context(
+            Rounds(algorithm, state, feed.waves, last, setup.model.front_end, feed.census)
+        )
+        for number in range(resumed + 1, last + 1):
+            key, layers = setup.keys.after(state, algorithm), {}
+            if config.diagnostics.every and number % config.diagnostics.every == 0:
+                # Before the round, which uses up the state that they start from.
+                cohort, redrawn = (feed.waves(number - 1, WaveCounts(), draw) for draw in (0, 1))
+                layers = diagnose(state, cohort, key, redrawn)
+            taken = dataclasses.replace(rounds.take(state, key), layers=layers)
+            state = taken.state
+            if cause := watch.cause(algorithm.trained(state).params, taken.metrics):
+                break
+            if number % config.evaluation.every == 0:
+                taken.metrics.update(_dev_scores(setup, state))
+            signalled = max(placement.gather(max(signals, default=0)))
+            if recorder is not None:
+                stopping = bool(signalled) or number == last
+                recorder.record(taken, stopping=stopping, is_sound=watch.is_sound)
+            if signalled:
+                break
+        if recorder is not None:
+            recorder.wait()
+        # After the save: a signal may come during it, and a process that left would abort it.
+        signalled = max(placement.gather(max(signals, default=0)))
+        if cause:
+            raise _diverged(setup.folder, int(state.round), cause, placement.is_writer)
+        if signalled:
+            raise Interrupted(
+                signalled, f"Saved round {int(state.round)}. The same command resumes."
+            )
+    return state
+
+
+def _dev_scores(setup: Experiment, state: ServerState) -> dict[str, Any]:
+    if not setup.corpus.dev:
+        return {}
+    scores = setup.transcripts(setup.corpus.dev, state).scores()
+    return {
+        "dev_wer": scores["wer"],
+        "dev_cer": scores["cer"],
+        "dev_data": str(setup.corpus.scored_data(setup.config, str(setup.config.splits.dev))),
+        "dev_normalizer": scores["normalizer"],
+    }
+
+
+def _diverged(folder: RunFolder, number: int, cause: str, is_writer: bool) -> Diverged:
+    if is_writer:
+        write_json(folder.divergence, {"round": number, "reason": cause})
+    saved = saved_rounds(folder.checkpoints)
+    kept = f"The checkpoint of round {saved[-1]} is kept." if saved else "It has no checkpoint."
+    return Diverged(
+        f"The run diverged in round {number}: {cause}. {kept}\n"
+        "Lower client.learning_rate or server.learning_rate, in another `out`."
+    )
+
+
+def _introduction(setup: Experiment, resumed: int) -> str:
+    report, speakers = setup.corpus.report, len(setup.corpus.train.speakers)
+    speech = "synthetic speech" if report["synthetic"] else setup.corpus.folder.resolve().name
+    if planted := setup.config.canaries.speakers:
+        speech += f" and {planted:,} canaries"
+    trained = f" ({trained_count(setup.model):,} trained)" if setup.whole_model.frozen else ""
+    return (
+        f"{parameter_count(setup.whole_model):,} parameters{trained}, "
+        f"{speakers:,} speakers of {speech}, "
+        f"{setup.placement.size} × {setup.placement.device.device_kind}. "
+        + (f"Resuming {setup.folder.path} after round {resumed}." if resumed else "Compiling.")
+    )

@@ -1,4 +1,4 @@
-"""What the model that `init_from` names hears in dev and test, as it came."""
+"""The transcripts of dev and test by the model that `init_from` names, as it came."""
 
 import contextlib
 import functools
@@ -23,9 +23,9 @@ log = logging.getLogger(__name__)
 _VERSION = 3
 
 
-def score_start(setup: Experiment, folder: RunFolder) -> dict[str, Transcripts]:
+def score_start(setup: Experiment) -> dict[str, Transcripts]:
     """By role. The run keeps them, so that it can outlive its starting model."""
-    splits, placement = setup.corpus.scored, setup.placement
+    splits, folder, placement = setup.corpus.scored, setup.folder, setup.placement
     if not setup.config.init_from:
         return {}
     kept = _kept_hypotheses(folder)
@@ -35,14 +35,14 @@ def score_start(setup: Experiment, folder: RunFolder) -> dict[str, Transcripts]:
         return {role: Transcripts.of(split, kept[role], rules) for role, split in splits.items()}
     try:
         start = _StartingModel(setup)
-        heard = {role: start.transcripts(role, split) for role, split in splits.items()}
+        by_role = {role: start.transcripts(role, split) for role, split in splits.items()}
     except UsageError as error:  # Such as a checkpoint that has no head yet.
         log.warning("The starting model has no scores to compare this run's with. %s", error)
         return {}
     if placement.is_writer:
-        for role, transcripts in heard.items():
+        for role, transcripts in by_role.items():
             transcripts.save(folder.start_hypotheses[role])
-    return heard
+    return by_role
 
 
 def _kept_hypotheses(folder: RunFolder) -> dict[str, list[str]]:
@@ -69,7 +69,7 @@ class _StartingModel:
         return Transcripts.of(split, self._hypotheses(role, split), self._setup.corpus.normalizer)
 
     def _hypotheses(self, role: str, split: Utterances) -> list[str]:
-        """A public model takes minutes, so all runs from it share what it heard."""
+        """A public model takes minutes, so all runs from it share its hypotheses."""
         placement = self._setup.placement
         if self._stored.run or not self._setup.config.speed.disk_cache_gb:
             return self._on_devices.hypotheses(split)
@@ -79,12 +79,12 @@ class _StartingModel:
         if (cached := placement.gather(cached)[0]) is not None:
             return cached
         log.info("Scoring the starting model on %s: %d utterances.", role, len(split))
-        heard = self._on_devices.hypotheses(split)
+        hypotheses = self._on_devices.hypotheses(split)
         if placement.is_writer:
             with contextlib.suppress(OSError):
                 cache_folder()
-                write_json(path, {"hypotheses": heard})
-        return heard
+                write_json(path, {"hypotheses": hypotheses})
+        return hypotheses
 
     def _cache_file(self, split: Utterances) -> Path:
         report, places = self._setup.corpus.report, list(map(split.place, range(len(split))))
@@ -98,5 +98,5 @@ class _StartingModel:
         setup, model = self._setup, self._setup.whole_model
         is_same = isinstance(model, PretrainedCtc) and not model.checkpoint.changed
         if is_same and setup.config.model.dtype == "float32" and not self._stored.run:
-            return OnDevices(setup.decoder, setup.placement.replicate(setup.first_weights()))
+            return OnDevices(setup.decoder, setup.placement.replicate(setup.states.first_weights()))
         return OnDevices.of(self._content, self._stored.name, setup.placement)

@@ -66,10 +66,10 @@ def test_in_bfloat16_no_other_speaker_changes_a_bit_of_a_clients_update(make_cor
         settings = ["model.dtype=bfloat16", "speed.shapes=11", "devices=1", "cohort_size=2"]
         settings += ["splits.dev=null", "privacy.noise_multiplier=0", "server.optimizer=sgd"]
         config = load_config("lamb_perlayer", small(make_corpus(rows), tmp_path, *settings))
-        setup = Experiment(config, RunFolder(tmp_path))
+        setup = Experiment.of(config, RunFolder(tmp_path))
         waves = setup.cohorts.waves([0], 0, WaveCounts())
         waves = [on_devices(wave, setup.placement) for wave in waves]
-        state, _ = setup.algorithm.stream_round(setup.initial_state(), waves, setup.key)
+        state, _ = setup.algorithm.stream_round(setup.states.initial(), waves, setup.keys.key)
         return len(waves[0].shapes), np.concatenate(jax.tree.leaves(state.params), axis=None)
 
     rows = [("train", name, "yes no", 0.8) for name in "aabb"] + [("test", "t", "no", 0.5)]
@@ -120,17 +120,19 @@ def test_whoever_shares_its_lanes_changes_no_bit_of_a_clients_update(make_corpus
     config = load_config(
         "lamb_perlayer", small(corpus, tmp_path, *settings, "speed.clients_per_chunk=4")
     )
-    setup = Experiment(config, RunFolder(tmp_path))
+    setup = Experiment.of(config, RunFolder(tmp_path))
     setup.cohorts.planner.weights[:] = [0, 0, 1, 0]  # Only this client's update reaches the sum.
 
     def weights_after(clients):
         waves = [
             on_devices(x, setup.placement) for x in setup.cohorts.waves(clients, 0, WaveCounts())
         ]
-        return flat(setup.algorithm.stream_round(setup.initial_state(), waves, setup.key)[0].params)
+        return flat(
+            setup.algorithm.stream_round(setup.states.initial(), waves, setup.keys.key)[0].params
+        )
 
     alone = weights_after([2])
-    assert not np.array_equal(alone, flat(setup.initial_state().params))
+    assert not np.array_equal(alone, flat(setup.states.initial().params))
     for clients in ([1, 2], [3, 2], [0, 1, 3, 2]):
         assert np.array_equal(weights_after(clients), alone)
 

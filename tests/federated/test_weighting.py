@@ -98,9 +98,9 @@ def test_it_is_refused_with_noise():
 
 def test_a_run_weighs_each_speaker_by_their_utterances(corpus, tmp_path):
     settings = small(corpus, tmp_path, "client.weighting=examples", "privacy.noise_multiplier=0")
-    setup = Experiment(load_config("lamb_perlayer", settings), RunFolder(tmp_path))
+    setup = Experiment.of(load_config("lamb_perlayer", settings), RunFolder(tmp_path))
     counts = np.bincount(fl_jax.load_corpus(corpus, "train").speaker_index)
-    (wave,) = setup.waves(0, WaveCounts())
+    (wave,) = setup.feed.waves(0, WaveCounts())
     clients = jax.tree.map(lambda x: x[wave.segments.stop > 0], wave.segments.clients)
     assert clients.weight.tolist() == counts[clients.id].tolist()
     assert setup.algorithm.algorithm.weighting == "examples"

@@ -98,7 +98,7 @@ def test_a_resumed_run_computes_only_what_the_cache_has_lost_and_ends_as_an_unbr
     tune(corpus, public, tmp_path / "run", *PART, "rounds=1")
     computed, write = [], StoredFeatures.write
     monkeypatch.setattr(StoredFeatures, "write", lambda *x: (computed.append(x[1]), write(*x)))
-    stored = Experiment(load_experiment(run / "config.yaml"), RunFolder(run)).model.front_end
+    stored = Experiment.of(load_experiment(run / "config.yaml"), RunFolder(run)).model.front_end
     places = ["dev/3", "dev/4", "dev/5"]
     cut, zeroed, swapped = map(stored.path, places)
     swapped.write_bytes(cut.read_bytes())
@@ -226,7 +226,7 @@ def test_transformers_loads_the_export_of_a_whisper_with_adapters(corpus, tmp_pa
     assert "".join(heard).islower()
 
     # Ours keeps the adapters apart, as in training.
-    setup = Experiment(load_experiment(run / "config.yaml"), RunFolder(run))
+    setup = Experiment.of(load_experiment(run / "config.yaml"), RunFolder(run))
     model, (_, (trained,)) = setup.whole_model, read_newest(run / "checkpoints", "weights")
     targets = model.tokenizer.encode("it's all")
     ours = model.logits(model.init(None) | trained, batch_of(model, [clip], [targets]))

@@ -18,7 +18,6 @@ import fl_jax
 from fl_jax.cli.main import main
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.resuming import continued, load_experiment
-from fl_jax.training.checkpoint_state import read_saved
 from fl_jax.training.experiment import Experiment
 from tests.federated.problem import KEY, build, flat
 from tests.small_runs import lines
@@ -161,9 +160,9 @@ def test_a_deep_models_noise_buffers_stay_with_their_weights(release):
     """Its one round moved the weights by the noise alone, and each buffer holds that noise."""
     for run in ("deep", "deep_frozen"):
         folder = RunFolder(run)
-        setup = Experiment(continued(folder, load_experiment(folder.config)), folder)
-        saved = read_saved(setup, folder)
-        start = setup.algorithm.trained(setup.initial_state()).params
+        setup = Experiment.of(continued(folder, load_experiment(folder.config)), folder)
+        saved = setup.states.read_saved(folder, setup.config)
+        start = setup.algorithm.trained(setup.states.initial()).params
         moved = flat(start) - flat(setup.algorithm.trained(saved).params)
         for buffer in saved.privacy.buffers:
             assert np.corrcoef(moved, buffer[: len(moved)])[0, 1] > 0.9999

@@ -12,7 +12,7 @@ from fl_jax.execution.placement import Placement
 from fl_jax.runs.checkpoints import saved_rounds
 from fl_jax.runs.trained_run import TrainedRun
 from fl_jax.training import rounds
-from fl_jax.training.divergence import DivergenceWatch
+from fl_jax.training.failures import DivergenceWatch
 from tests.small_runs import small, weights
 
 

@@ -159,7 +159,7 @@ def test_a_runs_epsilon_does_not_depend_on_its_log_being_whole(finished, tmp_pat
 def test_a_secret_seed_hides_the_minibatches_too(corpus, tmp_path):
     def first_wave(*overrides):
         config = load_config("lamb_perlayer", small(corpus, tmp_path, *overrides))
-        cohorts = Experiment(config, RunFolder(tmp_path)).cohorts
+        cohorts = Experiment.of(config, RunFolder(tmp_path)).cohorts
         return np.concatenate(
             [wave.buffers.frames for wave in cohorts.waves(range(40), 0, WaveCounts())], None
         )

@@ -129,11 +129,11 @@ def test_the_secret_is_in_no_other_file_and_no_message(corpus, tmp_path):
     assert (run / "report.html") in files
     assert b"seed" not in done.stdout.replace(b'"secret_seed": true', b"") + done.stderr
 
-    setup = Experiment(load_config(run / "config.yaml"), RunFolder(run))
-    assert setup.secret == (run / "secret").read_bytes()
-    noise_key = setup.algorithm.noise_keys.of_round(setup.state_shapes(), setup.key)
+    setup = Experiment.of(load_config(run / "config.yaml"), RunFolder(run))
+    assert setup.keys.secret == (run / "secret").read_bytes()
+    noise_key = setup.algorithm.noise_keys.of_round(setup.states.shapes(), setup.keys.key)
     noise_key = jax.random.key_data(noise_key).tobytes()
-    for secret in (setup.secret, setup.plan.secret, noise_key):
+    for secret in (setup.keys.secret, setup.plan.secret, noise_key):
         texts = [secret.hex()[:16], secret.hex()[:16].upper(), repr(secret)[2:-1]]
         texts += [str(int.from_bytes(secret)), str(list(secret))[1:-1]]
         for form in (secret[:8], base64.b64encode(secret)[:16], *map(str.encode, texts)):
@@ -160,10 +160,10 @@ def test_a_copy_whose_sums_may_differ_shares_no_noise(corpus, tmp_path, monkeypa
     def noise_key(*overrides, nudge=0):
         given = small(corpus, with_secret(tmp_path / "run"), "clipping.kind=fl_jax:GlobalClip")
         config = load_config("lamb_perlayer", [*given, *overrides])
-        setup = Experiment(config, RunFolder(config.out))
-        state = setup.state_shapes()
+        setup = Experiment.of(config, RunFolder(config.out))
+        state = setup.states.shapes()
         state = state._replace(params=jax.tree.map(lambda x: x + nudge, state.params))
-        key = setup.algorithm.noise_keys.of_round(state, setup.key_for(state))
+        key = setup.algorithm.noise_keys.of_round(state, setup.keys.after(state, setup.algorithm))
         return jax.random.key_data(key).tolist()
 
     first = noise_key()
@@ -176,8 +176,8 @@ def test_a_copy_whose_sums_may_differ_shares_no_noise(corpus, tmp_path, monkeypa
 def test_on_an_accelerator_each_start_has_noise_of_its_own(corpus, tmp_path, monkeypatch):
     config = load_config("lamb_perlayer", small(corpus, with_secret(tmp_path)))
     assert circumstances(config, types.SimpleNamespace(is_cpu=False)) is None
-    monkeypatch.setattr("fl_jax.training.experiment.circumstances", lambda *_: None)
-    assert len({Experiment(config, RunFolder(tmp_path)).plan.secret for _ in range(2)}) == 2
+    monkeypatch.setattr("fl_jax.training.keys.circumstances", lambda *_: None)
+    assert len({Experiment.of(config, RunFolder(tmp_path)).plan.secret for _ in range(2)}) == 2
 
 
 @pytest.mark.parametrize(

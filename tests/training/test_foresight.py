@@ -20,7 +20,7 @@ from tests.training.paper_corpora import write_corpus
 
 
 def experiment(name, overrides, tmp_path):
-    return Experiment(load_config(name, [*overrides, KNOWN_SEED]), RunFolder(tmp_path / "none"))
+    return Experiment.of(load_config(name, [*overrides, KNOWN_SEED]), RunFolder(tmp_path / "none"))
 
 
 def figures(setup, rounds, devices_planned):
@@ -31,7 +31,7 @@ def busy_by_count(setup, rounds):
     """From the arrays of the waves: a step costs its positions and attention's, and 20 more."""
     work = held = 0
     devices, attention_length = setup.placement.size, 4 * setup.config.model.width
-    for wave in (wave for number in rounds for wave in setup.waves(number, WaveCounts())):
+    for wave in (wave for number in rounds for wave in setup.feed.waves(number, WaveCounts())):
         computed = collections.Counter()
         for device, client, batch in steps_of(wave):
             rows, positions = len(batch.features), batch.features.shape[1] // 3
@@ -73,7 +73,7 @@ def test_waste_counts_attention_across_packed_utterances(make_corpus, tmp_path):
 
 
 def test_a_run_reports_the_figure_of_its_waves(finished):
-    setup = Experiment(load_experiment(finished[0] / "config.yaml"), RunFolder(finished[0]))
+    setup = Experiment.of(load_experiment(finished[0] / "config.yaml"), RunFolder(finished[0]))
     speed, planned = finished[1]["speed"], figures(setup, range(4), None)
     assert speed["device_busy"] == pytest.approx(busy_by_count(setup, range(4)))
     assert speed["padding_share"] == pytest.approx(planned["padding_share"])
@@ -93,7 +93,7 @@ def test_a_shared_client_trains_as_on_one_device_and_is_never_shared_under_a_bou
 
     def shares(*more):
         setup = experiment("lamb_perlayer", settings("none", *more), tmp_path)
-        return any(isinstance(wave, SharedWave) for wave in setup.waves(0, WaveCounts()))
+        return any(isinstance(wave, SharedWave) for wave in setup.feed.waves(0, WaveCounts()))
 
     assert (shares(), shares("clipping.kind=global")) == (True, False)
     summary = fl_jax.run("lamb_perlayer", settings("two"))

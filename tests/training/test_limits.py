@@ -22,7 +22,7 @@ def mixed(make_corpus):
 
 def experiment(corpus, out, *overrides):
     config = run_settings.load_experiment("lamb_perlayer", small(corpus, out, *overrides))
-    return Experiment(run_settings.continued(RunFolder(out), config), RunFolder(out))
+    return Experiment.of(run_settings.continued(RunFolder(out), config), RunFolder(out))
 
 
 def test_a_run_says_how_much_it_leaves_out_and_why(mixed, tmp_path, caplog):
@@ -40,7 +40,9 @@ def test_a_run_says_how_much_it_leaves_out_and_why(mixed, tmp_path, caplog):
 
 
 def test_limits_apply_before_the_choice_among_a_speakers_clips(mixed, tmp_path):
-    train = experiment(mixed, tmp_path, "limits.seconds=1", "partition.most_utterances=1").train
+    train = experiment(
+        mixed, tmp_path, "limits.seconds=1", "partition.most_utterances=1"
+    ).speech.train
     seconds = dict(
         zip(np.array(train.speakers)[train.speaker_index], train.samples / 16000, strict=True)
     )

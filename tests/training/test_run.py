@@ -23,8 +23,8 @@ def test_the_run_folder(finished, corpus):
     metrics = lines(out / "metrics.jsonl")
     assert [line["round"] for line in metrics] == [1, 2, 3, 4]
     assert ["dev_wer" in line for line in metrics] == [False, True, False, True]
-    setup = Experiment(load_experiment(out / "config.yaml"), RunFolder(out))
-    assert [line["clients"] for line in metrics] == [len(setup.clients(t)) for t in range(4)]
+    setup = Experiment.of(load_experiment(out / "config.yaml"), RunFolder(out))
+    assert [line["clients"] for line in metrics] == [len(setup.feed.clients(t)) for t in range(4)]
 
     heard, test = lines(out / "hypotheses/test.jsonl"), fl_jax.load_corpus(corpus, "test")
     references = [test.text(i) for i in range(len(test))]

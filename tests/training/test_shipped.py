@@ -51,10 +51,10 @@ def parts(name):
 
 @pytest.mark.parametrize("name", OWN)
 def test_every_shipped_experiment_is_ready_to_train(name, every_split, tmp_path):
-    setup = Experiment(
+    setup = Experiment.of(
         load_config(name, settings(name, every_split, tmp_path)), RunFolder(tmp_path)
     )
-    assert len(batches_by_client(setup.waves(0, WaveCounts()))) == 4
+    assert len(batches_by_client(setup.feed.waves(0, WaveCounts()))) == 4
 
 
 # The others differ from these in numbers and names only, and each round costs a compilation.

@@ -79,7 +79,7 @@ def _results(summary: dict[str, Any]) -> list[str]:
 
 
 def _costs(found: dict[str, Any]) -> list[str]:
-    from fl_jax.training.signal_to_noise import NoiseAgainstSignal
+    from fl_jax.training.preflight import NoiseAgainstSignal
 
     noise = found["noise_against_signal"]
     time = datetime.timedelta(seconds=round(found["seconds"]))

@@ -179,7 +179,7 @@ def _trial_setup(experiment: str, given: Sequence[str], sampling: str) -> Experi
             experiment, _overridden(given, _trial_settings(folder, 1, sampling))
         )
         out = RunFolder(str(config.out))
-        return Experiment(continued(out, config), out)
+        return Experiment.of(continued(out, config), out)
 
 
 def _trial_run(experiment: str, given: Sequence[str], speakers: int) -> _Trial:

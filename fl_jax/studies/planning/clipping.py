@@ -29,7 +29,7 @@ def advise_on_clipping(setup: Experiment) -> ClippingAdvice | None:
     """None without a starting model and public speakers. It reads no client, so it costs no ε."""
     if not (setup.config.init_from and setup.corpus.public):
         return None
-    layers = setup.diagnose_public(setup.corpus.public).values()
+    layers = setup.public_round.diagnose().values()
     found = imbalance(*(np.array([x[key] for x in layers]) for key in ("size", "update_norm")))
     if math.isnan(found):
         return None

@@ -16,7 +16,7 @@ from fl_jax.models.speech_model import parameter_count, trained_count
 from fl_jax.training.bench.plain_loop import time_plain_round, whole_batch
 from fl_jax.training.bench.workloads import find_workload, model_of
 from fl_jax.training.failures import explained_failures, require_room
-from fl_jax.training.rounds import take_rounds
+from fl_jax.training.rounds import Rounds
 
 
 def bench(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
@@ -31,11 +31,13 @@ def bench(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
         feed = workload.feed(config, model, placement)
         key, algorithm = jax.random.key(0), feed.algorithm
         state = algorithm.init(model.for_round(model.init(key)))
-        rounds = take_rounds(
-            algorithm, state, feed.waves, lambda _: key, 1 + config.rounds, model.front_end
-        )
-        with compile_spans() as spans:
-            _, *timed = (taken.speed for taken in rounds)
+        rounds, lines = Rounds(algorithm, state, feed.waves, 1 + config.rounds, model.front_end), []
+        with rounds, compile_spans() as spans:
+            for _ in range(1 + config.rounds):
+                taken = rounds.take(state, key)
+                state = taken.state
+                lines.append(taken.speed)
+    timed = lines[1:]
     seconds, device = statistics.median(line["seconds"] for line in timed), placement.device
     total = {key: sum(line[key] for line in timed) for key in timed[0]}
     peak = (device.memory_stats() or {}).get("peak_bytes_in_use")

@@ -19,8 +19,6 @@ from fl_jax.runs import resuming as run_settings
 from fl_jax.runs.checkpoints import saved_rounds
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger import accounts
-from fl_jax.training.assumptions import check_assumptions
-from fl_jax.training.checkpoint_state import stored_part
 from fl_jax.training.dry_run.absent_gpus import (
     SECONDS_AROUND_A_ROUND,
     AbsentH100s,
@@ -30,8 +28,7 @@ from fl_jax.training.dry_run.compiled_round import CompiledRound, Times
 from fl_jax.training.dry_run.schedule import Foresight, Turn, foresee
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.failures import ways_to_save_memory
-from fl_jax.training.loop import checked_ledger
-from fl_jax.training.signal_to_noise import noise_against_signal
+from fl_jax.training.preflight import check_assumptions, checked_ledger, noise_against_signal
 from fl_jax.trees.layers import byte_count
 
 # A longer step is not tried: its time is in its matrix products, which are counted instead.
@@ -62,12 +59,12 @@ def _costs(
     config: Config, absent: AbsentH100s | None, devices_planned: int | None
 ) -> dict[str, Any]:
     folder = RunFolder(str(config.out))
-    setup = Experiment(run_settings.continued(folder, config), folder, placement=absent)
+    setup = Experiment.of(run_settings.continued(folder, config), folder, placement=absent)
     resumed = max(saved_rounds(folder.checkpoints), default=0)
     ledger = checked_ledger(setup, folder, resumed)
     check_assumptions(setup)
     foresight = foresee(setup, range(resumed, config.rounds) or range(resumed), devices_planned)
-    schedule, state = foresight.figures, setup.state_shapes()
+    schedule, state = foresight.figures, setup.states.shapes()
 
     @functools.cache
     def compiled(turn: Turn) -> CompiledRound:
@@ -113,7 +110,7 @@ def _checkpoint_bytes(setup: Experiment, state: ServerState) -> int:
     config = setup.config
     clients = min(setup.plan.population, config.rounds * config.cohort_size)
     memories = 0 if state.clients is None else clients * byte_count(state.clients.like)
-    return byte_count(stored_part(setup, state._replace(clients=None))) + memories
+    return byte_count(setup.states.stored_part(state._replace(clients=None))) + memories
 
 
 def _dearest_turn(setup: Experiment) -> Turn:

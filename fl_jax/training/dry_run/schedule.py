@@ -70,10 +70,10 @@ class _Totals:
 def foresee(setup: Experiment, rounds: range, devices_planned: int | None) -> Foresight:
     """Figures of the very schedule that the run would follow, from the corpus's index alone."""
     is_planned = devices_planned is not None
-    cohorts = setup.cohorts_for(devices_planned) if is_planned else setup.cohorts
+    cohorts = setup.feed.cohorts_for(devices_planned) if is_planned else setup.cohorts
     devices, totals = devices_planned or setup.placement.size, _Totals()
     for number in rounds[: min(_MOST_ROUNDS, math.ceil(_MOST_CLIENTS / setup.config.cohort_size))]:
-        counts, clients = WaveCounts(), setup.clients(number, of_all_processes=is_planned)
+        counts, clients = WaveCounts(), setup.feed.clients(number, of_all_processes=is_planned)
         start = time.perf_counter()
         for plan in cohorts.plans(clients, number, counts):
             _add(totals, plan, cohorts)
