@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 # Raise it when the synthesiser's output changes, so that no stale copy is used.
 _SYNTHETIC_VERSION = 2
-_CLIPS_HEARD = 4
+_PUBLIC_CLIPS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Corpus:
         others = (
             i for i, name in zip(firsts, self.test.speakers, strict=True) if name not in clients
         )
-        return [self.test.audio(index) for index in itertools.islice(others, _CLIPS_HEARD)]
+        return [self.test.audio(index) for index in itertools.islice(others, _PUBLIC_CLIPS)]
 
     def aliases(self, speakers: list[str]) -> dict[str, str]:
         """The other names of these speakers: the source's, and those of their own recordings."""
@@ -95,7 +95,7 @@ class Corpus:
 
     @functools.cached_property
     def proofs(self) -> list[str]:
-        """Those of the signs that leave no doubt."""
+        """Those of the signs that are certain."""
         if self.is_unnamed:
             return []
         return proofs_of_split_people(self.report, self.train.speakers, self._twins)

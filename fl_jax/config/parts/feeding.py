@@ -35,8 +35,8 @@ _CHUNK_BYTES = 2**30
 _USUAL_SHAPES_IN_STEP = 4
 # With no more chunks than these, a chunk for each length of word would cost more than padding.
 _MOST_CHUNKS_ALIKE = 8
-# A run that hears less of its speech than this reads it as it goes.
-_LEAST_SHARE_HEARD = 0.5
+# A run with fewer passes over its speech than this reads it as it goes.
+_LEAST_PASSES = 0.5
 
 
 def model_for_training(config: Config, model: SpeechModel, placement: Placement) -> SpeechModel:
@@ -58,7 +58,7 @@ def build_cohorts(
 ) -> SpeechCohorts:
     """For this process's devices, or for `planned_devices` of their kind in one process.
 
-    Given its `rounds`, the devices keep the speech of a run that will hear most of it.
+    Given its `rounds`, the devices keep the speech of a run that will train on most of it.
     """
     client, placement = config.client, algorithm.placement
     if config.mode == "central":
@@ -79,8 +79,8 @@ def build_cohorts(
     fixed_cost = _CPU_STEP_COST if placement.is_cpu else _ACCELERATOR_STEP_COST
     ladder = ShapeLadder(model, planner, config.speed.shapes, fixed_cost)
     is_pooled = not placement.is_cpu or config.speed.features == "device"
-    heard = rounds * config.cohort_size * planner.work.mean() / max(utterances.samples.sum(), 1)
-    room = _room_for_speech(config, model, placement) if heard >= _LEAST_SHARE_HEARD else 0
+    passes = rounds * config.cohort_size * planner.work.mean() / max(utterances.samples.sum(), 1)
+    room = _room_for_speech(config, model, placement) if passes >= _LEAST_PASSES else 0
     return SpeechCohorts(
         planner,
         ladder,

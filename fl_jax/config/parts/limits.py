@@ -34,9 +34,9 @@ class Usable:
             return 2 < most <= limits.tokens and model.can_learn(np.zeros(most), positions)
 
         most = _most_tokens(utterances, model.tokenizer)
-        (doubtful,) = np.nonzero(~too_long & ~ragged.for_each(surely_fits, most, targets.positions))
+        (unsure,) = np.nonzero(~too_long & ~ragged.for_each(surely_fits, most, targets.positions))
         unfit = np.zeros(len(utterances), bool)
-        unfit[doubtful] = targets.counts(doubtful) == 0
+        unfit[unsure] = targets.counts(unsure) == 0
         return cls(utterances, limits, model.most_seconds, too_long, unfit)
 
     @property
