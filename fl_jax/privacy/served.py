@@ -71,7 +71,7 @@ class ServedRounds:
         """ε does not depend on the bound, so a later phase may have another."""
         sizes = (parameters.population, parameters.cohort_size, parameters.separation)
         plain = (*map(float, (*sizes, parameters.noise_multiplier)), parameters.sampling)
-        described = f"({', '.join(map(repr, plain))}, {parameters.correlation.record_v1})"
+        described = repr((plain, parameters.correlation.record_v1, parameters.correlation.bits))
         self.mechanism = max(zlib.crc32(described.encode()), _UNKNOWN + 1)
         self.needs_draws = parameters.cohort_size < parameters.population
 
