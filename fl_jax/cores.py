@@ -41,13 +41,3 @@ def use_cpu_cores(devices: int | None = None) -> None:
         return
     with contextlib.suppress(RuntimeError):  # JAX has started.
         jax.config.update("jax_num_cpu_devices", min(devices or core_count(), _MOST_CPU_DEVICES))
-
-
-def traced_platform() -> str:
-    """What the program being traced is for, such as "gpu", whatever this machine has."""
-    device = jax.sharding.get_abstract_mesh().abstract_device
-    return jax.default_backend() if device is None else device.platform
-
-
-def is_tracing_for_cpu() -> bool:
-    return traced_platform() == "cpu"

@@ -14,8 +14,7 @@ _attend = jax.nn.dot_product_attention
 def as_on_a_gpu():
     """JAX's reference stands in for cuDNN's kernel. Only what is traced anew is affected."""
     with (
-        mock.patch("fl_jax.cores.traced_platform", return_value="gpu"),
-        mock.patch("fl_jax.models.fused_attention.traced_platform", return_value="gpu"),
+        mock.patch("fl_jax.performance._traced_platform", return_value="gpu"),
         mock.patch("jax.nn.dot_product_attention", side_effect=_reference) as kernel,
     ):
         yield kernel

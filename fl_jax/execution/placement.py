@@ -18,6 +18,7 @@ from jaxtyping import PyTree
 from fl_jax.cores import use_cpu_cores
 from fl_jax.errors import UsageError
 from fl_jax.execution import processes
+from fl_jax.performance import Performance, performance_on
 from fl_jax.trees.division import divided
 
 _CLIENTS = PartitionSpec("clients")
@@ -84,6 +85,10 @@ class Placement:
         return self.device.platform == "cpu"
 
     @property
+    def performance(self) -> Performance:
+        return performance_on(self.device.platform)
+
+    @property
     def is_present(self) -> bool:
         """False for devices that programs can be compiled for, but not run on."""
         return self.device.client.runtime_type != "compile_only_runtime"
@@ -98,7 +103,7 @@ class Placement:
     def matmul_rate(self, dtype: str) -> float:
         """Operations a second of all the devices together, in large matrix products."""
         own = self.local
-        size = 1536 if own.is_cpu else 8192
+        size = own.performance.matmul_size
         x = own.shard(jax.random.normal(jax.random.key(0), (own.size * size, size), dtype))
         y = jax.random.normal(jax.random.key(1), (size, size), dtype)
         seconds = timeit.repeat(lambda: (x @ y).block_until_ready(), number=1, repeat=8)
@@ -112,7 +117,7 @@ class Placement:
         On a CPU, one, as its cache holds no more. But large frozen weights have to come from memory
         anyway. There clients side by side share that cost, until their own memory outweighs it.
         """
-        if self.is_cpu:
+        if not self.performance.wide_chunks:
             if shared_bytes < CPU_CACHE_BYTES:
                 return 1
             return int(np.clip(2 * shared_bytes // client_bytes(), 1, _WIDEST_CPU_CHUNK))

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from fl_jax.cores import is_tracing_for_cpu
+from fl_jax.performance import traced_performance
 
 
 def product(subscripts: str, a: Array, b: Array) -> Array:
     """`jnp.einsum` with factors in the type of `a`. A CPU's result is at least float32."""
-    if a.dtype == jnp.bfloat16 and is_tracing_for_cpu():
+    if a.dtype == jnp.bfloat16 and traced_performance().own_bfloat16_products:
         return _on_cpu(subscripts, a, b.astype(a.dtype))
     return jnp.einsum(subscripts, a, b.astype(a.dtype))
 

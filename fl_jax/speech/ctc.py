@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from fl_jax.cores import is_tracing_for_cpu
+from fl_jax.performance import traced_performance
 from fl_jax.speech.batch import NO_LABEL, SEPARATOR
 
 _IMPOSSIBLE = -1e30
@@ -91,7 +91,9 @@ def _arrivals(emitted: Array, live: Array, states: Array, first_state: Array, bl
     may_skip = (states != blank) & (states != _shifted(states, 2, blank))
     is_first = jnp.arange(states.shape[1])[None] == first_state[:, None]
     start = jnp.where(is_first, 0, _IMPOSSIBLE).astype(emitted.dtype)
-    recurse = _position_by_position if is_tracing_for_cpu() else _stretch_by_stretch
+    recurse = (
+        _stretch_by_stretch if traced_performance().ctc_by_stretches else _position_by_position
+    )
     return recurse(start, emitted.swapaxes(0, 1), live.T, may_skip).swapaxes(0, 1)
 
 
@@ -105,8 +107,7 @@ def _position_by_position(start: Array, emitted: Array, live: Array, may_skip: A
         arrived = _log_sum(stay, paths[..., 1:-1], skip)
         return _after(2, jnp.where(live[..., None], arrived + emitted, stay), _IMPOSSIBLE), arrived
 
-    # Unrolled, a sentence would be nine times as slow on a CPU.
-    unroll = 1 if is_tracing_for_cpu() else _UNROLLED
+    unroll = traced_performance().ctc_unroll
     return jax.lax.scan(advance, _after(2, start, _IMPOSSIBLE), (emitted, live), unroll=unroll)[1]
 
 

@@ -53,7 +53,7 @@ class PrefixCache:
         if not (isinstance(model, Pretrained) and model.prefix_stages and most_bytes):
             return None
         cache = cls(model, corpus.report["fingerprint"], placement)
-        if not (placement.is_cpu or cache.saves_time(config.model.dtype)):
+        if not (placement.performance.always_cache_prefix or cache.saves_time(config.model.dtype)):
             log.info("These devices compute the frozen layers sooner than they could be read.")
             return None
         return cache if cache.has_room(corpus.splits, most_bytes) else None

@@ -11,10 +11,10 @@ from fl_jax.speech.batch import NO_LABEL, SEPARATOR
 from fl_jax.speech.ctc import collapse, ctc_loss, positions_needed
 
 
-@pytest.fixture(autouse=True, scope="module", params=["cpu", "accelerator"])
+@pytest.fixture(autouse=True, scope="module", params=["cpu", "gpu"])
 def _each_recursion(request):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fl_jax.speech.ctc.is_tracing_for_cpu", lambda: request.param == "cpu")
+        patch.setattr("fl_jax.performance._traced_platform", lambda: request.param)
         loss_and_gradient.clear_cache()
         yield
 

@@ -7,6 +7,7 @@ import pytest
 
 from fl_jax.cli.main import main
 from fl_jax.config.parts import feeding
+from fl_jax.performance import Performance
 from fl_jax.privacy.gaussian import draw
 from fl_jax.training.doctor import checks, examination, trial_round
 from fl_jax.training.doctor.trial_round import on_one_cpu
@@ -20,12 +21,12 @@ def test_this_machine_passes_with_an_accelerators_branches(monkeypatch, capsys):
 
     def as_for_an_accelerator(*arguments):
         with monkeypatch.context() as patch:
-            patch.setattr(examination.Placement, "is_cpu", False)
+            patch.setattr(examination.Placement, "performance", Performance())
             return chunking(*arguments)
 
     @contextlib.contextmanager
     def with_a_cpus_branches():
-        with on_one_cpu(), mock.patch("fl_jax.cores.traced_platform", return_value="cpu"):
+        with on_one_cpu(), mock.patch("fl_jax.performance._traced_platform", return_value="cpu"):
             yield
 
     monkeypatch.setattr(feeding, "_chunking", as_for_an_accelerator)

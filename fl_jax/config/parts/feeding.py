@@ -25,9 +25,6 @@ from fl_jax.speech.batch import Shape
 from fl_jax.speech.features.log_mel import LogMel
 from fl_jax.trees.layers import byte_count
 
-# What a step costs however small its batch, in positions: it reads and writes all the weights, and
-# launches every kernel. The first is measured on `tiny` and `small`. The second is an estimate.
-_CPU_STEP_COST, _ACCELERATOR_STEP_COST = 20.0, 1000.0
 # The speech that an accelerator keeps gets this share of it, less so many copies of the weights.
 _SHARE_FOR_SPEECH, _COPIES_OF_WEIGHTS = 0.2, 4
 # For the trained weights of a chunk's clients, who hold several copies, and for their sentences.
@@ -42,7 +39,7 @@ _LEAST_PASSES = 0.5
 def model_for_training(config: Config, model: SpeechModel, placement: Placement) -> SpeechModel:
     """A CPU would compute the features again in every step, with the cores that the host has."""
     place = config.speed.features
-    on_device = place == "device" or (place == "auto" and not placement.is_cpu)
+    on_device = place == "device" or (place == "auto" and placement.performance.features_on_device)
     return WithDeviceFeatures(model) if on_device and isinstance(model.front_end, LogMel) else model
 
 
@@ -76,9 +73,8 @@ def build_cohorts(
         max_tokens=config.limits.tokens,
     )
     clients_per_device = config.cohort_size / (planned_devices or placement.size)
-    fixed_cost = _CPU_STEP_COST if placement.is_cpu else _ACCELERATOR_STEP_COST
-    ladder = ShapeLadder(model, planner, config.speed.shapes, fixed_cost)
-    is_pooled = not placement.is_cpu or config.speed.features == "device"
+    ladder = ShapeLadder(model, planner, config.speed.shapes, placement.performance.step_cost)
+    is_pooled = placement.performance.features_on_device or config.speed.features == "device"
     passes = rounds * config.cohort_size * planner.work.mean() / max(utterances.samples.sum(), 1)
     room = _room_for_speech(config, model, placement) if passes >= _LEAST_PASSES else 0
     return SpeechCohorts(
@@ -119,7 +115,7 @@ def _chunking(
         with placement.local.tracing():
             return algorithm.executor.chunk_width(sent, ladder.arrays(shape), count)
 
-    if placement.is_cpu:
+    if not placement.performance.wide_chunks:
         together = min(config.speed.clients_per_chunk or 1, places)
         return Chunking(
             width=functools.partial(width_among, places),

@@ -15,7 +15,6 @@ from fl_jax.speech.features.front_end import position_count
 
 FeatureReader = Callable[[list[int]], dict[int, np.ndarray]]
 
-_ACCELERATOR_OVER_CPU = 8
 # A CPU pays for every position, and an accelerator mostly for compiling.
 _LENGTHS_IN_A_DOUBLING_ON_CPU = 8
 # The `step_operations` whose forward pass takes a CPU about as long as compiling another shape.
@@ -50,10 +49,10 @@ class RowMapper:
         self._front_end, self._lengths = model.front_end, model.row_lengths
         self._local, self._is_private = placement.local, is_private
         self._operations = functools.cache(functools.partial(model.step_operations, 1))
-        self._rungs = _LENGTHS_IN_A_DOUBLING_ON_CPU if placement.is_cpu else 1
+        self._rungs = _LENGTHS_IN_A_DOUBLING_ON_CPU if placement.performance.many_lengths else 1
         self._used: set[int] = set()
         self._function = self._local.jit(self._local.on_each_device(function))
-        factor = 1 if placement.is_cpu else _ACCELERATOR_OVER_CPU
+        factor = placement.performance.rows_factor
         self._positions_at_once = factor * self._lengths.at_once_on_cpu
 
     def __call__(
@@ -96,7 +95,7 @@ class RowMapper:
 
     def _worthwhile(self, counts: Mapping[int, int]) -> set[int]:
         """Of the lengths, those that have been compiled, and those that would repay it."""
-        if self._is_private or not self._local.is_cpu:
+        if self._is_private or not self._local.performance.many_lengths:
             return set(counts)
         self._used.add(min(_power_of_two(max(counts, default=1)), self._lengths.longest))
 

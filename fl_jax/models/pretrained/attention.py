@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from fl_jax.cores import is_tracing_for_cpu
 from fl_jax.models import fused_attention
 from fl_jax.models.pretrained.layers import Context, Linear
 from fl_jax.models.products import product
+from fl_jax.performance import traced_performance
 
 Heads = Float[Array, "heads rows positions width"]
 
@@ -87,6 +87,7 @@ def attend(
         shares = jax.nn.softmax(scores).astype(dtype)
         return product("rqk,rkc->rqc", shares, values).astype(dtype)
 
-    in_turn = query_count * key_count > _MOST_SCORES_IN_CACHE and is_tracing_for_cpu()
+    is_large = query_count * key_count > _MOST_SCORES_IN_CACHE
+    in_turn = is_large and traced_performance().cache_sized_pieces
     heard = jax.lax.map(one_head, heads) if in_turn else jax.vmap(one_head)(heads)
     return jnp.moveaxis(heard, 0, 2).reshape(rows, query_count, -1)

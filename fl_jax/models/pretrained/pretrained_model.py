@@ -20,7 +20,6 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 
-from fl_jax.cores import is_tracing_for_cpu
 from fl_jax.errors import UsageError
 from fl_jax.models import adapters, fused_attention
 from fl_jax.models.pretrained.attention import Attention
@@ -28,6 +27,7 @@ from fl_jax.models.pretrained.block_loop import loop_over
 from fl_jax.models.pretrained.checkpoint import CONFIG, Checkpoint
 from fl_jax.models.pretrained.layers import Context, Linear, Stage
 from fl_jax.models.selection import Selection
+from fl_jax.performance import traced_performance
 from fl_jax.speech.batch import Batch, Timeline
 from fl_jax.speech.draws import Seeds
 from fl_jax.speech.features.front_end import FrontEnd
@@ -179,7 +179,9 @@ class PretrainedModel(abc.ABC):
     def _run_stages(self, network: Any, numbers: range, x: Array, context: Context) -> Array:
         """An accelerator loops over like blocks. A CPU would spend its time slicing weights."""
         stages, blocks = network.stages(), network.encoder.layers
-        block_of = {} if is_tracing_for_cpu() else _whole_blocks(stages, blocks, numbers)
+        performance = traced_performance()
+        loops = performance.loop_over_like_blocks
+        block_of = _whole_blocks(stages, blocks, numbers) if loops else {}
 
         def loop_kind(number: int) -> object:
             return number in block_of and self._block_kind(f"encoder.layers.{block_of[number]}.")
@@ -193,7 +195,7 @@ class PretrainedModel(abc.ABC):
                 continue
             for number in run:
                 stage_fn = stages[number].apply
-                if stages[number].is_bulky and is_tracing_for_cpu():
+                if stages[number].is_bulky and performance.cache_sized_pieces:
                     is_frozen = number < self.prefix_stages
                     stage_fn = _row_by_row(stages[number].modules[0], is_frozen)
                 x = self._rematerialised(stage_fn, context.child(number))(x)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from fl_jax.cores import is_tracing_for_cpu
+from fl_jax.performance import traced_performance
 
 Activations = Float[Array, "rows positions width"]
 
@@ -24,7 +24,7 @@ class LayerNorm(nnx.LayerNorm):
         super().__init__(width, epsilon=_EPSILON, dtype=dtype, rngs=rngs)
 
     def __call__(self, x: Activations, *, mask: Array | None = None) -> Activations:
-        if is_tracing_for_cpu() or mask is not None:
+        if not traced_performance().own_layer_norm or mask is not None:
             return super().__call__(x, mask=mask)
         assert self.scale is not None
         assert self.bias is not None

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from fl_jax.cores import is_tracing_for_cpu
 from fl_jax.models.recognizer.architecture import Architecture
 from fl_jax.models.recognizer.block_loop import BlockFn, run_kept_blocks
 from fl_jax.models.recognizer.layer_norm import Activations
@@ -21,6 +20,7 @@ from fl_jax.models.recognizer.layers import (
     layer_norm,
     position_encoding,
 )
+from fl_jax.performance import traced_performance
 from fl_jax.speech.augment import SpecAugment, visible_features
 from fl_jax.speech.batch import Timeline
 from fl_jax.speech.draws import Seeds, derive, dropout, survives
@@ -81,7 +81,7 @@ class Recognizer(nnx.Module):
 
         if not self.is_stacked and blocks <= MOST_UNROLLED_BLOCKS:
             apply = functools.partial(_apply_block, 0)
-            if remat or not is_tracing_for_cpu():
+            if remat or traced_performance().checkpoint_every_block:
                 apply = jax.checkpoint(apply, policy=policy)
             for place, block in enumerate(self.blocks):
                 run = functools.partial(_with_input, apply, block, place, shared)

@@ -142,7 +142,7 @@ def _advice(setup: Experiment, devices: int, filled: float, unhindered: float) -
             f"{1 - unhindered:.0%} of the time. To help, {', or '.join(remedies)}. "
             f"With {fewer} it would take little longer."
         )
-    if filled < (math.sqrt(_BUSY_ENOUGH) if setup.placement.is_cpu else _FULL_ENOUGH):
+    if filled < (_FULL_ENOUGH if setup.placement.performance.wide_chunks else _BUSY_ENOUGH**0.5):
         advice.append(
             f"{1 - filled:.0%} of the places in chunks are empty, since only batches of one shape "
             "are computed side by side. Lower speed.clients_per_chunk or speed.shapes, or raise "

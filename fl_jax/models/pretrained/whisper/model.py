@@ -10,7 +10,6 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from fl_jax.cores import is_tracing_for_cpu
 from fl_jax.errors import UsageError
 from fl_jax.models.pretrained.block_loop import loop_over
 from fl_jax.models.pretrained.checkpoint import GENERATION, Checkpoint, understood
@@ -22,6 +21,7 @@ from fl_jax.models.pretrained.whisper.network import Whisper
 from fl_jax.models.pretrained.whisper.rules import DETECT, Rules
 from fl_jax.models.pretrained.whisper.silence import Sound, kind_of_sound
 from fl_jax.models.speech_model import RowLengths
+from fl_jax.performance import traced_performance
 from fl_jax.speech.batch import NO_LABEL, Batch, Timeline
 from fl_jax.speech.draws import Seeds, derive
 from fl_jax.speech.features.whisper_mel import WhisperMel
@@ -114,7 +114,7 @@ class WhisperModel(PretrainedModel):
 
     def _decode(self, blocks: Sequence[Any], x: Array, audio: Array, context: Context) -> Array:
         """As in the encoder, an accelerator loops over like blocks."""
-        if is_tracing_for_cpu():
+        if not traced_performance().loop_over_like_blocks:
             for number, block in enumerate(blocks):
                 x = self._rematerialised(block, audio, context.child(number))(x)
             return x
