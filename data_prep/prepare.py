@@ -83,9 +83,7 @@ def prepare(
         listing = _READERS[kind](**options)
         listing = dataclasses.replace(listing, alphabet=alphabet, speaker_map=speaker_map)
 
-        from .storage.store import (
-            write_store,  # only now: it imports tensorflow-datasets, which is slow
-        )
+        from .storage.store import write_store  # Only now: tensorflow-datasets is slow.
 
         report = write_store(folder, kind, listing, progress)
     _warn_of_speakers(report)

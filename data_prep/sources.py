@@ -5,7 +5,6 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import downloads
 from .archives import archive_stem, is_archive, unpack
 from .errors import CorpusError
 from .readers import librispeech
@@ -41,6 +40,8 @@ def open_source(
 
 
 def _download(kind: str, splits: Sequence[str] | None, progress: TransferProgress) -> list[Path]:
+    from . import downloads  # Here, since only this needs the network.
+
     if kind not in ("librispeech", "speech_commands"):
         raise CorpusError(f"A {kind} corpus cannot be downloaded. Give your copy with --source.")
     files = {archive_stem(Path(file.name)): file for file in downloads.published(kind)}

@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
-import soxr
+from numpy.typing import NDArray
 
-from .decoder import Block
 from .stored import FULL_SCALE, SAMPLE_RATE, Waveform
+
+Block = NDArray[np.float32]  # [channels, samples], with full scale at ±1
 
 # Below this peak, fewer than six of the 16 bits would be in use.
 _LEAST_PEAK = 2**-9
@@ -40,6 +41,8 @@ def _mixed(samples: Block) -> Sound:
 def _resampled(waveform: Waveform, rate: float) -> Sound:
     if rate == SAMPLE_RATE:
         return Sound(waveform)
+    import soxr
+
     resampled = soxr.resample(waveform, rate, SAMPLE_RATE)
     if resampled.size and _power(resampled) < _power(waveform) / 4:
         return Sound(resampled, ("most of its sound lay above 8 kHz, and is lost",))

@@ -4,14 +4,17 @@ import collections
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..errors import AudioError
 from ..records import Part
-from .conversion import Sound, converted
-from .decoder import Block, Recording, opened
+from .conversion import Block, Sound, converted
 from .stored import Waveform
+
+if TYPE_CHECKING:
+    from .decoder import Recording
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +34,8 @@ def read_audio(path: str | Path) -> Waveform:
 
 def cut(parts: Sequence[Part]) -> Iterator[tuple[int, Sound | AudioError]]:
     """Each part's index and its sound, in the order of their starts. All are of one file."""
+    from .decoder import opened  # Here, since synthetic speech needs no PyAV.
+
     waiting = dict(enumerate(parts))
     try:
         with opened(parts[0].path) as recording:
@@ -47,7 +52,7 @@ def cut(parts: Sequence[Part]) -> Iterator[tuple[int, Sound | AudioError]]:
 class _Tape:
     """Winds only forwards. To seek would be inexact in most formats, and rest on their headers."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: "Recording") -> None:
         self._recording, self._unread = recording, recording.blocks()
         self._held: collections.deque[tuple[int, Block]] = collections.deque()
         self._reached = 0

@@ -9,11 +9,9 @@ from typing import Any, BinaryIO
 
 import av
 import numpy as np
-from numpy.typing import NDArray
 
 from ..errors import AudioError
-
-Block = NDArray[np.float32]  # [channels, samples], with full scale at ±1
+from .conversion import Block
 
 _BLOCK_SAMPLES = 2**18
 _MOST_PADDING_SECONDS = 0.1

@@ -3,7 +3,6 @@
 import io
 
 import numpy as np
-import soundfile
 from numpy.typing import NDArray
 
 SAMPLE_RATE = 16000
@@ -20,10 +19,14 @@ def to_pcm(waveform: Waveform) -> NDArray[np.int16]:
 
 
 def encode_flac(pcm: NDArray[np.int16]) -> bytes:
+    import soundfile  # Here, since many modules need only the names above.
+
     buffer = io.BytesIO()
     soundfile.write(buffer, pcm, SAMPLE_RATE, format="FLAC")
     return buffer.getvalue()
 
 
 def decode_flac(flac: bytes) -> Waveform:
+    import soundfile
+
     return soundfile.read(io.BytesIO(flac), dtype="float32")[0]

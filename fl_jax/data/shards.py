@@ -2,8 +2,8 @@
 
 import threading
 from pathlib import Path
+from typing import Any
 
-from array_record.python.array_record_module import ArrayRecordReader
 from google.protobuf import descriptor_pb2, message_factory, text_format
 
 from fl_jax.data_prep.errors import CorpusError, require_utf8
@@ -35,7 +35,7 @@ class Shard:
     def __init__(self, path: Path) -> None:
         require_utf8(path)
         self._path = path
-        self._reader: ArrayRecordReader | None = None
+        self._reader: Any = None
         self._lock = threading.Lock()
 
     def flac(self, position: int) -> bytes:
@@ -43,6 +43,9 @@ class Shard:
         return next(entry.feature.bytes_list.value for entry in entries if entry.name == "audio")
 
     def _record(self, position: int) -> bytes:
+        # Here, since made-up speech has no shards.
+        from array_record.python.array_record_module import ArrayRecordReader
+
         try:
             with self._lock:
                 if self._reader is None:

@@ -3,7 +3,6 @@
 import functools
 import itertools
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,8 +35,10 @@ def ctc_loss(
     A row with none has loss 0 and gradient 0. A row of several utterances is aligned as one, in
     which the gaps between them, and nothing else, emit SEPARATOR: its loss is the sum of theirs.
     """
-    chex.assert_shape(real, logits.shape[:2])
-    chex.assert_shape(labels, (len(logits), None))
+    if real.shape != logits.shape[:2] or labels.shape[:-1] != logits.shape[:1]:
+        raise ValueError(
+            f"logits {logits.shape} do not fit the mask {real.shape} and the labels {labels.shape}"
+        )
     labels = jnp.where(labels == NO_LABEL, blank, labels)
     log_probs = jax.nn.log_softmax(logits.astype(jnp.promote_types(logits.dtype, "float32")))
     # A blank before, between and after the labels.

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import soundfile
 
 from ...errors import CorpusError
 from .documents import Record
@@ -85,6 +84,8 @@ def _cell(value: Any, default_name: str, file: Path) -> Any:
     if isinstance(value, dict) and value.get("array") and value.get("sampling_rate"):
         # `map` leaves audio decoded. Its channels come first.
         samples = np.transpose(np.float32(value["array"]))
+        import soundfile
+
         soundfile.write(file, samples, int(value["sampling_rate"]), "FLOAT", format="WAV")
         return Extracted(value.get("path") or default_name, file)
     if isinstance(value, dict) and value.keys() >= {"bytes", "path"}:

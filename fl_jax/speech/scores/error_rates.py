@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Self
 
-import jiwer
 import regex
 
 # A character of a script that has no spaces between words. Each counts as a word.
@@ -30,6 +29,8 @@ class Errors:
 
     @classmethod
     def count(cls, references: Sequence[str], hypotheses: Sequence[str]) -> Self:
+        import jiwer  # Here, since text is normalised in places that score nothing.
+
         words = jiwer.process_words(list(references), list(hypotheses))
         letters = jiwer.process_characters(_as_written(references), _as_written(hypotheses))
         return cls(

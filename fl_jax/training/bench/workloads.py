@@ -23,8 +23,6 @@ from fl_jax.federated.round import FederatedAveraging
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.privacy.plan import PrivacyPlan
 from fl_jax.ragged import Groups
-from fl_jax.runs.sources.public_model import PublicModel, prepared_for_run
-from fl_jax.runs.sources.stored_model import StoredModel
 from fl_jax.speech.features.front_end import SAMPLE_RATE
 from fl_jax.speech.features.log_mel import HOP, WINDOW
 from fl_jax.speech.tokenizer import Characters
@@ -155,6 +153,9 @@ WORKLOADS: dict[str, Workload] = {
 
 def model_of(config: Config) -> SpeechModel:
     """A pretrained one is whole: nothing is cached."""
+    from fl_jax.runs.sources.public_model import PublicModel, prepared_for_run  # Not for `doctor`.
+    from fl_jax.runs.sources.stored_model import StoredModel
+
     start = StoredModel(config.init_from).content() if config.init_from else None
     if not isinstance(start, PublicModel):
         return assembly.build_model(config, TOKENIZER)

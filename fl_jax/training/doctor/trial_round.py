@@ -21,7 +21,7 @@ from fl_jax.privacy.seeds import Purpose, round_key
 from fl_jax.speech.batch import Shape
 from fl_jax.training.bench.made_up import split_of
 from fl_jax.training.bench.plain_loop import whole_batch
-from fl_jax.training.bench.workloads import TOKENIZER, Workload, model_of
+from fl_jax.training.bench.workloads import TOKENIZER, Workload
 from fl_jax.trees.layers import named_leaves
 from fl_jax.trees.stacks import unstack
 
@@ -57,7 +57,7 @@ class TrialRound:
 
     def on_devices(self) -> np.ndarray:
         """The mean update."""
-        model = model_of(self._config)
+        model = assembly.build_model(self._config, TOKENIZER)
         feed = self._workload.feed(self._config, model, self.placement)
         list(feed.waves(0, WaveCounts()))  # From then on, the devices keep the speech.
         waves = (on_devices(wave, self.placement) for wave in feed.waves(0, WaveCounts()))
@@ -100,7 +100,9 @@ class TrialRound:
     @functools.cached_property
     def _params(self) -> PyTree:
         with on_one_cpu():
-            return jax.device_get(model_of(self._config).init(jax.random.key(0)))
+            return jax.device_get(
+                assembly.build_model(self._config, TOKENIZER).init(jax.random.key(0))
+            )
 
 
 @contextlib.contextmanager
