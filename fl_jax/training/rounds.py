@@ -14,6 +14,7 @@ from jaxtyping import PRNGKeyArray
 from fl_jax.config.parts.feeding import own_clients
 from fl_jax.data.waves.cohorts import SpeechCohorts, WaveCounts
 from fl_jax.data.waves.prefetch import Prefetcher
+from fl_jax.data.waves.usage import Usage
 from fl_jax.execution.assemble import on_devices
 from fl_jax.execution.placement import Placement
 from fl_jax.execution.wave import AnyWave
@@ -149,8 +150,8 @@ def _finish(
     speed |= {
         "audio_seconds": aux["frames"] / front_end.frames_per_second,
         "computed_seconds": computed / front_end.frames_per_second,
-        "padding_share": 1 - aux["frames"] / computed if computed else 0,
         "operations": counts.operations,
         "useful_operations": counts.useful_operations,
     }
+    speed["padding_share"] = Usage.summed([speed]).shares()["padding_share"] or 0
     return TakenRound(number, state, {"round": number, **line}, {"round": number, **speed})

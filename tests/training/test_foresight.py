@@ -11,7 +11,7 @@ from fl_jax.data.waves.cohorts import WaveCounts
 from fl_jax.execution.wave import SharedWave
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.resuming import load_experiment
-from fl_jax.training.dry_run.schedule import foresee
+from fl_jax.training.dry_run.schedule import forecast
 from fl_jax.training.experiment import Experiment
 from tests.accelerator import packed_rows
 from tests.data.waves import steps_of
@@ -24,7 +24,7 @@ def experiment(name, overrides, tmp_path):
 
 
 def figures(setup, rounds, devices_planned):
-    return foresee(setup, rounds, devices_planned).figures
+    return forecast(setup, rounds, devices_planned).figures
 
 
 def busy_by_count(setup, rounds):

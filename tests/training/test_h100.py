@@ -17,7 +17,7 @@ from fl_jax.training.bench.workloads import WORKLOADS, model_of
 from fl_jax.training.dry_run.absent_gpus import AbsentH100s
 from fl_jax.training.dry_run.compiled_round import CompiledRound
 from fl_jax.training.dry_run.costs import _h100_seconds
-from fl_jax.training.dry_run.schedule import foresee
+from fl_jax.training.dry_run.schedule import forecast
 from fl_jax.training.experiment import Experiment
 from tests.pretrained import tiny
 from tests.pretrained.runs import SETTINGS
@@ -95,12 +95,12 @@ def test_the_main_job_gets_full_chunks_keeps_its_speech_and_pays_for_its_launche
     data = write_index_only(tmp_path, words, {"train": 2000, "dev": 2, "test": 2})
     config, gpu = load_config("lamb_perlayer", [f"data={data}"]), AbsentH100s.in_one_host(1)
     setup = Experiment.of(config, RunFolder(tmp_path / "run"), placement=gpu)
-    foresight = foresee(setup, range(20), devices_planned=1)
-    assert foresight.figures["device_busy"] > 0.75
+    expected = forecast(setup, range(20), devices_planned=1)
+    assert expected.figures["device_busy"] > 0.75
     assert setup.cohorts.bytes_on_device == pytest.approx(
         2 * setup.speech.train.samples.sum(), rel=0.05
     )
-    assert _h100_seconds(setup, foresight, gpu) == pytest.approx(0.014, rel=0.3)
+    assert _h100_seconds(setup, expected, gpu) == pytest.approx(0.014, rel=0.3)
 
 
 @needs_compiler

@@ -14,6 +14,7 @@ from fl_jax.data.waves.jobs import Chunking, JobMaker
 from fl_jax.data.waves.packing import Picks, Shapes
 from fl_jax.data.waves.planner import Planner
 from fl_jax.data.waves.shapes import ShapeLadder, SpeechSteps
+from fl_jax.data.waves.usage import Usage
 from fl_jax.data.waves.wave_features import (
     KeptOnDevices,
     Reader,
@@ -82,6 +83,11 @@ class WaveCounts:
                 count * shape.rows * shape.positions * form.model.front_end.stride
             )
             self.operations += count * shape.rows * form.row_operations(shape.positions)
+
+    def usage(self, devices: int, frames_per_second: float) -> Usage:
+        seconds = (self.frames / frames_per_second, self.computed_frames / frames_per_second)
+        operations = (self.useful_operations, self.operations)
+        return Usage(*seconds, *operations, self.work, devices * self.time)
 
 
 class SpeechCohorts:

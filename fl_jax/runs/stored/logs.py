@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fl_jax.data.waves.usage import Usage
 from fl_jax.runs.files import RoundLog, read_lines
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.upgrade import documents
@@ -33,16 +34,11 @@ class Logs:
 def speed_summary(folder: RunFolder) -> dict[str, float | None]:
     keys = ("seconds", "waiting_seconds", "audio_seconds", "computed_seconds")
     lines = list(map(documents.speed_line, read_lines(folder.speed, *keys)))
-    seconds, waiting, audio, computed = (sum(line[key] for line in lines) for key in keys)
-    work, held = (sum(line[key] for line in lines) for key in ("device_work", "device_time"))
-    useful, taken = (
-        sum(line[key] for line in lines) for key in ("useful_operations", "operations")
-    )
+    seconds, waiting = (sum(line[key] for line in lines) for key in keys[:2])
+    usage = Usage.summed(lines)
     return {
         "seconds": seconds,
-        "audio_seconds_per_second": audio / seconds if seconds else 0.0,
+        "audio_seconds_per_second": usage.audio_seconds / seconds if seconds else 0.0,
         "waiting_share": waiting / seconds if seconds else 0.0,
-        "padding_share": 1 - audio / computed if computed else 0.0,
-        "wasted_share": 1 - useful / taken if taken else None,
-        "device_busy": work / held if held else None,
+        **usage.shares(),
     }

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fl_jax.data.waves.usage import Usage
 from fl_jax.errors import UsageError
 from fl_jax.execution.compile_cache import use_compile_cache
 from fl_jax.execution.compiling import compile_spans, covered_seconds
@@ -39,10 +40,10 @@ def bench(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
                 lines.append(taken.speed)
     timed = lines[1:]
     seconds, device = statistics.median(line["seconds"] for line in timed), placement.device
-    total = {key: sum(line[key] for line in timed) for key in timed[0]}
+    usage = Usage.summed(timed)
     peak = (device.memory_stats() or {}).get("peak_bytes_in_use")
     peak = peak or 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    limit = total["useful_operations"] / len(timed) / placement.matmul_rate(config.model.dtype)
+    limit = usage.useful_operations / len(timed) / placement.matmul_rate(config.model.dtype)
     steps_per_device = -(-config.cohort_size // placement.size) * (config.client.steps or 1)
     return {
         "workload": name,
@@ -52,9 +53,7 @@ def bench(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
         "trained_parameters": trained_count(model),
         "seconds_per_local_step": seconds / steps_per_device,
         "share_of_limit": limit / seconds,
-        "device_busy": total["device_work"] / total["device_time"],
-        "padding_share": 1 - total["audio_seconds"] / total["computed_seconds"],
-        "wasted_share": 1 - total["useful_operations"] / total["operations"],
+        **usage.shares(),
         "peak_memory_bytes": peak,
         "cohort_size": config.cohort_size,
         "devices": placement.size,

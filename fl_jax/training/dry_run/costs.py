@@ -25,7 +25,7 @@ from fl_jax.training.dry_run.absent_gpus import (
     as_if_cudnn_were_installed,
 )
 from fl_jax.training.dry_run.compiled_round import CompiledRound, Times
-from fl_jax.training.dry_run.schedule import Foresight, Turn, foresee
+from fl_jax.training.dry_run.schedule import Forecast, Turn, forecast
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.failures import ways_to_save_memory
 from fl_jax.training.preflight import check_assumptions, checked_ledger, noise_against_signal
@@ -63,8 +63,8 @@ def _costs(
     resumed = max(saved_rounds(folder.checkpoints), default=0)
     ledger = checked_ledger(setup, folder, resumed)
     check_assumptions(setup)
-    foresight = foresee(setup, range(resumed, config.rounds) or range(resumed), devices_planned)
-    schedule, state = foresight.figures, setup.states.shapes()
+    expected = forecast(setup, range(resumed, config.rounds) or range(resumed), devices_planned)
+    schedule, state = expected.figures, setup.states.shapes()
 
     @functools.cache
     def compiled(turn: Turn) -> CompiledRound:
@@ -78,11 +78,11 @@ def _costs(
     rate = SHARE_OF_LIMIT * setup.placement.matmul_rate(config.model.dtype) / setup.placement.size
     may_try = setup.placement.is_present and fits is not False and jax.process_count() == 1
     if absent:
-        on_devices = _h100_seconds(setup, foresight, absent)
+        on_devices = _h100_seconds(setup, expected, absent)
     else:
-        on_devices = _round_seconds(setup, foresight, rate, compiled if may_try else None)
+        on_devices = _round_seconds(setup, expected, rate, compiled if may_try else None)
     # The host prepares a round while the devices take the one before.
-    round_seconds = max(on_devices, _PREPARING_OVER_PLANNING * foresight.host_seconds)
+    round_seconds = max(on_devices, _PREPARING_OVER_PLANNING * expected.host_seconds)
     cache_seconds = _prefix_operations(setup) / rate / schedule["devices_planned"]
     too_large = [] if room is None or fits else [_will_not_fit(setup, memory, room)]
     noise = noise_against_signal(setup)
@@ -132,36 +132,36 @@ def _will_not_fit(setup: Experiment, memory: int, room: int) -> str:
     )
 
 
-def _h100_seconds(setup: Experiment, foresight: Foresight, gpus: AbsentH100s) -> float:
+def _h100_seconds(setup: Experiment, expected: Forecast, gpus: AbsentH100s) -> float:
     ladder, dtype = setup.cohorts.ladder, setup.config.model.dtype
 
     def seconds(turn: Turn) -> float:
         operations = turn.lanes * turn.shape.rows * ladder.row_operations(turn.shape.positions)
         return gpus.turn_seconds(operations, ladder.model.attention_length, dtype)
 
-    return SECONDS_AROUND_A_ROUND + sum(n * seconds(turn) for turn, n in foresight.turns.items())
+    return SECONDS_AROUND_A_ROUND + sum(n * seconds(turn) for turn, n in expected.turns.items())
 
 
 def _round_seconds(
     setup: Experiment,
-    foresight: Foresight,
+    expected: Forecast,
     rate: float,
     compiled: Callable[[Turn], CompiledRound] | None,
 ) -> float:
     """From the typical step: tried if `compiled` is given, or at `rate` operations a second."""
-    ladder, devices = setup.cohorts.ladder, foresight.figures["devices_planned"]
+    ladder, devices = setup.cohorts.ladder, expected.figures["devices_planned"]
 
     def counted(turn: Turn) -> float:
         operations = turn.shape.rows * ladder.row_operations(turn.shape.positions)
         return operations / rate * (turn.lanes + ladder.fixed_cost / ladder.size(turn.shape))
 
-    seconds = {turn: count * counted(turn) for turn, count in foresight.turns.items()}
+    seconds = {turn: count * counted(turn) for turn, count in expected.turns.items()}
     if (typical := max(seconds, key=seconds.__getitem__, default=None)) is None:
         return 0
     times = Times(server=0, chunk=0, step=counted(typical))
     if compiled is not None and times.step < _LONGEST_TRIAL_SECONDS:
         times = compiled(typical).times()
-    chunks = foresight.clients / typical.lanes / devices
+    chunks = expected.clients / typical.lanes / devices
     steps = sum(seconds.values()) / counted(typical)
     return times.server + chunks * times.chunk + steps * times.step
 

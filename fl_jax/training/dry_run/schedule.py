@@ -1,16 +1,14 @@
 """Plans a run's rounds without taking them, to find how well they would fill its devices."""
 
 import collections
-import dataclasses
 import math
 import time
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
-from fl_jax.data.waves.cohorts import SpeechCohorts, WaveCounts
-from fl_jax.execution.timetable import AnyPlan
+from fl_jax.data.waves.cohorts import WaveCounts
+from fl_jax.data.waves.usage import Usage
 from fl_jax.execution.turns import ChunkKind
 from fl_jax.speech.batch import Shape
 from fl_jax.training.experiment import Experiment
@@ -34,7 +32,7 @@ class Turn(NamedTuple):
         return self.kind.lanes_for(self.shape)
 
 
-class Foresight(NamedTuple):
+class Forecast(NamedTuple):
     """Of an average round.
 
     Attributes:
@@ -49,72 +47,43 @@ class Foresight(NamedTuple):
     host_seconds: float
 
 
-@dataclasses.dataclass
-class _Totals:
-    """Over the planned rounds. `chunk_work` is `work`, had every chunk been full."""
-
-    rounds: int = 0
-    utterances: int = 0
-    frames: int = 0
-    computed_frames: int = 0
-    operations: float = 0.0
-    useful_operations: float = 0.0
-    work: float = 0.0
-    chunk_work: float = 0.0
-    time: float = 0.0
-    clients: int = 0
-    host_seconds: float = 0.0
-    turns: collections.Counter[Turn] = dataclasses.field(default_factory=collections.Counter)
-
-
-def foresee(setup: Experiment, rounds: range, devices_planned: int | None) -> Foresight:
+def forecast(setup: Experiment, rounds: range, devices_planned: int | None) -> Forecast:
     """Figures of the very schedule that the run would follow, from the corpus's index alone."""
-    is_planned = devices_planned is not None
+    is_planned, placement = devices_planned is not None, setup.placement
     cohorts = setup.feed.cohorts_for(devices_planned) if is_planned else setup.cohorts
-    devices, totals = devices_planned or setup.placement.size, _Totals()
+    devices, ladder = devices_planned or placement.size, cohorts.ladder
+    turns, each_round = collections.Counter[Turn](), []
+    clients, utterances, host_seconds = 0, 0, 0.0
     for number in rounds[: min(_MOST_ROUNDS, math.ceil(_MOST_CLIENTS / setup.config.cohort_size))]:
-        counts, clients = WaveCounts(), setup.feed.clients(number, of_all_processes=is_planned)
+        counts, own = WaveCounts(), setup.feed.clients(number, of_all_processes=is_planned)
         start = time.perf_counter()
-        for plan in cohorts.plans(clients, number, counts):
-            _add(totals, plan, cohorts)
-        totals.host_seconds += time.perf_counter() - start
-        totals.rounds += 1
-        totals.utterances += counts.utterances
-        totals.frames += counts.frames
-        totals.clients += len(clients) * (1 if is_planned else jax.process_count())
-        totals.computed_frames += counts.computed_frames
-        totals.operations += counts.operations
-        totals.useful_operations += counts.useful_operations
-        totals.work += counts.work
-        totals.time += (counts if is_planned else of_all_processes(counts, setup.placement)).time
-        if max(setup.placement.gather(totals.utterances)) > _MOST_UTTERANCES:
+        for layout in cohorts.plans(own, number, counts):
+            for shape, count in layout.computed().items():
+                turn = Turn(layout.jobs.kind, shape)
+                turns[turn] += count // turn.lanes
+        host_seconds += time.perf_counter() - start
+        clients += len(own) * (1 if is_planned else jax.process_count())
+        utterances += counts.utterances
+        counts = counts if is_planned else of_all_processes(counts, placement)
+        each_round.append(counts.usage(devices, ladder.model.front_end.frames_per_second)._asdict())
+        if max(placement.gather(utterances)) > _MOST_UTTERANCES:
             break
-    own = [totals.work, totals.chunk_work, totals.frames, totals.computed_frames]
-    own += [totals.operations, totals.useful_operations]
-    sums = own if is_planned else np.sum(setup.placement.gather(own), axis=0).tolist()
-    work, chunk_work, frames, computed_frames, operations, useful_operations = sums
-    held = devices * totals.time
-    figures = {
+    usage, planned = Usage.summed(each_round), len(each_round)
+    # What the work would be, had every chunk been full.
+    own_full = sum(n * x.lanes * ladder.cost(x.shape) / x.kind.width for x, n in turns.items())
+    full, held = own_full if is_planned else sum(placement.gather(own_full)), usage.device_time
+    figures: dict[str, Any] = {
         "devices_planned": devices,
-        "rounds_planned": totals.rounds,
-        "device_busy": work / held if held else None,
-        "padding_share": 1 - frames / computed_frames if computed_frames else 0.0,
-        "wasted_share": 1 - useful_operations / operations if operations else 0.0,
-        "shapes": len({turn.shape for turn in totals.turns}),
-        "operations_per_round": operations / totals.rounds,
-        "advice": _advice(setup, devices, work / chunk_work, chunk_work / held) if held else [],
+        "rounds_planned": planned,
+        **usage.shares(),
+        "shapes": len({turn.shape for turn in turns}),
+        "operations_per_round": usage.operations / planned,
+        "advice": _advice(setup, devices, usage.device_work / full, full / held) if held else [],
     }
-    share = totals.time / (totals.chunk_work or 1) / totals.rounds
-    turns = {turn: share * count for turn, count in totals.turns.items()}
-    per_round = (totals.clients / totals.rounds, totals.host_seconds / totals.rounds)
-    return Foresight(figures, turns, *per_round)
-
-
-def _add(totals: _Totals, plan: AnyPlan, cohorts: SpeechCohorts) -> None:
-    for shape, count in plan.computed().items():
-        turn = Turn(plan.jobs.kind, shape)
-        totals.turns[turn] += count // turn.lanes
-        totals.chunk_work += count * cohorts.ladder.cost(shape) / turn.kind.width
+    figures["wasted_share"] = figures["wasted_share"] or 0.0
+    share = held / devices / (own_full or 1) / planned
+    for_a_device = {turn: share * count for turn, count in turns.items()}
+    return Forecast(figures, for_a_device, clients / planned, host_seconds / planned)
 
 
 def _advice(setup: Experiment, devices: int, filled: float, unhindered: float) -> list[str]:
