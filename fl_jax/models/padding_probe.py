@@ -40,11 +40,9 @@ def _perturbed(params: PyTree) -> PyTree:
 def _real_logits(model: CtcModel, params: PyTree, shape: Shape) -> tuple[jax.Array, jax.Array]:
     """[positions, tokens] in evaluation, and [keys, positions, tokens] in training."""
     front_end, rng = model.front_end, np.random.default_rng(0)
-    batch = Batch.empty((), shape, front_end)
-    for row, positions in enumerate(_POSITIONS):
-        # Off centre, so that a mean over the padding differs from the utterance's own.
-        features = rng.normal(0.5, 1, (positions * front_end.stride, front_end.channels))
-        batch.fill((row,), [(features, np.zeros(0, np.int32), row)], front_end.stride)
+    # Off centre, so that a mean over the padding differs from the utterance's own.
+    features = [rng.normal(0.5, 1, (n * front_end.stride, front_end.channels)) for n in _POSITIONS]
+    batch = Batch.of_rows(features, [], shape, front_end)
 
     def real(params: PyTree, key: jax.Array | None) -> jax.Array:
         logits = model.logits(params, jax.tree.map(jnp.asarray, batch), key)

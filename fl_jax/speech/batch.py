@@ -62,24 +62,18 @@ class Batch(NamedTuple):
         batch.labels[...] = NO_LABEL
         return batch
 
-    def fill(
-        self,
-        row: tuple[int, ...],
-        utterances: Sequence[tuple[np.ndarray, np.ndarray, int]],
-        stride: int,
-        overhang: int = 0,
-    ) -> None:
-        """Writes each (features, targets, number) into one row of an empty batch."""
-        frame = label = 0
-        for slot, (features, targets, number) in enumerate(utterances):
-            frames = len(features) - overhang
-            if slot:
-                self.labels[row][label - 1] = SEPARATOR
-            self.features[*row, frame : frame + len(features)] = features
-            self.frames[row][slot], self.numbers[row][slot] = frames, number
-            self.labels[row][label : label + len(targets)] = targets
-            frame += (position_count(frames, stride) + 1) * stride
-            label += len(targets) + 1
+    @classmethod
+    def of_rows(
+        cls, features: Sequence[np.ndarray], targets: Sequence, shape: Shape, front_end: FrontEnd
+    ) -> Self:
+        """A row for each utterance. Those past the end of `targets` have no labels."""
+        batch = cls.empty((), shape, front_end)
+        for row, own in enumerate(features):
+            batch.features[row, : len(own)] = own
+            batch.frames[row, 0], batch.numbers[row, 0] = len(own) - front_end.overhang, row
+        for row, own in enumerate(targets):
+            batch.labels[row, : len(own)] = own
+        return batch
 
 
 class Timeline(NamedTuple):

@@ -9,6 +9,7 @@ from fl_jax.speech.augment import SpecAugment
 from fl_jax.speech.batch import Batch, Shape
 from fl_jax.speech.features.log_mel import LogMel
 from fl_jax.speech.tokenizer import Characters
+from tests.speech.rows import fill
 
 TOKENIZER, FRONT_END = Characters(ALPHABETS["en"]), LogMel(stride=3)
 
@@ -29,5 +30,5 @@ def make_clips(*frames):
 def make_batch(rows, positions, slots=1, labels=3):
     batch = Batch.empty((), Shape(len(rows), positions, slots, labels), FRONT_END)
     for row, clips in enumerate(rows):
-        batch.fill((row,), clips, FRONT_END.stride)
+        fill(batch, row, clips, FRONT_END)
     return batch

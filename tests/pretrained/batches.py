@@ -3,6 +3,7 @@ import numpy as np
 
 from fl_jax.speech.batch import Batch, Shape
 from fl_jax.speech.features.front_end import position_count
+from tests.speech.rows import fill
 
 
 def batch_of(model, clips, targets=None, more_positions=0, more_rows=0):
@@ -13,7 +14,7 @@ def batch_of(model, clips, targets=None, more_positions=0, more_rows=0):
     shape = Shape(len(clips) + more_rows, positions, 1, max(map(len, targets)) + 2)
     batch = Batch.empty((), shape, front_end)
     for row, (own, labels) in enumerate(zip(features, targets, strict=True)):
-        batch.fill((row,), [(own, np.array(labels, np.int32), row)], front_end.stride)
+        fill(batch, row, [(own, np.array(labels, np.int32), row)], front_end)
     return batch
 
 

@@ -5,6 +5,7 @@ import pytest
 from fl_jax.speech.batch import Batch, Shape
 from fl_jax.speech.features.device_log_mel import Hops, with_log_mels
 from fl_jax.speech.features.log_mel import LogMel
+from tests.speech.rows import fill
 
 on_device = jax.jit(with_log_mels, static_argnums=1)
 
@@ -13,7 +14,7 @@ def packed(rows, front_end):
     batch = Batch.empty((), Shape(3, 60, 3, 5), front_end)
     for number, clips in enumerate(rows):
         content = [(front_end(clip), np.ones(1), 0) for clip in clips]
-        batch.fill((number,), content, front_end.stride, front_end.overhang)
+        fill(batch, number, content, front_end)
     return batch
 
 

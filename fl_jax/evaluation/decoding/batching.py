@@ -138,10 +138,9 @@ class RowMapper:
         features: Mapping[int, np.ndarray],
         targets: Mapping[int, np.ndarray],
     ) -> np.ndarray:
-        batch, no_targets = Batch.empty((), shape, self._front_end), np.zeros(0, np.int32)
-        for row, (utterance, start, end, *_) in enumerate(pieces):
-            content = (features[utterance][start:end], targets.get(utterance, no_targets), 0)
-            batch.fill((row,), [content], self._front_end.stride)
+        rows = [features[x.utterance][x.start : x.end] for x in pieces]
+        labels = [targets.get(x.utterance, ()) for x in pieces]
+        batch = Batch.of_rows(rows, labels, shape, self._front_end)
         return np.asarray(self._function(params, self._local.shard(batch)))
 
 

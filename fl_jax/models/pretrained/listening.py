@@ -79,9 +79,8 @@ def _hearing(model: Pretrained, function: Callable) -> Callable[[np.ndarray], An
     positions = int(position_count(front_end.frame_count(samples), front_end.stride))
 
     def hear(clip: np.ndarray) -> Any:
-        batch = Batch.empty((), Shape(1, positions, slots=1, labels=0), front_end)
         features = front_end(clip[:samples].astype(np.float32))
-        batch.fill((0,), [(features, np.zeros(0, np.int32), 0)], front_end.stride)
+        batch = Batch.of_rows([features], [], Shape(1, positions, slots=1, labels=0), front_end)
         return jax.device_get(function(params, batch))
 
     return hear

@@ -1,6 +1,7 @@
-"""The benchmark's baseline: the round as a Python loop over clients and steps, on one device."""
+"""The round as a Python loop over clients and steps: `bench`'s baseline, and `doctor`'s oracle."""
 
 import time
+from collections.abc import Callable, Iterable
 
 import jax
 import numpy as np
@@ -28,26 +29,40 @@ def whole_batch(
     targets = [model.tokenizer.encode(model.tokenizer.target(speech.written(i))) for i in indices]
     positions = position_count(max(map(len, features.values())), front_end.stride)
     shape = shape or Shape(len(indices), positions, 1, max(map(len, targets)))
-    batch = Batch.empty((), shape, front_end)
-    for row, (index, own) in enumerate(zip(indices.tolist(), targets, strict=True)):
-        batch.fill((row,), [(features[index], own, row)], front_end.stride)
-    return batch
+    return Batch.of_rows([features[i] for i in indices.tolist()], targets, shape, front_end)
+
+
+def plain_training(
+    config: Config, model: SpeechModel, whole: PyTree
+) -> Callable[[Iterable[Batch], PRNGKeyArray], PyTree]:
+    """From a client's batches and key to the trained part of `whole` after its steps."""
+    optimizer = build_optimizer("client", config.client, config.client.learning_rate)
+    start = trained_part(whole, model.frozen)
+
+    @jax.jit
+    def step(
+        params: PyTree, state: PyTree, whole: PyTree, batch: Batch, key: PRNGKeyArray, number: int
+    ) -> PyTree:
+        key = jax.random.fold_in(key, number)
+        gradient = jax.grad(lambda own: model.loss(with_frozen(own, whole), batch, key)[0])(params)
+        updates, state = optimizer.update(gradient, state, params)
+        return optax.apply_updates(params, updates), state
+
+    def train(batches: Iterable[Batch], key: PRNGKeyArray) -> PyTree:
+        params, state = start, optimizer.init(start)
+        for number, batch in enumerate(batches):
+            params, state = step(params, state, whole, batch, key, number)
+        return params
+
+    return train
 
 
 def time_plain_round(config: Config, model: SpeechModel, batch: Batch) -> float:
     """Seconds for a round after compilation, in which every step of every client is `batch`."""
-    client = build_optimizer("client", config.client, config.client.learning_rate)
     server = build_optimizer("server", config.server, config.server.learning_rate)
-    private_sum = private_sum_of(plan_of(config))
-
-    @jax.jit
-    def step(
-        params: PyTree, state: PyTree, whole: PyTree, batch: Batch, key: PRNGKeyArray
-    ) -> PyTree:
-        key, next_key = jax.random.split(key)
-        gradient = jax.grad(lambda own: model.loss(with_frozen(own, whole), batch, key)[0])(params)
-        updates, state = client.update(gradient, state, params)
-        return optax.apply_updates(params, updates), state, next_key
+    private_sum, key = private_sum_of(plan_of(config)), jax.random.key(0)
+    whole = jax.device_put(model.init(key))
+    params, train = trained_part(whole, model.frozen), plain_training(config, model, whole)
 
     @jax.jit
     def add(total: PyTree, start: PyTree, end: PyTree) -> PyTree:
@@ -59,17 +74,12 @@ def time_plain_round(config: Config, model: SpeechModel, batch: Batch) -> float:
         return optax.apply_updates(params, server.update(mean, server.init(params), params)[0])
 
     def timed(clients: int) -> float:
-        start, key = time.perf_counter(), jax.random.key(0)
-        total = optax.tree.zeros_like(params)
-        for _ in range(clients):
-            local, state = params, client.init(params)
-            for _ in range(config.client.steps or 1):
-                local, state, key = step(local, state, whole, batch, key)
-            total = add(total, params, local)
+        keys = list(jax.random.split(key, clients))
+        start, total = time.perf_counter(), optax.tree.zeros_like(params)
+        for own in keys:
+            total = add(total, params, train([batch] * (config.client.steps or 1), own))
         jax.block_until_ready(server_step(params, total, key))
         return time.perf_counter() - start
 
-    whole = jax.device_put(model.init(jax.random.key(0)))
-    params = trained_part(whole, model.frozen)
     timed(1)
     return sorted(timed(config.cohort_size) for _ in range(3))[1]

@@ -110,8 +110,7 @@ def _noise_error(placement: Placement) -> float:
 def _feature_error() -> float:
     audio = np.random.default_rng(0).integers(-3000, 3000, 16_000) / np.float32(2**15)
     front_end = Hops(stride=3)
-    batch = Batch.empty((), Shape(1, 40, 1, 1), front_end)
-    batch.fill((0,), [(front_end(audio), np.ones(1), 0)], front_end.stride, front_end.overhang)
+    batch = Batch.of_rows([front_end(audio)], [], Shape(1, 40, 1, 1), front_end)
     features, expected = jax.jit(with_log_mels, static_argnums=1)(batch, 3).features, log_mel(audio)
     return _relative_error(np.asarray(features[0, : len(expected)], float), expected)
 

@@ -65,9 +65,8 @@ def gradient(family: str, tuning: Tuning) -> np.ndarray:
     front_end = model.front_end
     clips = [front_end(rng.normal(0, 0.1, int(x * SAMPLE_RATE)).astype("f")) for x in _SECONDS]
     positions = position_count(len(clips[0]), front_end.stride)
-    batch = Batch.empty((), Shape(len(clips), positions, 1, _LABELS), front_end)
-    for row, clip in enumerate(clips):
-        batch.fill((row,), [(clip, rng.integers(5, 30, _LABELS - row), row)], front_end.stride)
+    labels = [rng.integers(5, 30, _LABELS - row) for row in range(len(clips))]
+    batch = Batch.of_rows(clips, labels, Shape(len(clips), positions, 1, _LABELS), front_end)
     slope, _ = jax.jit(jax.grad(model.loss, has_aux=True))(
         model.init(jax.random.key(0)), batch, None
     )

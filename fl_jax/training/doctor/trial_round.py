@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -12,7 +11,6 @@ from jaxtyping import PyTree
 
 from fl_jax import ragged
 from fl_jax.config.parts import assembly
-from fl_jax.config.settings import Config
 from fl_jax.data.corpus import Split
 from fl_jax.data.waves.cohorts import WaveCounts
 from fl_jax.execution.assemble import on_devices
@@ -20,14 +18,14 @@ from fl_jax.execution.placement import Placement
 from fl_jax.privacy.seeds import Purpose, round_key
 from fl_jax.speech.batch import Shape
 from fl_jax.training.bench.made_up import split_of
-from fl_jax.training.bench.plain_loop import whole_batch
+from fl_jax.training.bench.plain_loop import plain_training, whole_batch
 from fl_jax.training.bench.workloads import TOKENIZER, Workload
 from fl_jax.trees.layers import named_leaves
 from fl_jax.trees.stacks import unstack
 
-_LOCAL_RATE, _BOUND = 2e-5, 0.005
+_BOUND = 0.005
 _SETTINGS = {
-    "client.learning_rate": _LOCAL_RATE,
+    "client.learning_rate": 2e-5,
     "client.clip_norm": None,
     "server.optimizer": "sgd",
     "server.learning_rate": 1.0,
@@ -48,61 +46,45 @@ def _speakers(count: int) -> Split:
     return split_of([rng.uniform(2.1, 5.3, 24), *own[1:]], _CHARACTERS_PER_SECOND)
 
 
-@dataclasses.dataclass(frozen=True)
 class TrialRound:
     """An epoch of four clients for each device. `overrides` choose the model and the rest."""
 
-    placement: Placement
-    overrides: Sequence[str]
+    def __init__(self, placement: Placement, overrides: Sequence[str]) -> None:
+        workload = Workload(_SETTINGS, 4 * placement.size, 1, 3, _speakers)
+        self._config = workload.config([*_WITHOUT_NOISE, "client.epochs=1", *overrides])
+        self._model = assembly.build_model(self._config, TOKENIZER)
+        self._feed = workload.feed(self._config, self._model, placement)
+        with on_one_cpu():
+            self._params = jax.device_get(self._model.init(jax.random.key(0)))
 
     def on_devices(self) -> np.ndarray:
         """The mean update."""
-        model = assembly.build_model(self._config, TOKENIZER)
-        feed = self._workload.feed(self._config, model, self.placement)
-        list(feed.waves(0, WaveCounts()))  # From then on, the devices keep the speech.
-        waves = (on_devices(wave, self.placement) for wave in feed.waves(0, WaveCounts()))
-        state = feed.algorithm.init(model.for_round(self._params))
-        state, _ = feed.algorithm.stream_round(state, waves, jax.random.key(0))
+        algorithm, source = self._feed.algorithm, self._feed.waves
+        list(source(0, WaveCounts()))  # From then on, the devices keep the speech.
+        waves = (on_devices(wave, algorithm.placement) for wave in source(0, WaveCounts()))
+        state = algorithm.init(self._model.for_round(self._params))
+        state, _ = algorithm.stream_round(state, waves, jax.random.key(0))
         return _flat(self._params) - _flat(unstack(state.params))
 
     def by_plain_loop(self) -> np.ndarray:
         """The same in float32 on one CPU: a step at a time, a row for each utterance."""
-        settings = dataclasses.replace(self._config.model, dtype="float32", attention="plain")
-        model = assembly.build_model(dataclasses.replace(self._config, model=settings), TOKENIZER)
-        planner = self._workload.feed(self._config, model, self.placement).cohorts.planner
-        steps = planner.plan(np.arange(self._config.cohort_size), round_number=0)
-        batches = np.split(steps.examples, ragged.starts(steps.counts)[1:])
+        config, planner, total = self._config, self._feed.cohorts.planner, 0 * _flat(self._params)
+        settings = dataclasses.replace(config.model, dtype="float32", attention="plain")
+        model = assembly.build_model(dataclasses.replace(config, model=settings), TOKENIZER)
+        steps = planner.plan(np.arange(config.cohort_size), round_number=0)
+        examples = np.split(steps.examples, ragged.starts(steps.counts)[1:])
         shape = Shape(int(steps.counts.max()), _POSITIONS, 1, _LABELS)
-        gradient, total = jax.jit(jax.grad(model.loss, has_aux=True)), 0 * _flat(self._params)
+        bound = np.inf if config.clipping.kind == "none" else _BOUND
         with on_one_cpu():
-            training_key = round_key(jax.random.key(0), Purpose.LOCAL_TRAINING, 0)
-            for client in range(self._config.cohort_size):
-                params, key = self._params, jax.random.fold_in(training_key, client)
-                for number, step in enumerate(np.flatnonzero(steps.owners == client)):
-                    batch = whole_batch(planner.utterances, batches[step], model, shape)
-                    slope, _ = gradient(params, batch, jax.random.fold_in(key, number))
-                    params = jax.tree.map(_descended, params, slope)
-                total += self._clipped(_flat(self._params) - _flat(params))
-        return total / self._config.cohort_size
-
-    def _clipped(self, update: np.ndarray) -> np.ndarray:
-        bound = np.inf if self._config.clipping.kind == "none" else _BOUND
-        return update * min(1.0, bound / float(np.linalg.norm(update)))
-
-    @functools.cached_property
-    def _workload(self) -> Workload:
-        return Workload(_SETTINGS, 4 * self.placement.size, 1, 3, _speakers)
-
-    @functools.cached_property
-    def _config(self) -> Config:
-        return self._workload.config([*_WITHOUT_NOISE, "client.epochs=1", *self.overrides])
-
-    @functools.cached_property
-    def _params(self) -> PyTree:
-        with on_one_cpu():
-            return jax.device_get(
-                assembly.build_model(self._config, TOKENIZER).init(jax.random.key(0))
-            )
+            train = plain_training(config, model, self._params)
+            key = round_key(jax.random.key(0), Purpose.LOCAL_TRAINING, 0)
+            for client in range(config.cohort_size):
+                own = np.flatnonzero(steps.owners == client)
+                batches = (whole_batch(planner.utterances, examples[x], model, shape) for x in own)
+                end = train(batches, jax.random.fold_in(key, client))
+                update = _flat(self._params) - _flat(end)
+                total += update * min(1.0, bound / float(np.linalg.norm(update)))
+        return total / config.cohort_size
 
 
 @contextlib.contextmanager
@@ -111,10 +93,6 @@ def on_one_cpu() -> Iterator[None]:
     cpu = Placement.over(Mesh(jax.devices("cpu")[:1], "cpu"))
     with jax.default_device(cpu.device), cpu.tracing():
         yield
-
-
-def _descended(weights: np.ndarray, slope: jax.Array) -> np.ndarray:
-    return weights - _LOCAL_RATE * np.asarray(slope)
 
 
 def _flat(params: PyTree) -> np.ndarray:
