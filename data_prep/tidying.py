@@ -3,11 +3,11 @@
 import collections
 import dataclasses
 import math
+import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from .ids import utterance_ids
 from .records import Clip, Listing, Part, Skipped
 from .speakers.people import People, find_people, is_placeholder, plain_name
 from .split_names import HELD_OUT
@@ -37,7 +37,7 @@ class Tidied:
 
 def tidied(listing: Listing, rules: CountedRules) -> Tidied:
     listing = _without_placeholders(listing)
-    ids = {split: utterance_ids(clips) for split, clips in listing.splits.items()}
+    ids = {split: _utterance_ids(clips) for split, clips in listing.splits.items()}
     speakers = {
         split: [
             _encodable(f"{split}/{name}" if clip.speaker is None else plain_name(clip.speaker))
@@ -121,3 +121,23 @@ def _unbounded(clips: Sequence[Clip]) -> set[int]:
             bound = math.inf if second_last == last else last
             found |= {id(clip) for part, clip in track if part.end is None and part.start < bound}
     return found
+
+
+def _utterance_ids(clips: Sequence[Clip]) -> list[str]:
+    """Distinct ones: the source's own, or else the file's name, with its folders if needed."""
+    paths = {clip.file: posixpath.splitext(clip.file)[0] for clip in clips if not clip.id}
+    needs_folders = len(set(map(posixpath.basename, paths.values()))) < len(paths)
+    ids, seen = [], collections.Counter[str]()
+    for clip in clips:
+        name = clip.id
+        if not name:
+            name = paths[clip.file] if needs_folders else posixpath.basename(paths[clip.file])
+            name += _place(clip.audio) if isinstance(clip.audio, Part) else ""
+        seen[name] += 1
+        ids.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
+    return ids
+
+
+def _place(part: Part) -> str:
+    start = f"@{part.start:.10g}" if part.start else ""
+    return start + "".join(f":{channel}" for channel in part.channels)

@@ -11,8 +11,7 @@ from ..errors import AudioError
 from ..records import Clip, EncodedClip, Part, Skipped
 from .conversion import Sound
 from .cutting import cut
-from .flac import ready_flac
-from .stored import encode_flac, to_pcm
+from .stored import encode_flac, ready_flac, to_pcm
 from .workers import Workers
 
 _CLIPS_PER_TASK = 16  # a short clip alone costs little more than handing it to a worker

@@ -1,6 +1,7 @@
 """Audio as it is stored: 16-bit mono FLAC at 16 kHz. `decoder` reads the users' own files."""
 
 import io
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,14 @@ SAMPLE_RATE = 16000
 FULL_SCALE = 2**15
 
 Waveform = NDArray[np.float32]  # mono, at SAMPLE_RATE, with full scale at ±1
+
+# RFC 9639, section 8: the marker, then metadata blocks of which the first is STREAMINFO.
+_MARKER = b"fLaC"
+_BLOCK_HEADER_BYTES = 4
+_FORMAT = slice(18, 26)  # 20 bits of rate, 3 of channels − 1, 5 of bits − 1, 36 of samples
+_STREAMINFO_END = 42
+_LAST_BLOCK = 0x80
+_ID3V1_BYTES = 128
 
 
 def to_pcm(waveform: Waveform) -> NDArray[np.int16]:
@@ -30,3 +39,28 @@ def decode_flac(flac: bytes) -> Waveform:
     import soundfile
 
     return soundfile.read(io.BytesIO(flac), dtype="float32")[0]
+
+
+def ready_flac(path: Path, samples: int) -> bytes | None:
+    """The file without its tags, if it is in this format already and states its true length.
+
+    Encoding costs more than decoding.
+    """
+    with path.open("rb") as file:
+        start = file.read(_STREAMINFO_END)
+        wanted = SAMPLE_RATE << 44 | 15 << 36 | samples
+        if not start.startswith(_MARKER) or int.from_bytes(start[_FORMAT]) != wanted:
+            return None
+        flac = start + file.read()
+    return None if flac[-_ID3V1_BYTES:].startswith(b"TAG") else _without_tags(flac)
+
+
+def _without_tags(flac: bytes) -> bytes:
+    """Padding and cover art can outweigh a short clip, and tags can name its speaker."""
+    position, is_last = len(_MARKER), False
+    while not is_last:
+        header = flac[position : position + _BLOCK_HEADER_BYTES]
+        is_last = header[0] >= _LAST_BLOCK
+        position += _BLOCK_HEADER_BYTES + int.from_bytes(header[1:])
+    streaminfo = bytes([_LAST_BLOCK]) + flac[len(_MARKER) + 1 : _STREAMINFO_END]
+    return _MARKER + streaminfo + flac[position:]

@@ -16,8 +16,7 @@ from .formats.columns import ColumnFinder, Columns
 from .formats.documents import Record, is_json, read_records
 from .formats.tables import column_name, read_table
 from .language import stated_language
-from .manifest_files import find_manifests
-from .saved_datasets import features_beside
+from .manifest_files import features_beside, find_manifests
 from .split_folders import splits_by_folder
 
 _WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")

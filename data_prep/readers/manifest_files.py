@@ -1,15 +1,16 @@
 """Finds the manifests in a folder, and the split that each is named for."""
 
 import itertools
+import json
 import logging
 import re
 from pathlib import Path
+from typing import Any
 
 from ..errors import CorpusError
 from .finding import find_folders
 from .formats.arrow import SUFFIXES
 from .formats.lines import read_lines
-from .saved_datasets import OWN_FILES, saved_splits, shards
 
 log = logging.getLogger(__name__)
 
@@ -34,14 +35,18 @@ _NOT_OF_THE_NAME = re.compile(
 _NAMED_BY_A_TOOL = re.compile(r"\.(parquet|arrow)$|supervisions.*\.json|cuts.*\.jsonl\.gz")
 _ANY_MANIFEST = re.compile(r"^[^.].*\.([ct]sv|jsonl?|parquet)(\.gz)?$", re.IGNORECASE)
 
+_DICT, _STATE, _INFO = "dataset_dict.json", "state.json", "dataset_info.json"
+_SAVED = (_DICT, _STATE, _INFO)
+_USUAL_NAME = re.compile(r"(train|dev|test|eval|val|valid|validation)([-_.](clean|other).*)?")
+
 
 def find_manifests(source: Path) -> dict[Path, str | None]:
     """Each manifest, with the split that it is named for."""
     if source.is_file():
-        return (source.name in OWN_FILES and _saved(source.parent)) or _with_splits([source])
+        return (source.name in _SAVED and _saved(source.parent)) or _with_splits([source])
     found = _in_folder(source)
     # Beside a table of the user's own, only a source that is itself a saved dataset is one.
-    is_saved = any(x.name in OWN_FILES or x.suffix == ".arrow" for x in [*found, *source.glob("*")])
+    is_saved = any(x.name in _SAVED or x.suffix == ".arrow" for x in [*found, *source.glob("*")])
     if is_saved and (saved := _saved(source)):
         return saved
     chosen = _with_splits(found)
@@ -53,7 +58,9 @@ def find_manifests(source: Path) -> dict[Path, str | None]:
 
 
 def _saved(source: Path) -> dict[Path, str | None]:
-    named = {path: name for folder, name in saved_splits(source).items() for path in shards(folder)}
+    named = {
+        path: name for folder, name in _saved_splits(source).items() for path in _shards(folder)
+    }
     _require_one_for_each_split(named)
     return dict(named)
 
@@ -121,3 +128,45 @@ def _require_one_for_each_split(named: dict[Path, str]) -> None:
                 f"Both {other} and {path} are named for {split}. Point --source at one of them, or "
                 "at its folder."
             )
+
+
+def _saved_splits(source: Path) -> dict[Path, str]:
+    """Each folder that Hugging Face's `save_to_disk` wrote, with the split's name."""
+    found: dict[Path, str] = {}
+    for folder in find_folders(source, _DICT):
+        found |= {folder / name: name for name in _names(folder / _DICT, "splits")}
+    for folder in [] if found else find_folders(source, _STATE):
+        name = folder.resolve().name
+        # Both halves of `train_test_split` call themselves train, so the folder's name comes first.
+        if not (folder.resolve().with_name(_DICT).exists() or _USUAL_NAME.fullmatch(name)):
+            name = str(_document(folder / _STATE).get("_split") or "train")
+        found[folder] = re.split(r"[\[+]", name)[0]  # As in train[:10%].
+    return found
+
+
+def _shards(folder: Path) -> list[Path]:
+    """Not every Arrow file there: `map` leaves its cache beside them."""
+    return [folder / name for name in _names(folder / _STATE, "_data_files", "filename")]
+
+
+def features_beside(shard: Path) -> Any:
+    info = shard.with_name(_INFO)
+    return _document(info).get("features") if info.exists() else None
+
+
+def _names(path: Path, key: str, inner: str | None = None) -> list[str]:
+    try:
+        return [Path(entry[inner] if inner else entry).name for entry in _document(path)[key]]
+    except (KeyError, TypeError) as error:
+        raise _damaged(path) from error
+
+
+def _document(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads("".join(line for _, line in read_lines(path))))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise _damaged(path) from error
+
+
+def _damaged(path: Path) -> CorpusError:
+    return CorpusError(f"{path} is not as `save_to_disk` writes it. Save the dataset again.")

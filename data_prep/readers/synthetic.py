@@ -10,8 +10,7 @@ from ..audio.stored import Waveform
 from ..errors import CorpusError
 from ..records import Clip, Listing
 from ..synthetic.lexicon import PRONUNCIATIONS
-from ..synthetic.synthesiser import Take, speak
-from ..synthetic.voice import Voice
+from ..synthetic.synthesiser import Take, Voice, speak
 
 HELD_OUT_SPEAKERS = 350  # in each of dev and test: about 2,000 words
 MAX_TRAINING_SPEAKERS = 20_000 - 2 * HELD_OUT_SPEAKERS

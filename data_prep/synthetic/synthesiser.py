@@ -7,7 +7,8 @@ as short as one take, threads spend their time waiting for the interpreter's loc
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 import scipy.fft
@@ -15,7 +16,6 @@ from numpy.typing import NDArray
 
 from ..audio.stored import SAMPLE_RATE, Waveform
 from . import tract
-from .voice import Voice
 
 Spectra = NDArray[np.complex64]  # [frames, frequencies]
 
@@ -28,6 +28,31 @@ _OCTAVES_FROM_1_KHZ = np.log2(np.maximum(_FREQUENCIES_HZ, 200) / 1000)
 
 _PAUSE_SECONDS = (0.02, 0.04)  # before, between and after the words
 _NOISE_FRAMES = 8192
+
+
+@dataclass(frozen=True, slots=True)
+class Voice:
+    pitch_hz: float
+    formant_scale: float  # the inverse of the vocal tract's length, relative to a man's
+    word_seconds: float
+    breathiness: float  # noise in voiced sounds, as a share of their amplitude
+    tilt_db_per_octave: float
+    peak: float  # of the waveform, where full scale is 1
+    noise_db: float  # the background's spectral level, relative to a vowel's strongest formant
+
+    @classmethod
+    def draw(cls, rng: np.random.Generator) -> Self:
+        # Short tracts tend to go with high voices.
+        smallness = rng.uniform()
+        return cls(
+            pitch_hz=90 * 2 ** (1.2 * smallness + rng.uniform(-0.15, 0.25)),
+            formant_scale=0.85 * 1.55**smallness * rng.uniform(0.95, 1.05),
+            word_seconds=rng.uniform(0.27, 0.37),
+            breathiness=rng.uniform(0.02, 0.25),
+            tilt_db_per_octave=rng.uniform(-3, 3),
+            peak=10 ** (rng.uniform(-24, -4) / 20),
+            noise_db=rng.uniform(-56, -40),
+        )
 
 
 class Take(NamedTuple):

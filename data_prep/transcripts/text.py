@@ -8,11 +8,8 @@ from collections.abc import Callable, Iterator
 import regex
 from anyascii import anyascii
 
-from ..errors import CorpusError
-from .alphabets import ALPHABETS, SPELLING_MARKS, is_letter, lower_case, without_region
+from .alphabets import SPELLING_MARKS, is_letter, lower_case, without_region
 from .spoken import LETTER, dropping, is_optional
-
-__all__ = ["ALPHABETS", "TextRules", "normalise", "rules_for", "spell"]
 
 APOSTROPHES = "'’‘ʼ´`′"
 _HYPHENS = "-\N{HYPHEN}\N{NON-BREAKING HYPHEN}"
@@ -43,19 +40,12 @@ _SPACED_NOT = re.compile(
 )
 
 
-def normalise(text: str, language: str) -> str:
-    """Lower-case words of the language's letters, with single spaces between them.
+def spell(text: str, alphabet: str, language: str = "") -> str:
+    """Lower-case words of the alphabet's letters, with single spaces between them.
 
-    >>> normalise("It’s a well-known Café—isn't it? [laughter]", "en")
+    >>> spell("It’s a well-known Café—isn't it? [laughter]", "abcdefghijklmnopqrstuvwxyz", "en")
     "it's a well-known cafe isn't it"
     """
-    if language not in ALPHABETS:
-        raise CorpusError(f"Unknown language {language!r}. Choose from: {', '.join(ALPHABETS)}.")
-    return spell(text, ALPHABETS[language], language)
-
-
-def spell(text: str, alphabet: str, language: str = "") -> str:
-    """`normalise` for any alphabet."""
     return rules_for(alphabet, language)(text)
 
 

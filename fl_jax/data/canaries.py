@@ -14,8 +14,7 @@ from fl_jax.data.utterances import Utterances
 from fl_jax.data_prep.audio.stored import FULL_SCALE, SAMPLE_RATE, Waveform, to_pcm
 from fl_jax.data_prep.storage.index import Index
 from fl_jax.data_prep.synthetic.lexicon import PRONUNCIATIONS
-from fl_jax.data_prep.synthetic.synthesiser import Take, speak
-from fl_jax.data_prep.synthetic.voice import Voice
+from fl_jax.data_prep.synthetic.synthesiser import Take, Voice, speak
 
 # With fewer pairs, an AUC is uncertain by 0.2 either way.
 FEWEST_CANARIES = 20

@@ -9,8 +9,7 @@ from fl_jax.data.corpus import load_corpus, read_report
 from fl_jax.data_prep.audio import encoding, workers
 from fl_jax.data_prep.prepare import prepare
 from fl_jax.data_prep.readers import synthetic
-from fl_jax.data_prep.synthetic.synthesiser import Take, speak
-from fl_jax.data_prep.synthetic.voice import Voice
+from fl_jax.data_prep.synthetic.synthesiser import Take, Voice, speak
 
 VOICE = Voice(
     pitch_hz=100,

@@ -5,8 +5,12 @@ import numpy as np
 import pytest
 
 from fl_jax.data_prep.errors import CorpusError
-from fl_jax.data_prep.transcripts.alphabets import choose_alphabet
-from fl_jax.data_prep.transcripts.text import ALPHABETS, normalise, spell
+from fl_jax.data_prep.transcripts.alphabets import ALPHABETS, choose_alphabet
+from fl_jax.data_prep.transcripts.text import spell
+
+
+def normalise(text, language):
+    return spell(text, choose_alphabet(language, None), language)
 
 
 @pytest.mark.parametrize("form", ["NFC", "NFD"])

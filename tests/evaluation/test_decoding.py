@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from fl_jax.data_prep.transcripts.text import ALPHABETS
+from fl_jax.data_prep.transcripts.alphabets import ALPHABETS
 from fl_jax.evaluation.decoding.batching import RowMapper
 from fl_jax.evaluation.decoding.decoder import Decoder
 from fl_jax.execution.placement import Placement

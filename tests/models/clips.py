@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fl_jax.data_prep.transcripts.text import ALPHABETS
+from fl_jax.data_prep.transcripts.alphabets import ALPHABETS
 from fl_jax.models.recognizer.architecture import Architecture
 from fl_jax.models.recognizer.model import RecognizerModel
 from fl_jax.speech.augment import SpecAugment

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fl_jax.data_prep.transcripts.text import ALPHABETS
+from fl_jax.data_prep.transcripts.alphabets import ALPHABETS
 from fl_jax.speech.ctc import collapse
 from fl_jax.speech.scores.error_rates import Errors
 from fl_jax.speech.tokenizer import Characters, Subwords

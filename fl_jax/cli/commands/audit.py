@@ -7,8 +7,7 @@ import math
 from typing import TYPE_CHECKING
 
 from fl_jax.checks import require_count
-from fl_jax.cli.commands.privacy import add_correlation_arguments
-from fl_jax.cli.numbers import count
+from fl_jax.cli.commands.privacy import add_correlation_arguments, count
 from fl_jax.cli.terminal import show
 from fl_jax.errors import users_mistake
 from fl_jax.privacy.accounting.mechanism import Mechanism, usual_sampling

@@ -5,8 +5,7 @@ import json
 from typing import Any
 
 from fl_jax.cli.advice import USUAL_EXPERIMENT, print_advice
-from fl_jax.cli.commands.privacy import CAVEAT, add_shared_arguments, settings
-from fl_jax.cli.numbers import count
+from fl_jax.cli.commands.privacy import CAVEAT, add_shared_arguments, count, settings
 from fl_jax.cli.terminal import show
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.paths import local_path

@@ -5,7 +5,6 @@ import dataclasses
 import json
 from typing import TYPE_CHECKING, Any
 
-from fl_jax.cli.numbers import count
 from fl_jax.cli.terminal import show
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.privacy.accounting.correlation import NOISES
@@ -20,6 +19,16 @@ CAVEAT = "not the run's own: it ignores starting models and partition"
 _NOISE = ("noise_multiplier", "sigma", "epsilon")
 _SETTING = ("population", "cohort_size", "rounds", "delta")
 _MECHANISM = ("sampling", "accountant", "noise", "separation", "bits")
+
+
+def count(text: str) -> int:
+    """A whole number, also as 1e6 or 1_000_000."""
+    try:
+        if (value := float(text)).is_integer():
+            return int(value)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number such as 2000 or 1e6")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,7 +15,7 @@ from fl_jax.data.corpus import Split
 from fl_jax.data.partition import by_speaker
 from fl_jax.data.utterances import Utterances
 from fl_jax.data.waves.cohorts import SpeechCohorts, WaveCounts
-from fl_jax.data_prep.transcripts.text import ALPHABETS
+from fl_jax.data_prep.transcripts.alphabets import ALPHABETS
 from fl_jax.errors import UsageError
 from fl_jax.execution.placement import Placement
 from fl_jax.execution.wave import AnyWave
