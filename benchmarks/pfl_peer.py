@@ -58,10 +58,10 @@ class Block(nn.Module):
             nn.Linear(work.mlp, width, bias=False),
         )
 
-    def forward(self, x: Tensor, heard: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, visible: Tensor | None) -> Tensor:
         heads = self.project(x).unflatten(-1, (3 * self.work.heads, -1)).transpose(1, 2)
         mixed = functional.scaled_dot_product_attention(
-            *heads.chunk(3, dim=1), heard, dropout_p=self.work.dropout
+            *heads.chunk(3, dim=1), visible, dropout_p=self.work.dropout
         )
         x = x + self.output(mixed.transpose(1, 2).flatten(2))
         return x + self.mlp(x)
@@ -87,14 +87,14 @@ class Recognizer(CtcNetwork):
 
     def forward(self, features: Tensor, frames: Tensor) -> Tensor:
         self.train()
-        x, heard = self.front_end(features.mT).mT, None
+        x, visible = self.front_end(features.mT).mT, None
         x = x + self.table[: x.shape[1]]
         if frames.min() < frames.max():
             first_frames = STRIDE * torch.arange(x.shape[1], device=x.device)
-            heard = (first_frames < frames[:, None])[:, None, None]
+            visible = (first_frames < frames[:, None])[:, None, None]
         for block, draw in zip(self.blocks, torch.rand(len(self.blocks)).tolist(), strict=True):
             if draw >= self.work.layer_drop:
-                x = block(x, heard)
+                x = block(x, visible)
         return self.head(x)
 
 

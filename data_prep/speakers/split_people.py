@@ -33,12 +33,12 @@ def signs_of_split_people(
       ids: Those of the utterances.
     """
     vouched = set(report["mapped_people"])
-    doubted = [speaker for speaker in utterances if speaker not in vouched]
-    if report["kind"] in _TRUSTED_KINDS or not doubted or len(utterances) < 2:
+    unvouched = [speaker for speaker in utterances if speaker not in vouched]
+    if report["kind"] in _TRUSTED_KINDS or not unvouched or len(utterances) < 2:
         return []
     signs, named_as_utterances = [], utterances.keys() & ids
-    alone = sum(utterances[name] == 1 or name in named_as_utterances for name in doubted)
-    if alone >= max(_NEARLY_ALL * len(doubted), 2):
+    alone = sum(utterances[name] == 1 or name in named_as_utterances for name in unvouched)
+    if alone >= max(_NEARLY_ALL * len(unvouched), 2):
         signs.append("nearly every utterance has a speaker of its own")
     # A map may have renamed some of a person's chapters, and missed the others.
     mapped = [
@@ -70,8 +70,8 @@ def proofs_of_split_people(
 
 def are_browsers(report: Mapping[str, Any], speakers: Iterable[str]) -> bool:
     """Whether any is a client_id of Common Voice, of which one who does not log in has several."""
-    doubted = set(speakers).difference(report["mapped_people"])
-    return any(report["kind"] == "common_voice" or _CLIENT_ID.fullmatch(x) for x in doubted)
+    unvouched = set(speakers).difference(report["mapped_people"])
+    return any(report["kind"] == "common_voice" or _CLIENT_ID.fullmatch(x) for x in unvouched)
 
 
 def alike(speakers: Sequence[str]) -> Iterator[tuple[str, list[str]]]:

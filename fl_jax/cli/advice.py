@@ -36,10 +36,8 @@ def print_advice(arguments: argparse.Namespace) -> None:
     }
     overrides = [word for word in arguments.experiment if "=" in word]
     overrides += [as_override(key, value) for key, value in flags.items() if value is not None]
-    populations, has_data = (
-        arguments.populations or [],
-        any(x.startswith("data=") for x in overrides),
-    )
+    populations = arguments.populations or []
+    has_data = any(x.startswith("data=") for x in overrides)
     if (
         arguments.epsilon is None
         or len(populations) + has_data > 1

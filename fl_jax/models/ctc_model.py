@@ -44,11 +44,9 @@ class CtcTraining(abc.ABC):
         self, params: PyTree, batch: Batch, key: PRNGKeyArray | None
     ) -> tuple[Array, dict[str, Array]]:
         """The mean CTC loss of an utterance. Those with no alignment are left out and counted."""
-        logits, real, blank = (
-            self.logits(params, batch, key),
-            self.real(batch),
-            self.tokenizer.blank,
-        )
+        logits = self.logits(params, batch, key)
+        real = self.real(batch)
+        blank = self.tokenizer.blank
         if self.blank_bonus:
             logits = logits.at[..., blank].add(self.blank_bonus)
         losses, aligned = ctc_loss(logits / self.temperature, real, batch.labels, blank)
@@ -62,8 +60,8 @@ class CtcTraining(abc.ABC):
         return jnp.where(self.real(batch), best, PADDING)
 
     def transcript(self, best_tokens: np.ndarray) -> str:
-        heard = best_tokens[best_tokens != PADDING]
-        return self.tokenizer.decode(collapse(heard, self.tokenizer.blank))
+        tokens = best_tokens[best_tokens != PADDING]
+        return self.tokenizer.decode(collapse(tokens, self.tokenizer.blank))
 
 
 class CtcModel(CtcTraining):

@@ -80,9 +80,9 @@ class ColumnFinder:
             wanted = self._chosen.get(role, role)
             raise ValueError(f"there is no key {wanted}. Give {flag} one of: {', '.join(names)}")
         if len(found) > 1:
-            doubt = f"{' and '.join(found)} could each be the {role}"
+            ambiguity = f"{' and '.join(found)} could each be the {role}"
             # fl-jax's own three names leave little doubt, and have always been read.
             if role not in found or not set(_NAMES) <= set(names):
-                raise ValueError(f"{doubt}. Choose one with {flag}")
-            log.warning("The columns %s. Taking %s; %s chooses another.", doubt, role, flag)
+                raise ValueError(f"{ambiguity}. Choose one with {flag}")
+            log.warning("The columns %s. Taking %s; %s chooses another.", ambiguity, role, flag)
         return found[0] if found else None

@@ -32,9 +32,9 @@ def main(arguments: argparse.Namespace) -> int:
     from fl_jax.evaluation.transcription import each_transcript
 
     model, status = load_model(arguments.run, **decoding_options(arguments)), 0
-    for heard in each_transcript(model, arguments.files):
-        if not isinstance(heard, str):
-            tell(f"fl-jax: {heard}")
-            heard, status = "", 2  # An empty line, so that lines still match files.
-        show(heard)
+    for transcript in each_transcript(model, arguments.files):
+        if not isinstance(transcript, str):
+            tell(f"fl-jax: {transcript}")
+            transcript, status = "", 2  # An empty line, so that lines still match files.
+        show(transcript)
     return status

@@ -13,7 +13,7 @@ from fl_jax.data.targets import Targets
 from fl_jax.data.waves.jobs import Chunking, JobMaker
 from fl_jax.data.waves.packing import Picks, Shapes
 from fl_jax.data.waves.planner import Planner
-from fl_jax.data.waves.shapes import ShapeLadder, SpeechSteps
+from fl_jax.data.waves.shapes import ShapeLadder, SpeechBatchFormat
 from fl_jax.data.waves.usage import Usage
 from fl_jax.data.waves.wave_features import (
     KeptOnDevices,
@@ -70,12 +70,12 @@ class WaveCounts:
     time: float = 0.0
     left_out: int = 0
 
-    def add_speech(self, picks: Picks, frames: np.ndarray, form: SpeechSteps) -> None:
+    def add_speech(self, picks: Picks, frames: np.ndarray, form: SpeechBatchFormat) -> None:
         self.utterances += len(frames)
         self.frames += int(frames.sum())
         self.useful_operations += float(ragged.for_each(form.row_operations, picks.positions).sum())
 
-    def add(self, plan: AnyPlan, timetable: Timetable, form: SpeechSteps) -> None:
+    def add(self, plan: AnyPlan, timetable: Timetable, form: SpeechBatchFormat) -> None:
         work, time = timetable.work_and_time(plan)
         self.work, self.time = self.work + work, self.time + time
         for shape, count in plan.computed().items():

@@ -53,7 +53,7 @@ class Fit(NamedTuple):
 Fitting = Callable[[Picks], Fit]
 
 
-class SpeechSteps:
+class SpeechBatchFormat:
     """A model's `BatchFormat`.
 
     Args:
@@ -75,7 +75,7 @@ class SpeechSteps:
         return Batch.outline(shape, self.model.front_end)
 
 
-class ShapeLadder(SpeechSteps):
+class ShapeLadder(SpeechBatchFormat):
     """Shapes of growing size.
 
     Args:

@@ -42,8 +42,8 @@ class Attention(nnx.Module):
         heads = (by_head(self.q_proj(x), self.heads), *memory)
         if context.is_fused and fused_attention.is_available():
             query, key, value = (jnp.moveaxis(part, 0, 2) for part in heads)
-            heard = fused_attention.by_lengths(query, key, value, lengths, is_causal)
-            return self.out_proj(heard.reshape(x.shape))
+            attended = fused_attention.by_lengths(query, key, value, lengths, is_causal)
+            return self.out_proj(attended.reshape(x.shape))
         return self.out_proj(attend(heads, lengths, is_causal=is_causal))
 
 
@@ -89,5 +89,5 @@ def attend(
 
     is_large = query_count * key_count > _MOST_SCORES_IN_CACHE
     in_turn = is_large and traced_performance().cache_sized_pieces
-    heard = jax.lax.map(one_head, heads) if in_turn else jax.vmap(one_head)(heads)
-    return jnp.moveaxis(heard, 0, 2).reshape(rows, query_count, -1)
+    attended = jax.lax.map(one_head, heads) if in_turn else jax.vmap(one_head)(heads)
+    return jnp.moveaxis(attended, 0, 2).reshape(rows, query_count, -1)

@@ -29,21 +29,19 @@ def with_emitted_blank(
 ) -> Checkpoint:
     """With the token that the model writes between letters as its `pad_token_id`.
 
-    A trained model answers hiss with it, so `clips` are heard only where that shows nothing. No
+    A trained model answers hiss with it, so `clips` are tried only where that shows nothing. No
     clip may shape a private model, so there they can only refuse it.
     """
     model = model_of(without_adapters(checkpoint), Tuning(selection=None))
     assert isinstance(model, PretrainedCtc)
-    stated, pieces = (
-        model.tokenizer.blank,
-        list(map(model.tokenizer.piece, range(model.tokenizer.size))),
-    )
+    stated = model.tokenizer.blank
+    pieces = list(map(model.tokenizer.piece, range(model.tokenizer.size)))
     logits = jax.jit(lambda params, batch: (model.logits(params, batch), model.real(batch)))
-    hear = _hearing(model, logits)
+    apply = _on_clips(model, logits)
     silent = [not any(x.isalnum() or x in " '-" for x in piece) for piece in pieces]
 
     def emitted(clips: Sequence[np.ndarray], least: float) -> int | None:
-        frames = np.concatenate([scores[real] for scores, real in map(hear, clips)])
+        frames = np.concatenate([scores[real] for scores, real in map(apply, clips)])
         shares = (special.softmax(frames, axis=1) > 0.5).mean(axis=0) * silent
         return int(shares.argmax()) if shares.max() >= least else None
 
@@ -67,20 +65,20 @@ def with_emitted_blank(
 
 def language_chances(model: WhisperModel, clips: Sequence[np.ndarray]) -> dict[int, float]:
     """Whisper's for each language's token, as a mean over the clips."""
-    hear = _hearing(model, jax.jit(model.language_logits))
-    chances = special.softmax(np.concatenate(list(map(hear, clips))), axis=1).mean(axis=0)
+    apply = _on_clips(model, jax.jit(model.language_logits))
+    chances = special.softmax(np.concatenate(list(map(apply, clips))), axis=1).mean(axis=0)
     return dict(zip(model.rules.languages, chances.tolist(), strict=True))
 
 
-def _hearing(model: Pretrained, function: Callable) -> Callable[[np.ndarray], Any]:
+def _on_clips(model: Pretrained, function: Callable) -> Callable[[np.ndarray], Any]:
     """For the start of a clip, in one shape."""
     front_end, params = model.front_end, jax.device_put(model.init(jax.random.key(0)))
     samples = int(min(_SAMPLES, model.most_seconds * SAMPLE_RATE))
     positions = int(position_count(front_end.frame_count(samples), front_end.stride))
 
-    def hear(clip: np.ndarray) -> Any:
+    def apply(clip: np.ndarray) -> Any:
         features = front_end(clip[:samples].astype(np.float32))
         batch = Batch.of_rows([features], [], Shape(1, positions, slots=1, labels=0), front_end)
         return jax.device_get(function(params, batch))
 
-    return hear
+    return apply

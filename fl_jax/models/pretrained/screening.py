@@ -49,10 +49,8 @@ def screened(checkpoint: Checkpoint) -> Checkpoint:
             checkpoint = whole = with_whole_rules(_with_output_as_stored(checkpoint))
         else:  # Its own head may be absent, or about to be replaced.
             whole = with_new_head(checkpoint, "", np.random.default_rng(0))
-        model, preprocessor = (
-            families.model_of(whole, Tuning(selection=None)),
-            checkpoint.preprocessor,
-        )
+        model = families.model_of(whole, Tuning(selection=None))
+        preprocessor = checkpoint.preprocessor
         require_settings(
             preprocessor, feature_extractor_type=_EXTRACTORS[whole.config["model_type"]]
         )

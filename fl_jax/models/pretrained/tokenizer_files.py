@@ -37,11 +37,9 @@ def vocabularies_by_language(checkpoint: Checkpoint) -> dict[str, dict[str, int]
 
 def ctc_ids(checkpoint: Checkpoint) -> dict[str, int]:
     """Every token's number. Raises a UsageError if the files do not say what the tokens mean."""
-    name, settings, ids = (
-        checkpoint.source.name,
-        _settings(checkpoint),
-        checkpoint.document(VOCABULARY),
-    )
+    name = checkpoint.source.name
+    settings = _settings(checkpoint)
+    ids = checkpoint.document(VOCABULARY)
     if (kind := settings.get("tokenizer_class")) not in _CTC_CLASSES:
         raise UsageError(
             f"{name} has the tokenizer_class {kind}, which is not supported. Train it with "
@@ -94,10 +92,8 @@ def whisper_pieces(checkpoint: Checkpoint) -> Any:
 
 def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """Files of older versions let the map of special tokens win."""
-    own, marks = (
-        checkpoint.document(TOKENIZER_CONFIG),
-        checkpoint.document("special_tokens_map.json"),
-    )
+    own = checkpoint.document(TOKENIZER_CONFIG)
+    marks = checkpoint.document("special_tokens_map.json")
     return marks | own if "added_tokens_decoder" in own else own | marks
 
 

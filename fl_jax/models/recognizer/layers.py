@@ -82,12 +82,12 @@ class Block(nnx.Module):
         query, key, value = (
             part.reshape(*x.shape[:2], heads, -1) for part in jnp.split(_kept(self.qkv(x)), 3, -1)
         )
-        heard = timeline.real[:, None] & (timeline.slot[:, :, None] == timeline.slot[:, None])
+        visible = timeline.real[:, None] & (timeline.slot[:, :, None] == timeline.slot[:, None])
         if self.architecture.attention == "cudnn" and not rate and fused_attention.is_available():
-            return _kept(self.output(_fused(query, key, value, timeline, heard).reshape(x.shape)))
+            return _kept(self.output(_fused(query, key, value, timeline, visible).reshape(x.shape)))
         query, key, value = (part.swapaxes(1, 2) for part in (query, key, value))
         query = query * query.shape[-1] ** -0.5
-        scores = jnp.where(heard[:, None], _scores(query, key), -1e30)
+        scores = jnp.where(visible[:, None], _scores(query, key), -1e30)
         peak = _kept(jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
         weights = jnp.exp(scores - peak)
         if seeds is not None:
@@ -123,9 +123,9 @@ def _scores_backward(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Arr
 _scores.defvjp(lambda query, key: (_scores.fun(query, key), (query, key)), _scores_backward)
 
 
-def _fused(query: Array, key: Array, value: Array, timeline: Timeline, heard: Array) -> Array:
+def _fused(query: Array, key: Array, value: Array, timeline: Timeline, visible: Array) -> Array:
     if timeline.frames.shape[1] > 1:
-        return fused_attention.by_mask(query, key, value, heard)
+        return fused_attention.by_mask(query, key, value, visible)
     lengths = timeline.real.sum(axis=1)
     return fused_attention.by_lengths(query, key, value, lengths, is_causal=False)
 

@@ -24,8 +24,8 @@ class Hops(LogMel):
 
     def __call__(self, audio: Float[np.ndarray, " samples"]) -> Int[np.ndarray, "hops HOP"]:
         hops = np.zeros((self.frame_count(len(audio)) + self.overhang, HOP), self.dtype)
-        heard = audio[: hops.size]
-        hops.reshape(-1)[: len(heard)] = heard * _FULL_SCALE  # A corpus stores 16 bits.
+        kept = audio[: hops.size]
+        hops.reshape(-1)[: len(kept)] = kept * _FULL_SCALE  # A corpus stores 16 bits.
         return hops
 
 

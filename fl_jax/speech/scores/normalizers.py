@@ -67,11 +67,9 @@ class _Standard:
     """
 
     def __init__(self, alphabet: str, language: str) -> None:
-        self._rules, self._alphabet, self._language = (
-            TextRules(alphabet, language),
-            alphabet,
-            language,
-        )
+        self._rules = TextRules(alphabet, language)
+        self._alphabet = alphabet
+        self._language = language
         self._spelling = functools.cache(self._find_spelling)
         marks = regex.escape("".join(set(alphabet) & set(SPELLING_MARKS)) + GERESH)
         letter = rf"[[\p{{L}}\p{{M}}\p{{N}}]--{UNSPACED}]"

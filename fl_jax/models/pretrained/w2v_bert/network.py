@@ -31,7 +31,7 @@ from fl_jax.models.products import product
 from fl_jax.speech.features.front_end import position_count
 
 Config = Mapping[str, Any]
-Steps = Float[Array, "rows steps width"]
+Hidden = Float[Array, "rows steps width"]
 
 
 def steps_per_position(config: Config) -> int:
@@ -50,11 +50,9 @@ class W2vBert(nnx.Module):
         self.lm_head = Linear(head_inputs(config), config["vocab_size"])
 
     def stages(self) -> list[Stage]:
-        projection, last, wide = (
-            self.feature_projection,
-            self.intermediate_ffn,
-            self.steps * self.width,
-        )
+        projection = self.feature_projection
+        last = self.intermediate_ffn
+        wide = self.steps * self.width
         stages = [Stage((projection,), projection, wide)]
         stages += [stage for block in self.encoder.layers for stage in block.stages()]
         if last is not None:
@@ -90,19 +88,17 @@ class Block(nnx.Module):
         self.conv_module = ConvolutionModule(config)
         epsilon = config["layer_norm_eps"]
         self.ffn1_layer_norm, self.ffn2_layer_norm = Norm(width, epsilon), Norm(width, epsilon)
-        self.self_attn_layer_norm, self.final_layer_norm = (
-            Norm(width, epsilon),
-            Norm(width, epsilon),
-        )
+        self.self_attn_layer_norm = Norm(width, epsilon)
+        self.final_layer_norm = Norm(width, epsilon)
 
     def stages(self) -> list[Stage]:
         def half_step(norm: Norm, feed_forward: FeedForward) -> Stage:
             return _branch((norm, feed_forward), lambda x, _: feed_forward(norm(x)) / 2, *size)
 
-        def attend(x: Steps, frames: Array) -> Steps:
+        def attend(x: Hidden, frames: Array) -> Hidden:
             return self.self_attn(self.self_attn_layer_norm(x), frames // self.stack)
 
-        def convolve(x: Steps, frames: Array) -> Steps:
+        def convolve(x: Hidden, frames: Array) -> Hidden:
             return self.conv_module(x, frames // self.stack)
 
         size = self.width, self.steps
@@ -127,7 +123,7 @@ class SelfAttention(nnx.Module):
         distances = Table(self.behind + 1 + self.ahead, head_width(width, self.heads))
         self.distance_embedding = distances if is_relative else None
 
-    def __call__(self, x: Steps, lengths: Int[Array, " rows"]) -> Steps:
+    def __call__(self, x: Hidden, lengths: Int[Array, " rows"]) -> Hidden:
         queries, keys, values = (
             by_head(linear(x), self.heads)
             for linear in (self.linear_q, self.linear_k, self.linear_v)
@@ -135,7 +131,7 @@ class SelfAttention(nnx.Module):
         bias = self._by_distance if self.distance_embedding else None
         return self.linear_out(attend((queries, keys, values), lengths, bias=bias))
 
-    def _by_distance(self, queries: Steps) -> Float[Array, "rows queries keys"]:
+    def _by_distance(self, queries: Hidden) -> Float[Array, "rows queries keys"]:
         """By slicing alone. The gradient of a gather would be a scatter, which is slow."""
         assert self.distance_embedding is not None
         rows, length, _ = queries.shape
@@ -157,7 +153,7 @@ class ConvolutionModule(nnx.Module):
         self.pointwise_conv2 = Convolution(width, width, 1, 1, bias=False)
         self.activation = activation(config["hidden_act"])
 
-    def __call__(self, x: Steps, lengths: Int[Array, " rows"]) -> Steps:
+    def __call__(self, x: Hidden, lengths: Int[Array, " rows"]) -> Hidden:
         x = jax.nn.glu(self.pointwise_conv1(_zeros_after(lengths, self.layer_norm(x))))
         x = self.activation(self.depthwise_layer_norm(self.depthwise_conv(x)))
         return self.pointwise_conv2(x)
@@ -169,7 +165,7 @@ class CausalDepthwise(nnx.Module):
     def __init__(self, width: int, size: int) -> None:
         self.weight = weight(width, 1, size)
 
-    def __call__(self, x: Steps) -> Steps:
+    def __call__(self, x: Hidden) -> Hidden:
         taps, length = self.weight[...].T, x.shape[1]
         padded = jnp.pad(x, [(0, 0), (len(taps) - 1, 0), (0, 0)])
         terms = [padded[:, first : first + length] * tap[None] for first, tap in enumerate(taps)]
@@ -207,10 +203,8 @@ class AdapterLayer(nnx.Module):
             Convolution(width, 2 * width, size, self.stride, bias=True, padding=size // 2)
             for _ in range(2)
         )
-        self.residual_layer_norm, self.self_attn_layer_norm = (
-            Norm(width, epsilon),
-            Norm(width, epsilon),
-        )
+        self.residual_layer_norm = Norm(width, epsilon)
+        self.self_attn_layer_norm = Norm(width, epsilon)
         self.self_attn = SelfAttention(config, width, is_relative=False)
         self.ffn_layer_norm = Norm(width, epsilon)
         self.ffn = FeedForward(width, config["intermediate_size"], config["adapter_act"])
@@ -230,18 +224,23 @@ class AdapterLayer(nnx.Module):
         readable = position_count(context.frames, self.stack * self.shortened_by)
         lengths = position_count(context.frames // self.stack, self.shortened_by * self.stride)
 
-        def shortened(norm: Norm, convolution: Convolution) -> Steps:
+        def shortened(norm: Norm, convolution: Convolution) -> Hidden:
             steps = norm(x.reshape(len(x), -1, self.width))
             return jax.nn.glu(convolution(_zeros_after(readable, steps)))
 
         around = shortened(self.residual_layer_norm, self.residual_conv)
-        heard = self.self_attn(shortened(self.self_attn_layer_norm, self.self_attn_conv), lengths)
+        attended = self.self_attn(
+            shortened(self.self_attn_layer_norm, self.self_attn_conv), lengths
+        )
         shape = (*x.shape[:2], -1)
-        return around.reshape(shape) + context.drop(heard.reshape(shape))
+        return around.reshape(shape) + context.drop(attended.reshape(shape))
 
 
 def _branch(
-    modules: tuple[nnx.Module, ...], apply: Callable[[Steps, Array], Steps], width: int, steps: int
+    modules: tuple[nnx.Module, ...],
+    apply: Callable[[Hidden, Array], Hidden],
+    width: int,
+    steps: int,
 ) -> Stage:
     """It adds to its input what `apply` makes of the steps and the rows' frames."""
 
@@ -259,5 +258,5 @@ def _for_each_step(stage: Stage, inputs: int, steps: int) -> Stage:
     return stage._replace(apply=apply, width=steps * stage.width)
 
 
-def _zeros_after(lengths: Int[Array, " rows"], x: Steps) -> Steps:
+def _zeros_after(lengths: Int[Array, " rows"], x: Hidden) -> Hidden:
     return jnp.where(jnp.arange(x.shape[1])[None, :, None] < lengths[:, None, None], x, 0)

@@ -40,10 +40,8 @@ class Wav2Vec2Model(PretrainedCtc):
         require_settings(config, add_adapter=False, conv_pos_batch_norm=False)
         require_settings(checkpoint.preprocessor, sampling_rate=SAMPLE_RATE, feature_size=1)
         network = Wav2Vec2(config)
-        extractor, normalised = (
-            network.feature_extractor,
-            checkpoint.preprocessor.get("do_normalize", True),
-        )
+        extractor = network.feature_extractor
+        normalised = checkpoint.preprocessor.get("do_normalize", True)
         super().__init__(checkpoint, network, Waveform(extractor.stride, normalised), tuning)
         self._reach, self.attention_length = extractor.reach, 6 * config["hidden_size"]
 

@@ -164,8 +164,8 @@ class Block(nnx.Module):
 
     def _attend(self, x: Array, context: Context) -> Array:
         y = self.layer_norm(x) if self.norm_first else x
-        heard = self.attention(y, self.attention.memory(y), context, context.real.sum(axis=1))
-        return x + context.drop(heard)
+        attended = self.attention(y, self.attention.memory(y), context, context.real.sum(axis=1))
+        return x + context.drop(attended)
 
     def _feed(self, x: Array, context: Context) -> Array:
         y = self.final_layer_norm(x) if self.norm_first else x
@@ -176,11 +176,9 @@ class LanguageAdapter(nnx.Module):
     """MMS has one in each block, with other weights for each language."""
 
     def __init__(self, width: int, inner: int) -> None:
-        self.norm, self.linear_1, self.linear_2 = (
-            Norm(width),
-            Linear(width, inner),
-            Linear(inner, width),
-        )
+        self.norm = Norm(width)
+        self.linear_1 = Linear(width, inner)
+        self.linear_2 = Linear(inner, width)
 
     def __call__(self, x: Array, context: Context) -> Array:
         return x + self.linear_2(nnx.relu(self.linear_1(self.norm(x))))

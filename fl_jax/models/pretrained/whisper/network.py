@@ -93,8 +93,8 @@ class Block(nnx.Module):
 
     def attend(self, x: Array, context: Context, *, is_causal: bool = False) -> Array:
         y = self.self_attn_layer_norm(x)
-        heard = self.self_attn(y, self.self_attn.memory(y), context, is_causal=is_causal)
-        return x + context.drop(heard)
+        attended = self.self_attn(y, self.self_attn.memory(y), context, is_causal=is_causal)
+        return x + context.drop(attended)
 
     def feed(self, x: Array, context: Context) -> Array:
         return x + context.drop(self.fc2(self.activation(self.fc1(self.final_layer_norm(x)))))
@@ -126,5 +126,5 @@ class DecoderBlock(Block):
         return self._after_attending(x, audio, context), past
 
     def _after_attending(self, x: Array, audio: Memory, context: Context) -> Array:
-        heard = self.encoder_attn(self.encoder_attn_layer_norm(x), audio, context)
-        return self.feed(x + context.child(1).drop(heard), context.child(2))
+        attended = self.encoder_attn(self.encoder_attn_layer_norm(x), audio, context)
+        return self.feed(x + context.child(1).drop(attended), context.child(2))
