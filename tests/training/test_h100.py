@@ -108,7 +108,7 @@ def test_the_main_job_gets_full_chunks_keeps_its_speech_and_pays_for_its_launche
 def test_sentences_are_computed_32_at_a_time_with_a_quarter_of_needless_operations():
     workload, gpu, counts = WORKLOADS["sentences"], AbsentH100s.in_one_host(1), WaveCounts()
     config = workload.config(["cohort_size=256"])
-    cohorts = workload.feed(config, model_of(config), gpu).cohorts
+    cohorts = workload.feed(config, model_of(config), gpu)[1].cohorts
     plans = list(cohorts.plans(np.arange(256), 0, counts))
     assert min(x.jobs.kind.lanes_for(shape) for x in plans for shape in x.jobs.shapes) >= 32
     assert counts.useful_operations / counts.operations >= 0.75

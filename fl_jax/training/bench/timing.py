@@ -29,12 +29,13 @@ def bench(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     model = model_of(config)
     require_room(model, placement)
     with explained_failures(config):
-        feed = workload.feed(config, model, placement)
-        key, algorithm = jax.random.key(0), feed.algorithm
+        algorithm, feed = workload.feed(config, model, placement)
+        key, lines, count = jax.random.key(0), [], 1 + config.rounds
         state = algorithm.init(model.for_round(model.init(key)))
-        rounds, lines = Rounds(algorithm, state, feed.waves, 1 + config.rounds, model.front_end), []
+        # The same steps in every round, so that no timed one meets a new shape.
+        rounds = Rounds(algorithm, state, lambda _, x: feed.waves(0, x), count, model.front_end)
         with rounds, compile_spans() as spans:
-            for _ in range(1 + config.rounds):
+            for _ in range(count):
                 taken = rounds.take(state, key)
                 state = taken.state
                 lines.append(taken.speed)

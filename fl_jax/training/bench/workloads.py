@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,34 +14,25 @@ from fl_jax.config.values import build_config
 from fl_jax.data.corpus import Split
 from fl_jax.data.partition import by_speaker
 from fl_jax.data.utterances import Utterances
-from fl_jax.data.waves.cohorts import SpeechCohorts, WaveCounts
 from fl_jax.data_prep.transcripts.alphabets import ALPHABETS
 from fl_jax.errors import UsageError
 from fl_jax.execution.placement import Placement
-from fl_jax.execution.wave import AnyWave
 from fl_jax.federated.round import FederatedAveraging
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.privacy.plan import PrivacyPlan
+from fl_jax.privacy.sampling import CohortSampler
 from fl_jax.ragged import Groups
 from fl_jax.speech.features.front_end import SAMPLE_RATE
 from fl_jax.speech.features.log_mel import HOP, WINDOW
 from fl_jax.speech.tokenizer import Characters
 from fl_jax.training.bench.made_up import LIBRISPEECH, made_up_split, sentences_split, uniform_split
-from fl_jax.training.rounds import WaveSource
+from fl_jax.training.rounds import CohortFeed
 
 TOKENIZER = Characters(ALPHABETS["en"])
 
 _USUAL_ROUNDS, _USUAL_SEPARATION = 2000, 400
 # The clients of a larger cohort share these speakers' speech, so that its features stay cached.
 _MOST_SPEAKERS = 256
-
-
-class Feed(NamedTuple):
-    """A workload that is ready to run."""
-
-    algorithm: FederatedAveraging
-    waves: WaveSource
-    cohorts: SpeechCohorts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,20 +71,20 @@ class Workload:
         speakers = by_speaker(speech)
         return speech, speakers.chosen(np.arange(config.cohort_size) % len(speakers))
 
-    def feed(self, config: Config, model: SpeechModel, placement: Placement) -> Feed:
+    def feed(
+        self, config: Config, model: SpeechModel, placement: Placement
+    ) -> tuple[FederatedAveraging, CohortFeed]:
+        """The round, and a run's feed in which every client takes part each time."""
         model = feeding.model_for_training(config, model, placement)
         algorithm = assembly.build_algorithm(config, model, placement, plan_of(config))
         speech, clients = self.speech(config)
-        cohorts = feeding.build_cohorts(
-            config, speech, clients, model, algorithm, config.seed, rounds=_USUAL_ROUNDS
+        cohorts_for = functools.partial(
+            feeding.build_cohorts,
+            *(config, speech, clients, model, algorithm, config.seed),
+            rounds=_USUAL_ROUNDS,
         )
-
-        def waves(round_number: int, counts: WaveCounts) -> Iterator[AnyWave]:
-            everyone = feeding.own_clients(np.arange(len(clients)), cohorts.planner, 1, 0)
-            # The same steps in every round, so that no timed one meets a new shape.
-            return cohorts.waves(everyone, 0, counts)
-
-        return Feed(algorithm, waves, cohorts)
+        everyone = CohortSampler(len(clients), len(clients), sampling="fixed", seed=0)
+        return algorithm, CohortFeed(everyone, False, cohorts_for(), cohorts_for)
 
 
 def _uniform(

@@ -53,13 +53,13 @@ class TrialRound:
         workload = Workload(_SETTINGS, 4 * placement.size, 1, 3, _speakers)
         self._config = workload.config([*_WITHOUT_NOISE, "client.epochs=1", *overrides])
         self._model = assembly.build_model(self._config, TOKENIZER)
-        self._feed = workload.feed(self._config, self._model, placement)
+        self._algorithm, self._feed = workload.feed(self._config, self._model, placement)
         with on_one_cpu():
             self._params = jax.device_get(self._model.init(jax.random.key(0)))
 
     def on_devices(self) -> np.ndarray:
         """The mean update."""
-        algorithm, source = self._feed.algorithm, self._feed.waves
+        algorithm, source = self._algorithm, self._feed.waves
         list(source(0, WaveCounts()))  # From then on, the devices keep the speech.
         waves = (on_devices(wave, algorithm.placement) for wave in source(0, WaveCounts()))
         state = algorithm.init(self._model.for_round(self._params))
