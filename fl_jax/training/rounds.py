@@ -48,7 +48,7 @@ class CohortFeed:
     def clients(self, number: int, *, of_all_processes: bool = False) -> np.ndarray:
         """This process's share of a cohort, largest first."""
         share = (1, 0) if of_all_processes else (jax.process_count(), jax.process_index())
-        return own_clients(self.sampler.draw(number), self.cohorts.planner, *share)
+        return own_clients(self.sampler.draw(number), self.cohorts.batcher, *share)
 
     def waves(self, number: int, counts: WaveCounts, draw: int = 0) -> Iterator[AnyWave]:
         """Each `draw` gives the same clients other minibatches."""
@@ -60,7 +60,7 @@ class CohortFeed:
 
     @functools.cached_property
     def _mean_weight(self) -> float:
-        return self.cohorts.planner.weights.mean()
+        return self.cohorts.batcher.weights.mean()
 
 
 @dataclasses.dataclass(frozen=True)

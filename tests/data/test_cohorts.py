@@ -9,9 +9,9 @@ import fl_jax
 from fl_jax.data import partition
 from fl_jax.data.corpus import Split
 from fl_jax.data.utterances import Utterances
+from fl_jax.data.waves.batcher import Batcher
 from fl_jax.data.waves.cohorts import SpeechCohorts, WaveCounts
 from fl_jax.data.waves.jobs import Chunking
-from fl_jax.data.waves.planner import Planner
 from fl_jax.data.waves.shapes import ShapeLadder
 from fl_jax.errors import UsageError
 from fl_jax.execution.placement import Placement
@@ -30,10 +30,10 @@ def make_cohorts(corpus, schedule, cache_bytes=0, more=(), width=1, options=(), 
     own = partition.by_speaker(utterances)
     firsts, counts = np.append(own.firsts, len(own.members)), np.append(own.counts, len(more))
     clients = Groups(np.append(own.members, more).astype(int), firsts, counts)
-    planner = Planner(utterances, clients, schedule, 0, **settings)
+    batcher = Batcher(utterances, clients, schedule, 0, **settings)
     return SpeechCohorts(
-        planner,
-        ShapeLadder(make_model(width=64), planner, rungs=11),
+        batcher,
+        ShapeLadder(make_model(width=64), batcher, rungs=11),
         Chunking(lambda shape: width, sentence_width=width, lanes=lambda shape: 2),
         devices=2,
         clients_per_device=4,
@@ -145,6 +145,8 @@ def test_devices_that_keep_the_speech_are_sent_none_again(corpus, monkeypatch):
 
 def test_a_few_steps_of_a_large_client_reach_all_its_utterances_alike(corpus):
     everything = np.tile(np.arange(100), 5)
-    planner = make_cohorts(corpus, LocalSchedule(2, steps=1), more=everything).planner
-    drawn = np.concatenate([planner.plan(np.array([3, 40]), n).examples[-2:] for n in range(600)])
+    batcher = make_cohorts(corpus, LocalSchedule(2, steps=1), more=everything).batcher
+    drawn = np.concatenate(
+        [batcher.batches(np.array([3, 40]), n).examples[-2:] for n in range(600)]
+    )
     assert stats.chisquare(np.bincount(drawn, minlength=100)).pvalue > 0.001

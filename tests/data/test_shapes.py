@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from fl_jax.config.files import load_config
+from fl_jax.data.waves.batcher import Batcher
 from fl_jax.data.waves.cohorts import WaveCounts
-from fl_jax.data.waves.planner import Planner
 from fl_jax.data.waves.shapes import ShapeLadder
 from fl_jax.execution.assemble import on_devices
 from fl_jax.federated.cohorts.schedule import LocalSchedule
@@ -42,11 +42,11 @@ def test_a_step_fits_its_shape_whatever_the_settings(seed):
     schedule = LocalSchedule(float(rng.choice([0.5, 1, 3, 8, 120, 1000])), steps=1)
     most_seconds, devices = float(rng.choice([0.7, 30, 100])), int(rng.choice([1, 1, 3, 8]))
     # With no utterances, there is nothing but the settings that it could follow.
-    planner = Planner(None, None, schedule, 0, bool(rng.integers(2)), max_seconds=most_seconds)
-    ladder = ShapeLadder(MODEL, planner, rungs=int(rng.choice([1, 4, 11, 50])))
+    batcher = Batcher(None, None, schedule, 0, bool(rng.integers(2)), max_seconds=most_seconds)
+    ladder = ShapeLadder(MODEL, batcher, rungs=int(rng.choice([1, 4, 11, 50])))
 
     def random_step():
-        most = 40 if planner.in_seconds else max(min(schedule.batch_size, 40), 1) + 1
+        most = 40 if batcher.in_seconds else max(min(schedule.batch_size, 40), 1) + 1
         longest = 32 * most_seconds / rng.choice([1, 10])
         positions = rng.integers(1, longest + 1, rng.integers(1, most))
         return np.c_[positions, rng.integers(1, positions + 1)]
@@ -82,9 +82,9 @@ def test_in_bfloat16_no_other_speaker_changes_a_bit_of_a_clients_update(make_cor
 @pytest.mark.parametrize("rungs", [1, 11])
 @pytest.mark.parametrize(("clip", "limit"), [(11.9, 30), (30, 30), (35, 35), (40, 40), (13, 600)])
 def test_a_long_clip_gets_a_shape_of_about_its_own_size(clip, limit, rungs):
-    planner = Planner(None, None, LocalSchedule(2, steps=1), 0, False, max_seconds=limit)
+    batcher = Batcher(None, None, LocalSchedule(2, steps=1), 0, False, max_seconds=limit)
     positions = int(clip / 0.03) - 1
-    shape = take(ShapeLadder(MODEL, planner, rungs).by_step(picks_of([[(positions, 50)]])).shape)
+    shape = take(ShapeLadder(MODEL, batcher, rungs).by_step(picks_of([[(positions, 50)]])).shape)
     assert shape.rows <= 2
     assert shape.rows * shape.positions < 4 * positions
 
@@ -92,16 +92,16 @@ def test_a_long_clip_gets_a_shape_of_about_its_own_size(clip, limit, rungs):
 @pytest.mark.parametrize("seed", range(30))
 def test_micro_batches_hold_every_utterance_once_and_follow_its_length(seed):
     rng = np.random.default_rng(seed)
-    planner = Planner(None, None, LocalSchedule(8, steps=1), 0, False)
+    batcher = Batcher(None, None, LocalSchedule(8, steps=1), 0, False)
     positions = rng.integers(1, rng.choice([140, 990]), 8)
     picks = picks_of([np.c_[positions, rng.integers(1, positions + 1)]])
-    fit = ShapeLadder(MODEL, planner, rungs=11).by_sentence(picks)
+    fit = ShapeLadder(MODEL, batcher, rungs=11).by_sentence(picks)
     assert_seated(picks, fit)
     assert all(fit.shape.positions <= np.maximum(1.27 * positions, 134))
 
 
 def test_lanes_take_only_shapes_that_the_lengths_foretell():
-    ladder = ShapeLadder(MODEL, Planner(None, None, LocalSchedule(8, steps=1), 0, False), 11)
+    ladder = ShapeLadder(MODEL, Batcher(None, None, LocalSchedule(8, steps=1), 0, False), 11)
     positions = np.arange(1, 1000)
     slow, quick = (picks_of(np.c_[positions, positions // n + 1][:, None]) for n in (9, 1.5))
     quick = jax.tree.map(lambda x: x[:800].astype(int), quick)
@@ -121,7 +121,7 @@ def test_whoever_shares_its_lanes_changes_no_bit_of_a_clients_update(make_corpus
         "lamb_perlayer", small(corpus, tmp_path, *settings, "speed.clients_per_chunk=4")
     )
     setup = Experiment.of(config, RunFolder(tmp_path))
-    setup.cohorts.planner.weights[:] = [0, 0, 1, 0]  # Only this client's update reaches the sum.
+    setup.cohorts.batcher.weights[:] = [0, 0, 1, 0]  # Only this client's update reaches the sum.
 
     def weights_after(clients):
         waves = [
@@ -144,12 +144,12 @@ def test_whispers_targets_are_padded_to_about_their_own_length():
         can_learn=lambda targets, positions: len(targets) <= 444,
         step_operations=max,
     )
-    ladder = ShapeLadder(whisper, Planner(None, None, LocalSchedule(2, steps=1), 0, False), 11)
+    ladder = ShapeLadder(whisper, Batcher(None, None, LocalSchedule(2, steps=1), 0, False), 11)
     rooms = ladder.by_step(picks_of([[(1500, labels)] for labels in (9, 30, 400)])).shape.labels
     assert rooms.tolist() == [20, 40, 444]
 
 
 def test_a_large_batch_size_gives_a_client_of_few_words_few_rows():
-    planner = Planner(None, None, LocalSchedule(100_000, steps=1), 0, False)
-    fit = ShapeLadder(MODEL, planner, 11).by_client(picks_of([[(30, 5)] * 5]), words_alike=True)
+    batcher = Batcher(None, None, LocalSchedule(100_000, steps=1), 0, False)
+    fit = ShapeLadder(MODEL, batcher, 11).by_client(picks_of([[(30, 5)] * 5]), words_alike=True)
     assert 5 <= fit.shape.rows[0] <= 8

@@ -8,9 +8,9 @@ import numpy as np
 
 from fl_jax.config.settings import Client, Config
 from fl_jax.data.utterances import Utterances
+from fl_jax.data.waves.batcher import Batcher
 from fl_jax.data.waves.cohorts import SpeechCohorts
 from fl_jax.data.waves.jobs import Chunking
-from fl_jax.data.waves.planner import Planner
 from fl_jax.data.waves.shapes import ShapeLadder
 from fl_jax.execution.placement import CPU_CACHE_BYTES, Placement
 from fl_jax.execution.timetable import deal
@@ -61,7 +61,7 @@ def build_cohorts(
     if config.mode == "central":
         client = Client(batch_size=client.batch_size, unit=client.unit)
     steps = client.steps or (None if client.epochs else 1)
-    planner = Planner(
+    batcher = Batcher(
         utterances,
         clients,
         LocalSchedule(client.batch_size, steps, client.epochs, client.shuffle),
@@ -73,12 +73,12 @@ def build_cohorts(
         max_tokens=config.limits.tokens,
     )
     clients_per_device = config.cohort_size / (planned_devices or placement.size)
-    ladder = ShapeLadder(model, planner, config.speed.shapes, placement.performance.step_cost)
+    ladder = ShapeLadder(model, batcher, config.speed.shapes, placement.performance.step_cost)
     is_pooled = placement.performance.features_on_device or config.speed.features == "device"
-    passes = rounds * config.cohort_size * planner.work.mean() / max(utterances.samples.sum(), 1)
+    passes = rounds * config.cohort_size * batcher.work.mean() / max(utterances.samples.sum(), 1)
     room = _room_for_speech(config, model, placement) if passes >= _LEAST_PASSES else 0
     return SpeechCohorts(
-        planner,
+        batcher,
         ladder,
         _chunking(config, ladder, algorithm, clients_per_device, len(clients)),
         devices=planned_devices or placement.local.size,
@@ -142,9 +142,9 @@ def _chunking(
     )
 
 
-def own_clients(cohort: np.ndarray, planner: Planner, processes: int, index: int) -> np.ndarray:
+def own_clients(cohort: np.ndarray, batcher: Batcher, processes: int, index: int) -> np.ndarray:
     """One process's share of a cohort, largest first. The shares are about equal work."""
-    cohort = cohort[np.argsort(-planner.work[cohort], kind="stable")]
+    cohort = cohort[np.argsort(-batcher.work[cohort], kind="stable")]
     if processes == 1:
         return cohort
-    return cohort[deal(planner.work[cohort].tolist(), processes)[index]]
+    return cohort[deal(batcher.work[cohort].tolist(), processes)[index]]

@@ -10,9 +10,9 @@ import numpy as np
 
 from fl_jax import ragged
 from fl_jax.data.targets import Targets
+from fl_jax.data.waves.batcher import Batcher
 from fl_jax.data.waves.jobs import Chunking, JobMaker
 from fl_jax.data.waves.packing import Picks, Shapes
-from fl_jax.data.waves.planner import Planner
 from fl_jax.data.waves.shapes import ShapeLadder, SpeechBatchFormat
 from fl_jax.data.waves.usage import Usage
 from fl_jax.data.waves.wave_features import (
@@ -105,7 +105,7 @@ class SpeechCohorts:
 
     def __init__(
         self,
-        planner: Planner,
+        batcher: Batcher,
         ladder: ShapeLadder,
         chunking: Chunking,
         *,
@@ -115,9 +115,9 @@ class SpeechCohorts:
         pooled_on: Placement | None = None,
         room_on_device: float = 0,
     ) -> None:
-        self.planner, self.ladder, self._front_end = planner, ladder, ladder.model.front_end
-        self._targets = Targets(planner.utterances, ladder.model, planner.max_tokens)
-        self._jobs = JobMaker(planner, ladder, self._targets, chunking)
+        self.batcher, self.ladder, self._front_end = batcher, ladder, ladder.model.front_end
+        self._targets = Targets(batcher.utterances, ladder.model, batcher.max_tokens)
+        self._jobs = JobMaker(batcher, ladder, self._targets, chunking)
         self._clients_per_device, self._pooled_on = clients_per_device, pooled_on
         divided = functools.partial(self._jobs.divided, devices=devices)
         # Every device pays a shared step's fixed cost in full.
@@ -145,7 +145,7 @@ class SpeechCohorts:
         self, clients: np.ndarray, round_number: int, counts: WaveCounts
     ) -> Iterator[AnyWave]:
         """There is at least one. A wave's audio is read when the wave is asked for."""
-        read, is_empty = Reader(self.planner.utterances, self._front_end), True
+        read, is_empty = Reader(self.batcher.utterances, self._front_end), True
         on_host: WaveFeatures = functools.partial(written_on_host, read)
         usual = on_host
         if self._pooled_on is not None:
@@ -168,7 +168,7 @@ class SpeechCohorts:
         at_once = min(_CLIENTS_PER_PLACE * places, max(_MOST_CLIENTS_AT_ONCE, places))
         for first in range(0, len(clients), at_once):
             part = np.asarray(clients[first : first + at_once])
-            steps = self.planner.plan(part, round_number)
+            steps = self.batcher.batches(part, round_number)
             picks = self._jobs.picks(part, steps)
             counts.left_out += len(steps.examples) - len(picks.utterance)
             counts.add_speech(picks, self._targets.frames[picks.utterance], self.ladder)
@@ -189,19 +189,19 @@ class SpeechCohorts:
 
     @property
     def _trainable(self) -> np.ndarray:
-        return self.planner.trainable.members
+        return self.batcher.trainable.members
 
     def _sample(self) -> dict[ChunkKind, list[Jobs]]:
         """Typical jobs of each kind, whose shapes are worth compiling together.
 
         They have a fixed seed, so that runs which differ only in theirs compile the same programs.
         """
-        everyone = np.random.default_rng(0).permutation(len(self.planner.clients))
+        everyone = np.random.default_rng(0).permutation(len(self.batcher.clients))
         parts = np.array_split(everyone, -(-len(everyone) // _LEAST_SAMPLED_CLIENTS))
         sample, clients, steps = collections.defaultdict(list), 0, 0
         for number in itertools.count():
             for part in parts:
-                picks = self._jobs.picks(part, self.planner.plan(part, number, seed=0))
+                picks = self._jobs.picks(part, self.batcher.batches(part, number, seed=0))
                 for jobs in self._jobs.jobs(picks):
                     sample[jobs.kind].append(jobs)
                     clients, steps = clients + _client_count([jobs]), steps + len(jobs.in_steps())
@@ -219,7 +219,7 @@ class SpeechCohorts:
             return None
         used, lengths = self._trainable, np.zeros_like(self._targets.frames)
         lengths[used] = self._targets.frames[used] + self._front_end.overhang
-        kept = KeptOnDevices(self.planner.utterances, self._front_end, lengths, self._pooled_on)
+        kept = KeptOnDevices(self.batcher.utterances, self._front_end, lengths, self._pooled_on)
         return kept if kept.fits(room) else None
 
     def _fill(self, features: WaveFeatures, jobs: Jobs, placed: Placed, buffers: Batch) -> Batch:

@@ -7,8 +7,8 @@ import numpy as np
 
 from fl_jax import ragged
 from fl_jax.data.targets import Targets
+from fl_jax.data.waves.batcher import Batcher
 from fl_jax.data.waves.packing import Picks, Seats
-from fl_jax.data.waves.planner import Planner
 from fl_jax.data.waves.shapes import Fit, ShapeLadder
 from fl_jax.execution.turns import ChunkKind, Jobs
 from fl_jax.federated.cohorts.schedule import Minibatches
@@ -57,9 +57,9 @@ class JobMaker:
     """Makes each client's batches from the settings and its own utterances, and nothing else."""
 
     def __init__(
-        self, planner: Planner, ladder: ShapeLadder, targets: Targets, chunking: Chunking
+        self, batcher: Batcher, ladder: ShapeLadder, targets: Targets, chunking: Chunking
     ) -> None:
-        self._planner, self._ladder, self._targets = planner, ladder, targets
+        self._batcher, self._ladder, self._targets = batcher, ladder, targets
         self._chunking = chunking
 
     def picks(self, clients: np.ndarray, steps: Minibatches) -> Picks:
@@ -114,7 +114,7 @@ class JobMaker:
             shapes=tuple(map(Shape._make, shapes)),
             contents=Contents(picks, fit.seat, counts),
             client=picks.client[first],
-            weight=self._planner.weights[picks.client[first]],
+            weight=self._batcher.weights[picks.client[first]],
             step=picks.step[first],
             shape=shape,
             share=counts / np.repeat(in_step, in_step)[first],

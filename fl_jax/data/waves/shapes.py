@@ -16,8 +16,8 @@ import jax
 import numpy as np
 
 from fl_jax import ragged
+from fl_jax.data.waves.batcher import Batcher
 from fl_jax.data.waves.packing import Picks, Seats, Shapes, pack
-from fl_jax.data.waves.planner import Planner
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.speech.batch import Batch, Shape
 from fl_jax.speech.features.front_end import SAMPLE_RATE, position_count
@@ -79,17 +79,17 @@ class ShapeLadder(SpeechBatchFormat):
     """Shapes of growing size.
 
     Args:
-      planner: Only its settings are read.
+      batcher: Only its settings are read.
       rungs: How many sizes there are within a factor of ten, or up to a full batch in seconds.
     """
 
     def __init__(
-        self, model: SpeechModel, planner: Planner, rungs: int, fixed_cost: float = 0.0
+        self, model: SpeechModel, batcher: Batcher, rungs: int, fixed_cost: float = 0.0
     ) -> None:
         super().__init__(model, fixed_cost)
         self._rungs = rungs
-        self._batch_size, self._in_seconds = planner.schedule.batch_size, planner.in_seconds
-        self._max_seconds = planner.max_seconds
+        self._batch_size, self._in_seconds = batcher.schedule.batch_size, batcher.in_seconds
+        self._max_seconds = batcher.max_seconds
         # In a full batch; for one in seconds, if each lasts a second.
         self._most_utterances = max(int(self._batch_size), 1)
         self._positions = functools.cache(self._count_positions)

@@ -68,10 +68,10 @@ class TrialRound:
 
     def by_plain_loop(self) -> np.ndarray:
         """The same in float32 on one CPU: a step at a time, a row for each utterance."""
-        config, planner, total = self._config, self._feed.cohorts.planner, 0 * _flat(self._params)
+        config, batcher, total = self._config, self._feed.cohorts.batcher, 0 * _flat(self._params)
         settings = dataclasses.replace(config.model, dtype="float32", attention="plain")
         model = assembly.build_model(dataclasses.replace(config, model=settings), TOKENIZER)
-        steps = planner.plan(np.arange(config.cohort_size), round_number=0)
+        steps = batcher.batches(np.arange(config.cohort_size), round_number=0)
         examples = np.split(steps.examples, ragged.starts(steps.counts)[1:])
         shape = Shape(int(steps.counts.max()), _POSITIONS, 1, _LABELS)
         bound = np.inf if config.clipping.kind == "none" else _BOUND
@@ -80,7 +80,7 @@ class TrialRound:
             key = round_key(jax.random.key(0), Purpose.LOCAL_TRAINING, 0)
             for client in range(config.cohort_size):
                 own = np.flatnonzero(steps.owners == client)
-                batches = (whole_batch(planner.utterances, examples[x], model, shape) for x in own)
+                batches = (whole_batch(batcher.utterances, examples[x], model, shape) for x in own)
                 end = train(batches, jax.random.fold_in(key, client))
                 update = _flat(self._params) - _flat(end)
                 total += update * min(1.0, bound / float(np.linalg.norm(update)))

@@ -20,7 +20,7 @@ _MOST_OF_A_CLIENT = 2**32
 
 
 @dataclasses.dataclass(frozen=True)
-class Planner:
+class Batcher:
     """Decides what each client trains on, from the corpus's index alone.
 
     Attributes:
@@ -40,7 +40,9 @@ class Planner:
     max_seconds: float = 30.0
     max_tokens: int = 400
 
-    def plan(self, clients: np.ndarray, round_number: int, seed: int | None = None) -> Minibatches:
+    def batches(
+        self, clients: np.ndarray, round_number: int, seed: int | None = None
+    ) -> Minibatches:
         """The steps of these clients, whose `examples` are indices of utterances."""
         lots = Lots(generator(self.seed if seed is None else seed, Purpose.SHUFFLING, round_number))
         own, counts = self._in_reach(clients, lots)
@@ -70,7 +72,7 @@ class Planner:
 
     @functools.cached_property
     def work(self) -> np.ndarray:
-        """For each client, roughly the samples of audio in its round, without planning one."""
+        """For each client, roughly the samples of audio in its round, without drawing one."""
         totals, counts = self._samples.astype(float), self.trainable.counts.clip(1)
         if not self.schedule.steps:
             return totals * self.schedule.epochs
