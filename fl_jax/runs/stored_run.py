@@ -156,17 +156,14 @@ class StoredRun:
         if parameters.correlation.bits:
             found["bits"] = parameters.correlation.bits
         if parameters.noise_multiplier:
-            found["sigma"] = parameters.noise_multiplier / parameters.cohort_size
+            found["sigma"] = parameters.sigma
         return found
 
     def settings_as_taken(self) -> dict[str, Any]:
         """Every dotted key. Where the ledger knows a value, that is the ledger's."""
-        settings, ledger, parameters = (
-            to_settings(self.recorded),
-            self.ledger,
-            self.ledger.parameters,
-        )
-        z, sigma = parameters.noise_multiplier, parameters.noise_multiplier / parameters.cohort_size
+        settings = to_settings(self.recorded)
+        ledger, parameters = self.ledger, self.ledger.parameters
+        z, sigma = parameters.noise_multiplier, parameters.sigma
         noise = self.recorded.privacy
         if noise.sigma is not None and not math.isclose(noise.sigma, sigma):
             settings["privacy.sigma"] = sigma

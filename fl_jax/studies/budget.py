@@ -13,10 +13,10 @@ from fl_jax.data.recordings import recordings_in
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.privacy.accounting.accountant import epsilon_of
 from fl_jax.privacy.accounting.calibration import least_within
+from fl_jax.privacy.accounting.caveats import Reason
 from fl_jax.privacy.accounting.mechanism import LEAST_NOISE, MOST_NOISE, Mechanism
 from fl_jax.privacy.accounting.statement import rounded_up
 from fl_jax.runs.corpora import Corpus, LastCorpus
-from fl_jax.runs.ledger.ledger import IID
 from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
 from fl_jax.runs.resuming import with_usual_choices
 from fl_jax.runs.sources.earlier_speakers import public_uses
@@ -128,7 +128,7 @@ def _private_arm(cell: Cell, config: Config, corpus: Corpus) -> _PrivateArm:
     parameters = design_parameters(config, len(speakers) + config.canaries.speakers)
     starts = _earlier_uses(cell, config, corpus)
     lineage = corpus.lineage(once_each(starts.items()), config, pretrained=False)
-    reason = IID if config.partition.kind != "speaker" else None
+    reason: str | None = Reason.IID if config.partition.kind != "speaker" else None
     if reason := reason or lineage.reason_for_no_epsilon(parameters.sampling):
         raise UsageError(f"total_epsilon cannot be met for {cell.arm_name}: {reason}.")
     shape = dataclasses.replace(parameters, noise_multiplier=1).mechanism(config.rounds)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fl_jax.data.recordings import recordings_in
 from fl_jax.errors import UsageError
+from fl_jax.privacy.accounting.caveats import Reason
 from fl_jax.privacy.accounting.statement import all_secret
 from fl_jax.runs.corpora import LastCorpus
 from fl_jax.runs.files import write_json
@@ -19,11 +20,6 @@ from fl_jax.runs.stored.report_files import withdraw_report
 from fl_jax.runs.stored_run import StoredRun
 from fl_jax.studies.cells import Cell
 from fl_jax.studies.trainings import CHOICE, Training, Trainings, beyond, name_of
-
-_UNCOVERED = (
-    "`tune` chose it or a model behind it, and no ε covers the say that its clients may have had: "
-    "as dev speakers, or in another run"
-)
 
 
 def record_choice(cell: Cell, trainings: Trainings, opener: LastCorpus) -> list[Path]:
@@ -98,7 +94,7 @@ def _note_choice(best: Cell, chosen: list[str], trainings: Trainings, opener: La
             kinds = {x.own: x for x in shared if x.own != own.own}
             uses += [use for x in kinds.values() for use in x.own_uses()]
         is_unnamed = any(use.speakers is None for use in dev)  # No `new_speakers` speaks for dev.
-        void = _UNCOVERED if is_unnamed else _void(own, shared, trials.values())
+        void = Reason.UNCOVERED_CHOICE if is_unnamed else _void(own, shared, trials.values())
         mean = best.stage.trials if own.is_trial and not void else None
         choice = Choice(mean, tuple(beyond([], uses)), void=void)
         trainings.by_name[name] = dataclasses.replace(own, rivals=tuple(rivals), choice=choice)
@@ -151,7 +147,7 @@ def _cost(run: StoredRun, trainings: Trainings) -> Choice:
         tuple(use.mechanism for use in counted if use.mechanism),
         all_secret(use.secret for use in counted),
         lineage.scope() if uses else (),
-        choice.void or (_UNCOVERED if uses and is_uncovered else None),
+        choice.void or (Reason.UNCOVERED_CHOICE if uses and is_uncovered else None),
     )
 
 

@@ -5,15 +5,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fl_jax.privacy.accounting.accountant import account
+from fl_jax.privacy.accounting.caveats import with_search_counted
 from fl_jax.privacy.accounting.mechanism import Mechanism
-from fl_jax.privacy.accounting.statement import (
-    SEARCHED,
-    WHILE_HIDDEN,
-    all_secret,
-    delta_text,
-    rounded_up,
-    seed_note,
-)
+from fl_jax.privacy.accounting.statement import all_secret, delta_text, rounded_up, seed_note
 from fl_jax.runs.corpora import LastCorpus
 from fl_jax.runs.stored_run import StoredRun
 from fl_jax.studies.cells import arms
@@ -82,11 +76,13 @@ def _composed(present: list[StoredRun], study: Study) -> dict[str, Any]:
     runs = [x for x in present if x.ledger.is_noisy or on_speakers_of(clients, [heard[x]])]
     if any(run.folder.is_claimed() for run in runs):
         return no_total(STILL_RUNNING)
-    each = [run.ledger.guarantee(run.ledger.rounds) for run in runs]
-    for run, own in zip(runs, each, strict=True):
-        if own["epsilon"] is None:
+    each = []
+    for run in runs:
+        own = run.ledger.guarantee(run.ledger.rounds)
+        if own.epsilon is None:
             name = run.folder.path.relative_to(study.out)
-            return no_total(f"{name} used the same speakers, and has no ε: {own['reason']}")
+            return no_total(f"{name} used the same speakers, and has no ε: {own}")
+        each.append(own)
     _require_accountable_choices(study, runs, {name for x in runs for name in heard[x].names()})
     if any(trainings.by_name[name].is_trial for name in trainings.removed(present, clients)):
         return no_total("a trial of a random search was removed")
@@ -95,17 +91,17 @@ def _composed(present: list[StoredRun], study: Study) -> dict[str, Any]:
     for use in (use for use in uses if use.mechanism is None):
         return no_total(f"{use.run} used clients without a guarantee, for {use.shaped}")
     spent = [*searches, *(use.mechanism for use in uses if use.mechanism)]
-    delta = min(own["delta"] for own in each)
+    delta = min(own.delta for own in each)
     found = account(spent, delta, accountant_of(run.ledger.accountant for run in runs))
     chosen = (x for run in runs if run.ledger.choice for x in run.ledger.choice.scope)
-    clauses = (*(x for own in each for x in own.get("scope", ())), *chosen)
-    seeds = [*(own["secret_seed"] for own in each), *(use.secret for use in uses)]
+    clauses = (*(x for own in each for x in own.scope), *chosen)
+    seeds = [*(own.secret_seed for own in each), *(use.secret for use in uses)]
     return {
         "total_epsilon": found.epsilon,
         "total_delta": delta,
         "total_mu": found.mu,
         "secret_seed": all_secret(seeds),
-        "scope": list(dict.fromkeys(WHILE_HIDDEN if x == SEARCHED else x for x in clauses)),
+        "scope": with_search_counted(clauses),
     }
 
 

@@ -99,9 +99,11 @@ class Recorder(contextlib.ExitStack):
         self._warn_of_non_finite(line)
         if number % self._evaluation_every == 0:
             guarantee, self._dev_wer = self._ledger.guarantee(number), line.get("dev_wer")
-            line |= {key: guarantee[key] for key in ("epsilon", "secret_seed") if key in guarantee}
-            if guarantee["epsilon"] is not None and self._ledger.scope:
-                line["epsilon_scope"] = "; ".join(self._ledger.scope)
+            line["epsilon"] = guarantee.epsilon
+            if guarantee.epsilon is not None:
+                line["secret_seed"] = guarantee.secret_seed
+                if guarantee.scope:
+                    line["epsilon_scope"] = "; ".join(guarantee.scope)
         saving = stopping or (is_sound and number % self._checkpoint_every == 0)
         self._logs.append(line, taken.speed, taken.layers, durable=saving)
         if saving:
@@ -141,9 +143,9 @@ class Recorder(contextlib.ExitStack):
             ahead = max(self._rounds // _EPSILON_UPDATES, soon)
             self._epsilon_round = min(taken.number + ahead, self._rounds)
         guarantee = self._ledger.guarantee(self._epsilon_round)
-        if guarantee["epsilon"] is not None:
-            secret, scope = guarantee["secret_seed"], "; ".join(self._ledger.scope)
+        if guarantee.epsilon is not None:
+            secret, scope = guarantee.secret_seed, "; ".join(self._ledger.scope)
             notes = ["" if secret else f"{seed_kind(secret)} seed", scope_kind(scope)]
             note = f" ({', '.join(filter(None, notes))})" if any(notes) else ""
-            parts.append(f"ε ≤ {rounded_up(guarantee['epsilon'])}{note}")
+            parts.append(f"ε ≤ {rounded_up(guarantee.epsilon)}{note}")
         return "  ".join(parts)

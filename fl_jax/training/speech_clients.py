@@ -20,8 +20,8 @@ from fl_jax.data_prep.speakers.split_people import proofs_of_split_people
 from fl_jax.evaluation.given_hypotheses import in_order_of
 from fl_jax.evaluation.transcripts import Transcripts
 from fl_jax.paths import local_path
+from fl_jax.privacy.accounting.caveats import Reason
 from fl_jax.runs.corpora import signs_of_split
-from fl_jax.runs.ledger.lineage import LOOKS_SPLIT, UNNAMED
 from fl_jax.runs.scored_data import ScoredData
 from fl_jax.speech import ctc
 from fl_jax.speech.batch import NO_LABEL
@@ -83,11 +83,11 @@ class SpeechClients(Sequence[dict[str, Any]]):
             log.warning("%d utterances are too long for seconds=%g.", left_out, seconds)
         self.doubt = None
         if split in report["splits_without_speakers"]:
-            self.doubt = UNNAMED
+            self.doubt = Reason.UNNAMED
         elif signs_of_split(report, utterances) or proofs_of_split_people(
             report, self.speakers, twins_in(folder, [split])
         ):
-            self.doubt = LOOKS_SPLIT
+            self.doubt = Reason.LOOKS_SPLIT
 
     def __len__(self) -> int:
         return len(self.speakers)

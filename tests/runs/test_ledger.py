@@ -59,8 +59,8 @@ def test_an_extrapolation_stands_apart_from_the_models_own():
 
 def test_iid_clients_have_no_epsilon_and_give_their_heirs_none():
     iid = ledger("partition.kind=iid")
-    assert (iid.guarantee(4)["epsilon"], "IID" in iid.guarantee(4)["reason"]) == (None, True)
-    assert ledger(earlier=uses(iid, 4)).guarantee(4)["epsilon"] is None
+    assert (iid.guarantee(4).epsilon, "IID" in str(iid.guarantee(4))) == (None, True)
+    assert ledger(earlier=uses(iid, 4)).guarantee(4).epsilon is None
     with pytest.raises(UsageError, match=r"cannot be met.*IID"):
         ledger("partition.kind=iid", "privacy.epsilon=2")
 
@@ -68,16 +68,16 @@ def test_iid_clients_have_no_epsilon_and_give_their_heirs_none():
 def test_spending_is_composed_through_every_generation_that_shares_a_speaker():
     first, others = uses(ledger(), 3), [f"other{n}" for n in range(40)]
     strangers = ledger(earlier=first, speakers=others)
-    assert strangers.guarantee(4)["epsilon"] == epsilon(4)
+    assert strangers.guarantee(4).epsilon == epsilon(4)
     third = ledger(earlier=first + uses(strangers, 4, others))
-    assert third.guarantee(4)["epsilon"] == pytest.approx(epsilon(7), rel=1e-4)
+    assert third.guarantee(4).epsilon == pytest.approx(epsilon(7), rel=1e-4)
 
 
 def test_a_target_covers_the_starting_models_spending_or_is_refused():
     spent = uses(ledger(), 3)
     alone, after = (ledger("privacy.epsilon=9", earlier=earlier) for earlier in ((), spent))
     assert after.parameters.noise_multiplier > alone.parameters.noise_multiplier
-    assert 8.91 <= after.guarantee(4)["epsilon"] <= 9
+    assert 8.91 <= after.guarantee(4).epsilon <= 9
     with pytest.raises(UsageError, match="unreachable"):
         ledger("privacy.epsilon=1", earlier=spent)
     with pytest.raises(UsageError, match="has already spent ε = 3"):
@@ -85,7 +85,7 @@ def test_a_target_covers_the_starting_models_spending_or_is_refused():
 
 
 def test_a_starting_model_with_another_adjacency_withdraws_the_claim():
-    found = ledger(earlier=uses(ledger("sampling=fixed"), 3)).guarantee(4)
+    found = ledger(earlier=uses(ledger("sampling=fixed"), 3)).guarantee(4).to_json()
     assert (found["epsilon"], "adjacency" in found["reason"]) == (None, True)
 
 
@@ -93,7 +93,7 @@ def test_a_seed_is_secret_only_if_every_composed_runs_was():
     known, secret = ledger("privacy.secret_seed=false"), ledger()
     for start, expected in ((known, False), (secret, True)):
         heir = ledger(earlier=uses(start, 3))
-        assert heir.guarantee(4)["secret_seed"] is expected
+        assert heir.guarantee(4).secret_seed is expected
 
 
 def test_an_extension_withdraws_every_smaller_epsilon_first(

@@ -124,7 +124,7 @@ def _change_on_dev(run: TrainedRun) -> dict[str, Any] | None:
 
 def _unprotected(run: TrainedRun, dev: list[str]) -> list[str]:
     """Those of the dev speakers who are known to be nobody whom the export's ε covers."""
-    if run.ledger.if_published()["epsilon"] is None:
+    if run.ledger.if_published().epsilon is None:
         return dev
     unnamed = f"{run.recorded.splits.dev}/"  # So begins the name of an utterance without a speaker.
     clients = run.lineage.names()

@@ -1,11 +1,15 @@
 """What an export says of itself, to programs and to people. Neither names a path or a speaker."""
 
+import dataclasses
 from typing import Any
 
 from fl_jax.models.pretrained.hub import is_hub_name
 from fl_jax.privacy.accounting.accountant import GUARANTEED
+from fl_jax.privacy.accounting.caveats import Reason
 from fl_jax.privacy.accounting.statement import against_whom, best_attack, delta_text, rounded_up
 from fl_jax.runs.exports import EXPORT_FORMAT, trainings
+from fl_jax.runs.ledger.ledger import Ledger
+from fl_jax.runs.ledger.run_guarantee import NoGuarantee
 from fl_jax.runs.trained_run import TrainedRun
 
 _UNIT = "one speaker, with all of their speech, as the corpus tells speakers apart"
@@ -22,30 +26,19 @@ _KEEP_AS_IT_IS = (
     "again has no ε. One that it has merged passes for a public model, and a later ε would leave "
     "this training out."
 )
-_NOT_SECRET = {
-    False: "its noise, or that of a model before it, came from a known seed, so anyone with the "
-    "settings can remove it. Train anew without privacy.secret_seed=false",
-    None: "it was not recorded whether its noise came from a secret seed",
-}
 
 
 def privacy_record(run: TrainedRun, weights_sha256: str) -> dict[str, Any]:
     """The contents of privacy.json. It counts every round that the run has written."""
     run.require_consistent()
-    guarantee, uses = run.ledger.if_published(), run.speaker_uses(run.ledger.rounds)
-    if guarantee["epsilon"] is not None and not guarantee["secret_seed"]:
-        reason = _NOT_SECRET[guarantee["secret_seed"]]
-        guarantee |= dict.fromkeys(GUARANTEED) | {"reason": reason}
-    elif guarantee.get("reason", "").startswith("the starting model"):  # That names a folder.
-        guarantee["reason"] = "a starting model may have used these speakers without one"
     return {
         "format_version": EXPORT_FORMAT,
         "weights_sha256": weights_sha256,
-        **guarantee,
+        **_published(run.ledger),
         "unit": _UNIT,
         "not_covered": [*_before_this_run(run), *_NOT_COVERED],
         "starting_model": _starting_model(run),
-        "trainings": trainings(uses),
+        "trainings": trainings(run.speaker_uses(run.ledger.rounds)),
     }
 
 
@@ -81,6 +74,19 @@ def model_card(privacy: dict[str, Any], library: str | None, weights_file: str) 
     if library == "peft":
         lines += ["", _KEEP_AS_IT_IS]
     return "\n".join(lines) + "\n"
+
+
+def _published(ledger: Ledger) -> dict[str, Any]:
+    found = ledger.if_published()
+    if isinstance(found, NoGuarantee):
+        if found.reason is Reason.STARTING_MODEL:  # The particulars name its folder.
+            found = dataclasses.replace(found, particulars=None)
+        return found.to_json()
+    content = found.to_json() | {"rounds_counted": ledger.rounds_counted}
+    if found.secret_seed:
+        return content
+    reason = Reason.UNRECORDED_SEED if found.secret_seed is None else Reason.KNOWN_SEED
+    return content | dict.fromkeys(GUARANTEED) | {"reason": str(reason)}
 
 
 def _guarantee(privacy: dict[str, Any]) -> list[str]:

@@ -24,11 +24,11 @@ from fl_jax.evaluation.reports.drawing import (
 )
 from fl_jax.evaluation.reports.groups import Group, grouped, names_among, shared_labels
 from fl_jax.evaluation.reports.tables import Row, describe
+from fl_jax.privacy.accounting.caveats import scope_kind
 from fl_jax.privacy.accounting.statement import (
     all_secret,
     delta_text,
     rounded_up,
-    scope_kind,
     seed_kind,
     with_choice,
 )

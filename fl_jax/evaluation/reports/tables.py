@@ -5,7 +5,8 @@ import io
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fl_jax.privacy.accounting.statement import delta_text, rounded_up, scope_kind, seed_kind
+from fl_jax.privacy.accounting.caveats import scope_kind
+from fl_jax.privacy.accounting.statement import delta_text, rounded_up, seed_kind
 from fl_jax.speech.scores.speaker_errors import FEW_SPEAKERS, interval_text
 
 Row = dict[str, Any]

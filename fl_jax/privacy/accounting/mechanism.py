@@ -64,6 +64,11 @@ class PrivacyParameters:
     def from_json(cls, fields: dict[str, Any]) -> Self:
         return cls(**_with_correlation(fields))
 
+    @property
+    def sigma(self) -> float:
+        """The paper's σ_DP = z/S."""
+        return self.noise_multiplier / self.cohort_size
+
     def mechanism(self, rounds: int) -> Mechanism:
         return Mechanism(
             self.population,

@@ -4,13 +4,7 @@ import decimal
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-# What a statement may have to add, on account of a starting model or of the corpus.
-FINE_TUNING = "it covers the fine-tuning alone, not what the pretrained model has heard"
-VOUCHED = "it assumes that the exported starting model never used these speakers"
-PUBLIC = "it does not cover the other speakers who were taken as public"
-SEARCHED = "it leaves out the random search that chose this model: quote that study's total ε"
-WHILE_HIDDEN = "it holds only while the other trials, and their number, stay unpublished"
-BROWSER = "it covers one client_id of Common Voice, which may be only one of a person's browsers"
+from fl_jax.privacy.accounting.caveats import Scope
 
 # That of the attack which a statement speaks of.
 FALSE_POSITIVE_RATE = 0.01
@@ -106,7 +100,8 @@ def choice_note(guarantee: Mapping[str, Any]) -> str:
     if chosen["epsilon"] is None:
         return f"no ε covers its study's choice of it: {chosen['reason']}"
     figure = f"with its study's choice of it, ε = {rounded_up(chosen['epsilon'])}"
-    return f"{figure} ({WHILE_HIDDEN})" if WHILE_HIDDEN in chosen.get("scope", ()) else figure
+    is_hidden = Scope.WHILE_HIDDEN in chosen.get("scope", ())
+    return f"{figure} ({Scope.WHILE_HIDDEN})" if is_hidden else figure
 
 
 def seed_note(guarantee: Mapping[str, Any]) -> str:
@@ -122,20 +117,6 @@ def seed_note(guarantee: Mapping[str, Any]) -> str:
 def seed_kind(secret: bool | None) -> str:
     """For a table or a label."""
     return {True: "secret", False: "known", None: "unrecorded"}[secret]
-
-
-def scope_kind(scope: str) -> str:
-    """Those clauses in a word or two each."""
-    words = {
-        FINE_TUNING: "fine-tuning alone",
-        VOUCHED: "speakers vouched new",
-        PUBLIC: "not public speakers",
-        SEARCHED: "not the search",
-        WHILE_HIDDEN: "other trials unpublished",
-        BROWSER: "one client_id",
-        "it covers one speaker name": "people may be split",
-    }
-    return ", ".join(word for clause, word in words.items() if clause in scope)
 
 
 def all_secret(seeds: Iterable[bool | None]) -> bool | None:

@@ -3,15 +3,11 @@
 import dataclasses
 from typing import Any, Self
 
+from fl_jax.privacy.accounting.caveats import Reason
 from fl_jax.privacy.accounting.mechanism import Mechanism
 from fl_jax.runs.files import read_json, write_json
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.lineage import SpeakerUse
-
-NOT_CHOSEN = (
-    "it is a trial of a random search that has not chosen it. If it is the best, run the same "
-    "`fl-jax sweep` again"
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +48,7 @@ class Choice:
 
 def read_choice(folder: RunFolder, is_trial: bool) -> Choice | None:
     if not folder.choice.exists():
-        return Choice(void=NOT_CHOSEN) if is_trial else None
+        return Choice(void=Reason.NOT_CHOSEN) if is_trial else None
     names = [field.name for field in dataclasses.fields(Choice)]
     return Choice.from_json(read_json(folder.choice, *names))
 

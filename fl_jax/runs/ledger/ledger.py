@@ -7,20 +7,19 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from fl_jax.errors import UsageError, users_mistake
-from fl_jax.privacy.accounting.accountant import Guarantee, account, epsilon_of
+from fl_jax.privacy.accounting.accountant import account, epsilon_of
 from fl_jax.privacy.accounting.calibration import calibrate
+from fl_jax.privacy.accounting.caveats import Reason, Scope, with_search_counted
 from fl_jax.privacy.accounting.mechanism import (
     MOST_NOISE,
     Mechanism,
     PrivacyParameters,
-    adjacency,
     delta_within,
 )
-from fl_jax.privacy.accounting.statement import SEARCHED, WHILE_HIDDEN, all_secret, rounded_up
-from fl_jax.runs.ledger.choice import NOT_CHOSEN, Choice
+from fl_jax.privacy.accounting.statement import all_secret, rounded_up
+from fl_jax.runs.ledger.choice import Choice
 from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
-
-IID = "under an IID partition, one speaker feeds many clients"
+from fl_jax.runs.ledger.run_guarantee import NoGuarantee, RunGuarantee, with_public_population
 
 # A calibrated run ends within 1% of its target, so less than that is no budget to train on.
 _SPENT_SHARE = 0.99
@@ -135,57 +134,42 @@ class Ledger:
         own = (dataclasses.replace(x, trials=choice.trials) for x in self.own_mechanisms(rounds))
         return [SpeakerUse(run, speakers, x, secret) for x in own]
 
-    def guarantee(self, rounds: int) -> dict[str, Any]:
-        """The fields of a `Guarantee`, for the weights after that round.
-
-        `secret_seed` says whether it holds against someone who knows the settings. Where there is
-        no guarantee, ε is None beside a `reason`.
-        """
+    def guarantee(self, rounds: int) -> RunGuarantee | NoGuarantee:
+        """For the weights after that round."""
         return self._guarantee(rounds, Choice(), self.scope)
 
-    def summary(self) -> dict[str, Any]:
-        """The guarantee of all that has been written out. `chosen` adds a study's choice of it."""
-        found = self.guarantee(self.rounds)
-        if found["epsilon"] is None:
-            return found
-        counted = {"rounds_counted": self.rounds_counted, "composed_with": list(self.composed_with)}
-        if self.choice is None or self.choice.void == NOT_CHOSEN:
-            return found | counted
-        scope = [clause for clause in self.scope if clause != SEARCHED]
-        chosen = self._guarantee(self.rounds, self.choice, self._scope_of_choice())
-        return self._guarantee(self.rounds, Choice(), scope) | counted | {"chosen": chosen}
-
-    def if_published(self) -> dict[str, Any]:
+    def if_published(self) -> RunGuarantee | NoGuarantee:
         """All that the run's model tells of its speakers, which includes that it was chosen."""
-        found = self._guarantee(self.rounds, self.choice or Choice(), self._scope_of_choice())
-        return found | ({} if found["epsilon"] is None else {"rounds_counted": self.rounds_counted})
+        choice = self.choice or Choice()
+        scope = with_search_counted((*self.scope, *choice.scope))
+        return self._guarantee(self.rounds, choice, scope)
 
-    def _scope_of_choice(self) -> list[str]:
-        scope = (*self.scope, *(self.choice or Choice()).scope)
-        return list(dict.fromkeys(WHILE_HIDDEN if x == SEARCHED else x for x in scope))
+    def summary(self) -> dict[str, Any]:
+        """The JSON for all that has been written out. `chosen` adds a study's choice of it."""
+        found = self.guarantee(self.rounds)
+        if isinstance(found, NoGuarantee):
+            return found.to_json()
+        counted = {"rounds_counted": self.rounds_counted, "composed_with": list(self.composed_with)}
+        if self.choice is None or self.choice.void == Reason.NOT_CHOSEN:
+            return found.to_json() | counted
+        own = dataclasses.replace(found, scope=tuple(x for x in self.scope if x != Scope.SEARCHED))
+        return own.to_json() | counted | {"chosen": self.if_published().to_json()}
 
-    def _guarantee(self, rounds: int, choice: Choice, scope: Sequence[str]) -> dict[str, Any]:
-        parameters = self.parameters
-        reason = self._reason_for_none() or choice.void
-        if reason is not None or not parameters.noise_multiplier:
-            return dict.fromkeys(field.name for field in dataclasses.fields(Guarantee)) | {
-                "noise_multiplier": parameters.noise_multiplier,
-                "sigma": parameters.noise_multiplier / parameters.cohort_size,
-                "sampling": parameters.sampling,
-                "adjacency": with_public_population(
-                    adjacency(parameters.sampling, parameters.separation)
-                ),
-                "noise": parameters.correlation.kind,
-                "separation": parameters.separation,
-                "reason": reason if parameters.noise_multiplier else "no noise",
-            }
+    def _guarantee(
+        self, rounds: int, choice: Choice, scope: Sequence[str]
+    ) -> RunGuarantee | NoGuarantee:
+        if not self.parameters.noise_multiplier:
+            return NoGuarantee(self.parameters, Reason.NO_NOISE)
+        if void := self._void(choice):
+            return void
         mechanisms = (*self.inherited, *choice.mechanisms(self.own_mechanisms(rounds)))
-        found = dataclasses.asdict(_account(mechanisms, self.delta, self.accountant))
-        found["adjacency"] = with_public_population(found["adjacency"])
-        if scope:
-            found["scope"] = list(scope)
-        seeds = [self._own_secrecy(), self.inherited_secret, choice.secret]
-        return found | {"secret_seed": all_secret(seeds)}
+        found = _account(mechanisms, self.delta, self.accountant)
+        found = dataclasses.replace(found, adjacency=with_public_population(found.adjacency))
+        return RunGuarantee(
+            **vars(found),
+            scope=tuple(scope),
+            secret_seed=all_secret([self._own_secrecy(), self.inherited_secret, choice.secret]),
+        )
 
     def extrapolated(
         self, population: int, cohort_size: int, delta: float | None
@@ -193,17 +177,18 @@ class Ledger:
         """The guarantee of as many rounds, at the same σ_DP, in a larger Poisson deployment."""
         if self.parameters.correlation.kind != "independent":
             raise UsageError("extrapolate is for independent noise alone: set its keys to null.")
-        sigma = self.parameters.noise_multiplier / self.parameters.cohort_size
-        larger = Mechanism(population, cohort_size, sigma * cohort_size, self.rounds)
+        larger = Mechanism(
+            population, cohort_size, self.parameters.sigma * cohort_size, self.rounds
+        )
         found = _account((larger,), delta or delta_within(population, self.delta), self.accountant)
         sizes = {"population": population, "cohort_size": cohort_size, "rounds": self.rounds}
-        scope = {"scope": list(self.scope)} if self.scope else {}
+        scope = {"scope": list(map(str, self.scope))} if self.scope else {}
         return dataclasses.asdict(found) | sizes | scope
 
     def noise_for(self, target: float, rounds: int) -> float:
         """About the least multiplier with which `rounds` rounds stay within `target`."""
-        if reason := self._reason_for_none():
-            raise UsageError(f"privacy.epsilon cannot be met: {reason}.")
+        if void := self._void(Choice()):
+            raise UsageError(f"privacy.epsilon cannot be met: {void}.")
         spent = epsilon_of(self.inherited, self.delta, self.accountant)[0] if self.inherited else 0
         if spent >= _SPENT_SHARE * target:
             raise UsageError(
@@ -227,11 +212,11 @@ class Ledger:
     def check(self, rounds: int, out: str) -> None:
         """Refuses to go on to `rounds` if that cannot be accounted for, or passes the target."""
         with users_mistake():
-            epsilon = self.guarantee(max(self.rounds, rounds))["epsilon"]
+            epsilon = self.guarantee(max(self.rounds, rounds)).epsilon
         if self.target is None or epsilon is None or epsilon <= self.target:
             return
         affordable = bisect.bisect(
-            range(1, rounds), self.target, key=lambda n: self.guarantee(n)["epsilon"]
+            range(1, rounds), self.target, key=lambda n: self.guarantee(n).epsilon or 0
         )
         raise UsageError(
             f"rounds={rounds} would take ε to {rounded_up(epsilon)}, past privacy.epsilon="
@@ -241,12 +226,15 @@ class Ledger:
     def _own_secrecy(self) -> bool | None:
         return None if self.secret_seed and not self.secrecy_recorded else self.secret_seed
 
-    def _reason_for_none(self) -> str | None:
+    def _void(self, choice: Choice) -> NoGuarantee | None:
+        """What leaves the run no ε, whatever its noise."""
         if not self.speakers_are_clients:
-            return IID
-        return self.contradiction or self.inherited_void
-
-
-def with_public_population(adjacency: str) -> str:
-    """A run states its number of speakers and samples by it, so a removal would show in that."""
-    return "zero-out" if adjacency == "add-remove" else adjacency
+            return NoGuarantee(self.parameters, Reason.IID)
+        for words, reason in (
+            (self.contradiction, Reason.CONTRADICTION),
+            (self.inherited_void, Reason.STARTING_MODEL),
+            (choice.void, Reason.UNCOVERED_CHOICE),
+        ):
+            if words:
+                return NoGuarantee(self.parameters, Reason.of_stored(words, reason), words)
+        return None

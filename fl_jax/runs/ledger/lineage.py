@@ -6,21 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from fl_jax.data_prep.speakers.split_people import stem
+from fl_jax.privacy.accounting.caveats import Reason, Scope
 from fl_jax.privacy.accounting.mechanism import Mechanism, can_compose
-from fl_jax.privacy.accounting.statement import (
-    BROWSER,
-    FINE_TUNING,
-    PUBLIC,
-    SEARCHED,
-    VOUCHED,
-    WHILE_HIDDEN,
-)
 
-UNNAMED = "the corpus names no speakers, so one person may feed many clients"
-LOOKS_SPLIT = (
-    "the corpus looks as if one person is split into several speakers. Prepare it with "
-    "--speaker-map, to say who is who"
-)
 _STARTING_MODEL = "the starting model"
 _WITHOUT_NAMES = (
     ". In place of an export, start from its run's folder, which knows them; or, only if no "
@@ -132,18 +120,18 @@ class Lineage:
         """What a statement of this run's ε has to add."""
         public = {use.shaped for use in self.apart() if use.speakers and use.mechanism is None}
         holds = {
-            FINE_TUNING: self.pretrained,
-            SEARCHED: self.searched,
-            WHILE_HIDDEN: any(x.mechanism and x.mechanism.trials for x in self.overlapping()),
-            BROWSER: self.are_browsers,
-            VOUCHED: self.is_vouched(),
-            f"{PUBLIC}, for {' and '.join(sorted(public))}": bool(public),
+            Scope.FINE_TUNING: self.pretrained,
+            Scope.SEARCHED: self.searched,
+            Scope.WHILE_HIDDEN: any(x.mechanism and x.mechanism.trials for x in self.overlapping()),
+            Scope.BROWSER: self.are_browsers,
+            Scope.VOUCHED: self.is_vouched(),
+            f"{Scope.PUBLIC}, for {' and '.join(sorted(public))}": bool(public),
         }
         return tuple(clause for clause in holds if holds[clause])
 
     def reason_for_no_epsilon(self, sampling: str) -> str | None:
         if self.unnamed or self.looks_split:
-            return UNNAMED if self.unnamed else LOOKS_SPLIT
+            return Reason.UNNAMED if self.unnamed else Reason.LOOKS_SPLIT
         for use in self.overlapping():
             if use.speakers is None:
                 used = f"the starting model {use.run} may have used these speakers"

@@ -16,13 +16,14 @@ from fl_jax.config.settings import Config
 from fl_jax.config.values import to_yaml
 from fl_jax.config.yaml_text import read_yaml
 from fl_jax.errors import UsageError, users_mistake
+from fl_jax.privacy.accounting.caveats import Reason, Scope
 from fl_jax.privacy.accounting.mechanism import PrivacyParameters
 from fl_jax.privacy.sampling import CohortSampler
 from fl_jax.privacy.seeds import run_seed
 from fl_jax.runs.checkpoints import saved_rounds
 from fl_jax.runs.files import DamagedFile, read_lines
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.ledger.ledger import IID, Ledger
+from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.ledger.lineage import Lineage
 from fl_jax.runs.upgrade import lost_rounds
 
@@ -31,7 +32,7 @@ _MOST_CHECKED_COHORTS = 5000
 # Versions of the accountant differ by less.
 _TOLERANCE = 2e-3
 _ONE_NAME = (
-    "it covers one speaker name, and the corpus looks as if one person is split into several "
+    f"{Scope.ONE_NAME}, and the corpus looks as if one person is split into several "
     "(`fl-jax prepare --speaker-map` joins them)"
 )
 
@@ -118,7 +119,7 @@ def _as_summarised(ledger: Ledger, privacy: dict[str, Any]) -> Ledger:
         delta=privacy["delta"] or ledger.delta,
         # A summary says "rdp" also where PLD was asked for and gave way.
         accountant="pld" if privacy["accountant"] == "pld" else ledger.accountant,
-        speakers_are_clients=privacy.get("reason") != IID,
+        speakers_are_clients=privacy.get("reason") != Reason.IID,
         rounds=privacy.get("rounds_counted", lost) - lost,
     )
 
@@ -127,13 +128,14 @@ def _epsilons_fit(ledger: Ledger, lines: list[dict[str, Any]]) -> bool:
     stated = [line for line in lines if "epsilon" in line]
     spread_out = stated[:: len(stated) // _MOST_CHECKED_EPSILONS + 1] + stated[-1:]
     for line in spread_out:
-        most = ledger.guarantee(line["round"])["epsilon"]
+        most = ledger.guarantee(line["round"]).epsilon
         if most is None or line["epsilon"] is None:
             if most != line["epsilon"]:
                 return False
             continue
         # The line may be older than some of the lost rounds.
-        least = dataclasses.replace(ledger, repeats=()).guarantee(line["round"])["epsilon"]
+        least = dataclasses.replace(ledger, repeats=()).guarantee(line["round"]).epsilon
+        assert least is not None
         if not least * (1 - _TOLERANCE) <= line["epsilon"] <= most * (1 + _TOLERANCE):
             return False
     return True

@@ -12,12 +12,12 @@ from fl_jax.config.files import run_name, shipped_names
 from fl_jax.config.settings import Config
 from fl_jax.cores import use_cpu_cores
 from fl_jax.errors import UsageError
+from fl_jax.privacy.accounting.caveats import Reason
 from fl_jax.privacy.accounting.correlation import USUAL_BITS
 from fl_jax.privacy.accounting.guarantee import warn_of_large_delta
 from fl_jax.privacy.accounting.mechanism import delta_within, usual_sampling
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.ledger.ledger import with_public_population
-from fl_jax.runs.ledger.lineage import LOOKS_SPLIT
+from fl_jax.runs.ledger.run_guarantee import with_public_population
 from fl_jax.runs.resuming import continued, load_experiment
 from fl_jax.runs.sources.stored_model import StoredModel
 from fl_jax.studies.planning.choices import Choice, Target
@@ -72,13 +72,15 @@ def advise(
     setup = None if population else _trial_setup(experiment, given, sampling)
     if setup is None:
         trial = _trial_on_a_stand_in(experiment, given, config)
-    elif (ledger := setup.ledger).inherited_void == LOOKS_SPLIT:
-        log.warning("This corpus has no ε: %s. The command needs that one as DIR.", LOOKS_SPLIT)
+    elif (ledger := setup.ledger).inherited_void == Reason.LOOKS_SPLIT:
+        log.warning(
+            "This corpus has no ε: %s. The command needs that one as DIR.", Reason.LOOKS_SPLIT
+        )
         population = len(setup.corpus.train.speakers)
         trial = _trial_run(experiment, given, population)
         given = _overridden(given, {"data": "DIR"})
     else:
-        _require_epsilon(ledger.guarantee(1))
+        _require_epsilon(ledger.guarantee(1).to_json())
     canaries = config.canaries.speakers
     speakers = population + canaries if population else ledger.parameters.population
     delta = config.privacy.delta_for(speakers)
