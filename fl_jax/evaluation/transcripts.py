@@ -11,8 +11,8 @@ import numpy as np
 
 from fl_jax.data.utterances import Utterances
 from fl_jax.evaluation.speaker_groups import SpeakerTraits
-from fl_jax.runs.files import read_lines, to_json, write_whole
-from fl_jax.runs.upgrade import documents
+from fl_jax.runs.files import to_json, write_whole
+from fl_jax.runs.folder import read_hypotheses
 from fl_jax.speech.features.front_end import SAMPLE_RATE
 from fl_jax.speech.scores.error_rates import Errors
 from fl_jax.speech.scores.normalizers import Normalizer
@@ -52,9 +52,7 @@ class Transcripts:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        return cls(
-            list(map(documents.hypothesis, read_lines(path, "speaker", "reference", "hypothesis")))
-        )
+        return cls(read_hypotheses(path))
 
     def save(self, path: Path) -> Path:
         write_whole(path, "".join(to_json(row) + "\n" for row in self.rows))

@@ -145,6 +145,13 @@ class RunFolder:
             log.warning("%s", DamagedFile(error.path, "Running the experiment writes it again."))
             return None
 
+    def read_metrics(self) -> list[dict[str, Any]]:
+        return list(map(documents.metrics_line, read_lines(self.metrics, "round")))
+
+    def read_speed(self) -> list[dict[str, Any]]:
+        keys = ("seconds", "waiting_seconds", "audio_seconds", "computed_seconds")
+        return list(map(documents.speed_line, read_lines(self.speed, *keys)))
+
     def read_attack(self) -> dict[str, Any] | None:
         """The last attack's result, if there was one."""
         with contextlib.suppress(DamagedFile):
@@ -155,3 +162,7 @@ class RunFolder:
         """Removes each file that states an ε, before a round makes it too small."""
         self.summary.unlink(missing_ok=True)
         withdraw_report(self.path)
+
+
+def read_hypotheses(path: Path) -> list[dict[str, Any]]:
+    return list(map(documents.hypothesis, read_lines(path, "speaker", "reference", "hypothesis")))

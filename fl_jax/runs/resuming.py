@@ -16,7 +16,6 @@ from fl_jax.runs.corpora import corpus_folder
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.sources.stored_model import SOURCE_KEYS, digest_at
 from fl_jax.runs.stored_run import StoredRun
-from fl_jax.runs.upgrade import run_folder as upgrade
 from fl_jax.speech.scores.normalizers import normalizer_for
 
 # These change where or how fast a run goes, or how often it is looked at, but not its weights.
@@ -47,9 +46,7 @@ def load_experiment(experiment: str | Path, overrides: Sequence[str] = ()) -> Co
         return config
     stored = StoredRun(folder.path)
     is_overridden = any(override.partition("=")[0].strip() == "out" for override in overrides)
-    if not is_overridden and upgrade.has_its_own_out(
-        folder, stored.recorded, stored.config, config
-    ):
+    if not is_overridden and stored.has_its_own_out(config):
         config = dataclasses.replace(config, out=str(folder.path))
     return stored.with_paths_followed(config)
 

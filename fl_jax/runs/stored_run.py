@@ -74,6 +74,10 @@ class StoredRun:
             ),
         )
 
+    def has_its_own_out(self, given: Config) -> bool:
+        """Whether `given` has the `out` that the run wrote, though it may have moved since."""
+        return upgrade.has_its_own_out(self.folder, self.recorded, self.config, given)
+
     def moved_along(self, path: str) -> str:
         from_run = os.path.relpath(path, str(self.recorded.out))
         return str((self.folder.path.resolve() / from_run).resolve())

@@ -25,7 +25,6 @@ from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.resuming import defining_settings
 from fl_jax.runs.scored_data import ScoredData
 from fl_jax.runs.stored_run import StoredRun
-from fl_jax.runs.upgrade.documents import UNNAMED_NORMALIZER
 from fl_jax.speech.scores.speaker_errors import SpeakerErrors
 
 log = logging.getLogger(__name__)
@@ -40,13 +39,13 @@ class Run(StoredRun):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.corpus = self.record["corpus"]
-        self.metrics = list(map(self._comparable, read_lines(self.folder.metrics, "round")))
+        self.metrics = list(map(self._comparable, self.folder.read_metrics()))
         self.summary = self.folder.read_summary()
         self.diverged = not self.summary and self.folder.divergence.exists()
 
     def _comparable(self, line: dict[str, Any]) -> dict[str, Any]:
         """Without a dev score that another normalizer gave, before the run was scored again."""
-        if line.get("dev_normalizer", UNNAMED_NORMALIZER) == self.normalizer:
+        if line.get("dev_normalizer") == self.normalizer:
             return line
         return {key: value for key, value in line.items() if not key.startswith("dev_")}
 

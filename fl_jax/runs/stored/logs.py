@@ -5,7 +5,6 @@ from typing import Any
 from fl_jax.data.waves.usage import Usage
 from fl_jax.runs.files import RoundLog, read_lines
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.upgrade import documents
 
 
 class Logs:

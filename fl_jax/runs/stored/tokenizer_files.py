@@ -4,7 +4,6 @@ import hashlib
 
 from fl_jax.runs.files import DamagedFile, read_json, write_json, write_whole
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.upgrade import documents
 from fl_jax.speech.tokenizer import Characters, Subwords, Tokenizer
 
 
@@ -26,7 +25,7 @@ def load_tokenizer(folder: RunFolder) -> Tokenizer:
     except (FileNotFoundError, ValueError) as error:
         raise DamagedFile(folder.subwords) from error
     sha256 = hashlib.sha256(model).hexdigest()  # A model cut between two pieces still loads.
-    if documents.tokenizer(stored, sha256)["sha256"] != sha256:
+    if stored.get("sha256", sha256) != sha256:  # Format 1 has no digest.
         raise DamagedFile(folder.subwords)
     return tokenizer
 

@@ -63,9 +63,10 @@ def trainings(privacy: Json) -> list[Json]:
     ]
 
 
-def tokenizer(content: Json, sha256: str) -> Json:
-    """Format 1 has no digest of the subwords' file, which is taken as it is."""
-    return {"sha256": sha256} | content
+def metrics_line(line: Json) -> Json:
+    """Up to format 3, a dev score did not name its normalizer."""
+    has_score = any(key.startswith("dev_") for key in line)
+    return {"dev_normalizer": UNNAMED_NORMALIZER} | line if has_score else line
 
 
 def speed_line(line: Json) -> Json:

@@ -84,11 +84,7 @@ def has_stacked_buffers(
 
 
 def has_its_own_out(folder: RunFolder, recorded: Config, followed: Config, given: Config) -> bool:
-    """Whether `given` has the `out` that the run wrote, though the folder may have moved since.
-
-    Args:
-      followed: `recorded`, with the paths that moved along with the run.
-    """
+    """`followed` is `recorded`, with the paths that moved along with the run."""
     if "config" in folder.read_record():
         return given.out == recorded.out
     return format1.has_its_own_out(folder, given, has_corpus_moved=followed.data != recorded.data)
