@@ -113,10 +113,10 @@ def compare(
     paths = [system.hypotheses_file(speech) for system in systems]
     # A file first, whose faults should not wait for a model's minutes.
     found_by = {x: x.transcripts(speech) for x in sorted(systems, key=lambda x: not x.is_file)}
-    heard = [found_by[system] for system in systems]
-    for transcripts, path in zip(heard, paths, strict=True):
+    both = [found_by[system] for system in systems]
+    for transcripts, path in zip(both, paths, strict=True):
         _saved(transcripts, path)
-    one, other = (transcripts.speaker_errors for transcripts in heard)
+    one, other = (transcripts.speaker_errors for transcripts in both)
     found = {
         "models": [str(first), str(second)],
         **speech.description(),
@@ -124,14 +124,14 @@ def compare(
         "worst_decile": paired(one, other, worst_decile=True),
     }
     if by is not None:
-        groups = heard[0].traits.groups(by).items()
+        groups = both[0].traits.groups(by).items()
         each = {label: paired(one.only(own), other.only(own)) for label, own in groups}
         found |= {"by": by, "groups": each}
     return found
 
 
 class _System:
-    """A model with its way of decoding, or a file of what another system heard."""
+    """A model with its way of decoding, or a file of another system's hypotheses."""
 
     def __init__(
         self, name: str | Path, beam: Beam | None = None, language: str | None = None

@@ -31,7 +31,7 @@ class OnDevices(NamedTuple):
         return cls(decoder, placement.replicate(arranged(model, content.weights)))
 
     def hypotheses(self, utterances: Utterances, run: TrainedRun | None = None) -> list[str]:
-        """If it is the model of a `run`, that run's clients are heard with their local layers."""
+        """If it is the model of a `run`, that run's clients keep their local layers."""
 
         def own_weights(model_of: Callable[[], ModelSource]) -> Callable[[], PyTree]:
             return lambda: arranged(self.decoder.model, model_of().weights)

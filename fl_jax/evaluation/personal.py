@@ -106,8 +106,8 @@ def personalized(
             return weights
 
         own = {name: functools.partial(own_weights, n) for n, name in enumerate(rest.speakers)}
-        heard = placed.decoder.of_split(placed.params, rest, own)
-    after = Transcripts.of(rest, heard, speech.normalizer)
+        hypotheses = placed.decoder.of_split(placed.params, rest, own)
+    after = Transcripts.of(rest, hypotheses, speech.normalizer)
     found, earlier = after.detailed_scores(by), before.detailed_scores(by)
     for part in ("speakers", "groups"):
         for name, scores in found.get(part, {}).items():

@@ -30,12 +30,12 @@ def transcribe(
         `transcripts` is the list with None in their places.
     """
     model = load_model(run, **options)
-    heard = list(each_transcript(model, [files] if isinstance(files, str | Path) else files))
-    if problems := [str(x) for x in heard if isinstance(x, AudioError)]:
+    results = list(each_transcript(model, [files] if isinstance(files, str | Path) else files))
+    if problems := [str(x) for x in results if isinstance(x, AudioError)]:
         error = UnreadableFiles("\n".join(problems))
-        error.transcripts = [x if isinstance(x, str) else None for x in heard]
+        error.transcripts = [x if isinstance(x, str) else None for x in results]
         raise error
-    return [x for x in heard if isinstance(x, str)]
+    return [x for x in results if isinstance(x, str)]
 
 
 def each_transcript(model: LoadedModel, files: Iterable[str | Path]) -> Iterator[str | AudioError]:
@@ -44,9 +44,9 @@ def each_transcript(model: LoadedModel, files: Iterable[str | Path]) -> Iterator
         map(_read, files), lambda x: 0 if isinstance(x, AudioError) else len(x)
     ):
         texts = iter(model.transcribe(x for x in batch if not isinstance(x, AudioError)))
-        heard = [x if isinstance(x, AudioError) else next(texts) for x in batch]
+        results = [x if isinstance(x, AudioError) else next(texts) for x in batch]
         batch.clear()  # Before the next one is read.
-        yield from heard
+        yield from results
 
 
 def _read(file: str | Path) -> Waveform | AudioError:

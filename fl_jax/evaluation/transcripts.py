@@ -23,7 +23,7 @@ Row = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Transcripts:
-    """What a model heard in every utterance of a split, in the split's order.
+    """A model's hypothesis for every utterance of a split, in the split's order.
 
     A row has `id`, `speaker`, the speaker's `facts`, and `seconds` or None where those are unknown.
     Its `reference` and `hypothesis` are as its `normalizer` left them, unlike `raw_hypothesis`.

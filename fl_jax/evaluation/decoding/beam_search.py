@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from fl_jax.checks import require_count, require_positive
 from fl_jax.errors import UsageError, users_mistake
-from fl_jax.evaluation.decoding.decoder import Search, from_logits
+from fl_jax.evaluation.decoding.decoder import Decoding, from_logits
 from fl_jax.models.ctc_model import CtcTraining
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.paths import local_path
@@ -68,7 +68,7 @@ def chosen_beam(
     return chosen
 
 
-def beam_search(model: SpeechModel, beam: Beam) -> Search:
+def beam_search(model: SpeechModel, beam: Beam) -> Decoding:
     if not isinstance(model, CtcTraining):
         raise UsageError("--beam and --lm are for CTC models. Whisper is decoded greedily.")
     return from_logits(model, _Searcher(model, beam), _likeliest)

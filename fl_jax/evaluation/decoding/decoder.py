@@ -19,7 +19,7 @@ from fl_jax.speech.batch import Batch
 OwnWeights = Mapping[str, Callable[[], PyTree]]
 
 
-class Search(NamedTuple):
+class Decoding(NamedTuple):
     """A way to find the words.
 
     Attributes:
@@ -31,15 +31,15 @@ class Search(NamedTuple):
     on_host: Callable[[np.ndarray], Any]
 
 
-def greedy(model: SpeechModel) -> Search:
-    return Search(model.best_tokens, model.transcript)
+def greedy(model: SpeechModel) -> Decoding:
+    return Decoding(model.best_tokens, model.transcript)
 
 
 def from_logits(
     model: CtcTraining,
     read: Callable[[Float[np.ndarray, "frames channels"]], Any],
     keep: Callable[[Array], Array] = lambda logits: logits,
-) -> Search:
+) -> Decoding:
     """One that gives `read` a CTC model's logits for an utterance, or what `keep` makes of them."""
 
     def flagged(params: PyTree, batch: Batch) -> Array:
@@ -47,41 +47,44 @@ def from_logits(
         parts = [keep(model.logits(params, batch)), model.real(batch)[..., None]]
         return jnp.concatenate(parts, axis=-1, dtype=jnp.float32)
 
-    return Search(flagged, lambda output: read(output[output[:, -1] > 0, :-1]))
+    return Decoding(flagged, lambda output: read(output[output[:, -1] > 0, :-1]))
 
 
 class Decoder:
     def __init__(
-        self, model: SpeechModel, placement: Placement, search: Search | None = None
+        self, model: SpeechModel, placement: Placement, decoding: Decoding | None = None
     ) -> None:
         self.model, self.placement = model, placement
-        on_device, self._on_host = search or greedy(model)
+        on_device, self._on_host = decoding or greedy(model)
         self._on_device = RowMapper(on_device, model, placement)
 
     def __call__(self, params: PyTree, frames: Sequence[int], read: FeatureReader) -> list[Any]:
         """A transcript for every utterance, given their lengths and a reader of their features."""
         own = {i: int(frames[i]) for i in self.placement.own_share(range(len(frames)))}
         outputs = self._on_device(self.placement.local_copy(params), own, read)
-        heard = {index: self._on_host(output) for index, output in outputs}
-        shares = self.placement.gather([heard[index] for index in own])
+        hypotheses = {index: self._on_host(output) for index, output in outputs}
+        shares = self.placement.gather([hypotheses[index] for index in own])
         return [shares[i % len(shares)][i // len(shares)] for i in range(len(frames))]
 
     def of_split(
         self, params: PyTree, utterances: Utterances, own: OwnWeights | None = None
     ) -> list[Any]:
-        """A speaker who has weights of their `own` is heard with those."""
+        """A speaker who has weights of their `own` is transcribed with those."""
         if not own:
             front_end = self.model.front_end
             frames = front_end.frame_count(utterances.samples).tolist()
             return self(params, frames, functools.partial(utterances.features, front_end))
-        speakers, heard = np.array(utterances.speakers)[utterances.speaker_index], dict[int, Any]()
+        speakers, hypotheses = (
+            np.array(utterances.speakers)[utterances.speaker_index],
+            dict[int, Any](),
+        )
 
-        def hear(weights: PyTree, chosen: np.ndarray) -> None:
+        def transcribe(weights: PyTree, chosen: np.ndarray) -> None:
             texts = self.of_split(weights, utterances.subset(chosen))
-            heard.update(zip(np.flatnonzero(chosen).tolist(), texts, strict=True))
+            hypotheses.update(zip(np.flatnonzero(chosen).tolist(), texts, strict=True))
 
         if (others := ~np.isin(speakers, list(own))).any():
-            hear(params, others)
+            transcribe(params, others)
         for speaker, weights in own.items():
-            hear(self.placement.replicate(weights()), speakers == speaker)
-        return [heard[index] for index in range(len(utterances))]
+            transcribe(self.placement.replicate(weights()), speakers == speaker)
+        return [hypotheses[index] for index in range(len(utterances))]

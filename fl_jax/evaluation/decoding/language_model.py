@@ -101,7 +101,7 @@ class TextScorer(LM):
                 readings = [*unbroken, *self._read(readings, " ")]
             readings, gap = self._read(readings, letter), _Gap.FREE if is_unspaced else _Gap.NONE
         # An unfinished unit is charged in advance, so that paths compare fairly.
-        total = _sum([p + self._spellings.foresee(rest) for _, rest, p in readings])
+        total = _sum([p + self._spellings.look_ahead(rest) for _, rest, p in readings])
         shares = tuple([(units, rest, p - total) for units, rest, p in readings])
         return (shares, gap), self._weight * total + self._bonus * words
 
@@ -110,7 +110,7 @@ class TextScorer(LM):
             return []
         longer = []
         for units, rest, so_far in readings:
-            for unit, unfinished, cost in self._spellings.steps(rest + letter):
+            for unit, unfinished, cost in self._spellings.parses(rest + letter):
                 if unit is None:
                     longer.append((units, unfinished, so_far + cost))
                     continue

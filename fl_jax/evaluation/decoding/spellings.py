@@ -21,7 +21,7 @@ _LONGEST_NEW, _NO_LETTER = 50, "\0"
 _JOINS_THE_LAST = regex.compile(r"[\p{M}\p{Hangul_Syllable_Type=V}]")
 
 
-class Step(NamedTuple):
+class Parse(NamedTuple):
     """What some text can be: a whole `unit`, or else the start of one, which is `unfinished`.
 
     Attributes:
@@ -55,23 +55,23 @@ class Spellings:
             self._likeliest |= {text[:end]: unigrams[number] for end in range(1, len(text))}
         self._new = regex.compile(self.kind.new)
         self._new_unit = max(ngrams.chance((UNKNOWN,)), LEAST_LIKELY)
-        self.steps = functools.lru_cache(maxsize=2**15)(self._steps)
+        self.parses = functools.lru_cache(maxsize=2**15)(self._parses)
 
-    def foresee(self, unfinished: str) -> float:
+    def look_ahead(self, unfinished: str) -> float:
         """The log₁₀ probability of the likeliest unit that starts so."""
         known = self._likeliest.get(unfinished)
         return self._new_unit + _spelling_cost(unfinished) if known is None else known
 
-    def _steps(self, text: str) -> list[Step]:
-        steps = [Step(number, "", 0.0) for number in self._numbers.get(text, ())]
-        if not steps and self._new.fullmatch(text):
-            steps.append(Step(UNKNOWN, "", _spelling_cost(text)))
+    def _parses(self, text: str) -> list[Parse]:
+        parses = [Parse(number, "", 0.0) for number in self._numbers.get(text, ())]
+        if not parses and self._new.fullmatch(text):
+            parses.append(Parse(UNKNOWN, "", _spelling_cost(text)))
         may_be_new = self._new.fullmatch(f"{text} ")
         if text in self._likeliest or (may_be_new and len(text) <= _LONGEST_NEW):
-            steps.append(Step(None, text, 0.0))
+            parses.append(Parse(None, text, 0.0))
         elif may_be_new:
-            steps.append(Step(None, _NO_LETTER, _spelling_cost(text) - _NEW_LETTER))
-        return steps
+            parses.append(Parse(None, _NO_LETTER, _spelling_cost(text) - _NEW_LETTER))
+        return parses
 
 
 def _spelling_cost(text: str) -> float:

@@ -113,8 +113,11 @@ def _change_on_dev(run: TrainedRun) -> dict[str, Any] | None:
         speech = split_of_run(run, None, str(run.config.splits.dev))
         placed = OnDevices.of(run.model, str(run.folder.path), Placement.on_first(None))
         # The rules of scoring may have changed since.
-        heard = [row["raw_hypothesis"] for row in start.rows], placed.hypotheses(speech.utterances)
-        return paired(*(speech.transcripts(x).speaker_errors.only(others) for x in heard))
+        hypotheses = (
+            [row["raw_hypothesis"] for row in start.rows],
+            placed.hypotheses(speech.utterances),
+        )
+        return paired(*(speech.transcripts(x).speaker_errors.only(others) for x in hypotheses))
     except ValueError as error:
         raise UsageError(
             f"{run.folder.path} has to be compared with its start on dev, and cannot be: {error}\n"

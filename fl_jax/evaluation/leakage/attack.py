@@ -115,8 +115,8 @@ def _through_clients(run: TrainedRun, model: ModelSource, losses: SpeakerLosses)
         )
     usable = Usable.of(corpus.unchosen, model.for_inference(), run.config.limits)
     corpus = corpus.with_usable(run.config.partition, usable.kept)
-    heard = set(corpus.train.speakers).union(*(use.speakers or () for use in run.lineage.earlier))
-    strangers = [name for name in corpus.test.speakers if name not in heard]
+    used = set(corpus.train.speakers).union(*(use.speakers or () for use in run.lineage.earlier))
+    strangers = [name for name in corpus.test.speakers if name not in used]
     if not strangers:
         raise UsageError(
             f"Every test speaker of {run.folder.path} took part in its training, so there is "

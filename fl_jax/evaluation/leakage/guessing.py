@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from fl_jax.federated.auditing.lower_bound import epsilon_lower_bound
 
 # The attack guesses for these shares of the pairs, the clearest first. It keeps the best of the
-# three bounds, so each is allowed a third of the doubt.
+# three bounds, so each is allowed a third of the significance level.
 _SHARES = (0.25, 0.5, 1)
 
 

@@ -102,14 +102,14 @@ class Run(StoredRun):
         path = self.folder.hypotheses / f"{self.config.splits.test}.jsonl"
         if not (self.summary and path.exists()):
             return None
-        heard = Transcripts.load(path)
+        transcripts = Transcripts.load(path)
         if (
-            len(heard.rows) != self.summary["test"]["utterances"]
-            or heard.normalizer != self.normalizer
+            len(transcripts.rows) != self.summary["test"]["utterances"]
+            or transcripts.normalizer != self.normalizer
         ):
             log.warning("%s", DamagedFile(path, "`fl-jax evaluate` writes it again."))
             return None
-        return heard
+        return transcripts
 
 
 @dataclasses.dataclass(eq=False)

@@ -184,10 +184,10 @@ def _diagnostics(group: Group) -> dict[str, str]:
 
 def _samples(group: Group) -> list[dict[str, str]]:
     """Random utterances of the first seed: some that it got wrong, and as many that it did not."""
-    if not (heard := group.runs[0].transcripts):
+    if not (transcripts := group.runs[0].transcripts):
         return []
     shown = ("id", "speaker", "reference", "hypothesis")
-    rows = [{key: row[key] for key in shown if key in row} for row in heard.rows]
+    rows = [{key: row[key] for key in shown if key in row} for row in transcripts.rows]
     shuffled = [rows[index] for index in np.random.default_rng(0).permutation(len(rows))]
     wrong = [row for row in shuffled if row["reference"] != row["hypothesis"]]
     right = [row for row in shuffled if row["reference"] == row["hypothesis"]]

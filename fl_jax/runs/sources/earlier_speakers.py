@@ -31,7 +31,7 @@ def recordings_behind(run: StoredRun, corpus: Corpus) -> list[Recordings]:
 
 
 def recognised(
-    uses: Sequence[SpeakerUse], heard: Sequence[Recordings], corpus: Corpus, config: Config
+    uses: Sequence[SpeakerUse], recordings: Sequence[Recordings], corpus: Corpus, config: Config
 ) -> list[SpeakerUse]:
     """`uses`, each with the names that its speakers have in `corpus`.
 
@@ -47,7 +47,7 @@ def recognised(
         )
     splits = list(dict.fromkeys(splits))
     pairs = sorted(
-        set[tuple[str, str]]().union(*(same_speakers(corpus.folder, splits, x) for x in heard))
+        set[tuple[str, str]]().union(*(same_speakers(corpus.folder, splits, x) for x in recordings))
     )
 
     def recognise(use: SpeakerUse) -> SpeakerUse:
@@ -64,7 +64,7 @@ def recognised(
             aliases=use.aliases
             | {ours: theirs for ours, theirs in sorted(shared | in_dev) if ours != theirs},
         )
-        is_known = not use.looks_split and any(names.issubset(x.speakers) for x in heard)
+        is_known = not use.looks_split and any(names.issubset(x.speakers) for x in recordings)
         if is_known or not own_names.isdisjoint(use.names()):
             return use
         return SpeakerUse(use.run, None, use.mechanism, use.secret, canaries=use.canaries)

@@ -24,7 +24,7 @@ class Origin:
     Attributes:
       source: The model at round 0.
       starting_round: Where the start is a run, the round that it had reached.
-      heard: The recordings behind that start, and those of a dev split that shapes the model.
+      recordings: Those behind that start, and those of a dev split that shapes the model.
       stored: What `init_from` names, if the run had to open it.
     """
 
@@ -32,7 +32,7 @@ class Origin:
     lineage: Lineage
     starting_round: int | None = None
     digests: dict[str, str | None] = dataclasses.field(default_factory=dict)
-    heard: list[Recordings] = dataclasses.field(default_factory=list)
+    recordings: list[Recordings] = dataclasses.field(default_factory=list)
     stored: StoredModel | None = None
 
 
@@ -94,8 +94,8 @@ def uses_behind(
     start: StoredModel, corpus: Corpus, config: Config
 ) -> tuple[list[SpeakerUse], list[Recordings]]:
     """Whom a starting model has used, by this corpus's names for them, and which recordings."""
-    heard = recordings_behind(start.run, corpus) if start.run else []
-    return recognised(start.speaker_uses(), heard, corpus, config), heard
+    recordings = recordings_behind(start.run, corpus) if start.run else []
+    return recognised(start.speaker_uses(), recordings, corpus, config), recordings
 
 
 def _new_origin(config: Config, corpus: Corpus) -> Origin:
@@ -104,11 +104,11 @@ def _new_origin(config: Config, corpus: Corpus) -> Origin:
         source: ModelSource = OwnModel.random(config, corpus)
     else:
         source = stored.content().prepared(config, corpus)
-    earlier, heard = uses_behind(stored, corpus, config) if stored else ([], [])
+    earlier, recordings = uses_behind(stored, corpus, config) if stored else ([], [])
     public = public_uses(config, corpus, earlier)
     # Held-out speakers are among the run's own recordings.
     if any(use.shaped == OFFSET for use in public) and config.splits.dev not in corpus.held_out:
-        heard.append(recordings_in(corpus.folder, [str(config.splits.dev)]))
+        recordings.append(recordings_in(corpus.folder, [str(config.splits.dev)]))
     files = {"tokenizer.text": config.tokenizer.text, "tokenizer.model": config.tokenizer.model}
     digests = {key: digest_at(key, path) for key, path in files.items() if path}
     digests |= source.digests
@@ -117,6 +117,6 @@ def _new_origin(config: Config, corpus: Corpus) -> Origin:
         corpus.lineage(earlier + public, config, source.is_pretrained),
         starting_round=stored.run.round if stored and stored.run else None,
         digests=digests | ({"init_from": stored.digest} if stored else {}),
-        heard=heard,
+        recordings=recordings,
         stored=stored,
     )
