@@ -72,22 +72,6 @@ def to_json(content: Any, indent: int | None = None) -> str:
     return text.encode(errors="backslashreplace").decode()  # That is JSON for a lone surrogate.
 
 
-class RoundLog:
-    """A JSON line for each round. Opening it drops the rounds that a resumed run takes again."""
-
-    def __init__(self, path: Path, resumed_round: int) -> None:
-        self._path = path
-        kept = [line for line in read_lines(path, "round") if line["round"] <= resumed_round]
-        write_whole(path, "".join(to_json(line) + "\n" for line in kept))
-
-    def append(self, line: dict[str, Any], *, durable: bool = False) -> None:
-        with writing(self._path), self._path.open("a", encoding="utf-8") as file:
-            file.write(to_json(line) + "\n")
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-
-
 def read_lines(path: Path, *keys: str) -> list[dict[str, Any]]:
     """The whole lines of a JSON Lines file, which have these keys.
 

@@ -23,8 +23,7 @@ from fl_jax.runs.scored_data import ScoredData
 from fl_jax.runs.sources.model_source import ModelSource
 from fl_jax.runs.sources.own_model import OwnModel
 from fl_jax.runs.sources.public_model import PublicModel
-from fl_jax.runs.stored.pretrained_files import load_pretrained, stored_source
-from fl_jax.runs.stored.tokenizer_files import load_tokenizer
+from fl_jax.runs.stored.start_files import load_pretrained, load_tokenizer, stored_source
 from fl_jax.runs.upgrade import run_folder as upgrade
 
 log = logging.getLogger(__name__)

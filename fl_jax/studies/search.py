@@ -10,7 +10,7 @@ from fl_jax.privacy.accounting.tuning import draw_trials
 from fl_jax.privacy.secrecy import check_value, derive, new_secret
 from fl_jax.runs.files import DamagedFile
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.stored.secret_file import read_secret, require_own_secret, save_secret
+from fl_jax.runs.stored.draws import read_secret, require_own_secret, save_secret
 from fl_jax.studies.study import Study
 from fl_jax.studies.trainings import Trainings
 

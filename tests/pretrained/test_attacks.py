@@ -10,7 +10,7 @@ from fl_jax.evaluation.leakage.losses import SpeakerLosses
 from fl_jax.execution.placement import Placement
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.sources.stored_model import StoredModel
-from fl_jax.runs.stored.canary_file import load_canaries
+from fl_jax.runs.stored.draws import load_canaries
 from tests.pretrained import tiny
 from tests.pretrained.runs import tune
 from tests.pretrained.tiny import torch, transformers

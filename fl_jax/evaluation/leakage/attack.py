@@ -23,7 +23,7 @@ from fl_jax.runs.files import write_json
 from fl_jax.runs.sources.model_source import ModelSource
 from fl_jax.runs.sources.origin import first_model
 from fl_jax.runs.sources.stored_model import StoredModel
-from fl_jax.runs.stored.canary_file import load_canaries
+from fl_jax.runs.stored.draws import load_canaries
 from fl_jax.runs.stored.ownership import refuse_to_replace
 from fl_jax.runs.trained_run import TrainedRun
 

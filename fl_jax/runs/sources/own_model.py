@@ -19,7 +19,7 @@ from fl_jax.runs.corpora import Corpus
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.sources.model_source import ExportFiles, ModelSource, Weights
 from fl_jax.runs.sources.new_tokenizer import new_tokenizer
-from fl_jax.runs.stored.tokenizer_files import kind_of, save_tokenizer
+from fl_jax.runs.stored.start_files import kind_of, save_tokenizer
 from fl_jax.speech.tokenizer import Characters, Subwords, Tokenizer
 from fl_jax.trees.layers import from_named_leaves, named_leaves
 

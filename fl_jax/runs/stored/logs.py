@@ -1,5 +1,7 @@
 """A run's logs, as JSON Lines files."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 from fl_jax.data.waves.usage import Usage
@@ -7,13 +9,29 @@ from fl_jax.runs.files import RoundLog, read_lines
 from fl_jax.runs.folder import RunFolder
 
 
+class _RoundLog:
+    """A JSON line for each round. Opening it drops the rounds that a resumed run takes again."""
+
+    def __init__(self, path: Path, resumed_round: int) -> None:
+        self._path = path
+        kept = [line for line in read_lines(path, "round") if line["round"] <= resumed_round]
+        write_whole(path, "".join(to_json(line) + "\n" for line in kept))
+
+    def append(self, line: dict[str, Any], *, durable: bool = False) -> None:
+        with writing(self._path), self._path.open("a", encoding="utf-8") as file:
+            file.write(to_json(line) + "\n")
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+
+
 class Logs:
     """Opening them drops the rounds that a resumed run takes again."""
 
     def __init__(self, folder: RunFolder, resumed_round: int) -> None:
-        self._metrics = RoundLog(folder.metrics, resumed_round)
-        self._speed = RoundLog(folder.speed, resumed_round)
-        self._diagnostics = RoundLog(folder.diagnostics, resumed_round)
+        self._metrics = _RoundLog(folder.metrics, resumed_round)
+        self._speed = _RoundLog(folder.speed, resumed_round)
+        self._diagnostics = _RoundLog(folder.diagnostics, resumed_round)
 
     def append(
         self,
