@@ -13,6 +13,7 @@ from fl_jax.cli.main import main
 from fl_jax.config.files import load_config
 from fl_jax.config.settings import Extrapolate
 from fl_jax.data.waves.cohorts import WaveCounts
+from fl_jax.privacy.accounting.caveats import Reason
 from fl_jax.privacy.accounting.mechanism import PrivacyParameters
 from fl_jax.privacy.accounting.statement import rounded_up
 from fl_jax.runs.folder import RunFolder
@@ -186,3 +187,16 @@ def test_delta_follows_the_population_unless_it_is_given():
     assert [delta(40), delta(250_000), delta(250_000, "privacy.delta=1e-4")] == [1e-5, 1e-6, 1e-4]
     larger = accounts.privacy_summary(ledger().through(4), Extrapolate(20_000_000, 100))
     assert larger["extrapolated"]["delta"] == 1e-8
+
+
+@pytest.mark.parametrize(
+    ("stored", "reason"),
+    [
+        ("the starting model /home/me/run used 3 of these speakers", Reason.STARTING_MODEL),
+        (str(Reason.LOOKS_SPLIT), Reason.LOOKS_SPLIT),
+    ],
+)
+def test_stored_words_give_their_reason_and_are_stated_as_they_are(stored, reason):
+    found = dataclasses.replace(ledger(), inherited_void=stored).guarantee(4)
+    assert found.reason is reason
+    assert found.to_json()["reason"] == stored
