@@ -24,17 +24,16 @@ from fl_jax.execution.placement import Placement
 from fl_jax.federated.round import FederatedAveraging
 from fl_jax.federated.server import ServerState
 from fl_jax.models.speech_model import SpeechModel
+from fl_jax.privacy.accounting.caveats import Reason, Scope
 from fl_jax.privacy.accounting.mechanism import PrivacyParameters
-from fl_jax.privacy.accounting.statement import BROWSER
 from fl_jax.privacy.plan import PrivacyPlan, parameters_of
 from fl_jax.ragged import Groups
 from fl_jax.runs.corpora import Corpus, open_corpus
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger import accounts
 from fl_jax.runs.ledger.ledger import Ledger
-from fl_jax.runs.ledger.lineage import LOOKS_SPLIT
 from fl_jax.runs.sources.origin import Origin, find_origin
-from fl_jax.runs.stored.canary_file import load_canaries
+from fl_jax.runs.stored.draws import load_canaries
 from fl_jax.runs.stored_run import StoredRun
 from fl_jax.speech.features.front_end import SAMPLE_RATE
 from fl_jax.training.budgets import PublicRound
@@ -237,9 +236,9 @@ def _plan_and_ledger(
     else:
         ledger = stored.ledger
         if speech.corpus.proofs:
-            ledger = dataclasses.replace(ledger, inherited_void=LOOKS_SPLIT)
-        if lineage.are_browsers and BROWSER not in ledger.scope:
-            ledger = dataclasses.replace(ledger, scope=(*ledger.scope, BROWSER))
+            ledger = dataclasses.replace(ledger, inherited_void=Reason.LOOKS_SPLIT)
+        if lineage.are_browsers and Scope.BROWSER not in ledger.scope:
+            ledger = dataclasses.replace(ledger, scope=(*ledger.scope, Scope.BROWSER))
         parameters = dataclasses.replace(ledger.parameters, population=population)
     clipping = assembly.build_clipping(config.clipping, budgets)
     secret = secrets.secret_of_plan(ledger, speech.corpus, speech.canaries, has_prefix_cache)

@@ -19,7 +19,7 @@ from fl_jax.runs.corpora import Corpus
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger import accounts
 from fl_jax.runs.ledger.ledger import Ledger
-from fl_jax.runs.stored.secret_file import require_own_secret
+from fl_jax.runs.stored.draws import require_own_secret
 from fl_jax.runs.upgrade import run_folder as upgrade
 from fl_jax.speech.languages import language_code
 from fl_jax.speech.vocabularies import CtcVocabulary

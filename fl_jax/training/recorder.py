@@ -6,7 +6,8 @@ from typing import Any
 
 from fl_jax.config.values import to_yaml
 from fl_jax.data.recordings import recordings_in
-from fl_jax.privacy.accounting.statement import rounded_up, scope_kind, seed_kind
+from fl_jax.privacy.accounting.caveats import scope_kind
+from fl_jax.privacy.accounting.statement import rounded_up, seed_kind
 from fl_jax.privacy.secrecy import check_value
 from fl_jax.progress import progress_bar
 from fl_jax.runs.checkpoints import CheckpointWriter
@@ -15,9 +16,8 @@ from fl_jax.runs.folder import withdraw_report
 from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.ledger.ledger_files import for_checkpoint, save_ledger
 from fl_jax.runs.ledger.recordings_file import load_recordings, save_recordings
-from fl_jax.runs.stored.canary_file import save_canaries
+from fl_jax.runs.stored.draws import save_canaries, save_secret
 from fl_jax.runs.stored.logs import Logs
-from fl_jax.runs.stored.secret_file import save_secret
 from fl_jax.training.circumstances import software
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.rounds import TakenRound
@@ -60,7 +60,9 @@ def write_start(setup: Experiment, ledger: Ledger) -> None:
         save_secret(folder, setup.keys.secret)
     if not (setup.stored and load_recordings(folder)):
         own = recordings_in(corpus.folder, corpus.train_splits)
-        others = (x for x in origin.heard if (x.corpus, x.speakers) != (own.corpus, own.speakers))
+        others = (
+            x for x in origin.recordings if (x.corpus, x.speakers) != (own.corpus, own.speakers)
+        )
         save_recordings(folder, [own, *others])
     if canaries:
         save_canaries(folder, canaries)

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from fl_jax.data.waves.usage import Usage
-from fl_jax.runs.files import RoundLog, read_lines
+from fl_jax.errors import writing
+from fl_jax.runs.files import read_lines, to_json, write_whole
 from fl_jax.runs.folder import RunFolder
 
 
@@ -49,9 +50,8 @@ class Logs:
 
 
 def speed_summary(folder: RunFolder) -> dict[str, float | None]:
-    keys = ("seconds", "waiting_seconds", "audio_seconds", "computed_seconds")
-    lines = list(map(documents.speed_line, read_lines(folder.speed, *keys)))
-    seconds, waiting = (sum(line[key] for line in lines) for key in keys[:2])
+    lines = folder.read_speed()
+    seconds, waiting = (sum(line[key] for line in lines) for key in ("seconds", "waiting_seconds"))
     usage = Usage.summed(lines)
     return {
         "seconds": seconds,
