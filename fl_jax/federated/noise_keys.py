@@ -19,7 +19,7 @@ from fl_jax.privacy.gaussian import GENERATOR
 from fl_jax.privacy.private_sum import PrivateSum
 from fl_jax.privacy.secrecy import DrawnSecret, check_value, derive, require_shared
 from fl_jax.privacy.seeds import VERSION_OF_DRAWS
-from fl_jax.privacy.served import Draw, Mark, ServedRounds
+from fl_jax.privacy.served import Draw, Mark, ServedRounds, without_mechanism
 from fl_jax.trees.jaxprs import is_tracing
 
 _WORDS = jax.ShapeDtypeStruct((4,), np.uint32)
@@ -93,7 +93,8 @@ class NoiseKeys:
         computes them: in each call of a jitted function, and in each lane of a `vmap`.
         """
         if self.secret is None:
-            return state, key
+            mark = None if state.first_weights is None else without_mechanism(state.first_weights)
+            return state._replace(first_weights=mark), key
         context = (state.round, jax.random.key_data(key), state.first_weights)
         draw = (marks.identities[:1], marks.numbers[:1]) if marks else ([], [])
         unread = []

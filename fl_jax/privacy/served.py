@@ -44,6 +44,11 @@ class Mark(NamedTuple):
     receipt: int = 0
 
 
+def without_mechanism(mark: jax.Array) -> jax.Array:
+    """After a round without noise, a mark no longer says what the state's rounds had."""
+    return jax.numpy.asarray(mark).at[Mark._fields.index("mechanism")].set(_UNKNOWN)
+
+
 @dataclasses.dataclass
 class ServedRounds:
     """The host notes each round when it runs, since one trace may stand for any number of them.
@@ -53,6 +58,7 @@ class ServedRounds:
       drawn: For each number, which of the plan's samplers have drawn it.
       counted: The count and the receipt of each state whose rounds are all counted.
       taken_over: For each other state that a round began from, its count and its mechanism.
+      skipped_numbers: Such a state's cohorts may have had any numbers, since it skipped some.
       given_noise: Under a secret that the user passed, what told each round's noise from others.
     """
 
@@ -63,6 +69,7 @@ class ServedRounds:
     given_noise: set[str] = dataclasses.field(default_factory=set)
     mechanism: int = _MIXED
     needs_draws: bool = True
+    skipped_numbers: bool = False
     repeated_noise: bool = False
     was_traced: bool = False
     was_differentiated: bool = False
@@ -87,6 +94,7 @@ class ServedRounds:
         )
         if not is_counted and (count or mark):
             self.taken_over.append((count, behind))
+            self.skipped_numbers |= self.needs_draws and 0 < count != draw.number
             self.counted |= {(count, mark.receipt)} if mark else set()
         self.counted.add((count + 1, before and receipt))
         is_drawn = not self.needs_draws or draw.identity is not None or draw.number in self.drawn
@@ -125,7 +133,8 @@ class ServedRounds:
         if any(x not in (self.mechanism, _UNKNOWN) for _, x in self.taken_over):
             raise ValueError(
                 "this plan went on with a training that had had other noise or other sampling, "
-                "and no plan's ε covers both. For this plan's own part, give its `rounds`"
+                "and no plan's ε covers both. For this plan's own part, give its `rounds`. To "
+                "look further ahead, ask `dataclasses.replace(plan)`"
             )
 
         def shown(times: int, rounds: int) -> Mechanism:
@@ -134,6 +143,11 @@ class ServedRounds:
 
         unseen = collections.Counter(x for count, _ in self.taken_over for x in range(count))
         by_count = unseen + collections.Counter(count for count, _ in self.rounds)
+        if self.skipped_numbers and max(by_count.values()) > 1:
+            raise ValueError(
+                "this plan went on from rounds whose cohorts were not numbered by the round, so it "
+                "cannot tell how often they drew a client. Draw each with `state.round`"
+            )
         is_correlated, in_full = parameters.correlation.buffers, self.undrawn
         if in_full and is_correlated:
             raise ValueError(

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from fl_jax.data.recordings import Recordings, same_in
+from fl_jax.errors import UsageError
 from fl_jax.privacy.accounting.mechanism import Mechanism
 from fl_jax.runs.files import read_json, write_json
 from fl_jax.runs.folder import RunFolder
@@ -77,6 +78,10 @@ class Training:
     def is_trial(self) -> bool:
         return self.lineage.searched
 
+    @property
+    def rounds_spent(self) -> int:
+        return sum(mechanism.rounds for mechanism in self.own)
+
     def use(self, mechanism: Mechanism | None) -> SpeakerUse:
         own = SpeakerUse(self.folder, self.lineage.speakers, mechanism, self.secret)
         return dataclasses.replace(self.lineage.described(own), shaped=CHOICE)
@@ -136,9 +141,15 @@ class Trainings:
 
     def note(self, runs: Iterable[StoredRun], points: Mapping[Path, tuple[str, str]]) -> None:
         """`points` has the arm and the point of those that are one. None ceases to be."""
+        folders: dict[str, Path] = {}
         for run in (run for run in runs if run.ledger.rounds_counted):
-            now = Training.of(run)
-            if (name := name_of(run)) not in self.by_name:
+            now, name = Training.of(run), name_of(run)
+            if folders.setdefault(name, run.folder.path) != run.folder.path:
+                raise UsageError(
+                    f"{folders[name]} and {run.folder.path} are copies of one run. Move the one "
+                    "that the study does not describe out of its folder."
+                )
+            if name not in self.by_name:
                 self.hear(load_recordings(run.folder))
             before = self.by_name.get(name, now)
             arm, point = points.get(run.folder.path) or (before.arm, before.point)
@@ -147,6 +158,8 @@ class Trainings:
                 model, rounds = digest_at("init_from", str(run.folder.path)), run.ledger.rounds
             self.by_name[name] = dataclasses.replace(
                 now,
+                # An older copy that is put back undoes no round.
+                own=before.own if now.own and before.rounds_spent > now.rounds_spent else now.own,
                 model=None if model == now.start else model,  # Or it would be its own start.
                 rounds=rounds,
                 arm=arm,

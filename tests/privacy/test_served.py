@@ -208,6 +208,29 @@ def test_no_plan_states_the_epsilon_of_rounds_with_another_mechanism(traced):
         assert epsilon(plan, rounds=1) == expected((1, 1, 0.1))
 
 
+def test_unseen_rounds_that_skipped_numbers_may_have_shared_any_draw():
+    plan = new_plan()
+    data, algorithm = data_of(plan), build(plan)
+
+    def later(number):
+        return data.cohort(number + 100)
+
+    train(algorithm, later, 1, train(build(new_plan()), later, 3))
+    assert epsilon(plan) == expected((4, 1, S / K))
+    train(algorithm, later, 3)
+    with pytest.raises(ValueError, match="not numbered by the round"):
+        epsilon(plan)
+
+
+def test_rounds_without_noise_between_two_private_phases_leave_no_epsilon():
+    plan = new_plan()
+    data, private, plain = data_of(plan), build(plan), build(None, cohort_size=S)
+    state = train(plain, data.cohort, 1, plain.next_phase(train(private, data.cohort, 1)))
+    train(private, data.cohort, 1, private.next_phase(state))
+    with pytest.raises(ValueError, match="does not show what noise"):
+        epsilon(plan)
+
+
 def test_a_copy_has_no_secret_that_the_plan_drew():
     plan, given = new_plan(), new_plan(secret=bytes(range(32)))
     assert plan.secret not in pickle.dumps(plan)

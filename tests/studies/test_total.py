@@ -1,6 +1,7 @@
 """A study states the ε of all its runs on the same speakers."""
 
 import json
+import shutil
 
 import pytest
 
@@ -57,3 +58,18 @@ def test_a_start_that_once_lay_in_the_studys_folder_counts(study, tmp_path):
     old = (tmp_path / "out").rename(tmp_path / "old")
     found = fl_jax.sweep(path, [*given, f"init_from={old}/main/seed=0"])
     assert found["total_epsilon"] == pytest.approx(epsilon_of(rounds_of(0.61, rounds=2)))
+
+
+def test_an_older_copy_of_a_run_lowers_no_total(study, tmp_path):
+    path, given = study("extends: lamb_perlayer", RDP)
+    fl_jax.sweep(path, given)
+    stage = tmp_path / "out/main"
+    old = shutil.copytree(stage, tmp_path / "out/old")
+    with pytest.raises(fl_jax.UsageError, match="copies of one run"):
+        fl_jax.sweep(path, [*given, "rounds=3"])
+    old = old.rename(tmp_path / "old")
+    fl_jax.sweep(path, [*given, "rounds=3"])
+    shutil.rmtree(stage)
+    old.rename(stage)
+    found = fl_jax.sweep(path, given)
+    assert found["total_epsilon"] == pytest.approx(epsilon_of(rounds_of(0.61, rounds=3)))
