@@ -6,6 +6,7 @@ from unittest import mock
 import jax
 
 from fl_jax.data.waves.jobs import Chunking
+from fl_jax.execution.programs import forget_programs
 
 _attend = jax.nn.dot_product_attention
 
@@ -17,7 +18,11 @@ def as_on_a_gpu():
         mock.patch("fl_jax.performance._traced_platform", return_value="gpu"),
         mock.patch("jax.nn.dot_product_attention", side_effect=_reference) as kernel,
     ):
-        yield kernel
+        forget_programs()
+        try:
+            yield kernel
+        finally:
+            forget_programs()
 
 
 def packed_rows():

@@ -11,17 +11,13 @@ import pytest
 import soundfile
 
 import fl_jax
-from fl_jax.config.parts import assembly
 from fl_jax.data_prep.prepare import prepare
 from fl_jax.data_prep.readers import synthetic
-from fl_jax.evaluation.decoding.batching import _LENGTHS_IN_A_DOUBLING_ON_CPU, RowMapper
 from fl_jax.execution.placement import Placement
+from fl_jax.execution.programs import forget_programs
 from fl_jax.privacy.accounting.correlation import Correlation
 from fl_jax.training import run as reported_run
-from tests import shared_programs
 from tests.small_runs import small, with_secret
-
-ROW_LENGTHS = "fl_jax.evaluation.decoding.batching._LENGTHS_IN_A_DOUBLING_ON_CPU"
 
 # Tests compile much and run little. The programs that they start inherit this.
 QUICK_TO_COMPILE = [
@@ -94,17 +90,13 @@ def make_corpus(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def _quick_runs():
-    """Runs share their programs, and skip what takes longer than their training."""
+    """Runs skip what takes longer than their training."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(assembly, "build_algorithm", shared_programs.shared_algorithm)
-        patch.setattr(RowMapper, "__init__", shared_programs.shared_row_mapper)
         # No test is timed. At this rate, a dry run does not try its steps either.
         patch.setattr(Placement, "matmul_rate", lambda *_: 1.0)
         patch.setattr(reported_run, "report", _page_without_figures)
-        patch.setattr(ROW_LENGTHS, 1)  # Each is a program to compile.
         # Or a secret's cohorts would change with each commit, and each machine.
         patch.setattr("fl_jax.training.circumstances._installation", lambda: None)
-        patch.setattr("fl_jax.config.files.build_config", shared_programs.shared_config)
         yield
 
 
@@ -115,10 +107,11 @@ def _page_without_figures(out):
 
 
 @pytest.fixture
-def fresh_programs(monkeypatch):
-    monkeypatch.setattr(assembly, "build_algorithm", shared_programs.build_algorithm)
-    monkeypatch.setattr(RowMapper, "__init__", shared_programs.build_row_mapper)
-    monkeypatch.setattr(ROW_LENGTHS, _LENGTHS_IN_A_DOUBLING_ON_CPU)
+def fresh_programs():
+    """For a test that changes what a trace sees: it takes no kept program, and leaves none."""
+    forget_programs()
+    yield
+    forget_programs()
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +124,7 @@ def any_blt():
 
 
 @pytest.fixture
-def compilations(fresh_programs):
+def compilations():
     """The functions that have been compiled during this test."""
     names = []
 

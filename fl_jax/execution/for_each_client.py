@@ -32,6 +32,10 @@ _RECALLED_BYTES = 16 * 2**20
 class ClientProgram(Protocol):
     """Pure functions of one client. `shared` is what all clients get."""
 
+    @property
+    def client_part(self) -> object:
+        """All that these functions read of it. Programs whose parts are equal are compiled once."""
+
     def start(self, shared: PyTree, example: PyTree) -> PyTree:
         """A client's state before its first step. `example` is a batch, for its shapes alone."""
 
@@ -79,6 +83,10 @@ class Executor:
         self._start_together = placement.jit(self._first_states_together)
         self._run_together = placement.jit(self._take_steps_together, donate_argnums=1)
         self._hand_over = placement.jit(placement.on_each_device(_handed_over), donate_argnums=1)
+
+    @property
+    def made_from(self) -> object:
+        return self.program.client_part, self.placement, self.clients_per_chunk
 
     def __call__(
         self,

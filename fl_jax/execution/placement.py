@@ -19,6 +19,7 @@ from fl_jax.cores import use_cpu_cores
 from fl_jax.errors import UsageError
 from fl_jax.execution import processes
 from fl_jax.performance import Performance, performance_on
+from fl_jax.execution.programs import jit_by_value
 from fl_jax.trees.division import divided
 
 _CLIENTS = PartitionSpec("clients")
@@ -230,7 +231,7 @@ class Placement:
 
     def jit(self, function: Callable[..., PyTree], **options: Any) -> Callable[..., PyTree]:
         """`jax.jit` here, also where the caller's arrays or current mesh belong elsewhere."""
-        jitted = jax.jit(function, **options)
+        jitted = jit_by_value(function, **options)
 
         def call(*args: PyTree) -> PyTree:
             with self.tracing():

@@ -80,6 +80,16 @@ class Algorithm:
         key = round_key(key, Purpose.LOCAL_TRAINING, state.round)
         return Broadcast(state.params, terms, state.aggregator, key, rates.client, state.correction)
 
+    @property
+    def client_part(self) -> object:
+        return (
+            type(self).finish,
+            self.training,
+            self.private_sum.client_part,
+            self.codec,
+            self.weighting,
+        )
+
     def first_memory(self, params: PyTree) -> Memory:
         """That of a client who has never trained."""
         unsent = self.codec and self.codec.init_client(widen(self.training.shared(params)))

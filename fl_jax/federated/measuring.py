@@ -1,6 +1,7 @@
 """The round once more, recording the norms in every client's layers."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from fl_jax.federated.client import Broadcast, LocalState
 from fl_jax.federated.cohorts.cohort import Cohort
 from fl_jax.federated.metrics import Contribution, RoundMetrics
 from fl_jax.federated.round import FederatedAveraging
-from fl_jax.federated.server import Rates, RoundInputs, ServerOptimizer, ServerState
+from fl_jax.federated.server import Rates, RoundInputs, ServerOptimizer, ServerState, described
 from fl_jax.trees.axes import take
 from fl_jax.trees.layers import layer_names
 from fl_jax.trees.norms import layer_norms, widen
@@ -66,12 +67,15 @@ class MeasuringRound:
         self, trainer: FederatedAveraging, direction: optax.GradientTransformation
     ) -> None:
         self._trainer, algorithm, executor = trainer, trainer.algorithm, trainer.executor
-        self._direction = ServerOptimizer(direction, is_private=False)
-        watched = optax.chain(_watch_gradients(), algorithm.training.optimizer)
+        optimizer = algorithm.training.optimizer
+        watched = described(
+            optax.chain(_watch_gradients(), optimizer), (_watch_gradients, optimizer)
+        )
         local = dataclasses.replace(algorithm.training, optimizer=watched)
         program = _Measuring(**vars(dataclasses.replace(algorithm, training=local)))
         self._executor = Executor(program, executor.placement, executor.clients_per_chunk)
-        self._jitted_server_norms = trainer.placement.jit(self._server_norms)
+        norms = functools.partial(_server_norms, algorithm, ServerOptimizer(direction, False))
+        self._jitted_server_norms = trainer.placement.jit(norms)
 
     def __call__(
         self, state: ServerState, waves: Iterable[Cohort | AnyWave], key: PRNGKeyArray
@@ -85,23 +89,6 @@ class MeasuringRound:
         server = jax.device_get(self._jitted_server_norms(trainer.trained(state), totals, *keys))
         return Measured(self._by_client(records, len(server.weights)), server)
 
-    def _server_norms(
-        self,
-        state: ServerState,
-        totals: Contribution | None,
-        key: PRNGKeyArray,
-        noise_key: PRNGKeyArray,
-    ) -> ServerNorms:
-        algorithm, weights = self._trainer.algorithm, widen(state.params)
-        inputs, private_sum = RoundInputs(key, noise_key, Rates({}, {})), algorithm.private_sum
-        sent = algorithm.broadcast(state, key, inputs.rates)
-        total = Contribution.of_all(totals, private_sum.zeros(weights))
-        mean, _ = algorithm.noisy_mean(state, sent, total, inputs)
-        metrics = RoundMetrics.of(total.tally, algorithm.bytes_per_client(weights))
-        direction, _ = self._direction.updates(mean, state.optimizer_state, weights, metrics)
-        signal = private_sum.decode(algorithm.weighed(total).update, sent.terms, weights)
-        return ServerNorms(*map(layer_norms, (weights, signal, direction)))
-
     def _by_client(self, records: list[ClientNorms], layers: int) -> ClientNorms:
         # One client of padding, so that no process has an empty list.
         padding = ClientNorms(*np.zeros((2, 1, 1, 1), "uint32"), *np.zeros((5, 1, 1, 1, layers)))
@@ -114,6 +101,25 @@ class MeasuringRound:
             found = jax.tree.map(self._trainer.placement.gather_arrays, found)
         counted = np.flatnonzero(found.steps)
         return take(found, counted[np.argsort(found.ids[counted], kind="stable")])
+
+
+def _server_norms(
+    algorithm: Algorithm,
+    optimizer: ServerOptimizer,
+    state: ServerState,
+    totals: Contribution | None,
+    key: PRNGKeyArray,
+    noise_key: PRNGKeyArray,
+) -> ServerNorms:
+    weights = widen(state.params)
+    inputs, private_sum = RoundInputs(key, noise_key, Rates({}, {})), algorithm.private_sum
+    sent = algorithm.broadcast(state, key, inputs.rates)
+    total = Contribution.of_all(totals, private_sum.zeros(weights))
+    mean, _ = algorithm.noisy_mean(state, sent, total, inputs)
+    metrics = RoundMetrics.of(total.tally, algorithm.bytes_per_client(weights))
+    direction, _ = optimizer.updates(mean, state.optimizer_state, weights, metrics)
+    signal = private_sum.decode(algorithm.weighed(total).update, sent.terms, weights)
+    return ServerNorms(*map(layer_norms, (weights, signal, direction)))
 
 
 class _Measuring(Algorithm):

@@ -1,5 +1,6 @@
 """`Algorithm` on the devices: jitted, with the checks that ε needs from its caller."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
 
@@ -52,16 +53,15 @@ class FederatedAveraging:
         # `round` takes one cohort for all processes, where a stream holds each one's own clients.
         self._global_executor = Executor(algorithm, placement, clients_per_chunk)
         self._rates = Rates.of(algorithm.training.optimizer, algorithm.server.optimizer)
-        self._jitted_init = placement.jit(self._init)
-        self._jitted_layout = placement.jit(self._laid_out)
+        self._server = server = _PlacedServer(algorithm, placement)
+        self._jitted_init = placement.jit(server.init)
+        self._jitted_layout = placement.jit(server.laid_out)
         self._jitted_round = placement.jit(self.unguarded_round)
         self._jitted_sums = placement.jit(self._sums)
-        self._jitted_check = placement.jit(self._checked_on_each_device)
-        self._jitted_server_step = placement.jit(self._server_step)
-        self._server_step_in_place = placement.jit(self._server_step, donate_argnums=0)
-        self._jitted_broadcast = placement.jit(
-            lambda *arguments: algorithm.broadcast(*arguments)._replace(params=None)
-        )
+        self._jitted_check = placement.jit(server.checked_on_each_device)
+        self._jitted_server_step = placement.jit(server.step)
+        self._server_step_in_place = placement.jit(server.step, donate_argnums=0)
+        self._jitted_broadcast = placement.jit(server.broadcast)
         self.remembering = Remembering(algorithm, placement.is_multi_process)
 
     @property
@@ -268,23 +268,6 @@ class FederatedAveraging:
         is_recorded = marks.numbers and state.last_cohort is not None
         return state._replace(last_cohort=number) if is_recorded else state, totals
 
-    def _checked_on_each_device(
-        self, facts: tuple[Marks, Array, Array], totals: Contribution
-    ) -> tuple[Array, Contribution]:
-        """All fail together, between two exchanges. One that waited for another would abort."""
-
-        def check(facts: PyTree, finished: PyTree) -> Array:
-            return on_host(lambda facts, _: new_number(*facts), _NUMBER, facts, finished)
-
-        whole = PartitionSpec()
-        number = jax.shard_map(
-            check, mesh=self.mesh, in_specs=whole, out_specs=whole, check_vma=False
-        )(facts, jax.lax.stop_gradient(totals_of(totals)))
-        return number, jax.tree.map(lambda x: jnp.where(number > facts[1], x, 0), totals)
-
-    def _init(self, state: ServerState, earlier: SumState) -> ServerState:
-        return self._laid_out(self.algorithm.init(state, earlier))
-
     def unguarded_round(
         self,
         state: ServerState,
@@ -297,7 +280,7 @@ class FederatedAveraging:
         inputs = RoundInputs(key, noise_key, self._rates, *(census or Census()))
         self.private_sum.require_whole(state.privacy)
         by_device = functools.partial(self._train_cohort, state, wave)
-        return self._round(self.trained(state), by_device, inputs)
+        return self._server.round(self.trained(state), by_device, inputs)
 
     def _sums(self, state: ServerState, wave: DenseWave, key: PRNGKeyArray) -> Contribution:
         self.private_sum.require_whole(state.privacy)
@@ -306,36 +289,6 @@ class FederatedAveraging:
 
     def _train_cohort(self, state: ServerState, wave: DenseWave, sent: Broadcast) -> Contribution:
         return self._global_executor(sent._replace(params=state.params), [wave])
-
-    def _server_step(
-        self, state: ServerState, totals: Contribution | None, inputs: RoundInputs
-    ) -> tuple[ServerState, RoundMetrics]:
-        """The round of clients who have trained already."""
-        return self._round(state, lambda _: totals, inputs)
-
-    def _round(
-        self,
-        state: ServerState,
-        by_device: Callable[[Broadcast], Contribution | None],
-        inputs: RoundInputs,
-    ) -> tuple[ServerState, RoundMetrics]:
-        """Adding the devices' sums is the round's one all-reduce. Each then steps its own slice."""
-        nothing = self.private_sum.zeros(widen(state.params))
-        state, metrics = self.algorithm.round(
-            state,
-            lambda sent: Contribution.of_all(by_device(sent), nothing),
-            inputs,
-            self.placement.keep_divided,
-        )
-        return self._laid_out(state), self.placement.keep_replicated(metrics)
-
-    def _laid_out(self, state: ServerState) -> ServerState:
-        """With the same types and placement in every round, so that none recompiles."""
-        state = jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), state)
-        if self.placement.is_multi_process:  # There any one process may read or save the state.
-            return self.placement.keep_replicated(state)
-        sent = {name: getattr(state, name) for name in SENT_TO_CLIENTS}
-        return self.placement.keep_divided(state)._replace(**self.placement.keep_replicated(sent))
 
     def _new_draws(self, state: ServerState) -> Draws:
         noise = self.noise if self.noise_keys.is_noisy else None
@@ -347,6 +300,64 @@ class FederatedAveraging:
         """Tells the clients of one private training from another's."""
         secret = self.noise_keys.secret
         return None if secret is None else check_value(bytes(secret))
+
+
+@dataclasses.dataclass(frozen=True)
+class _PlacedServer:
+    """What the server jits. Plans may share these programs, so it holds no secret and no count."""
+
+    algorithm: Algorithm
+    placement: Placement
+
+    def broadcast(self, state: ServerState, key: PRNGKeyArray, rates: Rates) -> Broadcast:
+        return self.algorithm.broadcast(state, key, rates)._replace(params=None)
+
+    def checked_on_each_device(
+        self, facts: tuple[Marks, Array, Array], totals: Contribution
+    ) -> tuple[Array, Contribution]:
+        """All fail together, between two exchanges. One that waited for another would abort."""
+
+        def check(facts: PyTree, finished: PyTree) -> Array:
+            return on_host(lambda facts, _: new_number(*facts), _NUMBER, facts, finished)
+
+        whole = PartitionSpec()
+        number = jax.shard_map(
+            check, mesh=self.placement.mesh, in_specs=whole, out_specs=whole, check_vma=False
+        )(facts, jax.lax.stop_gradient(totals_of(totals)))
+        return number, jax.tree.map(lambda x: jnp.where(number > facts[1], x, 0), totals)
+
+    def init(self, state: ServerState, earlier: SumState) -> ServerState:
+        return self.laid_out(self.algorithm.init(state, earlier))
+
+    def step(
+        self, state: ServerState, totals: Contribution | None, inputs: RoundInputs
+    ) -> tuple[ServerState, RoundMetrics]:
+        """The round of clients who have trained already."""
+        return self.round(state, lambda _: totals, inputs)
+
+    def round(
+        self,
+        state: ServerState,
+        by_device: Callable[[Broadcast], Contribution | None],
+        inputs: RoundInputs,
+    ) -> tuple[ServerState, RoundMetrics]:
+        """Adding the devices' sums is the round's one all-reduce. Each then steps its own slice."""
+        nothing = self.algorithm.private_sum.zeros(widen(state.params))
+        state, metrics = self.algorithm.round(
+            state,
+            lambda sent: Contribution.of_all(by_device(sent), nothing),
+            inputs,
+            self.placement.keep_divided,
+        )
+        return self.laid_out(state), self.placement.keep_replicated(metrics)
+
+    def laid_out(self, state: ServerState) -> ServerState:
+        """With the same types and placement in every round, so that none recompiles."""
+        state = jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), state)
+        if self.placement.is_multi_process:  # There any one process may read or save the state.
+            return self.placement.keep_replicated(state)
+        sent = {name: getattr(state, name) for name in SENT_TO_CLIENTS}
+        return self.placement.keep_divided(state)._replace(**self.placement.keep_replicated(sent))
 
 
 def _with_frozen_weights(state: ServerState, params: PyTree) -> ServerState:

@@ -106,8 +106,18 @@ class ServerOptimizer:
         return optax.tree.where(metrics.steps > 0, stepped, standing_still)
 
 
-class _AtRate(optax.GradientTransformationExtraArgs):
-    rate: float
+class _Described(optax.GradientTransformationExtraArgs):
+    made_from: object = None
+    rate: float | None = None
+
+
+def described(
+    optimizer: optax.GradientTransformation, made_from: object
+) -> optax.GradientTransformation:
+    """Optimizers that are made from equal values share their programs."""
+    result = _Described(*optax.with_extra_args_support(optimizer))
+    result.made_from = made_from
+    return result
 
 
 def at_rate(
@@ -121,8 +131,8 @@ def at_rate(
     def update(*arguments: PyTree, learning_rate: ArrayLike = rate, **unused: Any) -> PyTree:
         return make(learning_rate).update(*arguments)
 
-    optimizer = _AtRate(make(rate).init, update)
-    optimizer.rate = rate
+    optimizer = _Described(make(rate).init, update)
+    optimizer.made_from, optimizer.rate = make, rate
     return optimizer
 
 
@@ -134,10 +144,8 @@ class Rates(NamedTuple):
 
     @classmethod
     def of(cls, *optimizers: optax.GradientTransformation) -> Self:
-        return cls._make(
-            {"learning_rate": np.float32(x.rate)} if isinstance(x, _AtRate) else {}
-            for x in optimizers
-        )
+        rates = (x.rate if isinstance(x, _Described) else None for x in optimizers)
+        return cls._make({} if x is None else {"learning_rate": np.float32(x)} for x in rates)
 
 
 class RoundInputs(NamedTuple):

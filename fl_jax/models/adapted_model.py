@@ -33,6 +33,10 @@ class AdaptedModel:
         self.weight_shapes = shapes | jax.eval_shape(lambda: self._factors)
         self.frozen = selection.frozen(sorted(self.weight_shapes))
 
+    @property
+    def made_from(self) -> object:
+        return self._plain, self.weight_shapes
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._plain, name)
 

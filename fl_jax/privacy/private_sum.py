@@ -156,6 +156,11 @@ class PrivateSum(abc.ABC):
         """The noise on the updates over the bound: z, and more if a count takes a share."""
         return self.noise_multiplier / math.sqrt(1 - self._count_share**2)
 
+    @property
+    def client_part(self) -> object:
+        """All that `clip`, `hold_within_bound` and `encode` read."""
+        return self
+
     def require_pure_rule(self, weights: PyTree) -> None:
         """Refuses a user's rule through which one client's update could reach another's."""
         if self._rule is not None and not is_built_in(self._rule):

@@ -73,6 +73,11 @@ class GaussianSum(PrivateSum):
         assert isinstance(self.noise, GaussianNoise)
         return self.noise.add_to(total, reach, key), buffers
 
+    @property
+    def client_part(self) -> object:
+        """Runs that differ only in their noise share their clients' programs."""
+        return self.clipping, self.bound
+
 
 class ModularSum(PrivateSum):
     """Secure aggregation: each client adds a share of Skellam noise to its integers."""

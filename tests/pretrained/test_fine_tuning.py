@@ -57,6 +57,11 @@ def exported(run, out):
     return out
 
 
+def test_a_second_tuning_lowers_nothing(tuned, corpus, tmp_path, compilations):
+    tune(corpus, tuned[0], tmp_path / "again", *PART, "diagnostics.every=2")
+    assert compilations == []
+
+
 def test_a_checkpoint_holds_the_trained_layers_and_their_optimizer_state_alone(tuned):
     _, run, summary = tuned
     _, (trained, optimizer) = read_newest(run / "checkpoints", "weights", "optimizer")

@@ -1,5 +1,6 @@
 """Optimizers and learning-rate schedules from their settings."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -12,7 +13,7 @@ from jaxtyping import Array, ArrayLike, PyTree
 from fl_jax.config import plugins
 from fl_jax.config.settings import Optimizer, Server
 from fl_jax.errors import UsageError
-from fl_jax.federated.server import at_rate
+from fl_jax.federated.server import at_rate, described
 from fl_jax.trees.layers import map_layers
 from fl_jax.trees.stacks import stack_like, unstack
 
@@ -128,12 +129,18 @@ def _by_layer(optimizer: optax.GradientTransformation) -> optax.GradientTransfor
 
 
 def build_client_optimizer(client: Optimizer) -> optax.GradientTransformation:
-    return _at_own_rate(client, functools.partial(build_optimizer, "client", client))
+    own = Optimizer(**{x.name: getattr(client, x.name) for x in dataclasses.fields(Optimizer)})
+    rateless = dataclasses.replace(own, learning_rate=1.0)
+    return _at_own_rate(client, lambda rate: build_optimizer("client", rateless, rate))
 
 
 def build_server_optimizer(server: Server, rounds: int) -> optax.GradientTransformation:
+    # Runs share a program unless `make` sees a difference, so it is shown only what it needs.
+    rateless = dataclasses.replace(server, learning_rate=1.0)
+    rounds = rounds if server.decay == "cosine" else 0
+
     def make(rate: ArrayLike) -> optax.GradientTransformation:
-        return build_optimizer("server", server, build_schedule(server, rounds, rate))
+        return build_optimizer("server", rateless, build_schedule(rateless, rounds, rate))
 
     return _at_own_rate(server, make)
 
@@ -150,9 +157,10 @@ def _at_own_rate(
 def build_direction(server: Server) -> optax.GradientTransformation:
     """Gives the u of the trust ratio ‖θ‖/‖u‖, from the state of the server's optimizer."""
     if server.optimizer == "lars":
-        return optax.stateless(lambda mean, params: _lars_direction(server, mean, params))
+        return described(optax.stateless(functools.partial(_lars_direction, server)), server)
     unscaled = OPTIMIZERS | {"lamb": functools.partial(lamb, scaled=False)}
-    return build_optimizer("server", server, optax.constant_schedule(1.0), unscaled)
+    direction = build_optimizer("server", server, optax.constant_schedule(1.0), unscaled)
+    return direction if plugins.is_import_path(server.optimizer) else described(direction, server)
 
 
 def _lars_direction(server: Server, mean: PyTree, params: PyTree) -> PyTree:

@@ -51,6 +51,10 @@ class PretrainedCtc(PretrainedModel, CtcTraining):
         is_lowered = bool(checkpoint.document(TOKENIZER_CONFIG).get("do_lower_case"))
         return CtcVocabulary(texts, size, blank, is_lowered)
 
+    @property
+    def _special_tokens(self) -> int:
+        return self.tokenizer.blank
+
     def logits(
         self, params: Weights, batch: Batch, key: PRNGKeyArray | None = None
     ) -> Float[Array, "rows positions tokens"]:

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from fl_jax.errors import UsageError
+from fl_jax.execution.programs import jit_by_value
 from fl_jax.models.pretrained.checkpoint import CONFIG, Checkpoint
 from fl_jax.models.pretrained.ctc_head import PretrainedCtc
 from fl_jax.models.pretrained.families import Pretrained, model_of, without_adapters
@@ -36,7 +37,7 @@ def with_emitted_blank(
     assert isinstance(model, PretrainedCtc)
     stated = model.tokenizer.blank
     pieces = list(map(model.tokenizer.piece, range(model.tokenizer.size)))
-    logits = jax.jit(lambda params, batch: (model.logits(params, batch), model.real(batch)))
+    logits = jit_by_value(lambda params, batch: (model.logits(params, batch), model.real(batch)))
     apply = _on_clips(model, logits)
     silent = [not any(x.isalnum() or x in " '-" for x in piece) for piece in pieces]
 
@@ -65,7 +66,7 @@ def with_emitted_blank(
 
 def language_chances(model: WhisperModel, clips: Sequence[np.ndarray]) -> dict[int, float]:
     """Whisper's for each language's token, as a mean over the clips."""
-    apply = _on_clips(model, jax.jit(model.language_logits))
+    apply = _on_clips(model, jit_by_value(model.language_logits))
     chances = special.softmax(np.concatenate(list(map(apply, clips))), axis=1).mean(axis=0)
     return dict(zip(model.rules.languages, chances.tolist(), strict=True))
 

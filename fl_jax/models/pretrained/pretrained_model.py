@@ -100,6 +100,17 @@ class PretrainedModel(abc.ABC):
     def _marks_of_features(self, batch: Batch) -> Shaped[Array, "rows positions"]:
         """What the later stages need to know of the front end's output: where it is real."""
 
+    @property
+    def made_from(self) -> object:
+        """All that a trace sees of it. The weights are arguments, and a cache's folder is not."""
+        settings = (self.checkpoint.config, self.checkpoint.preprocessor, self._tuning)
+        return settings, self._all_shapes, self.frozen, self._first_stage, self._special_tokens
+
+    @property
+    @abc.abstractmethod
+    def _special_tokens(self) -> object:
+        """What the loss and decoding know of the vocabulary."""
+
     def init(self, key: PRNGKeyArray) -> dict[str, np.ndarray]:
         return {name: self.checkpoint.weights[name] for name in self.weight_shapes}
 

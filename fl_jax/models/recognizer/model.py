@@ -47,6 +47,7 @@ class RecognizerModel(CtcModel):
         super().__init__(functools.partial(build, cuts=cuts), LogMel(STRIDE), tokenizer, selection)
         self._architecture, self.attention_length = architecture, 4 * architecture.size.width
         self._group_sizes = tuple(np.diff([0, *cuts, architecture.size.blocks]).tolist())
+        self.made_from = (architecture, augment, tokenizer.size, tokenizer.blank, cuts)
 
     def for_round(self, params: PyTree) -> PyTree:
         is_deep = self._architecture.size.blocks > MOST_UNROLLED_BLOCKS

@@ -53,6 +53,10 @@ class WhisperModel(PretrainedModel):
             pieces, rules = whisper_pieces(self.checkpoint), self.rules
             return WhisperPieces(pieces, rules.end, rules.never, rules.never_first)
 
+    @property
+    def _special_tokens(self) -> Rules:
+        return self.rules
+
     def can_learn(self, targets: np.ndarray, positions: int) -> bool:
         return len(targets) <= min(self.rules.positions - len(self.rules.prompt), positions)
 
