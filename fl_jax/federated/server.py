@@ -1,6 +1,7 @@
 """What the server keeps, and its step from the noisy mean update to new weights."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn, Self
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.interpreters import partial_eval
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
 from fl_jax.errors import UsageError
@@ -89,19 +91,28 @@ class ServerOptimizer:
         metrics: RoundMetrics,
         **rate: ArrayLike,
     ) -> tuple[PyTree, optax.OptState]:
-        """The optimizer's `update`. It is shown the round's loss only if it fails without."""
-        try:
-            return self.optimizer.update(mean, state, weights, **rate)
-        except (TypeError, ValueError):
-            stepped = optax.with_extra_args_support(self.optimizer).update(
-                mean, state, weights, value=metrics.loss, grad=mean, value_fn=_no_loss_function
-            )
+        """The optimizer's `update`, under optax's contract: it ignores keywords that it can spare.
+
+        So it is offered all of them, and needs the loss if its results depend on it.
+        """
+        update = optax.with_extra_args_support(self.optimizer).update
+
+        @functools.partial(jax.jit, inline=True)  # Traced once, for the question and for the call.
+        def step(loss: jax.Array) -> tuple[PyTree, optax.OptState]:
+            value_fn = jax.tree_util.Partial(_no_loss_function)  # It may be passed through a jit.
+            return update(mean, state, weights, value=loss, grad=mean, value_fn=value_fn, **rate)
+
+        jaxpr = step.trace(metrics.loss).jaxpr.jaxpr
+        _, is_read = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+        if not is_read[-1]:  # What `step` closes over may come first.
+            return step(metrics.loss)
         if self.is_private:
             raise UsageError(
                 "The server optimizer asks for the loss (`value`), which carries no noise and "
                 "would void ε. Give it a schedule that is fixed beforehand, or train without noise."
             )
         # A round that nobody joined has no loss, and the 0 in its place would pass for the best.
+        stepped = step(metrics.loss)
         standing_still = (optax.tree.zeros_like(stepped[0]), state)
         return optax.tree.where(metrics.steps > 0, stepped, standing_still)
 

@@ -1,5 +1,6 @@
 """The server's step: weights in half precision, and optimizers that ask for the loss."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -47,6 +48,39 @@ def test_float32_weights_have_the_optimizers_own_state():
     assert isinstance(state.optimizer_state[0], optax.ScaleByAdamState)
 
 
+def stepping(step):
+    def update(mean, state, params=None, *, value=None, **unused):
+        return {"w": step(mean["w"], value)}, state
+
+    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+
+
+@pytest.mark.parametrize("options", [{}, PRIVATE])
+def test_a_server_optimizers_own_error_is_raised_from_its_one_call(options):
+    calls = []
+
+    def broken(mean, value):
+        calls.append(value)
+        raise TypeError("its own mistake")
+
+    with pytest.raises(TypeError, match="its own mistake"):
+        trained({"w": 1.0}, 1, server_optimizer=stepping(broken), **options)
+    assert len(calls) == 1
+
+
+def test_one_that_passes_its_keywords_through_a_jit_may_go_with_noise():
+    inner = optax.chain(optax.sgd(0.0))
+    jitted = optax.GradientTransformationExtraArgs(inner.init, jax.jit(inner.update))
+    assert trained({"w": 1.0}, 1, server_optimizer=jitted, **PRIVATE).params["w"] == 1
+
+
+def test_one_that_takes_the_loss_and_never_reads_it_may_go_with_noise():
+    state = trained(
+        {"w": 1.0}, 1, server_optimizer=stepping(lambda mean, _: 0 * mean + 1), **PRIVATE
+    )
+    assert state.params["w"] == 2
+
+
 def test_a_server_optimizer_gets_the_rounds_loss_and_skips_a_round_without_one():
     nobody = fl_jax.Cohort(AT_THREE.batches, np.zeros((4, 2), bool))
     plateau = optax.chain(optax.sgd(1.0), optax.contrib.reduce_on_plateau())
@@ -61,6 +95,8 @@ def test_a_server_optimizer_gets_the_rounds_loss_and_skips_a_round_without_one()
     [
         (optax.polyak_sgd(), PRIVATE, "server optimizer asks for the loss.*void ε"),
         (optax.contrib.momo(), PRIVATE, "server optimizer asks for the loss.*void ε"),
+        (stepping(lambda mean, value: mean * value), PRIVATE, "asks for the loss.*void ε"),
+        (optax.apply_if_finite(optax.polyak_sgd(), 2), PRIVATE, "asks for the loss.*void ε"),
         (optax.lbfgs(), {}, "server has no data"),
     ],
 )
