@@ -36,7 +36,7 @@ test: $(INSTALLED)
 
 # The files with tests that `make test` skips until `make oracles` has run.
 NEED_ORACLES := tests/pretrained tests/test_manual.py tests/training/test_h100.py \
-	tests/speech/test_ctc.py tests/evaluation/test_normalizers.py
+	tests/speech/test_ctc.py tests/evaluation/test_normalizers.py tests/runs/test_trackers.py
 test-oracles: oracles
 	$(MAKE) test ARGS="$(NEED_ORACLES) $(ARGS)"
 
