@@ -14,15 +14,15 @@ TEST_PYTHON = $(firstword $(wildcard $(ORACLES)/bin/python) $(BIN)/python)
 CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F, 'NR == 1 && /^[0-9]/ { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda" : "cuda12" }')
 
-.PHONY: run install oracles test test-oracles test-all test-newest stress lint docs bench compare pins
+.PHONY: run install oracles test test-plain test-oracles test-all test-newest stress lint docs bench compare pins
 
 run: $(INSTALLED)
 	@$(BIN)/fl-jax run $(EXP) $(ARGS)
 
 install: $(INSTALLED)
 
-# PyTorch, transformers and the GPU's compiler, without which some tests skip. They get a layer of
-# their own over .venv, so that PyTorch's CUDA libraries never replace JAX's.
+# PyTorch, transformers, the trackers and the GPU's compiler, without which some tests skip. They get
+# a layer of their own over .venv, so that PyTorch's CUDA libraries never replace JAX's.
 SITE := -c 'import site; print(site.getsitepackages()[0])'
 oracles: $(INSTALLED)
 	$(PYTHON) -m venv --without-pip $(ORACLES)
@@ -32,13 +32,18 @@ oracles: $(INSTALLED)
 
 PYTEST = $(TEST_PYTHON) -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 test: $(INSTALLED)
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not download" $(ARGS)
 
 # The files with tests that `make test` skips until `make oracles` has run.
 NEED_ORACLES := tests/pretrained tests/test_manual.py tests/training/test_h100.py \
 	tests/speech/test_ctc.py tests/evaluation/test_normalizers.py tests/runs/test_trackers.py
 test-oracles: oracles
 	$(MAKE) test ARGS="$(NEED_ORACLES) $(ARGS)"
+
+# All the other files. Those are only collected, which they must allow without the oracles.
+test-plain: $(INSTALLED)
+	$(BIN)/python -m pytest --collect-only --quiet $(NEED_ORACLES)
+	$(MAKE) test TEST_PYTHON=$(BIN)/python ARGS="$(NEED_ORACLES:%=--ignore=%) $(ARGS)"
 
 test-all: $(INSTALLED)
 	$(PYTEST) $(ARGS)

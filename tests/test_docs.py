@@ -16,7 +16,6 @@ def test_the_readmes_example_learns_the_mean():
     assert example("README.md")["state"].params.tolist() == pytest.approx([3, 3], abs=0.1)
 
 
-@pytest.mark.slow
 def test_the_mechanism_with_a_memory_keeps_the_contract():
     assert example("docs/memory.md")["clauses"]["memory"].holds
 

@@ -18,7 +18,6 @@ def test_a_flax_model_learns_the_rings():
     assert runpy.run_path(str(EXAMPLES / "own_model.py"))["accuracy"] > 0.95
 
 
-@pytest.mark.slow
 def test_personal_norms_beat_a_shared_one_and_a_checkpoint_resumes_exactly(tmp_path, monkeypatch):
     def trained():
         monkeypatch.setattr(sys, "argv", ["", str(tmp_path), "20"])
@@ -36,7 +35,6 @@ def test_sign_clipping_finds_the_median():
     assert state.params.tolist() == pytest.approx([1, 1, 1], abs=0.15)
 
 
-@pytest.mark.slow
 def test_a_speech_model_of_ones_own_needs_only_public_names(corpus, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["", str(corpus), "12"])
     found = runpy.run_path(str(EXAMPLES / "own_speech_model.py"))

@@ -183,7 +183,6 @@ def test_dev_cannot_choose_among_different_dev_sets():
         fl_jax.sweep("study.yaml", ["data=data/mine"])
 
 
-@pytest.mark.slow
 def test_the_page_on_planning():
     follow("docs/planning.md")
     assert len(Path("plan.csv").read_text().splitlines()) == 5

@@ -57,7 +57,6 @@ def test_a_mistake_gets_two_lines_and_status_2(
     assert len(printed.err.splitlines()) <= 2
 
 
-@pytest.mark.slow
 def test_bench_prints_json(capsys, monkeypatch):
     monkeypatch.setattr("fl_jax.execution.placement.Placement.matmul_rate", lambda *_: 1e9)
     assert main(["bench", "tiny", "--json", "cohort_size=4", "rounds=1"]) == 0

@@ -51,7 +51,6 @@ def test_utterances_are_short_but_long_enough_for_ctc(folder):
         assert feature_frames // 3 >= len(target) + repeats
 
 
-@pytest.mark.slow
 def test_how_much_speakers_say_is_heavy_tailed():
     clips = synthetic.read(speakers=1500).splits["train"]
     counts = np.array(list(collections.Counter(clip.speaker for clip in clips).values()))

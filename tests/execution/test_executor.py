@@ -35,7 +35,6 @@ def test_dense_and_ragged_clients_give_the_plain_loops_round(devices):
     assert max(errors(mesh_of(devices)).values()) < ROUNDING
 
 
-@pytest.mark.slow
 def test_on_eight_devices():
     found = json.loads(subprocess.check_output([sys.executable, *PROGRAM, "8"]))
     assert (found["devices"], max(found["errors"].values()) < ROUNDING) == (8, True)

@@ -39,7 +39,6 @@ def run_both(overrides, first=("-c", PLAIN), second=("-c", PLAIN)):
     return run_two(arguments)
 
 
-@pytest.mark.slow
 def test_two_processes_outlive_a_kill_and_give_the_result_of_one(corpus, tmp_path_factory):
     tmp_path, alone, secret = (tmp_path_factory.mktemp("run") for _ in range(3))
     run("lamb_perlayer", small(corpus, alone, KNOWN_SEED, "diagnostics.every=4"))

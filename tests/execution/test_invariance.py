@@ -98,7 +98,6 @@ MESHES = {
 
 @pytest.mark.parametrize("make", MESHES.values(), ids=MESHES)
 @pytest.mark.parametrize("is_current", [False, True])
-@pytest.mark.slow
 def test_any_mesh_with_a_vmapped_convolution(make, is_current):
     def convolved(kernel, batch, key):
         return jnp.mean(jax.lax.conv(batch[0][None], kernel, (1,), "SAME") ** 2)

@@ -83,7 +83,6 @@ def test_running_statistics_are_accepted_once_frozen():
     assert (trained.var[...].tolist(), trained.bias[...].any()) == ([1, 1, 1], True)
 
 
-@pytest.mark.slow
 def test_frozen_blocks_of_a_deep_model_take_no_gradient_work():
     def work(blocks, freeze):
         settings = [f"model.blocks={blocks}", "model.width=8", f"freeze={freeze}"]

@@ -32,7 +32,6 @@ def test_ragged_and_shared_clients_match_it_with_few_memories_on_a_device(monkey
     assert error("all", "ragged", mesh=mesh_of(4), clients_per_chunk=1) < TOLERANCE
 
 
-@pytest.mark.slow
 def test_two_processes_match_it():
     program = """
 import json, sys, jax

@@ -51,7 +51,6 @@ def test_bytes_are_logged_and_local_layers_are_not_among_them(personal):
     assert [row["bytes_sent"] for row in rows] == [each * row["clients"] for row in rows]
 
 
-@pytest.mark.slow
 def test_a_speaker_who_trained_is_heard_with_their_own_layers_and_no_export_has_them(
     personal, corpus, tmp_path
 ):
@@ -74,7 +73,6 @@ def test_a_speaker_who_trained_is_heard_with_their_own_layers_and_no_export_has_
     assert set() < differing <= trained < set(corpus.speakers)
 
 
-@pytest.mark.slow
 def test_scaffold_resumes_on_other_devices_and_reports_twice_the_bytes(corpus, tmp_path, finished):
     plain = ["privacy.noise_multiplier=0", "client.correction=SCAFFOLD"]
     whole, parts = tmp_path / "whole", tmp_path / "parts"
@@ -108,7 +106,6 @@ def test_a_refusal_comes_before_any_file(overrides, message, corpus, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.slow
 def test_personalising_scores_the_later_utterances_before_and_after(finished, corpus, capsys):
     run = str(finished[0])
     rows = lines(finished[0] / "hypotheses" / "test.jsonl")

@@ -83,7 +83,6 @@ def test_padding_and_packing_change_no_training_step():
 
 
 @pytest.mark.parametrize("is_packed", [True, False])
-@pytest.mark.slow
 def test_fused_attention_gets_the_same_problem_as_plain_attention(is_packed):
     a, b, c = make_clips(30, 62, 40)
     rows, slots = ([[], [c, a], [b]], 2) if is_packed else ([[], [a], [b]], 1)
@@ -148,7 +147,6 @@ def test_bfloat16_computes_like_float32_with_float32_weights():
     ("preset", "published"),
     {"narrow": 114e6, "shallow": 114e6, "baseline": 255e6, "wide": 450e6, "deep": 510e6}.items(),
 )
-@pytest.mark.slow
 def test_the_papers_sizes_show_one_leaf_for_each_tensor_of_a_block(preset, published):
     model = make_model(preset=preset, width=None, blocks=None)
     assert parameter_count(model) == pytest.approx(published, rel=0.02)

@@ -156,7 +156,6 @@ def test_runs_share_a_public_models_transcripts_only_while_it_is_the_same(
     assert (summary["start"]["dev"]["wer"], len(passes)) == (100, 2 * own_passes + 2)
 
 
-@pytest.mark.slow
 def test_the_cohort_follows_the_population_unless_a_size_is_asked_for(corpus, tmp_path, capsys):
     tiny.wav2vec2(tmp_path / "public")
     command = ["run", "wav2vec2_private", f"data={corpus}", f"init_from={tmp_path / 'public'}"]
@@ -175,7 +174,6 @@ def test_the_cohort_follows_the_population_unless_a_size_is_asked_for(corpus, tm
         assert "32 trained weights need roughly 190 speakers" in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_the_loss_with_a_bonus_and_a_temperature_is_pytorchs_on_such_logits(tmp_path):
     oracle, (clip,) = tiny.wav2vec2(tmp_path), tiny.noise(7000)
     model = model_of(read_checkpoint(tmp_path), Tuning(blank_bonus=1.5, temperature=3))

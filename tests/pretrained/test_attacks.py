@@ -48,7 +48,6 @@ def test_wav2vec2s_canaries_have_the_losses_that_transformers_gives_them(corpus,
     assert fl_jax.attack(run, export=tmp_path / "tuned")["auc"] == pytest.approx(wins.mean())
 
 
-@pytest.mark.slow
 def test_whispers_adapter_is_attacked_as_its_run_is(corpus, tmp_path):
     tiny.whisper(tmp_path / "base")
     adapter = ["lora.rank=2", "lora.layers=*decoder*.v_proj", "splits.dev=null"]

@@ -162,7 +162,6 @@ def test_a_tokenizer_of_phonemes_is_refused_by_name(tmp_path):
         fl_jax.load_model(tmp_path).transcribe(tiny.noise(900))
 
 
-@pytest.mark.slow
 def test_an_export_names_no_language_model_that_it_lacks(corpus, tmp_path, caplog):
     tiny.wav2vec2(public := tmp_path / "public")
     for name in ("processor_config.json", "tokenizer_config.json"):

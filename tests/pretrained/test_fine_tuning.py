@@ -187,7 +187,6 @@ def test_a_run_from_a_tuned_run_keeps_its_changes_and_its_epsilon(tuned, corpus,
     assert "as earlier runs of fl-jax left it" in card
 
 
-@pytest.mark.slow
 def test_an_encoder_without_a_head_gets_one_and_trains_centrally(corpus, tmp_path):
     tiny.wav2vec2(tmp_path / "public", kind="HubertModel")
     with pytest.raises(fl_jax.UsageError, match="no CTC head"):
@@ -252,7 +251,6 @@ def test_transformers_loads_the_export_of_a_whisper_with_adapters(corpus, tmp_pa
         ("whisper_lora", tiny.whisper, "decoder.layers.0.fc2.lora_b"),
     ],
 )
-@pytest.mark.slow
 def test_the_shipped_experiments_move_what_they_train(name, family, trained, corpus, tmp_path):
     depth = {"num_hidden_layers": 12} if name == "wav2vec2_commands" else {}
     family(tmp_path / "public", **depth)

@@ -104,7 +104,6 @@ def test_a_run_from_mms_keeps_its_language_and_shares_no_noise_with_another_file
     assert_transformers_loads_the_export(tmp_path / "run", clip)
 
 
-@pytest.mark.slow
 def test_w2v_bert_without_a_head_trains_alike_with_and_without_the_cache(corpus, tmp_path):
     tiny.w2v_bert(tmp_path / "public", "Wav2Vec2BertModel", vocab_size=None, add_adapter=True)
     settings = [

@@ -234,7 +234,6 @@ def test_no_gradient_is_computed_below_the_lowest_trained_layer(tmp_path):
     ],
 )
 @pytest.mark.parametrize("is_fused", [False, True])
-@pytest.mark.slow
 def test_an_accelerators_loops_give_the_cpus_step(family, train, is_fused, tmp_path, monkeypatch):
     monkeypatch.setattr("fl_jax.models.fused_attention.require_usable", lambda *_: None)
     is_whisper = family is tiny.whisper

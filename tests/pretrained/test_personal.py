@@ -1,5 +1,3 @@
-import pytest
-
 import fl_jax
 from fl_jax.execution.client_store import read_store
 from fl_jax.runs.checkpoints import clients_path
@@ -7,7 +5,6 @@ from tests.pretrained import tiny
 from tests.pretrained.runs import tune
 
 
-@pytest.mark.slow
 def test_each_speaker_keeps_adapters_and_a_new_one_trains_their_own(corpus, tmp_path):
     tiny.wav2vec2(tmp_path / "public")
     adapters = ["lora.rank=2", "lora.layers=encoder.layers.1.*.q_proj", "local=*.lora_*"]

@@ -44,7 +44,7 @@ def downloaded(name):
 
 
 @pytest.mark.parametrize("clips", [real_clips, lambda: noise(16_000, 400)], ids=["speech", "noise"])
-@pytest.mark.slow
+@pytest.mark.download
 def test_wav2vec2_has_transformers_logits_alone_and_batched(clips):
     name, clips = "facebook/wav2vec2-base-960h", clips()
     loaded, oracle = downloaded(name), transformers.AutoModelForCTC.from_pretrained(name)

@@ -109,7 +109,6 @@ def running_sum_error(matrix):
     return np.sqrt(np.mean(np.sum(inverse.cumsum(axis=0) ** 2, axis=1)))
 
 
-@pytest.mark.slow
 def test_blt_has_under_a_seventh_of_the_error_of_independent_noise_at_one_epsilon():
     setting = {"population": 4000, "cohort_size": 10, "rounds": 2000, "separation": 400}
     blt, independent = (
@@ -124,7 +123,6 @@ def test_blt_has_under_a_seventh_of_the_error_of_independent_noise_at_one_epsilo
     assert error < independent.noise_multiplier * running_sum_error(np.eye(2000)) / 7
 
 
-@pytest.mark.slow
 def test_the_chosen_bands_are_no_worse_than_independent_noise():
     setting = {"population": 400, "cohort_size": 50, "rounds": 40, "delta": 1e-4, "epsilon": 8}
     banded, plain = (

@@ -272,7 +272,6 @@ def test_a_forked_process_does_not_count_as_its_parent_does(monkeypatch):
     assert_independent(first, noise_of(build(plan=plan)))
 
 
-@pytest.mark.slow
 def test_a_jobs_processes_share_noise_only_where_they_train_one_model(tmp_path):
     program = """
 import sys, jax, numpy, optax

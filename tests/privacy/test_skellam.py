@@ -140,7 +140,6 @@ def test_a_client_without_data_still_adds_its_share():
     assert_array_equal(moved(0), moved(1))
 
 
-@pytest.mark.slow
 def test_it_passes_the_contract_with_a_memory_too():
     plan = fl_jax.PrivacyPlan(100, 10, CLIP, fl_jax.SkellamNoise(1.0))
     assert fl_jax.check_mechanism(plan, fl_jax.TopK(0.5))["bound"].figure > 0.9

@@ -134,7 +134,6 @@ def test_a_full_disk_costs_no_earlier_checkpoint(finished, copy, corpus, monkeyp
     assert_array_equal(weights(copy), weights(finished[0]))
 
 
-@pytest.mark.slow
 def test_a_deep_model_saved_on_four_devices_resumes_on_one(corpus, tmp_path):
     deep = ["model.blocks=5", "evaluation.every=9", "splits.dev=null", "rounds=2", KNOWN_SEED]
     deep += ["freeze=blocks.1.*", "privacy.noise=blt"]  # Two stacks, with buffers of noise.

@@ -42,7 +42,6 @@ def test_loss_and_gradient_equal_optax(seed):
     assert aligned.all()
 
 
-@pytest.mark.slow
 def test_a_sentence_has_pytorchs_loss_and_gradient():
     torch, rng = pytest.importorskip("torch"), np.random.default_rng(0)
     logits, labels = rng.normal(size=(2, 300, 30)).astype("float32"), rng.integers(1, 30, (2, 120))

@@ -32,7 +32,6 @@ def test_the_table_and_the_plot(tmp_path, capsys):
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.slow
 def test_the_default_grid_shows_useful_and_useless_deployments(capsys):
     assert main(f"plan {SETTING} --json".split()) == 0
     epsilons = [cell["epsilon"] for cell in json.loads(capsys.readouterr().out)["table"]]

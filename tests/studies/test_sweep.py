@@ -250,7 +250,6 @@ def test_a_wrong_study_is_refused_before_any_run(text, message, trained, tmp_pat
 
 
 @pytest.mark.parametrize("name", shipped_names(STUDIES))
-@pytest.mark.slow
 def test_the_arms_of_a_shipped_study_are_valid_and_differ(name):
     study = load_study(name, ["data=x", "seeds=0"])
     # A checked cell names only the stage of its starting model, and arms may differ in that model.

@@ -36,7 +36,6 @@ def test_a_dry_run_foretells_the_run_and_writes_nothing(finished, corpus, tmp_pa
     assert stored < found["disk_bytes"] < 2 * stored
 
 
-@pytest.mark.slow
 def test_a_dry_runs_time_is_that_of_its_tried_steps(corpus, tmp_path, monkeypatch):
     def clock(function, number):
         """A server's step of 3 s, 2 s for a client's start and finish, and 1 s for a step."""
@@ -88,7 +87,6 @@ def lowered_paper_round(platform, *overrides):
     return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
-@pytest.mark.slow
 def test_the_papers_round_does_not_grow_with_depth():
     shallow = lowered_paper_round("cuda", "model.blocks=6")
     assert lowered_paper_round("cuda", "model.blocks=18").count("\n") == shallow.count("\n")

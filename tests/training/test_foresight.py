@@ -142,7 +142,6 @@ PAPER = {schedule_settings(name): name for name in shipped_names() if name.start
 
 
 @pytest.mark.parametrize("name", PAPER.values())
-@pytest.mark.slow
 def test_the_papers_recipes_keep_eight_devices_busy(name, paper_corpora, tmp_path):
     data = paper_corpora["librispeech" if "librispeech" in name else "common_voice"]
     with packed_rows():

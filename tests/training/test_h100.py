@@ -45,7 +45,6 @@ def settings_of(family, corpus, folder):
 @needs_compiler
 @pytest.mark.usefixtures("fresh_programs")
 @pytest.mark.parametrize("family", ["recognizer", "wav2vec2", "whisper"])
-@pytest.mark.slow
 def test_a_round_compiles_for_eight_with_fused_attention_and_one_all_reduce(
     family, corpus, tmp_path, monkeypatch, capsys
 ):

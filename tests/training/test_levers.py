@@ -29,7 +29,6 @@ def test_diagnostics_change_no_result_and_describe_the_round_that_was_taken(
     assert 0.999 < squares**0.5 / lines(plain / "metrics.jsonl")[3]["update_norm"] < 1.2
 
 
-@pytest.mark.slow
 def test_public_budgets_follow_the_public_gradients_and_frozen_tensors_get_none(
     finished, corpus, tmp_path
 ):

@@ -165,7 +165,6 @@ def test_only_the_user_may_take_speakers_as_public_and_the_statement_says_so(cor
     assert clause.endswith("taken as public, for the subwords")
 
 
-@pytest.mark.slow
 def test_a_split_corpus_is_planned_on_its_own_speech(make_corpus, capsys):
     splits = ["train"] * 20 + ["dev", "test"]
     corpus = make_corpus([(split, f"p{n}", "no", 0.5) for n, split in enumerate(splits)])

@@ -59,7 +59,6 @@ def test_every_shipped_experiment_is_ready_to_train(name, every_split, tmp_path)
 
 # The others differ from these in numbers and names only, and each round costs a compilation.
 @pytest.mark.parametrize("name", {parts(name): name for name in OWN}.values())
-@pytest.mark.slow
 def test_every_kind_of_shipped_experiment_takes_a_round(name, every_split, tmp_path):
     summary = run(name, settings(name, every_split, tmp_path))
     (line,) = lines(tmp_path / "metrics.jsonl")

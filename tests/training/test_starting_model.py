@@ -96,7 +96,6 @@ def test_a_seed_that_does_not_fit_is_refused_by_name(seed, corpus, tmp_path, cha
         run("lamb_perlayer", small(corpus, tmp_path, f"init_from={seed}", change))
 
 
-@pytest.mark.slow
 def test_another_alphabet_needs_a_new_head(seed, make_corpus, tmp_path):
     german = make_corpus([("train", f"s{n}", "süß", 0.5) for n in range(16)], language="de")
     overrides = small(german, tmp_path, *STILL, f"init_from={seed}")
@@ -111,7 +110,6 @@ def test_another_alphabet_needs_a_new_head(seed, make_corpus, tmp_path):
     assert {name for name in same if not same[name]} == {"head.bias", "head.kernel"}
 
 
-@pytest.mark.slow
 def test_a_plan_measures_the_imbalance_on_public_speakers_alone(seed, corpus, monkeypatch):
     wanted = ("seconds", "memory_bytes_per_device", "devices", "device_kind", "privacy")
     monkeypatch.setattr("fl_jax.studies.planning.advice.dry_run", lambda *_: dict.fromkeys(wanted))

@@ -62,7 +62,6 @@ def test_transcribe_prints_as_it_goes_and_outlives_a_bad_file(
     assert refusal.value.transcripts == ["3\ns", None, "1\ns", "2\ns", "5\ns", None]
 
 
-@pytest.mark.slow
 def test_subwords_travel_with_the_model(corpus, tmp_path):
     subwords = small(corpus, tmp_path / "a", "partition.public_share=0.25", "rounds=1")
     first = fl_jax.run("subwords", subwords)
