@@ -21,7 +21,15 @@ from fl_jax.execution.timetable import (
     turn_cost,
 )
 from fl_jax.execution.turns import NOBODY, Chunks, Jobs, Turns
-from fl_jax.execution.wave import AnyWave, Client, DenseWave, Segments, SharedWave, Steps, Wave
+from fl_jax.execution.wave import (
+    AnyWave,
+    Client,
+    DenseWave,
+    SegmentTable,
+    SharedWave,
+    TurnTable,
+    Wave,
+)
 from fl_jax.trees.axes import take
 
 
@@ -81,7 +89,7 @@ def blank_wave(buckets: Buckets, form: BatchFormat, devices: int) -> Wave:
 
     in_lanes, in_chunk = (most, max(lanes)), (most, kind.width)
     offsets = jax.tree.map(lambda _: zeros("int32", *in_lanes), batches[0])
-    steps = Steps(zeros("int32", most), offsets, zeros(bool, *in_chunk))
+    steps = TurnTable(zeros("int32", most), offsets, zeros(bool, *in_chunk))
     if accumulates:
         steps = steps._replace(
             in_step=zeros("int32", most),
@@ -92,7 +100,7 @@ def blank_wave(buckets: Buckets, form: BatchFormat, devices: int) -> Wave:
     return Wave(
         jax.tree.map(buffer, *batches),
         steps,
-        Segments(
+        SegmentTable(
             zeros("int32", most),
             zeros("int32", most),
             zeros(bool, most),
@@ -105,7 +113,7 @@ def blank_wave(buckets: Buckets, form: BatchFormat, devices: int) -> Wave:
     )
 
 
-def _write_steps(own: Steps, plan: WavePlan, turns: Turns, form: BatchFormat) -> PyTree:
+def _write_steps(own: TurnTable, plan: WavePlan, turns: Turns, form: BatchFormat) -> PyTree:
     """One device's. Returns the offsets of its real batches.
 
     An empty lane reads the start of the buffers, to no effect.
@@ -126,7 +134,7 @@ def _write_steps(own: Steps, plan: WavePlan, turns: Turns, form: BatchFormat) ->
     return jax.tree.map(write_offsets, own.offsets, *map(form.arrays, plan.buckets.shapes))
 
 
-def _write_segments(own: Segments, chunks: Chunks, turns: Turns) -> int:
+def _write_segments(own: SegmentTable, chunks: Chunks, turns: Turns) -> int:
     """One device's. Returns their number."""
     counts = ragged.run_lengths(turns.chunk)
     own = take(own, slice(len(counts)))

@@ -10,7 +10,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int, PyTree
 
-from fl_jax.execution.wave import Steps, Wave
+from fl_jax.execution.wave import TurnTable, Wave
 from fl_jax.trees.axes import side_by_side, take
 
 # Names the axis of a chunk's clients. It is no string, so that no user's code can name it too.
@@ -71,7 +71,7 @@ def _add_turns_of_chunk(
     like = optax.tree.zeros_like(jax.eval_shape(functools.partial(in_lane, 0), *lane))
     zeros, as_tree = ravel_pytree(like)  # As one vector, a result takes one kernel to add.
 
-    def branch(number: int, turn: Steps, totals: Array) -> Array:
+    def branch(number: int, turn: TurnTable, totals: Array) -> Array:
         place, *lanes = take((turn.place, turn.offsets, turn.share), slice(wave.lanes[number]))
         owners = jax.tree.map(lambda x: x.at[place].get(mode="clip"), of_chunk)
         results = side_by_side(lambda *x: ravel_pytree(in_lane(number, *x))[0], owners, *lanes)

@@ -19,7 +19,7 @@ from fl_jax.errors import UsageError
 from fl_jax.execution.batches import CHUNK, WithBatch, with_micro_batches, with_one_batch
 from fl_jax.execution.client_store import ClientStore
 from fl_jax.execution.placement import Placement
-from fl_jax.execution.wave import AnyWave, Client, DenseWave, Segments, SharedWave, Wave
+from fl_jax.execution.wave import AnyWave, Client, DenseWave, SegmentTable, SharedWave, Wave
 from fl_jax.trees.axes import side_by_side, sum_leading_axis, take, with_leading_axis
 from fl_jax.trees.jaxprs import collectives_over
 from fl_jax.trees.layers import byte_count
@@ -198,7 +198,9 @@ class Executor:
 
         return side_by_side(recall, states, is_known, memories)
 
-    def _take_steps(self, shared: PyTree, states: PyTree, wave: Wave, segment: Segments) -> PyTree:
+    def _take_steps(
+        self, shared: PyTree, states: PyTree, wave: Wave, segment: SegmentTable
+    ) -> PyTree:
         def step_chunk(carried: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
             index, states = carried
 
@@ -218,7 +220,7 @@ class Executor:
         return jax.lax.while_loop(lambda carried: carried[0] < segment.stop, step_chunk, start)[1]
 
     def _finish_chunk(
-        self, shared: PyTree, states: PyTree, segment: Segments
+        self, shared: PyTree, states: PyTree, segment: SegmentTable
     ) -> tuple[PyTree, PyTree]:
         each = side_by_side(functools.partial(self.program.finish, shared), states, segment.clients)
         summed, kept = optax.tree.where(segment.ends, each, optax.tree.zeros_like(each))

@@ -20,7 +20,7 @@ class Client(NamedTuple):
     weight: Any
 
 
-class Steps(NamedTuple):
+class TurnTable(NamedTuple):
     """A device's turns, in order. In each, it computes batches of one shape, one in each lane.
 
     Unless steps have micro-batches, a turn is a step of a chunk, with a lane for each client.
@@ -42,11 +42,11 @@ class Steps(NamedTuple):
     share: Any = None
 
 
-class Segments(NamedTuple):
+class SegmentTable(NamedTuple):
     """A device's segments, in order.
 
     Attributes:
-      first, stop: [segments]: the range of `Steps`.
+      first, stop: [segments]: the range of `TurnTable`.
       begins, ends: bool [segments]: whether it holds its clients' first step, and their last.
       clients: With leaves [segments, width].
     """
@@ -71,8 +71,8 @@ class Wave:
     """
 
     buffers: PyTree
-    steps: Steps
-    segments: Segments
+    steps: TurnTable
+    segments: SegmentTable
     count: Any
     shapes: tuple[tuple[tuple[int, ...], ...], ...] = dataclasses.field(metadata={"static": True})
     lanes: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
@@ -141,12 +141,12 @@ class DenseWave:
         first = steps * jnp.arange(chunks)
         return Wave(
             jax.tree.map(lambda x: x.reshape(clients * steps, *x.shape[2:]), self.batches),
-            Steps(
+            TurnTable(
                 shape=jnp.zeros(chunks * steps, int),
                 offsets=jax.tree.map(lambda _: offsets, self.batches),
                 mask=in_order(jnp.arange(steps)[None, None] < lengths[..., None]),
             ),
-            Segments(
+            SegmentTable(
                 first,
                 first + lengths.max(axis=1),
                 jnp.full(chunks, self.begins),

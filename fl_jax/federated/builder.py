@@ -149,8 +149,8 @@ def central_training(
 ) -> FederatedAveraging:
     """Data-parallel training. A round is one step on the mean gradient of a cohort's batches."""
     keep_gradient = optax.chain(optax.trace(decay=1.0), optax.set_to_zero())
-    local = LocalGradient(loss_fn, keep_gradient, has_aux, proximal=0.0, freeze=tuple(freeze))
+    training = LocalGradient(loss_fn, keep_gradient, has_aux, proximal=0.0, freeze=tuple(freeze))
     algorithm = Algorithm(
-        local, private_sum_with(batches_per_step), ServerOptimizer(optimizer, False)
+        training, private_sum_with(batches_per_step), ServerOptimizer(optimizer, False)
     )
     return FederatedAveraging(algorithm, Placement.over(mesh), clients_per_chunk)

@@ -109,14 +109,14 @@ class LocalTraining:
         """By name, from a client's `own` trained weights."""
         return named_leaves(unstack(without(own, self.shared(params)))) if self.local else None
 
-    def recall(self, sent: Broadcast, local: LocalState, memory: Memory) -> LocalState:
+    def recall(self, sent: Broadcast, state: LocalState, memory: Memory) -> LocalState:
         if memory.local is not None:
-            own = self._with_local_layers(sent, local.params, memory.local)
-            local = local._replace(params=own, optimizer_state=self.optimizer.init(own))
-        return local._replace(memory=memory._replace(local=None))
+            own = self._with_local_layers(sent, state.params, memory.local)
+            state = state._replace(params=own, optimizer_state=self.optimizer.init(own))
+        return state._replace(memory=memory._replace(local=None))
 
     def step(
-        self, sent: Broadcast, local: LocalState, client: Client, with_batch: WithBatch
+        self, sent: Broadcast, state: LocalState, client: Client, with_batch: WithBatch
     ) -> LocalState:
         def objective(params: PyTree, key: PRNGKeyArray, batch: PyTree, share: ArrayLike) -> PyTree:
             loss, (aux, new_values) = self._loss(_for_loss(params, sent.params), batch, key)
@@ -124,7 +124,7 @@ class LocalTraining:
             return share * (loss + self._pull(params, sent)), reported
 
         def value_and_grad(params: PyTree) -> PyTree:
-            key = _step_key(sent.key, client, local.steps)
+            key = _step_key(sent.key, client, state.steps)
             return with_batch(jax.value_and_grad(objective, has_aux=True), params, key)
 
         def value_fn(params: PyTree) -> Array:
@@ -132,49 +132,49 @@ class LocalTraining:
             (value, _), grad = value_and_grad(point := jax.lax.stop_gradient(params))
             return value + optax.tree.vdot(grad, optax.tree.sub(params, point))
 
-        (value, (loss, aux, new_values)), grad = value_and_grad(local.params)
+        (value, (loss, aux, new_values)), grad = value_and_grad(state.params)
         if self.clip_norm is not None:
             grad = optax.projections.projection_l2_ball(grad, self.clip_norm)
         if self.correction is not None:
-            plain = part_like(local.gradient_sum, grad)
-            local = local._replace(gradient_sum=optax.tree.add(local.gradient_sum, plain))
+            plain = part_like(state.gradient_sum, grad)
+            state = state._replace(gradient_sum=optax.tree.add(state.gradient_sum, plain))
             corrected = self.correction.correct(
-                unstack(plain), sent.correction, local.memory.correction
+                unstack(plain), sent.correction, state.memory.correction
             )
             grad = with_frozen(stack_like(plain, corrected), grad)
         # The keywords serve line searches and Polyak steps; other optimizers ignore them.
         updates, optimizer_state = optax.with_extra_args_support(self.optimizer).update(
             grad,
-            local.optimizer_state,
-            local.params,
+            state.optimizer_state,
+            state.params,
             value=value,
             grad=grad,
             value_fn=value_fn,
             **sent.rate,
         )
-        own = optax.apply_updates(local.params, updates)
-        return local._replace(
+        own = optax.apply_updates(state.params, updates)
+        return state._replace(
             params=self._with_local_layers(sent, own, new_values) if new_values else own,
             optimizer_state=optimizer_state,
-            steps=local.steps + 1,
-            loss_sum=local.loss_sum + loss.astype("float32"),
-            aux_sum=optax.tree.add(local.aux_sum, widen(aux)),
+            steps=state.steps + 1,
+            loss_sum=state.loss_sum + loss.astype("float32"),
+            aux_sum=optax.tree.add(state.aux_sum, widen(aux)),
         )
 
-    def update(self, sent: Broadcast, local: LocalState) -> PyTree:
+    def update(self, sent: Broadcast, state: LocalState) -> PyTree:
         """Δ = start − end."""
         start = widen(self.shared(sent.params))
-        return optax.tree.sub(start, part_like(start, local.params))
+        return optax.tree.sub(start, part_like(start, state.params))
 
-    def message(self, sent: Broadcast, local: LocalState) -> tuple[PyTree, PyTree]:
+    def message(self, sent: Broadcast, state: LocalState) -> tuple[PyTree, PyTree]:
         """What the correction sends, and what it remembers."""
         if self.correction is None:
             return None, None
-        mean = optax.tree.scale(1 / jnp.maximum(local.steps, 1), local.gradient_sum)
+        mean = optax.tree.scale(1 / jnp.maximum(state.steps, 1), state.gradient_sum)
         message, memory = self.correction.finish(
-            unstack(mean), sent.correction, local.memory.correction
+            unstack(mean), sent.correction, state.memory.correction
         )
-        return message, in_types_of(local.memory.correction, memory, "A correction's memory")
+        return message, in_types_of(state.memory.correction, memory, "A correction's memory")
 
     def message_bytes(self, weights: PyTree) -> int:
         if (correction := self.correction) is None:
@@ -238,8 +238,8 @@ class LocalTraining:
 class LocalGradient(LocalTraining):
     """For central training: a "client" that reports its gradient, which start − end would round."""
 
-    def update(self, sent: Broadcast, local: LocalState) -> PyTree:
-        return widen(optax.tree.get(local.optimizer_state, "trace"))
+    def update(self, sent: Broadcast, state: LocalState) -> PyTree:
+        return widen(optax.tree.get(state.optimizer_state, "trace"))
 
 
 def encoding_key(key: PRNGKeyArray, client: Client) -> PRNGKeyArray:
@@ -259,7 +259,7 @@ def _step_key(key: PRNGKeyArray, client: Client, step: Array) -> PRNGKeyArray:
 def _for_loss(own: PyTree, server_params: PyTree) -> PyTree:
     """All the weights, in the server's types."""
 
-    def cast(server: Array, local: Array) -> Array:
-        return local if local.dtype == server.dtype else local.astype(server.dtype)
+    def cast(server: Array, x: Array) -> Array:
+        return x if x.dtype == server.dtype else x.astype(server.dtype)
 
     return jax.tree.map(cast, server_params, with_frozen(own, server_params))

@@ -71,8 +71,8 @@ class MeasuringRound:
         watched = described(
             optax.chain(_watch_gradients(), optimizer), (_watch_gradients, optimizer)
         )
-        local = dataclasses.replace(algorithm.training, optimizer=watched)
-        program = _Measuring(**vars(dataclasses.replace(algorithm, training=local)))
+        training = dataclasses.replace(algorithm.training, optimizer=watched)
+        program = _Measuring(**vars(dataclasses.replace(algorithm, training=training)))
         self._executor = Executor(program, executor.placement, executor.clients_per_chunk)
         norms = functools.partial(_server_norms, algorithm, ServerOptimizer(direction, False))
         self._jitted_server_norms = trainer.placement.jit(norms)
@@ -124,16 +124,16 @@ def _server_norms(
 
 class _Measuring(Algorithm):
     def finish(
-        self, sent: Broadcast, local: LocalState, client: Client
+        self, sent: Broadcast, own: LocalState, client: Client
     ) -> tuple[Contribution, ClientNorms]:
-        update, (seen, _) = self.training.update(sent, local), local.optimizer_state
-        contribution, clipped, _ = self.outcome(sent, local, client)
+        update, (seen, _) = self.training.update(sent, own), own.optimizer_state
+        contribution, clipped, _ = self.outcome(sent, own, client)
         shared = set(layer_names(update))
-        is_shared = np.array([name in shared for name in layer_names(local.params)])
+        is_shared = np.array([name in shared for name in layer_names(own.params)])
         return contribution, ClientNorms(
             ids=client.id,
-            steps=jnp.where(clipped.usable, local.steps, 0),
-            gradient=seen.norm_sum[is_shared] / jnp.maximum(local.steps, 1),
+            steps=jnp.where(clipped.usable, own.steps, 0),
+            gradient=seen.norm_sum[is_shared] / jnp.maximum(own.steps, 1),
             largest_gradient=seen.largest_norm[is_shared],
             gradient_sum=layer_norms(part_like(update, seen.total)),
             update=layer_norms(update),

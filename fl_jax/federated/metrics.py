@@ -31,8 +31,8 @@ class Tally(NamedTuple):
     aux: PyTree
 
     @classmethod
-    def of_client(cls, local: LocalState, clipped: Enforced, weight: Array) -> Self:
-        is_real = local.steps > 0
+    def of_client(cls, own: LocalState, clipped: Enforced, weight: Array) -> Self:
+        is_real = own.steps > 0
 
         def if_counted(value: Array) -> Array:
             return jnp.where(is_real & clipped.usable, value, 0)
@@ -41,12 +41,12 @@ class Tally(NamedTuple):
             clients=is_real.astype("int32"),
             non_finite=(is_real & ~clipped.usable).astype("int32"),
             clipped=if_counted((clipped.was_beyond | clipped.was_shrunk).astype("int32")),
-            steps=if_counted(local.steps),
+            steps=if_counted(own.steps),
             weight=if_counted(weight),
             votes=if_counted(0.5 - clipped.was_beyond.astype("float32")),
-            loss=if_counted(local.loss_sum),
+            loss=if_counted(own.loss_sum),
             update_norm=if_counted(clipped.length.astype("float32")),
-            aux=jax.tree.map(if_counted, local.aux_sum),
+            aux=jax.tree.map(if_counted, own.aux_sum),
         )
 
 

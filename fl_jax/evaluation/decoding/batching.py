@@ -115,13 +115,13 @@ class RowMapper:
         total = position_count(frames, stride)
         count = 1 if total <= longest else -(-total // (longest - 2 * overlap))
         own = -(-total // count)
-        heard = min(own + 2 * overlap, total)
-        rung = max(_power_of_two(heard) // 2 // self._rungs, 1)
-        length = min(max(-(-heard // rung) * rung, shortest), longest)
+        covered = min(own + 2 * overlap, total)
+        rung = max(_power_of_two(covered) // 2 // self._rungs, 1)
+        length = min(max(-(-covered // rung) * rung, shortest), longest)
         for first in range(0, total, own):
-            start, end = min(max(first - overlap, 0), total - heard), min(first + own, total)
+            start, end = min(max(first - overlap, 0), total - covered), min(first + own, total)
             kept = slice(first - start, end - start) if overlap else slice(None)
-            span = start * stride, min((start + heard) * stride, frames)
+            span = start * stride, min((start + covered) * stride, frames)
             yield _Piece(index, *span, length, kept, is_last=end == total)
 
     def _shape(self, length: int, pieces: int) -> Shape:

@@ -15,7 +15,7 @@ def epsilon_lower_bound(
       changes: How many steps between neighbouring populations it takes to turn one coin over.
     """
 
-    def doubt(epsilon: float) -> float:
+    def excess(epsilon: float) -> float:
         """Over the allowed chance that an (ε, δ)-private run lets so many guesses be right."""
         # What that guarantee says of a coin, by group privacy.
         coin_epsilon = changes * epsilon
@@ -27,4 +27,4 @@ def epsilon_lower_bound(
         chance += 2 * canaries * coin_delta * near_misses.max(initial=0)
         return chance - (1 - confidence)
 
-    return 0.0 if doubt(0) >= 0 else optimize.brentq(doubt, 0, 40)
+    return 0.0 if excess(0) >= 0 else optimize.brentq(excess, 0, 40)

@@ -13,7 +13,7 @@ from fl_jax.checks import require_count, require_positive
 from fl_jax.federated.cohorts.cohort import Cohort
 from fl_jax.federated.cohorts.layout import (
     MOST_STEPS_IN_WAVE,
-    ClientPlan,
+    ClientBatches,
     Layout,
     lay_out,
     round_up,
@@ -82,13 +82,13 @@ class ClientData:
         one costs a compilation. With `epochs`, the cohort's longest client sets the number of
         steps, to a power of 4; where that is too much padding, use `waves`.
         """
-        plans = self._plans(round_number)
+        drawn = self._batches(round_number)
         width = self._usual_width()
-        while width < len(plans):
+        while width < len(drawn):
             width *= 2
-        longest = max((len(plan.batches) for plan in plans), default=1)
+        longest = max((len(client.batches) for client in drawn), default=1)
         steps = self._schedule.steps or 4 ** math.ceil(math.log2(max(longest, 4)) / 2)
-        return self._read(Layout(plans, round_up(width, jax.device_count()), steps), round_number)
+        return self._read(Layout(drawn, round_up(width, jax.device_count()), steps), round_number)
 
     def waves(self, round_number: int, *, width: int | None = None) -> Iterator[Cohort]:
         """The same cohort for `stream_round`, in waves of at most `width` clients.
@@ -104,9 +104,9 @@ class ClientData:
             width = round_up(min(self._usual_width(), 256 * devices), devices)
         require_count("width", width)
         steps = self._schedule.steps or MOST_STEPS_IN_WAVE
-        plans = self._plans(round_number)[jax.process_index() :: jax.process_count()]
-        layouts = lay_out(plans, width=width, steps=steps, devices=min(devices, width))
-        layouts = layouts if plans else iter([Layout([], width, steps)])
+        drawn = self._batches(round_number)[jax.process_index() :: jax.process_count()]
+        layouts = lay_out(drawn, width=width, steps=steps, devices=min(devices, width))
+        layouts = layouts if drawn else iter([Layout([], width, steps)])
         return (self._read(layout, round_number) for layout in layouts)
 
     def _draw(self, round_number: int) -> np.ndarray:
@@ -120,7 +120,7 @@ class ClientData:
         margin = math.ceil(5 * math.sqrt(sampler.cohort_size)) * (sampler.sampling == "poisson")
         return min(sampler.cohort_size + margin, sampler.population)
 
-    def _plans(self, round_number: int) -> list[ClientPlan]:
+    def _batches(self, round_number: int) -> list[ClientBatches]:
         clients = self._draw(int(round_number))
         leaves = (jax.tree.leaves(self._clients[client]) for client in clients.tolist())
         counts = np.array([len(own[0]) for own in leaves], int)
@@ -131,18 +131,18 @@ class ClientData:
         for owner, first, count in np.c_[steps.owners, ragged.starts(steps.counts), steps.counts]:
             batches[owner].append(places[first : first + count])
         weights = capped_weights(counts, self._weight_cap)
-        plans = map(ClientPlan, clients.tolist(), batches, weights.tolist(), counts.tolist())
-        return [plan for plan in plans if plan.batches]
+        drawn = map(ClientBatches, clients.tolist(), batches, weights.tolist(), counts.tolist())
+        return [client for client in drawn if client.batches]
 
     def _read(self, layout: Layout, round_number: int) -> Cohort:
         shape = (layout.width, layout.steps, self._batch_size)
         examples = jax.tree.map(lambda x: np.zeros(shape + x.shape, x.dtype), self._example)
         mask = np.zeros(shape, bool)
-        for position, plan in layout.placed():
-            rows = np.array([np.resize(batch, self._batch_size) for batch in plan.batches])
-            lengths = np.array([len(batch) for batch in plan.batches])
+        for position, client in layout.placed():
+            rows = np.array([np.resize(batch, self._batch_size) for batch in client.batches])
+            lengths = np.array([len(batch) for batch in client.batches])
             mask[position, : len(rows)] = np.arange(self._batch_size) < lengths[:, None]
-            own = jax.tree.leaves(self._clients[plan.client_id])
+            own = jax.tree.leaves(self._clients[client.client_id])
             for target, source in zip(jax.tree.leaves(examples), own, strict=True):
                 target[position, : len(rows)] = np.asarray(source)[rows]
         cohort = layout.cohort((examples, mask) if self._with_mask else examples)

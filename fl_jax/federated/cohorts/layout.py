@@ -13,7 +13,7 @@ from fl_jax.federated.cohorts.cohort import Cohort
 MOST_STEPS_IN_WAVE = 16
 
 
-class ClientPlan(NamedTuple):
+class ClientBatches(NamedTuple):
     """One client's round: the indices of the examples in each of its steps."""
 
     client_id: int
@@ -26,24 +26,24 @@ class ClientPlan(NamedTuple):
 class Layout:
     """A wave before its data is read: which client's batches go where in [width, steps]."""
 
-    plans: Sequence[ClientPlan]
+    clients: Sequence[ClientBatches]
     width: int
     steps: int
     continues: bool = False
 
-    def placed(self) -> Iterator[tuple[int, ClientPlan]]:
+    def placed(self) -> Iterator[tuple[int, ClientBatches]]:
         """The clients that have steps here, spread evenly to load any number of devices alike."""
-        for rank, plan in enumerate(self.plans):
-            if plan.batches:
-                yield self._position(rank), plan
+        for rank, client in enumerate(self.clients):
+            if client.batches:
+                yield self._position(rank), client
 
     def cohort(self, batches: PyTree) -> Cohort:
         mask = np.zeros((self.width, self.steps), bool)
         ids, (weights, examples) = np.zeros(self.width, np.uint32), np.zeros((2, self.width), "f")
-        for rank, plan in enumerate(self.plans):
+        for rank, client in enumerate(self.clients):
             position = self._position(rank)
-            mask[position, : len(plan.batches)] = True
-            ids[position], _, weights[position], examples[position] = plan
+            mask[position, : len(client.batches)] = True
+            ids[position], _, weights[position], examples[position] = client
         return Cohort(
             batches,
             mask,
@@ -54,30 +54,32 @@ class Layout:
         )
 
     def _position(self, rank: int) -> int:
-        return rank * self.width // len(self.plans)
+        return rank * self.width // len(self.clients)
 
 
 def lay_out(
-    plans: Sequence[ClientPlan], *, width: int, steps: int, devices: int
+    clients: Sequence[ClientBatches], *, width: int, steps: int, devices: int
 ) -> Iterator[Layout]:
-    """Waves of `width` clients and `steps` steps that hold every batch of every plan.
+    """Waves of `width` clients and `steps` steps that hold every batch.
 
     Longer clients keep their weights on a device from wave to wave, so they go one to a device.
     """
-    plans = sorted(plans, key=lambda plan: len(plan.batches))
-    short = [plan for plan in plans if 0 < len(plan.batches) <= steps]
-    long = [plan for plan in plans if len(plan.batches) > steps]
+    clients = sorted(clients, key=lambda client: len(client.batches))
+    short = [client for client in clients if 0 < len(client.batches) <= steps]
+    long = [client for client in clients if len(client.batches) > steps]
     for first in range(0, len(short), width):
         group = short[first : first + width]
         # Dealt like cards, so that no device gets all the longest.
         yield Layout(
-            [plan for hand in range(devices) for plan in group[hand::devices]], width, steps
+            [client for hand in range(devices) for client in group[hand::devices]], width, steps
         )
     for first in range(0, len(long), devices):
         group = long[first : first + devices]
         longest = len(group[-1].batches)
         for start in range(0, longest, steps):
-            part = [plan._replace(batches=plan.batches[start : start + steps]) for plan in group]
+            part = [
+                client._replace(batches=client.batches[start : start + steps]) for client in group
+            ]
             yield Layout(part, devices, steps, continues=start + steps < longest)
 
 
