@@ -7,11 +7,11 @@ from fl_jax.cores import use_cpu_cores
 from fl_jax.errors import UsageError
 from fl_jax.execution.client_store import ClientStore
 from fl_jax.federated.builder import federated_averaging
+from fl_jax.federated.client import Memory
 from fl_jax.federated.cohorts.client_data import ClientData
 from fl_jax.federated.cohorts.cohort import Cohort
 from fl_jax.federated.correction import Correction
 from fl_jax.federated.diagnostics import Diagnostics
-from fl_jax.federated.memory import Memory
 from fl_jax.federated.methods.scaffold import Scaffold
 from fl_jax.federated.methods.top_k import TopK
 from fl_jax.federated.metrics import RoundMetrics

@@ -14,8 +14,15 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from fl_jax.execution.batches import WithBatch
 from fl_jax.execution.wave import Client
-from fl_jax.federated.client import Broadcast, LocalState, LocalTraining, encoding_key, rounding_key
-from fl_jax.federated.memory import Memory, Remembered
+from fl_jax.federated.client import (
+    Broadcast,
+    LocalState,
+    LocalTraining,
+    Memory,
+    Remembered,
+    encoding_key,
+    rounding_key,
+)
 from fl_jax.federated.metrics import Contribution, RoundMetrics, Tally
 from fl_jax.federated.server import Rates, RoundInputs, ServerOptimizer, ServerState
 from fl_jax.privacy.aggregator import Codec

@@ -1,4 +1,4 @@
-"""One client's local training."""
+"""One client: its local training, and what it remembers between its rounds."""
 
 import dataclasses
 import functools
@@ -13,7 +13,6 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 from fl_jax.execution.batches import WithBatch
 from fl_jax.execution.wave import Client
 from fl_jax.federated.correction import Correction
-from fl_jax.federated.memory import Memory
 from fl_jax.federated.model_state import metrics_and_new_values, require_kept_statistics
 from fl_jax.privacy.private_sum import Terms
 from fl_jax.trees.carried import in_types_of
@@ -41,6 +40,28 @@ class Broadcast(NamedTuple):
     key: PRNGKeyArray
     rate: dict[str, ArrayLike]
     correction: PyTree = None
+
+
+class Memory(NamedTuple):
+    """What one client keeps between its rounds. What a training has no use for is None.
+
+    Attributes:
+      local: Its own copy of each local layer, by name.
+      correction: What a `Correction` keeps, such as SCAFFOLD's cᵢ.
+      aggregator: What an `Aggregator` keeps, such as the part that it has not sent yet.
+    """
+
+    local: dict[str, Any] | None = None
+    correction: PyTree = None
+    aggregator: PyTree = None
+
+
+class Remembered(NamedTuple):
+    """A client's memory after a round. Unless it `is_new`, the client keeps what it had."""
+
+    id: Any
+    is_new: Any
+    memory: Memory
 
 
 class LocalState(NamedTuple):

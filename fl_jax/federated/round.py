@@ -18,10 +18,10 @@ from fl_jax.federated.algorithm import Algorithm
 from fl_jax.federated.client import Broadcast
 from fl_jax.federated.cohorts.cohort import Cohort, as_waves
 from fl_jax.federated.guards import Census, Draws, Marks, new_number, require_accountable_memory
+from fl_jax.federated.memories import Memories
 from fl_jax.federated.metrics import Contribution, RoundMetrics
 from fl_jax.federated.model_state import require_trainable
 from fl_jax.federated.noise_keys import NoiseKeys, has_tracers, on_host, totals_of
-from fl_jax.federated.remembering import Remembering
 from fl_jax.federated.server import SENT_TO_CLIENTS, Rates, RoundInputs, ServerState
 from fl_jax.privacy.noise import Noise
 from fl_jax.privacy.plan import PrivacyPlan, secret_of, served_by
@@ -62,7 +62,7 @@ class FederatedAveraging:
         self._jitted_server_step = placement.jit(server.step)
         self._server_step_in_place = placement.jit(server.step, donate_argnums=0)
         self._jitted_broadcast = placement.jit(server.broadcast)
-        self.remembering = Remembering(algorithm, placement.is_multi_process)
+        self.memories = Memories(algorithm, placement.is_multi_process)
 
     @property
     def mesh(self) -> Mesh:
@@ -121,7 +121,7 @@ class FederatedAveraging:
                 state = self.noise_keys.begun(state, params)
         before = before._replace(first_weights=state.first_weights, last_cohort=state.last_cohort)
         fresh = _with_frozen_weights(self._jitted_init(before, state.privacy), params)
-        fresh = self.remembering.carried_on(fresh, state, self._owner, same_clients)
+        fresh = self.memories.carried_on(fresh, state, self._owner, same_clients)
         if fresh.clients is not None and self._planned and self.noise_keys.is_noisy:
             require_accountable_memory(self._planned, self.noise)
         return self.placed(fresh) if fresh.clients else fresh
@@ -184,7 +184,7 @@ class FederatedAveraging:
         self, cohorts: Iterable[Cohort | AnyWave], state: ServerState
     ) -> Iterator[AnyWave]:
         return as_waves(
-            self.remembering.checked(state, cohorts, self._owner), self.algorithm.weighting
+            self.memories.checked(state, cohorts, self._owner), self.algorithm.weighting
         )
 
     def broadcast(self, state: ServerState, key: PRNGKeyArray) -> Broadcast:
@@ -218,8 +218,8 @@ class FederatedAveraging:
         if clients is None:
             totals = self.executor(sent, waves)
         else:
-            totals, clients = self.remembering.train(self.executor, sent, waves, clients)
-            clients = self.remembering.owned(clients, self._owner)
+            totals, clients = self.memories.train(self.executor, sent, waves, clients)
+            clients = self.memories.owned(clients, self._owner)
         totals = across_processes(totals, placement)
         step = self._server_step_in_place if donate else self._jitted_server_step
         after, metrics = self._released(state, totals, key, draws, step)
@@ -250,7 +250,7 @@ class FederatedAveraging:
         reporting = census.reporting if self.private_sum.fewest else None
         if self.algorithm.training.correction is None or totals is None:
             return Census(reporting)
-        return Census(reporting, self.remembering.mean_weight(census.mean_weight, totals.tally))
+        return Census(reporting, self.memories.mean_weight(census.mean_weight, totals.tally))
 
     def _with_new_cohort(
         self, state: ServerState, marks: Marks, totals: Contribution | None

@@ -12,9 +12,8 @@ from fl_jax.execution.client_store import Changes, ClientStore
 from fl_jax.execution.for_each_client import Executor
 from fl_jax.execution.wave import AnyWave
 from fl_jax.federated.algorithm import Algorithm
-from fl_jax.federated.client import Broadcast
+from fl_jax.federated.client import Broadcast, Remembered
 from fl_jax.federated.cohorts.cohort import Cohort
-from fl_jax.federated.memory import Remembered
 from fl_jax.federated.metrics import Tally
 from fl_jax.federated.server import ServerState
 from fl_jax.trees.jaxprs import is_tracing
@@ -30,7 +29,7 @@ _OTHER_PEOPLE = (
 _WITHOUT_NOISE = "a training without noise"
 
 
-class Remembering:
+class Memories:
     def __init__(self, algorithm: Algorithm, is_multi_process: bool) -> None:
         self._algorithm, self._is_multi_process = algorithm, is_multi_process
         # Each round needs its shapes, and jit traces it only once.
