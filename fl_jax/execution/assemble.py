@@ -13,18 +13,18 @@ from fl_jax import ragged
 from fl_jax.execution.placement import Placement
 from fl_jax.execution.timetable import (
     STEPS_IN_SHARED_WAVE,
-    AnyPlan,
+    AnyOutline,
     BatchFormat,
     Buckets,
-    SharedPlan,
-    WavePlan,
+    SharedOutline,
+    WaveOutline,
     turn_cost,
 )
 from fl_jax.execution.turns import NOBODY, Chunks, Jobs, Turns
 from fl_jax.execution.wave import (
     AnyWave,
-    Client,
     DenseWave,
+    Participant,
     SegmentTable,
     SharedWave,
     TurnTable,
@@ -51,17 +51,17 @@ class Placed(NamedTuple):
 Fill = Callable[[Jobs, Placed, PyTree], PyTree]
 
 
-def assemble(plan: AnyPlan, form: BatchFormat, fill: Fill) -> AnyWave:
-    if isinstance(plan, SharedPlan):
-        return _shared_wave(plan, form, fill)
-    wave = blank_wave(plan.buckets, form, len(plan.turns))
+def assemble(outline: AnyOutline, form: BatchFormat, fill: Fill) -> AnyWave:
+    if isinstance(outline, SharedOutline):
+        return _shared_wave(outline, form, fill)
+    wave = blank_wave(outline.buckets, form, len(outline.turns))
     each = []
-    for device, turns in enumerate(plan.turns):
-        offsets = _write_steps(take(wave.steps, device), plan, turns, form)
-        wave.count[device] = _write_segments(take(wave.segments, device), plan.chunks, turns)
+    for device, turns in enumerate(outline.turns):
+        offsets = _write_steps(take(wave.steps, device), outline, turns, form)
+        wave.count[device] = _write_segments(take(wave.segments, device), outline.chunks, turns)
         each.append(Placed(turns.batches, np.full(len(turns.batches), device), offsets))
     placed = jax.tree.map(lambda *parts: np.concatenate(parts), *each)
-    return dataclasses.replace(wave, buffers=fill(plan.jobs, placed, wave.buffers))
+    return dataclasses.replace(wave, buffers=fill(outline.jobs, placed, wave.buffers))
 
 
 def on_devices(wave: AnyWave, placement: Placement) -> AnyWave:
@@ -96,7 +96,7 @@ def blank_wave(buckets: Buckets, form: BatchFormat, devices: int) -> Wave:
             place=zeros("int32", *in_lanes) + kind.width,
             share=zeros("float32", *in_lanes),
         )
-    clients = Client(zeros("uint32", *in_chunk), zeros("float32", *in_chunk))
+    clients = Participant(zeros("uint32", *in_chunk), zeros("float32", *in_chunk))
     return Wave(
         jax.tree.map(buffer, *batches),
         steps,
@@ -113,25 +113,25 @@ def blank_wave(buckets: Buckets, form: BatchFormat, devices: int) -> Wave:
     )
 
 
-def _write_steps(own: TurnTable, plan: WavePlan, turns: Turns, form: BatchFormat) -> PyTree:
+def _write_steps(own: TurnTable, outline: WaveOutline, turns: Turns, form: BatchFormat) -> PyTree:
     """One device's. Returns the offsets of its real batches.
 
     An empty lane reads the start of the buffers, to no effect.
     """
     own = take(own, slice(len(turns.shape)))
-    numbers = {shape: number for number, shape in enumerate(plan.buckets.shapes)}
-    own.shape[:] = plan.jobs.by_shape(lambda shape: numbers.get(shape, NOBODY))[turns.shape]
-    own.mask[:] = turns.step[:, None] < plan.chunks.steps[turns.chunk]
+    numbers = {shape: number for number, shape in enumerate(outline.buckets.shapes)}
+    own.shape[:] = outline.jobs.by_shape(lambda shape: numbers.get(shape, NOBODY))[turns.shape]
+    own.mask[:] = turns.step[:, None] < outline.chunks.steps[turns.chunk]
     turn, lane = real = np.nonzero(turns.batch != NOBODY)
     if own.in_step is not None:
         own.in_step[:] = np.repeat(turns.in_steps(), turns.in_steps())
-        own.place[real], own.share[real] = turns.place[real], plan.jobs.share[turns.batch[real]]
+        own.place[real], own.share[real] = turns.place[real], outline.jobs.share[turns.batch[real]]
 
     def write_offsets(offsets: np.ndarray, *leaves: jax.ShapeDtypeStruct) -> np.ndarray:
         offsets[turn, lane] = ragged.starts(np.array([x.size for x in leaves])[own.shape[turn]])
         return offsets[real]
 
-    return jax.tree.map(write_offsets, own.offsets, *map(form.arrays, plan.buckets.shapes))
+    return jax.tree.map(write_offsets, own.offsets, *map(form.arrays, outline.buckets.shapes))
 
 
 def _write_segments(own: SegmentTable, chunks: Chunks, turns: Turns) -> int:
@@ -145,14 +145,14 @@ def _write_segments(own: SegmentTable, chunks: Chunks, turns: Turns) -> int:
     return len(counts)
 
 
-def _shared_wave(plan: SharedPlan, form: BatchFormat, fill: Fill) -> SharedWave:
-    jobs, steps, first = plan.jobs, np.arange(len(plan.batches)), plan.batches[:1]
+def _shared_wave(outline: SharedOutline, form: BatchFormat, fill: Fill) -> SharedWave:
+    jobs, steps, first = outline.jobs, np.arange(len(outline.batches)), outline.batches[:1]
     arrays = form.arrays(jobs.shapes[jobs.shape[first[0]]])
-    placed = Placed(plan.batches, 0 * steps, jax.tree.map(lambda x: steps * x.size, arrays))
+    placed = Placed(outline.batches, 0 * steps, jax.tree.map(lambda x: steps * x.size, arrays))
     zeros = jax.tree.map(lambda x: np.zeros((1, STEPS_IN_SHARED_WAVE * x.size), x.dtype), arrays)
     batches = jax.tree.map(
         lambda x, buffer: buffer.reshape(1, -1, *x.shape), arrays, fill(jobs, placed, zeros)
     )
     mask = np.arange(STEPS_IN_SHARED_WAVE)[None] < len(steps)
-    client = Client(jobs.client[first].astype("uint32"), jobs.weight[first].astype("float32"))
-    return SharedWave(DenseWave(batches, mask, client), plan.owner)
+    client = Participant(jobs.client[first].astype("uint32"), jobs.weight[first].astype("float32"))
+    return SharedWave(DenseWave(batches, mask, client), outline.owner)

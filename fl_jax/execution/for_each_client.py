@@ -19,7 +19,7 @@ from fl_jax.errors import UsageError
 from fl_jax.execution.batches import CHUNK, WithBatch, with_micro_batches, with_one_batch
 from fl_jax.execution.client_store import ClientStore
 from fl_jax.execution.placement import Placement
-from fl_jax.execution.wave import AnyWave, Client, DenseWave, SegmentTable, SharedWave, Wave
+from fl_jax.execution.wave import AnyWave, DenseWave, Participant, SegmentTable, SharedWave, Wave
 from fl_jax.trees.axes import side_by_side, sum_leading_axis, take, with_leading_axis
 from fl_jax.trees.jaxprs import collectives_over
 from fl_jax.trees.layers import byte_count
@@ -42,10 +42,12 @@ class ClientProgram(Protocol):
     def recall(self, shared: PyTree, state: PyTree, memory: PyTree) -> PyTree:
         """That state, for a client who has a memory from an earlier round."""
 
-    def step(self, shared: PyTree, state: PyTree, client: Client, with_batch: WithBatch) -> PyTree:
+    def step(
+        self, shared: PyTree, state: PyTree, client: Participant, with_batch: WithBatch
+    ) -> PyTree:
         """Its state after one more step."""
 
-    def finish(self, shared: PyTree, state: PyTree, client: Client) -> tuple[PyTree, PyTree]:
+    def finish(self, shared: PyTree, state: PyTree, client: Participant) -> tuple[PyTree, PyTree]:
         """What is summed over clients, and what is kept for each. Padding takes no step before."""
 
     def footprint(self, shared: PyTree, example: PyTree) -> tuple[Callable[[], int], int]:
@@ -204,7 +206,9 @@ class Executor:
         def step_chunk(carried: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
             index, states = carried
 
-            def step_client(state: PyTree, client: Client, real: Array, offsets: PyTree) -> PyTree:
+            def step_client(
+                state: PyTree, client: Participant, real: Array, offsets: PyTree
+            ) -> PyTree:
                 with_batch = functools.partial(with_micro_batches, wave, index)
                 if step.in_step is None:
                     with_batch = functools.partial(with_one_batch, wave, step.shape, offsets)

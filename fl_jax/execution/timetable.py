@@ -67,7 +67,7 @@ class Buckets(NamedTuple):
         return self._replace(shapes=shapes) if self.kind.lanes else self
 
 
-class WavePlan(NamedTuple):
+class WaveOutline(NamedTuple):
     """A wave before its data is read: the turns of each device."""
 
     jobs: Jobs
@@ -80,7 +80,7 @@ class WavePlan(NamedTuple):
         return _counted(self.jobs, np.concatenate([own.shape for own in self.turns]))
 
 
-class SharedPlan(NamedTuple):
+class SharedOutline(NamedTuple):
     """Steps of one client, in one shape, whose rows are divided among all the devices.
 
     Attributes:
@@ -95,7 +95,7 @@ class SharedPlan(NamedTuple):
         return _counted(self.jobs, self.jobs.shape[self.batches])
 
 
-AnyPlan = WavePlan | SharedPlan
+AnyOutline = WaveOutline | SharedOutline
 
 
 class Sharing(NamedTuple):
@@ -113,13 +113,13 @@ class Sharing(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Timetable:
-    """Plans clients on `devices`, given the `cost` of a batch of each shape."""
+    """Schedules clients on `devices`, given the `cost` of a batch of each shape."""
 
     devices: int
     cost: Callable[[BatchShape], float]
     sharing: Sharing | None = None
 
-    def plan(self, jobs: Jobs, buckets: Buckets) -> Iterator[AnyPlan]:
+    def outlines(self, jobs: Jobs, buckets: Buckets) -> Iterator[AnyOutline]:
         """Waves that hold every step once."""
         chunks, turns = chunks_and_turns(jobs)
         costs, counts = self._turn_costs(jobs), ragged.run_lengths(turns.chunk)
@@ -133,7 +133,7 @@ class Timetable:
         longest = [turns_of([number]) for number in range(min(self.devices, len(order)))]
         shared = self._shared_turns(jobs, longest, times) if jobs.kind.width == 1 else []
         for owner, own in enumerate(shared):
-            yield from self._shared_plans(jobs, own.batches, owner)
+            yield from self._shared_outlines(jobs, own.batches, owner)
             firsts[owner] += len(own.shape)
             counts[owner] -= len(own.shape)
             times[owner] -= costs[own.shape].sum()
@@ -144,15 +144,15 @@ class Timetable:
         while any(queues):
             yield _next_wave(jobs, chunks, queues, buckets)
 
-    def work_and_time(self, plan: AnyPlan) -> tuple[float, float]:
+    def work_and_time(self, outline: AnyOutline) -> tuple[float, float]:
         """A wave's real steps, summed over the devices, and how long it holds them all."""
-        jobs, batch_costs = plan.jobs, plan.jobs.by_shape(self.cost)[plan.jobs.shape]
-        if isinstance(plan, SharedPlan):
-            work = float(batch_costs[plan.batches].sum())
+        jobs, batch_costs = outline.jobs, outline.jobs.by_shape(self.cost)[outline.jobs.shape]
+        if isinstance(outline, SharedOutline):
+            work = float(batch_costs[outline.batches].sum())
             return work, work / self.devices
-        work = sum(batch_costs[own.batches].sum() for own in plan.turns) / jobs.kind.width
+        work = sum(batch_costs[own.batches].sum() for own in outline.turns) / jobs.kind.width
         costs = self._turn_costs(jobs)
-        return float(work), float(max(costs[own.shape].sum() for own in plan.turns))
+        return float(work), float(max(costs[own.shape].sum() for own in outline.turns))
 
     def _turn_costs(self, jobs: Jobs) -> np.ndarray:
         return jobs.by_shape(lambda shape: turn_cost(self.cost, jobs.kind, shape))
@@ -185,7 +185,9 @@ class Timetable:
         shared = take(turns, turns.step < len(costs) - left)
         return _Cut(shared, costs[:-left].sum() / speed_up, from_end[left - 1])
 
-    def _shared_plans(self, jobs: Jobs, batches: np.ndarray, owner: int) -> Iterator[SharedPlan]:
+    def _shared_outlines(
+        self, jobs: Jobs, batches: np.ndarray, owner: int
+    ) -> Iterator[SharedOutline]:
         assert self.sharing is not None
         if not len(batches):
             return
@@ -193,8 +195,8 @@ class Timetable:
         parts = ragged.ranges(0, ragged.run_lengths(jobs.shape)) // STEPS_IN_SHARED_WAVE
         stops = np.cumsum(ragged.run_lengths(jobs.shape, parts))
         *earlier, last = np.split(np.arange(len(parts)), stops[:-1])
-        yield from (SharedPlan(jobs, steps, None) for steps in earlier)
-        yield SharedPlan(jobs, last, owner)
+        yield from (SharedOutline(jobs, steps, None) for steps in earlier)
+        yield SharedOutline(jobs, last, owner)
 
 
 class _Cut(NamedTuple):
@@ -298,7 +300,9 @@ def deal(costs: Sequence[float], hands: int) -> list[list[int]]:
     return dealt
 
 
-def _next_wave(jobs: Jobs, chunks: Chunks, queues: Sequence[_Queue], buckets: Buckets) -> WavePlan:
+def _next_wave(
+    jobs: Jobs, chunks: Chunks, queues: Sequence[_Queue], buckets: Buckets
+) -> WaveOutline:
     reaches = [queue.reach(buckets) for queue in queues]
     if stuck := [x for x, ends in zip(queues, reaches, strict=True) if x and not len(ends)]:
         buckets = stuck[0].buckets_of_its_own(buckets)
@@ -307,7 +311,7 @@ def _next_wave(jobs: Jobs, chunks: Chunks, queues: Sequence[_Queue], buckets: Bu
     horizon = _SLACK * min(cut_short, default=np.inf)
     counts = [int(np.searchsorted(ends, horizon, side="right")) for ends in reaches]
     assert any(counts), "a wave needs room for each of its shapes"
-    return WavePlan(jobs, buckets, chunks, list(map(_Queue.take, queues, counts)))
+    return WaveOutline(jobs, buckets, chunks, list(map(_Queue.take, queues, counts)))
 
 
 def _counted(jobs: Jobs, turn_shapes: np.ndarray) -> dict[BatchShape, int]:

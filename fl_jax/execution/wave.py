@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 
-class Client(NamedTuple):
+class Participant(NamedTuple):
     """What a program is told of a client, besides its batches."""
 
     id: Any
@@ -55,7 +55,7 @@ class SegmentTable(NamedTuple):
     stop: Any
     begins: Any
     ends: Any
-    clients: Client
+    clients: Participant
 
 
 @jax.tree_util.register_dataclass
@@ -105,7 +105,7 @@ class DenseWave:
 
     batches: PyTree
     step_mask: Any
-    clients: Client
+    clients: Participant
     begins: bool = dataclasses.field(default=True, metadata={"static": True})
     ends: bool = dataclasses.field(default=True, metadata={"static": True})
 

@@ -13,7 +13,7 @@ import optax
 from jaxtyping import PRNGKeyArray, PyTree
 
 from fl_jax.execution.batches import WithBatch
-from fl_jax.execution.wave import Client
+from fl_jax.execution.wave import Participant
 from fl_jax.federated.client import (
     Broadcast,
     LocalState,
@@ -110,7 +110,7 @@ class Algorithm:
         return self.training.recall(sent, own, memory)
 
     def step(
-        self, sent: Broadcast, own: LocalState, client: Client, with_batch: WithBatch
+        self, sent: Broadcast, own: LocalState, client: Participant, with_batch: WithBatch
     ) -> LocalState:
         return self.training.step(sent, own, client, with_batch)
 
@@ -118,7 +118,7 @@ class Algorithm:
         return self.training.footprint(sent, example)
 
     def finish(
-        self, sent: Broadcast, own: LocalState, client: Client
+        self, sent: Broadcast, own: LocalState, client: Participant
     ) -> tuple[Contribution, PyTree]:
         """What the client adds to the sum, and what it remembers."""
         contribution, _, memory = self.outcome(sent, own, client)
@@ -126,7 +126,7 @@ class Algorithm:
         return contribution, remembered if jax.tree.leaves(memory) else None
 
     def outcome(
-        self, sent: Broadcast, own: LocalState, client: Client
+        self, sent: Broadcast, own: LocalState, client: Participant
     ) -> tuple[Contribution, Enforced, Memory]:
         update, unsent = self.training.update(sent, own), None
         clipped = self.private_sum.clip(update, sent.terms.bound)

@@ -11,7 +11,7 @@ import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from fl_jax.execution.batches import WithBatch
-from fl_jax.execution.wave import Client
+from fl_jax.execution.wave import Participant
 from fl_jax.federated.correction import Correction
 from fl_jax.federated.model_state import metrics_and_new_values, require_kept_statistics
 from fl_jax.privacy.private_sum import Terms
@@ -137,7 +137,7 @@ class LocalTraining:
         return state._replace(memory=memory._replace(local=None))
 
     def step(
-        self, sent: Broadcast, state: LocalState, client: Client, with_batch: WithBatch
+        self, sent: Broadcast, state: LocalState, client: Participant, with_batch: WithBatch
     ) -> LocalState:
         def objective(params: PyTree, key: PRNGKeyArray, batch: PyTree, share: ArrayLike) -> PyTree:
             loss, (aux, new_values) = self._loss(_for_loss(params, sent.params), batch, key)
@@ -263,17 +263,17 @@ class LocalGradient(LocalTraining):
         return widen(optax.tree.get(state.optimizer_state, "trace"))
 
 
-def encoding_key(key: PRNGKeyArray, client: Client) -> PRNGKeyArray:
+def encoding_key(key: PRNGKeyArray, client: Participant) -> PRNGKeyArray:
     """The client's key for the aggregator: that of a step which no client reaches."""
     return _step_key(key, client, jnp.uint32(2**32 - 1))
 
 
-def rounding_key(key: PRNGKeyArray, client: Client) -> PRNGKeyArray:
+def rounding_key(key: PRNGKeyArray, client: Participant) -> PRNGKeyArray:
     """Another such key, for secure aggregation."""
     return _step_key(key, client, jnp.uint32(2**32 - 2))
 
 
-def _step_key(key: PRNGKeyArray, client: Client, step: Array) -> PRNGKeyArray:
+def _step_key(key: PRNGKeyArray, client: Participant, step: Array) -> PRNGKeyArray:
     return jax.random.fold_in(jax.random.fold_in(key, client.id), step)
 
 

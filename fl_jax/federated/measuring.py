@@ -12,7 +12,7 @@ import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fl_jax.execution.for_each_client import Executor, across_processes
-from fl_jax.execution.wave import AnyWave, Client
+from fl_jax.execution.wave import AnyWave, Participant
 from fl_jax.federated.algorithm import Algorithm
 from fl_jax.federated.client import Broadcast, LocalState
 from fl_jax.federated.cohorts.cohort import Cohort
@@ -124,7 +124,7 @@ def _server_norms(
 
 class _Measuring(Algorithm):
     def finish(
-        self, sent: Broadcast, own: LocalState, client: Client
+        self, sent: Broadcast, own: LocalState, client: Participant
     ) -> tuple[Contribution, ClientNorms]:
         update, (seen, _) = self.training.update(sent, own), own.optimizer_state
         contribution, clipped, _ = self.outcome(sent, own, client)

@@ -98,7 +98,7 @@ def plans_for(jobs, devices, width=1, sharing=None, lanes=None):
     kind = ChunkKind(width, lanes)
     usual = as_arrays([job for job in jobs if max(job.shapes) <= max(SHAPES)], kind)
     buckets = buckets_for([usual], Form, clients=3)._replace(room=100.0)
-    return list(Timetable(devices, Form.cost, sharing).plan(as_arrays(jobs, kind), buckets))
+    return list(Timetable(devices, Form.cost, sharing).outlines(as_arrays(jobs, kind), buckets))
 
 
 def plain_mean_update(jobs, rule):

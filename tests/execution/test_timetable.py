@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import fl_jax
-from fl_jax.execution.timetable import SharedPlan, Timetable, WavePlan
+from fl_jax.execution.timetable import SharedOutline, Timetable, WaveOutline
 from tests.execution.ragged import (
     SHARING,
     Form,
@@ -34,7 +34,7 @@ def test_any_timetable_gives_the_plain_loops_round(devices, width, sharing, lane
         build(clipping=rule, mesh=mesh_of(devices)),
     )
     plans = plans_for(jobs, devices, width, sharing, lanes)
-    assert any(isinstance(plan, SharedPlan) for plan in plans) == bool(sharing)
+    assert any(isinstance(plan, SharedOutline) for plan in plans) == bool(sharing)
     waves = waves_of(algorithm, plans)
     state, metrics = algorithm.stream_round(algorithm.init(make_params()), waves, KEY)
     assert_allclose(
@@ -82,7 +82,7 @@ def test_every_step_is_planned_once_in_order_and_a_client_stays_on_its_device(se
     jobs = make_jobs(seed, clients, width > 1 and not own_lanes, longest, divided=seed % 2)
     taken, homes = collections.defaultdict(list), collections.defaultdict(set)
     for plan in plans_for(jobs, devices, width, SHARING, own_lanes):
-        if isinstance(plan, SharedPlan):
+        if isinstance(plan, SharedOutline):
             client = plan.jobs.client[0]
             for step in plan.jobs.step[plan.batches]:
                 taken[client] += [step] * len(jobs[client - 100].steps[step])
@@ -112,7 +112,7 @@ def test_sharing_ends_the_wait_for_one_long_client_and_is_not_used_otherwise():
     assert busy(plans_for(uneven, 4)) < 0.5 < 0.9 < busy(plans_for(uneven, 4, sharing=SHARING))
     dear = SHARING._replace(exchange_cost=100.0)
     for jobs, sharing in ((uneven, dear), (make_jobs(2, clients=40, longest=3), SHARING)):
-        assert all(isinstance(plan, WavePlan) for plan in plans_for(jobs, 4, sharing=sharing))
+        assert all(isinstance(plan, WaveOutline) for plan in plans_for(jobs, 4, sharing=sharing))
 
 
 @pytest.mark.parametrize(("width", "lanes"), [(1, None), (3, None), (3, lanes)])

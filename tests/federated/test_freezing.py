@@ -10,7 +10,7 @@ from flax import nnx
 import fl_jax
 from fl_jax.config.files import load_config
 from fl_jax.config.parts import assembly
-from fl_jax.execution.wave import Client
+from fl_jax.execution.wave import Participant
 from fl_jax.federated.client import Broadcast, LocalTraining
 from fl_jax.privacy.private_sum import Terms
 from fl_jax.speech.batch import Batch, Shape
@@ -94,7 +94,7 @@ def test_frozen_blocks_of_a_deep_model_take_no_gradient_work():
         def step(params):
             sent = Broadcast(model.for_round(params), Terms(), None, KEY, {})
             state = local.start(sent, batch)
-            return local.step(sent, state, Client(0, 1), lambda f, *own: f(*own, batch, 1))
+            return local.step(sent, state, Participant(0, 1), lambda f, *own: f(*own, batch, 1))
 
         return jax.jit(step).lower(model.weight_shapes).compile().as_text().count(" dot(")
 

@@ -27,9 +27,9 @@ from fl_jax.errors import UsageError
 from fl_jax.execution.assemble import Placed, assemble, blank_wave
 from fl_jax.execution.placement import Placement
 from fl_jax.execution.timetable import (
-    AnyPlan,
+    AnyOutline,
     Buckets,
-    SharedPlan,
+    SharedOutline,
     Sharing,
     Timetable,
     buckets_for,
@@ -155,14 +155,14 @@ class SpeechCohorts:
             usual = self._kept
         self._is_first_round = False
         for plan in self.plans(clients, round_number, counts):
-            features, is_empty = on_host if isinstance(plan, SharedPlan) else usual, False
+            features, is_empty = on_host if isinstance(plan, SharedOutline) else usual, False
             yield assemble(plan, self.ladder, functools.partial(self._fill, features))
         if is_empty:
             yield blank_wave(self._first_buckets, self.ladder, self.timetable.devices)
 
     def plans(
         self, clients: np.ndarray, round_number: int, counts: WaveCounts
-    ) -> Iterator[AnyPlan]:
+    ) -> Iterator[AnyOutline]:
         """The waves without their audio. Put the largest clients first."""
         places = self.timetable.devices * self._widest
         at_once = min(_CLIENTS_PER_PLACE * places, max(_MOST_CLIENTS_AT_ONCE, places))
@@ -176,7 +176,7 @@ class SpeechCohorts:
                 if jobs.kind not in self.buckets:
                     self.buckets[jobs.kind] = self._buckets([jobs], share=0)
                 self.buckets[jobs.kind] = self.buckets[jobs.kind].with_shapes_of(jobs)
-                for plan in self.timetable.plan(jobs, self.buckets[jobs.kind]):
+                for plan in self.timetable.outlines(jobs, self.buckets[jobs.kind]):
                     counts.add(plan, self.timetable, self.ladder)
                     yield plan
 

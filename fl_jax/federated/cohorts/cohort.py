@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from fl_jax.execution.wave import AnyWave, Client, DenseWave
+from fl_jax.execution.wave import AnyWave, DenseWave, Participant
 from fl_jax.privacy.sampling import CohortSampler, SamplerDesign
 
 
@@ -85,7 +85,7 @@ def as_waves(cohorts: Iterable[Cohort | AnyWave], weighting: str) -> Iterator[An
             raise ValueError(f"client_ids must be integers; got {ids.dtype}")
         if unfinished is not None and not np.array_equal(ids, unfinished):
             raise ValueError("a wave that continues must be followed by the same client_ids")
-        clients = Client(ids.astype("uint32"), _weights(cohort, steps, weighting))
+        clients = Participant(ids.astype("uint32"), _weights(cohort, steps, weighting))
         yield DenseWave(cohort.batches, mask, clients, unfinished is None, not cohort.continues)
         if cohort.continues:
             unfinished = ids

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import PRNGKeyArray, PyTree
 
-from fl_jax.execution.wave import Client, DenseWave
+from fl_jax.execution.wave import DenseWave, Participant
 from fl_jax.federated.round import FederatedAveraging
 from fl_jax.federated.server import SENT_TO_CLIENTS, ServerState
 from fl_jax.privacy.gaussian import GENERATOR
@@ -55,7 +55,7 @@ class CompiledRound:
             return jax.tree.map(outline, tree)
 
         batches = jax.tree.map(lambda x: jax.ShapeDtypeStruct(leading + x.shape, x.dtype), batch)
-        clients = Client(np.zeros(leading[0], "uint32"), np.ones(leading[0], "float32"))
+        clients = Participant(np.zeros(leading[0], "uint32"), np.ones(leading[0], "float32"))
         wave = placed(DenseWave(batches, np.ones(leading, bool), clients), PartitionSpec("clients"))
         sent = {name: getattr(state, name) for name in SENT_TO_CLIENTS}
         key, sent = placed((jax.random.key(0), sent), PartitionSpec())
