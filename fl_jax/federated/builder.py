@@ -13,7 +13,7 @@ from fl_jax.federated.algorithm import Algorithm
 from fl_jax.federated.client import LocalGradient, LocalTraining, LossFn
 from fl_jax.federated.correction import Correction
 from fl_jax.federated.round import FederatedAveraging
-from fl_jax.federated.server import ServerOptimizer
+from fl_jax.federated.server import ServerOptimizer, described
 from fl_jax.privacy.aggregator import Aggregator, Codec
 from fl_jax.privacy.clipping import Clipping
 from fl_jax.privacy.noise import Noise, SkellamNoise
@@ -148,7 +148,7 @@ def central_training(
     freeze: Sequence[str] = (),
 ) -> FederatedAveraging:
     """Data-parallel training. A round is one step on the mean gradient of a cohort's batches."""
-    keep_gradient = optax.chain(optax.trace(decay=1.0), optax.set_to_zero())
+    keep_gradient = described(optax.chain(optax.trace(decay=1.0), optax.set_to_zero()), "gradient")
     training = LocalGradient(loss_fn, keep_gradient, has_aux, proximal=0.0, freeze=tuple(freeze))
     algorithm = Algorithm(
         training, private_sum_with(batches_per_step), ServerOptimizer(optimizer, False)

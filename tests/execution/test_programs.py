@@ -6,25 +6,29 @@ import weakref
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import fl_jax
 from fl_jax.config.parts import assembly
 from fl_jax.execution import programs
 from fl_jax.execution.placement import Placement
+from fl_jax.federated.builder import central_training
 from fl_jax.runs.resuming import load_experiment
 from fl_jax.speech.tokenizer import Characters
 from tests.small_runs import small, weights
+
+NOISE = fl_jax.GaussianNoise(1.0)
 
 
 class OwnClip(fl_jax.GlobalClip):
     pass
 
 
-def built(*settings):
+def built(*settings, noise=NOISE):
     config = load_experiment("lamb_perlayer", small("corpus", "out", *settings))
     model = assembly.build_model(config, Characters("abc"))
-    clipping, noise = assembly.build_clipping(config.clipping), fl_jax.GaussianNoise(1.0)
+    clipping = assembly.build_clipping(config.clipping)
     plan = fl_jax.PrivacyPlan(40, config.cohort_size, clipping, noise)
     return assembly.build_algorithm(config, model, Placement.on_first(config.devices), plan)
 
@@ -72,6 +76,29 @@ def test_what_is_traced_tells_programs_apart(setting, clients_share, servers_sha
     one, other = built(), built(setting)
     assert (value(one.executor) == value(other.executor)) == clients_share
     assert (value(one._server) == value(other._server)) == servers_share
+
+
+@pytest.mark.parametrize(
+    ("settings", "noise"),
+    [
+        (["client.correction=scaffold", "privacy.noise_multiplier=0"], None),
+        (["local=[head.*]"], NOISE),
+        (["lora.rank=2", "lora.layers=blocks.*"], NOISE),
+        (["clipping.kind=adaptive_per_layer", "clipping.count_noise=5"], NOISE),
+        ([], fl_jax.SkellamNoise(1.0)),
+    ],
+)
+def test_the_built_in_methods_are_shared(settings, noise):
+    one, other = (built(*settings, noise=noise) for _ in range(2))
+    assert value((one.executor, one._server)) == value((other.executor, other._server))
+
+
+def test_central_training_is_shared():
+    loss = assembly.build_model(load_experiment("lamb_perlayer"), Characters("abc")).loss
+    one, other = (
+        central_training(loss, optimizer=optax.sgd(1.0), batches_per_step=2) for _ in range(2)
+    )
+    assert value(one.executor) == value(other.executor)
 
 
 @pytest.mark.parametrize(
