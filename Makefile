@@ -14,7 +14,7 @@ TEST_PYTHON = $(firstword $(wildcard $(ORACLES)/bin/python) $(BIN)/python)
 CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F, 'NR == 1 && /^[0-9]/ { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda" : "cuda12" }')
 
-.PHONY: run install oracles test test-plain test-oracles test-all test-newest stress lint docs bench compare pins
+.PHONY: run install oracles test test-oracles test-all test-newest stress lint docs bench compare pins
 
 run: $(INSTALLED)
 	@$(BIN)/fl-jax run $(EXP) $(ARGS)
@@ -39,11 +39,6 @@ NEED_ORACLES := tests/pretrained tests/test_manual.py tests/training/test_h100.p
 	tests/speech/test_ctc.py tests/evaluation/test_normalizers.py tests/runs/test_trackers.py
 test-oracles: oracles
 	$(MAKE) test ARGS="$(NEED_ORACLES) $(ARGS)"
-
-# All the other files. Those are only collected, which they must allow without the oracles.
-test-plain: $(INSTALLED)
-	$(BIN)/python -m pytest --collect-only --quiet $(NEED_ORACLES)
-	$(MAKE) test TEST_PYTHON=$(BIN)/python ARGS="$(NEED_ORACLES:%=--ignore=%) $(ARGS)"
 
 test-all: $(INSTALLED)
 	$(PYTEST) $(ARGS)

@@ -18,8 +18,8 @@ from jaxtyping import PyTree
 from fl_jax.cores import use_cpu_cores
 from fl_jax.errors import UsageError
 from fl_jax.execution import processes
-from fl_jax.performance import Performance, performance_on
 from fl_jax.execution.programs import jit_by_value
+from fl_jax.performance import Performance, performance_on
 from fl_jax.trees.division import divided
 
 _CLIENTS = PartitionSpec("clients")

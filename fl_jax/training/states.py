@@ -43,7 +43,7 @@ class ServerStates:
         weights = self.model.weight_shapes
         shapes = jax.eval_shape(lambda x: self._of(x)._replace(clients=None), weights)
         zeros = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
-        return zeros._replace(clients=self.algorithm.remembering.empty_store(shapes.params))
+        return zeros._replace(clients=self.algorithm.memories.empty_store(shapes.params))
 
     def stored_part(self, state: ServerState) -> ServerState:
         """Without a pretrained model's frozen weights. Any other model is stored nowhere else."""

@@ -75,7 +75,7 @@ class WaveCounts:
         self.frames += int(frames.sum())
         self.useful_operations += float(ragged.for_each(form.row_operations, picks.positions).sum())
 
-    def add(self, plan: AnyPlan, timetable: Timetable, form: SpeechBatchFormat) -> None:
+    def add(self, plan: AnyOutline, timetable: Timetable, form: SpeechBatchFormat) -> None:
         work, time = timetable.work_and_time(plan)
         self.work, self.time = self.work + work, self.time + time
         for shape, count in plan.computed().items():
