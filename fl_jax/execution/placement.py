@@ -25,7 +25,7 @@ from fl_jax.trees.division import divided
 _CLIENTS = PartitionSpec("clients")
 _REPLICATED = PartitionSpec()
 
-# Of `matmul_rate`, about what a round of a large model reaches; see docs/performance.md.
+# Of `matmul_rate`, about what a round of a large model reaches; see docs/scaling.md.
 SHARE_OF_LIMIT = 0.4
 
 _WIDEST_CPU_CHUNK, CPU_CACHE_BYTES = 16, 4 * 2**20

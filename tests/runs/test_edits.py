@@ -19,7 +19,7 @@ from fl_jax.runs.resuming import continued, load_experiment
 from fl_jax.runs.trained_run import TrainedRun
 from tests.small_runs import lines, small
 
-# docs/runs.md lists these as accepted.
+# docs/configuration.md lists these as accepted.
 FREE = ("out", "data", "rounds", "devices", "model.remat", "model.attention", "privacy.max_delta")
 FREE_SECTIONS = ("extrapolate.", "evaluation.", "diagnostics.", "checkpoint.", "speed.", "hosts.")
 # Text whose valid values its type does not list.
