@@ -101,7 +101,7 @@ class NoiseKeys:
         if self.needs_the_sum:
             # `iota` is traced even in a round without clients, so the key is never a constant.
             unread = [self._noting_derivatives(totals_of(sums)), jax.lax.iota("int32", 1)]
-        words, mark = on_host(self._words, _KEY_AND_MARK, context, draw, unread)
+        words, mark = on_host(self._words, _KEY_AND_MARK, context, draw, state.last_cohort, unread)
         if state.first_weights is not None:
             state = state._replace(first_weights=mark)
         is_counted = isinstance(self.secret, DrawnSecret)
@@ -110,7 +110,9 @@ class NoiseKeys:
             words = multihost_utils.broadcast_one_to_all(words)
         return state, jax.random.wrap_key_data(words, impl=GENERATOR)
 
-    def _words(self, context: tuple[Any, ...], draw: tuple[list, list], _: object) -> np.ndarray:
+    def _words(
+        self, context: tuple[Any, ...], draw: tuple[list, list], last_cohort: Any, _: object
+    ) -> np.ndarray:
         secret, count = self.secret, int(context[0])
         assert secret is not None
         before = None if context[2] is None else Mark(*context[2].tolist())
@@ -125,7 +127,8 @@ class NoiseKeys:
             identity, number = (int(x[0].flat[0]) if x and x[0].size else None for x in draw)
             cohort = Draw(None, count) if number is None else Draw(identity, number)
             given = check_value(words) if isinstance(secret, bytes) else None
-            mechanism = self.served.note(count, cohort, before, mark.receipt, given)
+            is_in_step = last_cohort is not None and cohort.number == count
+            mechanism = self.served.note(count, cohort, before, mark.receipt, given, is_in_step)
             mark = mark._replace(mechanism=mechanism)
         return np.array([_as_words(words), mark], np.uint32)
 

@@ -96,6 +96,7 @@ class PerLayerClip(_Scaling):
         super().__post_init__()
         require_choice("split", self.split, ("uniform", "dim"))
         require_choice("rule", self.rule, ("rescale", "cap"))
+        object.__setattr__(self, "budgets", dict(self.budgets))  # The caller's may change.
         for pattern, factor in self.budgets.items():
             require_positive(f"the budget of {pattern}", factor)
 

@@ -45,8 +45,8 @@ class Mark(NamedTuple):
 
 
 def without_mechanism(mark: jax.Array) -> jax.Array:
-    """After a round without noise, a mark no longer says what the state's rounds had."""
-    return jax.numpy.asarray(mark).at[Mark._fields.index("mechanism")].set(_UNKNOWN)
+    """After a round without noise, no one mechanism covers the state's rounds."""
+    return jax.numpy.asarray(mark).at[Mark._fields.index("mechanism")].set(_MIXED)
 
 
 @dataclasses.dataclass
@@ -83,9 +83,18 @@ class ServedRounds:
         self.needs_draws = parameters.cohort_size < parameters.population
 
     def note(
-        self, count: int, draw: Draw, before: Mark | None, receipt: int, given_noise: str | None
+        self,
+        count: int,
+        draw: Draw,
+        before: Mark | None,
+        receipt: int,
+        given_noise: str | None,
+        is_in_step: bool,
     ) -> int:
-        """Counts a round, and any unseen ones behind it. Returns the next mark's `mechanism`."""
+        """Counts a round, and any unseen ones behind it. Returns the next mark's `mechanism`.
+
+        `is_in_step` says that the state's cohorts are known to have had its rounds' numbers.
+        """
         mark = before if before and before.kind == _IS_MARK else None
         # A state without `first_weights` can get no mark, and is known by its count alone.
         is_counted = (count, before and before.receipt) in self.counted
@@ -94,7 +103,7 @@ class ServedRounds:
         )
         if not is_counted and (count or mark):
             self.taken_over.append((count, behind))
-            self.skipped_numbers |= self.needs_draws and 0 < count != draw.number
+            self.skipped_numbers |= self.needs_draws and count > 0 and not is_in_step
             self.counted |= {(count, mark.receipt)} if mark else set()
         self.counted.add((count + 1, before and receipt))
         is_drawn = not self.needs_draws or draw.identity is not None or draw.number in self.drawn

@@ -78,10 +78,6 @@ class Training:
     def is_trial(self) -> bool:
         return self.lineage.searched
 
-    @property
-    def rounds_spent(self) -> int:
-        return sum(mechanism.rounds for mechanism in self.own)
-
     def use(self, mechanism: Mechanism | None) -> SpeakerUse:
         own = SpeakerUse(self.folder, self.lineage.speakers, mechanism, self.secret)
         return dataclasses.replace(self.lineage.described(own), shaped=CHOICE)
@@ -144,7 +140,7 @@ class Trainings:
         folders: dict[str, Path] = {}
         for run in (run for run in runs if run.ledger.rounds_counted):
             now, name = Training.of(run), name_of(run)
-            if folders.setdefault(name, run.folder.path) != run.folder.path:
+            if not folders.setdefault(name, run.folder.path).samefile(run.folder.path):
                 raise UsageError(
                     f"{folders[name]} and {run.folder.path} are copies of one run. Move the one "
                     "that the study does not describe out of its folder."
@@ -153,13 +149,14 @@ class Trainings:
                 self.hear(load_recordings(run.folder))
             before = self.by_name.get(name, now)
             arm, point = points.get(run.folder.path) or (before.arm, before.point)
+            if run.ledger.rounds < (before.rounds or 0):
+                # An older copy was put back. The model that it replaced counts as a removed run.
+                self.by_name[f"{name} {before.model}"], before = before, now
             model, rounds = before.model, before.rounds
             if rounds != run.ledger.rounds and run.folder.summary.exists():
                 model, rounds = digest_at("init_from", str(run.folder.path)), run.ledger.rounds
             self.by_name[name] = dataclasses.replace(
                 now,
-                # An older copy that is put back undoes no round.
-                own=before.own if now.own and before.rounds_spent > now.rounds_spent else now.own,
                 model=None if model == now.start else model,  # Or it would be its own start.
                 rounds=rounds,
                 arm=arm,

@@ -208,6 +208,16 @@ def test_no_plan_states_the_epsilon_of_rounds_with_another_mechanism(traced):
         assert epsilon(plan, rounds=1) == expected((1, 1, 0.1))
 
 
+def test_unseen_rounds_whose_numbers_were_lost_may_have_shared_any_draw():
+    plan = new_plan()
+    data, algorithm = data_of(plan), build(plan)
+    state = train(build(new_plan()), lambda number: data.cohort(number + 3), 3)
+    train(algorithm, data.cohort, 1, state._replace(last_cohort=None))
+    train(algorithm, data.cohort, 1)
+    with pytest.raises(ValueError, match="not numbered by the round"):
+        epsilon(plan)
+
+
 def test_unseen_rounds_that_skipped_numbers_may_have_shared_any_draw():
     plan = new_plan()
     data, algorithm = data_of(plan), build(plan)
@@ -227,8 +237,9 @@ def test_rounds_without_noise_between_two_private_phases_leave_no_epsilon():
     data, private, plain = data_of(plan), build(plan), build(None, cohort_size=S)
     state = train(plain, data.cohort, 1, plain.next_phase(train(private, data.cohort, 1)))
     train(private, data.cohort, 1, private.next_phase(state))
-    with pytest.raises(ValueError, match="does not show what noise"):
-        epsilon(plan)
+    for options in ({}, {"rounds": 3}):
+        with pytest.raises(ValueError, match="other noise"):
+            epsilon(plan, **options)
 
 
 def test_a_copy_has_no_secret_that_the_plan_drew():

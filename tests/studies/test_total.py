@@ -71,5 +71,5 @@ def test_an_older_copy_of_a_run_lowers_no_total(study, tmp_path):
     fl_jax.sweep(path, [*given, "rounds=3"])
     shutil.rmtree(stage)
     old.rename(stage)
-    found = fl_jax.sweep(path, given)
-    assert found["total_epsilon"] == pytest.approx(epsilon_of(rounds_of(0.61, rounds=3)))
+    found = fl_jax.sweep(path, [*given, "rounds=3"])
+    assert found["total_epsilon"] == pytest.approx(epsilon_of(rounds_of(0.61, rounds=3 + 3)))
