@@ -147,9 +147,12 @@ class WhisperPieces:
         return ""
 
     def encode(self, text: str) -> np.ndarray:
-        """Whisper begins every word with a space, the first too, unless that is a piece alone."""
+        """Whisper begins every word with a space, the first too.
+
+        But it may not begin with a space alone, which is how that comes before most of Chinese.
+        """
         words = self._pieces.encode(f" {text}", add_special_tokens=False).ids if text else []
-        if words and words[0] in self._never_first:
+        if not text[:1].isascii() and words[0] in self._never_first:
             words = self._pieces.encode(text, add_special_tokens=False).ids
         return np.array([*words, self._end], np.int32)
 

@@ -35,13 +35,14 @@ def ctc(symbols):
     return CtcVocabulary(dict(enumerate(symbols, start=1)), len(symbols) + 1, blank=0)
 
 
-def whisper(never=""):
+def whisper(never="", never_first=()):
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     pieces = tokenizers.ByteLevelBPETokenizer({x: n for n, x in enumerate(alphabet)}, [])
     return WhisperPieces(
         tokenizers.Tokenizer.from_str(pieces.to_str()),
         len(alphabet),
         list(map(alphabet.index, never)),
+        never_first,
     )
 
 
@@ -109,6 +110,12 @@ def test_a_transcript_in_capitals_alone_teaches_no_capitals(coder):
 )
 def test_whisper_is_taught_nothing_that_it_may_not_write(transcript, expected):
     assert taught(whisper(never=':()"'), transcript) == expected
+
+
+def test_whisper_is_not_taught_to_begin_with_a_space_alone():
+    space = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()).index("Ġ")
+    assert whisper().encode("你好")[0] == space
+    assert space not in whisper(never_first=[space]).encode("你好")
 
 
 def test_capitals_that_are_other_letters_stay_apart():
