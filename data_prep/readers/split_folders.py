@@ -32,7 +32,7 @@ def splits_by_folder(clips: Sequence[Clip | Skipped], manifest: Path, root: Path
         exact[index] = next((_named(x)[0] for x in names if _SPLIT.fullmatch(x)), None)
         splits[index] = exact[index] or next((own[-1] for x in names if (own := _named(x))), None)
     # A name like hearing_test/ or dev_patel/ is a split's only beside one for training.
-    if "train" not in splits:
+    if not any(split and split.startswith("train") for split in splits):
         splits = exact
     if not any(splits):
         return ["train"] * len(clips)

@@ -127,7 +127,7 @@ class NoiseKeys:
             identity, number = (int(x[0].flat[0]) if x and x[0].size else None for x in draw)
             cohort = Draw(None, count) if number is None else Draw(identity, number)
             given = check_value(words) if isinstance(secret, bytes) else None
-            is_in_step = last_cohort is not None and cohort.number == count
+            is_in_step = last_cohort is not None and int(last_cohort) <= cohort.number == count
             mechanism = self.served.note(count, cohort, before, mark.receipt, given, is_in_step)
             mark = mark._replace(mechanism=mechanism)
         return np.array([_as_words(words), mark], np.uint32)

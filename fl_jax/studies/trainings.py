@@ -33,6 +33,7 @@ class Training:
       folder: Within the study's.
       own: Empty if it has no guarantee.
       start, model: The digests of its starting model and, once it has finished, of its own.
+      reached: The rounds that it has taken.
       rounds: Those after which it had that model.
       arm, point: Where it was a point of `tune`: of which arm, and which one.
       rivals, choice: Where `tune` chose it: the trainings that it beat, and all else that decided.
@@ -43,6 +44,7 @@ class Training:
     own: tuple[Mechanism, ...]
     secret: bool | None
     start: str | None
+    reached: int
     model: str | None = None
     rounds: int | None = None
     arm: str | None = None
@@ -62,6 +64,7 @@ class Training:
             own=tuple(use.mechanism for use in uses if use.mechanism),
             secret=uses[0].secret,
             start=run.record["sources"].get("init_from"),
+            reached=run.ledger.rounds,
         )
 
     @classmethod
@@ -149,9 +152,11 @@ class Trainings:
                 self.hear(load_recordings(run.folder))
             before = self.by_name.get(name, now)
             arm, point = points.get(run.folder.path) or (before.arm, before.point)
-            if run.ledger.rounds < (before.rounds or 0):
-                # An older copy was put back. The model that it replaced counts as a removed run.
-                self.by_name[f"{name} {before.model}"], before = before, now
+            if now.reached < before.reached:
+                raise UsageError(
+                    f"{run.folder.path} had taken {before.reached} rounds, and an older copy has "
+                    "replaced it. Put the newer one back, or choose another `out`."
+                )
             model, rounds = before.model, before.rounds
             if rounds != run.ledger.rounds and run.folder.summary.exists():
                 model, rounds = digest_at("init_from", str(run.folder.path)), run.ledger.rounds

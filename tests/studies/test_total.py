@@ -69,7 +69,11 @@ def test_an_older_copy_of_a_run_lowers_no_total(study, tmp_path):
         fl_jax.sweep(path, [*given, "rounds=3"])
     old = old.rename(tmp_path / "old")
     fl_jax.sweep(path, [*given, "rounds=3"])
-    shutil.rmtree(stage)
+    newer = stage.rename(tmp_path / "newer")
     old.rename(stage)
+    with pytest.raises(fl_jax.UsageError, match="an older copy has replaced it"):
+        fl_jax.sweep(path, given)
+    shutil.rmtree(stage)
+    newer.rename(stage)
     found = fl_jax.sweep(path, [*given, "rounds=3"])
-    assert found["total_epsilon"] == pytest.approx(epsilon_of(rounds_of(0.61, rounds=3 + 3)))
+    assert found["total_epsilon"] == pytest.approx(epsilon_of(rounds_of(0.61, rounds=3)))

@@ -80,6 +80,7 @@ def test_lhotse_and_kaldi_state_it_too(tmp_path):
         ("all", "hearing_test/a hearing_test/b", "train train"),
         ("all", "pre_test post_test dev1 dev_patel clips", "train train train train train"),
         ("all", "clips testset TestData development", "train test test development"),
+        ("all", "train-clean-100 test_noisy", "train-clean-100 test"),
         ("all", "an4_train an4_test", "train test"),
         ("all", "test", "test"),
         ("train", "train test", "train train"),
