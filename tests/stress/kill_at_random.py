@@ -117,6 +117,8 @@ def watch(process, out, until):
 
 def changed(path):
     def stamp():
+        if path.name == "checkpoints":  # It also changes as a run proves that it can save.
+            return sorted(path.glob("[0-9]*"))
         with contextlib.suppress(FileNotFoundError):
             return path.stat().st_mtime_ns
 
