@@ -1,6 +1,5 @@
 """`Algorithm` on the devices: jitted, with the checks that ε needs from its caller."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
 
@@ -8,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fl_jax.execution.for_each_client import Executor, across_processes
@@ -21,16 +20,15 @@ from fl_jax.federated.guards import Census, Draws, Marks, new_number, require_ac
 from fl_jax.federated.memories import Memories
 from fl_jax.federated.metrics import Contribution, RoundMetrics
 from fl_jax.federated.model_state import require_trainable
-from fl_jax.federated.noise_keys import NoiseKeys, has_tracers, on_host, totals_of
-from fl_jax.federated.server import SENT_TO_CLIENTS, Rates, RoundInputs, ServerState
+from fl_jax.federated.noise_keys import NoiseKeys, has_tracers, on_host
+from fl_jax.federated.placed_server import COHORT_NUMBER, PlacedServer
+from fl_jax.federated.server import Rates, RoundInputs, ServerState
 from fl_jax.privacy.noise import Noise
 from fl_jax.privacy.plan import PrivacyPlan, secret_of, served_by
 from fl_jax.privacy.private_sum import SumState
 from fl_jax.privacy.secrecy import check_value
 from fl_jax.trees.norms import widen
 from fl_jax.trees.parts import with_frozen, with_layers
-
-_NUMBER = jax.ShapeDtypeStruct((), np.int32)
 
 
 class FederatedAveraging:
@@ -53,7 +51,7 @@ class FederatedAveraging:
         # `round` takes one cohort for all processes, where a stream holds each one's own clients.
         self._global_executor = Executor(algorithm, placement, clients_per_chunk)
         self._rates = Rates.of(algorithm.training.optimizer, algorithm.server.optimizer)
-        self._server = server = _PlacedServer(algorithm, placement)
+        self._server = server = PlacedServer(algorithm, placement)
         self._jitted_init = placement.jit(server.init)
         self._jitted_layout = placement.jit(server.laid_out)
         self._jitted_round = placement.jit(self.unguarded_round)
@@ -264,7 +262,7 @@ class FederatedAveraging:
         if has_tracers(facts):
             number, totals = self._jitted_check(facts, totals)
         else:
-            number = on_host(new_number, _NUMBER, *facts)
+            number = on_host(new_number, COHORT_NUMBER, *facts)
         is_recorded = marks.numbers and state.last_cohort is not None
         return state._replace(last_cohort=number) if is_recorded else state, totals
 
@@ -300,64 +298,6 @@ class FederatedAveraging:
         """Tells the clients of one private training from another's."""
         secret = self.noise_keys.secret
         return None if secret is None else check_value(bytes(secret))
-
-
-@dataclasses.dataclass(frozen=True)
-class _PlacedServer:
-    """What the server jits. Plans may share these programs, so it holds no secret and no count."""
-
-    algorithm: Algorithm
-    placement: Placement
-
-    def broadcast(self, state: ServerState, key: PRNGKeyArray, rates: Rates) -> Broadcast:
-        return self.algorithm.broadcast(state, key, rates)._replace(params=None)
-
-    def checked_on_each_device(
-        self, facts: tuple[Marks, Array, Array], totals: Contribution
-    ) -> tuple[Array, Contribution]:
-        """All fail together, between two exchanges. One that waited for another would abort."""
-
-        def check(facts: PyTree, finished: PyTree) -> Array:
-            return on_host(lambda facts, _: new_number(*facts), _NUMBER, facts, finished)
-
-        whole = PartitionSpec()
-        number = jax.shard_map(
-            check, mesh=self.placement.mesh, in_specs=whole, out_specs=whole, check_vma=False
-        )(facts, jax.lax.stop_gradient(totals_of(totals)))
-        return number, jax.tree.map(lambda x: jnp.where(number > facts[1], x, 0), totals)
-
-    def init(self, state: ServerState, earlier: SumState) -> ServerState:
-        return self.laid_out(self.algorithm.init(state, earlier))
-
-    def step(
-        self, state: ServerState, totals: Contribution | None, inputs: RoundInputs
-    ) -> tuple[ServerState, RoundMetrics]:
-        """The round of clients who have trained already."""
-        return self.round(state, lambda _: totals, inputs)
-
-    def round(
-        self,
-        state: ServerState,
-        by_device: Callable[[Broadcast], Contribution | None],
-        inputs: RoundInputs,
-    ) -> tuple[ServerState, RoundMetrics]:
-        """Adding the devices' sums is the round's one all-reduce. Each then steps its own slice."""
-        nothing = self.algorithm.private_sum.zeros(widen(state.params))
-        state, metrics = self.algorithm.round(
-            state,
-            lambda sent: Contribution.of_all(by_device(sent), nothing),
-            inputs,
-            self.placement.keep_divided,
-        )
-        return self.laid_out(state), self.placement.keep_replicated(metrics)
-
-    def laid_out(self, state: ServerState) -> ServerState:
-        """With the same types and placement in every round, so that none recompiles."""
-        state = jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), state)
-        if self.placement.is_multi_process:  # There any one process may read or save the state.
-            return self.placement.keep_replicated(state)
-        sent = {name: getattr(state, name) for name in SENT_TO_CLIENTS}
-        return self.placement.keep_divided(state)._replace(**self.placement.keep_replicated(sent))
 
 
 def _with_frozen_weights(state: ServerState, params: PyTree) -> ServerState:
