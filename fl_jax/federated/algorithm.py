@@ -14,22 +14,14 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from fl_jax.execution.batches import WithBatch
 from fl_jax.execution.wave import Participant
-from fl_jax.federated.client import (
-    Broadcast,
-    LocalState,
-    LocalTraining,
-    Memory,
-    Remembered,
-    encoding_key,
-    rounding_key,
-)
+from fl_jax.federated.client import Broadcast, LocalState, LocalTraining, Memory, Remembered
+from fl_jax.federated.correction import after_messages
 from fl_jax.federated.metrics import Contribution, RoundMetrics, Tally
 from fl_jax.federated.server import Rates, RoundInputs, ServerOptimizer, ServerState
 from fl_jax.privacy.aggregator import Codec
 from fl_jax.privacy.enforcement import Enforced
 from fl_jax.privacy.private_sum import PrivateSum, SumState
 from fl_jax.privacy.seeds import Purpose, round_key
-from fl_jax.trees.carried import in_types_of
 from fl_jax.trees.norms import all_finite, widen
 from fl_jax.trees.stacks import unstack
 
@@ -69,8 +61,11 @@ class Algorithm:
         metrics = RoundMetrics.of(total.tally, self.bytes_per_client(state.params))
         after = self.server.step(after, mean, metrics, inputs.rates.server)
 
-        after = lay_out(self._with_messages(after, total, inputs))
-        after = self.private_sum.unless_too_few(inputs.reporting_of(total), after, state)
+        if (correction := self.training.correction) and self.population:
+            weight = self.population * inputs.mean_weight
+            kept = after_messages(correction, state.correction, total.message, weight)
+            after = after._replace(correction=kept)
+        after = self.private_sum.unless_too_few(inputs.reporting_of(total), lay_out(after), state)
         return after._replace(round=state.round + 1), metrics
 
     def init(self, state: ServerState, earlier: SumState) -> ServerState:
@@ -89,13 +84,9 @@ class Algorithm:
 
     @property
     def client_part(self) -> object:
-        return (
-            type(self).finish,
-            self.training,
-            self.private_sum.client_part,
-            self.codec,
-            self.weighting,
-        )
+        """All that a client's functions read, which decides whether they are compiled anew."""
+        summing = (self.private_sum.client_part, self.codec, self.weighting)
+        return type(self).finish, self.training, summing
 
     def first_memory(self, params: PyTree) -> Memory:
         """That of a client who has never trained."""
@@ -103,8 +94,7 @@ class Algorithm:
         return self.training.first_memory(params)._replace(aggregator=unsent)
 
     def start(self, sent: Broadcast, example: PyTree) -> LocalState:
-        memory = self.first_memory(sent.params)._replace(local=None)
-        return self.training.start(sent, example)._replace(memory=memory)
+        return self.training.start(sent, example, self.first_memory(sent.params))
 
     def recall(self, sent: Broadcast, own: LocalState, memory: Memory) -> LocalState:
         return self.training.recall(sent, own, memory)
@@ -131,7 +121,7 @@ class Algorithm:
         update, unsent = self.training.update(sent, own), None
         clipped = self.private_sum.clip(update, sent.terms.bound)
         if self.codec:  # A user's code comes between two clippings, so it cannot pass the bound.
-            key, kept = encoding_key(sent.key, client), own.memory.aggregator
+            key, kept = sent.encoding_key(client), own.memory.aggregator
             encoded, unsent = self.codec.encode(clipped.update, sent.aggregator, key, kept)
             clipped = self.private_sum.hold_within_bound(update, encoded, sent.terms.bound)
         message, for_correction = self.training.message(sent, own)
@@ -142,7 +132,7 @@ class Algorithm:
         tally = Tally.of_client(own, clipped, jnp.clip(jnp.nan_to_num(client.weight), 0, most))
         weighted = optax.tree.scale(tally.weight, clipped.update)
         weighted = optax.tree.cast_like(weighted, clipped.update)
-        term = self.private_sum.encode(weighted, sent.terms, rounding_key(sent.key, client))
+        term = self.private_sum.encode(weighted, sent.terms, sent.rounding_key(client))
         message = jax.tree.map(lambda x: jnp.where(tally.steps > 0, tally.weight * x, 0), message)
         return Contribution(term, tally, message), clipped, memory
 
@@ -169,15 +159,3 @@ class Algorithm:
         weights = jax.eval_shape(widen, weights)
         update = self.private_sum.bytes_sent(weights, self.codec)
         return update + self.training.message_bytes(weights)
-
-    def _with_messages(
-        self, state: ServerState, total: Contribution, inputs: RoundInputs
-    ) -> ServerState:
-        """They are weighed as the updates are, or the correction would undo the weights."""
-        if not (self.training.correction and self.population) or total.message is None:
-            return state
-        mean = optax.tree.scale(1 / (self.population * inputs.mean_weight), total.message)
-        after = self.training.correction.update(state.correction, mean)
-        return state._replace(
-            correction=in_types_of(state.correction, after, "A correction's state")
-        )

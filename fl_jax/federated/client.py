@@ -41,6 +41,17 @@ class Broadcast(NamedTuple):
     rate: dict[str, ArrayLike]
     correction: PyTree = None
 
+    def step_key(self, client: Participant, step: Array) -> PRNGKeyArray:
+        return jax.random.fold_in(jax.random.fold_in(self.key, client.id), step)
+
+    def encoding_key(self, client: Participant) -> PRNGKeyArray:
+        """For the aggregator: that of a step which no client reaches."""
+        return self.step_key(client, jnp.uint32(2**32 - 1))
+
+    def rounding_key(self, client: Participant) -> PRNGKeyArray:
+        """Another such key, for secure aggregation."""
+        return self.step_key(client, jnp.uint32(2**32 - 2))
+
 
 class Memory(NamedTuple):
     """What one client keeps between its rounds. What a training has no use for is None.
@@ -107,17 +118,15 @@ class LocalTraining:
         """Those of them that the server trains too."""
         return trained_part(params, self.freeze + self.local)
 
-    def start(self, sent: Broadcast, example: PyTree) -> LocalState:
+    def start(self, sent: Broadcast, example: PyTree, memory: Memory) -> LocalState:
         """A newcomer has the server's weights. Every client has a fresh optimizer."""
         _, (aux, new_values) = self._cached_loss.eval_shape(sent.params, example, sent.key)
         require_kept_statistics(self.trained(sent.params), aux, new_values)
         aux_sum = widen(jax.tree.map(jnp.zeros_like, aux))
         own = widen(self.trained(sent.params))
         state = LocalState(own, self.optimizer.init(own), jnp.int32(0), jnp.float32(0), aux_sum)
-        if self.correction is None:
-            return state
-        zeros = optax.tree.zeros_like(widen(self.shared(sent.params)))
-        return state._replace(gradient_sum=zeros)
+        zeros = self.correction and optax.tree.zeros_like(widen(self.shared(sent.params)))
+        return state._replace(gradient_sum=zeros, memory=memory._replace(local=None))
 
     def first_memory(self, params: PyTree) -> Memory:
         weights, correction = unstack(widen(self.shared(params))), self.correction
@@ -145,7 +154,7 @@ class LocalTraining:
             return share * (loss + self._pull(params, sent)), reported
 
         def value_and_grad(params: PyTree) -> PyTree:
-            key = _step_key(sent.key, client, state.steps)
+            key = sent.step_key(client, state.steps)
             return with_batch(jax.value_and_grad(objective, has_aux=True), params, key)
 
         def value_fn(params: PyTree) -> Array:
@@ -261,20 +270,6 @@ class LocalGradient(LocalTraining):
 
     def update(self, sent: Broadcast, state: LocalState) -> PyTree:
         return widen(optax.tree.get(state.optimizer_state, "trace"))
-
-
-def encoding_key(key: PRNGKeyArray, client: Participant) -> PRNGKeyArray:
-    """The client's key for the aggregator: that of a step which no client reaches."""
-    return _step_key(key, client, jnp.uint32(2**32 - 1))
-
-
-def rounding_key(key: PRNGKeyArray, client: Participant) -> PRNGKeyArray:
-    """Another such key, for secure aggregation."""
-    return _step_key(key, client, jnp.uint32(2**32 - 2))
-
-
-def _step_key(key: PRNGKeyArray, client: Participant, step: Array) -> PRNGKeyArray:
-    return jax.random.fold_in(jax.random.fold_in(key, client.id), step)
 
 
 def _for_loss(own: PyTree, server_params: PyTree) -> PyTree:

@@ -2,7 +2,10 @@
 
 from typing import Protocol, runtime_checkable
 
-from jaxtyping import PyTree
+import optax
+from jaxtyping import ArrayLike, PyTree
+
+from fl_jax.trees.carried import in_types_of
 
 
 @runtime_checkable
@@ -29,3 +32,13 @@ class Correction(Protocol):
 
     def update(self, state: PyTree, messages: PyTree, /) -> PyTree:
         """On the server: its next state, from the messages' weighted mean over the population."""
+
+
+def after_messages(
+    correction: Correction, state: PyTree, messages: PyTree, population_weight: ArrayLike
+) -> PyTree:
+    """Its next state. Messages are weighed as updates are, or it would undo the weights."""
+    if messages is None:
+        return state
+    mean = optax.tree.scale(1 / population_weight, messages)
+    return in_types_of(state, correction.update(state, mean), "A correction's state")
