@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from fl_jax.federated.auditing.canaries import Audit, audit
     from fl_jax.federated.auditing.contract import check_mechanism
     from fl_jax.privacy.accounting.accountant import Guarantee
-    from fl_jax.privacy.accounting.guarantee import privacy_guarantee
+    from fl_jax.privacy.accounting.calibration import privacy_guarantee
     from fl_jax.studies.planning.deployments import Deployments
     from fl_jax.studies.sweep import sweep
     from fl_jax.training.run import run
@@ -56,7 +56,7 @@ _LAZY = {
     "load_corpus": "fl_jax.data.corpus",
     "load_model": "fl_jax.evaluation.loaded_model",
     "evaluate": "fl_jax.evaluation.evaluate",
-    "privacy_guarantee": "fl_jax.privacy.accounting.guarantee",
+    "privacy_guarantee": "fl_jax.privacy.accounting.calibration",
     "report": "fl_jax.evaluation.reports.page",
     "run": "fl_jax.training.run",
     "sweep": "fl_jax.studies.sweep",

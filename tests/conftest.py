@@ -15,7 +15,7 @@ from fl_jax.data_prep.prepare import prepare
 from fl_jax.data_prep.readers import synthetic
 from fl_jax.execution.placement import Placement
 from fl_jax.execution.programs import forget_programs
-from fl_jax.privacy.accounting.correlation import Correlation
+from fl_jax.privacy.accounting.mechanism import Correlation
 from fl_jax.training import run as reported_run
 from tests.small_runs import small, with_secret
 

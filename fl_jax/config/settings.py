@@ -14,8 +14,13 @@ from fl_jax.checks import (
 from fl_jax.models.adapters import Lora
 from fl_jax.models.recognizer.architecture import Architecture
 from fl_jax.paths import local_path
-from fl_jax.privacy.accounting.correlation import USUAL_BITS, Correlation
-from fl_jax.privacy.accounting.mechanism import MOST_ROUNDS, delta_within, usual_sampling
+from fl_jax.privacy.accounting.mechanism import (
+    MOST_ROUNDS,
+    USUAL_BITS,
+    Correlation,
+    delta_within,
+    usual_sampling,
+)
 from fl_jax.speech.augment import SpecAugment
 
 NOISE_KEYS = ("noise_multiplier", "sigma", "epsilon")

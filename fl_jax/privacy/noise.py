@@ -13,7 +13,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fl_jax.checks import require_count, require_positive
 from fl_jax.privacy import gaussian
-from fl_jax.privacy.accounting.correlation import INDEPENDENT, USUAL_BITS, Correlation
+from fl_jax.privacy.accounting.mechanism import INDEPENDENT, USUAL_BITS, Correlation
 
 # Flat vectors of past noise, in the order of the sum's leaves.
 Buffers = tuple[Array, ...]

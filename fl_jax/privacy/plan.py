@@ -10,6 +10,7 @@ from fl_jax.privacy.accounting.mechanism import (
     adjacency,
     require_accountable_pair,
     usual_sampling,
+    warn_of_large_delta,
 )
 from fl_jax.privacy.clipping import Clipping
 from fl_jax.privacy.noise import Noise, correlation_of
@@ -134,8 +135,6 @@ class PrivacyPlan:
         With `rounds`, it is that of one training of so many rounds, which may lie ahead. Unless
         one of its trainings has had more, it is never below that of all it has served.
         """
-        from fl_jax.privacy.accounting.guarantee import warn_of_large_delta  # It imports SciPy.
-
         noise, served = self._private_sum.noise, self._served
         if noise is None:
             raise ValueError("there is no ε without noise: give the plan a GaussianNoise")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from fl_jax.checks import require_cohort, require_count, require_fraction
-from fl_jax.privacy.accounting.mechanism import Mechanism, require_schedule
+from fl_jax.privacy.accounting.mechanism import Mechanism, require_schedule, warn_of_large_delta
 from fl_jax.privacy.noise import Noise, correlation_of, require_accountable
 from fl_jax.privacy.secrecy import SECRET_BYTES, derive, new_secret, require_secret
 from fl_jax.privacy.seeds import Purpose, generator
@@ -144,11 +144,7 @@ class CohortSampler:
         Sampling lowers ε only while the cohorts are secret. With a seed that can be guessed, and
         no `secret`, this is the ε of the client who takes part most often.
         """
-        from fl_jax.privacy.accounting.accountant import (  # SciPy is slow to import.
-            GUARANTEED,
-            account,
-        )
-        from fl_jax.privacy.accounting.guarantee import warn_of_large_delta
+        from fl_jax.privacy.accounting.accountant import GUARANTEED, account  # SciPy is slow.
 
         require_accountable(noise)
         setting = (self.population, self.cohort_size, noise.multiplier, rounds, self.sampling)

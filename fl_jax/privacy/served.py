@@ -147,8 +147,7 @@ class ServedRounds:
             )
 
         def shown(times: int, rounds: int) -> Mechanism:
-            z = parameters.noise_multiplier / math.sqrt(times)
-            return dataclasses.replace(parameters, noise_multiplier=z).mechanism(rounds)
+            return parameters.mechanism(rounds, parameters.noise_multiplier / math.sqrt(times))
 
         unseen = collections.Counter(x for count, _ in self.taken_over for x in range(count))
         by_count = unseen + collections.Counter(count for count, _ in self.rounds)

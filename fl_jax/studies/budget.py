@@ -131,7 +131,7 @@ def _private_arm(cell: Cell, config: Config, corpus: Corpus) -> _PrivateArm:
     reason: str | None = Reason.IID if config.partition.kind != "speaker" else None
     if reason := reason or lineage.reason_for_no_epsilon(parameters.sampling):
         raise UsageError(f"total_epsilon cannot be met for {cell.arm_name}: {reason}.")
-    shape = dataclasses.replace(parameters, noise_multiplier=1).mechanism(config.rounds)
+    shape = parameters.mechanism(config.rounds, z=1)
     return _PrivateArm(cell, config, shape, lineage, starts)
 
 

@@ -13,7 +13,7 @@ from fl_jax.models.pretrained.listening import language_chances
 from fl_jax.models.pretrained.whisper.model import WhisperModel
 from fl_jax.models.pretrained.whisper.rules import language_names
 from fl_jax.models.speech_model import SpeechModel
-from fl_jax.privacy.accounting.correlation import INDEPENDENT
+from fl_jax.privacy.accounting.mechanism import INDEPENDENT
 from fl_jax.privacy.secrecy import check_value
 from fl_jax.runs.corpora import Corpus
 from fl_jax.runs.folder import RunFolder

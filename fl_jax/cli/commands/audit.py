@@ -10,7 +10,7 @@ from fl_jax.checks import require_count
 from fl_jax.cli.commands.privacy import add_correlation_arguments, count
 from fl_jax.cli.terminal import show
 from fl_jax.errors import users_mistake
-from fl_jax.privacy.accounting.mechanism import Mechanism, usual_sampling
+from fl_jax.privacy.accounting.mechanism import usual_sampling
 from fl_jax.privacy.accounting.statement import statement
 from fl_jax.privacy.clipping import Clipping
 from fl_jax.privacy.noise import noise_with
@@ -100,8 +100,7 @@ def _claim(
 ) -> tuple[PrivacyPlan, int, "Guarantee"]:
     """The plan to audit, for how many rounds, and their guarantee."""
     from fl_jax.privacy.accounting.accountant import account
-    from fl_jax.privacy.accounting.calibration import calibrate
-    from fl_jax.privacy.accounting.design import designed
+    from fl_jax.privacy.accounting.calibration import calibrate, designed
 
     noise, separation = arguments.noise or "independent", arguments.separation
     if separation is None and noise in ("blt", "banded"):
@@ -123,15 +122,12 @@ def _claim(
         separation=separation,
         bits=arguments.bits,
     )
-
-    def mechanisms(z: float) -> list[Mechanism]:
-        return [dataclasses.replace(parameters, noise_multiplier=z).mechanism(rounds)]
-
     z = arguments.noise_multiplier
     if z is None and rounds > 1:
-        z = calibrate(mechanisms, _EPSILON, arguments.delta).noise_multiplier
+        z = calibrate(parameters, rounds, _EPSILON, arguments.delta).noise_multiplier
     z = _ONE_ROUNDS_NOISE if z is None else z
-    claim, added = account(mechanisms(z), arguments.delta), noise_with(z, parameters.correlation)
+    claim = account([parameters.mechanism(rounds, z)], arguments.delta)
+    added = noise_with(z, parameters.correlation)
     secret = known_secret(arguments.seed)  # Canaries are nobody, and an audit should repeat.
     plan = PrivacyPlan(
         parameters.population, size, clipping, added, sampling, separation, secret=secret

@@ -9,7 +9,7 @@ from fl_jax.cli.commands.privacy import CAVEAT, add_shared_arguments, count, set
 from fl_jax.cli.terminal import show
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.paths import local_path
-from fl_jax.privacy.accounting.mechanism import SAMPLINGS
+from fl_jax.privacy.accounting.mechanism import SAMPLINGS, warn_of_large_delta
 from fl_jax.privacy.accounting.statement import delta_text, rounded_up
 
 
@@ -39,7 +39,6 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def _print_deployments(arguments: argparse.Namespace) -> None:
-    from fl_jax.privacy.accounting.guarantee import warn_of_large_delta
     from fl_jax.studies.planning.deployments import Deployments, plot, records, require_free
 
     given, target = settings(arguments, ("sigma", "rounds", "delta")), arguments.epsilon

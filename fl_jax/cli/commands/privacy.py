@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from fl_jax.cli.terminal import show
 from fl_jax.errors import UsageError, users_mistake
-from fl_jax.privacy.accounting.correlation import NOISES
-from fl_jax.privacy.accounting.mechanism import SAMPLINGS, usual_sampling
+from fl_jax.privacy.accounting.mechanism import NOISES, SAMPLINGS, usual_sampling
 from fl_jax.privacy.accounting.statement import statement
 
 if TYPE_CHECKING:
@@ -99,8 +98,7 @@ def main(arguments: argparse.Namespace) -> None:
 
 def _what_if(given: dict[str, Any], run: str | None) -> "Guarantee":
     """An extended run keeps its matrix, and so does a question about its own mechanism."""
-    from fl_jax.privacy.accounting.design import designed
-    from fl_jax.privacy.accounting.guarantee import guarantee_of, privacy_guarantee
+    from fl_jax.privacy.accounting.calibration import designed, guarantee_of, privacy_guarantee
 
     if run is None:
         return privacy_guarantee(**given)

@@ -23,7 +23,7 @@ from fl_jax.models.recognizer.model import RecognizerModel
 from fl_jax.models.selection import Selection
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.privacy import clipping as rules
-from fl_jax.privacy.accounting.design import designed
+from fl_jax.privacy.accounting.calibration import designed
 from fl_jax.privacy.accounting.mechanism import PrivacyParameters
 from fl_jax.privacy.adaptive import AdaptiveClip
 from fl_jax.privacy.aggregator import Aggregator

@@ -12,7 +12,7 @@ from jax_privacy.matrix_factorization import buffered_toeplitz, optimization, to
 
 from fl_jax.checks import require_count
 from fl_jax.cores import use_cpu_cores
-from fl_jax.privacy.accounting.correlation import MOST_BUFFERS, Correlation
+from fl_jax.privacy.accounting.mechanism import MOST_BUFFERS, Correlation
 
 _MOST_BLT_BUFFERS = 4
 _LEAST_GAIN_FROM_BUFFER = 0.01

@@ -1,19 +1,106 @@
-"""What an accountant is told."""
+"""What an accountant is told: who takes part, and the noise, as plain numbers."""
 
 import dataclasses
+import logging
+import math
 from typing import Any, Self
+
+import numpy as np
 
 from fl_jax.checks import require_choice, require_cohort, require_count, require_positive
 from fl_jax.errors import UsageError
-from fl_jax.privacy.accounting.correlation import INDEPENDENT, Correlation
 
+log = logging.getLogger(__name__)
+
+NOISES = ("independent", "blt", "banded", "skellam")
+USUAL_BITS, _FEWEST_BITS, _MOST_BITS = 16, 4, 32
+# Each is a copy of the trained weights.
+MOST_BUFFERS = 255
 SAMPLINGS = ("poisson", "fixed", "separated")
 LEAST_NOISE, MOST_NOISE = 1e-6, 1e6
 MOST_ROUNDS = 10**7
 
 
 @dataclasses.dataclass(frozen=True)
-class Mechanism:
+class Correlation:
+    """The matrix that correlates noise over rounds. The default is the identity.
+
+    With a lower-triangular Toeplitz matrix M, round t's sum gets row t of M⁻¹Z, for independent
+    noise Z. The sums X then reveal no more than MX + Z does, which is a Gaussian mechanism.
+
+    Attributes:
+      decays, scales: Of a buffered linear Toeplitz matrix: θ and ω for each buffer.
+      bands: Of a banded matrix: its first column down to the last band, at any scale.
+      bits: Of the modular sum that Skellam noise goes into. Its matrix is the identity too.
+    """
+
+    kind: str = "independent"
+    decays: tuple[float, ...] = ()
+    scales: tuple[float, ...] = ()
+    bands: tuple[float, ...] = (1.0,)
+    bits: int | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("noise", self.kind, NOISES)
+        if self.kind == "skellam":
+            object.__setattr__(self, "bits", USUAL_BITS if self.bits is None else self.bits)
+            require_count("bits", self.bits or 0, least=_FEWEST_BITS, most=_MOST_BITS)
+        elif self.bits is not None:
+            raise ValueError(f"bits are for skellam noise, and this is {self.kind}")
+        for name in ("decays", "scales", "bands"):
+            object.__setattr__(self, name, tuple(map(float, getattr(self, name))))
+        if len(self.decays) != len(self.scales):
+            raise ValueError("a BLT needs one decay and one scale for each buffer")
+        decays_fit = all(0 <= decay <= 1 for decay in self.decays)
+        if not (decays_fit and all(x >= 0 for x in self.scales) and sum(self.scales) <= 1):
+            raise ValueError(
+                "a BLT's sensitivity is known only if its coefficients are non-negative and do not "
+                "rise: give decays from 0 to 1, and non-negative scales whose sum is at most 1"
+            )
+        if not (self.bands and self.bands[0] > 0 and math.isfinite(math.hypot(*self.bands))):
+            raise ValueError("banded noise needs finite coefficients, with the first above zero")
+        if self.buffers > MOST_BUFFERS:
+            raise ValueError(
+                f"this noise would keep {self.buffers:,} copies of the weights, and the limit is "
+                f"{MOST_BUFFERS}: choose fewer bands or buffers"
+            )
+
+    @property
+    def record_v1(self) -> str:
+        """The matrix, as keys and stored ids follow it. It stays if a field is renamed."""
+        text = "Correlation(kind='{}', decays={}, scales={}, bands={})"
+        return text.format(self.kind, self.decays, self.scales, self.bands)
+
+    @property
+    def buffers(self) -> int:
+        return len(self.decays) + len(self.bands) - 1
+
+    @property
+    def least_sensitivity(self) -> float | None:
+        """In the integers of a modular sum. Its noise is never scaled to a smaller one."""
+        return None if self.bits is None else min(2 ** (self.bits / 2 - 2), 256.0)
+
+    def column(self, rounds: int) -> np.ndarray:
+        """M's first column. A banded one has unit norm, once it is whole."""
+        column = np.zeros(rounds)
+        unit = np.array(self.bands) / math.hypot(*self.bands)
+        column[: len(unit)] = unit[:rounds]
+        for decay, scale in zip(self.decays, self.scales, strict=True):
+            column[1:] += scale * decay ** np.arange(rounds - 1)
+        return column
+
+
+INDEPENDENT = Correlation()
+
+
+class _Stored:
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        return cls(**fields | {"correlation": Correlation(**fields["correlation"])})
+
+
+@dataclasses.dataclass(frozen=True)
+class Mechanism(_Stored):
     """Rounds of Gaussian noise on the sums of sampled cohorts.
 
     Attributes:
@@ -38,13 +125,9 @@ class Mechanism:
         if self.noise_multiplier < LEAST_NOISE:
             raise UsageError(f"noise_multiplier cannot be below {LEAST_NOISE:g}")
 
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls(**_with_correlation(fields))
-
 
 @dataclasses.dataclass(frozen=True)
-class PrivacyParameters:
+class PrivacyParameters(_Stored):
     """The numbers of a privacy plan: one round, as a ledger records it.
 
     Attributes:
@@ -60,20 +143,17 @@ class PrivacyParameters:
     separation: int = 1
     correlation: Correlation = INDEPENDENT
 
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls(**_with_correlation(fields))
-
     @property
     def sigma(self) -> float:
         """The paper's σ_DP = z/S."""
         return self.noise_multiplier / self.cohort_size
 
-    def mechanism(self, rounds: int) -> Mechanism:
+    def mechanism(self, rounds: int, z: float | None = None) -> Mechanism:
+        """So many of these rounds, with their own noise multiplier or with `z`."""
         return Mechanism(
             self.population,
             self.cohort_size,
-            self.noise_multiplier,
+            self.noise_multiplier if z is None else z,
             rounds,
             self.sampling,
             self.separation,
@@ -88,6 +168,15 @@ def delta_within(population: int, most: float) -> float:
     (0.0001, 1e-05)
     """
     return min(most, float(f"1e-{len(str(population))}"))
+
+
+def warn_of_large_delta(delta: float, population: int) -> None:
+    if delta >= 1 / population:
+        log.warning(
+            "δ = %g is not below 1/K = %.3g: even publishing a random client's data meets it.",
+            delta,
+            1 / population,
+        )
 
 
 def usual_sampling(noise: str, separation: int | None = None) -> str:
@@ -136,7 +225,3 @@ def require_accountable_pair(correlation: Correlation, sampling: str, separation
         raise ValueError(
             f"noise with {bands} bands needs a separation of {bands} or more; got {separation}"
         )
-
-
-def _with_correlation(fields: dict[str, Any]) -> dict[str, Any]:
-    return fields | {"correlation": Correlation(**fields["correlation"])}

@@ -5,8 +5,7 @@ from typing import Any
 
 from fl_jax.config.settings import Config, Extrapolate, Privacy
 from fl_jax.errors import users_mistake
-from fl_jax.privacy.accounting.guarantee import warn_of_large_delta
-from fl_jax.privacy.accounting.mechanism import PrivacyParameters
+from fl_jax.privacy.accounting.mechanism import PrivacyParameters, warn_of_large_delta
 from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.ledger.lineage import Lineage
 

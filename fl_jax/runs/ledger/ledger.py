@@ -195,13 +195,9 @@ class Ledger:
                 f"privacy.epsilon={target:g} is unreachable: the starting model has already spent "
                 f"ε = {rounded_up(spent)} on these speakers. A target covers both, so raise it."
             )
-
-        def mechanisms(z: float) -> list[Mechanism]:
-            parameters = dataclasses.replace(self.parameters, noise_multiplier=z)
-            return [*self.inherited, parameters.mechanism(rounds)]
-
         with users_mistake("privacy."):
-            z = calibrate(mechanisms, target, self.delta, self.accountant).noise_multiplier
+            asked = (target, self.delta, self.accountant)
+            z = calibrate(self.parameters, rounds, *asked, self.inherited).noise_multiplier
         if z >= MOST_NOISE:
             raise UsageError(
                 f"privacy.epsilon={target:g} needs a noise multiplier of {MOST_NOISE:g}, with "

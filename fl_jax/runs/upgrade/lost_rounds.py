@@ -10,8 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fl_jax.privacy.accounting.correlation import INDEPENDENT
-from fl_jax.privacy.accounting.mechanism import Mechanism
+from fl_jax.privacy.accounting.mechanism import INDEPENDENT, Mechanism
 
 
 def as_mechanisms(kept: Mechanism, stretches: Sequence[int]) -> list[Mechanism]:

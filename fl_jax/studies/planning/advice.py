@@ -13,9 +13,12 @@ from fl_jax.config.settings import Config
 from fl_jax.cores import use_cpu_cores
 from fl_jax.errors import UsageError
 from fl_jax.privacy.accounting.caveats import Reason
-from fl_jax.privacy.accounting.correlation import USUAL_BITS
-from fl_jax.privacy.accounting.guarantee import warn_of_large_delta
-from fl_jax.privacy.accounting.mechanism import delta_within, usual_sampling
+from fl_jax.privacy.accounting.mechanism import (
+    USUAL_BITS,
+    delta_within,
+    usual_sampling,
+    warn_of_large_delta,
+)
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.run_guarantee import with_public_population
 from fl_jax.runs.resuming import continued, load_experiment

@@ -6,11 +6,9 @@ import math
 from collections.abc import Sequence
 
 from fl_jax.privacy.accounting.accountant import Guarantee
-from fl_jax.privacy.accounting.calibration import calibrate
-from fl_jax.privacy.accounting.correlation import INDEPENDENT
-from fl_jax.privacy.accounting.design import designed
+from fl_jax.privacy.accounting.calibration import calibrate, designed
 from fl_jax.privacy.accounting.factorization import running_sum_error
-from fl_jax.privacy.accounting.mechanism import Mechanism
+from fl_jax.privacy.accounting.mechanism import INDEPENDENT, Mechanism
 
 log = logging.getLogger(__name__)
 
@@ -90,14 +88,7 @@ class Target:
         parameters = designed(
             self.population, size, rounds, sampling=sampling, noise=noise, target=target
         )
-
-        def mechanisms(z: float) -> list[Mechanism]:
-            return [
-                *self.inherited,
-                dataclasses.replace(parameters, noise_multiplier=z).mechanism(rounds),
-            ]
-
-        found = calibrate(mechanisms, *target, self.accountant)
+        found = calibrate(parameters, rounds, *target, self.accountant, self.inherited)
         kept = running_sum_error(parameters.correlation, rounds) / running_sum_error(
             INDEPENDENT, rounds
         )
