@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fl_jax.privacy.accounting.tuning import draw_trials
+from fl_jax.privacy.accounting.renyi import draw_trials
 from fl_jax.privacy.secrecy import check_value, derive, new_secret
 from fl_jax.runs.files import DamagedFile
 from fl_jax.runs.folder import RunFolder

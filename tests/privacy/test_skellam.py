@@ -11,7 +11,7 @@ from scipy import special, stats
 
 import fl_jax
 from fl_jax.federated.auditing.canaries import own_round
-from fl_jax.privacy.accounting import skellam
+from fl_jax.privacy.accounting.renyi import skellam_divergence, skellam_divergences
 from fl_jax.privacy.accounting.statement import statement
 from fl_jax.privacy.modular_arithmetic import ModularArithmetic
 from tests.federated import problem
@@ -23,8 +23,8 @@ SETTING = {"population": 1000, "cohort_size": 50, "rounds": 100, "delta": 1e-5}
 
 
 def test_the_divergence_has_the_published_figures():
-    assert skellam.divergence(1, 1, 4, 2) == 0.390625
-    assert skellam.divergence(1, 1, 100, 8) == pytest.approx(0.040525, rel=1e-12)
+    assert skellam_divergence(1, 1, 4, 2) == 0.390625
+    assert skellam_divergence(1, 1, 100, 8) == pytest.approx(0.040525, rel=1e-12)
 
 
 @pytest.mark.parametrize("rate", [0.05, 1])
@@ -34,7 +34,7 @@ def test_it_lies_above_the_exact_divergence_in_both_directions(shift, rate):
     noise = stats.skellam(*[(z * shift) ** 2 / 2] * 2)
     q = noise.pmf(values)
     p = (1 - rate) * q + rate * noise.pmf(values - shift)
-    bounds = skellam.divergences(z, least_l2=2, rate=rate, orders=orders)
+    bounds = skellam_divergences(z, least_l2=2, rate=rate, orders=orders)
     for order, bound in zip(orders, bounds, strict=True):
         for a, b in (np.log([p, q]), np.log([q, p])):
             assert special.logsumexp(order * a + (1 - order) * b) / (order - 1) <= bound

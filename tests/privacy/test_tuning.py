@@ -9,7 +9,7 @@ from scipy import stats
 
 from fl_jax.privacy.accounting.accountant import epsilon_of
 from fl_jax.privacy.accounting.mechanism import Mechanism
-from fl_jax.privacy.accounting.tuning import draw_trials
+from fl_jax.privacy.accounting.renyi import draw_trials
 
 RUN = Mechanism(population=2000, cohort_size=100, noise_multiplier=1, rounds=100)
 

@@ -10,20 +10,19 @@ from collections.abc import Iterator, Sequence
 
 import dp_accounting
 import numpy as np
-from dp_accounting import rdp
 from dp_accounting.pld import privacy_loss_distribution as pld
 from scipy.optimize import brentq
 
 from fl_jax.checks import require_choice, require_delta
-from fl_jax.privacy.accounting import skellam, trade_off, tuning
+from fl_jax.privacy.accounting import trade_off
 from fl_jax.privacy.accounting.mechanism import Mechanism, adjacency, can_compose
 from fl_jax.privacy.accounting.reduction import Gaussians, against_server, as_gaussians
+from fl_jax.privacy.accounting.renyi import ORDERS, divergences, rdp_epsilon
 from fl_jax.privacy.accounting.statement import RAREST_ERROR
 
 ACCOUNTANTS = ("pld", "rdp")
 # The fields of a `Guarantee` that say what is guaranteed. The others describe the mechanism.
 GUARANTEED = ("epsilon", "delta", "accountant", "rho", "server_epsilon", "mu", "best_attack_tpr")
-ORDERS = rdp.RdpAccountant().orders
 
 _MOST_GRID_POINTS = 50_000
 _LARGEST_PLD_EPSILON = 1e6
@@ -74,8 +73,9 @@ def account(mechanisms: Sequence[Mechanism], delta: float, accountant: str = "pl
     epsilon, accountant = epsilon_of(mechanisms, delta, accountant)
     last, parts = mechanisms[-1], _parts(mechanisms)
     adjacencies = {adjacency(m.sampling, m.separation) for m in mechanisms}
-    with _quiet():
-        best_attack = _best_attack(parts)
+    with quiet():
+        mu, tpr = _best_attack(parts)
+        server_epsilon = _server_epsilon(mechanisms, delta)
     return Guarantee(
         epsilon=epsilon,
         delta=float(delta),
@@ -87,9 +87,9 @@ def account(mechanisms: Sequence[Mechanism], delta: float, accountant: str = "pl
         noise=last.correlation.kind,
         separation=int(last.separation),
         rho=_rho(parts),
-        server_epsilon=_server_epsilon(mechanisms, delta),
-        mu=best_attack.mu,
-        best_attack_tpr=best_attack.tpr,
+        server_epsilon=server_epsilon,
+        mu=mu,
+        best_attack_tpr=tpr,
     )
 
 
@@ -104,26 +104,21 @@ def epsilon_of(
     require_choice("accountant", accountant, ACCOUNTANTS)
     require_delta("delta", delta)
     parts = _parts(mechanisms)
-    with _quiet():
-        epsilon = float(_rdp_epsilon(parts, delta))
+    with quiet():
+        epsilon = float(rdp_epsilon(parts, delta))
         if accountant == "rdp" or epsilon == 0:
             return epsilon, accountant
         tighter = float(_pld_epsilon(parts, delta, epsilon))
     return (tighter, "pld") if tighter <= epsilon else (epsilon, "rdp")
 
 
-def _require_composable(mechanisms: Sequence[Mechanism]) -> None:
-    if not all(can_compose(each.sampling, mechanisms[-1].sampling) for each in mechanisms):
-        raise ValueError("fixed-size cohorts differ from others in adjacency, and do not compose")
-
-
 def _best_attack(parts: Sequence[Gaussians]) -> trade_off.BestAttack:
     if (rho := _rho(parts)) is not None:
         return trade_off.against_gaussian(math.sqrt(2 * rho))
-    largest = _rdp_epsilon(parts, _PROFILE_DELTA)
+    largest = rdp_epsilon(parts, _PROFILE_DELTA)
     has_pld = not any(x.least_sensitivity or x.is_fixed_size or x.trials for x in parts)
     if not (has_pld and 0 < largest < _LARGEST_PROFILE_EPSILON):
-        return trade_off.against_divergences(ORDERS, _divergences(parts))
+        return trade_off.against_divergences(ORDERS, divergences(parts))
     # Past this, an ε says nothing of errors that are no rarer than the rarest.
     epsilons = np.linspace(0, min(largest, -math.log(RAREST_ERROR)), _PROFILE_POINTS)
     deltas = _composed_pld(parts, largest).get_delta_for_epsilon(epsilons)
@@ -134,13 +129,13 @@ def _server_epsilon(mechanisms: Sequence[Mechanism], delta: float) -> float | No
     # A server sees every trial of a search.
     if not all(x.correlation.bits and not x.trials for x in mechanisms):
         return None
-    with _quiet():
-        return float(_rdp_epsilon(list(map(against_server, mechanisms)), delta))
+    return float(rdp_epsilon(list(map(against_server, mechanisms)), delta))
 
 
 def _parts(mechanisms: Sequence[Mechanism]) -> list[Gaussians]:
     """Like ones are merged: a study composes hundreds of mechanisms, of a few kinds."""
-    _require_composable(mechanisms)
+    if not all(can_compose(each.sampling, mechanisms[-1].sampling) for each in mechanisms):
+        raise ValueError("fixed-size cohorts differ from others in adjacency, and do not compose")
     times = collections.Counter[Gaussians]()
     for part in (as_gaussians(x) for x in mechanisms if not x.trials):
         times[part._replace(times=1)] += part.times
@@ -152,38 +147,6 @@ def _rho(parts: Sequence[Gaussians]) -> float | None:
     if any(part.rate < 1 or part.least_sensitivity or part.trials for part in parts):
         return None
     return float(sum(part.times / (2 * part.noise**2) for part in parts))
-
-
-def _rdp_epsilon(parts: Sequence[Gaussians], delta: float) -> float:
-    return rdp.compute_epsilon(ORDERS, _divergences(parts), delta)[0]
-
-
-def _divergences(parts: Sequence[Gaussians]) -> np.ndarray:
-    total = np.zeros(len(ORDERS))
-    for part in parts:
-        own = part.times * _renyi_divergences(part._replace(times=1, trials=None))
-        total += tuning.of_the_best(ORDERS, own, part.trials) if part.trials else own
-    return total
-
-
-@functools.lru_cache(maxsize=1024)  # Searches for a noise begin at the same few points.
-def _renyi_divergences(one: Gaussians) -> np.ndarray:
-    if one.least_sensitivity:
-        return skellam.divergences(one.noise, one.least_sensitivity, one.rate, ORDERS)
-    gaussian = dp_accounting.GaussianDpEvent(one.noise)
-    if one.is_fixed_size:
-        relation = dp_accounting.NeighboringRelation.REPLACE_ONE
-        event = dp_accounting.SampledWithoutReplacementDpEvent(
-            one.population, one.cohort_size, gaussian
-        )
-    else:
-        relation = dp_accounting.NeighboringRelation.ADD_OR_REMOVE_ONE
-        event = dp_accounting.PoissonSampledDpEvent(one.rate, gaussian)
-    accountant = rdp.RdpAccountant(neighboring_relation=relation).compose(event)
-    # Rounding can take a tiny divergence to zero or below, which the library reads as ε = 0.
-    divergences = np.where(accountant.rdp > 0, accountant.rdp, np.inf)
-    # Sampling never makes a round less private than it is with every client.
-    return np.minimum(divergences, accountant.orders / (2 * one.noise**2))
 
 
 def _pld_epsilon(parts: Sequence[Gaussians], delta: float, upper_bound: float) -> float:
@@ -238,8 +201,8 @@ def _one_round(noise: float, rate: float, grid: float) -> pld.PrivacyLossDistrib
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Hides the library's warnings about orders that it leaves out, which only loosens ε."""
+def quiet() -> Iterator[None]:
+    """No user can act on the libraries' warnings, of orders left out or of singular matrices."""
     logger = logging.getLogger("absl")
     level = logger.level
     logger.setLevel(logging.ERROR)

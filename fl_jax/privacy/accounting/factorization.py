@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import math
 from collections.abc import Callable, Iterator
 
@@ -12,6 +11,7 @@ from jax_privacy.matrix_factorization import buffered_toeplitz, optimization, to
 
 from fl_jax.checks import require_count
 from fl_jax.cores import use_cpu_cores
+from fl_jax.privacy.accounting.accountant import quiet
 from fl_jax.privacy.accounting.mechanism import MOST_BUFFERS, Correlation
 
 _MOST_BLT_BUFFERS = 4
@@ -78,13 +78,12 @@ def best_banded(rounds: int, bands: int) -> Correlation:
 def square_root_bands(bands: int) -> Correlation:
     """Close to `best_banded`, with no search: the first bands of the running sum's square root."""
     with _in_float64():
-        return Correlation(
-            "banded", bands=toeplitz.optimal_max_error_strategy_coefs(bands).tolist()
-        )
+        column = toeplitz.optimal_max_error_strategy_coefs(bands)
+        return Correlation("banded", bands=column.tolist())
 
 
 def _optimized_blt(rounds: int, separation: int, buffers: int) -> Correlation:
-    with _in_float64(), _without_warnings():
+    with _in_float64(), quiet():
         found = buffered_toeplitz.optimize(
             n=rounds,
             min_sep=separation,
@@ -114,14 +113,3 @@ def _in_float64() -> Iterator[None]:
     cpu = jax.local_devices(backend="cpu")[0]
     with jax.enable_x64(), jax.default_device(cpu), jax.numpy_rank_promotion("allow"):
         yield
-
-
-@contextlib.contextmanager
-def _without_warnings() -> Iterator[None]:
-    """The library prints each singular matrix that its search passes, which no user can act on."""
-    log = logging.getLogger("absl")
-    was_disabled, log.disabled = log.disabled, True
-    try:
-        yield
-    finally:
-        log.disabled = was_disabled
