@@ -17,9 +17,8 @@ from fl_jax.federated.methods.top_k import TopK
 from fl_jax.federated.metrics import RoundMetrics
 from fl_jax.federated.round import FederatedAveraging
 from fl_jax.federated.server import ServerState
-from fl_jax.privacy.adaptive import AdaptiveClip
 from fl_jax.privacy.aggregator import Aggregator
-from fl_jax.privacy.clipping import Clipping, GlobalClip, PerLayerClip
+from fl_jax.privacy.clipping import AdaptiveClip, Clipping, GlobalClip, PerLayerClip
 from fl_jax.privacy.noise import BandedNoise, BLTNoise, GaussianNoise, SkellamNoise
 from fl_jax.privacy.plan import PrivacyPlan
 from fl_jax.privacy.sampling import CohortSampler

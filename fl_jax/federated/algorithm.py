@@ -19,7 +19,7 @@ from fl_jax.federated.correction import after_messages
 from fl_jax.federated.metrics import Contribution, RoundMetrics, Tally
 from fl_jax.federated.server import Rates, RoundInputs, ServerOptimizer, ServerState
 from fl_jax.privacy.aggregator import Codec
-from fl_jax.privacy.enforcement import Enforced
+from fl_jax.privacy.clipping import Enforced
 from fl_jax.privacy.private_sum import PrivateSum, SumState
 from fl_jax.privacy.seeds import Purpose, round_key
 from fl_jax.trees.norms import all_finite, widen

@@ -8,7 +8,7 @@ import optax
 from jaxtyping import Array, ArrayLike, PyTree
 
 from fl_jax.federated.client import LocalState
-from fl_jax.privacy.enforcement import Enforced
+from fl_jax.privacy.clipping import Enforced
 from fl_jax.privacy.private_sum import Received, Terms
 from fl_jax.trees.axes import sum_leading_axis
 

@@ -1,25 +1,30 @@
-"""Rules that bound how far one client's update can move the cohort's sum."""
+"""How far one client can move the sum: the rules, and the bound that holds whatever they do."""
 
 import abc
 import dataclasses
 import functools
-from collections.abc import Mapping
-from typing import Literal, Protocol, TypeGuard, runtime_checkable
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple, Protocol, TypeGuard, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+import optax
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
-from fl_jax.checks import require_choice, require_positive
+from fl_jax.checks import require_choice, require_delta, require_positive
 from fl_jax.errors import UsageError
-from fl_jax.privacy.enforcement import Rescaling, shrinkage
 from fl_jax.privacy.isolation import one_client_at_a_time
 from fl_jax.trees.layers import layer_names, layer_sizes, matching, scale_layers
-from fl_jax.trees.norms import layer_norms, norm, widen
+from fl_jax.trees.norms import SMALLEST_PLAIN_NORM, layer_norms, norm, widen
 from fl_jax.trees.stacks import stack_like, unstack
 
 _LARGEST_FACTOR = 1e38
+# Far inside float32, so that neither the bound's square nor its noise is ever flushed to zero.
+_LEAST_BOUND, _MOST_BOUND = 1e-12, 1e12
+_CLIENTS_PER_COUNT_NOISE = 20
+# An update that lost less than this share of its norm was only rounded.
+_ROUNDING = 1e-4
 
 
 @runtime_checkable
@@ -53,8 +58,9 @@ class _Scaling(abc.ABC):
         return scale_layers(self._factors(update, layer_norms(update)), widen(update))
 
     @abc.abstractmethod
-    def _factors(self, update: PyTree, norms: Float[Array, " layers"]) -> Float[Array, " layers"]:
-        raise NotImplementedError
+    def _factors(
+        self, update: PyTree, norms: Float[Array, " layers"]
+    ) -> Float[Array, " layers"]: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,6 +123,67 @@ class PerLayerClip(_Scaling):
         return jnp.where(norm(norms) > self.bound, to_bound, 1)
 
 
+@dataclasses.dataclass(frozen=True)
+class AdaptiveClip:
+    """A bound that follows a quantile of the updates' norms (arXiv:2105.03871).
+
+    Each client also tells whether its update was within the bound. That count gets noise too, and
+    the updates a little more, so that the pair has the ε of z. This needs z < 2·`count_noise`.
+
+    Attributes:
+      initial: The first bound, for global clipping. Or a rule, such as `PerLayerClip(0.1)`, whose
+        bound is the first, and whose budgets keep their shares.
+      quantile: The share of updates that should be within the bound.
+      rate: η. A round multiplies the bound by exp(−η·(that share − `quantile`)).
+      count_noise: The standard deviation of the noise on the count. The default is S/20.
+    """
+
+    initial: float | Clipping = 0.1
+    quantile: float = 0.5
+    rate: float = 0.2
+    count_noise: float | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.initial, AdaptiveClip) or not isinstance(self.rule, Clipping):
+            raise TypeError("initial must be a bound, or a clipping rule with a fixed one")
+        require_delta("quantile", self.quantile)
+        require_positive("rate", self.rate)
+        if self.count_noise is not None:
+            require_positive("count_noise", self.count_noise)
+
+    @property
+    def rule(self) -> Clipping:
+        """The first round's."""
+        return self.initial if callable(self.initial) else GlobalClip(self.initial)
+
+    @property
+    def sensitivity(self) -> float:
+        return self.rule.sensitivity
+
+    def __call__(self, update: PyTree) -> PyTree:
+        return self.rule(update)
+
+    def noise_on_count(self, cohort_size: float) -> float:
+        return self.count_noise or cohort_size / _CLIENTS_PER_COUNT_NOISE
+
+    def next_bound(self, bound: Array, within_share: Array) -> Array:
+        moved = bound * jnp.exp(-self.rate * (within_share - self.quantile))
+        return jnp.clip(moved, _LEAST_BOUND, _MOST_BOUND).astype(bound.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rescaling:
+    """Stands for an update with each layer multiplied by a factor.
+
+    The norm of that follows from the factors, which saves two passes over the update.
+
+    Attributes:
+      factors: From the norms of the update's layers to their factors.
+    """
+
+    factors: Callable[[Float[Array, " layers"]], Float[Array, " layers"]]
+
+
 def encoded(rule: Clipping, update: PyTree) -> PyTree | Rescaling:
     """`rule(update)`, or only its factors if all that it does is to scale layers."""
     if is_built_in(rule):
@@ -130,3 +197,49 @@ def encoded(rule: Clipping, update: PyTree) -> PyTree | Rescaling:
 
 def is_built_in(rule: Clipping) -> TypeGuard[_Scaling]:
     return type(rule) in (GlobalClip, PerLayerClip)
+
+
+class Enforced(NamedTuple):
+    """An update of norm at most the bound, up to float32 rounding.
+
+    Attributes:
+      usable: False, and the update zero, if it held NaN or infinity before or after encoding.
+      length: The norm before encoding.
+      was_beyond, was_shrunk: Whether it exceeded the bound before encoding, and after.
+    """
+
+    update: PyTree
+    usable: Bool[Array, ""]
+    length: Float[Array, ""]
+    was_beyond: Bool[Array, ""]
+    was_shrunk: Bool[Array, ""]
+
+
+def enforce(update: PyTree, encoded: PyTree | Rescaling, bound: float | Array | None) -> Enforced:
+    """`encoded`, which a mechanism made of `update`, scaled down if it is longer than `bound`."""
+    update, norms = widen(update), layer_norms(update)
+    length, kept = norm(norms), jnp.float32(1)
+    if isinstance(encoded, Rescaling):
+        factors = encoded.factors(norms)
+        encoded_length = norm(factors * norms)
+        if bound is not None:
+            kept = shrinkage(encoded_length, bound)
+        bounded = scale_layers(kept * factors, update)
+    else:
+        bounded, encoded_length = widen(encoded), length
+        if bound is not None:
+            # Plain squares suffice here: what underflows is far inside the bound, in these units,
+            # and what overflows is refused.
+            unit = 1 if isinstance(bound, float) and bound > SMALLEST_PLAIN_NORM else bound
+            encoded_length = optax.tree.norm(optax.tree.scale(1 / unit, bounded))
+            kept = shrinkage(encoded_length, bound / unit)
+            bounded = optax.tree.scale(kept, bounded)
+    usable = jnp.isfinite(length) & jnp.isfinite(encoded_length)
+    bounded = jax.tree.map(lambda x: jnp.where(usable, x, 0), bounded)
+    was_beyond = length > (jnp.inf if bound is None else bound)
+    return Enforced(bounded, usable, length, was_beyond, kept < 1 - _ROUNDING)
+
+
+def shrinkage(length: Array, bound: ArrayLike) -> Array:
+    """min(1, bound / length), also for a length of zero."""
+    return jnp.where(length > bound, bound / jnp.where(length > 0, length, 1), 1)

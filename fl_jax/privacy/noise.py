@@ -20,17 +20,22 @@ Buffers = tuple[Array, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class GaussianNoise:
-    """Adds N(0, (zC)²) to every coordinate of a cohort's sum.
-
-    z is `multiplier` and C the clipping rule's sensitivity. The paper's σ_DP is z/S for a cohort
-    size S.
-    """
+class Noise:
+    """The base of the four kinds that are accounted."""
 
     multiplier: float
 
     def __post_init__(self) -> None:
         require_positive("the noise multiplier", self.multiplier, or_zero=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class GaussianNoise(Noise):
+    """Adds N(0, (zC)²) to every coordinate of a cohort's sum.
+
+    z is `multiplier` and C the clipping rule's sensitivity. The paper's σ_DP is z/S for a cohort
+    size S.
+    """
 
     def add_to(self, total: PyTree, sensitivity: float | Array, key: PRNGKeyArray) -> PyTree:
         # One draw for all leaves: a generator for each would dominate the compile time.
@@ -39,16 +44,11 @@ class GaussianNoise:
 
 
 @dataclasses.dataclass(frozen=True)
-class CorrelatedNoise(abc.ABC):
+class CorrelatedNoise(Noise, abc.ABC):
     """Noise of which later rounds take a part back, so that less of it builds up in the weights.
 
     The server keeps buffers of past noise in its state. They are as secret as the noise.
     """
-
-    multiplier: float
-
-    def __post_init__(self) -> None:
-        require_positive("the noise multiplier", self.multiplier, or_zero=True)
 
     @property
     @abc.abstractmethod
@@ -153,7 +153,7 @@ class BandedNoise(CorrelatedNoise):
 
 
 @dataclasses.dataclass(frozen=True)
-class SkellamNoise:
+class SkellamNoise(Noise):
     """Secure aggregation with distributed noise (arXiv:2110.04995), so the server is not trusted.
 
     Each client rounds its update to integers and adds a share of the noise. The server sees only
@@ -164,19 +164,15 @@ class SkellamNoise:
         update. With enough bits, that bound is very close to C.
     """
 
-    multiplier: float
     bits: int = USUAL_BITS
 
     def __post_init__(self) -> None:
-        require_positive("the noise multiplier", self.multiplier, or_zero=True)
+        super().__post_init__()
         object.__setattr__(self, "bits", self.correlation.bits)
 
     @property
     def correlation(self) -> Correlation:
         return Correlation("skellam", bits=self.bits)
-
-
-Noise = GaussianNoise | CorrelatedNoise | SkellamNoise
 
 
 def noise_with(multiplier: float, correlation: Correlation) -> Noise:

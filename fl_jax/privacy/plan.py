@@ -186,14 +186,13 @@ class PrivacyPlan:
                 "client had been in it.",
                 undrawn,
             )
-        z, size = parameters.noise_multiplier, self.cohort_size
-        own: dict[str, Any] = {
-            "noise_multiplier": z,
-            "sigma": z / size,
-            "separation": parameters.separation,
-        }
-        own["adjacency"] = adjacency(self.sampling, parameters.separation)
-        return dataclasses.replace(found, **own)
+        return dataclasses.replace(
+            found,
+            noise_multiplier=parameters.noise_multiplier,
+            sigma=parameters.sigma,
+            separation=parameters.separation,
+            adjacency=adjacency(self.sampling, parameters.separation),
+        )
 
 
 def private_sum_of(plan: PrivacyPlan) -> PrivateSum:

@@ -13,10 +13,17 @@ import optax
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from fl_jax.checks import require_positive
-from fl_jax.privacy.adaptive import AdaptiveClip
 from fl_jax.privacy.aggregator import Codec
-from fl_jax.privacy.clipping import Clipping, PerLayerClip, encoded, is_built_in
-from fl_jax.privacy.enforcement import Enforced, Rescaling, enforce
+from fl_jax.privacy.clipping import (
+    AdaptiveClip,
+    Clipping,
+    Enforced,
+    PerLayerClip,
+    Rescaling,
+    encoded,
+    enforce,
+    is_built_in,
+)
 from fl_jax.privacy.isolation import require_pure
 from fl_jax.privacy.noise import (
     Buffers,

@@ -164,7 +164,8 @@ class ServedRounds:
             )
         if parameters.correlation.decays:
             return [shown(max(by_count.values()), self.span)]
-        is_sampled = parameters.sampling != "separated" and not _takes_everybody(parameters)
+        takes_whole_groups = parameters.cohort_size * parameters.separation == parameters.population
+        is_sampled = parameters.sampling != "separated" and not takes_whole_groups
         uses = self._uses_of_draws(unseen) if is_sampled else by_count.items()
         worst = _of_the_worst_group(uses, parameters.separation)
         if is_correlated and is_sampled:  # A turn goes on showing in every branch of a training.
@@ -198,11 +199,6 @@ class ServedRounds:
             draws = sum(len(self.drawn[number]) if x is None else 1 for x in uses) + unseen[number]
             found += [(number, total // k) for k in range(1, min(total, draws) + 1)]
         return found
-
-
-def _takes_everybody(parameters: PrivacyParameters) -> bool:
-    """Of the group whose turn it is."""
-    return parameters.cohort_size * parameters.separation == parameters.population
 
 
 def _of_the_worst_group(uses: Iterable[tuple[int, int]], groups: int) -> list[int]:

@@ -6,9 +6,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from fl_jax.privacy.adaptive import AdaptiveClip
 from fl_jax.privacy.aggregator import Codec
-from fl_jax.privacy.clipping import Clipping
+from fl_jax.privacy.clipping import AdaptiveClip, Clipping
 from fl_jax.privacy.modular_arithmetic import ModularArithmetic, fewest_reporting
 from fl_jax.privacy.noise import Buffers, CorrelatedNoise, GaussianNoise, Noise, SkellamNoise
 from fl_jax.privacy.private_sum import PrivateSum, Received, SumState, Terms

@@ -10,7 +10,7 @@ from fl_jax.cli.main import main
 from fl_jax.federated.auditing.canaries import own_round
 from fl_jax.federated.auditing.lower_bound import epsilon_lower_bound
 from fl_jax.privacy import private_sum
-from fl_jax.privacy.enforcement import Enforced
+from fl_jax.privacy.clipping import Enforced
 from tests.federated.problem import mesh_of
 
 BOUND, CLAIM = 0.01, 1.9931  # The exact ε of one Gaussian at z = 2 and δ = 1e-5.

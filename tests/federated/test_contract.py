@@ -7,7 +7,7 @@ import pytest
 import fl_jax
 from examples.own_aggregator import Quantiser
 from fl_jax.federated.auditing import contract
-from fl_jax.privacy.enforcement import Enforced
+from fl_jax.privacy.clipping import Enforced
 from fl_jax.privacy.private_sum import PrivateSum
 
 GLOBAL, PER_LAYER = fl_jax.GlobalClip(0.1), fl_jax.PerLayerClip(0.1, "dim")

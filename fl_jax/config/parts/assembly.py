@@ -25,8 +25,8 @@ from fl_jax.models.speech_model import SpeechModel
 from fl_jax.privacy import clipping as rules
 from fl_jax.privacy.accounting.calibration import designed
 from fl_jax.privacy.accounting.mechanism import PrivacyParameters
-from fl_jax.privacy.adaptive import AdaptiveClip
 from fl_jax.privacy.aggregator import Aggregator
+from fl_jax.privacy.clipping import AdaptiveClip
 from fl_jax.privacy.noise import noise_with
 from fl_jax.privacy.plan import PrivacyPlan
 from fl_jax.privacy.seeds import Purpose, generator
