@@ -17,9 +17,8 @@ from fl_jax.federated.server import ServerOptimizer, described
 from fl_jax.privacy.aggregator import Aggregator, Codec
 from fl_jax.privacy.clipping import Clipping
 from fl_jax.privacy.noise import Noise, SkellamNoise
-from fl_jax.privacy.plan import PrivacyPlan, private_sum_of
+from fl_jax.privacy.plan import PrivacyPlan, private_sum_of, private_sum_with
 from fl_jax.privacy.secrecy import require_secret
-from fl_jax.privacy.sums import private_sum_with
 
 
 def federated_averaging(

@@ -20,6 +20,7 @@ from fl_jax.federated.cohorts.cohort import Cohort
 from fl_jax.federated.metrics import Contribution, RoundMetrics
 from fl_jax.federated.round import FederatedAveraging
 from fl_jax.federated.server import Rates, RoundInputs, ServerOptimizer, ServerState, described
+from fl_jax.privacy.clipping import PerLayerClip
 from fl_jax.privacy.seeds import Purpose, round_key
 from fl_jax.trees.axes import take
 from fl_jax.trees.layers import layer_names, layer_sizes
@@ -143,8 +144,9 @@ class Diagnostics:
     def _scales(self, clients: ClientNorms, server: ServerNorms, trained: ServerState) -> Columns:
         private_sum, weights = self._trainer.private_sum, trained.params
         bound, sizes = float(self._trainer.bound(trained) or np.nan), layer_sizes(weights)
-        if (bounds := private_sum.layer_bounds(weights)) is None:
-            # The share of C that the layer takes of its own accord.
+        if isinstance(private_sum.rule, PerLayerClip):
+            bounds = private_sum.rule.layer_bounds(weights)
+        else:  # The share of C that the layer takes of its own accord.
             bounds = np.sqrt(np.mean(clients.clipped**2, axis=0))
         deviation = private_sum.update_multiplier * private_sum.inflation(weights) * bound
         noise = deviation * np.sqrt(sizes)

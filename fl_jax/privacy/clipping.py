@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, Protocol, TypeGuard, runtime_checkable
 
@@ -184,15 +183,19 @@ class Rescaling:
     factors: Callable[[Float[Array, " layers"]], Float[Array, " layers"]]
 
 
-def encoded(rule: Clipping, update: PyTree) -> PyTree | Rescaling:
-    """`rule(update)`, or only its factors if all that it does is to scale layers."""
+def encoded(rule: Clipping, update: PyTree, growth: float | Array) -> PyTree | Rescaling:
+    """`rule(update)`, or only its factors if all that it does is to scale layers.
+
+    The bound has grown by `growth`. The rule knows only the first, so it gets the update in units
+    that make up for it.
+    """
     if is_built_in(rule):
-        return Rescaling(functools.partial(rule._factors, update))
-    plain = unstack(update)
+        return Rescaling(lambda norms: rule._factors(update, norms / growth))
+    plain = unstack(optax.tree.scale(1 / growth, update))
     result = one_client_at_a_time(rule)(plain)
     if jax.tree.map(jnp.shape, result) != jax.tree.map(jnp.shape, plain):
         raise UsageError("a clipping rule must return the structure and shapes that it gets")
-    return stack_like(update, result)
+    return optax.tree.scale(growth, stack_like(update, result))
 
 
 def is_built_in(rule: Clipping) -> TypeGuard[_Scaling]:

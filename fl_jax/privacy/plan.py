@@ -12,13 +12,13 @@ from fl_jax.privacy.accounting.mechanism import (
     usual_sampling,
     warn_of_large_delta,
 )
-from fl_jax.privacy.clipping import Clipping
-from fl_jax.privacy.noise import Noise, correlation_of
-from fl_jax.privacy.private_sum import PrivateSum
+from fl_jax.privacy.clipping import AdaptiveClip, Clipping
+from fl_jax.privacy.modular_sum import ModularSum
+from fl_jax.privacy.noise import Noise, SkellamNoise, correlation_of
+from fl_jax.privacy.private_sum import GaussianSum, PrivateSum
 from fl_jax.privacy.sampling import CohortSampler
 from fl_jax.privacy.secrecy import DrawnSecret, derive, require_secret
 from fl_jax.privacy.served import ServedRounds
-from fl_jax.privacy.sums import private_sum_with
 from fl_jax.trees.jaxprs import is_tracing
 
 if TYPE_CHECKING:
@@ -193,6 +193,22 @@ class PrivacyPlan:
             separation=parameters.separation,
             adjacency=adjacency(self.sampling, parameters.separation),
         )
+
+
+def private_sum_with(
+    cohort_size: float,
+    clipping: Clipping | None = None,
+    noise: Noise | None = None,
+    drop_out: float = 0.0,
+) -> PrivateSum:
+    if not isinstance(noise, SkellamNoise):
+        return GaussianSum(cohort_size, clipping, noise, drop_out)
+    if isinstance(clipping, AdaptiveClip):
+        raise ValueError(
+            "the integers of Skellam noise are scaled to one bound: clip to a fixed one, or "
+            "adapt it under Gaussian noise"
+        )
+    return ModularSum(cohort_size, clipping, noise, drop_out)
 
 
 def private_sum_of(plan: PrivacyPlan) -> PrivateSum:

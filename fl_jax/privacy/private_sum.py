@@ -8,31 +8,23 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from fl_jax.checks import require_positive
 from fl_jax.privacy.aggregator import Codec
-from fl_jax.privacy.clipping import (
-    AdaptiveClip,
-    Clipping,
-    Enforced,
-    PerLayerClip,
-    Rescaling,
-    encoded,
-    enforce,
-    is_built_in,
-)
+from fl_jax.privacy.clipping import AdaptiveClip, Clipping, Enforced, encoded, enforce, is_built_in
 from fl_jax.privacy.isolation import require_pure
 from fl_jax.privacy.noise import (
     Buffers,
     CorrelatedNoise,
+    GaussianNoise,
     Noise,
     correlation_of,
     noise_with,
     require_accountable,
 )
+from fl_jax.trees.layers import byte_count
 from fl_jax.trees.stacks import unstack
 
 # Saved states hold a checksum of this beside their buffers, so it stays if a class is renamed.
@@ -98,7 +90,7 @@ class Received(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class PrivateSum(abc.ABC):
-    """Clipping, and the protocol of a sum. `sums.py` has the two kinds.
+    """Clipping, and the protocol of a sum. The two kinds are `GaussianSum` and `ModularSum`.
 
     Either the clipping or the noise may be left out.
 
@@ -164,14 +156,19 @@ class PrivateSum(abc.ABC):
         return self.noise_multiplier / math.sqrt(1 - self._count_share**2)
 
     @property
+    def rule(self) -> Clipping | None:
+        """`clipping`, or the rule whose bound it adapts."""
+        return self._adaptive.rule if self._adaptive else self.clipping
+
+    @property
     def client_part(self) -> object:
         """All that `clip`, `hold_within_bound` and `encode` read."""
         return self
 
     def require_pure_rule(self, weights: PyTree) -> None:
         """Refuses a user's rule through which one client's update could reach another's."""
-        if self._rule is not None and not is_built_in(self._rule):
-            require_pure(type(self._rule).__name__, self._rule, jax.eval_shape(unstack, weights))
+        if self.rule is not None and not is_built_in(self.rule):
+            require_pure(type(self.rule).__name__, self.rule, jax.eval_shape(unstack, weights))
 
     def bound_in(self, adapted_bound: Array | None) -> float | Array | None:
         return self.bound if adapted_bound is None else adapted_bound
@@ -182,21 +179,10 @@ class PrivateSum(abc.ABC):
 
     def clip(self, update: PyTree, adapted_bound: Array | None) -> Enforced:
         """On a client. The result is within the bound, whatever the rule does."""
-        if self._rule is None:
+        if self.rule is None:
             return enforce(update, update, None)
-        if adapted_bound is None:
-            return enforce(update, encoded(self._rule, update), self.bound)
-        # The rule knows only the first bound, so it gets the update in units that make up for it.
-        growth = adapted_bound / (self.bound or 1)
-        shrunk = encoded(self._rule, optax.tree.scale(1 / growth, update))
-        if isinstance(shrunk, Rescaling):
-            factors = Rescaling(lambda norms: shrunk.factors(norms / growth))
-            return enforce(update, factors, adapted_bound)
-        return enforce(update, optax.tree.scale(growth, shrunk), adapted_bound)
-
-    def layer_bounds(self, weights: PyTree) -> np.ndarray | None:
-        """For the diagnostics: each layer's own part of `bound`, if it has one."""
-        return self._rule.layer_bounds(weights) if isinstance(self._rule, PerLayerClip) else None
+        growth = 1.0 if adapted_bound is None else adapted_bound / (self.bound or 1)
+        return enforce(update, encoded(self.rule, update, growth), self.bound_in(adapted_bound))
 
     def terms(self, state: SumState, weights: PyTree, key: PRNGKeyArray, number: Array) -> Terms:
         """For the round of that number."""
@@ -266,10 +252,6 @@ class PrivateSum(abc.ABC):
         return self.clipping if isinstance(self.clipping, AdaptiveClip) else None
 
     @property
-    def _rule(self) -> Clipping | None:
-        return self._adaptive.rule if self._adaptive else self.clipping
-
-    @property
     def _count_noise(self) -> float:
         return self._adaptive.noise_on_count(self.cohort_size) if self._adaptive else math.inf
 
@@ -277,3 +259,50 @@ class PrivateSum(abc.ABC):
     def _count_share(self) -> float:
         """Of what one client can move: the part that is its vote."""
         return self.noise_multiplier / (2 * self._count_noise)
+
+
+class GaussianSum(PrivateSum):
+    """The server adds the noise, if there is any: independent in each round, or correlated."""
+
+    def encode(self, update: PyTree, terms: Terms, key: PRNGKeyArray) -> PyTree:
+        return update
+
+    def zeros(self, weights: PyTree) -> PyTree:
+        return optax.tree.zeros_like(weights)
+
+    def decode(self, total: PyTree, terms: Terms, weights: PyTree) -> PyTree:
+        return total
+
+    def bytes_sent(self, weights: PyTree, codec: Codec | None) -> int:
+        return codec.bytes_sent(weights) if codec else byte_count(weights)
+
+    def release(
+        self, received: Received, weights: PyTree, state: SumState, key: PRNGKeyArray
+    ) -> tuple[PyTree, SumState]:
+        total, votes = received.total, received.votes
+        if self._adaptive is None or state.bound is None:
+            total, buffers = self._noisy(total, self.bound, key, state.buffers)
+            return self._mean(total), state._replace(buffers=buffers)
+        # The votes become one more coordinate of the sum, scaled so that they get their own noise.
+        # One client moves that longer vector by at most `reach`, so z accounts for it as a whole.
+        reach = state.bound / math.sqrt(1 - self._count_share**2)
+        scale = 2 * self._count_share * reach if self._count_share else jnp.float32(1)
+        (total, scaled), buffers = self._noisy((total, scale * votes), reach, key, state.buffers)
+        within_share = 0.5 + self._mean(scaled / scale) / (1 - self.drop_out)
+        bound = self._adaptive.next_bound(state.bound, within_share)
+        return self._mean(total), state._replace(bound=bound, buffers=buffers)
+
+    def _noisy(
+        self, total: PyTree, reach: float | Array | None, key: PRNGKeyArray, buffers: Buffers
+    ) -> tuple[PyTree, Buffers]:
+        if self.noise is None or reach is None:
+            return total, buffers
+        if isinstance(self.noise, CorrelatedNoise):
+            return self.noise.add_to(total, reach, key, buffers)
+        assert isinstance(self.noise, GaussianNoise)
+        return self.noise.add_to(total, reach, key), buffers
+
+    @property
+    def client_part(self) -> object:
+        """Runs that differ only in their noise share their clients' programs."""
+        return self.clipping, self.bound

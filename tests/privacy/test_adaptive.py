@@ -6,8 +6,8 @@ import pytest
 from scipy import stats
 
 import fl_jax
+from fl_jax.privacy.plan import private_sum_with
 from fl_jax.privacy.private_sum import Received
-from fl_jax.privacy.sums import private_sum_with
 from tests.privacy import dense
 
 NORMS = stats.lognorm(s=1, scale=3)

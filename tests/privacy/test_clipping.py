@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import fl_jax
-from fl_jax.privacy.sums import private_sum_with
+from fl_jax.privacy.plan import private_sum_with
 from fl_jax.trees.stacks import Stack, stack_like, unstack
 from tests.federated.problem import clipped, flat, rules
 

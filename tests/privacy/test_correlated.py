@@ -10,7 +10,7 @@ from scipy import linalg, stats
 import fl_jax
 from fl_jax.privacy.accounting.accountant import account
 from fl_jax.privacy.accounting.mechanism import Mechanism
-from fl_jax.privacy.sums import GaussianSum
+from fl_jax.privacy.private_sum import GaussianSum
 from fl_jax.runs.upgrade import lost_rounds
 from tests.privacy import dense
 

@@ -13,7 +13,8 @@ import fl_jax
 from fl_jax.federated.auditing.canaries import own_round
 from fl_jax.privacy.accounting.renyi import skellam_divergence, skellam_divergences
 from fl_jax.privacy.accounting.statement import statement
-from fl_jax.privacy.modular_arithmetic import ModularArithmetic
+from fl_jax.privacy.modular_sum import Grid, ModularSum
+from fl_jax.privacy.private_sum import SumState
 from tests.federated import problem
 from tests.federated.problem import KEY
 from tests.small_runs import lines, small, weights
@@ -67,18 +68,19 @@ def test_cohorts_that_can_be_guessed_keep_the_skellam_accountant():
 
 @pytest.mark.parametrize("size", [1, 100, 1024])
 def test_rounding_is_unbiased_and_always_within_the_sensitivity(size):
-    modular = ModularArithmetic(fl_jax.SkellamNoise(1.0, bits=10), 2.0, 1, None, size)
-    update, signs = np.random.default_rng(0).normal(size=size).astype("f"), modular.signs(KEY)
+    modular = ModularSum(1, fl_jax.GlobalClip(2.0), fl_jax.SkellamNoise(1.0, bits=10))
+    update = np.random.default_rng(0).normal(size=size).astype("f")
     update *= 2 / np.linalg.norm(update)
-    encode = jax.vmap(lambda key: modular.encode(update, signs, key))
-    sent, signs = np.array(encode(jax.random.split(KEY, 400))), np.array(signs)
-    assert np.linalg.norm(sent, axis=1).max() <= modular.sensitivity
-    rotation = scipy.linalg.hadamard(modular.length) / modular.length**0.5
-    exact = rotation @ (signs * np.pad(update, (0, modular.length - size))) * modular.scale / 2
+    grid, terms = modular.grid(update), modular.terms(SumState(), update, KEY, 0)
+    encode = jax.vmap(lambda key: modular.encode(update, terms, key))
+    sent, signs = np.array(encode(jax.random.split(KEY, 400))), np.array(terms.signs)
+    assert np.linalg.norm(sent, axis=1).max() <= grid.sensitivity
+    rotation = scipy.linalg.hadamard(grid.length) / grid.length**0.5
+    exact = rotation @ (signs * np.pad(update, (0, grid.length - size))) * grid.scale / 2
     assert np.abs(sent - exact).max() < 1.001
     assert np.abs(sent.mean(axis=0) - exact).max() < 0.15
-    wrapped = sent[0] + 2**10 * np.arange(modular.length, dtype="int32")
-    assert_array_equal(*(modular.decode(x, signs, update) for x in (wrapped, sent[0])))
+    wrapped = sent[0] + 2**10 * np.arange(grid.length, dtype="int32")
+    assert_array_equal(*(modular.decode(x, terms, update) for x in (wrapped, sent[0])))
 
 
 def test_without_noise_the_sum_is_the_plain_one_on_any_devices():
@@ -170,11 +172,11 @@ def test_a_runs_weights_have_the_stated_noise(corpus, tmp_path):
 
 def test_the_noise_is_the_same_on_any_number_of_cores_and_no_two_parts_are_alike(monkeypatch):
     def noise(cores):
-        monkeypatch.setattr("fl_jax.privacy.modular_arithmetic.core_count", lambda: cores)
-        modular = ModularArithmetic(fl_jax.SkellamNoise(1.0), 1.0, 10, None, size=2**19)
-        return np.asarray(modular.with_noise(modular.zeros(), jax.random.key(0), 10)), modular
+        monkeypatch.setattr("fl_jax.privacy.modular_sum.core_count", lambda: cores)
+        return grid.draw_noise(jax.random.key_data(jax.random.key(0)), 10)
 
-    (on_one, modular), (on_three, _) = noise(1), noise(3)
+    grid = Grid(fl_jax.SkellamNoise(1.0), 1.0, 10, None, size=2**19)
+    on_one, on_three = noise(1), noise(3)
     np.testing.assert_array_equal(on_one, on_three)
-    assert on_one.std() == pytest.approx(modular.sensitivity, rel=0.01)
+    assert on_one.std() == pytest.approx(grid.sensitivity, rel=0.01)
     assert np.abs(np.corrcoef(on_one.reshape(4, -1)) - np.eye(4)).max() < 0.02

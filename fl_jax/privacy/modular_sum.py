@@ -1,4 +1,4 @@
-"""The arithmetic of secure aggregation, without its cryptography (arXiv:2102.06387).
+"""The sum under secure aggregation: its arithmetic, without its cryptography (arXiv:2102.06387).
 
 A client scales its clipped update, rotates it and rounds it to integers. The clients' integers and
 their shares of the noise are added modulo 2^bits. The server undoes the rotation and the scale.
@@ -14,11 +14,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from fl_jax.cores import core_count
 from fl_jax.errors import UsageError
+from fl_jax.privacy.aggregator import Codec
 from fl_jax.privacy.noise import SkellamNoise
+from fl_jax.privacy.private_sum import PrivateSum, Received, SumState, Terms
+from fl_jax.privacy.seeds import Purpose, round_key
+from fl_jax.trees.layers import value_count
 
 # The sum wraps only past so many standard deviations: in under one coordinate of a million.
 _HEADROOM = 5
@@ -34,9 +38,77 @@ _CHANCE_OF_TOO_FEW = 1e-3
 _DRAWN_BY_A_THREAD = 2**17
 
 
+class ModularSum(PrivateSum):
+    """Each client adds a share of Skellam noise to its integers."""
+
+    def terms(self, state: SumState, weights: PyTree, key: PRNGKeyArray, number: Array) -> Terms:
+        key = round_key(key, Purpose.ROTATION, number)
+        return Terms(signs=jax.random.rademacher(key, (self.grid(weights).length,), jnp.int8))
+
+    def encode(self, update: PyTree, terms: Terms, key: PRNGKeyArray) -> Int[Array, " length"]:
+        """It rounds at random, again and again until the norm is within its bound."""
+        grid = self.grid(update)
+        flat = (ravel_pytree(update)[0] / grid.bound * grid.scale).astype("float32")
+        exact = _hadamard(jnp.asarray(terms.signs) * jnp.pad(flat, (0, grid.length - grid.size)))
+        below = _rounded_down(exact)
+
+        def attempt(before: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            uniform = jax.random.uniform(jax.random.fold_in(key, before[0]), exact.shape, "float32")
+            rounded = below + (uniform < exact - below)
+            fits = jnp.sum(jnp.square(rounded)) <= (1 - _SLACK / 2) * grid.sensitivity**2
+            return before[0] + 1, rounded, fits
+
+        _, rounded, fits = jax.lax.while_loop(
+            lambda tried: ~tried[2] & (tried[0] < _MOST_ROUNDINGS),
+            attempt,
+            (jnp.int32(0), below, jnp.bool(False)),
+        )
+        return jnp.where(fits, rounded, 0).astype(jnp.int32)
+
+    def zeros(self, weights: PyTree) -> Int[Array, " length"]:
+        return jnp.zeros(self.grid(weights).length, jnp.int32)
+
+    def decode(self, total: Int[Array, " length"], terms: Terms, weights: PyTree) -> PyTree:
+        """An int32 wraps as the modular sum does, so its low bits are that sum."""
+        grid = self.grid(weights)
+        unused = 32 - grid.noise.bits
+        wrapped = ((total << unused) >> unused).astype("float32")
+        flat = jnp.asarray(terms.signs) * _hadamard(wrapped) * (grid.bound / grid.scale)
+        own, as_tree = ravel_pytree(weights)
+        return as_tree(flat[: grid.size].astype(own.dtype))
+
+    def release(
+        self, received: Received, weights: PyTree, state: SumState, key: PRNGKeyArray
+    ) -> tuple[PyTree, SumState]:
+        total, draw = received.total, self.grid(weights).draw_noise
+        if self.noise_multiplier:
+            shape = jax.ShapeDtypeStruct(total.shape, total.dtype)
+            arguments = (jax.random.key_data(key), received.reporting)
+            total = total + jax.pure_callback(draw, shape, *arguments, vmap_method="sequential")
+        return self._mean(self.decode(total, received.terms, weights)), state
+
+    def bytes_sent(self, weights: PyTree, codec: Codec | None) -> int:
+        grid = self.grid(weights)
+        return math.ceil(grid.length * grid.noise.bits / 8)
+
+    @property
+    def fewest(self) -> int | None:
+        if not (self.drop_out and self.noise_multiplier):
+            return None
+        return _fewest_reporting(int(self.cohort_size), self.drop_out)
+
+    def inflation(self, weights: PyTree) -> float:
+        return self.grid(weights).inflation
+
+    def grid(self, weights: PyTree) -> "Grid":
+        assert isinstance(self.noise, SkellamNoise)
+        assert self.bound is not None
+        return Grid(self.noise, self.bound, self.cohort_size, self.fewest, value_count(weights))
+
+
 @dataclasses.dataclass(frozen=True)
-class ModularArithmetic:
-    """For updates of `size` numbers and of norm at most `bound`.
+class Grid:
+    """The integers that stand for updates of `size` numbers and of norm at most `bound`.
 
     Attributes:
       fewest: Each client's share of the noise is made for so many clients. With None, nobody
@@ -61,10 +133,6 @@ class ModularArithmetic:
     def length(self) -> int:
         """The rotation needs a power of two."""
         return 1 << (self.size - 1).bit_length()
-
-    @property
-    def bytes_per_client(self) -> int:
-        return math.ceil(self.length * self.noise.bits / 8)
 
     @functools.cached_property
     def scale(self) -> float:
@@ -93,58 +161,11 @@ class ModularArithmetic:
         """That bound over C, and so the noise over zC."""
         return self.sensitivity / self.scale
 
-    def signs(self, key: PRNGKeyArray) -> Int[Array, " length"]:
-        return jax.random.rademacher(key, (self.length,), jnp.int8)
-
-    def zeros(self) -> Int[Array, " length"]:
-        return jnp.zeros(self.length, jnp.int32)
-
-    def encode(self, update: PyTree, signs: Array, key: PRNGKeyArray) -> Int[Array, " length"]:
-        """On a client. It rounds at random, again and again until the norm is within its bound."""
-        flat = (ravel_pytree(update)[0] / self.bound * self.scale).astype("float32")
-        exact = _hadamard(signs * jnp.pad(flat, (0, self.length - self.size)))
-        below = _rounded_down(exact)
-
-        def attempt(before: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            uniform = jax.random.uniform(jax.random.fold_in(key, before[0]), exact.shape, "float32")
-            rounded = below + (uniform < exact - below)
-            fits = jnp.sum(jnp.square(rounded)) <= (1 - _SLACK / 2) * self.sensitivity**2
-            return before[0] + 1, rounded, fits
-
-        _, rounded, fits = jax.lax.while_loop(
-            lambda tried: ~tried[2] & (tried[0] < _MOST_ROUNDINGS),
-            attempt,
-            (jnp.int32(0), below, jnp.bool(False)),
-        )
-        return jnp.where(fits, rounded, 0).astype(jnp.int32)
-
-    def with_noise(self, total: Array, key: PRNGKeyArray, reporting: ArrayLike) -> Array:
+    def draw_noise(self, words: np.ndarray, reporting: np.ndarray) -> np.ndarray:
         """The clients' shares add up to one Skellam draw, so only that is drawn.
 
         NumPy draws it, on every core. `jax.random.poisson` has the wrong variance at such rates.
         """
-        if not self.noise.multiplier:
-            return total
-        words = jax.random.key_data(key)
-        shape = jax.ShapeDtypeStruct(total.shape, total.dtype)
-        return total + jax.pure_callback(
-            self._draw, shape, words, reporting, vmap_method="sequential"
-        )
-
-    def decode(self, total: Int[Array, " length"], signs: Array, like: PyTree) -> PyTree:
-        """On the server. An int32 wraps as the modular sum does, so its low bits are that sum."""
-        unused = 32 - self.noise.bits
-        wrapped = (total << unused) >> unused
-        flat = signs * _hadamard(wrapped.astype("float32")) * (self.bound / self.scale)
-        own, as_tree = ravel_pytree(like)
-        return as_tree(flat[: self.size].astype(own.dtype))
-
-    def _sensitivity_at(self, scale: float) -> float:
-        """A rounding is within it with a chance of 39% or more."""
-        squared = scale**2 + self.length / 4 + scale + math.sqrt(self.length) / 2
-        return max(math.sqrt((1 + _SLACK) * squared), self.noise.correlation.least_sensitivity or 0)
-
-    def _draw(self, words: np.ndarray, reporting: np.ndarray) -> np.ndarray:
         shares = 1 if self.fewest is None else int(reporting) / self.fewest
         rate = shares * (self.noise.multiplier * self.sensitivity) ** 2 / 2
         parts = np.empty(self.length, np.int32).reshape(-1, min(self.length, _DRAWN_BY_A_THREAD))
@@ -157,9 +178,14 @@ class ModularArithmetic:
             list(threads.map(draw, parts, generators))
         return parts.ravel()
 
+    def _sensitivity_at(self, scale: float) -> float:
+        """A rounding is within it with a chance of 39% or more."""
+        squared = scale**2 + self.length / 4 + scale + math.sqrt(self.length) / 2
+        return max(math.sqrt((1 + _SLACK) * squared), self.noise.correlation.least_sensitivity or 0)
+
 
 @functools.cache
-def fewest_reporting(cohort_size: int, drop_out: float) -> int:
+def _fewest_reporting(cohort_size: int, drop_out: float) -> int:
     """So many that about one round in a thousand has fewer."""
     from scipy import stats  # Slow to import.
 
