@@ -15,8 +15,14 @@ from scipy.optimize import brentq
 
 from fl_jax.checks import require_choice, require_delta
 from fl_jax.privacy.accounting import trade_off
-from fl_jax.privacy.accounting.mechanism import Mechanism, adjacency, can_compose
-from fl_jax.privacy.accounting.reduction import Gaussians, against_server, as_gaussians
+from fl_jax.privacy.accounting.mechanism import (
+    Gaussians,
+    Mechanism,
+    adjacency,
+    against_server,
+    as_gaussians,
+    can_compose,
+)
 from fl_jax.privacy.accounting.renyi import ORDERS, divergences, rdp_epsilon
 from fl_jax.privacy.accounting.statement import RAREST_ERROR
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -83,6 +83,13 @@ def square_root_bands(bands: int) -> Correlation:
 
 
 def _optimized_blt(rounds: int, separation: int, buffers: int) -> Correlation:
+    losses: list[float] = []
+
+    def is_settled(step: optimization.CallbackArgs) -> bool:
+        """The library would take all 600 steps, and those at the optimum are the slowest."""
+        losses.append(float(step.loss))
+        return len(losses) > 5 and losses[-1] > (1 - _SETTLED) * losses[-6]
+
     with _in_float64(), quiet():
         found = buffered_toeplitz.optimize(
             n=rounds,
@@ -91,20 +98,9 @@ def _optimized_blt(rounds: int, separation: int, buffers: int) -> Correlation:
             error="mean",
             min_buffers=buffers,
             max_buffers=buffers,
-            callback=_stop_when_settled(),
+            callback=is_settled,
         )
         return Correlation("blt", found.buf_decay.tolist(), found.output_scale.tolist())
-
-
-def _stop_when_settled() -> Callable[[optimization.CallbackArgs], bool]:
-    """The library would take all of its 600 steps, and those at the optimum are the slowest."""
-    losses: list[float] = []
-
-    def is_settled(step: optimization.CallbackArgs) -> bool:
-        losses.append(float(step.loss))
-        return len(losses) > 5 and losses[-1] > (1 - _SETTLED) * losses[-6]
-
-    return is_settled
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from dp_accounting import rdp
 from dp_accounting.rdp.rdp_privacy_accountant import _compute_rdp_repeat_and_select
 from scipy import optimize, special, stats
 
-from fl_jax.privacy.accounting.reduction import Gaussians
+from fl_jax.privacy.accounting.mechanism import Gaussians
 
 ORDERS = rdp.RdpAccountant().orders
 _LOGARITHMIC = 0  # The distribution of a search's trials, as dp-accounting numbers them.
