@@ -20,7 +20,7 @@ from fl_jax.errors import UsageError
 from fl_jax.execution import processes
 from fl_jax.execution.programs import jit_by_value
 from fl_jax.performance import Performance, performance_on
-from fl_jax.trees.division import divided
+from fl_jax.trees.axes import divided
 
 _CLIENTS = PartitionSpec("clients")
 _REPLICATED = PartitionSpec()

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from fl_jax.trees.division import divided
+from fl_jax.trees.axes import divided
 
 # Its keys have 128 bits, and it makes each value from the key and the value's index alone. So a
 # key gives the same noise on any number of devices.

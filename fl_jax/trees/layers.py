@@ -69,8 +69,7 @@ def named_leaves(tree: PyTree) -> dict[str, Any]:
 
 def from_named_leaves(like: PyTree, leaves: Mapping[str, Any]) -> PyTree:
     """Undoes `named_leaves`."""
-    in_order = [leaves[name] for name in named_leaves(like)]
-    return jax.tree.unflatten(jax.tree.structure(like), in_order)
+    return jax.tree.map_with_path(lambda path, _: leaves[dotted(path)], like)
 
 
 def matching(pattern: str, names: Sequence[str]) -> list[str]:

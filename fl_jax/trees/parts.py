@@ -7,13 +7,7 @@ import jax
 from jaxtyping import PyTree
 
 from fl_jax.errors import UsageError
-from fl_jax.trees.layers import (
-    from_named_leaves,
-    layer_names,
-    layers_of_leaves,
-    matching,
-    named_leaves,
-)
+from fl_jax.trees.layers import dotted, layer_names, layers_of_leaves, matching
 from fl_jax.trees.stacks import stack_like, unstack
 
 
@@ -49,5 +43,5 @@ def without(tree: PyTree, part: PyTree) -> PyTree:
 
 def with_layers(tree: PyTree, layers: Mapping[str, Any]) -> PyTree:
     """`tree` with those layers replaced, by their names."""
-    plain = unstack(tree)
-    return stack_like(tree, from_named_leaves(plain, named_leaves(plain) | dict(layers)))
+    plain = jax.tree.map_with_path(lambda path, x: layers.get(dotted(path), x), unstack(tree))
+    return stack_like(tree, plain)

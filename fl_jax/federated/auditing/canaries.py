@@ -1,6 +1,7 @@
 """Plants canary clients in real rounds, and measures how well the weights give them away."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -83,13 +84,11 @@ def audit(
     require_positive("claimed_epsilon", claimed_epsilon, or_zero=True)
     require_delta("delta", delta)
     require_delta("confidence", confidence)
-    require_count("canaries", canaries, least=10)
+    require_count("canaries", canaries, least=10, most=_MOST_CANARIES)
     require_count("seed", seed, least=0)
     require_count("rounds", rounds, most=_MOST_ROUNDS)
     if sampler is not None and sampler.population != canaries:
         raise ValueError(f"the sampler's population must be the {canaries:,} canaries")
-    if canaries > _MOST_CANARIES:
-        raise ValueError(f"canaries cannot exceed {_MOST_CANARIES:,}; got {canaries:,}")
     start = {f"layer{i:02}": np.zeros(size, "float32") for i, size in enumerate(_TENSOR_SIZES)}
     drawn_once = generator(seed, Purpose.CANARIES, 1).normal(size=sum(_TENSOR_SIZES))
     first_direction = jnp.asarray(drawn_once / np.linalg.norm(drawn_once), "float32")
@@ -115,19 +114,12 @@ def audit(
     each_way = round(_GUESSED_SHARE * canaries / 2)
     ranked = joined[np.argsort(scores)]
     right = int(np.sum(~ranked[:each_way]) + np.sum(ranked[-each_way:]))
-    setting: dict[str, Any] = {
-        "canaries": canaries,
-        "guesses": 2 * each_way,
-        "delta": delta,
-        "confidence": confidence,
-    }
-    return Audit(
-        lower_bound=epsilon_lower_bound(right=right, **setting),
-        claimed_epsilon=claimed_epsilon,
-        largest_bound=epsilon_lower_bound(right=2 * each_way, **setting),
-        right=right,
-        **setting,
+    guesses = 2 * each_way
+    ruled_out = functools.partial(
+        epsilon_lower_bound, canaries=canaries, guesses=guesses, delta=delta, confidence=confidence
     )
+    found, largest = ruled_out(right=right), ruled_out(right=guesses)
+    return Audit(found, claimed_epsilon, largest, delta, confidence, canaries, guesses, right)
 
 
 def own_round(

@@ -22,6 +22,7 @@ from fl_jax.privacy.aggregator import Aggregator, Codec
 from fl_jax.privacy.noise import correlation_of
 from fl_jax.privacy.plan import PrivacyPlan, private_sum_of
 from fl_jax.privacy.secrecy import known_secret
+from fl_jax.trees.axes import take
 
 _WEIGHTS = {"bias": np.zeros(64), "kernel": np.zeros((128, 64)), "head": np.zeros((64, 128))}
 _CLIENTS, _ROUNDS, _NOISY_ROUNDS = 7, 4, 16
@@ -78,7 +79,7 @@ def check_mechanism(
         "invariance": trial.invariance(),
         "resume": trial.resume(),
         **({"memory": trial.memory()} if trial.has_memory else {}),
-        "compiles": trial.compiles(),
+        "compiles": Clause(trial.later_compilations, 0),
     }
     if broken := {name: clause for name, clause in clauses.items() if not clause.holds}:
         lines = (
@@ -128,7 +129,13 @@ class Trial:
         self._mesh, self._key = mesh, jax.random.key(0)
         # Clients side by side, so that a fault which mixes them shows.
         self._algorithm = self._build(mesh, clients_per_chunk=2)
-        self._history, self._later_compilations = self._first_rounds()
+        # The state before each round, and after the last.
+        self._history = [self._algorithm.init(self._zeros)]
+        self._history.append(self._next(self._algorithm, self._history[0], 0))
+        with compile_spans() as spans:
+            for number in range(1, _ROUNDS):
+                self._history.append(self._next(self._algorithm, self._history[-1], number))
+        self.later_compilations = len(spans)
         self.has_memory = self._history[0].clients is not None
 
     def bound(self) -> Clause:
@@ -141,9 +148,8 @@ class Trial:
             found, after = self._noisy_sum(state, first)
             if not self.has_memory:
                 return found[None]
-            return np.stack(
-                [found, self._noisy_sum(state._replace(clients=after.clients), second)[0]]
-            )
+            later, _ = self._noisy_sum(state._replace(clients=after.clients), second)
+            return np.stack([found, later])
 
         absent = _cohort(others, np.arange(_CLIENTS) > 0)
         without = sums(absent, absent)
@@ -187,7 +193,7 @@ class Trial:
         state = other.init(self._zeros)
         for number in range(_ROUNDS):
             backwards = jax.tree.map(np.flipud, _cohort(self._updates(number)))
-            waves = [_part(backwards, part) for part in (slice(3), slice(3, None))]
+            waves = [take(backwards, part) for part in (slice(3), slice(3, None))]
             state, _ = other.stream_round(state, waves, self._key)
         ours, theirs = self._history[-1], state
         # The weights are mostly noise, so they are compared in units of one client's part.
@@ -201,17 +207,14 @@ class Trial:
         rebuilt = self._build(self._mesh, clients_per_chunk=2)
         state = rebuilt.placed(jax.tree.map(np.array, self._history[_ROUNDS // 2]))
         for number in range(_ROUNDS // 2, _ROUNDS):
-            state, _ = rebuilt.round(state, _cohort(self._updates(number)), self._key)
+            state = self._next(rebuilt, state, number)
         pairs = zip(*map(_leaves, (state, self._history[-1])), strict=True)
         return Clause(float(sum(np.sum(x != y) for x, y in pairs)), 0)
 
     def memory(self) -> Clause:
         """The first client's update changes, and the last client is absent."""
-        state, updates, present = (
-            self._history[-1],
-            self._updates(0),
-            np.arange(_CLIENTS) < _CLIENTS - 1,
-        )
+        state, updates = self._history[-1], self._updates(0)
+        present = np.arange(_CLIENTS) < _CLIENTS - 1
 
         def memories(own: PyTree) -> Any:
             after = self._algorithm.round(state, _cohort(own, present), self._key)[0]
@@ -223,19 +226,8 @@ class Trial:
         pairs.append((state.clients and state.clients[_CLIENTS - 1], usual[_CLIENTS - 1]))
         return Clause(float(sum(np.any(_flat(x) != _flat(y)) for x, y in pairs)), 0)
 
-    def compiles(self) -> Clause:
-        return Clause(self._later_compilations, 0)
-
-    def _first_rounds(self) -> tuple[list[ServerState], int]:
-        """The state before each round and after the last, and the compilations after the first."""
-        states = [self._algorithm.init(self._zeros)]
-        with compile_spans() as spans:
-            for number in range(_ROUNDS):
-                if number == 1:
-                    spans.clear()
-                cohort = _cohort(self._updates(number))
-                states.append(self._algorithm.round(states[-1], cohort, self._key)[0])
-        return states, len(spans)
+    def _next(self, algorithm: FederatedAveraging, state: ServerState, number: int) -> ServerState:
+        return algorithm.round(state, _cohort(self._updates(number)), self._key)[0]
 
     def _build(self, mesh: Mesh | None, **options: Any) -> FederatedAveraging:
         return own_round(self._plan, mesh, aggregator=self._aggregator, **options)(_inner_product)
@@ -295,13 +287,8 @@ def _cohort(updates: PyTree, present: np.ndarray | bool = True) -> Cohort:
     return Cohort(batches, mask, client_ids=np.arange(_CLIENTS))
 
 
-def _part(cohort: Cohort, clients: slice) -> Cohort:
-    return jax.tree.map(lambda x: x[clients], cohort)
-
-
 def _inner_product(params: PyTree, update: PyTree, key: PRNGKeyArray) -> Array:
-    products = jax.tree.map(lambda x, y: jnp.sum(x * y), params, update)
-    return jnp.sum(jnp.stack(jax.tree.leaves(products)))
+    return jnp.asarray(optax.tree.vdot(params, update))
 
 
 def _leaves(tree: PyTree) -> Sequence[np.ndarray]:

@@ -14,7 +14,7 @@ from fl_jax.federated.round import FederatedAveraging
 from fl_jax.federated.server import SENT_TO_CLIENTS, ServerState
 from fl_jax.privacy.gaussian import GENERATOR
 from fl_jax.speech.batch import Batch
-from fl_jax.trees.division import division_of
+from fl_jax.trees.axes import division_of
 from fl_jax.trees.parts import with_frozen
 
 _STEPS = 5
