@@ -91,11 +91,14 @@ class ModularSum(PrivateSum):
         grid = self.grid(weights)
         return math.ceil(grid.length * grid.noise.bits / 8)
 
-    @property
+    @functools.cached_property
     def fewest(self) -> int | None:
+        """So many that about one round in a thousand has fewer."""
         if not (self.drop_out and self.noise_multiplier):
             return None
-        return _fewest_reporting(int(self.cohort_size), self.drop_out)
+        from scipy.stats import binom  # Slow to import.
+
+        return max(int(binom.ppf(_CHANCE_OF_TOO_FEW, int(self.cohort_size), 1 - self.drop_out)), 1)
 
     def inflation(self, weights: PyTree) -> float:
         return self.grid(weights).inflation
@@ -182,14 +185,6 @@ class Grid:
         """A rounding is within it with a chance of 39% or more."""
         squared = scale**2 + self.length / 4 + scale + math.sqrt(self.length) / 2
         return max(math.sqrt((1 + _SLACK) * squared), self.noise.correlation.least_sensitivity or 0)
-
-
-@functools.cache
-def _fewest_reporting(cohort_size: int, drop_out: float) -> int:
-    """So many that about one round in a thousand has fewer."""
-    from scipy import stats  # Slow to import.
-
-    return max(int(stats.binom.ppf(_CHANCE_OF_TOO_FEW, cohort_size, 1 - drop_out)), 1)
 
 
 @jax.custom_jvp
