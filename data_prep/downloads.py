@@ -53,7 +53,12 @@ def fetch(download: Download, progress: Progress) -> Path:
         with filelock.FileLock(f"{path}.lock"):
             if not (path.exists() and _matches(download, path)):
                 _complete(download, partial, progress)
-                _verify(download, partial)
+                if not _matches(download, partial):
+                    partial.unlink()
+                    raise CorpusError(
+                        f"{download.url} does not match its published checksum, so it was "
+                        f"discarded. Try again, {_OR_BY_HAND}"
+                    )
                 partial.rename(path)
     except requests.RequestException as error:
         cause = type(error).__name__ if error.response is None else error.response.reason
@@ -110,12 +115,3 @@ def _size(path: Path) -> int:
 def _matches(download: Download, path: Path) -> bool:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest() == download.sha256
-
-
-def _verify(download: Download, partial: Path) -> None:
-    if not _matches(download, partial):
-        partial.unlink()
-        raise CorpusError(
-            f"{download.url} does not match its published checksum, so it was discarded. "
-            f"Try again, {_OR_BY_HAND}"
-        )

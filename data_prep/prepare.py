@@ -1,19 +1,19 @@
 """Turns a corpus into a prepared folder, which appears whole or not at all."""
 
-import dataclasses
+import contextlib
 import inspect
 import logging
-from collections.abc import Callable, Iterable, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .errors import CorpusError
+from .errors import NO_ROOM, CorpusError, require_utf8
 from .paths import local_path
 from .readers import common_voice, kaldi, librispeech, manifest, speech_commands, synthetic
 from .records import Listing, Progress, TransferProgress
 from .sources import open_source
 from .speakers.people import read_speaker_map
-from .storage.staging import staged
 from .tidying import NO_NAME
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ def prepare(
     alphabet, map_file = options.pop("alphabet", None), options.pop("speaker_map", None)
     speaker_map = read_speaker_map(local_path(map_file)) if map_file else {}
 
-    with staged(local_path(out)) as (folder, scratch):
+    with _staged(local_path(out)) as (folder, scratch):
         if "source" in known:
             options["source"] = open_source(
                 kind, options.get("source"), options.get("splits"), scratch, transfer_progress
@@ -81,13 +81,44 @@ def prepare(
         if kind == "manifest":
             options["scratch"] = scratch
         listing = _READERS[kind](**options)
-        listing = dataclasses.replace(listing, alphabet=alphabet, speaker_map=speaker_map)
 
         from .storage.store import write_store  # Only now: tensorflow-datasets is slow.
 
-        report = write_store(folder, kind, listing, progress)
+        report = write_store(folder, kind, listing, progress, alphabet, speaker_map)
     _warn_of_speakers(report)
     return report
+
+
+@contextlib.contextmanager
+def _staged(out: Path) -> Iterator[tuple[Path, Path]]:
+    """Yields a folder that becomes `out` on success, and a scratch folder that is then deleted."""
+    target = out.resolve()
+    require_utf8(target)
+    try:
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise CorpusError(f"{out} exists and is not an empty folder. Pick a new one.")
+        if target.is_mount() or target == Path.cwd():  # a rename cannot stand in for these
+            raise CorpusError(
+                f"{out} is a mount point or the working directory. Pick a folder inside it."
+            )
+        # On the file system of `out`, so that a rename can finish the job.
+        nearest = next(parent for parent in target.parents if parent.exists())
+        with tempfile.TemporaryDirectory(".incomplete", f".{target.name}.", nearest) as temporary:
+            folder, scratch = Path(temporary, "corpus"), Path(temporary, "source")
+            folder.mkdir(0o700)  # It will hold people's speech and names.
+            scratch.mkdir()
+            yield folder, scratch
+            target.parent.mkdir(parents=True, exist_ok=True)
+            folder.rename(target)  # fails if `out` has gained files in the meantime
+    except OSError as error:
+        if error.errno in NO_ROOM:
+            raise CorpusError(
+                f"The disk that holds {out} is full. Make room, or pick a folder on another disk."
+            ) from error
+        raise CorpusError(
+            f"Cannot prepare {out}: {error}. "
+            "Check that the source is readable, and pick a new folder on a writable disk with room."
+        ) from error
 
 
 def _options_of(kind: str) -> list[str]:

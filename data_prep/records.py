@@ -3,8 +3,8 @@
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -46,6 +46,9 @@ class Part:
         if stop is not None and self.end is not None:
             stop = min(stop, self.end)
         return dataclasses.replace(self, start=self.start + start * self.speed, end=stop)
+
+    def perturbed(self, speed: float = 1, gain: float = 1) -> Self:
+        return dataclasses.replace(self, speed=self.speed * speed, gain=self.gain * gain)
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,38 +108,28 @@ class Listing:
     """What a reader found, in an order that does not depend on the file system.
 
     Attributes:
-      alphabet: As the user typed it, in place of the language's own.
       same_people: Pairs of speakers whom the source shows to be one person.
-      speaker_map: The user's, from speakers to people.
     """
 
     splits: Mapping[str, Sequence[Clip]]
     language: str
-    synthetic: bool = False
     skipped: Sequence[Skipped] = ()
-    alphabet: str | None = None
     same_people: Sequence[tuple[str, str]] = ()
-    speaker_map: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, found: Mapping[str, Iterable[Clip | Skipped]], language: str, **more: Any) -> Self:
-        splits: dict[str, list[Clip]] = {name: [] for name in found}
-        skipped = []
-        for name, results in found.items():
-            for result in results:
-                if isinstance(result, Clip):
-                    splits[name].append(result)
-                else:
-                    skipped.append(result)
-        return cls(splits, language, skipped=skipped, **more)
+    def of(cls, found: Mapping[str, Sequence[Clip | Skipped]], language: str, **more: Any) -> Self:
+        splits = {name: [x for x in own if isinstance(x, Clip)] for name, own in found.items()}
+        skipped = [x for own in found.values() for x in own if isinstance(x, Skipped)]
+        return cls(splits, language, skipped, **more)
 
 
 @dataclass(frozen=True, slots=True)
 class EncodedClip:
-    """A clip that is ready to store. `digest` is of the speaker, the text and the samples."""
+    """Ready to store. `digest` is of its speaker, text and samples; `recording`, of the last."""
 
     clip: Clip
     samples: int
     flac: bytes
     digest: bytes
+    recording: int
     notes: tuple[str, ...] = ()

@@ -4,17 +4,15 @@ import collections
 import dataclasses
 import math
 import posixpath
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from .records import Clip, Listing, Part, Skipped
-from .speakers.people import People, find_people, is_placeholder, plain_name
-from .split_names import HELD_OUT
+from .speakers.people import find_people, is_placeholder, plain_name
+from .split_names import is_held_out
 from .transcripts.spoken import spoken
 from .transcripts.text_changes import CountedRules
 
-_HELD_OUT_NAME = re.compile(rf"(?<![a-z])({HELD_OUT})(?![a-z])", re.I)
 NO_NAME = "which is no name"
 _SHARED_AUDIO = (
     "another row gives this audio other words: was a column of times or channels missed?"
@@ -26,17 +24,20 @@ class Tidied:
     """Each clip has an id, normalised text, and a person as its speaker.
 
     Attributes:
+      aliases: The person behind each name that is not the person's own.
+      vouched: The people whom the user's map names.
       without_speakers: The splits in which utterances stand in for unknown speakers.
     """
 
     splits: dict[str, list[Clip]]
     skipped: list[Skipped]
-    people: People
+    aliases: dict[str, str]
+    vouched: set[str]
     without_speakers: list[str]
 
 
-def tidied(listing: Listing, rules: CountedRules) -> Tidied:
-    listing = _without_placeholders(listing)
+def tidied(listing: Listing, rules: CountedRules, speaker_map: Mapping[str, str]) -> Tidied:
+    listing = _without_placeholders(listing, speaker_map)
     ids = {split: _utterance_ids(clips) for split, clips in listing.splits.items()}
     speakers = {
         split: [
@@ -47,7 +48,7 @@ def tidied(listing: Listing, rules: CountedRules) -> Tidied:
     }
     listed = [clip for clips in listing.splits.values() for clip in clips if not clip.fault]
     everyone = {speaker for names in speakers.values() for speaker in names if speaker}
-    people = find_people(everyone, [*listing.same_people, *_copies(listed)], listing.speaker_map)
+    aliases, vouched = find_people(everyone, [*listing.same_people, *_copies(listed)], speaker_map)
     unbounded = _unbounded(listed)
 
     splits: dict[str, list[Clip]] = {}
@@ -58,25 +59,21 @@ def tidied(listing: Listing, rules: CountedRules) -> Tidied:
             if clip.fault or not (text or any(map(str.isdigit, spoken(clip.text)))):
                 skipped.append(Skipped(clip.file, clip.fault or "no words in the transcript"))
                 continue
-            person = people[speaker]
-            if clip.speaker is None and person not in people.vouched:
+            person = aliases.get(speaker, speaker)
+            if clip.speaker is None and person not in vouched:
                 without_speakers.add(split)
             notes = clip.notes + (_SHARED_AUDIO,) * (id(clip) in unbounded)
             tidy = Clip(clip.file, person, text, clip.audio, name, clip.facts, notes, clip.text)
             splits.setdefault(split, []).append(tidy)
-    return Tidied(splits, skipped, people, sorted(without_speakers))
+    return Tidied(splits, skipped, aliases, vouched, sorted(without_speakers))
 
 
-def is_held_out(split: str) -> bool:
-    return bool(_HELD_OUT_NAME.search(split))
-
-
-def _without_placeholders(listing: Listing) -> Listing:
+def _without_placeholders(listing: Listing, speaker_map: Mapping[str, str]) -> Listing:
     """A training clip of nobody in particular is left out, or the others could have no ε."""
     splits, skipped = {}, list(listing.skipped)
     for split, clips in listing.splits.items():
         names = {clip.speaker for clip in clips if clip.speaker}
-        nobody = {x for x in names if is_placeholder(plain_name(x))} - listing.speaker_map.keys()
+        nobody = {x for x in names if is_placeholder(plain_name(x))} - speaker_map.keys()
         is_left_out, kept = names != nobody and not is_held_out(split), []
         for clip in clips:
             if clip.speaker not in nobody:

@@ -4,14 +4,13 @@ import collections
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ..errors import AudioError
 from ..records import Part
-from .conversion import Block, Sound, converted
-from .stored import Waveform
+from .stored import FULL_SCALE, SAMPLE_RATE, Block, Waveform
 
 if TYPE_CHECKING:
     from .decoder import Recording
@@ -20,16 +19,30 @@ log = logging.getLogger(__name__)
 
 _MOST_OVERSHOOT_SECONDS = 0.5  # annotations round their times up
 _LEAST_SECONDS = 0.01
+# Below this peak, fewer than six of the 16 bits would be in use.
+_LEAST_PEAK = 2**-9
+_RAISED_PEAK = 0.25
+
+
+class Sound(NamedTuple):
+    """`notes` tell the user of each step that did more than convert."""
+
+    waveform: Waveform
+    notes: tuple[str, ...] = ()
 
 
 def read_audio(path: str | Path) -> Waveform:
     """A whole file at 16 kHz in mono, as `prepare` would read it."""
-    ((_, sound),) = cut([Part(Path(path))])
-    if isinstance(sound, AudioError):
+    if isinstance(sound := sound_of(Part(Path(path))), AudioError):
         raise sound
     for note in sound.notes:
         log.warning("%s: %s.", path, note)
     return sound.waveform
+
+
+def sound_of(part: Part) -> Sound | AudioError:
+    ((_, sound),) = cut([part])
+    return sound
 
 
 def cut(parts: Sequence[Part]) -> Iterator[tuple[int, Sound | AudioError]]:
@@ -73,7 +86,7 @@ class _Tape:
         samples = samples[list(part.channels)] if part.channels else samples
         if not np.isfinite(samples).all():
             return AudioError(part.path, "samples that are NaN or infinite")
-        sound = converted(samples, self._recording.rate * part.speed, part.gain)
+        sound = _converted(samples, self._recording.rate * part.speed, part.gain)
         if not sound.waveform.size:
             return AudioError(part.path, "no samples")
         notes = sorted(self._recording.notes)
@@ -104,3 +117,37 @@ class _Tape:
         if part.in_samples and last - first < _LEAST_SECONDS * rate:
             return f"only {last - first} samples; for seconds, name the columns start and end"
         return "no samples" if first >= last else None
+
+
+def _converted(samples: Block, rate: float, gain: float = 1) -> Sound:
+    """From any rate, level and channels to a waveform that 16 bits can hold."""
+    waveform, notes = samples[0], []
+    if len(samples) > 1:
+        waveform, powers = samples.mean(axis=0), [_power(channel) for channel in samples]
+        if_unrelated = sum(powers) / len(powers) ** 2
+        if _power(waveform) < if_unrelated / 2:
+            waveform = samples[np.argmax(powers)]
+            notes.append("its channels cancel, so the loudest was taken")
+
+    if rate != SAMPLE_RATE:
+        import soxr
+
+        power, waveform = _power(waveform), soxr.resample(waveform, rate, SAMPLE_RATE)
+        if waveform.size and _power(waveform) < power / 4:
+            notes.append("most of its sound lay above 8 kHz, and is lost")
+
+    waveform = waveform if gain == 1 else gain * waveform
+    peak = float(max(waveform.max(initial=0), -waveform.min(initial=0)))
+    if peak == 0:
+        notes.append("it is silent")
+    elif peak > 1:
+        waveform = waveform / peak
+        notes.append("it passed full scale, and was turned down")
+    elif peak < _LEAST_PEAK and np.any(waveform * FULL_SCALE % 1):
+        waveform = (waveform.astype(float) * (_RAISED_PEAK / peak)).astype(np.float32)
+        notes.append("it was too quiet for 16 bits, and was turned up")
+    return Sound(waveform, tuple(notes))
+
+
+def _power(waveform: Waveform) -> float:
+    return float(np.einsum("i,i", waveform, waveform)) / len(waveform)  # BLAS would start threads.

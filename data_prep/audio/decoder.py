@@ -11,7 +11,7 @@ import av
 import numpy as np
 
 from ..errors import AudioError
-from .conversion import Block
+from .stored import Block
 
 _BLOCK_SAMPLES = 2**18
 _MOST_PADDING_SECONDS = 0.1

@@ -7,7 +7,6 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..archives import archive_stem, is_archive
 from ..errors import CorpusError
 from ..records import Clip, Listing, Part, Skipped
 from .finding import by_name, choose_splits, find_folders
@@ -19,7 +18,7 @@ _ID_AND_SEX = re.compile(r'^[ "]*(\w+)[ "]*[|,;\t][ "]*([MF])\b', re.MULTILINE |
 
 
 def read(*, source: Path, splits: Sequence[str] | None = None) -> Listing:
-    folders = _split_folders(source)
+    folders = split_folders(source)
     if not folders:
         raise CorpusError(
             "Found no SPLIT/SPEAKER/CHAPTER/*.trans.txt in the source. Point --source at the "
@@ -43,21 +42,7 @@ def read(*, source: Path, splits: Sequence[str] | None = None) -> Listing:
     return Listing(clips, language="en", skipped=skipped)
 
 
-def packed_splits(folder: Path, splits: Sequence[str] | None) -> list[Path]:
-    """The archives in `folder` that are named after a wanted split which is not unpacked there."""
-    archives = {
-        archive_stem(path): path
-        for path in sorted(folder.glob("*"))
-        if path.name.startswith(("train", "dev", "test")) and is_archive(path)
-    }
-    if not archives:
-        return []
-    unpacked = _split_folders(folder)
-    wanted = choose_splits(archives | unpacked, splits)
-    return [archives[name] for name in wanted if name not in unpacked]
-
-
-def _split_folders(source: Path) -> dict[str, Path]:
+def split_folders(source: Path) -> dict[str, Path]:
     return by_name(find_folders(source, f"*/*/{_TRANSCRIPTS}"))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..errors import CorpusError
 from ..records import Clip, Listing, Part, Skipped
+from ..split_names import splits_by_folder
 from . import lhotse
 from .finding import AudioFinder, choose_splits
 from .formats import arrow, numbers
@@ -17,7 +18,6 @@ from .formats.documents import Record, is_json, read_records
 from .formats.tables import column_name, read_table
 from .language import stated_language
 from .manifest_files import features_beside, find_manifests
-from .split_folders import splits_by_folder
 
 _WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
 

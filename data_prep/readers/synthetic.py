@@ -41,7 +41,7 @@ def read(*, speakers: int = 10_000, seed: int = 0) -> Listing:
         split: list(_clips(split, size, stream))
         for (split, size), stream in zip(sizes.items(), streams, strict=True)
     }
-    return Listing(splits, language="en", synthetic=True)
+    return Listing(splits, language="en")
 
 
 def _clips(split: str, speakers: int, stream: np.random.SeedSequence) -> Iterator[Clip]:

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Iterable
+from typing import Any
 
 from ..records import Clip
 
@@ -14,41 +15,27 @@ def usual_name(column: str) -> str:
     return _USUAL_NAMES.get(column, column)
 
 
-class SpeakerFacts:
-    """A speaker has a value if all their clips that give one agree, in any letter case.
+def speaker_facts(clips: Iterable[Clip]) -> tuple[dict[str, dict[str, str]], dict[str, Any]]:
+    """Each fact's value by speaker, and what the report says of them.
 
-    Attributes:
-      values: By the fact's name, then by speaker.
-      of_utterances: Columns that differ within most speakers, and so say nothing of them.
+    A speaker has a value if all their clips that give one agree, in any letter case. A column that
+    differs within most speakers says nothing of them.
     """
-
-    def __init__(self, clips: Iterable[Clip]) -> None:
-        first: dict[str, dict[str, str]] = collections.defaultdict(dict)
-        repeated, self._differing = collections.defaultdict(set), collections.defaultdict(set)
-        spellings: dict[tuple[str, str], str] = {}
-        for clip in clips:
-            for column, typed in clip.facts:
-                name, speaker = usual_name(column), clip.speaker or ""
-                if speaker not in first[name]:
-                    first[name][speaker] = spellings.setdefault((name, typed.casefold()), typed)
-                    continue
-                repeated[name].add(speaker)
-                if first[name][speaker].casefold() != typed.casefold():
-                    self._differing[name].add(speaker)
-        self.of_utterances = [
-            name
-            for name in first
-            if name not in _ALWAYS_OF_SPEAKERS
-            and len(self._differing[name]) > len(repeated[name]) / 2
-        ]
-        self.values = {
-            name: {who: x for who, x in values.items() if who not in self._differing[name]}
-            for name, values in first.items()
-            if name not in self.of_utterances
-        }
-
-    def report(self) -> dict[str, dict[str, int]]:
-        return {
-            name: {"speakers": len(values), "conflicting": len(self._differing[name])}
-            for name, values in self.values.items()
-        }
+    first: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    repeated, differing = collections.defaultdict(set), collections.defaultdict(set)
+    spellings: dict[tuple[str, str], str] = {}
+    for clip in clips:
+        for column, typed in clip.facts:
+            name, speaker = usual_name(column), clip.speaker or ""
+            if speaker not in first[name]:
+                first[name][speaker] = spellings.setdefault((name, typed.casefold()), typed)
+                continue
+            repeated[name].add(speaker)
+            if first[name][speaker].casefold() != typed.casefold():
+                differing[name].add(speaker)
+    values, counts = {}, {}
+    for name, own in first.items():
+        if name in _ALWAYS_OF_SPEAKERS or len(differing[name]) <= len(repeated[name]) / 2:
+            values[name] = {who: x for who, x in own.items() if who not in differing[name]}
+            counts[name] = {"speakers": len(values[name]), "conflicting": len(differing[name])}
+    return values, {"facts": counts, "columns_of_utterances": [x for x in first if x not in values]}

@@ -1,13 +1,14 @@
 """One person, one client: joins the speaker names that belong to one person."""
 
-import collections
-import dataclasses
 import logging
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+import numpy as np
+
+from ..audio.stored import SILENCE
 from ..errors import CorpusError, LineError
 from ..readers.formats.tables import read_table
 
@@ -26,22 +27,6 @@ _PLACEHOLDER = re.compile(
     r"|(?i:<na>|[<(\[]?(none|null|nil|#?n/a|n\.a\.?|undefined|missing|unk|anon|no[-_ ]?speaker"
     r"|(speaker[-_ ]?)?(unknown|anonymous|unidentified|unspecified)([-_ ]?speaker)?)[>)\]]?)"
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class People:
-    """Who is behind the speakers' names.
-
-    Attributes:
-      aliases: The person behind each name that is not the person's own.
-      vouched: The people whom the user's map names.
-    """
-
-    aliases: dict[str, str]
-    vouched: set[str]
-
-    def __getitem__(self, speaker: str) -> str:
-        return self.aliases.get(speaker, speaker)
 
 
 def plain_name(speaker: str) -> str:
@@ -109,21 +94,24 @@ def original_of(speaker: str, speakers: set[str]) -> str | None:
 
 def find_people(
     speakers: set[str], same_people: Iterable[tuple[str, str]], speaker_map: Mapping[str, str]
-) -> People:
-    links = collections.defaultdict(set)
+) -> tuple[dict[str, str], set[str]]:
+    """The person behind each name that is not the person's own, and those whom the map names."""
     pairs = [(plain_name(one), plain_name(other)) for one, other in same_people]
     for speaker in speakers:
         while original := original_of(speaker, speakers):
             pairs.append((speaker, original))
             speaker = original
+    linked = {name: {name} for name in speakers.union(*pairs)}
     for one, other in pairs:
-        links[one].add(other)
-        links[other].add(one)
+        if linked[one] is not linked[other]:
+            fewer, more = sorted((linked[one], linked[other]), key=len)
+            more |= fewer
+            linked |= dict.fromkeys(fewer, more)
 
     aliases: dict[str, str] = {}
     vouched, unseen = set[str](), set(speakers)
     while unseen:
-        names = _linked(unseen.pop(), links)
+        names = linked[unseen.pop()]
         unseen -= names
         mapped = {speaker_map[name] for name in names if name in speaker_map}
         if len(mapped) > 1:
@@ -134,17 +122,8 @@ def find_people(
         person = min(mapped or names, key=lambda name: (len(name), name))
         aliases |= {name: person for name in names if name != person}
         vouched |= mapped
-    _check_map(speaker_map, speakers | set(links))
-    return People(dict(sorted(aliases.items())), vouched)
-
-
-def _linked(first: str, links: Mapping[str, set[str]]) -> set[str]:
-    found, waiting = {first}, [first]
-    while waiting:
-        new = links.get(waiting.pop(), set()) - found
-        found |= new
-        waiting += new
-    return found
+    _check_map(speaker_map, set(linked))
+    return dict(sorted(aliases.items())), vouched
 
 
 def _check_map(speaker_map: Mapping[str, str], speakers: set[str]) -> None:
@@ -159,3 +138,25 @@ def _check_map(speaker_map: Mapping[str, str], speakers: set[str]) -> None:
             f"{len(unknown):,} speakers of --speaker-map are not in the corpus, such as "
             f"{unknown[0]!r}. Check their spelling."
         )
+
+
+def sharing(digests: np.ndarray, owners: np.ndarray) -> set[tuple[int, ...]]:
+    """Each set of several owners who have one recording.
+
+    >>> sharing(np.array([7, 7, 8, 8, SILENCE, SILENCE]), np.array([2, 1, 3, 3, 4, 5]))
+    {(1, 2)}
+    """
+    order = np.lexsort((owners, digests))
+    digests, owners = digests[order], owners[order]
+    is_new = np.append(True, (digests[1:] != digests[:-1]) | (owners[1:] != owners[:-1]))
+    kept = is_new[: len(digests)] & (digests != SILENCE)
+    _, firsts, counts = np.unique(digests[kept], return_index=True, return_counts=True)
+    names, shared = owners[kept].tolist(), np.c_[firsts, firsts + counts][counts > 1]
+    return {tuple(names[first:stop]) for first, stop in shared.tolist()}
+
+
+def twins_among(digests: np.ndarray, owners: np.ndarray, speakers: list[str]) -> dict[str, str]:
+    """For each speaker who is linked to others by a recording in common, one name for them all."""
+    pairs = [(speakers[x[0]], speakers[other]) for x in sharing(digests, owners) for other in x[1:]]
+    people, _ = find_people({name for pair in pairs for name in pair}, pairs, {})
+    return people | {person: person for person in people.values()}

@@ -1,12 +1,19 @@
-"""Where things lie in a prepared folder. A change here needs a new `FORMAT_VERSION`."""
+"""What lies where in a prepared folder. A change here needs a new `FORMAT_VERSION`."""
 
+import json
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 FORMAT_VERSION = 3
 
 DATASET_NAME = "utterances"
 DATASET_VERSION = "1.0.0"
+_JSON_KEYS = ("ids", "facts", "transcripts")
 
 
 def stored_name(split: str) -> str:
@@ -33,3 +40,40 @@ def shard_paths(folder: Path, split: str, shards: int) -> list[Path]:
         dataset / f"{DATASET_NAME}-{stored_name(split)}.array_record-{shard:05d}-of-{shards:05d}"
         for shard in range(shards)
     ]
+
+
+@dataclass(frozen=True)
+class Index:
+    """Everything about a split but its audio, so that choosing clients reads no shard.
+
+    Arrays with an entry per utterance follow the order of the stored records.
+    """
+
+    speakers: list[str]  # sorted
+    speaker_index: NDArray[np.int32]
+    samples: NDArray[np.int64]
+    text_lengths: NDArray[np.int64]  # in characters
+    texts: str  # end to end: one string loads far faster than a million
+    shard_lengths: NDArray[np.int64]
+    ids: list[str] | None = None
+    facts: dict[str, list[str | None]] = field(default_factory=dict)  # a value for each speaker
+    transcripts: list[str] | None = None  # as the source had them
+
+    def save(self, path: Path) -> None:
+        path.parent.mkdir(exist_ok=True)
+        texts = {"texts": self.texts} | {key: json.dumps(vars(self)[key]) for key in _JSON_KEYS}
+        arrays = vars(self) | {key: np.frombuffer(x.encode(), np.uint8) for key, x in texts.items()}
+        np.savez_compressed(path, **arrays | {"speakers": np.array(self.speakers, np.str_)})
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        with path.open("rb") as file, np.load(file) as arrays:
+            return cls(
+                speakers=arrays["speakers"].tolist(),
+                speaker_index=arrays["speaker_index"],
+                samples=arrays["samples"],
+                text_lengths=arrays["text_lengths"],
+                texts=arrays["texts"].tobytes().decode(),
+                shard_lengths=arrays["shard_lengths"],
+                **{key: json.loads(arrays[key].tobytes()) for key in _JSON_KEYS if key in arrays},
+            )

@@ -12,7 +12,7 @@ from scipy import signal
 from fl_jax.data.corpus import Split
 from fl_jax.data.utterances import Utterances
 from fl_jax.data_prep.audio.stored import FULL_SCALE, SAMPLE_RATE, Waveform, to_pcm
-from fl_jax.data_prep.storage.index import Index
+from fl_jax.data_prep.storage.layout import Index
 from fl_jax.data_prep.synthetic.lexicon import PRONUNCIATIONS
 from fl_jax.data_prep.synthetic.synthesiser import Take, Voice, speak
 

@@ -11,11 +11,10 @@ from typing import Any, SupportsIndex, overload
 import numpy as np
 
 from fl_jax.data.shards import Shard
-from fl_jax.data_prep.audio.stored import Waveform, decode_flac
+from fl_jax.data_prep.audio.stored import Waveform, decode_flac, recording_digest
 from fl_jax.data_prep.errors import CorpusError
-from fl_jax.data_prep.speakers.shared_recordings import recording_digest
 from fl_jax.data_prep.storage import layout, upgrade
-from fl_jax.data_prep.storage.index import Index
+from fl_jax.data_prep.storage.layout import Index
 from fl_jax.paths import local_path
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from fl_jax.caches import cache_folder
 from fl_jax.data.corpus import load_corpus, read_report
 from fl_jax.data.utterances import Utterances
-from fl_jax.data_prep.speakers.shared_recordings import sharing, twins_among
+from fl_jax.data_prep.speakers.people import sharing, twins_among
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from fl_jax.data_prep.archives import unpack
 from fl_jax.data_prep.errors import CorpusError
 from fl_jax.data_prep.prepare import prepare
+from fl_jax.data_prep.sources import unpack
 
 
 @pytest.fixture

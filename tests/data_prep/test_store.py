@@ -7,7 +7,7 @@ import soundfile
 import tensorflow_datasets as tfds
 
 from fl_jax.data.corpus import load_corpus, read_report
-from fl_jax.data_prep.audio import workers
+from fl_jax.data_prep.audio import encoding
 from fl_jax.data_prep.errors import CorpusError
 from fl_jax.data_prep.records import Clip, Listing
 from fl_jax.data_prep.storage.store import write_store
@@ -71,7 +71,7 @@ def noise_listing(clips):
 
 
 def test_memory_does_not_grow_with_the_audio(tmp_path, monkeypatch):
-    monkeypatch.setattr(workers, "_usable_cores", lambda: 1)
+    monkeypatch.setattr(encoding, "_usable_cores", lambda: 1)
     tracemalloc.start()
     try:
         write_store(tmp_path, "noise", noise_listing(600), None)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fl_jax.data.corpus import load_corpus, read_report
-from fl_jax.data_prep.audio import encoding, workers
+from fl_jax.data_prep.audio import encoding
 from fl_jax.data_prep.prepare import prepare
 from fl_jax.data_prep.readers import synthetic
 from fl_jax.data_prep.synthetic.synthesiser import Take, Voice, speak
@@ -61,11 +61,11 @@ def test_how_much_speakers_say_is_heavy_tailed():
 
 def test_only_the_seed_changes_the_held_out_splits(monkeypatch, tmp_path):
     def sample(threads, **options):
-        monkeypatch.setattr(workers, "_usable_cores", lambda: threads)
+        monkeypatch.setattr(encoding, "_usable_cores", lambda: threads)
         splits = synthetic.read(**options).splits
         clips = [*splits["dev"][3:40], *splits["test"][-20:]]
-        with workers.Workers() as pool:
-            return [encoded.digest for encoded in encoding.Encoder(tmp_path, pool).encode(clips)]
+        with encoding.encoder(clips, tmp_path, lambda *_: None) as encode:
+            return [encoded.digest for encoded in encode(clips)]
 
     reference = sample(threads=1, speakers=1)
     assert sample(threads=4, speakers=40) == reference

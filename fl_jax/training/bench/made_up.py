@@ -10,7 +10,7 @@ import numpy as np
 from fl_jax.data.corpus import Split
 from fl_jax.data_prep.audio.stored import Waveform
 from fl_jax.data_prep.storage import layout
-from fl_jax.data_prep.storage.index import Index
+from fl_jax.data_prep.storage.layout import Index
 from fl_jax.data_prep.transcripts.alphabets import ALPHABETS
 from fl_jax.speech.features.front_end import SAMPLE_RATE
 
