@@ -9,7 +9,8 @@ from pathlib import Path
 from ..errors import CorpusError
 from ..records import Clip, Listing, Part, Skipped
 from .finding import by_name, choose_splits, find_folders
-from .formats.tables import Row, read_table
+from .formats.lines import Record
+from .formats.tables import read_table
 
 # The others come and go between releases.
 _COLUMNS = {name: (name,) for name in ("client_id", "path", "sentence")}
@@ -33,7 +34,13 @@ def read(
     """`language` picks among several languages, and overrides the one that the release states."""
     if folders := find_folders(source, _SPONTANEOUS_TABLE):
         return _read_spontaneous(folders, splits, language)
-    folder_name, folder = _language_folder(source, language)
+    by_language = by_name(find_folders(source, "clips/"))
+    if not any(map(_tables, by_language.values())):
+        raise CorpusError(
+            "Found no clips/ folder with *.tsv tables beside it in the source. "
+            "Point --source at a Common Voice archive, or at a language's folder in it."
+        )
+    folder_name, folder = _chosen(by_language, language)
     tables = _tables(folder)
     found: dict[str, list[Clip | Skipped]] = {}
     for split in choose_splits(tables, splits or _default_splits(tables)):
@@ -41,7 +48,7 @@ def read(
         for row in read_table(tables[split], _COLUMNS):
             found[split].append(_clip(row, list(_COLUMNS), tables[split], folder / "clips"))
             if not row.fault:
-                language = language or row.cells.get("locale")
+                language = language or row.values.get("locale")
     return Listing.of(found, language or folder_name)  # early releases have no locale
 
 
@@ -49,30 +56,21 @@ def _read_spontaneous(
     folders: Sequence[Path], splits: Sequence[str] | None, language: str | None
 ) -> Listing:
     paths = (path for folder in folders for path in sorted(folder.glob(_SPONTANEOUS_TABLE)))
-    tables = {path.stem.removeprefix("ss-corpus-"): path for path in paths}
-    if language not in tables and len(tables) > 1:
-        raise CorpusError(f"Choose one language with --language, from: {', '.join(tables)}.")
-    locale = language if language in tables else next(iter(tables))
-    table, found = tables[locale], dict[str, list[Clip | Skipped]]()
+    locale, table = _chosen({x.stem.removeprefix("ss-corpus-"): x for x in paths}, language)
+    found: dict[str, list[Clip | Skipped]] = {}
     for row in read_table(table, _SPONTANEOUS_COLUMNS):
-        split = "" if row.fault else row.cells.get("split", "train").lower()
+        split = "" if row.fault else row.values.get("split", "train").lower()
         clip = _clip(row, list(_SPONTANEOUS_COLUMNS), table, table.parent / "audios")
         found.setdefault(split or "unassigned", []).append(clip)
     return Listing.of({x: found[x] for x in choose_splits(found, splits)}, language or locale)
 
 
-def _language_folder(source: Path, language: str | None) -> tuple[str, Path]:
-    folders = by_name(find_folders(source, "clips/"))
-    if language in folders:
-        return language, folders[language]
-    if len(folders) > 1:
-        raise CorpusError(f"Choose one language with --language, from: {', '.join(folders)}.")
-    if not any(map(_tables, folders.values())):
-        raise CorpusError(
-            "Found no clips/ folder with *.tsv tables beside it in the source. "
-            "Point --source at a Common Voice archive, or at a language's folder in it."
-        )
-    return folders.popitem()
+def _chosen(by_language: dict[str, Path], language: str | None) -> tuple[str, Path]:
+    if language in by_language:
+        return language, by_language[language]
+    if len(by_language) > 1:
+        raise CorpusError(f"Choose one language with --language, from: {', '.join(by_language)}.")
+    return by_language.popitem()
 
 
 def _tables(folder: Path) -> dict[str, Path]:
@@ -97,10 +95,10 @@ def _default_splits(tables: dict[str, Path]) -> list[str] | None:
     return standard
 
 
-def _clip(row: Row, columns: Sequence[str], table: Path, audio: Path) -> Clip | Skipped:
-    speaker, name, text = (row.cells[column] for column in columns)
+def _clip(row: Record, columns: Sequence[str], table: Path, audio: Path) -> Clip | Skipped:
+    speaker, name, text = (row.values[column] for column in columns)
     file = name if "." in name or not name else f"{name}.mp3"  # early releases leave it out
-    facts = tuple((fact, row.cells[fact]) for fact in _FACTS if row.cells.get(fact))
+    facts = tuple((fact, row.values[fact]) for fact in _FACTS if row.values.get(fact))
     clip = Clip(file, speaker, text, Part(audio / file), facts=facts)
     fault = row.fault or clip.fault
-    return Skipped(f"{table.name}, line {row.line}", fault) if fault else clip
+    return Skipped(f"{table.name}, {row.place}", fault) if fault else clip

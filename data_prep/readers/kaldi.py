@@ -2,9 +2,8 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from ..errors import CorpusError, LineError
 from ..records import Clip, Listing, Part, Skipped
@@ -16,13 +15,6 @@ from .language import stated_language
 
 _SPLIT_NAME = re.compile("train|dev|test|eval|valid")
 _FACTS = ("gender", "age", "accent")
-
-
-class _Segment(NamedTuple):
-    recording: str
-    start: float
-    end: float | None  # None: to the end of the recording
-    channels: tuple[int, ...]
 
 
 def read(
@@ -55,29 +47,21 @@ def _utterances(
 ) -> Iterator[Clip | Skipped]:
     recordings = _recordings(folder / "wav.scp", find)
     texts = {name: text for name, (_, text) in read_mapping(folder / "text").items()}
-    segments = _segments(folder / "segments") if (folder / "segments").exists() else None
+    is_cut = (folder / "segments").exists()
+    audio = _segments(folder / "segments", recordings) if is_cut else recordings
     known = {x: read_mapping(path) for x in _FACTS if (path := folder / f"spk2{x}").exists()}
     languages = read_mapping(path) if (path := folder / "utt2lang").exists() else {}
-    for name in sorted(
-        {*texts, *(speakers or ()), *(recordings if segments is None else segments)}
-    ):
-        segment = segments.get(name) if segments else None
-        recording = segment.recording if segment else name
-        if segments is not None and segment is None:
-            yield Skipped(name, "not in segments")
-        elif recording not in recordings:
-            yield Skipped(name, f"{recording} is not in wav.scp")
+    for name in sorted({*texts, *(speakers or ()), *audio}):
+        if name not in audio:
+            yield Skipped(name, "not in segments" if is_cut else f"{name} is not in wav.scp")
+        elif isinstance(own := audio[name], Skipped):
+            yield own
         elif name not in texts:
             yield Skipped(name, "not in text")
         elif speakers is not None and name not in speakers:
             yield Skipped(name, "not in utt2spk")
         else:
-            file, part = recordings[recording]
-            if segment:
-                # A command that has chosen a channel gives no other.
-                part = dataclasses.replace(part, channels=part.channels or segment.channels)
-                file, part = f"{file} ({name})", part.between(segment.start, segment.end)
-            speaker = speakers[name] if speakers else None
+            (file, part), speaker = own, speakers[name] if speakers else None
             facts = tuple((x, of[speaker][1]) for x, of in known.items() if speaker in of)
             facts += (("language", languages[name][1]),) if name in languages else ()
             yield Clip(file, speaker, texts[name], part, name, facts)
@@ -120,8 +104,10 @@ def _speakers_of_copies(folder: Path, speakers: dict[str, str]) -> set[tuple[str
     return pairs
 
 
-def _segments(table: Path) -> dict[str, _Segment]:
-    segments = {}
+def _segments(
+    table: Path, recordings: dict[str, tuple[str, Part]]
+) -> Mapping[str, tuple[str, Part] | Skipped]:
+    segments: dict[str, tuple[str, Part] | Skipped] = {}
     for name, (line, value) in read_mapping(table).items():
         try:
             recording, first, last, *channel = value.split()
@@ -130,5 +116,11 @@ def _segments(table: Path) -> dict[str, _Segment]:
         except ValueError as error:
             expected = "UTTERANCE RECORDING START END [CHANNEL], in seconds such as 1.25"
             raise LineError(table, line, f"expected {expected}") from error
-        segments[name] = _Segment(recording, start, None if end == -1 else end, channels)
+        if recording in recordings:
+            file, part = recordings[recording]
+            # A command that has chosen a channel gives no other.
+            part = dataclasses.replace(part, channels=part.channels or channels)
+            segments[name] = f"{file} ({name})", part.between(start, None if end == -1 else end)
+        else:
+            segments[name] = Skipped(name, f"{recording} is not in wav.scp")
     return segments

@@ -31,7 +31,7 @@ def is_lhotse(path: Path) -> bool:
 
 def clips(path: Path, find: AudioFinder) -> Iterator[Clip | Skipped]:
     recordings: dict[str, _Entry] = {}
-    for place, entry, _ in read_records(path):
+    for place, entry, *_ in read_records(path):
         try:
             if "recording_id" in entry:
                 recordings = recordings or _recordings_beside(path)
@@ -107,18 +107,11 @@ def _source(recording: _Entry, wanted: list[int], find: AudioFinder) -> tuple[st
     if len(channels) < len(held):
         part = dataclasses.replace(part, channels=channels)
     for transform in recording.get("transforms") or ():
-        part = _transformed(part, transform)
+        match transform["name"]:
+            case "Speed":
+                part = part.perturbed(speed=float(transform["kwargs"]["factor"]))
+            case "Volume":
+                part = part.perturbed(gain=float(transform["kwargs"]["factor"]))
+            case name if name != "Resample":
+                raise _Unusable(f"its recording has the transform {name}")
     return file, part, len(channels) == len(wanted)
-
-
-def _transformed(part: Part, transform: _Entry) -> Part:
-    match transform["name"]:
-        case "Resample":
-            return part
-        case "Speed":
-            return dataclasses.replace(
-                part, speed=part.speed * float(transform["kwargs"]["factor"])
-            )
-        case "Volume":
-            return dataclasses.replace(part, gain=part.gain * float(transform["kwargs"]["factor"]))
-    raise _Unusable(f"its recording has the transform {transform['name']}")

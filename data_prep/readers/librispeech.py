@@ -24,13 +24,13 @@ def read(*, source: Path, splits: Sequence[str] | None = None) -> Listing:
             "Found no SPLIT/SPEAKER/CHAPTER/*.trans.txt in the source. Point --source at the "
             "LibriSpeech folder, at an archive such as dev-clean.tar.gz, or at a folder of those."
         )
-    clips: dict[str, list[Clip]] = {}
-    skipped = []
+    clips: dict[str, list[Clip | Skipped]] = {}
     for split in choose_splits(folders, splits):
         clips[split], genders = [], _genders(folders[split].resolve().parent)
         for chapter in sorted(folders[split].glob("[!.]*/[!.]*/")):
             speaker = chapter.parent.name
-            texts = _transcripts(chapter)
+            tables = map(read_mapping, sorted(chapter.glob(_TRANSCRIPTS)))
+            texts = {f"{name}.flac": text for table in tables for name, (_, text) in table.items()}
             facts = (("gender", genders[speaker]),) if speaker in genders else ()
             for name in sorted(texts.keys() | {path.name for path in chapter.glob("[!.]*.flac")}):
                 file = f"{split}/{speaker}/{chapter.name}/{name}"
@@ -38,20 +38,12 @@ def read(*, source: Path, splits: Sequence[str] | None = None) -> Listing:
                     part, own_name = Part(chapter / name), name.removesuffix(".flac")
                     clips[split].append(Clip(file, speaker, texts[name], part, own_name, facts))
                 else:
-                    skipped.append(Skipped(file, "no transcript"))
-    return Listing(clips, language="en", skipped=skipped)
+                    clips[split].append(Skipped(file, "no transcript"))
+    return Listing.of(clips, "en")
 
 
 def split_folders(source: Path) -> dict[str, Path]:
     return by_name(find_folders(source, f"*/*/{_TRANSCRIPTS}"))
-
-
-def _transcripts(chapter: Path) -> dict[str, str]:
-    return {
-        f"{utterance}.flac": text
-        for path in sorted(chapter.glob(_TRANSCRIPTS))
-        for utterance, (_, text) in read_mapping(path).items()
-    }
 
 
 def _genders(root: Path) -> dict[str, str]:

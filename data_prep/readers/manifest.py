@@ -1,11 +1,9 @@
 """A list of clips: a user's own, or what NeMo, SpeechBrain, Hugging Face or Lhotse wrote."""
 
-import contextlib
 import json
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from ..errors import CorpusError
 from ..records import Clip, Listing, Part, Skipped
@@ -14,7 +12,8 @@ from . import lhotse
 from .finding import AudioFinder, choose_splits
 from .formats import arrow, numbers
 from .formats.columns import ColumnFinder, Columns
-from .formats.documents import Record, is_json, read_records
+from .formats.documents import is_json, read_records
+from .formats.lines import Record
 from .formats.tables import column_name, read_table
 from .language import stated_language
 from .manifest_files import features_beside, find_manifests
@@ -64,31 +63,26 @@ def _records(path: Path, columns: ColumnFinder, scratch: Path) -> Iterator[Recor
     suffix = path.suffix.lower()
     if suffix in _WORKBOOK_SUFFIXES:
         raise CorpusError(f"{path} is a workbook. Save its sheet as CSV in UTF-8.")
-    if suffix in arrow.SUFFIXES or is_json(path):
+    if is_json(path):
+        records = read_records(path)
+    elif suffix in arrow.SUFFIXES:
         features = features_beside(path) if suffix == ".arrow" else None
-        records = read_records(path) if is_json(path) else arrow.read_rows(path, scratch, features)
-        for record in records:
-            values = {column_name(key): value for key, value in record.values.items()}
-            yield Record(record.place, values)
-        return
-    for row in read_table(path, columns.required):
-        if row.fault:
-            remedy = "Fill in every column, and quote a cell that holds the separator"
-            raise CorpusError(f"{path}, line {row.line}: {row.fault}. {remedy}.")
-        yield Record(f"line {row.line}", row.cells, row.has_decimal_commas)
+        records = arrow.read_rows(path, scratch, features)
+    else:
+        return read_table(path, columns.required)
+    return (Record(x.place, {column_name(k): v for k, v in x.values.items()}) for x in records)
 
 
 def _clips(
-    path: Path,
-    scratch: Path,
-    columns: ColumnFinder,
-    find: AudioFinder,
-    whole_files: bool,
+    path: Path, scratch: Path, columns: ColumnFinder, find: AudioFinder, whole_files: bool
 ) -> Iterator[tuple[str, Clip]]:
     with_speakers: dict[bool, str] = {}
     for record in _records(path, columns, scratch):
         try:
-            row = _Row(record, columns(tuple(record.values)))
+            if record.fault:
+                remedy = "Fill in every column, and quote a cell that holds the separator"
+                raise ValueError(f"{record.fault}. {remedy}")
+            row = _Row(record, columns.among(tuple(record.values)))
             clip = row.clip(find, whole_files)
             if clip.fault:
                 raise ValueError(f"{clip.fault}. Put it right, or delete the row")
@@ -139,9 +133,8 @@ class _Row:
         if "stop" in self._values:
             first, stop = (self._number(role, in_samples=True) or 0 for role in ("start", "stop"))
             # For SpeechBrain, a stop that equals the start is the end of the file.
-            return Part(
-                path, first, None if stop in (first, 0) else stop, channels, bool(first or stop)
-            )
+            last = None if stop in (first, 0) else stop
+            return Part(path, first, last, channels, in_samples=bool(first or stop))
         start, end = self._number("start"), self._number("end")
         if start is not None and end is None and (duration := self._number("duration")):
             end = start + duration
@@ -149,11 +142,11 @@ class _Row:
 
     def _channels(self) -> tuple[int, ...]:
         value = self._values.get("channel") or ""
-        with contextlib.suppress(ValueError):  # "telephone" is no channel of a file.
-            return numbers.channels(
-                ",".join(map(str, value)) if isinstance(value, list) else str(value)
-            )
-        return ()
+        text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        try:
+            return numbers.channels(text)
+        except ValueError:  # "telephone" is no channel of a file.
+            return ()
 
     def _number(self, role: str, in_samples: bool = False) -> float | None:
         if not (text := self._text(role)):
@@ -167,7 +160,7 @@ class _Row:
             raise ValueError(f"{role} is {text!r}: {error}. {remedy}") from error
 
     def _text(self, role: str) -> str:
-        value: Any = self._values.get(role)
+        value = self._values.get(role)
         if not isinstance(value, str | None):
             raise ValueError(f"{role} is {json.dumps(value, default=str)[:80]}. Give a string")
         return (value or "").strip()

@@ -57,21 +57,13 @@ def find_manifests(source: Path) -> dict[Path, str | None]:
     return chosen
 
 
-def _saved(source: Path) -> dict[Path, str | None]:
-    named = {
-        path: name for folder, name in _saved_splits(source).items() for path in _shards(folder)
-    }
-    _require_one_for_each_split(named)
-    return dict(named)
-
-
 def _with_splits(found: list[Path]) -> dict[Path, str | None]:
     if len(found) == 1:
         is_named = _NAMED_BY_A_TOOL.search(found[0].name) or _is_audio_folder(found[0])
         return {found[0]: _split_of(found[0]) if is_named else None}
     named = {path: split for path in found if (split := _split_of(path))}
     if not named and found and all(path.suffix in SUFFIXES for path in found):
-        _require_one_for_each_split(dict.fromkeys(found, "train"))
+        _one_for_each_split(dict.fromkeys(found, "train"))
         return dict.fromkeys(found)
     if not named:
         names = ", ".join(path.name for path in found[:5]) or "none"
@@ -82,8 +74,7 @@ def _with_splits(found: list[Path]) -> dict[Path, str | None]:
     for path in found:
         if path not in named:
             log.warning("Leaving out %s, which is named for no split.", path)
-    _require_one_for_each_split(named)
-    return dict(named)
+    return _one_for_each_split(named)
 
 
 def _is_audio_folder(path: Path) -> bool:
@@ -118,7 +109,7 @@ def _split_of(path: Path) -> str | None:
     return None
 
 
-def _require_one_for_each_split(named: dict[Path, str]) -> None:
+def _one_for_each_split(named: dict[Path, str]) -> dict[Path, str | None]:
     """Two would be two languages or two copies. Shards lie side by side."""
     first: dict[str, Path] = {}
     for path, split in named.items():
@@ -128,10 +119,11 @@ def _require_one_for_each_split(named: dict[Path, str]) -> None:
                 f"Both {other} and {path} are named for {split}. Point --source at one of them, or "
                 "at its folder."
             )
+    return dict(named)
 
 
-def _saved_splits(source: Path) -> dict[Path, str]:
-    """Each folder that Hugging Face's `save_to_disk` wrote, with the split's name."""
+def _saved(source: Path) -> dict[Path, str | None]:
+    """The shards that Hugging Face's `save_to_disk` wrote, each with its split's name."""
     found: dict[Path, str] = {}
     for folder in find_folders(source, _DICT):
         found |= {folder / name: name for name in _names(folder / _DICT, "splits")}
@@ -141,12 +133,13 @@ def _saved_splits(source: Path) -> dict[Path, str]:
         if not (folder.resolve().with_name(_DICT).exists() or _USUAL_NAME.fullmatch(name)):
             name = str(_document(folder / _STATE).get("_split") or "train")
         found[folder] = re.split(r"[\[+]", name)[0]  # As in train[:10%].
-    return found
-
-
-def _shards(folder: Path) -> list[Path]:
-    """Not every Arrow file there: `map` leaves its cache beside them."""
-    return [folder / name for name in _names(folder / _STATE, "_data_files", "filename")]
+    # Not every Arrow file there: `map` leaves its cache beside them.
+    shards = {
+        folder / file: split
+        for folder, split in found.items()
+        for file in _names(folder / _STATE, "_data_files", "filename")
+    }
+    return _one_for_each_split(shards)
 
 
 def features_beside(shard: Path) -> Any:

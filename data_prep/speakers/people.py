@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ..audio.stored import SILENCE
-from ..errors import CorpusError, LineError
+from ..errors import CorpusError
 from ..readers.formats.tables import read_table
 
 log = logging.getLogger(__name__)
@@ -49,15 +49,16 @@ def is_placeholder(speaker: str) -> bool:
 def read_speaker_map(path: Path) -> dict[str, str]:
     people: dict[str, str] = {}
     for row in read_table(path, {"speaker": ("speaker",), "person": ("person",)}):
-        speaker, person = (plain_name(row.cells.get(name, "")) for name in ("speaker", "person"))
+        speaker, person = (plain_name(row.values[name]) for name in ("speaker", "person"))
+        place = f"{path}, {row.place}"
         if row.fault or not (speaker and person):
             cause = row.fault or "a cell is empty"
-            raise LineError(path, row.line, f"{cause}. Give a speaker and a person")
+            raise CorpusError(f"{place}: {cause}. Give a speaker and a person.")
         if is_placeholder(person):
             cause = f"{person!r} is a placeholder, and anybody may be behind it"
-            raise LineError(path, row.line, f"{cause}. Name the person, or leave their clips out")
+            raise CorpusError(f"{place}: {cause}. Name the person, or leave their clips out.")
         if people.setdefault(speaker, person) != person:
-            raise LineError(path, row.line, f"{speaker} is already {people[speaker]}. Keep one")
+            raise CorpusError(f"{place}: {speaker} is already {people[speaker]}. Keep one.")
     _check_persons(path, people)
     if not people:
         raise CorpusError(f"{path} lists nobody. Add a row for each speaker.")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import CorpusError
-from .documents import Record
+from .lines import Record
 
 SUFFIXES = (".parquet", ".arrow")
 

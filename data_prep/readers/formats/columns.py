@@ -1,9 +1,10 @@
 """Which of a manifest's columns holds what, under the names that other tools give them."""
 
-import dataclasses
+import functools
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from .tables import Required, column_name
 
@@ -36,8 +37,7 @@ _IN_SECONDS = re.compile(r"_?[(\[]s(ec(ond)?s?)?[)\]]$|_s(ec(ond)?s?)?$")  # sta
 AUDIO_NAMES = frozenset(sum(_NAMES["audio"], ()))
 
 
-@dataclasses.dataclass(frozen=True)
-class Columns:
+class Columns(NamedTuple):
     """The column of each role that has one, and those that have none."""
 
     of: dict[str, str]
@@ -49,7 +49,7 @@ class ColumnFinder:
 
     def __init__(self, chosen: Mapping[str, str | None]) -> None:
         self._chosen = {role: column_name(name) for role, name in chosen.items() if name}
-        self._found: dict[tuple[str, ...], Columns] = {}
+        self.among = functools.cache(self._among)
 
     @property
     def required(self) -> Required:
@@ -58,19 +58,17 @@ class ColumnFinder:
         unchosen = {role: names for role, names in usual.items() if role not in self._chosen}
         return unchosen | {name: (name,) for name in self._chosen.values()}
 
-    def __call__(self, names: tuple[str, ...]) -> Columns:
+    def _among(self, names: tuple[str, ...]) -> Columns:
         """Raises ValueError, with the cause and the remedy."""
-        if names not in self._found:
-            roles = {role: self._column(role, names) for role in _NAMES}
-            plain = {_IN_SECONDS.sub("", name): name for name in sorted(names, key=len)[::-1]}
-            for role, usual in _FIRST_THAT_IS_THERE.items():
-                roles[role] = next((plain[name] for name in usual if name in plain), None)
-            if roles["stop"] not in (None, "stop"):  # Only SpeechBrain's own counts samples.
-                roles["end"], roles["stop"] = roles["stop"], None
-            of = {role: name for role, name in roles.items() if name}
-            taken = {*of.values(), *sum(_NAMES["audio"] + _NAMES["text"], ())}
-            self._found[names] = Columns(of, [name for name in names if name and name not in taken])
-        return self._found[names]
+        roles = {role: self._column(role, names) for role in _NAMES}
+        plain = {_IN_SECONDS.sub("", name): name for name in sorted(names, key=len)[::-1]}
+        for role, usual in _FIRST_THAT_IS_THERE.items():
+            roles[role] = next((plain[name] for name in usual if name in plain), None)
+        if roles["stop"] not in (None, "stop"):  # Only SpeechBrain's own counts samples.
+            roles["end"], roles["stop"] = roles["stop"], None
+        of = {role: name for role, name in roles.items() if name}
+        taken = {*of.values(), *sum(_NAMES["audio"] + _NAMES["text"], ())}
+        return Columns(of, [name for name in names if name and name not in taken])
 
     def _column(self, role: str, names: Sequence[str]) -> str | None:
         flag = f"--{role}-column"

@@ -3,22 +3,14 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...errors import CorpusError, LineError
-from .lines import read_lines
+from .lines import Record, read_lines
 
 # Numbers stay as they were written, since a speaker may be one.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 _REMEDY = "Write one JSON object on each line"
-
-
-class Record(NamedTuple):
-    """`place` is where it stands in its file, such as "line 3"."""
-
-    place: str
-    values: dict[str, Any]
-    has_decimal_commas: bool = False
 
 
 def is_json(path: Path) -> bool:

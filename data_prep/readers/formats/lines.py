@@ -5,11 +5,21 @@ import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from ...errors import CorpusError, LineError
 
 # The range is what `surrogateescape` makes of bad bytes.
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+
+
+class Record(NamedTuple):
+    """A row of a table, or an object of JSON."""
+
+    place: str  # in its file, such as "line 3"
+    values: dict[str, Any]
+    fault: str | None = None  # why the values cannot be trusted
+    has_decimal_commas: bool = False
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:

@@ -68,8 +68,7 @@ class _Pipeline:
         self.part = dataclasses.replace(self.part, channels=self.part.channels or channels)
 
     def scales(self, speed: float = 1, gain: float = 1) -> None:
-        part = self.part
-        self.part = dataclasses.replace(part, speed=part.speed * speed, gain=part.gain * gain)
+        self.part = self.part.perturbed(speed, gain)
 
     def cuts(self, start: float, end: float | None) -> None:
         self.part = self.part.between(start, end)

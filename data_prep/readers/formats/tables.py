@@ -3,11 +3,10 @@
 import csv
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from ...errors import CorpusError, LineError
-from .lines import read_lines
+from .lines import Record, read_lines
 
 _DELIMITERS = "\t,;|"
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
@@ -18,15 +17,7 @@ Required = Mapping[str, Sequence[str]]
 _Lines = Iterator[tuple[int, str]]
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
-    line: int
-    cells: dict[str, str]  # by lower-case column name
-    fault: str | None = None  # why the cells cannot be trusted
-    has_decimal_commas: bool = False
-
-
-def read_table(path: Path, required: Required) -> Iterator[Row]:
+def read_table(path: Path, required: Required) -> Iterator[Record]:
     """Yields the rows under the first line that names the `required` columns, but empty ones."""
     lines = read_lines(path)
     delimiter, columns = _find_header(path, lines, required)
@@ -46,7 +37,8 @@ def read_table(path: Path, required: Required) -> Iterator[Row]:
         if len(cells) < needed or is_cut or any(surplus) or (surplus and not allows_padding):
             fault = f"the header has {len(columns)} cells and this row has {len(cells)}"
         filled = cells + [""] * (len(columns) - len(cells))
-        yield Row(number, dict(zip(columns, filled, strict=False)), fault, delimiter == ";")
+        values = dict(zip(columns, filled, strict=False))
+        yield Record(f"line {number}", values, fault, has_decimal_commas=delimiter == ";")
 
 
 def _find_header(path: Path, lines: _Lines, required: Required) -> tuple[str, list[str]]:
