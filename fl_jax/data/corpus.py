@@ -1,6 +1,7 @@
-"""Reads a prepared folder."""
+"""Reads a prepared folder, without the cost of importing tensorflow-datasets."""
 
 import json
+import threading
 import zipfile
 import zlib
 from collections.abc import Iterable, Sequence
@@ -9,13 +10,34 @@ from pathlib import Path
 from typing import Any, SupportsIndex, overload
 
 import numpy as np
+from google.protobuf import descriptor_pb2, message_factory, text_format
 
-from fl_jax.data.shards import Shard
 from fl_jax.data_prep.audio.stored import Waveform, decode_flac, recording_digest
-from fl_jax.data_prep.errors import CorpusError
+from fl_jax.data_prep.errors import CorpusError, require_utf8
 from fl_jax.data_prep.storage import layout, upgrade
 from fl_jax.data_prep.storage.layout import Index
 from fl_jax.paths import local_path
+
+_DAMAGED = "is missing or damaged. Copy or prepare the corpus again."
+# The part of tf.train.Example that the store uses: a map from names to byte strings.
+_EXAMPLE_SCHEMA = """
+name: "example.proto"
+message_type { name: "Example" field { name: "features" number: 1 type_name: "Features" } }
+message_type {
+  name: "Features"
+  field { name: "entries" number: 1 type_name: "Entry" label: LABEL_REPEATED }
+}
+message_type {
+  name: "Entry"
+  field { name: "name" number: 1 type: TYPE_STRING }
+  field { name: "feature" number: 2 type_name: "Feature" }
+}
+message_type { name: "Feature" field { name: "bytes_list" number: 1 type_name: "BytesList" } }
+message_type { name: "BytesList" field { name: "value" number: 1 type: TYPE_BYTES } }
+"""
+_Example = message_factory.GetMessages(
+    [text_format.Parse(_EXAMPLE_SCHEMA, descriptor_pb2.FileDescriptorProto())]
+)["Example"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +52,37 @@ class Utterance:
     audio: Waveform
     id: str = ""
     transcript: str = ""
+
+
+class Shard:
+    """One ArrayRecord file. It opens at the first read, and any thread may read it."""
+
+    def __init__(self, path: Path) -> None:
+        require_utf8(path)
+        self._path = path
+        self._reader: Any = None
+        self._lock = threading.Lock()
+
+    def flac(self, position: int) -> bytes:
+        # Here, since made-up speech has no shards.
+        from array_record.python.array_record_module import ArrayRecordReader
+
+        try:
+            with self._lock:
+                if self._reader is None:
+                    # The defaults suit a sequential pass, and read megabytes around each record.
+                    self._reader = ArrayRecordReader(
+                        str(self._path),
+                        "readahead_buffer_size:0,max_parallelism:0",
+                        file_reader_buffer_size=2**15,
+                    )
+                record = self._reader.read([position])[0]
+        except (RuntimeError, IndexError) as error:
+            if self._path.exists():
+                self._path.open("rb").close()  # If the system refuses it, that is the cause.
+            raise CorpusError(f"{self._path} {_DAMAGED}") from error
+        entries = _Example.FromString(record).features.entries
+        return next(entry.feature.bytes_list.value for entry in entries if entry.name == "audio")
 
 
 class Split(Sequence[Utterance]):
@@ -139,8 +192,6 @@ def load_corpus(folder: str | Path, split: str) -> Split:
     try:
         index = Index.load(path)
     except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-        raise CorpusError(
-            f"{path} is missing or damaged. Copy or prepare the corpus again."
-        ) from error
+        raise CorpusError(f"{path} {_DAMAGED}") from error
     paths = layout.shard_paths(root, split, len(index.shard_lengths))
     return Split(index, [Shard(path) for path in paths], split, report["language"])

@@ -13,19 +13,13 @@ from fl_jax.data.targets import Targets
 from fl_jax.data.waves.batcher import Batcher
 from fl_jax.data.waves.jobs import Chunking, JobMaker
 from fl_jax.data.waves.packing import Picks, Shapes
-from fl_jax.data.waves.shapes import ShapeLadder, SpeechBatchFormat
+from fl_jax.data.waves.shapes import ShapeLadder
 from fl_jax.data.waves.usage import Usage
-from fl_jax.data.waves.wave_features import (
-    KeptOnDevices,
-    Reader,
-    Wanted,
-    WaveFeatures,
-    sent_with_wave,
-    written_on_host,
-)
+from fl_jax.data.waves.wave_features import KeptOnDevices, Reader, Wanted, WaveFeatures
 from fl_jax.errors import UsageError
 from fl_jax.execution.assemble import Placed, assemble, blank_wave
 from fl_jax.execution.placement import Placement
+from fl_jax.execution.pool import MOST_FRAMES
 from fl_jax.execution.timetable import (
     AnyOutline,
     Buckets,
@@ -70,19 +64,18 @@ class WaveCounts:
     time: float = 0.0
     left_out: int = 0
 
-    def add_speech(self, picks: Picks, frames: np.ndarray, form: SpeechBatchFormat) -> None:
+    def add_speech(self, picks: Picks, frames: np.ndarray, form: ShapeLadder) -> None:
         self.utterances += len(frames)
         self.frames += int(frames.sum())
         self.useful_operations += float(ragged.for_each(form.row_operations, picks.positions).sum())
 
-    def add(self, plan: AnyOutline, timetable: Timetable, form: SpeechBatchFormat) -> None:
+    def add(self, plan: AnyOutline, timetable: Timetable, form: ShapeLadder) -> None:
         work, time = timetable.work_and_time(plan)
         self.work, self.time = self.work + work, self.time + time
         for shape, count in plan.computed().items():
-            self.computed_frames += (
-                count * shape.rows * shape.positions * form.model.front_end.stride
-            )
-            self.operations += count * shape.rows * form.row_operations(shape.positions)
+            rows = count * shape.rows
+            self.computed_frames += rows * shape.positions * form.model.front_end.stride
+            self.operations += rows * form.row_operations(shape.positions)
 
     def usage(self, devices: int, frames_per_second: float) -> Usage:
         seconds = (self.frames / frames_per_second, self.computed_frames / frames_per_second)
@@ -135,27 +128,23 @@ class SpeechCohorts:
         self._first_buckets = next(iter(self.buckets.values()))
         self._widest = max(kind.width for kind in self.buckets)
         self._kept, self._is_first_round = self._kept_within(room_on_device), True
-
-    @property
-    def bytes_on_device(self) -> int:
-        """Those of the speech that each device keeps."""
-        return self._kept.size if self._kept else 0
+        self.bytes_on_device = self._kept.size if self._kept else 0  # of the speech that each keeps
 
     def waves(
         self, clients: np.ndarray, round_number: int, counts: WaveCounts
     ) -> Iterator[AnyWave]:
         """There is at least one. A wave's audio is read when the wave is asked for."""
         read, is_empty = Reader(self.batcher.utterances, self._front_end), True
-        on_host: WaveFeatures = functools.partial(written_on_host, read)
-        usual = on_host
+        usual: WaveFeatures = read.written_on_host
         if self._pooled_on is not None:
-            usual = functools.partial(sent_with_wave, read, self._pooled_on)
+            usual = functools.partial(read.sent_with_wave, self._pooled_on)
         # The first round sends its own speech, so that all the rest is read while it compiles.
         if self._kept and not self._is_first_round:
             usual = self._kept
         self._is_first_round = False
         for plan in self.plans(clients, round_number, counts):
-            features, is_empty = on_host if isinstance(plan, SharedOutline) else usual, False
+            features = read.written_on_host if isinstance(plan, SharedOutline) else usual
+            is_empty = False
             yield assemble(plan, self.ladder, functools.partial(self._fill, features))
         if is_empty:
             yield blank_wave(self._first_buckets, self.ladder, self.timetable.devices)
@@ -183,13 +172,10 @@ class SpeechCohorts:
     def _buckets(self, sample: Sequence[Jobs], share: float) -> Buckets:
         expected: set[Shape] = set()
         if sample[0].kind.lanes:  # Such a chunk has so many sentences that none is rare.
-            expected = self.ladder.lane_shapes(self._targets.positions[self._trainable])
+            trainable = self.batcher.trainable.members
+            expected = self.ladder.lane_shapes(self._targets.positions[trainable])
         clients, is_pooled = share * self._clients_per_device, self._pooled_on is not None
         return buckets_for(sample, self.ladder, clients, expected, are_long=is_pooled)
-
-    @property
-    def _trainable(self) -> np.ndarray:
-        return self.batcher.trainable.members
 
     def _sample(self) -> dict[ChunkKind, list[Jobs]]:
         """Typical jobs of each kind, whose shapes are worth compiling together.
@@ -217,10 +203,10 @@ class SpeechCohorts:
     def _kept_within(self, room: float) -> KeptOnDevices | None:
         if self._pooled_on is None or not room:
             return None
-        used, lengths = self._trainable, np.zeros_like(self._targets.frames)
+        used, lengths = self.batcher.trainable.members, np.zeros_like(self._targets.frames)
         lengths[used] = self._targets.frames[used] + self._front_end.overhang
         kept = KeptOnDevices(self.batcher.utterances, self._front_end, lengths, self._pooled_on)
-        return kept if kept.fits(room) else None
+        return kept if kept.size <= room and lengths.sum() <= MOST_FRAMES else None
 
     def _fill(self, features: WaveFeatures, jobs: Jobs, placed: Placed, buffers: Batch) -> Batch:
         picks, seat, counts = jobs.contents.of(placed.batch)
@@ -240,9 +226,8 @@ class SpeechCohorts:
         row_frames = shape.positions * front_end.stride + front_end.overhang
         frame = seat.row * row_frames + seat.position * front_end.stride
         wanted = Wanted(picks.utterance, device, offsets.features // front_end.channels + frame)
-        return buffers._replace(
-            features=features(wanted, buffers.features, most=buffers.frames.shape[1])
-        )
+        most = buffers.frames.shape[1]
+        return buffers._replace(features=features(wanted, buffers.features, most))
 
 
 def _client_count(sample: Sequence[Jobs]) -> int:

@@ -4,12 +4,13 @@ import collections
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Generic, Self, TypeVar
+from contextlib import AbstractContextManager
+from typing import TypeVar
 
 Item = TypeVar("Item")
 
 
-class Prefetcher(Generic[Item]):
+class Prefetcher(Iterator[Item], AbstractContextManager["Prefetcher[Item]"]):
     """An iterator that keeps `depth` items of another one ready. Use it in a `with` block.
 
     Attributes:
@@ -22,18 +23,12 @@ class Prefetcher(Generic[Item]):
         self._thread = ThreadPoolExecutor(1, "prefetch")
         self._ahead = collections.deque(self._thread.submit(next, items) for _ in range(depth))
 
-    def __iter__(self) -> Self:
-        return self
-
     def __next__(self) -> Item:
         self._ahead.append(self._thread.submit(next, self._items))
         start = time.perf_counter()
         item = self._ahead.popleft().result()
         self.waited += time.perf_counter() - start
         return item
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self._thread.shutdown(cancel_futures=True)

@@ -53,41 +53,20 @@ class Fit(NamedTuple):
 Fitting = Callable[[Picks], Fit]
 
 
-class SpeechBatchFormat:
-    """A model's `BatchFormat`.
-
-    Args:
-      fixed_cost: That of a step on nothing, in positions.
-    """
-
-    def __init__(self, model: SpeechModel, fixed_cost: float = 0.0) -> None:
-        self.model, self.fixed_cost = model, fixed_cost
-        self.row_operations = functools.cache(functools.partial(model.step_operations, 1))
-
-    def cost(self, shape: Shape) -> float:
-        return self.fixed_cost + self.size(shape)
-
-    def size(self, shape: Shape) -> float:
-        """In positions, each weighed by its matrix products."""
-        return shape.rows * shape.positions * (1 + shape.positions / self.model.attention_length)
-
-    def arrays(self, shape: Shape) -> Batch:
-        return Batch.outline(shape, self.model.front_end)
-
-
-class ShapeLadder(SpeechBatchFormat):
-    """Shapes of growing size.
+class ShapeLadder:
+    """Shapes of growing size, and a model's `BatchFormat`.
 
     Args:
       batcher: Only its settings are read.
       rungs: How many sizes there are within a factor of ten, or up to a full batch in seconds.
+      fixed_cost: That of a step on nothing, in positions.
     """
 
     def __init__(
         self, model: SpeechModel, batcher: Batcher, rungs: int, fixed_cost: float = 0.0
     ) -> None:
-        super().__init__(model, fixed_cost)
-        self._rungs = rungs
+        self.model, self.fixed_cost, self._rungs = model, fixed_cost, rungs
+        self.row_operations = functools.cache(functools.partial(model.step_operations, 1))
         self._batch_size, self._in_seconds = batcher.schedule.batch_size, batcher.in_seconds
         self._max_seconds = batcher.max_seconds
         # In a full batch; for one in seconds, if each lasts a second.
@@ -98,6 +77,16 @@ class ShapeLadder(SpeechBatchFormat):
         self._lane_row = functools.lru_cache(2**16)(self._find_lane_row)
         self._round_up = functools.cache(self._find_round_up)
         self._long_rows = functools.lru_cache(2**16)(self._find_long_rows)
+
+    def cost(self, shape: Shape) -> float:
+        return self.fixed_cost + self.size(shape)
+
+    def size(self, shape: Shape) -> float:
+        """In positions, each weighed by its matrix products."""
+        return shape.rows * shape.positions * (1 + shape.positions / self.model.attention_length)
+
+    def arrays(self, shape: Shape) -> Batch:
+        return Batch.outline(shape, self.model.front_end)
 
     @property
     def word_shape(self) -> Shape:
@@ -112,9 +101,8 @@ class ShapeLadder(SpeechBatchFormat):
         """About a full batch of sentences."""
         seconds = min(_USUAL_SENTENCE_SECONDS, self._max_seconds)
         rows = math.ceil(self._batch_size / seconds) if self._in_seconds else self._most_utterances
-        return Shape(
-            rows, self._positions(seconds), 1, self._label_room(self._positions(seconds), 0)
-        )
+        positions = self._positions(seconds)
+        return Shape(rows, positions, 1, self._label_room(positions, 0))
 
     def has_sentence(self, picks: Picks, unit: np.ndarray) -> np.ndarray:
         """For each pick, whether a pick of the same `unit`, such as its step, is a sentence."""
@@ -161,19 +149,16 @@ class ShapeLadder(SpeechBatchFormat):
 
     def _unpacked(self, picks: Picks, unit: np.ndarray, least: Shape | None = None) -> Fit:
         def shape_for(rows: int, positions: int, labels: int) -> Shape:
-            shape = self._unpacked_shape(max(rows, least.rows if least else 1), positions, labels)
+            rows = self._row_count(max(rows, least.rows if least else 1))
             if least and positions <= least.positions:
-                room = self._label_room(least.positions, labels)
-                return shape._replace(positions=least.positions, labels=room)
-            return shape
+                length = least.positions
+            else:
+                length = self._row_length(positions)
+            return Shape(rows, length, 1, self._label_room(length, labels))
 
         zeros = np.zeros_like(picks.step)
         needs = (_largest(x, unit) for x in (picks.number + 1, picks.positions, picks.labels))
         return Fit(_shapes(shape_for, *needs), Seats(picks.number, zeros, zeros, zeros), zeros)
-
-    def _unpacked_shape(self, rows: int, positions: int, labels: int) -> Shape:
-        positions = self._row_length(positions)
-        return Shape(self._row_count(rows), positions, 1, self._label_room(positions, labels))
 
     # A micro-batch for each sentence
 
@@ -216,7 +201,8 @@ class ShapeLadder(SpeechBatchFormat):
         longest, labels = _largest(picks.positions, picks.step), _largest(picks.labels, picks.step)
         row = _shapes(self._short_row, longest, labels)
         seat = pack(picks, row)
-        rows = ragged.for_each(self._short_row_count, _largest(seat.row + 1, picks.step))
+        rows = ragged.for_each(self._round_up, _largest(seat.row + 1, picks.step))
+        rows = np.minimum(rows, self._most_utterances)
         return Fit(row._replace(rows=rows), seat, np.zeros_like(rows))
 
     def _short_row(self, longest: int, labels: int) -> Shape:
@@ -225,9 +211,6 @@ class ShapeLadder(SpeechBatchFormat):
         positions = min(self._round_up(max(longest, least), _ALIGNMENT), most)
         slots = min(math.ceil(positions / self._positions(1)), self._most_utterances)
         return Shape(1, positions, slots, self._label_room(positions, labels))
-
-    def _short_row_count(self, rows: int) -> int:
-        return min(self._round_up(rows), self._most_utterances)
 
     def _find_round_up(self, count: int, multiple: int = 1) -> int:
         """To a power of two, or to one of a few even ratios between them."""

@@ -3,9 +3,9 @@
 import functools
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ from fl_jax import ragged
 from fl_jax.cores import core_count
 from fl_jax.data.utterances import Utterances
 from fl_jax.execution.placement import Placement
-from fl_jax.execution.pool import MOST_FRAMES, Copies, laid_out
+from fl_jax.execution.pool import Copies, laid_out
 from fl_jax.speech.features.front_end import FrontEnd
 from fl_jax.trees.axes import take
 
@@ -34,58 +34,55 @@ class Wanted(NamedTuple):
     frame: np.ndarray
 
 
-class WaveFeatures(Protocol):
-    def __call__(self, wanted: Wanted, buffer: np.ndarray, most: int) -> Any:
-        """`buffer` [devices, values] with the features, or another array in its place.
-
-        A device never has more than `most` utterances in a buffer of this size.
-        """
+# Given a buffer [devices, values] and the most utterances that a device can have in it, this gives
+# the buffer with the features, or another array in its place.
+WaveFeatures = Callable[[Wanted, np.ndarray, int], Any]
 
 
 class Reader:
     """Reads the features of one wave after another. A client who goes on is not read again."""
 
     def __init__(self, utterances: Utterances, front_end: FrontEnd) -> None:
-        self.front_end, self._utterances = front_end, utterances
+        self._front_end, self._utterances = front_end, utterances
         self._last: dict[int, np.ndarray] = {}
 
-    def __call__(self, indices: np.ndarray) -> Mapping[int, np.ndarray]:
+    def _read(self, indices: np.ndarray) -> Mapping[int, np.ndarray]:
         wanted = np.unique(indices).tolist()
         self._last = {index: self._last[index] for index in wanted if index in self._last}
         unread = [index for index in wanted if index not in self._last]
-        self._last |= self._utterances.features(self.front_end, unread)
+        self._last |= self._utterances.features(self._front_end, unread)
         return self._last
 
+    def written_on_host(self, wanted: Wanted, buffer: np.ndarray, most: int) -> np.ndarray:
+        features = self._read(wanted.utterance)
+        frames = buffer.reshape(len(buffer), -1, self._front_end.channels)
+        for index, device, first in zip(*(x.tolist() for x in wanted), strict=True):
+            frames[device, first : first + len(features[index])] = features[index]
+        return buffer
 
-def written_on_host(read: Reader, wanted: Wanted, buffer: np.ndarray, most: int) -> np.ndarray:
-    features = read(wanted.utterance)
-    frames = buffer.reshape(len(buffer), -1, read.front_end.channels)
-    for index, device, first in zip(*(x.tolist() for x in wanted), strict=True):
-        frames[device, first : first + len(features[index])] = features[index]
-    return buffer
+    def sent_with_wave(
+        self, placement: Placement, wanted: Wanted, buffer: np.ndarray, most: int
+    ) -> jax.Array:
+        """Each utterance goes to its device once, which copies it into the steps."""
+        features, channels = self._read(wanted.utterance), self._front_end.channels
+        frames = buffer.shape[1] // channels
+        rung = math.ceil(frames / _POOL_SIZES)
 
+        def on_device(number: int) -> jax.Array:
+            own = take(wanted, wanted.device == number)
+            distinct, which = np.unique(own.utterance, return_inverse=True)
+            examples = [features[index] for index in distinct.tolist()]
+            lengths = np.array(list(map(len, examples)), int)
+            room = rung * math.ceil(max(lengths.sum(), 1) / rung)
+            pool = np.zeros((room, channels), buffer.dtype)
+            if examples:
+                np.concatenate(examples, out=pool[: lengths.sum()])
+            copies = Copies(own.frame, ragged.starts(lengths)[which], lengths[which])
+            sent = jax.device_put(pool, placement.mesh.devices[number])
+            return laid_out(sent, copies, frames, most)
 
-def sent_with_wave(
-    read: Reader, placement: Placement, wanted: Wanted, buffer: np.ndarray, most: int
-) -> jax.Array:
-    """Each utterance goes to its device once, which copies it into the steps."""
-    features, channels = read(wanted.utterance), read.front_end.channels
-    frames = buffer.shape[1] // channels
-    rung = math.ceil(frames / _POOL_SIZES)
-
-    def on_device(number: int) -> jax.Array:
-        own = take(wanted, wanted.device == number)
-        distinct, which = np.unique(own.utterance, return_inverse=True)
-        examples = [features[index] for index in distinct.tolist()]
-        lengths = np.array(list(map(len, examples)), int)
-        pool = np.zeros((rung * math.ceil(max(lengths.sum(), 1) / rung), channels), buffer.dtype)
-        if examples:
-            np.concatenate(examples, out=pool[: lengths.sum()])
-        copies = Copies(own.frame, ragged.starts(lengths)[which], lengths[which])
-        return laid_out(jax.device_put(pool, placement.mesh.devices[number]), copies, frames, most)
-
-    with ThreadPoolExecutor(placement.size) as threads:
-        return placement.from_parts(list(threads.map(on_device, range(placement.size))))
+        with ThreadPoolExecutor(placement.size) as threads:
+            return placement.from_parts(list(threads.map(on_device, range(placement.size))))
 
 
 class KeptOnDevices:
@@ -93,6 +90,9 @@ class KeptOnDevices:
 
     Args:
       lengths: The frames to keep of each utterance: all of them, or none.
+
+    Attributes:
+      size: In bytes, on each device.
     """
 
     def __init__(
@@ -101,14 +101,7 @@ class KeptOnDevices:
         self._utterances, self._front_end, self._placement = utterances, front_end, placement
         self._lengths, self._firsts = lengths, ragged.starts(lengths)
         self._lock = threading.Lock()
-
-    @property
-    def size(self) -> int:
-        """In bytes, on each device."""
-        return int(self._lengths.sum()) * self._front_end.channels * self._front_end.dtype.itemsize
-
-    def fits(self, room: float) -> bool:
-        return self._lengths.sum() <= MOST_FRAMES and self.size <= room
+        self.size = int(lengths.sum()) * front_end.channels * front_end.dtype.itemsize
 
     def __call__(self, wanted: Wanted, buffer: np.ndarray, most: int) -> jax.Array:
         frames, parts = buffer.shape[1] // self._front_end.channels, []
