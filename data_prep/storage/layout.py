@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,9 +61,11 @@ class Index:
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(exist_ok=True)
-        texts = {"texts": self.texts} | {key: json.dumps(vars(self)[key]) for key in _JSON_KEYS}
-        arrays = vars(self) | {key: np.frombuffer(x.encode(), np.uint8) for key, x in texts.items()}
-        np.savez_compressed(path, **arrays | {"speakers": np.array(self.speakers, np.str_)})
+        arrays: dict[str, Any] = vars(self) | {"speakers": np.array(self.speakers, np.str_)}
+        arrays |= {key: json.dumps(arrays[key]) for key in _JSON_KEYS}
+        for key in ("texts", *_JSON_KEYS):
+            arrays[key] = np.frombuffer(arrays[key].encode(), np.uint8)
+        np.savez_compressed(path, **arrays)
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -67,6 +67,7 @@ class TextRules:
     ) -> None:
         self._alphabet, self._language = frozenset(alphabet), without_region(language)
         self._can_write, self._keeps_case = can_write, keeps_case
+        self._plain = frozenset(filter(str.isalpha, alphabet)).difference(APOSTROPHES) | {" "}
         self.spelling = functools.cache(self._spelling)
         self._contraction = re.compile(_SPACED_CONTRACTIONS.get(self._language, "(?!)"), re.I)
         self.edge = "" if self._language in _NO_EDGE_APOSTROPHES else "'?"
@@ -98,7 +99,7 @@ class TextRules:
         return _TYPED_GERESH.sub(GERESH, text)
 
     def words(self, text: str) -> str:
-        return settled(self._in_words, text)
+        return settled(self._in_words, text, self._plain)
 
     def _in_words(self, text: str) -> str:
         text = self.with_true_apostrophes(text) if self.edge else text
@@ -151,10 +152,13 @@ def with_gershayim(text: str) -> str:
     return _TYPED_GERSHAYIM.sub(GERSHAYIM, text)
 
 
-def settled(rule: Callable[[str], str], text: str) -> str:
-    """Once a mark is gone, what stood on either side may be a quotation, or a letter's accent."""
+def settled(rule: Callable[[str], str], text: str, plain: frozenset[str] = frozenset()) -> str:
+    """Once a mark is gone, what stood on either side may be a quotation, or a letter's accent.
+
+    A result that has only `plain` characters has no mark left, and so needs no further pass.
+    """
     for _ in range(_MOST_PASSES):
-        if text == (text := rule(text)):
+        if text == (text := rule(text)) or plain.issuperset(text):
             break
     return text
 
