@@ -66,11 +66,9 @@ def ready_flac(path: Path, samples: int) -> bytes | None:
         if not start.startswith(_MARKER) or int.from_bytes(start[_FORMAT]) != wanted:
             return None
         flac = start + file.read()
-    return None if flac[-_ID3V1_BYTES:].startswith(b"TAG") else _without_tags(flac)
-
-
-def _without_tags(flac: bytes) -> bytes:
-    """Padding and cover art can outweigh a short clip, and tags can name its speaker."""
+    if flac[-_ID3V1_BYTES:].startswith(b"TAG"):
+        return None
+    # Padding and cover art can outweigh a short clip, and tags can name its speaker.
     position, is_last = len(_MARKER), False
     while not is_last:
         header = flac[position : position + _BLOCK_HEADER_BYTES]

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -52,11 +52,10 @@ def _clips(split: str, speakers: int, stream: np.random.SeedSequence) -> Iterato
     for start in range(0, len(script), _TAKES_PER_BATCH):
         lines = script[start : start + _TAKES_PER_BATCH]
         # A stream per batch, so that the order in which threads get to it cannot matter.
-        batch = _Batch([take for _, take in lines], *stream.spawn(1))
+        waveform = _batch([take for _, take in lines], *stream.spawn(1))
         for i, (speaker, take) in enumerate(lines):
-            load = functools.partial(batch.waveform, i)
             name = f"{split}/{start + i}"
-            yield Clip(name, speaker, " ".join(take.words), load, name)
+            yield Clip(name, speaker, " ".join(take.words), functools.partial(waveform, i), name)
 
 
 def _draw_speaker(rng: np.random.Generator) -> list[Take]:
@@ -71,18 +70,14 @@ def _draw_speaker(rng: np.random.Generator) -> list[Take]:
     ]
 
 
-class _Batch:
+def _batch(takes: list[Take], stream: np.random.SeedSequence) -> Callable[[int], Waveform]:
     """Takes that are synthesised together when one is asked for, and kept until each is fetched."""
+    waiting, lock = dict[int, Waveform](), threading.Lock()
 
-    def __init__(self, takes: list[Take], stream: np.random.SeedSequence) -> None:
-        self._takes = takes
-        self._stream = stream
-        self._waiting: dict[int, Waveform] = {}
-        self._lock = threading.Lock()
+    def waveform(i: int) -> Waveform:
+        with lock:
+            if i not in waiting:
+                waiting.update(enumerate(speak(takes, np.random.default_rng(stream))))
+            return waiting.pop(i)
 
-    def waveform(self, i: int) -> Waveform:
-        with self._lock:
-            if i not in self._waiting:
-                waveforms = speak(self._takes, np.random.default_rng(self._stream))
-                self._waiting = dict(enumerate(waveforms))
-            return self._waiting.pop(i)
+    return waveform

@@ -10,11 +10,6 @@ def report(content: dict[str, Any]) -> dict[str, Any]:
     return {"splits_without_speakers": [], "merged_speakers": {}, "mapped_people": []} | content
 
 
-def ids(stored: list[str] | None, split: str, count: int) -> list[str]:
-    """An utterance without an id goes by its place, such as "train/17"."""
-    return [f"{split}/{place}" for place in range(count)] if stored is None else stored
-
-
 def has_transcripts(report: dict[str, Any]) -> bool:
     return report["format_version"] >= 3
 

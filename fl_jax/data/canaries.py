@@ -45,7 +45,8 @@ class CanaryPairs:
     def draw(cls, pairs: int, alphabet: str, secret: bytes) -> Self:
         rng = np.random.default_rng(list(secret))
         audio = np.stack([_babble(rng) for _ in range(2 * pairs)])
-        texts = np.array([_made_up_words(alphabet, rng) for _ in range(2 * pairs)])
+        letters = (rng.choice(list(alphabet), (_WORDS, _LETTERS)) for _ in range(2 * pairs))
+        texts = np.array([" ".join(map("".join, words)) for words in letters])
         return cls(audio, texts, rng.integers(2, size=pairs))
 
     @property
@@ -96,7 +97,3 @@ def _babble(rng: np.random.Generator) -> np.ndarray:
     words = rng.choice(list(PRONUNCIATIONS), _SPOKEN_WORDS).tolist()
     (speech,) = speak([Take(words, Voice.draw(rng))], rng)
     return to_pcm(signal.resample_poly(speech, 1, _SPEED)[:_SAMPLES])
-
-
-def _made_up_words(alphabet: str, rng: np.random.Generator) -> str:
-    return " ".join(map("".join, rng.choice(list(alphabet), (_WORDS, _LETTERS))))

@@ -99,8 +99,8 @@ class Split(Sequence[Utterance]):
     def __init__(
         self, index: Index, shards: Sequence[Shard], name: str = "", language: str = "en"
     ) -> None:
-        self.language = language
-        self._ids, self.facts = upgrade.ids(index.ids, name, len(index.samples)), index.facts
+        self._name, self.language = name, language
+        self._ids, self.facts = index.ids, index.facts
         self.speakers = index.speakers
         self.speaker_index = index.speaker_index
         self.samples = index.samples
@@ -125,8 +125,8 @@ class Split(Sequence[Utterance]):
         return Utterance(speaker, self.text(i), self._waveform(i), self.id(i), self.transcript(i))
 
     def id(self, i: SupportsIndex) -> str:
-        """The corpus's own name for utterance `i`."""
-        return self._ids[self._position(i)]
+        """The corpus's own name for utterance `i`. Format 1 has only places, as in "train/17"."""
+        return self._ids[i] if self._ids else f"{self._name}/{self._position(i)}"
 
     def text(self, i: SupportsIndex) -> str:
         """The normalised transcript of utterance `i`."""

@@ -25,7 +25,7 @@ _FFMPEG_OUTPUT_VALUED = ("-f", "-ar", "-ac", "-ab", "-b:a", "-acodec", "-c:a", "
 _STREAMS = ("-", "pipe:", "pipe:0", "pipe:1", "/dev/stdin", "/dev/stdout")
 
 
-class NotUnderstood(ValueError):
+class NotUnderstood(Exception):
     """Its text is the word at fault."""
 
 
@@ -42,8 +42,6 @@ def piped_part(command: str, find: Callable[[str], Path]) -> tuple[str, Part]:
             if (stage := _PROGRAMS.get(posixpath.basename(program))) is None:
                 raise NotUnderstood(program)
             stage(pipeline, iter(words))
-    except NotUnderstood:
-        raise
     except (ValueError, StopIteration) as error:  # A value is missing, or is no number.
         raise NotUnderstood(command) from error
     if pipeline.file is None:

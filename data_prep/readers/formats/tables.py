@@ -24,7 +24,8 @@ def read_table(path: Path, required: Required) -> Iterator[Record]:
     needed = 1 + max(map(columns.index, _best_names(required, columns)))
     rows: Iterable[tuple[int, list[str]]]
     if delimiter == "\t":
-        rows, allows_padding = _tab_rows(lines), True
+        # Not the csv module: Common Voice leaves quotes open, and they would swallow rows.
+        rows, allows_padding = ((number, _split(line, "\t")) for number, line in lines), True
     else:
         # Unless every row has one, an empty surplus cell may come from a comma in a transcript.
         rows = list(_csv_rows(path, lines, delimiter))
@@ -67,11 +68,6 @@ def _best_names(required: Required, columns: Sequence[str]) -> list[str]:
 
 def column_name(cell: str) -> str:
     return re.sub(r"[\s-]+", "_", cell.strip().lower())
-
-
-def _tab_rows(lines: _Lines) -> Iterator[tuple[int, list[str]]]:
-    """Not the csv module: Common Voice leaves quotes open, and they would swallow rows."""
-    return ((number, _split(line, "\t")) for number, line in lines)
 
 
 def _split(line: str, delimiter: str) -> list[str]:

@@ -12,7 +12,7 @@ from fl_jax import ragged
 from fl_jax.data.targets import Targets
 from fl_jax.data.waves.batcher import Batcher
 from fl_jax.data.waves.jobs import Chunking, JobMaker
-from fl_jax.data.waves.packing import Picks, Shapes
+from fl_jax.data.waves.packing import Shapes
 from fl_jax.data.waves.shapes import ShapeLadder
 from fl_jax.data.waves.usage import Usage
 from fl_jax.data.waves.wave_features import KeptOnDevices, Reader, Wanted, WaveFeatures
@@ -63,11 +63,6 @@ class WaveCounts:
     work: float = 0.0
     time: float = 0.0
     left_out: int = 0
-
-    def add_speech(self, picks: Picks, frames: np.ndarray, form: ShapeLadder) -> None:
-        self.utterances += len(frames)
-        self.frames += int(frames.sum())
-        self.useful_operations += float(ragged.for_each(form.row_operations, picks.positions).sum())
 
     def add(self, plan: AnyOutline, timetable: Timetable, form: ShapeLadder) -> None:
         work, time = timetable.work_and_time(plan)
@@ -160,7 +155,10 @@ class SpeechCohorts:
             steps = self.batcher.batches(part, round_number)
             picks = self._jobs.picks(part, steps)
             counts.left_out += len(steps.examples) - len(picks.utterance)
-            counts.add_speech(picks, self._targets.frames[picks.utterance], self.ladder)
+            counts.utterances += len(picks.utterance)
+            counts.frames += int(self._targets.frames[picks.utterance].sum())
+            useful = ragged.for_each(self.ladder.row_operations, picks.positions)
+            counts.useful_operations += float(useful.sum())
             for jobs in self._jobs.jobs(picks):
                 if jobs.kind not in self.buckets:
                     self.buckets[jobs.kind] = self._buckets([jobs], share=0)
