@@ -106,10 +106,9 @@ def _copies(clips: Sequence[Clip]) -> Iterator[tuple[str, str]]:
 
 def _unbounded(clips: Sequence[Clip]) -> set[int]:
     """The identities of clips that run to their file's end, over what other rows transcribe."""
-    counts = collections.Counter(x.audio.path for x in clips if isinstance(x.audio, Part))
     tracks = collections.defaultdict(list)
     for clip in clips:
-        if isinstance(part := clip.audio, Part) and counts[part.path] > 1:
+        if isinstance(part := clip.audio, Part):
             tracks[part.path, part.channels].append((part, clip))
     found = set()
     for track in tracks.values():
@@ -129,12 +128,9 @@ def _utterance_ids(clips: Sequence[Clip]) -> list[str]:
         name = clip.id
         if not name:
             name = paths[clip.file] if needs_folders else posixpath.basename(paths[clip.file])
-            name += _place(clip.audio) if isinstance(clip.audio, Part) else ""
+            if isinstance(part := clip.audio, Part):
+                name += f"@{part.start:.10g}" if part.start else ""
+                name += "".join(f":{channel}" for channel in part.channels)
         seen[name] += 1
         ids.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
     return ids
-
-
-def _place(part: Part) -> str:
-    start = f"@{part.start:.10g}" if part.start else ""
-    return start + "".join(f":{channel}" for channel in part.channels)

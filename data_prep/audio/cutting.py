@@ -98,9 +98,8 @@ class _Tape:
         while True:
             while self._held and self._held[0][0] + self._held[0][1].shape[1] <= first:
                 self._held.popleft()
-            if last is not None and self._reached >= last:
-                return
-            if (block := next(self._unread, None)) is None:
+            is_there = last is not None and self._reached >= last
+            if is_there or (block := next(self._unread, None)) is None:
                 return
             self._held.append((self._reached, block))
             self._reached += block.shape[1]
@@ -119,7 +118,7 @@ class _Tape:
         return "no samples" if first >= last else None
 
 
-def _converted(samples: Block, rate: float, gain: float = 1) -> Sound:
+def _converted(samples: Block, rate: float, gain: float) -> Sound:
     """From any rate, level and channels to a waveform that 16 bits can hold."""
     waveform, notes = samples[0], []
     if len(samples) > 1:

@@ -68,14 +68,11 @@ class Recording:
                 raise AudioError(self.path, "its rate or channels change midway") from error
             frame = next(self._frames, None)
             if frame is None and kind in ("flac", "ogg"):  # Others only guess at their length.
-                self._compare_with_header(queue.samples_written)
+                stated = (self._stream.duration or 0) * (self._stream.time_base or 0)
+                if stated > queue.samples_written / self.rate + _MOST_PADDING_SECONDS:
+                    self.notes.add("it is shorter than its header says, and may be damaged")
             if (frame is None or queue.samples >= _BLOCK_SAMPLES) and (block := queue.read()):
                 yield _as_floats(block)
-
-    def _compare_with_header(self, samples: int) -> None:
-        stated = (self._stream.duration or 0) * (self._stream.time_base or 0)
-        if stated > samples / self.rate + _MOST_PADDING_SECONDS:
-            self.notes.add("it is shorter than its header says, and may be damaged")
 
     def _decoded(self) -> Iterator[av.AudioFrame]:
         with _explained(self.path):

@@ -110,9 +110,8 @@ class SpeechCohorts:
         divided = functools.partial(self._jobs.divided, devices=devices)
         # Every device pays a shared step's fixed cost in full.
         undivided = _EXCHANGE_COST + ladder.fixed_cost * (1 - 1 / devices)
-        self.timetable = Timetable(
-            devices, ladder.cost, Sharing(divided, undivided) if may_share else None
-        )
+        sharing = Sharing(divided, undivided) if may_share else None
+        self.timetable = Timetable(devices, ladder.cost, sharing)
         sample = self._sample()
         sizes = {kind: _client_count(jobs) for kind, jobs in sample.items()}
         self.buckets = {
