@@ -1,1 +1,1 @@
-"""What is asked of a trained model: transcripts, scores, attacks, reports and exports."""
+"""What is asked of a trained model: transcripts, scores, attacks and reports."""

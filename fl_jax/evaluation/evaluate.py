@@ -10,7 +10,6 @@ from typing import Any
 
 from fl_jax.data_prep.storage.layout import stored_name
 from fl_jax.errors import UsageError
-from fl_jax.evaluation.decoding.beam_search import Beam, chosen_beam
 from fl_jax.evaluation.given_hypotheses import in_order_of, read_hypotheses
 from fl_jax.evaluation.loaded_model import place
 from fl_jax.evaluation.on_devices import OnDevices
@@ -20,6 +19,7 @@ from fl_jax.evaluation.transcripts import Transcripts
 from fl_jax.runs.sources.model_source import ModelSource
 from fl_jax.runs.sources.stored_model import StoredModel
 from fl_jax.runs.stored.ownership import refuse_to_replace
+from fl_jax.speech.decoding.beam_search import Beam, chosen_beam
 from fl_jax.speech.languages import language_code
 from fl_jax.speech.scores.normalizers import STANDARD, normalizer_for
 from fl_jax.speech.scores.speaker_errors import paired

@@ -12,7 +12,6 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from fl_jax.errors import UsageError
-from fl_jax.evaluation.decoding.beam_search import Beam, chosen_beam
 from fl_jax.evaluation.decoding.decoder import Decoder, from_logits
 from fl_jax.evaluation.on_devices import OnDevices
 from fl_jax.execution.compile_cache import use_compile_cache
@@ -20,6 +19,7 @@ from fl_jax.execution.placement import Placement
 from fl_jax.models.ctc_model import CtcTraining
 from fl_jax.runs.sources.model_source import ModelSource
 from fl_jax.runs.sources.stored_model import StoredModel
+from fl_jax.speech.decoding.beam_search import Beam, chosen_beam
 from fl_jax.speech.features.front_end import SAMPLE_RATE
 
 log = logging.getLogger(__name__)

@@ -7,12 +7,12 @@ from jaxtyping import PyTree
 
 from fl_jax.data.utterances import Utterances
 from fl_jax.errors import users_mistake
-from fl_jax.evaluation.decoding.beam_search import Beam, beam_search
-from fl_jax.evaluation.decoding.decoder import Decoder
+from fl_jax.evaluation.decoding.decoder import Decoder, beam_search
 from fl_jax.execution.placement import Placement
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.runs.sources.model_source import ModelSource, Weights
 from fl_jax.runs.trained_run import TrainedRun
+from fl_jax.speech.decoding.beam_search import Beam
 from fl_jax.trees.layers import from_named_leaves
 
 

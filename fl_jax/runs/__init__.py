@@ -1,1 +1,1 @@
-"""What is stored: runs, exports and starting models. Opening them, and resuming a run."""
+"""What is stored: runs, exports and starting models. Opening, resuming and exporting them."""

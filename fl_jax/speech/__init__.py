@@ -1,1 +1,1 @@
-"""What speech models share: features, batches, augmentation, CTC, tokens and error rates."""
+"""What speech models share: features, batches, augmentation, CTC, tokens, decoding and scores."""

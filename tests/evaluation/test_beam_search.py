@@ -11,8 +11,9 @@ from scipy import special
 
 import fl_jax
 from fl_jax.cli.main import main
-from fl_jax.evaluation.decoding.beam_search import beam_search, chosen_beam
+from fl_jax.evaluation.decoding.decoder import beam_search
 from fl_jax.models.ctc_model import CtcTraining
+from fl_jax.speech.decoding.beam_search import chosen_beam
 from fl_jax.speech.vocabularies import CtcVocabulary
 
 pytest.importorskip("flashlight")
@@ -109,13 +110,13 @@ def test_a_search_in_stretches_finds_what_one_search_finds(tmp_path, monkeypatch
     logits = 4 * np.eye(BLANK + 1)[[int(x) for x in "04".join(said)]]
     logits += rng.normal(0, 1, logits.shape)
     whole = search(logits)
-    monkeypatch.setattr("fl_jax.evaluation.decoding.beam_search._STRETCH", 7)
-    monkeypatch.setattr("fl_jax.evaluation.decoding.beam_search._LOOK_AHEAD", 15)
+    monkeypatch.setattr("fl_jax.speech.decoding.beam_search._STRETCH", 7)
+    monkeypatch.setattr("fl_jax.speech.decoding.beam_search._LOOK_AHEAD", 15)
     assert search(logits) == whole != decoder(beam=1)(logits)
 
 
 def test_memory_does_not_grow_with_the_recording(tmp_path, monkeypatch):
-    monkeypatch.setattr("fl_jax.evaluation.decoding.beam_search._STRETCH", 100)
+    monkeypatch.setattr("fl_jax.speech.decoding.beam_search._STRETCH", 100)
     search, peaks = decoder(beam=8, lm=arpa(tmp_path / "lm.arpa")), []
     phrase = 5 * np.eye(BLANK + 1)[[1, 2, 4, 0]]
     for logits in (np.tile(phrase, (100, 1)), np.tile(phrase, (800, 1))):

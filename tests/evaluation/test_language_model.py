@@ -12,7 +12,7 @@ import pytest
 
 from fl_jax.errors import UsageError
 
-TextScorer = pytest.importorskip("fl_jax.evaluation.decoding.language_model").TextScorer
+TextScorer = pytest.importorskip("fl_jax.speech.decoding.language_model").TextScorer
 
 LATIN = [" ", *string.ascii_lowercase]
 # What KenLM's `build_binary trie` makes of the bigrams of "ab" and "Ab", compressed.

@@ -12,9 +12,10 @@ import pytest
 
 import fl_jax
 from fl_jax.cli.main import main
-from fl_jax.evaluation.export.folder import export
+from fl_jax.evaluation.against_start import refuse_if_worse
 from fl_jax.federated.server import ServerState
 from fl_jax.runs import checkpoints
+from fl_jax.runs.export.folder import export
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.trained_run import TrainedRun
 from fl_jax.training.failures import Interrupted, deferred_signals
@@ -135,20 +136,20 @@ def test_a_signal_that_nobody_looked_at_is_obeyed(then):
 def test_only_an_export_that_appears_marks_its_round(copy, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     with pytest.raises(fl_jax.UsageError, match=r"Cannot write .*file/model"):
-        export(copy, tmp_path / "file" / "model")
+        export(copy, tmp_path / "file" / "model", refuse_if_worse)
     with monkeypatch.context() as patch:
         patch.setattr(Path, "rename", failing(OSError(errno.EBUSY, "Busy")))
         with pytest.raises(fl_jax.UsageError, match="Busy"):
-            export(copy, tmp_path / "model")
+            export(copy, tmp_path / "model", refuse_if_worse)
     assert RunFolder(copy).last_exported_round() == 0
     with RunFolder(copy).exporting(2):
         assert RunFolder(copy).last_exported_round() == 2  # As a kill would leave it.
-    export(copy, tmp_path / "model")
+    export(copy, tmp_path / "model", refuse_if_worse)
     assert sorted(path.name for path in (copy / "exported").iterdir()) == ["2", "4"]
 
 
 def test_a_damaged_export_is_refused_until_its_record_is_gone(copy, corpus, tmp_path, caplog):
-    export(copy, model := tmp_path / "model")
+    export(copy, model := tmp_path / "model", refuse_if_worse)
     clip, file = np.zeros(8000), model / "model.safetensors"
     before = fl_jax.load_model(model).logits(clip)
     file.write_bytes(file.read_bytes()[:-1000] + bytes(1000))

@@ -16,9 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from fl_jax.evaluation.export.folder import export
+    from fl_jax.evaluation.against_start import refuse_if_worse
+    from fl_jax.runs.export.folder import export
 
-    privacy = export(
-        arguments.run, arguments.out, allow_worse=arguments.allow_worse, adapter=arguments.adapter
-    )
+    check = None if arguments.allow_worse else refuse_if_worse
+    privacy = export(arguments.run, arguments.out, check, adapter=arguments.adapter)
     show(arguments.out, statement(privacy))

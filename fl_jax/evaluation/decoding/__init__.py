@@ -1,1 +1,1 @@
-"""From logits to text: greedy decoding, beam search and language models."""
+"""Runs a model over utterances on the devices. The beam search is in `speech.decoding`."""

@@ -4,16 +4,19 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from fl_jax.data.utterances import Utterances
+from fl_jax.errors import UsageError
 from fl_jax.evaluation.decoding.batching import FeatureReader, RowMapper
 from fl_jax.execution.placement import Placement
 from fl_jax.models.ctc_model import CtcTraining
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.speech.batch import Batch
+from fl_jax.speech.decoding.beam_search import TOKENS_TRIED, Beam, BeamSearch
 
 # By speaker. Each is made when it is needed, since all would not fit in memory.
 OwnWeights = Mapping[str, Callable[[], PyTree]]
@@ -48,6 +51,20 @@ def from_logits(
         return jnp.concatenate(parts, axis=-1, dtype=jnp.float32)
 
     return Decoding(flagged, lambda output: read(output[output[:, -1] > 0, :-1]))
+
+
+def beam_search(model: SpeechModel, beam: Beam) -> Decoding:
+    if not isinstance(model, CtcTraining):
+        raise UsageError("--beam and --lm are for CTC models. Whisper is decoded greedily.")
+    best_path = BeamSearch(model.tokenizer, beam)
+    return from_logits(model, lambda frames: model.transcript(best_path(frames)), _likeliest)
+
+
+def _likeliest(logits: Float[Array, "*frames tokens"]) -> Float[Array, "*frames twice_tried"]:
+    """The log-probabilities of the tokens to try, then those tokens. There may be thousands."""
+    scores = jax.nn.log_softmax(logits.astype(jnp.float32))
+    tried = jax.lax.top_k(scores, min(TOKENS_TRIED, scores.shape[-1]))
+    return jnp.concatenate(tried, axis=-1, dtype=jnp.float32)
 
 
 class Decoder:

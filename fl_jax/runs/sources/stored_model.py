@@ -9,7 +9,7 @@ from fl_jax.models.pretrained.checkpoint import CONFIG, EXPORT_KEY, OWN_TYPE, PR
 from fl_jax.models.pretrained.reading import is_checkpoint, read_checkpoint
 from fl_jax.models.pretrained.screening import screened
 from fl_jax.runs.checkpoints import checksum
-from fl_jax.runs.exports import exported_uses, require_known_format
+from fl_jax.runs.export.trainings import exported_uses, require_known_format
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.lineage import SpeakerUse
 from fl_jax.runs.sources.model_source import ModelSource

@@ -10,7 +10,7 @@ from flashlight.lib.text.decoder.kenlm import KenLM
 from flashlight.lib.text.dictionary import Dictionary
 
 from fl_jax.errors import UsageError, users_mistake
-from fl_jax.evaluation.decoding.arpa import HIGHEST_ORDER, copy_arpa
+from fl_jax.speech.decoding.arpa import HIGHEST_ORDER, copy_arpa
 
 UNKNOWN, START, END = range(3)
 _MARKS = ("<unk>", "<s>", "</s>")

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import regex
 
-from fl_jax.evaluation.decoding.ngrams import END, UNKNOWN, Ngrams
-from fl_jax.evaluation.decoding.unit_kinds import MARK, kind_of
+from fl_jax.speech.decoding.ngrams import END, UNKNOWN, Ngrams
+from fl_jax.speech.decoding.unit_kinds import MARK, kind_of
 from fl_jax.speech.vocabularies import lowering_for
 
 # KenLM's for <unk> where a file has none would forbid every new word.

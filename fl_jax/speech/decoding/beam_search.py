@@ -5,24 +5,20 @@ import importlib.util
 import math
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float, Int
 
 from fl_jax.checks import require_count, require_positive
 from fl_jax.errors import UsageError, users_mistake
-from fl_jax.evaluation.decoding.decoder import Decoding, from_logits
-from fl_jax.models.ctc_model import CtcTraining
-from fl_jax.models.speech_model import SpeechModel
 from fl_jax.paths import local_path
 from fl_jax.speech.ctc import collapse
+from fl_jax.speech.tokenizer import Tokenizer
 
 USUAL_WIDTH, WIDEST = 50, 10_000
 USUAL_WEIGHT, USUAL_BONUS = 1.0, 1.0
 
 # In a frame, only the likeliest tokens are tried, and paths this far behind the best are dropped.
-_TOKENS_TRIED, _MOST_BEHIND = 10, 25.0
+TOKENS_TRIED, _MOST_BEHIND = 10, 25.0
 # In frames: how much of the best path is settled at a time, and how far past that it is heard.
 _STRETCH, _LOOK_AHEAD = 1000, 100
 
@@ -68,33 +64,20 @@ def chosen_beam(
     return chosen
 
 
-def beam_search(model: SpeechModel, beam: Beam) -> Decoding:
-    if not isinstance(model, CtcTraining):
-        raise UsageError("--beam and --lm are for CTC models. Whisper is decoded greedily.")
-    return from_logits(model, _Searcher(model, beam), _likeliest)
-
-
-def _likeliest(logits: Float[Array, "*frames tokens"]) -> Float[Array, "*frames twice_tried"]:
-    """The log-probabilities of the tokens to try, then those tokens. There may be thousands."""
-    scores = jax.nn.log_softmax(logits.astype(jnp.float32))
-    tried = jax.lax.top_k(scores, min(_TOKENS_TRIED, scores.shape[-1]))
-    return jnp.concatenate(tried, axis=-1, dtype=jnp.float32)
-
-
-class _Searcher:
+class BeamSearch:
     """flashlight keeps every path that it tries, so it is given a stretch of frames at a time."""
 
-    def __init__(self, model: CtcTraining, beam: Beam) -> None:
+    def __init__(self, tokenizer: Tokenizer, beam: Beam) -> None:
         from flashlight.lib.text import decoder
 
-        from fl_jax.evaluation.decoding.language_model import TextScorer
+        from fl_jax.speech.decoding.language_model import TextScorer
 
-        self._model, self._blank = model, model.tokenizer.blank
-        pieces = list(map(model.tokenizer.piece, range(model.tokenizer.size)))
+        self._size, self._blank = tokenizer.size, tokenizer.blank
+        pieces = list(map(tokenizer.piece, range(tokenizer.size)))
         self._scorer = beam.lm and TextScorer(beam.lm, pieces, beam.lm_weight, beam.word_bonus)
         options = decoder.LexiconFreeDecoderOptions(
             beam_size=beam.width,
-            beam_size_token=min(_TOKENS_TRIED, len(pieces)),
+            beam_size_token=min(TOKENS_TRIED, len(pieces)),
             beam_threshold=_MOST_BEHIND,
             lm_weight=1.0,
             sil_score=0.0,
@@ -105,9 +88,10 @@ class _Searcher:
             options, self._scorer or decoder.ZeroLM(), self._blank, self._blank, []
         )
 
-    def __call__(self, frames: Float[np.ndarray, "frames twice_tried"]) -> str:
+    def __call__(self, frames: Float[np.ndarray, "frames twice_tried"]) -> Int[np.ndarray, " path"]:
+        """The best path. A frame has the log-probabilities of the tokens to try, then those."""
         if not (len(frames) and np.isfinite(frames).all()):
-            return ""
+            return np.zeros(0, int)
         if self._scorer:
             self._scorer.forget()
         settled: list[int] = []
@@ -120,12 +104,12 @@ class _Searcher:
                 self._scorer.settle(collapse(np.array(path), self._blank))
             settled += path
         settled += self._best_path(frames[len(settled) :], is_last=True)
-        return self._model.transcript(np.array(settled))
+        return np.array(settled)
 
     def _best_path(self, frames: np.ndarray, is_last: bool) -> list[int]:
         """A token for each frame."""
         tried, tokens = np.split(frames, 2, axis=1)
-        scores = np.full((len(frames), self._model.tokenizer.size), -np.inf, np.float32)
+        scores = np.full((len(frames), self._size), -np.inf, np.float32)
         np.put_along_axis(scores, tokens.astype(int), tried, axis=1)
         self._decoder.decode_begin()
         self._decoder.decode_step(scores.ctypes.data, *scores.shape)

@@ -18,8 +18,8 @@ import regex
 from flashlight.lib.text.decoder import LM, LMState
 
 from fl_jax.errors import users_mistake
-from fl_jax.evaluation.decoding.ngrams import END, START, UNKNOWN, Ngrams
-from fl_jax.evaluation.decoding.spellings import LEAST_LIKELY, Spellings
+from fl_jax.speech.decoding.ngrams import END, START, UNKNOWN, Ngrams
+from fl_jax.speech.decoding.spellings import LEAST_LIKELY, Spellings
 from fl_jax.speech.scores.error_rates import UNSPACED
 
 _is_unspaced = functools.cache(regex.compile(UNSPACED).match)

@@ -1,0 +1,1 @@
+"""CTC beam search and its language models. They run on the host, and know no recogniser."""
