@@ -83,7 +83,7 @@ def main(arguments: argparse.Namespace) -> None:
     rows = [
         {
             arguments.by: label,
-            "speakers": speakers_text(own),
+            "speakers": speakers_text(own["speakers"]),
             "words": f"{own['words']:,}",
             "WER %": f"{own['wer']:.1f}",
             "95% interval": interval_text(own["interval"]),

@@ -59,7 +59,7 @@ def findings(found: Mapping[str, Any], epsilon: float | None) -> list[str]:
     return sentences
 
 
-def roc_curve(name: str, run: str, found: Mapping[str, Any], claim: Mapping[str, Any]) -> Plot:
+def roc_curve(run: str, found: Mapping[str, Any], claim: Mapping[str, Any]) -> Plot:
     figure, (ax,) = column(2.9)
     least = 0.5 / max(found["members"], found["non_members"])  # The axes cannot show 0.
     fprs = np.geomspace(least, 1, _CEILING_POINTS)
@@ -83,7 +83,7 @@ def roc_curve(name: str, run: str, found: Mapping[str, Any], claim: Mapping[str,
         "A rate of 0 is drawn at the edge. Near that edge the curve rests on a few speakers, and "
         f"may cross a ceiling by chance. Run: {run}."
     )
-    return Plot(name, "Membership inference", caption, figure, points)
+    return Plot("attack", "Membership inference", caption, figure, points)
 
 
 def _ceilings(claim: Mapping[str, Any], fprs: np.ndarray) -> dict[str, np.ndarray]:

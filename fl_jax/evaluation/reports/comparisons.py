@@ -1,19 +1,16 @@
 """The report's tables that set runs or speakers against each other, always on the same speech."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from fl_jax.evaluation.reports.groups import Group, grouped
 from fl_jax.evaluation.reports.tables import paired_row, speakers_text
-from fl_jax.speech.scores.speaker_errors import FEW_SPEAKERS, SpeakerErrors, interval_text, paired
+from fl_jax.speech.scores.speaker_errors import SpeakerErrors, interval_text, paired
 
 # A fact with more values than this is a name, or a number.
 _MOST_GROUPS = 20
 
-
-class Table(NamedTuple):
-    heading: str
-    rows: list[dict[str, str]]
+# A heading, and the rows under it.
+Table = tuple[str, list[dict[str, str]]]
 
 
 def against_start(groups: Sequence[Group]) -> Iterator[Table]:
@@ -25,7 +22,7 @@ def against_start(groups: Sequence[Group]) -> Iterator[Table]:
         if not group.in_study
     ]
     if rows:
-        yield Table("WER against the starting model, as it came", rows)
+        yield "WER against the starting model, as it came", rows
 
 
 def differences(groups: Sequence[Group]) -> Iterator[Table]:
@@ -38,7 +35,7 @@ def differences(groups: Sequence[Group]) -> Iterator[Table]:
             if (both := errors_of(first, other))
         ]
         if rows:
-            yield Table(f"Against {first.name}, on {data}", rows)
+            yield f"Against {first.name}, on {data}", rows
 
 
 def by_speaker_group(groups: Sequence[Group]) -> Iterator[Table]:
@@ -54,10 +51,9 @@ def by_speaker_group(groups: Sequence[Group]) -> Iterator[Table]:
                     f"{group.name} against {twin.name}, on {group.test_data}. "
                     f"Besides the noise, they differ in {', '.join(also)}"
                 )
-            yield Table(heading, _costs(*both, _speaker_groups(group)))
+            yield heading, _costs(*both, _speaker_groups(group))
         else:
-            rows = _wers(group.errors, _speaker_groups(group))
-            yield Table(f"{group.name}, on {group.test_data}", rows)
+            yield f"{group.name}, on {group.test_data}", _wers(group.errors, _speaker_groups(group))
 
 
 def errors_of(first: Group, second: Group) -> tuple[SpeakerErrors, SpeakerErrors] | None:
@@ -110,9 +106,8 @@ def _costs(
 
 def _wers(errors: SpeakerErrors, groups: dict[str, list[str]]) -> list[dict[str, str]]:
     def row(name: str, speakers: int, wer: float, interval: list[float] | None) -> dict[str, str]:
-        count = speakers_text({"speakers": speakers, "small": speakers < FEW_SPEAKERS})
-        cells = {"speakers": count, "WER": f"{wer:.1f}", "95% interval": interval_text(interval)}
-        return {"group": name} | cells
+        scores = {"WER": f"{wer:.1f}", "95% interval": interval_text(interval)}
+        return {"group": name, "speakers": speakers_text(speakers)} | scores
 
     parts = {"all": errors} | {name: errors.only(own) for name, own in groups.items()}
     everyone, *rest = (row(name, len(x.names), x.wer(), x.interval()) for name, x in parts.items())

@@ -77,10 +77,6 @@ def few_at_a_time(series: Sequence[Item]) -> list[Sequence[Item]]:
     return [series[start : start + size] for start in range(0, len(series), size)]
 
 
-def numbered(name: str, index: int) -> str:
-    return f"{name}_{index + 1}" if index else name
-
-
 def column(*heights: float) -> tuple[Figure, list[Axes]]:
     """Panels above each other, with these heights in inches."""
     figure = Figure(figsize=(COLUMN, sum(heights)), layout="constrained")
@@ -97,11 +93,11 @@ def panels(count: int, columns: int, height: float) -> tuple[Figure, list[Axes]]
 
 def label(figure: Figure, *title: object) -> None:
     """Puts lines above the first panel and its legend below the last, and makes room for both."""
-    lines = [wrapped(str(line)) for line in title if line]
+    lines = [textwrap.fill(str(line), _LINE_LENGTH) for line in title if line]
     figure.axes[0].set_title("\n".join(lines))
     handles, names = figure.axes[0].get_legend_handles_labels()
     if len(names) > 1:
-        lines += (names := list(map(wrapped, names)))
+        lines += (names := [textwrap.fill(name, _LINE_LENGTH) for name in names])
         figure.legend(handles, names, loc="outside lower left")
     added = _LINE_HEIGHT * sum(line.count("\n") + 1 for line in lines)
     figure.set_figheight(figure.get_figheight() + added)
@@ -122,10 +118,6 @@ def as_files(plot: Plot) -> dict[str, bytes]:
 def points_csv(points: Sequence[Row]) -> bytes:
     columns = all_columns(points)
     return as_csv(columns, (map(point.get, columns) for point in points))
-
-
-def wrapped(text: str, width: int = _LINE_LENGTH) -> str:
-    return textwrap.fill(text, width)
 
 
 def plain_number(value: float, position: float = 0) -> str:

@@ -7,7 +7,7 @@ import json
 import logging
 import math
 import os
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,6 @@ _MOST_LABELS = 4
 class Run(StoredRun):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self.corpus = self.record["corpus"]
         self.metrics = list(map(self._comparable, self.folder.read_metrics()))
         self.summary = self.folder.read_summary()
         self.diverged = not self.summary and self.folder.divergence.exists()
@@ -48,12 +47,6 @@ class Run(StoredRun):
         if line.get("dev_normalizer") == self.normalizer:
             return line
         return {key: value for key, value in line.items() if not key.startswith("dev_")}
-
-    @property
-    def final_dev_wer(self) -> tuple[int, float] | None:
-        """With its round. The log has only every so many rounds' scores."""
-        summary = self.summary or {}
-        return (summary["rounds"], summary["dev"]["wer"]) if "dev" in summary else None
 
     @property
     def bytes_sent(self) -> int | None:
@@ -93,8 +86,8 @@ class Run(StoredRun):
 
     @property
     def settings(self) -> dict[str, Any]:
-        own = {"rounds": self.config.rounds, "corpus": self.corpus["fingerprint"][:8]}
-        own["normalizer"] = self.normalizer
+        corpus = self.record["corpus"]["fingerprint"][:8]
+        own = {"rounds": self.config.rounds, "corpus": corpus, "normalizer": self.normalizer}
         return {k: v for k, v in defining_settings(self.config).items() if k != "seed"} | own
 
     @functools.cached_property
@@ -155,6 +148,10 @@ class Group:
             return [math.inf if epsilon is None else epsilon for epsilon in both]
 
         return max((run.guarantee for run in self.runs), key=spent)
+
+    @property
+    def as_chosen(self) -> dict[str, Any]:
+        return with_choice(self.privacy)
 
     @property
     def clipping(self) -> str:
@@ -244,20 +241,15 @@ def mean_errors(scored: Sequence[SpeakerErrors], diverged: int) -> SpeakerErrors
 
 def load_groups(paths: Sequence[Path]) -> tuple[list[Group], list[dict[str, Any]]]:
     """The groups in some run and study folders, and each study's study.json with a `title`."""
-    studies = {
-        path: read_json(path / "study.json", "arms", "runs") for path in paths if is_study(path)
-    }
-    for path, study in studies.items():
-        study["title"] = os.path.relpath(path, os.path.commonpath(paths)) if len(paths) > 1 else ""
+    studies = {}
+    for path in (path for path in paths if (path / "study.json").exists()):
+        title = os.path.relpath(path, os.path.commonpath(paths)) if len(paths) > 1 else ""
+        studies[path] = read_json(path / "study.json", "arms", "runs") | {"title": title}
     groups = [group for path, study in studies.items() for group in _of_study(path, study)]
     groups += _of_runs([Run(path) for path in paths if path not in studies])
     if not groups:
         raise UsageError("No run of this study has finished yet.")
     return groups, list(studies.values())
-
-
-def is_study(path: Path) -> bool:
-    return (path / "study.json").exists()
 
 
 def grouped(items: Iterable[Any], key: Callable[[Any], Hashable]) -> dict[Any, list[Any]]:
@@ -272,21 +264,19 @@ def shared_labels(groups: Sequence[Group]) -> dict[str, str]:
     return {k: v for k, v in first.items() if all(g.labels.get(k) == v for g in groups)}
 
 
-def names_among(groups: Sequence[Group], *, in_words: bool = False) -> list[str]:
-    """Each one's name, without what all of them share."""
+def named(groups: Sequence[Group]) -> Iterator[tuple[str, str, Group]]:
+    """Each with its exact name and the same in plain words, without what all of them share."""
     shared, sources = shared_labels(groups), {group.source for group in groups}
-    names = []
-    for group in groups:
+
+    def shortened(group: Group) -> Group:
         own = {key: value for key, value in group.labels.items() if key not in shared}
         source = group.source if len(sources) > 1 else ""
-        if in_words:
-            parts, whole = [wording.name(source), wording.settings(own)], group.words
-        else:
-            parts, whole = [source, describe(own)], group.name
-        names.append(": ".join(filter(None, parts)) or whole)
-    if in_words and len(set(names)) < len(names):
-        return [f"{name} ({number})" for number, name in enumerate(names, 1)]
-    return names
+        return dataclasses.replace(group, labels=own, source=source) if own or source else group
+
+    names, words = zip(*((x.name, x.words) for x in map(shortened, groups)), strict=True)
+    if len(set(words)) < len(words):
+        words = tuple(f"{text} ({number})" for number, text in enumerate(words, 1))
+    return zip(names, words, groups, strict=True)
 
 
 def _of_study(folder: Path, study: dict[str, Any]) -> list[Group]:
@@ -308,12 +298,11 @@ def _of_study(folder: Path, study: dict[str, Any]) -> list[Group]:
                 "again, which only scores them."
             )
         # A run may have been extended since the study wrote its tables.
-        own, larger = group.privacy, group.privacy.get("extrapolated", {})
-        spent = ("epsilon", "delta", "mu", "secret_seed")
-        arms[stage, labels] |= {key: with_choice(own).get(key) for key in spent}
-        arms[stage, labels]["own_epsilon"] = own["epsilon"]
-        arms[stage, labels] |= {column: larger.get(key) for column, key in EXTRAPOLATED.items()}
+        own, chosen = group.privacy, group.as_chosen
         arms[stage, labels] |= {
+            **{key: chosen.get(key) for key in ("epsilon", "delta", "mu", "secret_seed")},
+            "own_epsilon": own["epsilon"],
+            **{name: own.get("extrapolated", {}).get(key) for name, key in EXTRAPOLATED.items()},
             "dev_scored_on": str(group.runs[0].dev_data or ""),
             "test_scored_on": str(group.test_data),
         }

@@ -1,21 +1,22 @@
 """Figures of the per-layer diagnostics."""
 
 import re
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from matplotlib.colors import LogNorm, Normalize
-from matplotlib.figure import Figure
 
 from fl_jax.evaluation.reports import drawing, wording
 from fl_jax.evaluation.reports.comparisons import errors_of
-from fl_jax.evaluation.reports.drawing import Plot, panels, plain_number, wrapped
+from fl_jax.evaluation.reports.drawing import Plot, panels, plain_number
 from fl_jax.evaluation.reports.groups import Group, grouped
 from fl_jax.evaluation.reports.tables import Row
 from fl_jax.federated.diagnostics import imbalance
+from fl_jax.runs.scored_data import ScoredData
 from fl_jax.speech.scores.speaker_errors import paired
 
-TERMS = {
+_TERMS = {
     "dp_noise_term": "DP noise",
     "clipping_bias_term": "clipping bias",
     "variance_term": "update variance",
@@ -51,14 +52,19 @@ def place(name: str) -> tuple[str, int]:
     return ((found[1] or "") + found[3], int(found[2])) if found else (name, -1)
 
 
-def layer_imbalance(group: Group) -> float:
-    return imbalance(*(group.layers[key].filled(0) for key in ("size", "update_norm")))
+def totals(group: Group) -> dict[str, str]:
+    """Its row in the table of diagnostics."""
+    found = {title: np.ma.filled(group.layers[key].sum(), np.nan) for key, title in _TERMS.items()}
+    found["imbalance between layers"], found["share of Ψ between clients"] = _heterogeneity(group)
+    return {"runs": group.name} | {key: plain_number(float(x)) for key, x in found.items()}
 
 
-def client_heterogeneity(group: Group) -> float:
-    """The share of the variance of ‖G‖ that lies between clients."""
+def _heterogeneity(group: Group) -> list[float]:
+    """The layers' imbalance, and the share of the variance of ‖G‖ that lies between clients."""
+    sizes, norms = (group.layers[key].filled(0) for key in ("size", "update_norm"))
     inter, intra = (group.layers[key].sum() for key in ("psi_inter", "psi_intra"))
-    return np.ma.divide(inter, inter + intra)
+    both = imbalance(sizes, norms), np.ma.divide(inter, inter + intra)
+    return [float(np.ma.filled(x, np.nan)) for x in both]
 
 
 def layer_maps(group: Group, name: str) -> Plot:
@@ -83,7 +89,7 @@ def layer_maps(group: Group, name: str) -> Plot:
         ticks = np.arange(0, blocks.max() + 1, blocks.max() // 4 + 1 or 1)
         ax.set_xticks([0, *(ticks + 1)], ["–" if blocks.max() < 8 else "", *map(str, ticks)])
         ax.set_yticks(range(len(kinds)), kinds if index % 4 == 0 else [""] * len(kinds), size=6)
-        ax.set_title(wrapped(_MAPS[key], 20))
+        ax.set_title(textwrap.fill(_MAPS[key], 20))
         ax.set_xlabel("block")
     caption = (
         "Means over the diagnosed rounds and over seeds. The first column holds the tensors "
@@ -95,14 +101,14 @@ def layer_maps(group: Group, name: str) -> Plot:
 
 def bound_terms(group: Group, name: str) -> Iterator[Plot]:
     kinds, rows, _ = _layout(group)
-    if not (shown := [key for key in TERMS if np.ma.filled(group.layers[key].sum(), 0) > 0]):
+    if not (shown := [key for key in _TERMS if np.ma.filled(group.layers[key].sum(), 0) > 0]):
         return
     figure, axes = panels(len(shown), 3, height=0.7 + 0.12 * len(kinds))
     for ax, key in zip(axes, shown, strict=True):
         parts = np.bincount(rows, group.layers[key].filled(0))
         ax.barh(range(len(kinds)), 100 * parts / parts.sum(), color="#0072B2")
         ax.set_yticks(range(len(kinds)), kinds if ax is axes[0] else [""] * len(kinds))
-        ax.set(title=f"{TERMS[key]}: {plain_number(parts.sum())}", xlabel="share of the term, %")
+        ax.set(title=f"{_TERMS[key]}: {plain_number(parts.sum())}", xlabel="share of the term, %")
         ax.invert_yaxis()
     caption = (
         "Each kind of tensor's part, summed over blocks. The bound's constants are unknown, so a "
@@ -116,29 +122,26 @@ def gain_against_heterogeneity(groups: Sequence[Group]) -> Iterator[Plot]:
     finished = [group for group in groups if len(group.wers)]
     kinds = [f"clipping.{key}" for key in ("kind", "split", "rule", "power", "budgets")]
     plain = {g.apart_from(*kinds): g for g in finished if g.clipping == "global" and g.layers}
-    twins = {
-        group: twin
-        for group in finished
-        if group.config.clipping.kind == "per_layer"
-        and (twin := plain.get(group.apart_from(*kinds)))
-        and errors_of(twin, group)
-    }
-    figures = (
-        few
-        for alike in grouped(twins, lambda group: group.test_data).values()
-        for few in drawing.few_at_a_time(list(grouped(alike, _rule_and_noise).values()))
-    )
-    for index, series in enumerate(figures):
-        yield _gains(series, twins, drawing.numbered("gain", index))
+    points: dict[Group, Row] = {}
+    for group in (group for group in finished if group.config.clipping.kind == "per_layer"):
+        if (twin := plain.get(group.apart_from(*kinds))) and (both := errors_of(group, twin)):
+            found = paired(*both)
+            low, high = found["interval"] or (np.nan, np.nan)
+            points[group] = {"runs": group.name, "data": str(group.test_data)}
+            points[group] |= {"gain": found["difference"], "low": low, "high": high}
+            points[group] |= zip(_HETEROGENEITY, _heterogeneity(twin), strict=True)
+    for data, alike in grouped(points, lambda group: group.test_data).items():
+        for few in drawing.few_at_a_time(list(grouped(alike, _rule_and_noise).items())):
+            yield _gains({words: [points[group] for group in own] for words, own in few}, data)
 
 
 def _rule_and_noise(group: Group) -> str:
     noise = wording.settings({"privacy.sigma": plain_number(group.privacy["sigma"])})
-    return f"{wording.clipping(group.config.clipping)}, {noise}"
+    return f"{wording.clipping(group.config.clipping)}, {noise}".replace("per-layer clipping, ", "")
 
 
-def gain_figure(series: Mapping[str, Sequence[Row]], title: str) -> Figure:
-    """`series` has rows of gain.csv, by their words in the legend."""
+def _gains(series: Mapping[str, Sequence[Row]], data: ScoredData) -> Plot:
+    """`series` has the points, by their words in the legend."""
     points = [point for own in series.values() for point in own]
     known = [key for key in _HETEROGENEITY if any(np.isfinite(x[key]) for x in points)]
     shown = known or ["imbalance"]
@@ -148,8 +151,7 @@ def gain_figure(series: Mapping[str, Sequence[Row]], title: str) -> Figure:
             places, gains, lows, highs = (
                 [point[key] for point in own] for key in (measure, "gain", "low", "high")
             )
-            look = drawing.look(number)
-            look.update(linestyle="none", label=words)
+            look = drawing.look(number) | {"linestyle": "none", "label": words}
             ax.vlines(places, lows, highs, color=look["color"], linewidth=0.7)
             ax.plot(places, gains, **look)
         ax.axhline(0, color="grey", linewidth=0.7)
@@ -158,36 +160,12 @@ def gain_figure(series: Mapping[str, Sequence[Row]], title: str) -> Figure:
     if any(point["imbalance"] > 2 for point in points):
         axes[0].set_xscale("log", base=2)
         axes[0].xaxis.set_major_formatter(plain_number)
-    drawing.label(figure, "Per-layer against global clipping", title)
-    return figure
-
-
-def _gains(series: Sequence[list[Group]], twins: dict[Group, Group], name: str) -> Plot:
-    measures = dict(zip(_HETEROGENEITY, (layer_imbalance, client_heterogeneity), strict=True))
-    data = series[0][0].test_data
-    rows: dict[str, list[Row]] = {
-        _rule_and_noise(members[0]).replace("per-layer clipping, ", ""): [
-            {"runs": group.name, "data": str(data), **_gain(group, twins[group])}
-            | {key: float(np.ma.filled(of(twins[group]), np.nan)) for key, of in measures.items()}
-            for group in members
-        ]
-        for members in series
-    }
-    figure = gain_figure(rows, wording.speech(data))
-    points = [point for own in rows.values() for point in own]
+    drawing.label(figure, "Per-layer against global clipping", wording.speech(data))
     caption = (
         "Per-layer clipping wins where a whole bar lies above the line. Bars are paired 95% "
         "intervals over speakers. Heterogeneity is measured in the globally clipped twin."
     )
-    return Plot(name, "The gain from per-layer clipping", caption, figure, points)
-
-
-def _gain(per_layer: Group, twin: Group) -> dict[str, float]:
-    both = errors_of(per_layer, twin)
-    assert both is not None
-    found = paired(*both)
-    low, high = found["interval"] or (np.nan, np.nan)
-    return {"gain": found["difference"], "low": low, "high": high}
+    return Plot("gain", "The gain from per-layer clipping", caption, figure, points)
 
 
 def _points(group: Group, figures: Sequence[str]) -> list[Row]:

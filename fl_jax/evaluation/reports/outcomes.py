@@ -7,31 +7,16 @@ import collections
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 from matplotlib.transforms import offset_copy
 
 from fl_jax.evaluation.reports import wording
-from fl_jax.evaluation.reports.drawing import (
-    Plot,
-    column,
-    few_at_a_time,
-    label,
-    look,
-    numbered,
-    plain_number,
-)
-from fl_jax.evaluation.reports.groups import Group, grouped, names_among, shared_labels
+from fl_jax.evaluation.reports.drawing import Plot, column, few_at_a_time, label, look, plain_number
+from fl_jax.evaluation.reports.groups import Group, grouped, named, shared_labels
 from fl_jax.evaluation.reports.tables import Row, describe
 from fl_jax.privacy.accounting.caveats import scope_kind
-from fl_jax.privacy.accounting.statement import (
-    all_secret,
-    delta_text,
-    rounded_up,
-    seed_kind,
-    with_choice,
-)
+from fl_jax.privacy.accounting.statement import all_secret, delta_text, rounded_up, seed_kind
 from fl_jax.runs.scored_data import ScoredData
 
 _MOST_POINTS = 200
@@ -40,13 +25,12 @@ _SPREAD = "Points are means over seeds, and bars their standard deviation."
 
 
 def learning_curves(groups: Sequence[Group]) -> Iterator[Plot]:
-    for section, own in grouped(groups, lambda group: group.section).items():
-        alike = _figures(own, lambda group: (group.runs[0].dev_data, group.test_data.fingerprint))
-        for index, members in enumerate(alike):
-            yield from _learning(members, section, numbered(f"learning_{section}", index))
+    for own in grouped(groups, lambda group: group.section).values():
+        for members in _figures(own, lambda x: (x.runs[0].dev_data, x.test_data.fingerprint)):
+            yield from _learning(members, members[0].section)
 
 
-def _learning(members: Sequence[Group], section: str, name: str) -> Iterator[Plot]:
+def _learning(members: Sequence[Group], section: str) -> Iterator[Plot]:
     """A panel for each measure that has a point yet."""
     curves = {key: {group: _curve(group, key) for group in members} for key in _MEASURES}
     if not (shown := [key for key, each in curves.items() if any(each.values())]):
@@ -55,7 +39,7 @@ def _learning(members: Sequence[Group], section: str, name: str) -> Iterator[Plo
     data, points = members[0].runs[0].dev_data, list[Row]()
     for ax, key in zip(axes, shown, strict=True):
         about = {"measure": key, "data": str(data) if key == "dev_wer" else "training"}
-        for series, (exact, words, group) in enumerate(_named(members)):
+        for series, (exact, words, group) in enumerate(named(members)):
             curve = curves[key][group]
             # From the end, so that the final score has a marker.
             marked = list(range(len(curve)))[:: -max(len(curve) // 8, 1)]
@@ -68,10 +52,14 @@ def _learning(members: Sequence[Group], section: str, name: str) -> Iterator[Plo
     axes[-1].sharex(axes[0])
     axes[0].update_datalim([(x["round"], 0) for x in points], updatey=False)
     axes[0].autoscale_view()
-    _on_a_log_scale_if_steep(axes[0], [x["value"] for x in points if x["measure"] == "loss"])
+    losses = [x["value"] for x in points if x["measure"] == "loss"]
+    if losses and 0 < 30 * min(losses) < max(losses):
+        axes[0].set_yscale("log")
+        axes[0].yaxis.set_major_formatter(plain_number)
+        axes[0].minorticks_off()
     _label(figure, data if "dev_wer" in shown else None, members)
     caption = f"Means over seeds. Long runs are averaged down to {_MOST_POINTS} points."
-    title = f"Learning curves: {wording.name(section)}"
+    name, title = f"learning_{section}", f"Learning curves: {wording.name(section)}"
     yield Plot(name, title, caption, figure, points, describe(shared_labels(members)))
 
 
@@ -82,26 +70,22 @@ def wer_against_noise(groups: Sequence[Group]) -> Iterator[Plot]:
         rest = group.apart_from("clipping.", "privacy.", "sampling")
         return rest, privacy.noise, privacy.separation
 
-    alike = grouped((group for group in groups if len(group.wers)), all_but_amount)
-    sets = [own for own in alike.values() if len({group.privacy["sigma"] for group in own}) > 1]
-    for index, members in enumerate(sets):
+    for members in grouped((x for x in groups if len(x.wers)), all_but_amount).values():
         # Levels stand evenly, since 0 has no place on a log scale.
-        levels = sorted({group.privacy["sigma"] for group in members})
+        if len(levels := sorted({group.privacy["sigma"] for group in members})) < 2:
+            continue
         figure, points = _wers(members, {g: levels.index(g.privacy["sigma"]) for g in members})
         figure.axes[0].set_xticks(range(len(levels)), map(plain_number, levels))
         figure.axes[0].set_xlabel(wording.NOISE)
-        yield Plot(
-            numbered("wer_against_noise", index), "WER against noise", _SPREAD, figure, points
-        )
+        yield Plot("wer_against_noise", "WER against noise", _SPREAD, figure, points)
 
 
 def wer_against_epsilon(groups: Sequence[Group]) -> Iterator[Plot]:
-    spent = {group: with_choice(group.privacy) for group in groups}
+    spent = {group: group.as_chosen for group in groups}
     private = [group for group in groups if len(group.wers) and spent[group]["epsilon"]]
     ignored = ("clipping.", "privacy.noise_multiplier", "privacy.sigma", "privacy.epsilon")
     alike = grouped(private, lambda group: group.apart_from(*ignored)).values()
-    sets = [own for own in alike if len(own) > 1 or own[0].starting_wer() is not None]
-    for index, members in enumerate(sets):
+    for members in (own for own in alike if len(own) > 1 or own[0].starting_wer() is not None):
         figure, points = _wers(members, {group: spent[group]["epsilon"] for group in members})
         ax = figure.axes[0]
         ax.set_xscale("log")
@@ -112,7 +96,7 @@ def wer_against_epsilon(groups: Sequence[Group]) -> Iterator[Plot]:
         scope = scope_kind("; ".join(x for g in members for x in spent[g].get("scope", ())))
         delta = delta_text(members[0].privacy["delta"])
         ax.set_xlabel(f"ε at δ = {delta} ({seed} seed)\n{scope}".strip())
-        yield Plot(numbered("wer_against_epsilon", index), "WER against ε", _SPREAD, figure, points)
+        yield Plot("wer_against_epsilon", "WER against ε", _SPREAD, figure, points)
 
 
 def wer_against_bytes(groups: Sequence[Group]) -> Iterator[Plot]:
@@ -122,10 +106,10 @@ def wer_against_bytes(groups: Sequence[Group]) -> Iterator[Plot]:
 
     counted = (group for group in groups if group.bytes_sent)
     alike = _figures(counted, lambda group: (group.section, group.test_data))
-    for index, members in enumerate(x for x in alike if len(set(map(per_client, x))) > 1):
+    for members in (x for x in alike if len(set(map(per_client, x))) > 1):
         figure, (ax,) = column(2.1)
         points = []
-        for series, (_, words, group) in enumerate(_named(members)):
+        for series, (_, words, group) in enumerate(named(members)):
             sent, style = group.bytes_sent or 0, look(series)
             style["linestyle"] = ""
             ax.errorbar(sent, group.wers.mean(), group.spread, capsize=2, label=words, **style)
@@ -137,17 +121,15 @@ def wer_against_bytes(groups: Sequence[Group]) -> Iterator[Plot]:
         ax.xaxis.set_major_formatter(EngFormatter("B"))
         ax.minorticks_off()
         _label(figure, members[0].test_data, members)
-        name = numbered("wer_against_bytes", index)
-        yield Plot(name, "WER against bytes sent", _SPREAD, figure, points)
+        yield Plot("wer_against_bytes", "WER against bytes sent", _SPREAD, figure, points)
 
 
 def wer_by_speaker(groups: Sequence[Group]) -> Iterator[Plot]:
-    scored = (group for group in groups if group.errors)
-    for index, members in enumerate(_figures(scored, lambda group: group.test_data)):
+    for members in _figures((x for x in groups if x.errors), lambda group: group.test_data):
         figure, (each, overall) = column(1.9, 0.5 + 0.12 * len(members))
         data, points = members[0].test_data, []
-        named = [(name, words, g.errors) for name, words, g in _named(members) if g.errors]
-        for series, (name, words, found) in enumerate(named):
+        scored = [(name, words, g.errors) for name, words, g in named(members) if g.errors]
+        for series, (name, words, found) in enumerate(scored):
             wers = np.sort(100 * found.errors / np.maximum(found.words, 1))
             ranks = 100 * (np.arange(len(wers)) + 0.5) / len(wers)
             each.plot(ranks, wers, label=words, markevery=max(len(wers) // 8, 1), **look(series))
@@ -165,17 +147,12 @@ def wer_by_speaker(groups: Sequence[Group]) -> Iterator[Plot]:
             "Above: each speaker's WER. Below: all, with a 95% interval over speakers. Intervals "
             "may overlap where the paired difference is clear."
         )
-        name, shared = numbered("wer_by_speaker", index), describe(shared_labels(members))
-        yield Plot(name, "WER by speaker", caption, figure, points, shared)
+        shared = describe(shared_labels(members))
+        yield Plot("wer_by_speaker", "WER by speaker", caption, figure, points, shared)
 
 
 def _figures(groups: Iterable[Group], key: Callable[[Group], Hashable]) -> list[Sequence[Group]]:
     return [few for alike in grouped(groups, key).values() for few in few_at_a_time(alike)]
-
-
-def _named(groups: Sequence[Group]) -> Iterator[tuple[str, str, Group]]:
-    """Each with its exact name, and the same in plain words."""
-    return zip(names_among(groups), names_among(groups, in_words=True), groups, strict=True)
 
 
 def _label(figure: Figure, data: ScoredData | None, groups: Sequence[Group]) -> None:
@@ -183,19 +160,14 @@ def _label(figure: Figure, data: ScoredData | None, groups: Sequence[Group]) -> 
     label(figure, data and wording.speech(data), wording.settings(shared))
 
 
-def _on_a_log_scale_if_steep(ax: Axes, values: Sequence[float]) -> None:
-    if values and 0 < 30 * min(values) < max(values):
-        ax.set_yscale("log")
-        ax.yaxis.set_major_formatter(plain_number)
-        ax.minorticks_off()
-
-
 def _curve(group: Group, key: str) -> dict[float, float]:
     """By round."""
     width = -(-max(len(run.metrics) for run in group.runs) // _MOST_POINTS) or 1
     bins = collections.defaultdict(list)
     for run in group.runs:
-        final = run.final_dev_wer if key == "dev_wer" else None
+        final = None  # The log has only every so many rounds' scores.
+        if key == "dev_wer" and run.summary and "dev" in run.summary:
+            final = run.summary["rounds"], run.summary["dev"]["wer"]
         for line in run.metrics:
             # A round that nobody joined logs a loss of 0.
             is_logged = line.get(key) is not None and (key != "loss" or line["steps"])
@@ -246,7 +218,7 @@ def _wers(members: Sequence[Group], places: dict[Group, float]) -> tuple[Figure,
 
 
 def _point(group: Group) -> Row:
-    privacy = with_choice(group.privacy)
+    privacy = group.as_chosen
     return {
         "runs": group.name,
         "data": str(group.test_data),

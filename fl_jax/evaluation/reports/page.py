@@ -1,6 +1,7 @@
 """Writes report.html, which holds its own figures, and the figures as PNG and PDF."""
 
 import base64
+import collections
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,10 @@ from rich.filesize import decimal
 
 from fl_jax.errors import UsageError
 from fl_jax.evaluation.reports import attacks, comparisons, layers, outcomes, tables
-from fl_jax.evaluation.reports.drawing import STYLE, Item, Plot, as_files, numbered, plain_number
+from fl_jax.evaluation.reports.drawing import STYLE, Item, Plot, as_files
 from fl_jax.evaluation.reports.groups import Group, Run, grouped, load_groups
 from fl_jax.paths import local_path
-from fl_jax.privacy.accounting.statement import best_attack, statements, with_choice
+from fl_jax.privacy.accounting.statement import best_attack, statements
 from fl_jax.runs.stored import report_files
 
 _MOST_IN_DETAIL = 4
@@ -38,9 +39,12 @@ def report(runs: str | Path | Sequence[str | Path], out: str | Path | None = Non
     folder = local_path(out or (given[0] if len(paths) == 1 else "runs/report"))
     sections = {group.section for group in groups}
     report_files.require_free(folder, sections)
-    figures, files = [], dict[str, bytes]()
+    figures, files, counts = [], dict[str, bytes](), collections.Counter[str]()
     with matplotlib.rc_context(STYLE):
         for plot in _plots(groups):
+            counts[plot.name] += 1
+            if counts[plot.name] > 1:
+                plot = plot._replace(name=f"{plot.name}_{counts[plot.name]}")
             files |= as_files(plot)
             figures.append(_shown(plot, files[f"{plot.name}.png"]))
     templates = jinja2.Environment(
@@ -58,10 +62,10 @@ def report(runs: str | Path | Sequence[str | Path], out: str | Path | None = Non
         small_note=tables.SMALL_NOTE,
         privacy=_privacy(groups),
         attacks=_attacks(groups),
-        synthetic=any(group.runs[0].corpus["synthetic"] for group in groups),
+        synthetic=any(group.runs[0].record["corpus"]["synthetic"] for group in groups),
         known_seed=any(g.privacy["epsilon"] and g.privacy["secret_seed"] is False for g in groups),
         figures=figures,
-        diagnostics=[_diagnostics(group) for group in groups if group.layers],
+        diagnostics=[layers.totals(group) for group in groups if group.layers],
         most_in_detail=_MOST_IN_DETAIL,
         samples={g.name: rows for g in _some(groups) if (rows := _samples(g))},
     )
@@ -75,8 +79,7 @@ def _plots(groups: Sequence[Group]) -> Iterator[Plot]:
     yield from outcomes.wer_against_bytes(groups)
     yield from outcomes.learning_curves(groups)
     yield from outcomes.wer_by_speaker(groups)
-    for index, attacked in enumerate(_some(_attacked(groups))):
-        yield attacks.roc_curve(numbered("attack", index), *attacked)
+    yield from (attacks.roc_curve(*attacked) for attacked in _some(_attacked(groups)))
     yield from layers.gain_against_heterogeneity(groups)
     diagnosed = _some([group for group in groups if group.layers])
     for number, group in enumerate(diagnosed, 1):
@@ -92,23 +95,19 @@ def _some(items: Sequence[Item]) -> list[Item]:
 
 
 def _shown(plot: Plot, png: bytes) -> dict[str, str]:
-    width = f"{_PIXELS_PER_INCH * plot.figure.get_figwidth():.0f}"
-    words = {"name": plot.name, "title": plot.title, "caption": _caption(plot)}
-    return words | {"png": base64.b64encode(png).decode(), "width": width}
-
-
-def _caption(plot: Plot) -> str:
-    """With the exact labels, which the figure itself leaves out."""
+    """The caption gains the exact labels, which the figure itself leaves out."""
 
     def distinct(column: str) -> str:
         return "; ".join(dict.fromkeys(x[column] for x in plot.points if column in x))
 
     exact = {"Data": distinct("data"), "Runs": distinct("runs"), "Settings": plot.settings}
-    return " ".join([plot.caption, *(f"{key}: {text}." for key, text in exact.items() if text)])
+    caption = " ".join([plot.caption, *(f"{key}: {text}." for key, text in exact.items() if text)])
+    words = {"name": plot.name, "title": plot.title, "caption": caption}
+    width = f"{_PIXELS_PER_INCH * plot.figure.get_figwidth():.0f}"
+    return words | {"png": base64.b64encode(png).decode(), "width": width}
 
 
-def _results(groups: Sequence[Group], studies: Sequence[dict[str, Any]]) -> list[Any]:
-    """(heading, rows) for each table."""
+def _results(groups: Sequence[Group], studies: Sequence[dict[str, Any]]) -> list[comparisons.Table]:
     found = [
         (f"{study['title']} {stage}".strip(), table)
         for study in studies
@@ -148,7 +147,7 @@ def _result(run: Run) -> dict[str, str]:
 def _privacy(groups: Sequence[Group]) -> list[dict[str, str]]:
     rows = [{"runs": x.name, "each model's guarantee": _guarantee(x.privacy)} for x in groups]
     if any(group.privacy["epsilon"] is not None for group in groups):
-        for row, privacy in zip(rows, (with_choice(x.privacy) for x in groups), strict=True):
+        for row, privacy in zip(rows, (group.as_chosen for group in groups), strict=True):
             row["what it means"] = "" if privacy["epsilon"] is None else best_attack(privacy)
     return rows
 
@@ -171,15 +170,6 @@ def _guarantee(privacy: dict[str, Any]) -> str:
     if earlier := privacy.get("composed_with"):
         own += f", with what {', '.join(Path(run).name for run in earlier)} spent"
     return "; ".join([own, *others])
-
-
-def _diagnostics(group: Group) -> dict[str, str]:
-    figures = {title: group.layers[key].sum() for key, title in layers.TERMS.items()} | {
-        "imbalance between layers": layers.layer_imbalance(group),
-        "share of Ψ between clients": layers.client_heterogeneity(group),
-    }
-    numbers = {key: plain_number(float(np.ma.filled(x, np.nan))) for key, x in figures.items()}
-    return {"runs": group.name, **numbers}
 
 
 def _samples(group: Group) -> list[dict[str, str]]:

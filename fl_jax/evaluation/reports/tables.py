@@ -26,9 +26,8 @@ def by_stage(arms: Sequence[Row]) -> dict[str, list[dict[str, str]]]:
             title += f", on {arm.get('test_scored_on') or 'nothing yet'}"
         tables.setdefault(title, []).append(_readable(arm))
     for name, rows in tables.items():
-        columns = dict.fromkeys(key for row in rows for key in row if row[key])
-        order = [key for key in all_columns(rows) if key in columns]
-        tables[name] = [{key: row.get(key, "") for key in order} for row in rows]
+        filled = [key for key in all_columns(rows) if any(row.get(key) for row in rows)]
+        tables[name] = [{key: row.get(key, "") for key in filled} for row in rows]
     return tables
 
 
@@ -83,14 +82,14 @@ def describe(labels: dict[str, str]) -> str:
     return ", ".join(f"{key}={value}" for key, value in labels.items())
 
 
-def speakers_text(group: Row) -> str:
-    return f"{group['speakers']:,}{'*' * group['small']}"
+def speakers_text(count: int) -> str:
+    return f"{count:,}{'*' * (count < FEW_SPEAKERS)}"
 
 
 def paired_row(found: Row, first: str, second: str) -> dict[str, str]:
     """A result of `paired`, with those headings for its two WERs."""
     return {
-        "speakers": speakers_text(found),
+        "speakers": speakers_text(found["speakers"]),
         first: f"{found['wers'][0]:.1f}",
         second: f"{found['wers'][1]:.1f}",
         "difference": f"{found['difference']:+.1f}",

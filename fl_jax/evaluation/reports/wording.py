@@ -39,19 +39,9 @@ _CLIPPING = {
     "adaptive": "adaptive clipping",
     "adaptive_per_layer": "adaptive per-layer clipping",
 }
-_PROPER_NAMES = (
-    "Adam",
-    "AdamW",
-    "BLT",
-    "IID",
-    "LAMB",
-    "LARS",
-    "LoRA",
-    "Poisson",
-    "SCAFFOLD",
-    "SGD",
-)
-_SPELLINGS = {name.lower(): name for name in _PROPER_NAMES}
+_OPTIMIZERS = ("Adam", "AdamW", "LAMB", "LARS", "SGD")
+_METHODS = ("BLT", "IID", "LoRA", "Poisson", "SCAFFOLD")
+_SPELLINGS = {name.lower(): name for name in (*_OPTIMIZERS, *_METHODS)}
 _NOISE_KEYS = ("privacy.noise_multiplier", "privacy.sigma", "sigma")
 _FINGERPRINTS = ("corpus", "trial")
 
