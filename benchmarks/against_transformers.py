@@ -35,8 +35,7 @@ def read_clips(data: str | None, count: int) -> Clips:
 
 
 def ours(dtype: str) -> Callable[[Clips], object]:
-    from fl_jax.evaluation.loaded_model import LoadedModel
-    from fl_jax.evaluation.on_devices import OnDevices
+    from fl_jax.evaluation.loaded_model import LoadedModel, OnDevices
     from fl_jax.execution.compile_cache import use_compile_cache
     from fl_jax.execution.placement import Placement
     from fl_jax.runs.sources.stored_model import StoredModel

@@ -1,6 +1,7 @@
 """`fl-jax`. Results go to standard output, and progress to standard error."""
 
 import argparse
+import importlib
 import logging
 import signal
 import sys
@@ -8,42 +9,17 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from fl_jax import __version__
-from fl_jax.cli.commands import (
-    attack,
-    audit,
-    bench,
-    compare,
-    doctor,
-    evaluate,
-    export,
-    plan,
-    prepare,
-    privacy,
-    report,
-    run,
-    sweep,
-    transcribe,
-)
 from fl_jax.cli.terminal import tell
 from fl_jax.data_prep.errors import CorpusError
 from fl_jax.errors import UsageError
 
+_TO_TRAIN = ("run", "sweep", "report", "prepare")
+_TO_USE = ("evaluate", "compare", "transcribe", "export")
+_TO_CHECK = ("privacy", "plan", "attack", "audit", "bench", "doctor")
 # Each has `add_arguments` and `main`, and imports what is slow to import only in `main`.
 COMMANDS = {
-    "run": run,
-    "sweep": sweep,
-    "report": report,
-    "prepare": prepare,
-    "evaluate": evaluate,
-    "compare": compare,
-    "transcribe": transcribe,
-    "export": export,
-    "privacy": privacy,
-    "plan": plan,
-    "attack": attack,
-    "audit": audit,
-    "bench": bench,
-    "doctor": doctor,
+    name: importlib.import_module(f"fl_jax.cli.commands.{name}")
+    for name in (*_TO_TRAIN, *_TO_USE, *_TO_CHECK)
 }
 
 

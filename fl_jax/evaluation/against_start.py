@@ -3,7 +3,7 @@
 from typing import Any
 
 from fl_jax.errors import UsageError
-from fl_jax.evaluation.on_devices import OnDevices
+from fl_jax.evaluation.loaded_model import OnDevices
 from fl_jax.evaluation.scored_split import split_of_run
 from fl_jax.evaluation.transcripts import Transcripts
 from fl_jax.execution.placement import Placement
@@ -28,22 +28,16 @@ def _change_on_dev(run: TrainedRun) -> dict[str, Any] | None:
     if not (others := _unprotected(run, start.speaker_errors.names)):
         return None
     summary = run.folder.read_summary()  # It may be of other weights than these.
-    if (
-        summary
-        and summary["rounds"] == run.round
-        and not run.config.local
-        and others == start.speaker_errors.names
-    ):
+    is_alike = not run.config.local and others == start.speaker_errors.names
+    if summary and summary["rounds"] == run.round and is_alike:
         return summary.get("start", {}).get("dev", {}).get("change")
     try:
         speech = split_of_run(run, None, str(run.config.splits.dev))
         placed = OnDevices.of(run.model, str(run.folder.path), Placement.on_first(None))
         # The rules of scoring may have changed since.
-        hypotheses = (
-            [row["raw_hypothesis"] for row in start.rows],
-            placed.hypotheses(speech.utterances),
-        )
-        return paired(*(speech.transcripts(x).speaker_errors.only(others) for x in hypotheses))
+        before = speech.transcripts([row["raw_hypothesis"] for row in start.rows])
+        after = speech.transcripts(placed.hypotheses(speech.utterances))
+        return paired(before.speaker_errors.only(others), after.speaker_errors.only(others))
     except ValueError as error:
         raise UsageError(
             f"{run.folder.path} has to be compared with its start on dev, and cannot be: {error}\n"

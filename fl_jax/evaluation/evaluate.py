@@ -11,8 +11,7 @@ from typing import Any
 from fl_jax.data_prep.storage.layout import stored_name
 from fl_jax.errors import UsageError
 from fl_jax.evaluation.given_hypotheses import in_order_of, read_hypotheses
-from fl_jax.evaluation.loaded_model import place
-from fl_jax.evaluation.on_devices import OnDevices
+from fl_jax.evaluation.loaded_model import OnDevices, place
 from fl_jax.evaluation.personal import chosen_personalization, personalized
 from fl_jax.evaluation.scored_split import ScoredSplit, open_split
 from fl_jax.evaluation.transcripts import Transcripts
@@ -124,7 +123,7 @@ def compare(
         "worst_decile": paired(one, other, worst_decile=True),
     }
     if by is not None:
-        groups = both[0].traits.groups(by).items()
+        groups = both[0].groups(by).items()
         each = {label: paired(one.only(own), other.only(own)) for label, own in groups}
         found |= {"by": by, "groups": each}
     return found

@@ -1,26 +1,29 @@
-"""A model on the devices, ready to transcribe."""
+"""A stored model on the devices, ready to transcribe."""
 
 import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 from numpy.typing import ArrayLike
 
-from fl_jax.errors import UsageError
-from fl_jax.evaluation.decoding.decoder import Decoder, from_logits
-from fl_jax.evaluation.on_devices import OnDevices
+from fl_jax.data.utterances import Utterances
+from fl_jax.errors import UsageError, users_mistake
+from fl_jax.evaluation.decoding.decoder import Decoder, beam_search, from_logits
 from fl_jax.execution.compile_cache import use_compile_cache
 from fl_jax.execution.placement import Placement
 from fl_jax.models.ctc_model import CtcTraining
-from fl_jax.runs.sources.model_source import ModelSource
+from fl_jax.models.speech_model import SpeechModel
+from fl_jax.runs.sources.model_source import ModelSource, Weights
 from fl_jax.runs.sources.stored_model import StoredModel
+from fl_jax.runs.trained_run import TrainedRun
 from fl_jax.speech.decoding.beam_search import Beam, chosen_beam
 from fl_jax.speech.features.front_end import SAMPLE_RATE
+from fl_jax.trees.layers import from_named_leaves
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +57,36 @@ def load_model(
     """
     search = chosen_beam(beam, lm, lm_weight, word_bonus)
     return LoadedModel(place(StoredModel(model), search, language)[1])
+
+
+class OnDevices(NamedTuple):
+    decoder: Decoder
+    params: PyTree
+
+    @classmethod
+    def of(
+        cls, content: ModelSource, name: str, placement: Placement, beam: Beam | None = None
+    ) -> Self:
+        """Without a `beam`, decoding is greedy."""
+        with users_mistake(f"{name}: "):
+            model = content.for_inference()
+        decoder = Decoder(model, placement, beam_search(model, beam) if beam else None)
+        return cls(decoder, placement.replicate(arranged(model, content.weights)))
+
+    def hypotheses(self, utterances: Utterances, run: TrainedRun | None = None) -> list[str]:
+        """If it is the model of a `run`, that run's clients keep their local layers."""
+
+        def weights(model_of: Callable[[], ModelSource]) -> PyTree:
+            return arranged(self.decoder.model, model_of().weights)
+
+        models = run.personal_models(utterances.speakers) if run else {}
+        own = {speaker: functools.partial(weights, x) for speaker, x in models.items()}
+        return self.decoder.of_split(self.params, utterances, own)
+
+
+def arranged(model: SpeechModel, weights: Weights) -> PyTree:
+    """Weights by name, as the model takes them."""
+    return model.for_round(from_named_leaves(model.weight_shapes, weights))
 
 
 def place(

@@ -17,7 +17,7 @@ from fl_jax.data.partition import by_speaker
 from fl_jax.data.utterances import Utterances
 from fl_jax.data.waves.cohorts import WaveCounts
 from fl_jax.errors import UsageError, users_mistake
-from fl_jax.evaluation.on_devices import OnDevices, arranged
+from fl_jax.evaluation.loaded_model import OnDevices, arranged
 from fl_jax.evaluation.scored_split import ScoredSplit
 from fl_jax.evaluation.transcripts import Transcripts
 from fl_jax.execution.assemble import on_devices

@@ -37,7 +37,7 @@ class ScoredSplit:
     def check(self, by: str | None) -> None:
         """Before a model spends minutes on it."""
         if by is not None:
-            self.transcripts([""] * len(self.utterances)).traits.groups(by)
+            self.transcripts([""] * len(self.utterances)).groups(by)
         if self.name.split in self.report["splits_without_speakers"]:
             log.warning("This split names no speakers, so its intervals may be too narrow.")
 

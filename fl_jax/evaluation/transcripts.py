@@ -1,8 +1,9 @@
-"""Scores a model on a split."""
+"""A model's transcripts of a split, and their scores: in all, by speaker and by group."""
 
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -10,7 +11,9 @@ from typing import Any, Self
 import numpy as np
 
 from fl_jax.data.utterances import Utterances
-from fl_jax.evaluation.speaker_groups import SpeakerTraits
+from fl_jax.data_prep.readers.formats.tables import column_name
+from fl_jax.data_prep.speakers.facts import usual_name
+from fl_jax.errors import UsageError
 from fl_jax.runs.files import to_json, write_whole
 from fl_jax.runs.folder import read_hypotheses
 from fl_jax.speech.features.front_end import SAMPLE_RATE
@@ -19,6 +22,9 @@ from fl_jax.speech.scores.normalizers import Normalizer
 from fl_jax.speech.scores.speaker_errors import FEW_SPEAKERS, SpeakerErrors
 
 Row = dict[str, Any]
+Groups = dict[str, list[str]]
+
+_SPEECH, _UNKNOWN = "speech", "unknown"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,8 +79,8 @@ class Transcripts:
             "speakers": self._scores_by_speaker,
         }
         if by is not None:
-            groups = self.traits.groups(by).items()
-            found |= {"by": by, "groups": {label: self._of_group(own) for label, own in groups}}
+            groups = {label: self._of_group(own) for label, own in self.groups(by).items()}
+            found |= {"by": by, "groups": groups}
         return found
 
     @functools.cached_property
@@ -86,16 +92,27 @@ class Transcripts:
         return SpeakerErrors(list(each), errors, words, self.normalizer)
 
     @property
-    def has_traits(self) -> bool:
-        return self.rows[0]["seconds"] is not None
+    def facts(self) -> list[str]:
+        """What the speakers can be grouped by."""
+        if self.rows[0]["seconds"] is None:
+            return []
+        known = {name for rows in self._by_speaker.values() for name in rows[0]["facts"]}
+        return [*sorted(known - {_SPEECH}), _SPEECH]
 
-    @functools.cached_property
-    def traits(self) -> SpeakerTraits:
-        each = self._by_speaker.items()
-        return SpeakerTraits(
-            facts={speaker: rows[0]["facts"] for speaker, rows in each},
-            seconds={speaker: sum(row["seconds"] for row in rows) for speaker, rows in each},
-        )
+    def groups(self, by: str) -> Groups:
+        """The speakers, by a fact about them or by how much speech they have."""
+        name, each = usual_name(column_name(by)), self._by_speaker.items()
+        if name not in self.facts:
+            raise UsageError(
+                f"No speaker of this split has a value for {by!r}. Choose --by from: "
+                f"{', '.join(self.facts)}.\nFacts come from the source, when it is prepared."
+            )
+        if name == _SPEECH:
+            return _quarters({speaker: sum(x["seconds"] for x in rows) for speaker, rows in each})
+        found = collections.defaultdict(list)
+        for speaker, rows in each:
+            found[rows[0]["facts"].get(name, _UNKNOWN)].append(speaker)
+        return dict(sorted(found.items(), key=lambda group: (group[0] == _UNKNOWN, group[0])))
 
     def _of_group(self, speakers: list[str]) -> dict[str, Any]:
         return _scores([row for speaker in speakers for row in self._by_speaker[speaker]]) | {
@@ -119,3 +136,15 @@ class Transcripts:
 def _scores(rows: Sequence[Row]) -> dict[str, Any]:
     references, hypotheses = ([row[key] for row in rows] for key in ("reference", "hypothesis"))
     return Errors.count(references, hypotheses).summary()
+
+
+def _quarters(seconds: dict[str, float]) -> Groups:
+    """The bounds are rounded, so speakers with all but equal amounts stay together."""
+    quartiles = np.quantile(list(seconds.values()), [0.25, 0.5, 0.75], method="lower")
+    bounds = sorted({float(f"{bound:.2g}") for bound in quartiles})
+    between = (f"{low:g} to {high:g} s" for low, high in itertools.pairwise(bounds))
+    labels = [f"up to {bounds[0]:g} s", *between, f"over {bounds[-1]:g} s"]
+    found: Groups = {label: [] for label in labels}
+    for speaker, own in seconds.items():
+        found[labels[np.searchsorted(bounds, round(own, 6))]].append(speaker)
+    return {label: speakers for label, speakers in found.items() if speakers}

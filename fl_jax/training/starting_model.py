@@ -9,7 +9,7 @@ from pathlib import Path
 from fl_jax.caches import cache_folder, cache_path
 from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError
-from fl_jax.evaluation.on_devices import OnDevices
+from fl_jax.evaluation.loaded_model import OnDevices
 from fl_jax.evaluation.transcripts import Transcripts
 from fl_jax.models.pretrained.ctc_head import PretrainedCtc
 from fl_jax.runs.files import read_json, read_lines, write_json

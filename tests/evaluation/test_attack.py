@@ -107,7 +107,7 @@ def test_a_model_that_gives_its_canaries_away_refutes_the_claim(copy, capsys, mo
         scored.append(model)  # The starting model comes first.
         return np.isin(np.arange(40), joined) * (len(scored) == 1) * 1.0
 
-    monkeypatch.setattr("fl_jax.evaluation.leakage.losses.SpeakerLosses.__call__", losses)
+    monkeypatch.setattr("fl_jax.evaluation.leakage.attack.SpeakerLosses.__call__", losses)
     claim = fl_jax.attack(copy)["claim"] | {"epsilon": 0.5}
     monkeypatch.setattr("fl_jax.runs.stored_run.StoredRun.privacy", lambda self: claim)
     scored.clear()

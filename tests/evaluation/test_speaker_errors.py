@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fl_jax.evaluation.speaker_groups import SpeakerTraits
+from fl_jax.evaluation.transcripts import Transcripts
 from fl_jax.speech.scores.speaker_errors import SpeakerErrors, paired
 
 
@@ -50,7 +50,8 @@ def test_different_speech_is_not_paired():
 
 def test_speakers_with_equal_speech_stay_in_one_group():
     seconds = dict(zip("abcdefgh", [1, 1, 1, 1, 0.1 + 0.2 + 2.7, 3, 9, 20], strict=True))
-    assert SpeakerTraits({}, seconds).groups("Speech") == {
+    rows = [{"speaker": name, "seconds": own, "facts": {}} for name, own in seconds.items()]
+    assert Transcripts(rows).groups("Speech") == {
         "up to 1 s": [*"abcd"],
         "1 to 3 s": [*"ef"],
         "over 3 s": [*"gh"],

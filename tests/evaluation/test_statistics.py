@@ -8,45 +8,46 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from fl_jax.evaluation.leakage import guessing, roc
-from fl_jax.evaluation.leakage.guessing import guess_coins
+from fl_jax.evaluation.leakage import evidence
+from fl_jax.evaluation.leakage.evidence import guess_coins
 from fl_jax.federated.auditing.lower_bound import epsilon_lower_bound
 
 
 @pytest.fixture(autouse=True)
 def _each_bound_once(monkeypatch):
     """Thousands of repeats have only a few dozen counts of right guesses between them."""
-    monkeypatch.setattr(guessing, "epsilon_lower_bound", functools.cache(epsilon_lower_bound))
+    monkeypatch.setattr(evidence, "epsilon_lower_bound", functools.cache(epsilon_lower_bound))
 
 
 def bound(scores, coins, adjacency="replace-one", delta=0):
-    return guess_coins(scores, coins, adjacency=adjacency, delta=delta, confidence=0.95)
+    return guess_coins(scores, coins, adjacency=adjacency, delta=delta)
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_the_curve_and_its_area_are_those_of_plain_counting(seed):
+def test_the_curve_and_its_area_are_those_of_plain_counting(seed, monkeypatch):
+    monkeypatch.setattr(evidence, "FALSE_POSITIVE_RATE", 0.2)
     rng = np.random.default_rng(seed)
     members, others = rng.integers(2, 12, 17), rng.integers(0, 10, 23)  # With ties.
     wins = [(a > b) + (a == b) / 2 for a, b in itertools.product(members, others)]
-    curve = roc.curve(members, others)
-    assert roc.auc(members, others) == pytest.approx(np.mean(wins))
-    assert np.trapezoid(curve.tpr, curve.fpr) == pytest.approx(np.mean(wins))
+    found = evidence.separation(members, others)
+    assert found["auc"] == pytest.approx(np.mean(wins))
+    assert np.trapezoid(found["roc"]["tpr"], found["roc"]["fpr"]) == pytest.approx(np.mean(wins))
     points = [(np.mean(others >= t), np.mean(members >= t)) for t in range(13)]
-    assert curve.best_within(0.2) == max(point for point in points if point[0] <= 0.2)
+    assert (found["fpr"], found["tpr"]) == max(point for point in points if point[0] <= 0.2)
 
 
 @pytest.mark.parametrize("shift", [0, 1, 2.5])
 def test_the_interval_holds_the_true_auc_19_times_in_20(shift):
     rng, true, held = np.random.default_rng(0), special.ndtr(shift / math.sqrt(2)), []
     for _ in range(300):
-        found = roc.auc(rng.normal(shift, 1, 60), rng.normal(0, 1, 40))
-        low, high = roc.auc_interval(found, 60, 40, 0.95)
+        found = evidence.auc(rng.normal(shift, 1, 60), rng.normal(0, 1, 40))
+        low, high = evidence.auc_interval(found, 60, 40)
         held.append(low <= true <= high)
     assert 0.925 <= np.mean(held) < 1
 
 
 def test_groups_that_do_not_overlap_still_have_an_interval():
-    (low, high), mirrored = roc.auc_interval(1, 10, 10, 0.95), roc.auc_interval(0, 10, 10, 0.95)
+    (low, high), mirrored = evidence.auc_interval(1, 10, 10), evidence.auc_interval(0, 10, 10)
     assert (0.7 < low < 0.9, high) == (True, 1)
     assert mirrored == pytest.approx([0, 1 - low])
 

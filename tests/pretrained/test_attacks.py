@@ -6,8 +6,7 @@ import pytest
 import fl_jax
 from fl_jax.cli.main import main
 from fl_jax.config.settings import Limits
-from fl_jax.evaluation.leakage.losses import SpeakerLosses
-from fl_jax.execution.placement import Placement
+from fl_jax.evaluation.leakage.attack import SpeakerLosses
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.sources.stored_model import StoredModel
 from fl_jax.runs.stored.draws import load_canaries
@@ -41,7 +40,7 @@ def test_wav2vec2s_canaries_have_the_losses_that_transformers_gives_them(corpus,
 
     before, after = (np.array([*losses_by_transformers(tmp_path / x)]) for x in ("base", "tuned"))
     content = StoredModel(run).content()
-    ours = SpeakerLosses(content, Limits(), Placement.on_first(None))(content, speech)
+    ours = SpeakerLosses(content, Limits())(content, speech)
     np.testing.assert_allclose(ours, after, rtol=1e-4)
     drops = before - after
     wins = drops[canaries.joined, None] > drops[canaries.kept_out]

@@ -3,6 +3,7 @@
 import argparse
 import json
 
+from fl_jax.cli.commands import options
 from fl_jax.cli.commands.evaluate import MODEL, add_split_arguments
 from fl_jax.cli.terminal import ROWS_ON_SCREEN, print_table, show
 
@@ -20,14 +21,7 @@ def main(arguments: argparse.Namespace) -> None:
     from fl_jax.evaluation.reports.tables import SMALL_NOTE, paired_row, verdict
     from fl_jax.runs.scored_data import ScoredData
 
-    found = compare(
-        arguments.first,
-        arguments.second,
-        arguments.data,
-        arguments.split,
-        arguments.by,
-        normalizer=arguments.normalizer,
-    )
+    found = compare(**options(arguments))
     if arguments.json:
         show(json.dumps(found))
         return

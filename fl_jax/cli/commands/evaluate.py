@@ -4,7 +4,8 @@ import argparse
 import json
 from typing import Any
 
-from fl_jax.cli.commands.transcribe import add_decoding_arguments, decoding_options
+from fl_jax.cli.commands import options
+from fl_jax.cli.commands.transcribe import add_decoding_arguments
 from fl_jax.cli.terminal import ROWS_ON_SCREEN, print_table, show
 
 MODEL = "a run, an export, a saved folder, hf:ORG/NAME, or JSON Lines of id and hypothesis"
@@ -43,18 +44,7 @@ def main(arguments: argparse.Namespace) -> None:
     from fl_jax.runs.scored_data import ScoredData
     from fl_jax.speech.scores.speaker_errors import interval_text
 
-    result = evaluate(
-        arguments.run,
-        arguments.data,
-        arguments.split,
-        arguments.by,
-        normalizer=arguments.normalizer,
-        personalize=arguments.personalize,
-        personal_layers=arguments.personal_layers or (),
-        personal_rate=arguments.personal_rate,
-        personal_epochs=arguments.personal_epochs,
-        **decoding_options(arguments),
-    )
+    result = evaluate(**options(arguments))
     if arguments.json:
         show(json.dumps(result))
         return

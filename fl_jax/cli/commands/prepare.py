@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from fl_jax.cli.commands import options
 from fl_jax.cli.terminal import show
 from fl_jax.data_prep.prepare import KINDS, prepare
 from fl_jax.progress import progress_bar
@@ -42,9 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    given = {name: value for name, value in vars(arguments).items() if value is not None}
     with _Bars() as bars:
-        report = prepare(progress=bars.clips, transfer_progress=bars.transfer, **given)
+        report = prepare(progress=bars.clips, transfer_progress=bars.transfer, **options(arguments))
     show(*_describe(report, Path(arguments.out, "report.json")))
 
 

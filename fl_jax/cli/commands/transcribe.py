@@ -1,14 +1,14 @@
 """Print one transcript for each audio file."""
 
 import argparse
-from typing import Any
 
+from fl_jax.cli.commands import options
 from fl_jax.cli.terminal import show, tell
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "run", metavar="MODEL", help="a run, an export, a saved folder or hf:ORG/NAME"
+        "model", metavar="MODEL", help="a run, an export, a saved folder or hf:ORG/NAME"
     )
     parser.add_argument("files", nargs="+", metavar="FILE", help="WAV, FLAC, MP3 or Ogg")
     add_decoding_arguments(parser)
@@ -22,17 +22,13 @@ def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--word-bonus", type=float, metavar="B", help="added for each word")
 
 
-def decoding_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    keys = ("language", "beam", "lm", "lm_weight", "word_bonus")
-    return {key: getattr(arguments, key) for key in keys}
-
-
 def main(arguments: argparse.Namespace) -> int:
     from fl_jax.evaluation.loaded_model import load_model
     from fl_jax.evaluation.transcription import each_transcript
 
-    model, status = load_model(arguments.run, **decoding_options(arguments)), 0
-    for transcript in each_transcript(model, arguments.files):
+    given, status = options(arguments), 0
+    files = given.pop("files")
+    for transcript in each_transcript(load_model(**given), files):
         if not isinstance(transcript, str):
             tell(f"fl-jax: {transcript}")
             transcript, status = "", 2  # An empty line, so that lines still match files.

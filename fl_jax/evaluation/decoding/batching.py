@@ -67,14 +67,17 @@ class RowMapper:
         `targets` become the batches' labels. They are for utterances that fit one row.
         """
         rows, targets = collections.defaultdict(list), targets or {}
-        labels = max(map(len, targets.values()), default=0)
+        longest = max(map(len, targets.values()), default=0)
         features: dict[int, np.ndarray] = {}
         for shape, group in self._batches(frames):
             # A long recording spans many groups, and is read for the first of them alone.
             wanted = dict.fromkeys(piece.utterance for piece in group)
             features = {index: features[index] for index in wanted if index in features}
             features |= read([index for index in wanted if index not in features])
-            outputs = self._apply(params, group, shape._replace(labels=labels), features, targets)
+            inputs = [features[x.utterance][x.start : x.end] for x in group]
+            labels = [targets.get(x.utterance, ()) for x in group]
+            batch = Batch.of_rows(inputs, labels, shape._replace(labels=longest), self._front_end)
+            outputs = np.asarray(self._function(params, self._local.shard(batch)))
             for piece, output in zip(group, outputs, strict=False):
                 rows[piece.utterance].append(output[piece.kept])
                 if piece.is_last:
@@ -129,19 +132,6 @@ class RowMapper:
         if not self._is_private:
             rows = min(rows, _power_of_two(-(-pieces // devices)))
         return Shape(devices * rows, length, slots=1, labels=0)
-
-    def _apply(
-        self,
-        params: PyTree,
-        pieces: list[_Piece],
-        shape: Shape,
-        features: Mapping[int, np.ndarray],
-        targets: Mapping[int, np.ndarray],
-    ) -> np.ndarray:
-        rows = [features[x.utterance][x.start : x.end] for x in pieces]
-        labels = [targets.get(x.utterance, ()) for x in pieces]
-        batch = Batch.of_rows(rows, labels, shape, self._front_end)
-        return np.asarray(self._function(params, self._local.shard(batch)))
 
 
 def _power_of_two(least: int) -> int:

@@ -34,10 +34,6 @@ class Decoding(NamedTuple):
     on_host: Callable[[np.ndarray], Any]
 
 
-def greedy(model: SpeechModel) -> Decoding:
-    return Decoding(model.best_tokens, model.transcript)
-
-
 def from_logits(
     model: CtcTraining,
     read: Callable[[Float[np.ndarray, "frames channels"]], Any],
@@ -68,11 +64,13 @@ def _likeliest(logits: Float[Array, "*frames tokens"]) -> Float[Array, "*frames 
 
 
 class Decoder:
+    """Without a `decoding`, it is greedy."""
+
     def __init__(
         self, model: SpeechModel, placement: Placement, decoding: Decoding | None = None
     ) -> None:
         self.model, self.placement = model, placement
-        on_device, self._on_host = decoding or greedy(model)
+        on_device, self._on_host = decoding or Decoding(model.best_tokens, model.transcript)
         self._on_device = RowMapper(on_device, model, placement)
 
     def __call__(self, params: PyTree, frames: Sequence[int], read: FeatureReader) -> list[Any]:
@@ -91,10 +89,8 @@ class Decoder:
             front_end = self.model.front_end
             frames = front_end.frame_count(utterances.samples).tolist()
             return self(params, frames, functools.partial(utterances.features, front_end))
-        speakers, hypotheses = (
-            np.array(utterances.speakers)[utterances.speaker_index],
-            dict[int, Any](),
-        )
+        speakers = np.array(utterances.speakers)[utterances.speaker_index]
+        hypotheses: dict[int, Any] = {}
 
         def transcribe(weights: PyTree, chosen: np.ndarray) -> None:
             texts = self.of_split(weights, utterances.subset(chosen))

@@ -1,23 +1,28 @@
 """Membership inference on a run's model: who took part, judged from the weights alone."""
 
+import dataclasses
+import functools
 import logging
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
+from jaxtyping import Array, Float, PyTree
 
-from fl_jax.config.parts.limits import Usable
+from fl_jax.config.parts.limits import Usable, learnable
+from fl_jax.config.settings import Limits
 from fl_jax.data.canaries import FEWEST_CANARIES, TOO_FEW
 from fl_jax.data.partition import at_most
 from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError
-from fl_jax.evaluation.leakage import roc
-from fl_jax.evaluation.leakage.guessing import guess_coins
-from fl_jax.evaluation.leakage.losses import SpeakerLosses
+from fl_jax.evaluation.decoding.batching import RowMapper
+from fl_jax.evaluation.leakage.evidence import auc, guess_coins, separation
+from fl_jax.evaluation.loaded_model import arranged
 from fl_jax.evaluation.reports.attacks import is_refuted
 from fl_jax.evaluation.reports.page import report
 from fl_jax.execution.placement import Placement
-from fl_jax.privacy.accounting.statement import FALSE_POSITIVE_RATE
+from fl_jax.progress import progress_bar
 from fl_jax.runs.corpora import open_corpus
 from fl_jax.runs.files import write_json
 from fl_jax.runs.sources.model_source import ModelSource
@@ -26,10 +31,10 @@ from fl_jax.runs.sources.stored_model import StoredModel
 from fl_jax.runs.stored.draws import load_canaries
 from fl_jax.runs.stored.ownership import refuse_to_replace
 from fl_jax.runs.trained_run import TrainedRun
+from fl_jax.speech.batch import Batch
 
 log = logging.getLogger(__name__)
 
-_CONFIDENCE = 0.95
 # Of a corpus. More would take long, and narrow the interval by little.
 _MOST_SPEAKERS, _MOST_UTTERANCES = 500, 4
 _NO_CANARIES = "the run has no canaries, and its clients may differ from others for any reason"
@@ -54,7 +59,7 @@ def attack(run: str | Path, *, export: str | Path | None = None) -> dict[str, An
     if folder.attack.exists() and not folder.read_attack():
         refuse_to_replace([folder.attack])
     model = trained.model if export is None else _exported(trained, export)
-    losses = SpeakerLosses(model, trained.config.limits, Placement.on_first(None))
+    losses = SpeakerLosses(model, trained.config.limits)
     through = _through_canaries if trained.recorded.canaries.speakers else _through_clients
     drawn = trained.ledger.parameters
     turns = trained.round * drawn.cohort_size / drawn.population
@@ -65,6 +70,44 @@ def attack(run: str | Path, *, export: str | Path | None = None) -> dict[str, An
     except (OSError, UsageError) as error:
         log.warning("The report does not show this attack. %s", error)
     return found | {"claim": claim, "refuted": is_refuted(found, claim["epsilon"])}
+
+
+class SpeakerLosses:
+    """For any weights that fit the network of `content`."""
+
+    def __init__(self, content: ModelSource, limits: Limits) -> None:
+        model = self._model = content.for_inference()
+        front_end, self._placement = model.front_end, Placement.on_first(None)
+        # A loss cannot be taken in pieces, so an utterance must fit one row.
+        row_seconds = model.row_lengths.longest * front_end.stride / front_end.frames_per_second
+        self._limits = dataclasses.replace(limits, seconds=min(limits.seconds, row_seconds))
+
+        def row_losses(params: PyTree, batch: Batch) -> Float[Array, "rows 1"]:
+            alone = jax.tree.map(lambda x: x[:, None], batch)
+            return jax.vmap(lambda row: model.loss(params, row, None)[0])(alone)[:, None]
+
+        self._row_losses = RowMapper(row_losses, model, self._placement)
+
+    def __call__(
+        self, content: ModelSource, speech: Utterances, label: str = "utterances"
+    ) -> Float[np.ndarray, " speakers"]:
+        """The loss per token of each speaker who has an utterance that a run would train on."""
+        front_end, targets = self._model.front_end, learnable(speech, self._model, self._limits)
+        if not targets:
+            raise UsageError("All of these speakers' utterances are past the run's `limits`.")
+        frames = {index: int(front_end.frame_count(speech.samples[index])) for index in targets}
+        params = self._placement.replicate(arranged(self._model, content.weights))
+        read = functools.partial(speech.features, front_end)
+        losses, tokens = np.zeros((2, len(speech.speakers)))
+        with progress_bar(label) as show:
+            each = self._row_losses(params, frames, read, targets)
+            for done, (index, (loss,)) in enumerate(each, start=1):
+                losses[speech.speaker_index[index]] += loss
+                tokens[speech.speaker_index[index]] += len(targets[index])
+                show(done, len(targets))
+        if not np.isfinite(losses).all():
+            raise UsageError("The model has diverged: its loss is not finite.")
+        return losses[tokens > 0] / tokens[tokens > 0]
 
 
 def _exported(run: TrainedRun, export: str | Path) -> ModelSource:
@@ -88,18 +131,13 @@ def _through_canaries(run: TrainedRun, model: ModelSource, losses: SpeakerLosses
     speech = canaries.utterances(canaries.everyone)
     before = losses(first_model(run), speech, "starting model on canaries")
     scores = before - losses(model, speech, "trained model on canaries")
-    guessed = guess_coins(
-        scores.reshape(-1, 2),
-        canaries.coins,
-        adjacency=run.privacy()["adjacency"],
-        delta=run.ledger.delta,
-        confidence=_CONFIDENCE,
-    )
+    adjacency = run.privacy()["adjacency"]
+    guessed = guess_coins(scores.reshape(-1, 2), canaries.coins, adjacency, run.ledger.delta)
     if too_few := len(canaries.coins) < FEWEST_CANARIES:
         log.warning("%s", TOO_FEW)
     return {
         "attacked": "canaries",
-        **_separation(scores[canaries.joined], scores[canaries.kept_out]),
+        **separation(scores[canaries.joined], scores[canaries.kept_out]),
         **guessed._asdict(),
         "too_few": too_few,
     }
@@ -122,16 +160,16 @@ def _through_clients(run: TrainedRun, model: ModelSource, losses: SpeakerLosses)
             f"Every test speaker of {run.folder.path} took part in its training, so there is "
             "nobody to tell them from. Train with canaries.speakers=100."
         )
-    groups = _sample(corpus.train, corpus.train.speakers), _sample(corpus.test, strangers)
-    named = dict(zip(("train", "test"), groups, strict=True))
+    clients, others = _sample(corpus.train, corpus.train.speakers), _sample(corpus.test, strangers)
+    named = {"train": clients, "test": others}
     before, after = (
         [-losses(x, group, f"{which} model on {name}") for name, group in named.items()]
         for which, x in (("starting", first_model(run)), ("trained", model))
     )
     return {
         "attacked": "clients",
-        **_separation(*after),
-        "start_auc": roc.auc(*before),
+        **separation(*after),
+        "start_auc": auc(*before),
         "epsilon_lower_bound": None,
         "reason": _NO_CANARIES,
     }
@@ -141,18 +179,3 @@ def _sample(speech: Utterances, speakers: list[str]) -> Utterances:
     drawn = np.random.default_rng(0).permutation(speakers)[:_MOST_SPEAKERS]
     is_drawn = np.isin(speech.speakers, drawn)[speech.speaker_index]
     return at_most(speech.subset(is_drawn), _MOST_UTTERANCES, seed=0)
-
-
-def _separation(members: roc.Scores, others: roc.Scores) -> dict[str, Any]:
-    auc, curve = roc.auc(members, others), roc.curve(members, others)
-    fpr, tpr = curve.best_within(FALSE_POSITIVE_RATE)
-    return {
-        "members": len(members),
-        "non_members": len(others),
-        "auc": auc,
-        "interval": roc.auc_interval(auc, len(members), len(others), _CONFIDENCE),
-        "confidence": _CONFIDENCE,
-        "tpr": tpr,
-        "fpr": fpr,
-        "roc": {"fpr": curve.fpr.tolist(), "tpr": curve.tpr.tolist()},
-    }

@@ -87,8 +87,8 @@ def _other_differences(private: Group, plain: Group) -> list[str]:
 def _speaker_groups(group: Group) -> dict[str, list[str]]:
     transcripts = next(run.transcripts for run in group.runs if run.transcripts)
     found: dict[str, list[str]] = {}
-    for fact in transcripts.traits.names if transcripts.has_traits else ():
-        if len(own := transcripts.traits.groups(fact)) <= _MOST_GROUPS:
+    for fact in transcripts.facts:
+        if len(own := transcripts.groups(fact)) <= _MOST_GROUPS:
             found |= {f"{fact}: {label}": speakers for label, speakers in own.items()}
     return found
 

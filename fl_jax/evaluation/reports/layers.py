@@ -54,17 +54,20 @@ def place(name: str) -> tuple[str, int]:
 
 def totals(group: Group) -> dict[str, str]:
     """Its row in the table of diagnostics."""
-    found = {title: np.ma.filled(group.layers[key].sum(), np.nan) for key, title in _TERMS.items()}
+    found = {title: _number(group.layers[key].sum()) for key, title in _TERMS.items()}
     found["imbalance between layers"], found["share of Ψ between clients"] = _heterogeneity(group)
-    return {"runs": group.name} | {key: plain_number(float(x)) for key, x in found.items()}
+    return {"runs": group.name} | {key: plain_number(x) for key, x in found.items()}
 
 
-def _heterogeneity(group: Group) -> list[float]:
+def _heterogeneity(group: Group) -> tuple[float, float]:
     """The layers' imbalance, and the share of the variance of ‖G‖ that lies between clients."""
     sizes, norms = (group.layers[key].filled(0) for key in ("size", "update_norm"))
     inter, intra = (group.layers[key].sum() for key in ("psi_inter", "psi_intra"))
-    both = imbalance(sizes, norms), np.ma.divide(inter, inter + intra)
-    return [float(np.ma.filled(x, np.nan)) for x in both]
+    return _number(imbalance(sizes, norms)), _number(np.ma.divide(inter, inter + intra))
+
+
+def _number(masked: float) -> float:
+    return float(np.ma.filled(masked, np.nan))
 
 
 def layer_maps(group: Group, name: str) -> Plot:
@@ -151,9 +154,9 @@ def _gains(series: Mapping[str, Sequence[Row]], data: ScoredData) -> Plot:
             places, gains, lows, highs = (
                 [point[key] for point in own] for key in (measure, "gain", "low", "high")
             )
-            look = drawing.look(number) | {"linestyle": "none", "label": words}
+            look = drawing.look(number)
             ax.vlines(places, lows, highs, color=look["color"], linewidth=0.7)
-            ax.plot(places, gains, **look)
+            ax.plot(places, gains, look["marker"], color=look["color"], label=words)
         ax.axhline(0, color="grey", linewidth=0.7)
         ax.locator_params(axis="x", nbins=4)
         ax.set(xlabel=_HETEROGENEITY[measure], ylabel="gain in WER, points")

@@ -53,10 +53,8 @@ def export(
     files, weights_file = _model_files(exported)
     privacy = privacy_record(trained, hashlib.sha256(files[weights_file]).hexdigest())
     library = "peft" if adapter else "transformers" if trained.model.is_pretrained else None
-    files |= {
-        PRIVACY: _json(privacy),
-        "README.md": model_card(privacy, library, weights_file).encode(),
-    }
+    files[PRIVACY] = _json(privacy)
+    files["README.md"] = model_card(privacy, library, weights_file).encode()
     mark = trained.folder.exporting(trained.round)
     with writing(out, ", or pick another folder"):
         _write_folder(out, files, mark if trained.ledger.secret_check else contextlib.nullcontext())

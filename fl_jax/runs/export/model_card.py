@@ -53,27 +53,19 @@ def model_card(privacy: dict[str, Any], library: str | None, weights_file: str) 
     details = [f"{key} `{start[key]}`" for key in ("revision", "weights_sha256") if start.get(key)]
     since = ", as earlier runs of fl-jax left it" if start["trained_since"] else ""
     loaders = f"`from_pretrained` of {library}, or with " if library else ""
-    lines = [
-        "---",
-        *header,
-        "---",
-        "",
+    paragraphs = [
+        "\n".join(["---", *header, "---"]),
         "# Speech recogniser",
-        "",
         f"Trained with fl-jax. Load this folder with {loaders}`fl_jax.load_model`.",
-        "",
         f"Starting model: {', '.join([start['name'], *details])}{since}.",
-        "",
         "## Privacy",
-        "",
         *_guarantee(privacy),
-        "",
         "`privacy.json` has the same, with the mechanism of each training behind this model. Both "
         f"describe only the `{weights_file}` whose SHA-256 is `{privacy['weights_sha256']}`.",
     ]
     if library == "peft":
-        lines += ["", _KEEP_AS_IT_IS]
-    return "\n".join(lines) + "\n"
+        paragraphs.append(_KEEP_AS_IT_IS)
+    return "\n\n".join(paragraphs) + "\n"
 
 
 def _published(ledger: Ledger) -> dict[str, Any]:
@@ -94,28 +86,19 @@ def _guarantee(privacy: dict[str, Any]) -> list[str]:
         return [
             f"**This model has no ε**, and may reveal its training speech: {privacy['reason']}."
         ]
-    clauses = [against_whom(privacy), *privacy.get("scope", ())]
-    return [
+    claim = [
         f"**ε = {rounded_up(privacy['epsilon'])} at δ = {delta_text(privacy['delta'])}**, under "
-        f"{privacy['adjacency']} adjacency. The unit of privacy is {privacy['unit']}.",
-        *_assumed_of_server(privacy),
-        *(f"{clause[0].upper()}{clause[1:]}." for clause in clauses if clause),
-        "",
-        best_attack(privacy),
-        "",
-        "ε does not cover:",
-        "",
-        *(f"- {item}" for item in privacy["not_covered"]),
+        f"{privacy['adjacency']} adjacency. The unit of privacy is {privacy['unit']}."
     ]
-
-
-def _assumed_of_server(privacy: dict[str, Any]) -> list[str]:
-    if privacy["separation"] == 1:
-        return []
-    return [
-        f"The noise was {privacy['noise']}, and no speaker took part sooner than "
-        f"{privacy['separation']:,} rounds after their last."
-    ]
+    if privacy["separation"] != 1:
+        claim.append(
+            f"The noise was {privacy['noise']}, and no speaker took part sooner than "
+            f"{privacy['separation']:,} rounds after their last."
+        )
+    clauses = [against_whom(privacy), *privacy.get("scope", ())]
+    claim += [f"{clause[0].upper()}{clause[1:]}." for clause in clauses if clause]
+    not_covered = "\n".join(f"- {item}" for item in privacy["not_covered"])
+    return ["\n".join(claim), best_attack(privacy), "ε does not cover:", not_covered]
 
 
 def _before_this_run(run: TrainedRun) -> list[str]:
