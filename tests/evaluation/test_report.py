@@ -79,9 +79,9 @@ def test_every_run_writes_its_own_page_with_its_guarantee_and_transcripts(study)
 
 def test_the_figures_plot_the_runs_own_numbers(study):
     groups, _ = load_groups([study])
-    wer = {(g.privacy["noise_multiplier"], g.clipping): g.wers[0] for g in groups[1:]}
+    wer = {(g.privacy["noise_multiplier"], g.config.clipping.kind): g.wers[0] for g in groups[1:]}
     (noise,) = outcomes.wer_against_noise(groups)
-    rules = {"global clipping": "global", "per-layer clipping, shares by size": "dim"}
+    rules = {"global clipping": "global", "per-layer clipping, shares by size": "per_layer"}
     for series in noise.figure.axes[0].containers:
         assert list(series[0].get_ydata()) == [wer[z, rules[series.get_label()]] for z in (1, 2)]
     (epsilon,) = outcomes.wer_against_epsilon(groups)
@@ -90,7 +90,7 @@ def test_the_figures_plot_the_runs_own_numbers(study):
         assert float(tick.get_text()) >= tick.get_position()[0]
     (gain,) = layers.gain_against_heterogeneity(groups)
     points = [series.get_xydata()[0] for series in gain.figure.axes[0].lines[:2]]
-    gains = [wer[z, "global"] - wer[z, "dim"] for z in (1, 2)]
+    gains = [wer[z, "global"] - wer[z, "per_layer"] for z in (1, 2)]
     assert [y for _, y in points] == [x["gain"] for x in gain.points] == pytest.approx(gains)
     (line,) = lines(groups[1].runs[0].folder.diagnostics)
     sizes, norms = np.array([(x["size"], x["update_norm"]) for x in line["layers"].values()]).T
@@ -141,20 +141,20 @@ def test_several_runs_finished_or_not_share_a_page(study, tmp_path, capsys):
 def test_runs_that_differ_only_in_their_bound_are_told_apart(study):
     groups, _ = load_groups([study])
     for group in groups[1:]:
-        if group.clipping == "dim":
+        if group.config.clipping.per_layer:
             clipping = dataclasses.replace(group.config.clipping, kind="global", bound=7)
             group.runs[0].config = dataclasses.replace(group.config, clipping=clipping)
     (noise,) = outcomes.wer_against_noise(groups)
     labels = [series.get_label() for series in noise.figure.axes[0].containers]
     bounds = (f"{groups[1].config.clipping.bound:g}", "7")
     assert labels == [f"global clipping, bound {bound}" for bound in bounds]
-    assert noise.points[2]["series"] == "global, C = 7"
+    assert noise.points[2]["series"] == "global clipping, bound 7"
 
 
 def test_a_users_rule_gets_a_series_for_each_of_its_options(study):
     groups, _ = load_groups([study])
     for group in groups[1:]:
-        options = {"top": 1 if group.clipping == "global" else 2}
+        options = {"top": 1 if group.config.clipping.kind == "global" else 2}
         clipping = dataclasses.replace(group.config.clipping, kind="mine:Rule", options=options)
         group.runs[0].config = dataclasses.replace(group.config, clipping=clipping)
     (noise,) = outcomes.wer_against_noise(groups)

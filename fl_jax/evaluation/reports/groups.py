@@ -153,22 +153,6 @@ class Group:
     def as_chosen(self) -> dict[str, Any]:
         return with_choice(self.privacy)
 
-    @property
-    def clipping(self) -> str:
-        settings = self.config.clipping
-        adapting = f"adaptive to quantile {settings.quantile:g}"
-        if settings.kind == "adaptive":
-            return adapting
-        if not settings.per_layer:
-            return ", ".join(filter(None, (settings.kind, describe(settings.options))))
-        details = {
-            adapting: settings.adaptive,
-            f"power {settings.power:g}": settings.split == "public",
-            "cap": settings.rule == "cap",
-            **{f"{pattern} × {factor:g}": True for pattern, factor in settings.budgets.items()},
-        }
-        return ", ".join([settings.split, *(text for text, shown in details.items() if shown)])
-
     @functools.cached_property
     def wers(self) -> np.ndarray:
         scored = [run.summary["test"]["wer"] for run in self.runs if run.summary]

@@ -122,11 +122,11 @@ def bound_terms(group: Group, name: str) -> Iterator[Plot]:
 
 
 def gain_against_heterogeneity(groups: Sequence[Group]) -> Iterator[Plot]:
-    finished = [group for group in groups if len(group.wers)]
     kinds = [f"clipping.{key}" for key in ("kind", "split", "rule", "power", "budgets")]
-    plain = {g.apart_from(*kinds): g for g in finished if g.clipping == "global" and g.layers}
+    by_kind = grouped((x for x in groups if len(x.wers)), lambda group: group.config.clipping.kind)
+    plain = {x.apart_from(*kinds): x for x in by_kind.get("global", ()) if x.layers}
     points: dict[Group, Row] = {}
-    for group in (group for group in finished if group.config.clipping.kind == "per_layer"):
+    for group in by_kind.get("per_layer", ()):
         if (twin := plain.get(group.apart_from(*kinds))) and (both := errors_of(group, twin)):
             found = paired(*both)
             low, high = found["interval"] or (np.nan, np.nan)

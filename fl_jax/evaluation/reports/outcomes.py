@@ -179,15 +179,13 @@ def _curve(group: Group, key: str) -> dict[float, float]:
 
 
 def _by_clipping(groups: Sequence[Group]) -> dict[tuple[str, str], list[Group]]:
-    """A series for each rule, and for each C that dev did not choose: by its label and words."""
+    """A series for each rule, and for each C that dev did not choose: by its kind and its words."""
     bounds = {g: g.config.clipping.bound for g in groups if "clipping.bound" not in g.tuned}
     shown = bounds if len(set(bounds.values())) > 1 else {}
 
     def names(group: Group) -> tuple[str, str]:
-        exact, words = group.clipping, wording.clipping(group.config.clipping)
-        if group not in shown:
-            return exact, words
-        return f"{exact}, C = {shown[group]:g}", f"{words}, bound {shown[group]:g}"
+        rule = group.config.clipping
+        return rule.kind, wording.clipping(rule) + f", bound {rule.bound:g}" * (group in shown)
 
     return grouped(groups, names)
 
@@ -196,7 +194,7 @@ def _wers(members: Sequence[Group], places: dict[Group, float]) -> tuple[Figure,
     figure, (ax,) = column(2.1)
     data, points = members[0].test_data, list[Row]()
     each = _by_clipping(members)
-    for series, ((name, words), own) in enumerate(each.items()):
+    for series, ((_, words), own) in enumerate(each.items()):
         own.sort(key=places.__getitem__)
         means, spreads = [group.wers.mean() for group in own], [group.spread for group in own]
         xs = [places[group] for group in own]
@@ -208,7 +206,7 @@ def _wers(members: Sequence[Group], places: dict[Group, float]) -> tuple[Figure,
         )
         for artist in drawn.get_children():
             artist.set_transform(aside)
-        points += [{"series": name} | _point(group) for group in own]
+        points += [{"series": words} | _point(group) for group in own]
     if (start := members[0].starting_wer()) is not None:
         ax.axhline(start, color="grey", linewidth=0.7, label="starting model")
         points.append({"series": "starting model", "data": str(data), "wer": start})

@@ -54,14 +54,15 @@ def report(runs: str | Path | Sequence[str | Path], out: str | Path | None = Non
     )
     page = templates.get_template("page.html").render(
         title=", ".join(path.name for path in paths) if len(paths) < 4 else f"{len(paths)} runs",
-        results=_results(groups, studies),
+        results=list(_results(groups, studies)),
         several_test_sets=len({group.test_data for group in groups}) > 1,
-        settings=_settings(groups),
-        differences=[*comparisons.against_start(groups), *comparisons.differences(groups)],
         by_group=list(comparisons.by_speaker_group(groups)),
         small_note=tables.SMALL_NOTE,
         privacy=_privacy(groups),
-        attacks=_attacks(groups),
+        attacks=[
+            {"run": name, "finding": " ".join(attacks.findings(found, claim["epsilon"]))}
+            for name, found, claim in _attacked(groups)
+        ],
         synthetic=any(group.runs[0].record["corpus"]["synthetic"] for group in groups),
         known_seed=any(g.privacy["epsilon"] and g.privacy["secret_seed"] is False for g in groups),
         figures=figures,
@@ -107,27 +108,22 @@ def _shown(plot: Plot, png: bytes) -> dict[str, str]:
     return words | {"png": base64.b64encode(png).decode(), "width": width}
 
 
-def _results(groups: Sequence[Group], studies: Sequence[dict[str, Any]]) -> list[comparisons.Table]:
-    found = [
-        (f"{study['title']} {stage}".strip(), table)
-        for study in studies
-        for stage, table in tables.by_stage(study["arms"]).items()
-    ]
+def _results(groups: Sequence[Group], studies: Sequence[tables.Row]) -> Iterator[comparisons.Table]:
+    for study in studies:
+        for stage, table in tables.by_stage(study["arms"]).items():
+            yield f"{study['title']} {stage}".strip(), table
     runs = (run for group in groups for run in group.runs if not group.in_study)
     for (dev, test), own in grouped(runs, lambda run: (run.dev_data, run.test_data)).items():
-        found.append((f"On {dev}, and {test}" if dev else f"On {test}", list(map(_result, own))))
-    return found
+        yield f"On {dev}, and {test}" if dev else f"On {test}", list(map(_result, own))
+    if settings := [_settings(group) for group in groups if group.differences]:
+        yield "Settings", settings
+    yield from comparisons.against_start(groups)
+    yield from comparisons.differences(groups)
 
 
-def _settings(groups: Sequence[Group]) -> list[dict[str, str]]:
-    return [
-        {
-            "runs": ", ".join(run.folder.path.name for run in group.runs),
-            "settings that differ": tables.describe(group.differences),
-        }
-        for group in groups
-        if group.differences
-    ]
+def _settings(group: Group) -> dict[str, str]:
+    runs = ", ".join(run.folder.path.name for run in group.runs)
+    return {"runs": runs, "settings that differ": tables.describe(group.differences)}
 
 
 def _result(run: Run) -> dict[str, str]:
@@ -156,13 +152,6 @@ def _attacked(groups: Sequence[Group]) -> list[tuple[str, dict[str, Any], dict[s
     """The name, the attack's result and the guarantee of each run that has been attacked."""
     runs = (run for group in groups for run in group.runs)
     return [(x.folder.path.resolve().name, x.attack, x.guarantee) for x in runs if x.attack]
-
-
-def _attacks(groups: Sequence[Group]) -> list[dict[str, str]]:
-    return [
-        {"run": name, "finding": " ".join(attacks.findings(found, claim["epsilon"]))}
-        for name, found, claim in _attacked(groups)
-    ]
 
 
 def _guarantee(privacy: dict[str, Any]) -> str:
