@@ -25,18 +25,15 @@ _NOTES = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "experiment", nargs="*", metavar="EXPERIMENT key=value", help=f"({_USUAL_EXPERIMENT})"
-    )
-    parser.add_argument("--data", metavar="DIR", help="the prepared corpus to plan for")
-    parser.add_argument("--populations", "--population", type=count, nargs="+", metavar="K")
-    parser.add_argument("--epsilon", type=float, help="the target")
-    parser.add_argument("--sigma", type=float, help="σ_DP: show ε over deployments with this noise")
-    parser.add_argument("--cohort-sizes", type=count, nargs="+", metavar="S")
-    parser.add_argument("--plot", metavar="FILE", help="a PNG, PDF or SVG to write")
-    parser.add_argument(
-        "--sampling", choices=SAMPLINGS, help="how the server can draw cohorts (poisson)"
-    )
+    add = parser.add_argument
+    add("experiment", nargs="*", metavar="EXPERIMENT key=value", help=f"({_USUAL_EXPERIMENT})")
+    add("--data", metavar="DIR", help="the prepared corpus to plan for")
+    add("--populations", "--population", type=count, nargs="+", metavar="K")
+    add("--epsilon", type=float, help="the target")
+    add("--sigma", type=float, help="σ_DP: show ε over deployments with this noise")
+    add("--cohort-sizes", type=count, nargs="+", metavar="S")
+    add("--plot", metavar="FILE", help="a PNG, PDF or SVG to write")
+    add("--sampling", choices=SAMPLINGS, help="how the server can draw cohorts (poisson)")
     add_shared_arguments(parser)
 
 

@@ -17,29 +17,28 @@ _EXAMPLE_LENGTH = 80
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("kind", choices=KINDS)
-    parser.add_argument(
+    add = parser.add_argument
+    add("kind", choices=KINDS)
+    add(
         "--source",
         help="a folder, an archive or a manifest; librispeech and speech_commands download without",
     )
-    parser.add_argument("--out", required=True, help="a new folder")
-    parser.add_argument("--splits", metavar="A,B", help="only these splits")
-    parser.add_argument("--language", help="en, fr, de, or another with --alphabet (as stated)")
-    parser.add_argument("--alphabet", metavar="LETTERS", help="the language's, as in a-zñáéíóú")
-    parser.add_argument("--speaker-map", help="a table with speaker and person")
-    parser.add_argument("--data-root", help="kaldi, manifest: where the audio's paths begin")
+    add("--out", required=True, help="a new folder")
+    add("--splits", metavar="A,B", help="only these splits")
+    add("--language", help="en, fr, de, or another with --alphabet (as stated)")
+    add("--alphabet", metavar="LETTERS", help="the language's, as in a-zñáéíóú")
+    add("--speaker-map", help="a table with speaker and person")
+    add("--data-root", help="kaldi, manifest: where the audio's paths begin")
     for role in ("audio", "text", "speaker"):
-        parser.add_argument(
-            f"--{role}-column", metavar="NAME", help=f"manifest: that of the {role}"
-        )
-    parser.add_argument(
+        add(f"--{role}-column", metavar="NAME", help=f"manifest: that of the {role}")
+    add(
         "--whole-files",
         action="store_true",
         default=None,
         help="manifest: ignore the columns of times and channels",
     )
-    parser.add_argument("--speakers", type=int, help="synthetic: training speakers (10,000)")
-    parser.add_argument("--seed", type=int, help="synthetic: the synthesiser's seed (0)")
+    add("--speakers", type=int, help="synthetic: training speakers (10,000)")
+    add("--seed", type=int, help="synthetic: the synthesiser's seed (0)")
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -16,20 +16,19 @@ _MOST_PLANNED = 4096
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("experiment", nargs="?", help="a shipped name or a YAML file; none to list")
-    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
-    parser.add_argument("--dry-run", action="store_true", help="only show its cost and its ε")
-    parser.add_argument(
-        "--devices-planned", type=int, metavar="N", help="with --dry-run: plan for N devices"
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    add("experiment", nargs="?", help="a shipped name or a YAML file; none to list")
+    add("overrides", nargs="*", default=[], metavar="key=value")
+    add("--dry-run", action="store_true", help="only show its cost and its ε")
+    add("--devices-planned", type=int, metavar="N", help="with --dry-run: plan for N devices")
+    add(
         "--for",
         dest="hardware",
         choices=["h100"],
         type=str.lower,
         help="with --dry-run: compile for that GPU, without having one",
     )
-    parser.add_argument("--json", action="store_true")
+    add("--json", action="store_true")
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -49,15 +48,11 @@ def main(arguments: argparse.Namespace) -> None:
     from fl_jax.training.dry_run.costs import dry_run
     from fl_jax.training.run import run
 
+    setting = (arguments.experiment, arguments.overrides)
     if arguments.dry_run:
-        found = dry_run(
-            arguments.experiment,
-            arguments.overrides,
-            arguments.devices_planned,
-            for_h100=arguments.hardware == "h100",
-        )
+        found = dry_run(*setting, arguments.devices_planned, for_h100=arguments.hardware == "h100")
     else:
-        found = run(arguments.experiment, arguments.overrides)
+        found = run(*setting)
     if is_writer() and arguments.json:
         show(json.dumps(found))
     elif is_writer():
