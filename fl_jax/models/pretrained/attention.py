@@ -9,10 +9,11 @@ from jaxtyping import Array, Float, Int
 
 from fl_jax.models import fused_attention
 from fl_jax.models.pretrained.layers import Context, Linear
-from fl_jax.models.products import product
+from fl_jax.models.pretrained.products import product
 from fl_jax.performance import traced_performance
 
 Heads = Float[Array, "heads rows positions width"]
+Memory = tuple[Heads, Heads]  # The keys and values.
 
 # Past this many for one head, a CPU is twice as fast if it takes the heads in turn.
 _MOST_SCORES_IN_CACHE = 500**2
@@ -26,19 +27,14 @@ class Attention(nnx.Module):
         self.q_proj, self.k_proj = Linear(width, width), Linear(width, width, bias=key_bias)
         self.v_proj, self.out_proj = Linear(width, width), Linear(width, width)
 
-    def memory(self, source: Array) -> tuple[Heads, Heads]:
-        """The keys and values."""
+    def memory(self, source: Array) -> Memory:
         return by_head(self.k_proj(source), self.heads), by_head(self.v_proj(source), self.heads)
 
     def __call__(
-        self,
-        x: Array,
-        memory: tuple[Heads, Heads],
-        context: Context,
-        lengths: Int[Array, " rows"] | None = None,
-        *,
-        is_causal: bool = False,
+        self, x: Array, context: Context, memory: Memory | None = None, *, is_causal: bool = False
     ) -> Array:
+        """Without a `memory`, `x` attends to itself."""
+        memory, lengths = memory or self.memory(x), context.lengths
         heads = (by_head(self.q_proj(x), self.heads), *memory)
         if context.is_fused and fused_attention.is_available():
             query, key, value = (jnp.moveaxis(part, 0, 2) for part in heads)

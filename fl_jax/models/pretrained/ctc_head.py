@@ -18,10 +18,9 @@ from fl_jax.models.pretrained.checkpoint import (
     Checkpoint,
     understood,
 )
-from fl_jax.models.pretrained.pretrained_model import PretrainedModel, Tuning, Weights
+from fl_jax.models.pretrained.pretrained_model import PretrainedModel, Weights
 from fl_jax.models.pretrained.tokenizer_files import CTC_MARKS, ctc_ids, ctc_texts, ctc_token
 from fl_jax.speech.batch import Batch
-from fl_jax.speech.features.front_end import FrontEnd
 from fl_jax.speech.vocabularies import CtcVocabulary
 
 HEAD, HEAD_BIAS = "lm_head.weight", "lm_head.bias"
@@ -31,12 +30,6 @@ _NEW_HEAD_SCALE = 0.02
 
 class PretrainedCtc(PretrainedModel, CtcTraining):
     """Its network has an `lm_head` above its stages."""
-
-    def __init__(
-        self, checkpoint: Checkpoint, network: Any, front_end: FrontEnd, tuning: Tuning
-    ) -> None:
-        super().__init__(checkpoint, network, front_end, tuning)
-        self.blank_bonus, self.temperature = tuning.blank_bonus, tuning.temperature
 
     @functools.cached_property
     def tokenizer(self) -> CtcVocabulary:  # type: ignore[override]
@@ -52,15 +45,14 @@ class PretrainedCtc(PretrainedModel, CtcTraining):
         return CtcVocabulary(texts, size, blank, is_lowered)
 
     @property
-    def _special_tokens(self) -> int:
-        return self.tokenizer.blank
+    def made_from(self) -> object:
+        return super().made_from, self.tokenizer.blank
 
     def logits(
         self, params: Weights, batch: Batch, key: PRNGKeyArray | None = None
     ) -> Float[Array, "rows positions tokens"]:
         network = self._network(params)
-        x, _ = self._encode(network, batch, key)
-        return network.lm_head(x).astype(jnp.float32)
+        return network.lm_head(self._encode(network, batch, key)).astype(jnp.float32)
 
     def blank_lowered(self, params: Weights, offset: float) -> dict[str, np.ndarray]:
         """The weights that change: the head's bias, so that any program decodes as we do."""

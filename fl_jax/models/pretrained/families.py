@@ -9,7 +9,7 @@ import numpy as np
 from fl_jax.checks import require_count
 from fl_jax.errors import UsageError
 from fl_jax.models import adapters
-from fl_jax.models.pretrained import peft
+from fl_jax.models.pretrained import mms, peft
 from fl_jax.models.pretrained.checkpoint import (
     CONFIG,
     PRIVACY,
@@ -21,9 +21,8 @@ from fl_jax.models.pretrained.checkpoint import (
 from fl_jax.models.pretrained.ctc_head import HEAD
 from fl_jax.models.pretrained.pretrained_model import Tuning
 from fl_jax.models.pretrained.tokenizer_files import vocabularies_by_language
-from fl_jax.models.pretrained.w2v_bert.model import W2vBertModel
-from fl_jax.models.pretrained.wav2vec2 import mms
-from fl_jax.models.pretrained.wav2vec2.model import Wav2Vec2Model
+from fl_jax.models.pretrained.w2v_bert import W2vBertModel
+from fl_jax.models.pretrained.wav2vec2 import Wav2Vec2Model
 from fl_jax.models.pretrained.whisper import rules
 from fl_jax.models.pretrained.whisper.model import WhisperModel
 from fl_jax.models.recognizer.architecture import LARGEST

@@ -4,7 +4,7 @@ A network is built of shapes alone, and gets its weights from a checkpoint.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +13,11 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
-from fl_jax.models.products import product, widened
+from fl_jax.models.pretrained.products import product, widened
 from fl_jax.speech import draws
 
 Activation = Callable[[Array], Array]
+Config = Mapping[str, Any]  # A checkpoint's.
 # What a backward pass may keep: the output of a `Linear`, or of one that widens its input.
 PRODUCT, WIDE_PRODUCT = "product", "wide product"
 
@@ -35,18 +36,23 @@ class Context(NamedTuple):
     Attributes:
       frames: Each row's length before the first stage.
       real: The positions that are not padding.
+      lengths: How many of each row's keys attention sees; None is all.
       seeds: Dropout's, for each position; None turns it off.
       is_fused: Attention is cuDNN's, where the device has it.
     """
 
     frames: Int[Array, " rows"]
     real: Bool[Array, "rows positions"]
+    lengths: Int[Array, " rows"] | None = None
     dropout: float = 0.0
     seeds: Array | None = None
     is_fused: bool = False
 
     def drop(self, x: Array) -> Array:
-        return draws.dropout(x, self.dropout, self.seeds)
+        if self.seeds is None:
+            return x
+        by_position = x.reshape(*self.seeds.shape, -1)
+        return draws.dropout(by_position, self.dropout, self.seeds).reshape(x.shape)
 
     def child(self, index: Array | int) -> "Context":
         """With other draws."""
@@ -54,7 +60,9 @@ class Context(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """A step of an encoder, after which it can be cut: all that goes on is [positions, width].
+    """A part of an encoder, after which it can be cut: all that goes on is [rows, steps, width].
+
+    A position has one step or, before a later stage shortens them, several.
 
     Attributes:
       is_bulky: It is one module, whose values for a row are as much as a CPU's cache holds.
@@ -63,7 +71,6 @@ class Stage(NamedTuple):
 
     modules: tuple[nnx.Module, ...]
     apply: Callable[[Array, Context], Array]
-    width: int
     is_bulky: bool = False
     is_cheap: bool = False
 
@@ -130,11 +137,8 @@ class Convolution(nnx.Module):
         length = (frames + 2 * self.padding - self.size) // self.stride + 1
         firsts = range(0, self.size, self.stride)
         needed = (length + len(firsts) - 1) * self.stride
-        x = jax.lax.pad(
-            x,
-            x.dtype.type(0),
-            [(0, 0, 0), (self.padding, needed - frames - self.padding, 0), (0, 0, 0)],
-        )
+        in_time = (self.padding, needed - frames - self.padding, 0)
+        x = jax.lax.pad(x, x.dtype.type(0), [(0, 0, 0), in_time, (0, 0, 0)])
         blocks, y = x.reshape(rows, -1, self.stride * inputs), jnp.zeros((), x.dtype)
         for block, first in enumerate(firsts):
             taps = self.weight[...].T[first : first + self.stride].astype(x.dtype)
@@ -172,13 +176,23 @@ class Norm(nnx.Module):
 
 
 class FeedForward(nnx.Module):
-    def __init__(self, width: int, inner: int, activation_name: str) -> None:
+    def __init__(
+        self, width: int, inner: int, activation_name: str, *, halved: bool = False
+    ) -> None:
         self.intermediate_dense, self.output_dense = Linear(width, inner), Linear(inner, width)
-        self.activation = activation(activation_name)
+        self.activation, self.halved = activation(activation_name), halved
 
-    def __call__(self, x: Array) -> Array:
-        return self.output_dense(self.activation(self.intermediate_dense(x)))
+    def __call__(self, x: Array, context: Context) -> Array:
+        y = self.output_dense(self.activation(self.intermediate_dense(x)))
+        return y / 2 if self.halved else y
+
+
+def branch(module: Any, norm: Norm | None = None) -> Stage:
+    """It adds to its input what `module` makes of that, after any `norm`."""
+    if norm is None:
+        return Stage((module,), lambda x, context: x + context.drop(module(x, context)))
+    return Stage((norm, module), lambda x, context: x + context.drop(module(norm(x), context)))
 
 
 def norm_stage(norm: Norm) -> Stage:
-    return Stage((norm,), lambda x, context: norm(x), norm.weight.shape[0], is_cheap=True)
+    return Stage((norm,), lambda x, context: norm(x), is_cheap=True)

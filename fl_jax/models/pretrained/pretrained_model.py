@@ -7,7 +7,6 @@ its output can be computed once, and `after_prefix` is the model that takes that
 import abc
 import copy
 import dataclasses
-import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -23,18 +22,23 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 from fl_jax.errors import UsageError
 from fl_jax.models import adapters, fused_attention
 from fl_jax.models.pretrained.attention import Attention
-from fl_jax.models.pretrained.block_loop import loop_over
 from fl_jax.models.pretrained.checkpoint import CONFIG, Checkpoint
-from fl_jax.models.pretrained.layers import Context, Linear, Stage
+from fl_jax.models.pretrained.layers import PRODUCT, WIDE_PRODUCT, Context, Linear
 from fl_jax.models.selection import Selection
+from fl_jax.models.speech_model import RowLengths
 from fl_jax.performance import traced_performance
-from fl_jax.speech.batch import Batch, Timeline
+from fl_jax.speech.batch import Batch, Shape, Timeline
 from fl_jax.speech.draws import Seeds
 from fl_jax.speech.features.front_end import FrontEnd
 from fl_jax.speech.features.stored_features import StoredFeatures
 from fl_jax.trees.layers import from_named_leaves, named_leaves
 
 Weights = Mapping[str, Any]
+# (a block, its input, its number) -> its output
+BlockFn = Callable[[Any, Array, Array], Array]
+
+# The MLPs' products take four times what the blocks' inputs do. Past this, they are computed again.
+_MOST_INPUT_BYTES = 1.5e9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,11 +65,14 @@ class PretrainedModel(abc.ABC):
     """Its weights are {name: array}. `network` has `stages()`, and holds shapes alone."""
 
     packs_rows = False
+    row_lengths: RowLengths
+    _never_trained: tuple[str, ...]  # The endings of those layers' names.
 
     def __init__(
         self, checkpoint: Checkpoint, network: Any, front_end: FrontEnd, tuning: Tuning
     ) -> None:
         self.checkpoint, self.front_end, self._tuning = checkpoint, front_end, tuning
+        self.blank_bonus, self.temperature = tuning.blank_bonus, tuning.temperature
         modules = {".".join(map(str, path)): x for path, x in nnx.iter_modules(network)}
         self.matrices: dict[str, tuple[int, int]] = {}
         for name, module in modules.items():
@@ -80,21 +87,21 @@ class PretrainedModel(abc.ABC):
         self.weight_shapes = self._all_shapes = named_leaves(self._tree)
         self._check_weights()
         names = list(self.weight_shapes)
-        never = set(filter(self._is_fixed, names))
+        never = [name for name in names if name.endswith(self._never_trained)]
         self.frozen = tuning.selection.frozen(names, never) if tuning.selection else tuple(names)
 
         name_of, stages = {id(module): name for name, module in modules.items()}, network.stages()
         in_stages = [tuple(f"{name_of[id(x)]}." for x in stage.modules) for stage in stages]
         self._layers_of_stages = [[n for n in names if n.startswith(own)] for own in in_stages]
-        self._widths = [stage.width for stage in stages]
         is_trained = [not set(own) <= set(self.frozen) for own in self._layers_of_stages]
-        self.prefix_stages, self._first_stage = [*is_trained, True].index(True), 0
+        self.prefix_stages = [*is_trained, True].index(True)
+        self._first_stage = self._stored_width = 0  # Until `after_prefix`.
         if self.prefix_stages and stages[self.prefix_stages - 1].is_cheap:
             self.prefix_stages -= 1  # So runs share a cache, whether or not they train that stage.
 
     @abc.abstractmethod
-    def _is_fixed(self, name: str) -> bool:
-        """Whether no run may train this layer."""
+    def _products_per_position(self, name: str) -> int:
+        """How often this layer is a factor in a matrix product, for each position of audio."""
 
     @abc.abstractmethod
     def _marks_of_features(self, batch: Batch) -> Shaped[Array, "rows positions"]:
@@ -104,12 +111,7 @@ class PretrainedModel(abc.ABC):
     def made_from(self) -> object:
         """All that a trace sees of it. The weights are arguments, and a cache's folder is not."""
         settings = (self.checkpoint.config, self.checkpoint.preprocessor, self._tuning)
-        return settings, self._all_shapes, self.frozen, self._first_stage, self._special_tokens
-
-    @property
-    @abc.abstractmethod
-    def _special_tokens(self) -> object:
-        """What the loss and decoding know of the vocabulary."""
+        return settings, self._all_shapes, self.frozen, self._first_stage
 
     def init(self, key: PRNGKeyArray) -> dict[str, np.ndarray]:
         return {name: self.checkpoint.weights[name] for name in self.weight_shapes}
@@ -124,6 +126,16 @@ class PretrainedModel(abc.ABC):
 
     def require_independence_of_padding(self) -> None:  # noqa: B027
         """It is built that way, and its tests hold it to that."""
+
+    def step_operations(self, rows: int, positions: int) -> float:
+        total = 0
+        for name, layer in self.weight_shapes.items():
+            if count := self._products_per_position(name):
+                operations = 2 * count * self._passes(name) * layer.size
+                total += operations
+                if name.endswith(("q_proj.weight", "linear_q.weight")):  # Attention's own two.
+                    total += 2 * count * positions * operations // layer.shape[0]
+        return rows * positions * total
 
     def real(self, batch: Batch) -> Bool[Array, "rows positions"]:
         """The positions of the encoder's output that are not padding."""
@@ -147,18 +159,23 @@ class PretrainedModel(abc.ABC):
 
     def prefix(self, params: Weights, batch: Batch) -> Float[Array, "rows positions channels"]:
         """The features of `after_prefix`. The last channel has `_marks`."""
-        x, _ = self._encode(self._network(params), batch, None, until=self.prefix_stages)
-        marks = self._marks(batch)[..., None]
-        return jnp.concatenate([x, marks], axis=-1, dtype=StoredFeatures.dtype)
+        marks = self._marks(batch)
+        x = self._prefix_output(params, batch).reshape(*marks.shape, -1)
+        return jnp.concatenate([x, marks[..., None]], axis=-1, dtype=StoredFeatures.dtype)
 
     def after_prefix(self, folder: Path) -> Self:
-        rest, behind = copy.copy(self), self.prefix_weights()
-        rest._first_stage = self.prefix_stages
-        channels = self._widths[self.prefix_stages - 1] + 1
+        rest, behind, positions = copy.copy(self), self.prefix_weights(), self.row_lengths.shortest
+        row = Batch.outline(Shape(1, positions, slots=1, labels=0), self.front_end)
+        output = jax.eval_shape(self._prefix_output, self.weight_shapes, row)
+        rest._first_stage, rest._stored_width = self.prefix_stages, output.shape[-1]
+        channels = output.size // positions + 1
         rest.front_end = StoredFeatures(self.front_end, channels, folder)
         rest.weight_shapes = {k: x for k, x in self.weight_shapes.items() if k not in behind}
         rest.frozen = tuple(name for name in self.frozen if name not in behind)
         return rest
+
+    def _prefix_output(self, params: Weights, batch: Batch) -> Array:
+        return self._encode(self._network(params), batch, None, until=self.prefix_stages)
 
     def _marks(self, batch: Batch) -> Shaped[Array, "rows positions"]:
         return batch.features[..., -1] if self._first_stage else self._marks_of_features(batch)
@@ -170,52 +187,64 @@ class PretrainedModel(abc.ABC):
 
     def _encode(
         self, network: Any, batch: Batch, key: PRNGKeyArray | None, until: int | None = None
-    ) -> tuple[Array, Array]:
-        """The output of the stages, and which of its positions are real."""
-        x = batch.features[..., :-1] if self._first_stage else batch.features
-        x, real = jnp.asarray(x, self._tuning.dtype), self.real(batch)
-        plain = training = self._context(batch, real)
+    ) -> Array:
+        """The output of the stages."""
+        x = jnp.asarray(batch.features, self._tuning.dtype)
+        if self._first_stage:
+            x = x[..., :-1].reshape(len(x), -1, self._stored_width)
+        plain = training = self._context(batch)
         if key is not None and self._tuning.dropout:
             seeds = Seeds.of(key, Timeline.of(batch, self.front_end.stride)).dropout
             training = plain._replace(dropout=self._tuning.dropout, seeds=seeds)
-        stages = network.stages()[:until]
-        cut = min(self.prefix_stages, len(stages))
+        cut, end = self.prefix_stages, len(network.stages()[:until])
         x = self._run_stages(network, range(self._first_stage, cut), x, plain)
-        return self._run_stages(network, range(cut, len(stages)), x, training), plain.real
+        return self._run_stages(network, range(cut, end), x, training)
 
-    def _context(self, batch: Batch, real: Array) -> Context:
-        frames = jnp.asarray(batch.frames[:, 0])
-        return Context(frames, jnp.asarray(real), is_fused=self._tuning.fused_attention)
+    def _context(self, batch: Batch) -> Context:
+        frames, real = jnp.asarray(batch.frames[:, 0]), jnp.asarray(self.real(batch))
+        return Context(frames, real, is_fused=self._tuning.fused_attention)
 
     def _run_stages(self, network: Any, numbers: range, x: Array, context: Context) -> Array:
-        """An accelerator loops over like blocks. A CPU would spend its time slicing weights."""
-        stages, blocks = network.stages(), network.encoder.layers
-        performance = traced_performance()
-        loops = performance.loop_over_like_blocks
-        block_of = _whole_blocks(stages, blocks, numbers) if loops else {}
+        """An accelerator loops over whole blocks. A CPU would spend its time slicing weights."""
+        stages, blocks, performance = network.stages(), network.encoder.layers, traced_performance()
+        first = [stage.modules for stage in stages].index(blocks[0].stages()[0].modules)
+        each = len(blocks[0].stages())
 
-        def loop_kind(number: int) -> object:
-            return number in block_of and self._block_kind(f"encoder.layers.{block_of[number]}.")
-
-        for is_loop, group in itertools.groupby(numbers, key=loop_kind):
-            run = list(group)
-            if is_loop:
-                alike = blocks[block_of[run[0]] : block_of[run[-1]] + 1]
-                apply = functools.partial(_apply_block, context, run[0])
-                x = loop_over(alike, apply, x, remat=self._tuning.remat)
-                continue
-            for number in run:
-                stage_fn = stages[number].apply
+        def singly(start: int, stop: int, x: Array) -> Array:
+            for number in range(start, stop):
+                apply = stages[number].apply
                 if stages[number].is_bulky and performance.cache_sized_pieces:
-                    is_frozen = number < self.prefix_stages
-                    stage_fn = _row_by_row(stages[number].modules[0], is_frozen)
-                x = self._rematerialised(stage_fn, context.child(number))(x)
-        return x
+                    apply = _row_by_row(stages[number].modules[0], number < self.prefix_stages)
+                x = self._rematerialised(apply, context.child(number))(x)
+            return x
 
-    def _block_kind(self, prefix: str) -> dict[str, bool]:
-        """Whether each of a block's layers is frozen. Blocks of one kind can share a loop."""
-        layers = (name for name in self._all_shapes if name.startswith(prefix))
-        return {name.removeprefix(prefix): name in self.frozen for name in layers}
+        def apply_block(block: Any, x: Array, number: Array) -> Array:
+            for offset, stage in enumerate(block.stages()):
+                x = stage.apply(x, context.child(first + number * each + offset))
+            return x
+
+        starts = [first + number * each for number in range(len(blocks))]
+        whole = [n for n, at in enumerate(starts) if numbers.start <= at <= numbers.stop - each]
+        if not (whole and performance.loop_over_like_blocks):
+            return singly(numbers.start, numbers.stop, x)
+        x = singly(numbers.start, starts[whole[0]], x)
+        x = self._in_loops(network, "encoder", whole, apply_block, x)
+        return singly(starts[whole[-1]] + each, numbers.stop, x)
+
+    def _in_loops(
+        self, network: Any, side: str, numbers: Sequence[int], apply: BlockFn, x: Array
+    ) -> Array:
+        """Blocks that are frozen alike share a loop, which has a gradient for all or for none."""
+
+        def frozen_in(number: int) -> dict[str, bool]:
+            prefix = f"{side}.layers.{number}."
+            layers = (name for name in self._all_shapes if name.startswith(prefix))
+            return {name.removeprefix(prefix): name in self.frozen for name in layers}
+
+        for _, alike in itertools.groupby(numbers, key=frozen_in):
+            blocks = {number: getattr(network, side).layers[number] for number in alike}
+            x = _loop_over(blocks, apply, x, remat=self._tuning.remat)
+        return x
 
     def _rematerialised(self, apply: Any, *arguments: Any) -> Any:
         def applied(x: Array) -> Array:
@@ -223,12 +252,11 @@ class PretrainedModel(abc.ABC):
 
         return jax.checkpoint(applied) if self._tuning.remat else applied
 
-    def _product_operations(self, name: str) -> int:
-        """For one position: forward, backward to the input, and backward to a trained weight."""
-        in_stage = (i for i, layers in enumerate(self._layers_of_stages) if name in layers)
-        is_in_prefix = next(in_stage, self.prefix_stages) < self.prefix_stages
-        passes = 1 if is_in_prefix else 2 if name in self.frozen else 3
-        return 2 * passes * self._all_shapes[name].size if name in self.weight_shapes else 0
+    def _passes(self, name: str) -> int:
+        """Forward, backward to the input, and backward to a trained weight."""
+        if any(name in layers for layers in self._layers_of_stages[: self.prefix_stages]):
+            return 1
+        return 2 if name in self.frozen else 3
 
     def _check_weights(self) -> None:
         for name, wanted in self.weight_shapes.items():
@@ -240,22 +268,27 @@ class PretrainedModel(abc.ABC):
                 )
 
 
-def _whole_blocks(stages: Sequence[Stage], blocks: Sequence[Any], numbers: range) -> dict[int, int]:
-    """From a stage's number to its block's, for the blocks that lie wholly within `numbers`."""
-    number_of = {id(stage.modules[0]): number for number, stage in enumerate(stages)}
-    found: dict[int, int] = {}
-    for place, block in enumerate(blocks):
-        own = [number_of[id(stage.modules[0])] for stage in block.stages()]
-        if own[0] in numbers and own[-1] in numbers:
-            found |= dict.fromkeys(own, place)
-    return found
+def _loop_over(blocks: Mapping[int, Any], apply: BlockFn, x: Array, *, remat: bool) -> Array:
+    """One loop, which an accelerator compiles once however many blocks it has.
 
+    The backward pass keeps only the products with weights, or with `remat` only each block's
+    input. Attention's scores are computed again: Whisper's would take most of a GPU's memory.
+    """
 
-def _apply_block(context: Context, first_stage: int, block: Any, x: Array, place: Array) -> Array:
-    stages = block.stages()
-    for offset, stage in enumerate(stages):
-        x = stage.apply(x, context.child(first_stage + place * len(stages) + offset))
-    return x
+    def stacked(*tensors: Array) -> Array:
+        """A matrix is used in the input's type, so this copy serves as its conversion too."""
+        stack = jnp.stack(tensors)
+        return stack.astype(x.dtype) if tensors[0].ndim > 1 else stack
+
+    def turn(x: Array, block_and_number: tuple[Any, Array]) -> tuple[Array, None]:
+        block, number = block_and_number
+        return apply(block, x, number), None
+
+    has_room = len(blocks) * x.nbytes <= _MOST_INPUT_BYTES
+    kept = [] if remat else [PRODUCT, WIDE_PRODUCT] if has_room else [PRODUCT]
+    policy = jax.checkpoint_policies.save_only_these_names(*kept)
+    each = (jax.tree.map(stacked, *blocks.values()), jnp.array(list(blocks)))
+    return jax.lax.scan(jax.checkpoint(turn, policy=policy, prevent_cse=False), x, each)[0]
 
 
 def _row_by_row(module: nnx.Module, is_frozen: bool) -> Callable[[Array, Context], Array]:

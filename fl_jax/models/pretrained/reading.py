@@ -10,7 +10,7 @@ import numpy as np
 import safetensors
 
 from fl_jax.errors import UsageError
-from fl_jax.models.pretrained import hub, peft
+from fl_jax.models.pretrained import hub, mms, peft
 from fl_jax.models.pretrained.checkpoint import (
     CONFIG,
     EXPORT_KEY,
@@ -33,7 +33,6 @@ from fl_jax.models.pretrained.checkpoint import (
     understood,
 )
 from fl_jax.models.pretrained.tokenizer_files import ctc_ids, ctc_token, vocabularies_by_language
-from fl_jax.models.pretrained.wav2vec2 import mms
 
 log = logging.getLogger(__name__)
 

@@ -6,14 +6,11 @@ import jax
 import numpy as np
 from flax import nnx
 
+from fl_jax.models.pretrained import w2v_bert, wav2vec2
 from fl_jax.models.pretrained.checkpoint import CONFIG, Checkpoint, Source
 from fl_jax.models.pretrained.ctc_head import with_new_head
 from fl_jax.models.pretrained.families import model_of
 from fl_jax.models.pretrained.pretrained_model import Tuning
-from fl_jax.models.pretrained.w2v_bert import model as w2v_bert
-from fl_jax.models.pretrained.w2v_bert.network import W2vBert
-from fl_jax.models.pretrained.wav2vec2 import model as wav2vec2
-from fl_jax.models.pretrained.wav2vec2.network import Wav2Vec2
 from fl_jax.models.pretrained.whisper import model as whisper
 from fl_jax.models.pretrained.whisper.network import Whisper
 from fl_jax.speech.batch import Batch, Shape
@@ -49,9 +46,9 @@ _WHISPER = {
 }
 # By name: the network, and its settings.
 FAMILIES: dict[str, tuple[Any, dict[str, Any]]] = {
-    "wav2vec2": (Wav2Vec2, wav2vec2.DEFAULTS | _ENCODER | _WAV2VEC2),
+    "wav2vec2": (wav2vec2.Wav2Vec2, wav2vec2.DEFAULTS | _ENCODER | _WAV2VEC2),
     "w2v-BERT": (
-        W2vBert,
+        w2v_bert.W2vBert,
         w2v_bert.DEFAULTS | _ENCODER | {"model_type": "wav2vec2-bert", "stack": 2},
     ),
     "Whisper": (Whisper, whisper.DEFAULTS | _WHISPER),

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from fl_jax.models.pretrained.attention import Memory
 from fl_jax.models.pretrained.layers import Context
-from fl_jax.models.pretrained.whisper.network import Memory, Whisper
+from fl_jax.models.pretrained.whisper.network import Whisper
 from fl_jax.models.pretrained.whisper.rules import DETECT, Rules
 
 # A loop is one phrase at least this often in a row, over at least this many tokens.

@@ -1,8 +1,6 @@
 """Whisper as a `SpeechModel`."""
 
 import functools
-import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,7 +9,6 @@ import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from fl_jax.errors import UsageError
-from fl_jax.models.pretrained.block_loop import loop_over
 from fl_jax.models.pretrained.checkpoint import GENERATION, Checkpoint, understood
 from fl_jax.models.pretrained.layers import Context
 from fl_jax.models.pretrained.pretrained_model import PretrainedModel, Tuning, Weights
@@ -37,13 +34,15 @@ _READ_THE_AUDIO = ("encoder_attn.k_proj.weight", "encoder_attn.v_proj.weight")
 
 
 class WhisperModel(PretrainedModel):
+    _never_trained = ("encoder.embed_positions.weight",)  # Sinusoids.
+
     def __init__(self, checkpoint: Checkpoint, tuning: Tuning) -> None:
         config = DEFAULTS | checkpoint.config
-        positions, self._width = config["max_source_positions"], config["d_model"]
+        positions = config["max_source_positions"]
         front_end = WhisperMel(config["num_mel_bins"], window=2 * positions)
         super().__init__(checkpoint, Whisper(config), front_end, tuning)
         self.rules = Rules.of(config | checkpoint.document(GENERATION))
-        self.attention_length = 6 * self._width
+        self.attention_length = 6 * config["d_model"]
         self.most_seconds = front_end.window / front_end.frames_per_second
         self.row_lengths = RowLengths(positions, positions, at_once_on_cpu=positions)
 
@@ -54,8 +53,8 @@ class WhisperModel(PretrainedModel):
             return WhisperPieces(pieces, rules.end, rules.never, rules.never_first)
 
     @property
-    def _special_tokens(self) -> Rules:
-        return self.rules
+    def made_from(self) -> object:
+        return super().made_from, self.rules
 
     def can_learn(self, targets: np.ndarray, positions: int) -> bool:
         return len(targets) <= min(self.rules.positions - len(self.rules.prompt), positions)
@@ -66,18 +65,10 @@ class WhisperModel(PretrainedModel):
         """For each label, given the prompt and the labels before it."""
         if DETECT in self.rules.prompt:
             raise UsageError("Whisper needs the language to train on: set pretrained.language.")
-        network, prompt = self._network(params), np.array(self.rules.prompt)
-        audio, real = self._encode(network, batch, key)
+        prompt = np.array(self.rules.prompt)
         text = jnp.where(batch.labels == NO_LABEL, self.rules.end, batch.labels)
         tokens = jnp.concatenate([jnp.tile(prompt, (len(text), 1)), text[:, :-1]], axis=1)
-        context = self._context(batch, real)
-        if key is not None and self._tuning.dropout:
-            own = Seeds.of(key, Timeline.of(batch, self.front_end.stride)).augment
-            seeds = derive(own, jnp.arange(tokens.shape[1])[None])
-            context = context._replace(dropout=self._tuning.dropout, seeds=seeds)
-        x = network.decoder.embed(tokens, 0, audio.dtype)
-        x = self._decode(network.decoder.layers, x, audio, context)
-        return network.logits(x[:, len(prompt) - 1 :])
+        return self._after(tokens, len(prompt) - 1, params, batch, key)
 
     def loss(
         self, params: Weights, batch: Batch, key: PRNGKeyArray | None
@@ -91,50 +82,43 @@ class WhisperModel(PretrainedModel):
         return total / jnp.maximum(jnp.count_nonzero(batch.frames), 1), metrics
 
     def language_logits(self, params: Weights, batch: Batch) -> Float[Array, "rows languages"]:
-        network = self._network(params)
-        audio, real = self._encode(network, batch, None)
-        x = network.decoder.embed(jnp.full((len(audio), 1), self.rules.prompt[0]), 0, audio.dtype)
-        x = self._decode(network.decoder.layers, x, audio, self._context(batch, real))
-        return network.logits(x)[:, 0, np.array(self.rules.languages)]
+        starts = jnp.full((len(batch.frames), 1), self.rules.prompt[0])
+        return self._after(starts, 0, params, batch, None)[:, 0, np.array(self.rules.languages)]
 
     def best_tokens(self, params: Weights, batch: Batch) -> Int[Array, "rows length"]:
-        network = self._network(params)
-        audio, real = self._encode(network, batch, None)
-        context, sound = Context(batch.frames[:, 0], real), self._marks(batch)[:, 0]
-        return greedy(network, self.rules, audio, context, sound == Sound.STEADY.value)
+        network, sound = self._network(params), self._marks(batch)
+        audio, context = self._encode(network, batch, None), Context(batch.frames[:, 0], sound > 0)
+        return greedy(network, self.rules, audio, context, sound[:, 0] == Sound.STEADY.value)
 
     def transcript(self, best_tokens: np.ndarray) -> str:
         return self.tokenizer.decode(best_tokens.tolist())
 
-    def step_operations(self, rows: int, positions: int) -> float:
-        """Without the products that follow the text's length, which is far below the audio's."""
-        total = 0
-        for name in self.matrices:
-            if name.startswith("encoder.") or name.endswith(_READ_THE_AUDIO):
-                total += self._product_operations(name)
-            if name.startswith("encoder.") and name.endswith("q_proj.weight"):
-                total += 2 * positions * self._product_operations(name) // self._width
-        return rows * positions * total
+    def _after(
+        self, tokens: Array, first: int, params: Weights, batch: Batch, key: PRNGKeyArray | None
+    ) -> Float[Array, "rows length tokens"]:
+        """The logits of what follows each token, from the `first` on."""
+        network, context = self._network(params), self._context(batch)
+        audio, blocks = self._encode(network, batch, key), network.decoder.layers
+        if key is not None and self._tuning.dropout:
+            own = Seeds.of(key, Timeline.of(batch, self.front_end.stride)).augment
+            seeds = derive(own, jnp.arange(tokens.shape[1])[None])
+            context = context._replace(dropout=self._tuning.dropout, seeds=seeds)
 
-    def _decode(self, blocks: Sequence[Any], x: Array, audio: Array, context: Context) -> Array:
-        """As in the encoder, an accelerator loops over like blocks."""
-        if not traced_performance().loop_over_like_blocks:
+        def apply(block: Any, x: Array, number: Array) -> Array:
+            return block(x, audio, context.child(number))
+
+        x = network.decoder.embed(tokens, 0, audio.dtype)
+        if traced_performance().loop_over_like_blocks:
+            x = self._in_loops(network, "decoder", range(len(blocks)), apply, x)
+        else:
             for number, block in enumerate(blocks):
                 x = self._rematerialised(block, audio, context.child(number))(x)
-            return x
+        return network.logits(x[:, first:])
 
-        def apply(first: int, block: Any, x: Array, place: Array) -> Array:
-            return block(x, audio, context.child(first + place))
-
-        kinds = [self._block_kind(f"decoder.layers.{number}.") for number in range(len(blocks))]
-        for _, group in itertools.groupby(range(len(blocks)), key=kinds.__getitem__):
-            run = list(group)
-            alike, in_run = [blocks[number] for number in run], functools.partial(apply, run[0])
-            x = loop_over(alike, in_run, x, remat=self._tuning.remat)
-        return x
-
-    def _is_fixed(self, name: str) -> bool:
-        return name == "encoder.embed_positions.weight"  # Sinusoids.
+    def _products_per_position(self, name: str) -> int:
+        """Without the products that follow the text's length, which is far below the audio's."""
+        is_on_audio = name.startswith("encoder.") or name.endswith(_READ_THE_AUDIO)
+        return is_on_audio and name in self.matrices
 
     def _marks_of_features(self, batch: Batch) -> Array:
         """Each real position has its window's `Sound`."""

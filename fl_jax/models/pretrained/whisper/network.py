@@ -1,6 +1,5 @@
-"""An encoder of log-mels, and a decoder of text. `config` is the checkpoint's."""
+"""An encoder of log-mels, and a decoder of text."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -8,8 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from fl_jax.models.pretrained.attention import Attention
+from fl_jax.models.pretrained.attention import Attention, Memory
 from fl_jax.models.pretrained.layers import (
+    Config,
     Context,
     Convolution,
     Linear,
@@ -19,10 +19,6 @@ from fl_jax.models.pretrained.layers import (
     activation,
     norm_stage,
 )
-
-Config = Mapping[str, Any]
-# An attention's keys and values.
-Memory = tuple[Array, Array]
 
 
 class Whisper(nnx.Module):
@@ -45,7 +41,7 @@ class Whisper(nnx.Module):
 
 class Encoder(nnx.Module):
     def __init__(self, config: Config) -> None:
-        self.width = width = config["d_model"]
+        width = config["d_model"]
         self.conv1 = Convolution(config["num_mel_bins"], width, 3, 1, bias=True, padding=1)
         self.conv2 = Convolution(width, width, 3, 2, bias=True, padding=1)
         self.embed_positions = Table(config["max_source_positions"], width)
@@ -53,7 +49,7 @@ class Encoder(nnx.Module):
         self.layer_norm = Norm(width)
 
     def stages(self) -> list[Stage]:
-        embed = Stage((self.conv1, self.conv2, self.embed_positions), self._embed, self.width)
+        embed = Stage((self.conv1, self.conv2, self.embed_positions), self._embed)
         blocks = [stage for block in self.layers for stage in block.stages()]
         return [embed, *blocks, norm_stage(self.layer_norm)]
 
@@ -83,17 +79,16 @@ class Block(nnx.Module):
         self.self_attn = Attention(width, config[f"{side}_attention_heads"], key_bias=False)
         self.self_attn_layer_norm, self.final_layer_norm = Norm(width), Norm(width)
         self.fc1, self.fc2 = Linear(width, inner), Linear(inner, width)
-        self.activation, self.width = activation(config["activation_function"]), width
+        self.activation = activation(config["activation_function"])
 
     def stages(self) -> list[Stage]:
         return [
-            Stage((self.self_attn_layer_norm, self.self_attn), self.attend, self.width),
-            Stage((self.final_layer_norm, self.fc1, self.fc2), self.feed, self.width),
+            Stage((self.self_attn_layer_norm, self.self_attn), self.attend),
+            Stage((self.final_layer_norm, self.fc1, self.fc2), self.feed),
         ]
 
     def attend(self, x: Array, context: Context, *, is_causal: bool = False) -> Array:
-        y = self.self_attn_layer_norm(x)
-        attended = self.self_attn(y, self.self_attn.memory(y), context, is_causal=is_causal)
+        attended = self.self_attn(self.self_attn_layer_norm(x), context, is_causal=is_causal)
         return x + context.drop(attended)
 
     def feed(self, x: Array, context: Context) -> Array:
@@ -122,9 +117,9 @@ class DecoderBlock(Block):
             past,
             self.self_attn.memory(y),
         )
-        x += self.self_attn(y, past, context, lengths=jnp.full(len(x), position + 1))
+        x += self.self_attn(y, context._replace(lengths=jnp.full(len(x), position + 1)), past)
         return self._after_attending(x, audio, context), past
 
     def _after_attending(self, x: Array, audio: Memory, context: Context) -> Array:
-        attended = self.encoder_attn(self.encoder_attn_layer_norm(x), audio, context)
+        attended = self.encoder_attn(self.encoder_attn_layer_norm(x), context, audio)
         return self.feed(x + context.child(1).drop(attended), context.child(2))

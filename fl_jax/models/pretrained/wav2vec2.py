@@ -1,15 +1,22 @@
-"""Convolutions over raw audio, a transformer, and a CTC head. `config` is the checkpoint's."""
+"""wav2vec2 (arXiv:2006.11477), HuBERT (arXiv:2106.07447) and MMS, which share one network.
+
+It has convolutions over raw audio, a transformer, and a CTC head.
+"""
 
 import math
-from collections.abc import Mapping
+import re
 from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
+from fl_jax.checks import require_choice
 from fl_jax.models.pretrained.attention import Attention
+from fl_jax.models.pretrained.checkpoint import Checkpoint, require_settings
+from fl_jax.models.pretrained.ctc_head import PretrainedCtc
 from fl_jax.models.pretrained.layers import (
+    Config,
     Context,
     Convolution,
     FeedForward,
@@ -18,12 +25,64 @@ from fl_jax.models.pretrained.layers import (
     Stage,
     activation,
     along_channels,
+    branch,
     norm_stage,
     weight,
 )
-from fl_jax.models.pretrained.wav2vec2.grouped_convolution import grouped_convolution
+from fl_jax.models.pretrained.pretrained_model import Tuning
+from fl_jax.models.pretrained.products import grouped_convolution
+from fl_jax.models.speech_model import RowLengths
+from fl_jax.speech.batch import Batch
+from fl_jax.speech.features.front_end import SAMPLE_RATE
+from fl_jax.speech.features.waveform import Waveform
 
-Config = Mapping[str, Any]
+# transformers' own, for the keys that a config.json may leave out.
+DEFAULTS: dict[str, Any] = {
+    "adapter_attn_dim": None,
+    "conv_bias": False,
+    "do_stable_layer_norm": False,
+    "feat_extract_activation": "gelu",
+    "feat_extract_norm": "group",
+    "feat_proj_layer_norm": True,
+    "hidden_act": "gelu",
+    "layer_norm_eps": 1e-5,
+}
+
+
+class Wav2Vec2Model(PretrainedCtc):
+    row_lengths = RowLengths(shortest=16, longest=2048, at_once_on_cpu=512, overlap=100)
+
+    def __init__(self, checkpoint: Checkpoint, tuning: Tuning) -> None:
+        config = DEFAULTS | checkpoint.config
+        if config["model_type"] == "wav2vec2":  # Only HuBERT reads this key.
+            config["feat_proj_layer_norm"] = True
+        require_choice("feat_extract_norm", config["feat_extract_norm"], ("group", "layer"))
+        require_settings(config, add_adapter=False, conv_pos_batch_norm=False)
+        require_settings(checkpoint.preprocessor, sampling_rate=SAMPLE_RATE, feature_size=1)
+        # A softmax or a norm removes these biases, so their gradient is rounding error alone.
+        self._never_trained = (".k_proj.bias",)
+        if config["feat_extract_norm"] == "group":
+            self._never_trained += ("feature_extractor.conv_layers.0.conv.bias",)
+        network = Wav2Vec2(config)
+        extractor = network.feature_extractor
+        normalised = checkpoint.preprocessor.get("do_normalize", True)
+        super().__init__(checkpoint, network, Waveform(extractor.stride, normalised), tuning)
+        self._reach, self.attention_length = extractor.reach, 6 * config["hidden_size"]
+        self._strides = config["conv_stride"]
+
+    def _products_per_position(self, name: str) -> int:
+        if found := re.fullmatch(r"feature_extractor\.conv_layers\.(\d+)\.conv\.weight", name):
+            return math.prod(self._strides[int(found[1]) + 1 :])
+        return name in self.matrices or name.endswith("weight_v")
+
+    def _marks_of_features(self, batch: Batch) -> Array:
+        stride = self.front_end.stride
+        ends = jnp.arange(batch.features.shape[1] // stride) * stride + self._reach
+        return ends[None] <= batch.frames[:, :1]
+
+    def _context(self, batch: Batch) -> Context:
+        context = super()._context(batch)
+        return context._replace(lengths=context.real.sum(axis=1))
 
 
 class Wav2Vec2(nnx.Module):
@@ -35,22 +94,17 @@ class Wav2Vec2(nnx.Module):
 
     def stages(self) -> list[Stage]:
         extractor, projection = self.feature_extractor, self.feature_projection
-        return [
-            Stage((extractor,), extractor, projection.projection.weight.shape[1], is_bulky=True),
-            Stage((projection,), projection, projection.projection.weight.shape[0]),
-            *self.encoder.stages(),
-        ]
+        features = Stage((extractor,), extractor, is_bulky=True)
+        return [features, Stage((projection,), projection), *self.encoder.stages()]
 
 
 class FeatureExtractor(nnx.Module):
     def __init__(self, config: Config) -> None:
         count = len(config["conv_dim"])
         self.conv_layers = nnx.List([ConvolutionLayer(config, index) for index in range(count)])
-        self.stride = math.prod(config["conv_stride"])
-        self.reach = 1
-        for size, stride in zip(
-            config["conv_kernel"][::-1], config["conv_stride"][::-1], strict=True
-        ):
+        sizes, strides = config["conv_kernel"], config["conv_stride"]
+        self.stride, self.reach = math.prod(strides), 1
+        for size, stride in zip(sizes[::-1], strides[::-1], strict=True):
             self.reach = (self.reach - 1) * stride + size
 
     def __call__(self, x: Array, context: Context) -> Array:
@@ -94,10 +148,10 @@ class Encoder(nnx.Module):
         self.pos_conv_embed = Positions(config)
         self.layer_norm = Norm(config["hidden_size"], config["layer_norm_eps"])
         self.layers = nnx.List([Block(config) for _ in range(config["num_hidden_layers"])])
-        self.width, self.norm_first = config["hidden_size"], config["do_stable_layer_norm"]
+        self.norm_first = config["do_stable_layer_norm"]
 
     def stages(self) -> list[Stage]:
-        positions = Stage((self.pos_conv_embed,), self.pos_conv_embed, self.width)
+        positions = Stage((self.pos_conv_embed,), self.pos_conv_embed)
         blocks = [stage for block in self.layers for stage in block.stages()]
         if self.norm_first:
             return [positions, *blocks, norm_stage(self.layer_norm)]
@@ -108,11 +162,7 @@ class Positions(nnx.Module):
     """Adds a wide convolution of the input, which tells each position what lies around it."""
 
     def __init__(self, config: Config) -> None:
-        self.conv = WeightNormedConvolution(
-            config["hidden_size"],
-            config["num_conv_pos_embeddings"],
-            config["num_conv_pos_embedding_groups"],
-        )
+        self.conv = WeightNormedConvolution(config)
         self.activation = activation(config["feat_extract_activation"])
 
     def __call__(self, x: Array, context: Context) -> Array:
@@ -123,7 +173,9 @@ class Positions(nnx.Module):
 class WeightNormedConvolution(nnx.Module):
     """Each tap of the kernel is a direction, `weight_v`, times a length, `weight_g`."""
 
-    def __init__(self, width: int, size: int, groups: int) -> None:
+    def __init__(self, config: Config) -> None:
+        width, size = config["hidden_size"], config["num_conv_pos_embeddings"]
+        groups = config["num_conv_pos_embedding_groups"]
         self.weight_g, self.weight_v = weight(1, 1, size), weight(width, width // groups, size)
         self.bias = weight(width)
 
@@ -137,39 +189,21 @@ class WeightNormedConvolution(nnx.Module):
 
 class Block(nnx.Module):
     def __init__(self, config: Config) -> None:
-        self.width, self.norm_first = config["hidden_size"], config["do_stable_layer_norm"]
-        self.attention = Attention(self.width, config["num_attention_heads"], key_bias=True)
-        self.layer_norm = Norm(self.width, config["layer_norm_eps"])
-        self.feed_forward = FeedForward(
-            self.width, config["intermediate_size"], config["hidden_act"]
-        )
-        self.final_layer_norm = Norm(self.width, config["layer_norm_eps"])
+        width, self.norm_first = config["hidden_size"], config["do_stable_layer_norm"]
+        self.attention = Attention(width, config["num_attention_heads"], key_bias=True)
+        self.layer_norm = Norm(width, config["layer_norm_eps"])
+        self.feed_forward = FeedForward(width, config["intermediate_size"], config["hidden_act"])
+        self.final_layer_norm = Norm(width, config["layer_norm_eps"])
         inner = config["adapter_attn_dim"] if self.norm_first else None
-        self.adapter_layer = LanguageAdapter(self.width, inner) if inner else None
+        self.adapter_layer = LanguageAdapter(width, inner) if inner else None
 
     def stages(self) -> list[Stage]:
+        first, second, adapter = self.layer_norm, self.final_layer_norm, self.adapter_layer
         if self.norm_first:
-            adapter = self.adapter_layer
-            return [
-                Stage((self.layer_norm, self.attention), self._attend, self.width),
-                Stage((self.final_layer_norm, self.feed_forward), self._feed, self.width),
-                *([Stage((adapter,), adapter, self.width)] if adapter else []),
-            ]
-        return [
-            Stage((self.attention,), self._attend, self.width),
-            norm_stage(self.layer_norm),
-            Stage((self.feed_forward,), self._feed, self.width),
-            norm_stage(self.final_layer_norm),
-        ]
-
-    def _attend(self, x: Array, context: Context) -> Array:
-        y = self.layer_norm(x) if self.norm_first else x
-        attended = self.attention(y, self.attention.memory(y), context, context.real.sum(axis=1))
-        return x + context.drop(attended)
-
-    def _feed(self, x: Array, context: Context) -> Array:
-        y = self.final_layer_norm(x) if self.norm_first else x
-        return x + context.drop(self.feed_forward(y))
+            stages = [branch(self.attention, first), branch(self.feed_forward, second)]
+            return [*stages, Stage((adapter,), adapter)] if adapter else stages
+        attend, feed = branch(self.attention), branch(self.feed_forward)
+        return [attend, norm_stage(first), feed, norm_stage(second)]
 
 
 class LanguageAdapter(nnx.Module):

@@ -1,0 +1,89 @@
+"""Matrix products and a convolution, in the forms at which XLA's CPU back end is quick."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from fl_jax.performance import traced_performance
+
+Frames = Float[Array, "rows frames width"]
+Kernel = Float[Array, "taps group_width width"]
+
+
+def product(subscripts: str, a: Array, b: Array) -> Array:
+    """`jnp.einsum` with factors in the type of `a`. A CPU's result is at least float32.
+
+    XLA takes a CPU's bfloat16 instructions only where both factors are bfloat16 and the result is
+    float32. Any other product in bfloat16 is widened first, and is slower than one in float32.
+    """
+    if a.dtype == jnp.bfloat16 and traced_performance().own_bfloat16_products:
+        return _on_cpu(subscripts, a, b.astype(a.dtype))
+    return jnp.einsum(subscripts, a, b.astype(a.dtype))
+
+
+def widened(function: Callable[[Array], Array], x: Array) -> Array:
+    """An elementwise function that rounds once. In bfloat16, a CPU would round after each step."""
+    return function(x.astype(jnp.promote_types(x.dtype, jnp.float32))).astype(x.dtype)
+
+
+def _through_float32(subscripts: str, a: Array, b: Array) -> Array:
+    return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
+
+
+# JAX's own gradient would multiply a float32 by a bfloat16.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _on_cpu(subscripts: str, a: Array, b: Array) -> Array:
+    return _through_float32(subscripts, a, b)
+
+
+def _backward(subscripts: str, factors: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    (a, b), (of_a, of_b, of_y) = factors, subscripts.replace("->", ",").split(",")
+    dy = dy.astype(a.dtype)
+    return (
+        _through_float32(f"{of_y},{of_b}->{of_a}", dy, b).astype(a.dtype),
+        _through_float32(f"{of_a},{of_y}->{of_b}", a, dy).astype(b.dtype),
+    )
+
+
+_on_cpu.defvjp(lambda subscripts, *xs: (_through_float32(subscripts, *xs), xs), _backward)
+
+
+@jax.custom_vjp
+def grouped_convolution(x: Frames, kernel: Kernel) -> Frames:
+    """Over time, keeping its input's length.
+
+    For the input's gradient, JAX's convolution is one that takes a CPU thirty times longer. Here
+    that gradient has the same form as the forward pass.
+    """
+    return _convolve(x, kernel, before=len(kernel) // 2)
+
+
+def _convolve(x: Frames, kernel: Kernel, before: int) -> Frames:
+    """Each output sees `before` earlier frames."""
+    taps, group_width, width = kernel.shape
+    return jax.lax.conv_general_dilated(
+        x,
+        kernel,
+        window_strides=(1,),
+        padding=[(before, taps - 1 - before)],
+        # Inside a loop, XLA's CPU back end is several times slower with PyTorch's layout.
+        dimension_numbers=("NWC", "WIO", "NWC"),
+        feature_group_count=width // group_width,
+    )
+
+
+def _convolution_backward(inputs: tuple[Frames, Kernel], dy: Frames) -> tuple[Frames, Kernel]:
+    x, kernel = inputs
+    taps, group_width, _ = kernel.shape
+    # Time runs backwards, and within each group the inputs and outputs change places.
+    by_group = kernel[::-1].reshape(taps, group_width, -1, group_width)
+    # Without the barrier, XLA would fold this into the convolution and make the slow one again.
+    reverse = jax.lax.optimization_barrier(by_group.swapaxes(1, 3).reshape(kernel.shape))
+    to_kernel = jax.linear_transpose(lambda k: _convolve(x, k, before=taps // 2), kernel)
+    return _convolve(dy, reverse, before=(taps - 1) // 2), to_kernel(dy)[0]
+
+
+grouped_convolution.defvjp(lambda *xs: (grouped_convolution(*xs), xs), _convolution_backward)
