@@ -15,7 +15,7 @@ import safetensors.numpy
 from fl_jax.errors import BadValue, UsageError
 
 CONFIG, GENERATION, PRIVACY = "config.json", "generation_config.json", "privacy.json"
-WEIGHTS, SUBWORDS = "model.safetensors", "tokenizer.model"
+WEIGHTS, SUBWORDS, ADAPTER_CONFIG = "model.safetensors", "tokenizer.model", "adapter_config.json"
 TOKENIZER_CONFIG, VOCABULARY = "tokenizer_config.json", "vocab.json"
 PREPROCESSOR, PROCESSOR = "preprocessor_config.json", "processor_config.json"
 TOKENIZER_FILES = (
@@ -27,25 +27,11 @@ TOKENIZER_FILES = (
     "special_tokens_map.json",
     "normalizer.json",
 )
+SMALL_FILES = (CONFIG, GENERATION, PRIVACY, PREPROCESSOR, PROCESSOR, *TOKENIZER_FILES, SUBWORDS)
 OWN_TYPE = "fl_jax_recognizer"
-# By model_type: transformers' class, and what it puts before the names in the model's body.
-SAVED_AS = {
-    "wav2vec2": ("Wav2Vec2ForCTC", "wav2vec2."),
-    "hubert": ("HubertForCTC", "hubert."),
-    "wav2vec2-bert": ("Wav2Vec2BertForCTC", "wav2vec2_bert."),
-    "whisper": ("WhisperForConditionalGeneration", "model."),
-}
-AROUND_AN_ADAPTED_MODEL = "base_model.model."  # What PEFT puts before those.
 WHISPER_EMBEDDING, WHISPER_OUTPUT = "decoder.embed_tokens.weight", "proj_out.weight"  # Often tied.
 # In an export's config.json, where it outlives a privacy.json that was left behind.
 EXPORT_KEY = "fl_jax_export"
-
-_BODIES = tuple(body for _, body in SAVED_AS.values())
-_NEWER_SPELLINGS = {
-    "parametrizations.weight.original0": "weight_g",
-    "parametrizations.weight.original1": "weight_v",
-    ".base_layer.": ".",
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,7 +126,7 @@ def read_tensors(paths: Sequence[Path]) -> tuple[dict[str, np.ndarray], str]:
             stored = safetensors.numpy.load_file(path)
         except (safetensors.SafetensorError, FileNotFoundError) as error:
             raise _damaged(path) from error
-        weights |= {_plain_name(key): x.astype(np.float32, copy=False) for key, x in stored.items()}
+        weights |= {key: x.astype(np.float32, copy=False) for key, x in stored.items()}
     return weights, digest.hexdigest()
 
 
@@ -158,19 +144,6 @@ def _damaged(path: Path) -> UsageError:
         f"{path.resolve()} is missing, cut short or damaged. Move it away, and download or copy "
         "it again."
     )
-
-
-def saved_name(name: str, config: Mapping[str, Any]) -> str:
-    """A layer's name as transformers has it."""
-    is_head = name.partition(".")[0] in ("lm_head", "proj_out")
-    return name if is_head else SAVED_AS[config["model_type"]][1] + name
-
-
-def _plain_name(name: str) -> str:
-    for newer, older in _NEWER_SPELLINGS.items():
-        name = name.replace(newer, older)
-    name = name.removeprefix(AROUND_AN_ADAPTED_MODEL)
-    return name.partition(".")[2] if name.startswith(_BODIES) else name
 
 
 def parsed(text: bytes, where: str) -> dict[str, Any]:

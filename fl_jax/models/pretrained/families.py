@@ -2,20 +2,20 @@
 
 import dataclasses
 import json
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fl_jax.checks import require_count
 from fl_jax.errors import UsageError
 from fl_jax.models import adapters
-from fl_jax.models.pretrained import mms, peft
+from fl_jax.models.pretrained import mms
 from fl_jax.models.pretrained.checkpoint import (
+    ADAPTER_CONFIG,
     CONFIG,
     PRIVACY,
-    SAVED_AS,
     Checkpoint,
-    saved_name,
     understood,
 )
 from fl_jax.models.pretrained.ctc_head import HEAD
@@ -32,11 +32,22 @@ Pretrained = Wav2Vec2Model | W2vBertModel | WhisperModel
 
 WITH_LANGUAGE_MODEL = "Wav2Vec2ProcessorWithLM"
 
-_FAMILIES: dict[str, type[Pretrained]] = {
-    "wav2vec2": Wav2Vec2Model,
-    "hubert": Wav2Vec2Model,
-    "wav2vec2-bert": W2vBertModel,
-    "whisper": WhisperModel,
+
+class Family(NamedTuple):
+    """Our class, and transformers' names: of its own, of the model's body, and of its features."""
+
+    model: type[Pretrained]
+    saved_as: str
+    body: str
+    extractor: str
+
+
+# By model_type.
+FAMILIES = {
+    "wav2vec2": Family(Wav2Vec2Model, "Wav2Vec2ForCTC", "wav2vec2", "Wav2Vec2"),
+    "hubert": Family(Wav2Vec2Model, "HubertForCTC", "hubert", "Wav2Vec2"),
+    "wav2vec2-bert": Family(W2vBertModel, "Wav2Vec2BertForCTC", "wav2vec2_bert", "SeamlessM4T"),
+    "whisper": Family(WhisperModel, "WhisperForConditionalGeneration", "model", "Whisper"),
 }
 # Settings that may name a folder of the machine that saved the model, or the weights' old type.
 _STALE_ENDINGS = ("name_or_path", "_file", "torch_dtype")
@@ -60,18 +71,17 @@ def model_of(checkpoint: Checkpoint, tuning: Tuning | None = None) -> Pretrained
             f"{checkpoint.source.name} is an encoder with no CTC head, so it cannot transcribe. "
             "Give it as init_from to a run, which trains one."
         )
+    config = checkpoint.config
     with understood(checkpoint):
         for key in ("num_hidden_layers", "encoder_layers", "decoder_layers"):
-            require_count(
-                f"its number of blocks, {key},", checkpoint.config.get(key, 1), most=LARGEST.blocks
-            )
-        return _FAMILIES[checkpoint.config["model_type"]](checkpoint, tuning or Tuning())
+            require_count(f"its number of blocks, {key},", config.get(key, 1), most=LARGEST.blocks)
+        return FAMILIES[config["model_type"]].model(checkpoint, tuning or Tuning())
 
 
 def known_languages(checkpoint: Checkpoint) -> list[str]:
     """Its own names for those that it can be told. A model of one language has none."""
     if is_whisper(checkpoint):
-        return rules.known_languages(checkpoint)
+        return list(rules.language_tokens(checkpoint))
     return list(vocabularies_by_language(checkpoint))
 
 
@@ -95,6 +105,12 @@ def without_adapters(checkpoint: Checkpoint) -> Checkpoint:
     return dataclasses.replace(checkpoint, weights=weights, changed=frozenset(changed))
 
 
+def saved_name(name: str, config: Mapping[str, Any]) -> str:
+    """A layer's name as transformers has it."""
+    is_head = name.partition(".")[0] in ("lm_head", "proj_out")
+    return name if is_head else f"{FAMILIES[config['model_type']].body}.{name}"
+
+
 def for_transformers(
     checkpoint: Checkpoint,
 ) -> tuple[dict[str, Any], dict[str, bytes], dict[str, np.ndarray]]:
@@ -105,7 +121,7 @@ def for_transformers(
     weights = {
         saved_name(x, config): checkpoint.weights[x] for x in names if x in checkpoint.weights
     }
-    own = {"architectures": [SAVED_AS[config["model_type"]][0]], "dtype": "float32"}
+    own = {"architectures": [FAMILIES[config["model_type"]].saved_as], "dtype": "float32"}
     return _current(config) | own, small_files(checkpoint), weights
 
 
@@ -116,7 +132,7 @@ def small_files(checkpoint: Checkpoint) -> dict[str, bytes]:
         if name.endswith("_config.json"):
             content = json.dumps(_current(checkpoint.document(name)), indent=2).encode()
         # A new head has emptied the files of the old vocabulary.
-        if name not in (CONFIG, PRIVACY, peft.CONFIG) and content.strip() != b"{}":
+        if name not in (CONFIG, PRIVACY, ADAPTER_CONFIG) and content.strip() != b"{}":
             files[name] = content
     return files
 

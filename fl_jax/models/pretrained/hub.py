@@ -2,7 +2,7 @@
 
 import errno
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,6 @@ from fl_jax.errors import NO_ROOM, UsageError, writing
 
 PREFIX = "hf:"
 
-_CONFIGS = ("config.json", "adapter_config.json")
 _UNWRITABLE = (*NO_ROOM, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 
@@ -20,7 +19,7 @@ def is_hub_name(model: str | Path) -> bool:
 
 def download(
     name: str,
-    patterns: Sequence[str],
+    patterns: list[str],
     check: Callable[[Path], object] = lambda _: None,
     *,
     needs_weights: bool = True,
@@ -32,18 +31,15 @@ def download(
       needs_weights: If the folder has none, it is certain that the hub has none either.
     """
     import huggingface_hub
-    from huggingface_hub import errors
+    from huggingface_hub import constants, errors, utils
 
     repository, _, revision = name[len(PREFIX) :].strip().partition("@")
+    get = functools.partial(huggingface_hub.hf_hub_download, repository, revision=revision or None)
     try:
         try:
-            config = huggingface_hub.hf_hub_download(
-                repository, _CONFIGS[0], revision=revision or None
-            )
+            config = get("config.json")
         except errors.EntryNotFoundError:
-            config = huggingface_hub.hf_hub_download(
-                repository, _CONFIGS[1], revision=revision or None
-            )
+            config = get("adapter_config.json")
         folder = Path(config).parent
         check(folder)
         weights = [pattern for pattern in patterns if pattern.endswith(".safetensors")]
@@ -55,10 +51,8 @@ def download(
         if lacks_weights():
             # Where the hub cannot list its files, that call silently settles for the cached ones.
             listed = huggingface_hub.HfApi().list_repo_files(repository, revision=folder.name)
-            for file in huggingface_hub.utils.filter_repo_objects(
-                listed, allow_patterns=[*patterns]
-            ):
-                huggingface_hub.hf_hub_download(repository, file, revision=folder.name)
+            for file in utils.filter_repo_objects(listed, allow_patterns=patterns):
+                get(file, revision=folder.name)
     except UsageError:
         raise
     except errors.HFValidationError as error:
@@ -72,9 +66,7 @@ def download(
         ) from error
     except Exception as error:  # The HTTP client's own errors share no base with the library's.
         if getattr(error, "errno", None) in _UNWRITABLE:
-            with writing(
-                huggingface_hub.constants.HF_HUB_CACHE, ", or set HF_HOME to another folder"
-            ):
+            with writing(constants.HF_HUB_CACHE, ", or set HF_HOME to another folder"):
                 raise
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise UsageError(
@@ -84,7 +76,7 @@ def download(
     return folder
 
 
-def _fetch(repository: str, commit: str, patterns: Sequence[str], *, may_be_cached: bool) -> None:
+def _fetch(repository: str, commit: str, patterns: list[str], *, may_be_cached: bool) -> None:
     """The library shows its bars even if it has nothing to download."""
     import huggingface_hub
 
@@ -93,10 +85,7 @@ def _fetch(repository: str, commit: str, patterns: Sequence[str], *, may_be_cach
             super().__init__(*arguments, **options | {"disable": True})
 
     fetch = functools.partial(
-        huggingface_hub.snapshot_download,
-        repository,
-        revision=commit,
-        allow_patterns=[*patterns],
+        huggingface_hub.snapshot_download, repository, revision=commit, allow_patterns=patterns
     )
     try:
         fetch(local_files_only=True)  # It knows what is missing, once it has listed the files.

@@ -18,12 +18,10 @@ def in_language(checkpoint: Checkpoint, code: str) -> Checkpoint:
     if hub.is_hub_name(source.name):
         folder = hub.download(source.pinned, [file], needs_weights=not is_loaded)
     if (folder / file).is_file():
-        weights, digest = read_tensors([folder / file])
-        wanted = {
-            HEAD,
-            HEAD_BIAS,
-            *(name for name in checkpoint.weights if ".adapter_layer." in name),
-        }
+        stored, digest = read_tensors([folder / file])
+        body = f"{checkpoint.config['model_type']}."
+        weights = {name.removeprefix(body): x for name, x in stored.items()}
+        wanted = {HEAD, HEAD_BIAS, *(x for x in checkpoint.weights if ".adapter_layer." in x)}
         if odd := sorted(wanted ^ set(weights)):
             raise UsageError(f"{file} does not fit {source.name}: only one of them has {odd[0]}.")
         checkpoint = dataclasses.replace(checkpoint.with_weights(weights), language_sha256=digest)

@@ -4,6 +4,7 @@ Its matrix W acts as W + scale · B·A, with A of [rank, inputs] and B of [outpu
 layers may lie beside the factors, and replace those of the base.
 """
 
+import collections
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -14,14 +15,15 @@ from fl_jax.errors import UsageError
 from fl_jax.models import adapters
 from fl_jax.models.pretrained import hub
 from fl_jax.models.pretrained.checkpoint import (
-    AROUND_AN_ADAPTED_MODEL,
+    ADAPTER_CONFIG,
     WHISPER_EMBEDDING,
     WHISPER_OUTPUT,
     Checkpoint,
-    saved_name,
 )
+from fl_jax.models.pretrained.families import is_whisper, saved_name
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG, WEIGHTS = ADAPTER_CONFIG, "adapter_model.safetensors"
+WRAPPER = "base_model.model."  # What PEFT puts before transformers' names.
 # In the metadata of an export's weights: the `Source.sha256` of its base.
 BASE_KEY = "fl_jax_base_sha256"
 # Among an export's `target_modules`, where it names none. PEFT keeps no other note when it saves.
@@ -47,20 +49,19 @@ _PLAIN_BEGINNINGS = (True, False, "gaussian", "orthogonal", "eva")
 def merged(base: Checkpoint, settings: Mapping[str, Any], tensors: Weights) -> Weights:
     """The base's weights with the adapter in them. Raises a ValueError for what it cannot do."""
     _check_settings(settings)
-    weights, rest = dict(base.weights), dict(tensors)
-    if WHISPER_EMBEDDING in weights and any(
-        x.startswith(("decoder.embed_tokens.", "proj_out.")) for x in rest
-    ):
-        weights.setdefault(
-            WHISPER_OUTPUT, weights[WHISPER_EMBEDDING]
-        )  # PEFT changes each of the two alone.
-    weights |= {name: rest.pop(name) for name in tensors if ".lora_" not in name}
-    for module in sorted({name.partition(".lora_")[0] for name in rest}):
+    weights, factors = dict(base.weights), collections.defaultdict[str, Weights](dict)
+    changes_tied = any(x.startswith(("decoder.embed_tokens.", "proj_out.")) for x in tensors)
+    if changes_tied and WHISPER_EMBEDDING in weights:  # PEFT changes each of the two alone.
+        weights.setdefault(WHISPER_OUTPUT, weights[WHISPER_EMBEDDING])
+    for name, tensor in tensors.items():
+        module, mark, part = name.partition(".lora_")
+        if mark:
+            factors[module][f"lora_{part}"] = tensor
+        else:
+            weights[name] = tensor
+    for module, own in sorted(factors.items()):
         if f"{module}.weight" not in weights:
             raise ValueError(f"it adapts {module}, which its base lacks")
-        own = {
-            x[len(module) + 1 :]: rest.pop(x) for x in list(rest) if x.startswith(f"{module}.lora_")
-        }
         scale = _scale(settings, saved_name(module, base.config))
         weights |= _adapted(module, weights, own, scale)
     return weights
@@ -70,9 +71,7 @@ def _adapted(module: str, weights: Weights, own: Weights, scale: float) -> Weigh
     """The layers of one module that its tensors change."""
     weight, changed = weights[f"{module}.weight"], {}
     is_table = "lora_embedding_A" in own
-    names = (
-        ("lora_embedding_A", "lora_embedding_B") if is_table else ("lora_A.weight", "lora_B.weight")
-    )
+    names = [f"lora_embedding_{x}" if is_table else f"lora_{x}.weight" for x in "AB"]
     a, b = (x.reshape(len(x), -1) for x in map(own.pop, names))  # A convolution's have more axes.
     step = (b @ a).T if is_table else b @ a
     if (len(step), step.size) != (len(weight), weight.size):
@@ -133,16 +132,12 @@ def as_adapter(tuned: Checkpoint) -> tuple[dict[str, Any], Weights]:
         "modules_to_save": [saved_name(module, config) for module in sorted(whole)] or None,
         "inference_mode": True,
     }
-    return settings, {
-        AROUND_AN_ADAPTED_MODEL + saved_name(n, config): x for n, x in tensors.items()
-    }
+    return settings, {WRAPPER + saved_name(name, config): x for name, x in tensors.items()}
 
 
 def _require_adaptable(tuned: Checkpoint, whole: set[str], low_rank: set[str]) -> None:
     above = f"encoder.layers.{tuned.config.get('num_hidden_layers')}."
-    is_cut = tuned.config["model_type"] != "whisper" and any(
-        x.startswith(above) for x in tuned.weights
-    )
+    is_cut = not is_whisper(tuned) and any(x.startswith(above) for x in tuned.weights)
     # The first is tied to another layer, and the second is stored in two parts.
     odd = [x for x in sorted(whole) if x.endswith(("embed_tokens", "pos_conv_embed.conv"))]
     obstacles = {

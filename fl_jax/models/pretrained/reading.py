@@ -14,13 +14,9 @@ from fl_jax.models.pretrained import hub, mms, peft
 from fl_jax.models.pretrained.checkpoint import (
     CONFIG,
     EXPORT_KEY,
-    GENERATION,
     OWN_TYPE,
-    PREPROCESSOR,
     PRIVACY,
-    PROCESSOR,
-    SAVED_AS,
-    SUBWORDS,
+    SMALL_FILES,
     TOKENIZER_CONFIG,
     TOKENIZER_FILES,
     VOCABULARY,
@@ -32,13 +28,20 @@ from fl_jax.models.pretrained.checkpoint import (
     read_tensors,
     understood,
 )
+from fl_jax.models.pretrained.ctc_head import HEAD, HEAD_BIAS
+from fl_jax.models.pretrained.families import FAMILIES
 from fl_jax.models.pretrained.tokenizer_files import ctc_ids, ctc_token, vocabularies_by_language
 
 log = logging.getLogger(__name__)
 
-_FILES = (CONFIG, GENERATION, PRIVACY, PREPROCESSOR, PROCESSOR, *TOKENIZER_FILES, SUBWORDS)
 _INDEX = f"{WEIGHTS}.index.json"
-_DOWNLOADED = (*_FILES, WEIGHTS, _INDEX, "model-*-of-*.safetensors", peft.CONFIG, peft.WEIGHTS)
+_SHARDS = "model-*-of-*.safetensors"
+_DOWNLOADED = [*SMALL_FILES, WEIGHTS, _INDEX, _SHARDS, peft.CONFIG, peft.WEIGHTS]
+_NEWER_SPELLINGS = {
+    "parametrizations.weight.original0": "weight_g",
+    "parametrizations.weight.original1": "weight_v",
+    ".base_layer.": ".",
+}
 
 
 def is_checkpoint(place: str | Path) -> bool:
@@ -77,8 +80,8 @@ def _locate(model: str | Path) -> tuple[Path, str, str | None]:
 
 
 def _read_whole(folder: Path, name: str, revision: str | None) -> Checkpoint:
-    files = _read_files(folder, _FILES)
-    weights, of_weights = read_tensors(_weight_files(folder, name))
+    files = _read_files(folder, SMALL_FILES)
+    weights, of_weights = _read_weights(_weight_files(folder, name))
     source = Source(name, revision, _sha256(files, of_weights), of_weights)
     return Checkpoint(source, files, weights, altered=_altered(name, files, of_weights))
 
@@ -90,10 +93,10 @@ def _altered(name: str, files: dict[str, bytes], *weights_sha256: str) -> str | 
 
 def _read_adapter(folder: Path, name: str, revision: str | None) -> Checkpoint:
     """The files beside an adapter, such as a tokenizer's, replace those of its base."""
-    own = _read_files(folder, (*_FILES, peft.CONFIG))
+    own = _read_files(folder, (*SMALL_FILES, peft.CONFIG))
     if not (folder / peft.WEIGHTS).exists():
         raise _no_weights(name, peft.WEIGHTS, "adapter_model.bin")
-    tensors, of_weights = read_tensors([folder / peft.WEIGHTS])
+    tensors, of_weights = _read_weights([folder / peft.WEIGHTS])
     with safetensors.safe_open(folder / peft.WEIGHTS, "np") as file:
         notes = file.metadata() or {}
     settings = parsed(own[peft.CONFIG], f"{name}: {peft.CONFIG}")
@@ -104,10 +107,8 @@ def _read_adapter(folder: Path, name: str, revision: str | None) -> Checkpoint:
             f"or give its place as base_model_name_or_path in {peft.CONFIG}."
         )
     # The adapter goes on top of the layers of the language that its tokenizer names.
-    language = parsed(own.get(TOKENIZER_CONFIG, b"{}"), f"{name}: {TOKENIZER_CONFIG}").get(
-        "target_lang"
-    )
-    if language in vocabularies_by_language(base):
+    tokenizer = parsed(own.get(TOKENIZER_CONFIG, b"{}"), f"{name}: {TOKENIZER_CONFIG}")
+    if (language := tokenizer.get("target_lang")) in vocabularies_by_language(base):
         base = mms.in_language(base, language)
     has_tokenizer = not own.keys().isdisjoint(("tokenizer.json", VOCABULARY))
     files = {k: x for k, x in base.files.items() if not (has_tokenizer and k in TOKENIZER_FILES)}
@@ -118,9 +119,10 @@ def _read_adapter(folder: Path, name: str, revision: str | None) -> Checkpoint:
         altered = altered or base.altered
     adapted = Checkpoint(source, files | own, base.weights, altered=altered)
     with understood(adapted):
-        weights = peft.merged(adapted, settings, tensors)
-        config = adapted.config | _vocabulary_size(weights)
-        if "lm_head.bias" in tensors and adapted.document(VOCABULARY) != base.document(VOCABULARY):
+        weights, config = peft.merged(adapted, settings, tensors), adapted.config
+        if (head := weights.get(HEAD, weights.get(WHISPER_EMBEDDING))) is not None:
+            config["vocab_size"] = len(head)  # An adapter may bring one for other tokens.
+        if HEAD_BIAS in tensors and adapted.document(VOCABULARY) != base.document(VOCABULARY):
             config["pad_token_id"] = ctc_ids(adapted)[ctc_token(adapted, "pad_token")]
         if EXPORT_KEY in notes or peft.OWN_MARK in (settings.get("target_modules") or ()):
             config[EXPORT_KEY] = int(notes.get(EXPORT_KEY, 1))
@@ -145,10 +147,16 @@ def _read_base(folder: Path, name: str, settings: dict, may_be_folder: bool) -> 
     return _read_whole(*_locate(hub.PREFIX + base + (f"@{revision}" if revision else "")))
 
 
-def _vocabulary_size(weights: dict[str, np.ndarray]) -> dict[str, int]:
-    """An adapter may bring a head for other tokens."""
-    head = weights.get("lm_head.weight", weights.get(WHISPER_EMBEDDING))
-    return {} if head is None else {"vocab_size": len(head)}
+def _read_weights(paths: list[Path]) -> tuple[dict[str, np.ndarray], str]:
+    def plain(name: str) -> str:
+        for newer, older in _NEWER_SPELLINGS.items():
+            name = name.replace(newer, older)
+        name = name.removeprefix(peft.WRAPPER)
+        return name.partition(".")[2] if name.startswith(bodies) else name
+
+    bodies = tuple(f"{family.body}." for family in FAMILIES.values())
+    tensors, sha256 = read_tensors(paths)
+    return {plain(name): x for name, x in tensors.items()}, sha256
 
 
 def _read_files(folder: Path, names: tuple[str, ...]) -> dict[str, bytes]:
@@ -165,9 +173,9 @@ def _check_config(folder: Path, name: str) -> None:
     config = parsed((folder / CONFIG).read_bytes(), f"{name}: {CONFIG}")
     if config.get("auto_map"):
         raise UsageError(f"{name} needs remote code (`auto_map`), which fl-jax never runs.")
-    if (kind := config.get("model_type")) not in (*SAVED_AS, OWN_TYPE):
+    if (kind := config.get("model_type")) not in (*FAMILIES, OWN_TYPE):
         raise UsageError(
-            f"{name} is a model of type {kind!r}. The supported types are {', '.join(SAVED_AS)}."
+            f"{name} is a model of type {kind!r}. The supported types are {', '.join(FAMILIES)}."
         )
     if config.get("quantization_config"):
         raise UsageError(f"{name} is quantized. Use the model that it was made from.")

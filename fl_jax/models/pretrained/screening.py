@@ -34,12 +34,6 @@ _TENSORS_WITHOUT_EFFECT = (
     *("masked_spec_embed", "quantizer", "project_q", "project_hid", "final_proj"),
     *("label_embeddings_concat", "layer_weights", "projector", "classifier"),
 )
-_EXTRACTORS = {
-    "wav2vec2": "Wav2Vec2FeatureExtractor",
-    "hubert": "Wav2Vec2FeatureExtractor",
-    "wav2vec2-bert": "SeamlessM4TFeatureExtractor",
-    "whisper": "WhisperFeatureExtractor",
-}
 
 
 def screened(checkpoint: Checkpoint) -> Checkpoint:
@@ -50,10 +44,8 @@ def screened(checkpoint: Checkpoint) -> Checkpoint:
         else:  # Its own head may be absent, or about to be replaced.
             whole = with_new_head(checkpoint, "", np.random.default_rng(0))
         model = families.model_of(whole, Tuning(selection=None))
-        preprocessor = checkpoint.preprocessor
-        require_settings(
-            preprocessor, feature_extractor_type=_EXTRACTORS[whole.config["model_type"]]
-        )
+        family, preprocessor = families.FAMILIES[whole.config["model_type"]], whole.preprocessor
+        require_settings(preprocessor, feature_extractor_type=f"{family.extractor}FeatureExtractor")
         if isinstance(model.front_end, WhisperMel):
             require_settings(preprocessor, padding_side="right", **model.front_end.settings)
     for name in sorted(checkpoint.weights.keys() - model.weight_shapes.keys()):

@@ -129,18 +129,18 @@ def with_whole_rules(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint.with_documents({GENERATION: own | missing | unset})
 
 
-def known_languages(checkpoint: Checkpoint) -> list[str]:
-    return list(checkpoint.document(GENERATION).get("lang_to_id") or ())
+def language_tokens(checkpoint: Checkpoint) -> dict[str, int]:
+    """By names such as "<|fr|>"."""
+    return checkpoint.document(GENERATION).get("lang_to_id") or {}
 
 
 def language_names(checkpoint: Checkpoint) -> dict[int, str]:
     """Each one's code, by its token."""
-    ids = checkpoint.document(GENERATION).get("lang_to_id") or {}
-    return {token: name.strip("<|>") for name, token in ids.items()}
+    return {token: name.strip("<|>") for name, token in language_tokens(checkpoint).items()}
 
 
 def in_language(checkpoint: Checkpoint, token: str) -> Checkpoint:
-    """One that is told that one of its `known_languages`. It keeps any `task` of its own."""
+    """One that is told that one of its `language_tokens`. It keeps any `task` of its own."""
     settings = checkpoint.document(GENERATION)
     chosen = {"language": token, "task": settings.get("task") or "transcribe"}
     return checkpoint.with_documents({GENERATION: settings | chosen})
