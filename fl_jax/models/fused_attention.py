@@ -6,13 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from fl_jax.performance import traced_performance
-
 Heads = Float[Array, "rows positions heads width"]
-
-
-def is_available() -> bool:
-    return traced_performance().cudnn
 
 
 def widest_head(device: Any) -> int:

@@ -36,7 +36,7 @@ class Attention(nnx.Module):
         """Without a `memory`, `x` attends to itself."""
         memory, lengths = memory or self.memory(x), context.lengths
         heads = (by_head(self.q_proj(x), self.heads), *memory)
-        if context.is_fused and fused_attention.is_available():
+        if context.is_fused and traced_performance().cudnn:
             query, key, value = (jnp.moveaxis(part, 0, 2) for part in heads)
             attended = fused_attention.by_lengths(query, key, value, lengths, is_causal)
             return self.out_proj(attended.reshape(x.shape))

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jaxtyping import Array, Float, UInt32
 from fl_jax.models import fused_attention
 from fl_jax.models.recognizer.architecture import Architecture
 from fl_jax.models.recognizer.layer_norm import Activations, LayerNorm
+from fl_jax.performance import traced_performance
 from fl_jax.speech.batch import Timeline
 from fl_jax.speech.draws import derive, dropout, uniform
 from fl_jax.speech.features.front_end import position_count
@@ -32,7 +34,9 @@ class Subsampling(nnx.Module):
     """A convolution of kernel 7 and stride 3, then a gated linear unit."""
 
     def __init__(self, architecture: Architecture, rngs: nnx.Rngs) -> None:
-        self.conv = biased_linear(KERNEL * MELS, 2 * architecture.size.width, architecture, rngs)
+        self.conv = linear(
+            architecture, rngs, KERNEL * MELS, 2 * architecture.size.width, bias=True
+        )
 
     def __call__(self, features: Float[Array, "rows positions STRIDE MELS"]) -> Activations:
         # A matrix product over patches: vmapped over clients, lax.conv becomes a slow grouped one.
@@ -45,23 +49,12 @@ class Block(nnx.Module):
     """Self-attention within each utterance, then a ReLU MLP."""
 
     def __init__(self, architecture: Architecture, rngs: nnx.Rngs) -> None:
-        def linear(inputs: int, outputs: int) -> nnx.Linear:
-            return nnx.Linear(
-                inputs,
-                outputs,
-                use_bias=False,
-                kernel_init=_uniform_within(inputs**-0.5),
-                dtype=architecture.dtype,
-                dot_general=_dense,
-                rngs=rngs,
-            )
-
-        _, width, mlp = architecture.size
+        (_, width, mlp), matrix = architecture.size, functools.partial(linear, architecture, rngs)
         self.architecture = architecture
-        self.attention_norm = layer_norm(architecture, rngs)
-        self.qkv, self.output = linear(width, 3 * width), linear(width, width)
-        self.mlp_norm = layer_norm(architecture, rngs)
-        self.up, self.down = linear(width, mlp), linear(mlp, width)
+        self.attention_norm = LayerNorm(width, architecture.dtype, rngs)
+        self.qkv, self.output = matrix(width, 3 * width), matrix(width, width)
+        self.mlp_norm = LayerNorm(width, architecture.dtype, rngs)
+        self.up, self.down = matrix(width, mlp), matrix(mlp, width)
 
     def __call__(
         self, x: Activations, timeline: Timeline, seeds: UInt32[Array, "rows positions"] | None
@@ -83,7 +76,7 @@ class Block(nnx.Module):
             part.reshape(*x.shape[:2], heads, -1) for part in jnp.split(_kept(self.qkv(x)), 3, -1)
         )
         visible = timeline.real[:, None] & (timeline.slot[:, :, None] == timeline.slot[:, None])
-        if self.architecture.attention == "cudnn" and not rate and fused_attention.is_available():
+        if self.architecture.attention == "cudnn" and not rate and traced_performance().cudnn:
             return _kept(self.output(_fused(query, key, value, timeline, visible).reshape(x.shape)))
         query, key, value = (part.swapaxes(1, 2) for part in (query, key, value))
         query = query * query.shape[-1] ** -0.5
@@ -159,18 +152,17 @@ def _sine_of_turns(turns: Array) -> Array:
     return x * functools.reduce(lambda total, c: total * x * x + c, _SINE_COEFFICIENTS)
 
 
-def layer_norm(architecture: Architecture, rngs: nnx.Rngs) -> LayerNorm:
-    return LayerNorm(architecture.size.width, architecture.dtype, rngs)
-
-
-def biased_linear(
-    inputs: int, outputs: int, architecture: Architecture, rngs: nnx.Rngs
+def linear(
+    architecture: Architecture, rngs: nnx.Rngs, inputs: int, outputs: int, *, bias: bool = False
 ) -> nnx.Linear:
+    limit = inputs**-0.5
+    within_limit: Any = functools.partial(jax.random.uniform, minval=-limit, maxval=limit)
     return nnx.Linear(
         inputs,
         outputs,
-        kernel_init=nnx.initializers.lecun_uniform(),
-        bias_init=_uniform_within(inputs**-0.5),
+        use_bias=bias,
+        kernel_init=nnx.initializers.lecun_uniform() if bias else within_limit,
+        bias_init=within_limit,
         dtype=architecture.dtype,
         dot_general=_dense,
         rngs=rngs,
@@ -193,7 +185,3 @@ def _matmul_backward(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Arr
 
 
 _matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _matmul_backward)
-
-
-def _uniform_within(limit: float) -> nnx.Initializer:
-    return lambda key, shape, dtype: jax.random.uniform(key, shape, dtype, -limit, limit)

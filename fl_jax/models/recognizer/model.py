@@ -1,24 +1,43 @@
-"""The paper's recogniser as a `SpeechModel`."""
+"""The paper's recogniser: a transformer encoder from log-mel features to CTC logits."""
 
 import functools
+import itertools
+from collections.abc import Mapping
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from fl_jax.models.ctc_model import CtcModel
 from fl_jax.models.recognizer.architecture import Architecture
-from fl_jax.models.recognizer.layers import KERNEL, STRIDE
-from fl_jax.models.recognizer.network import MOST_UNROLLED_BLOCKS, Recognizer
+from fl_jax.models.recognizer.block_loop import run_kept_blocks
+from fl_jax.models.recognizer.layer_norm import Activations, LayerNorm
+from fl_jax.models.recognizer.layers import (
+    KEPT,
+    KERNEL,
+    STRIDE,
+    Block,
+    Subsampling,
+    linear,
+    position_encoding,
+)
 from fl_jax.models.selection import Selection
 from fl_jax.models.speech_model import parameter_count
-from fl_jax.speech.augment import SpecAugment
-from fl_jax.speech.batch import Batch
+from fl_jax.performance import traced_performance
+from fl_jax.speech.augment import SpecAugment, visible_features
+from fl_jax.speech.batch import Batch, Timeline
+from fl_jax.speech.draws import Seeds, derive, dropout, survives
 from fl_jax.speech.features.log_mel import MELS, LogMel
 from fl_jax.speech.tokenizer import Tokenizer
 from fl_jax.trees.layers import layer_names
 from fl_jax.trees.stacks import Stack, is_stack, stack_like
+
+# Deeper models run their blocks in a loop, which compiles once but copies more.
+_MOST_UNROLLED_BLOCKS = 4
+_MATRIX_AFTER = {"attention_norm": "qkv", "mlp_norm": "up", "norm": "head"}
 
 
 class RecognizerModel(CtcModel):
@@ -39,18 +58,13 @@ class RecognizerModel(CtcModel):
         selection: Selection | None = None,
     ) -> None:
         build = functools.partial(Recognizer, architecture, augment, tokenizer.size)
-        cuts = (
-            _changes_in_training(build, selection)
-            if selection and (selection.train or selection.freeze or selection.local)
-            else []
-        )
-        super().__init__(functools.partial(build, cuts=cuts), LogMel(STRIDE), tokenizer, selection)
+        super().__init__(build, LogMel(STRIDE), tokenizer, selection)
         self._architecture, self.attention_length = architecture, 4 * architecture.size.width
-        self._group_sizes = tuple(np.diff([0, *cuts, architecture.size.blocks]).tolist())
-        self.made_from = (architecture, augment, tokenizer.size, tokenizer.blank, cuts)
+        self._group_sizes = self._alike_blocks(selection or Selection())
+        self.made_from = (architecture, augment, tokenizer.size, tokenizer.blank, self._group_sizes)
 
     def for_round(self, params: PyTree) -> PyTree:
-        is_deep = self._architecture.size.blocks > MOST_UNROLLED_BLOCKS
+        is_deep = self._architecture.size.blocks > _MOST_UNROLLED_BLOCKS
         return self.stacked(params) if is_deep else params
 
     def stacked(self, params: PyTree) -> PyTree:
@@ -61,6 +75,7 @@ class RecognizerModel(CtcModel):
         self, params: PyTree, batch: Batch, key: PRNGKeyArray | None = None
     ) -> Float[Array, "rows positions tokens"]:
         graph = self._graph
+        params = params if is_stack(params["blocks"]) else self.for_round(params)
         if is_stack(blocks := params["blocks"]):
             graph, params = self._stacked_graph, params | {"blocks": dict(enumerate(blocks.groups))}
         return nnx.merge(graph, params)(batch.features, self.timeline(batch), key)
@@ -84,14 +99,97 @@ class RecognizerModel(CtcModel):
         model.blocks, model.is_stacked = nnx.List(model.blocks[: len(self._group_sizes)]), True
         return nnx.graphdef(model)
 
+    def _alike_blocks(self, selection: Selection) -> tuple[int, ...]:
+        """The size of each loop. One computes a gradient for all of its blocks or for none."""
+        names = layer_names(self.weight_shapes)
+        frozen, local = set(self.frozen), selection.local_among(names)
 
-def _changes_in_training(build: Any, selection: Selection) -> list[int]:
-    """The blocks whose frozen or local tensors are other than those of the block before."""
-    shapes = nnx.to_pure_dict(nnx.state(nnx.eval_shape(lambda: build(nnx.Rngs(0)))))
-    names = layer_names(shapes)
-    frozen, local = set(selection.frozen(names)), selection.local_among(names)
+        def roles(block: int) -> list[tuple[bool, bool]]:
+            return [(x in frozen, x in local) for x in names if x.startswith(f"blocks.{block}.")]
 
-    def roles(block: int) -> list[tuple[bool, bool]]:
-        return [(x in frozen, x in local) for x in names if x.startswith(f"blocks.{block}.")]
+        groups = itertools.groupby(range(self._architecture.size.blocks), key=roles)
+        return tuple(len(list(blocks)) for _, blocks in groups)
 
-    return [i for i in range(1, len(shapes["blocks"])) if roles(i) != roles(i - 1)]
+
+class Recognizer(nnx.Module):
+    """Each tensor of each block is a leaf of its own, and so a layer to clipping and to LAMB."""
+
+    def __init__(
+        self, architecture: Architecture, augment: SpecAugment, tokens: int, rngs: nnx.Rngs
+    ) -> None:
+        self.architecture, self.augment, width = architecture, augment, architecture.size.width
+        self.front_end = Subsampling(architecture, rngs)
+        blocks = (Block(architecture, rngs) for _ in range(architecture.size.blocks))
+        # If `is_stacked`, there is one for each loop, whose tensors have an axis of blocks.
+        self.blocks, self.is_stacked = nnx.List(blocks), False
+        self.norm = LayerNorm(width, architecture.dtype, rngs)
+        self.head = linear(architecture, rngs, width, tokens, bias=True)
+
+    def __call__(
+        self,
+        features: Float[Array, "rows frames mels"],
+        timeline: Timeline,
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "rows positions tokens"]:
+        """With a key it trains: SpecAugment, CAPE's shift, dropout and layer drop are on."""
+        architecture, blocks = self.architecture, self.architecture.size.blocks
+        seeds = None if key is None else Seeds.of(key, timeline)
+        features = features.astype(architecture.dtype)
+        x = self.front_end(visible_features(features, timeline, self.augment, seeds))
+        x = dropout(x, architecture.dropout, _dropout_seeds(seeds, blocks))
+        x += position_encoding(architecture, timeline, None if seeds is None else seeds.shift)
+        return self.head(self.norm(self._encode(x, timeline, seeds)))
+
+    def _encode(self, x: Activations, timeline: Timeline, seeds: Seeds | None) -> Activations:
+        layer_drop, blocks = self.architecture.layer_drop, self.architecture.size.blocks
+        drops, kept = seeds is not None and layer_drop > 0, jnp.ones(blocks, bool)
+        if seeds is not None and drops:
+            kept = survives(derive(seeds.layer_drop, jnp.arange(blocks)), layer_drop)
+        shared = (timeline, seeds)
+        # Only the dearest values are kept for the backward pass, and the rest is computed again. A
+        # loop copies all that it keeps, and attention's scores would crowd clients out of a chunk.
+        remat = self.architecture.remat
+        policy = None if remat else jax.checkpoint_policies.save_only_these_names(KEPT)
+
+        if not self.is_stacked:
+            apply: Any = functools.partial(_apply_block, 0)
+            if remat or traced_performance().checkpoint_every_block:
+                apply = jax.checkpoint(apply, policy=policy)
+            for place, block in enumerate(self.blocks):
+                run = functools.partial(apply, block, place=place, shared=shared)
+                x = jax.lax.cond(kept[place], run, lambda x: x, x) if drops else run(x)
+            return x
+        end = 0
+        for stack in self.blocks:
+            start, end = end, end + stack.qkv.kernel.shape[0]
+            apply = functools.partial(_apply_block, start)
+            apply = jax.checkpoint(apply, policy=policy, prevent_cse=False)
+            x = run_kept_blocks(apply, stack, x, kept[start:end], shared)
+        return x
+
+
+def _apply_block(
+    first: int, block: Block, x: Activations, place: Array | int, shared: PyTree
+) -> Activations:
+    timeline, seeds = shared
+    return block(x, timeline, _dropout_seeds(seeds, first + place))
+
+
+def _dropout_seeds(seeds: Seeds | None, place: Array | int) -> Array | None:
+    return None if seeds is None else derive(seeds.dropout, place)
+
+
+def with_norms_shrunk(weights: Mapping[str, np.ndarray], factor: float) -> dict[str, np.ndarray]:
+    """Moves scale between each pre-LayerNorm and the matrix after it, which changes no output.
+
+    A norm's gradient grows by `factor` and its matrix's shrinks by it.
+    """
+
+    def scale(name: str) -> float:
+        module = name.split(".")[-2]
+        # The head's bias is added after its matrix.
+        if module in _MATRIX_AFTER.values() and name != "head.bias":
+            return factor
+        return 1 / factor if module in _MATRIX_AFTER else 1
+
+    return {name: x * np.float32(scale(name)) for name, x in weights.items()}

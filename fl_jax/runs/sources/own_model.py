@@ -12,7 +12,7 @@ from fl_jax.errors import UsageError
 from fl_jax.models import adapters
 from fl_jax.models.pretrained.checkpoint import OWN_TYPE, SUBWORDS, Checkpoint, understood
 from fl_jax.models.recognizer.architecture import Architecture
-from fl_jax.models.recognizer.norm_scale import with_norms_shrunk
+from fl_jax.models.recognizer.model import with_norms_shrunk
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.privacy.seeds import Purpose, seed_key
 from fl_jax.runs.corpora import Corpus
