@@ -1,10 +1,11 @@
 """Text to targets and back."""
 
+import abc
 import dataclasses
 import io
 import re
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import sentencepiece
@@ -20,38 +21,58 @@ class Written(NamedTuple):
     language: str
 
 
-class TextCoder(Protocol):
+class TextCoder(abc.ABC):
+    @abc.abstractmethod
     def target(self, written: Written) -> str:
         """What it is taught to write: the transcript, less only what it cannot."""
 
+    @abc.abstractmethod
+    def most_tokens(self, lengths: np.ndarray, each: Iterable[Written]) -> np.ndarray:
+        """For texts of these lengths, bounds that need no encoding; 0 if there may be no target."""
+
+    @abc.abstractmethod
     def unwritable(self, text: str) -> str:
         """The characters of `text` that it has no tokens for."""
 
+    @abc.abstractmethod
     def encode(self, text: str) -> np.ndarray: ...
 
+    @abc.abstractmethod
     def decode(self, tokens: Sequence[int]) -> str: ...
 
 
-class Tokenizer(TextCoder, Protocol):
-    """One for CTC."""
+class Tokenizer(TextCoder):
+    """One for CTC. Unless it says otherwise, it writes a corpus's texts as they are.
 
-    @property
-    def letters(self) -> str:
-        """The alphabet that it can write."""
+    Attributes:
+      letters: The alphabet that it can write.
+      size: The number of tokens with the blank, and so the size of the model's head.
+    """
 
-    @property
-    def size(self) -> int:
-        """The number of tokens with the blank, and so the size of the model's head."""
+    letters: str
+    size: int
+    blank = 0
 
-    @property
-    def blank(self) -> int: ...
-
+    @abc.abstractmethod
     def piece(self, token: int) -> str:
         """What one token writes, with any space before it."""
 
+    def target(self, written: Written) -> str:
+        return written.text
+
+    def most_tokens(self, lengths: np.ndarray, each: Iterable[Written]) -> np.ndarray:
+        return np.where(lengths, lengths + 2, 0)
+
+    def unwritable(self, text: str) -> str:
+        return "".join(character for character in text if character not in self._symbols)
+
+    @property
+    def _symbols(self) -> str:
+        return f" {_MARKS}{self.letters}"
+
 
 @dataclasses.dataclass(frozen=True)
-class Characters:
+class Characters(Tokenizer):
     """The word boundary, the hyphen, the apostrophe and a language's letters.
 
     >>> Characters("ab").encode("a b")
@@ -59,17 +80,10 @@ class Characters:
     """
 
     letters: str
-    blank = 0
 
     @property
-    def size(self) -> int:
+    def size(self) -> int:  # type: ignore[override]
         return 1 + len(self._symbols)
-
-    def target(self, written: Written) -> str:
-        return written.text
-
-    def unwritable(self, text: str) -> str:
-        return "".join(character for character in text if character not in self._symbols)
 
     def encode(self, text: str) -> np.ndarray:
         """Targets begin and end with a word boundary."""
@@ -84,15 +98,9 @@ class Characters:
     def piece(self, token: int) -> str:
         return self._symbols[token - 1] if token else ""
 
-    @property
-    def _symbols(self) -> str:
-        return f" {_MARKS}{self.letters}"
 
-
-class Subwords:
+class Subwords(Tokenizer):
     """The pieces of a sentencepiece model, moved up by one: its piece 0 is not the blank."""
-
-    blank = 0
 
     def __init__(self, letters: str, model: bytes) -> None:
         self.letters, self.model = letters, model
@@ -103,6 +111,7 @@ class Subwords:
             raise ValueError("this is not a sentencepiece model") from error
         if missing := [c for c in letters if self._pieces.piece_to_id(c) == self._pieces.unk_id()]:
             raise ValueError(f"this model cannot spell the letters {''.join(missing)}")
+        self.size = 1 + self._pieces.get_piece_size()
 
     @classmethod
     def train(cls, letters: str, sentences: Iterable[str], pieces: int) -> Self:
@@ -128,16 +137,6 @@ class Subwords:
                 raise ValueError(problem) from error
             raise
         return cls(letters, model.getvalue())
-
-    @property
-    def size(self) -> int:
-        return 1 + self._pieces.get_piece_size()
-
-    def target(self, written: Written) -> str:
-        return written.text
-
-    def unwritable(self, text: str) -> str:
-        return Characters(self.letters).unwritable(text)
 
     def encode(self, text: str) -> np.ndarray:
         return 1 + np.array(self._pieces.encode(text), np.int32)

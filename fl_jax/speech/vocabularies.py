@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 import tokenizers
@@ -12,7 +12,7 @@ import tokenizers
 from fl_jax.data_prep.transcripts.alphabets import lower_case, without_region
 from fl_jax.data_prep.transcripts.spoken import spoken
 from fl_jax.data_prep.transcripts.text import APOSTROPHES, TextRules, settled, with_gershayim
-from fl_jax.speech.tokenizer import Written
+from fl_jax.speech.tokenizer import TextCoder, Tokenizer, Written
 
 # The prompt's tokens, and timestamps.
 _WHISPER_MARK = re.compile(r"<\|.*\|>")
@@ -32,7 +32,7 @@ def _unshouted(written: Written) -> str:
     return lower_case(said, without_region(written.language)) if is_shouted else said
 
 
-class CtcVocabulary:
+class CtcVocabulary(Tokenizer):
     """A token writes one character or several, in whichever case the checkpoint spells.
 
     One that has both cases keeps them apart. Any other's text is in small letters.
@@ -67,6 +67,11 @@ class CtcVocabulary:
 
     def target(self, written: Written) -> str:
         return self._rules(written.language)(_unshouted(written))
+
+    def most_tokens(self, lengths: np.ndarray, each: Iterable[Written]) -> np.ndarray:
+        lacks = functools.cache(self.unwritable)
+        longer = [0 if lacks(x.text[:1]) else max(len(x.text), len(x.transcript)) for x in each]
+        return super().most_tokens(np.where(lengths, longer, 0), ())
 
     def _rules_for(self, language: str) -> TextRules:
         def can_write(character: str) -> bool:
@@ -110,7 +115,7 @@ class CtcVocabulary:
         return list(next((x for x in forms if set(x) <= self._ids.keys()), letter))
 
 
-class WhisperPieces:
+class WhisperPieces(TextCoder):
     """Byte-level pieces, which can write anything, and any words that were added to them.
 
     Args:
@@ -135,6 +140,9 @@ class WhisperPieces:
 
     def target(self, written: Written) -> str:
         return settled(self._without_suppressed, with_gershayim(_unshouted(written)))
+
+    def most_tokens(self, lengths: np.ndarray, each: Iterable[Written]) -> np.ndarray:
+        return np.array([len(x.transcript.encode()) + 2 if x.text else 0 for x in each], int)
 
     def _without_suppressed(self, text: str) -> str:
         pieces, letters = self._pieces.encode(f" {text}", add_special_tokens=False), [" ", *text]

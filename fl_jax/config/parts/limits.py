@@ -1,7 +1,6 @@
 """Which utterances a model can train on within a run's limits, and what that leaves out."""
 
 import dataclasses
-import functools
 
 import numpy as np
 
@@ -11,8 +10,6 @@ from fl_jax.data.targets import Targets
 from fl_jax.data.utterances import Utterances
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.speech.features.front_end import SAMPLE_RATE
-from fl_jax.speech.tokenizer import TextCoder
-from fl_jax.speech.vocabularies import CtcVocabulary, WhisperPieces
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +30,8 @@ class Usable:
         def surely_fits(most: int, positions: int) -> bool:
             return 2 < most <= limits.tokens and model.can_learn(np.zeros(most), positions)
 
-        most = _most_tokens(utterances, model.tokenizer)
+        each = map(utterances.written, range(len(utterances)))
+        most = model.tokenizer.most_tokens(utterances.text_lengths, each)
         (unsure,) = np.nonzero(~too_long & ~ragged.for_each(surely_fits, most, targets.positions))
         unfit = np.zeros(len(utterances), bool)
         unfit[unsure] = targets.counts(unsure) == 0
@@ -72,19 +70,6 @@ class Usable:
             + "; ".join(f"{n:,} utterances {reason}" for reason, n in reasons.items() if n)
             + "."
         )
-
-
-def _most_tokens(utterances: Utterances, tokenizer: TextCoder) -> np.ndarray:
-    """A bound for each that needs no encoding, or 0 where it may have nothing to learn."""
-    lengths, each = utterances.text_lengths, range(len(utterances))
-    if isinstance(tokenizer, WhisperPieces):
-        lengths = np.where(lengths, [len(x.encode()) for x in utterances.transcripts()], 0)
-    elif isinstance(tokenizer, CtcVocabulary):
-        lacks = functools.cache(tokenizer.unwritable)
-        begins_well = [not lacks(utterances.text(index)[:1]) for index in each]
-        longer = np.maximum(lengths, list(map(len, utterances.transcripts())))
-        lengths = np.where(np.logical_and(lengths, begins_well), longer, 0)
-    return np.where(lengths, lengths + 2, 0)
 
 
 def learnable(utterances: Utterances, model: SpeechModel, limits: Limits) -> dict[int, np.ndarray]:

@@ -33,8 +33,7 @@ from fl_jax.models.pretrained.pretrained_model import Tuning
 from fl_jax.models.pretrained.products import grouped_convolution
 from fl_jax.models.speech_model import RowLengths
 from fl_jax.speech.batch import Batch
-from fl_jax.speech.features.front_end import SAMPLE_RATE
-from fl_jax.speech.features.waveform import Waveform
+from fl_jax.speech.features.front_end import SAMPLE_RATE, Waveform
 
 # transformers' own, for the keys that a config.json may leave out.
 DEFAULTS: dict[str, Any] = {

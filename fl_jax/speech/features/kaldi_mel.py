@@ -8,9 +8,9 @@ import scipy.fft
 import scipy.sparse
 from jaxtyping import Float
 
-from fl_jax.speech.features.front_end import SAMPLE_RATE
+from fl_jax.speech.features.front_end import SAMPLE_RATE, FrontEnd
+from fl_jax.speech.features.log_mel import FFT_SIZE, FRAMES_PER_SECOND, HOP, WINDOW, triangles
 
-_WINDOW, _HOP, _FFT_SIZE = 400, 160, 512
 _PRE_EMPHASIS = 0.97
 _LOWEST_HERTZ = 20
 _FULL_SCALE = 2**15  # Kaldi reads 16-bit integers, which matters beside the floor.
@@ -18,28 +18,25 @@ _POWER_FLOOR, _VARIANCE_FLOOR = np.finfo(np.float32).eps, 1e-7
 
 
 @dataclasses.dataclass(frozen=True)
-class KaldiMel:
-    """A `FrontEnd`. A clip that is shorter than a window has one frame of zeros."""
+class KaldiMel(FrontEnd):
+    """A clip that is shorter than a window has one frame of zeros."""
 
     channels: int
     stride: int
-    dtype = np.dtype("float32")
-    overhang = 0
-    frames_per_second = SAMPLE_RATE // _HOP
-    cacheable = True
+    frames_per_second = FRAMES_PER_SECOND
 
     def frame_count(self, samples: np.ndarray | int) -> np.ndarray:
-        return np.maximum((samples - _WINDOW) // _HOP + 1, 1)
+        return np.maximum((samples - WINDOW) // HOP + 1, 1)
 
     def __call__(self, audio: Float[np.ndarray, " samples"]) -> Float[np.ndarray, "frames mels"]:
         if self.frame_count(len(audio)) == 1:
             return np.zeros((1, self.channels), self.dtype)
         samples = _FULL_SCALE * np.asarray(audio, np.float64)
-        frames = np.lib.stride_tricks.sliding_window_view(samples, _WINDOW)[::_HOP]
+        frames = np.lib.stride_tricks.sliding_window_view(samples, WINDOW)[::HOP]
         frames = frames - frames.mean(axis=1, keepdims=True)
         frames -= _PRE_EMPHASIS * np.concatenate([frames[:, :1], frames[:, :-1]], axis=1)
-        frames *= np.hanning(_WINDOW) ** 0.85  # Povey's window.
-        power = np.square(np.abs(scipy.fft.rfft(frames, _FFT_SIZE)))
+        frames *= np.hanning(WINDOW) ** 0.85  # Povey's window.
+        power = np.square(np.abs(scipy.fft.rfft(frames, FFT_SIZE)))
         level = np.log(np.maximum(power @ _filters(self.channels), _POWER_FLOOR))
         spread = np.sqrt(level.var(axis=0, ddof=1) + _VARIANCE_FLOOR)
         return ((level - level.mean(axis=0)) / spread).astype(self.dtype)
@@ -53,6 +50,4 @@ def _filters(bands: int) -> scipy.sparse.csr_array:
         return np.log1p(hertz / 700)
 
     edges = np.linspace(mel(_LOWEST_HERTZ), mel(SAMPLE_RATE / 2), bands + 2)
-    bins = mel(np.fft.rfftfreq(_FFT_SIZE, 1 / SAMPLE_RATE))
-    triangles = [np.interp(bins, edges[band : band + 3], [0, 1, 0]) for band in range(bands)]
-    return scipy.sparse.csr_array(np.stack(triangles, axis=1))
+    return triangles(mel(np.fft.rfftfreq(FFT_SIZE, 1 / SAMPLE_RATE)), edges)

@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
-from typing import ClassVar
 
 import numpy as np
 import scipy.fft
-import scipy.sparse
 from jaxtyping import Float
+from scipy.sparse import csr_array
 
-from fl_jax.speech.features.front_end import SAMPLE_RATE
+from fl_jax.speech.features.front_end import SAMPLE_RATE, FrontEnd
 
 MELS = 80
 WINDOW, HOP, FFT_SIZE = 400, 160, 512
@@ -21,15 +20,13 @@ LEAST_SPREAD = 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
-class LogMel:
+class LogMel(FrontEnd):
     """`log_mel` as a `FrontEnd`, for a model with one position for every `stride` frames."""
 
     stride: int
     channels = MELS
-    dtype: ClassVar[np.dtype] = np.dtype("float16")
-    overhang = 0
+    dtype = np.dtype("float16")
     frames_per_second = FRAMES_PER_SECOND
-    cacheable = True
 
     def frame_count(self, samples: np.ndarray | int) -> np.ndarray:
         """Audio that is shorter than one window still gives a frame."""
@@ -57,10 +54,17 @@ def hann() -> np.ndarray:
 
 
 @functools.cache
-def mel_filters() -> scipy.sparse.csr_array:
-    """Triangles evenly spaced on the HTK mel scale. Sparse, which also keeps BLAS threads idle."""
+def mel_filters() -> csr_array:
+    """Triangles evenly spaced on the HTK mel scale."""
     highest_mel = np.log1p(SAMPLE_RATE / 2 / 700)
     edges = 700 * np.expm1(np.linspace(0, highest_mel, MELS + 2))
-    hertz = np.fft.rfftfreq(FFT_SIZE, 1 / SAMPLE_RATE)
-    triangles = [np.interp(hertz, edges[band : band + 3], [0, 1, 0]) for band in range(MELS)]
-    return scipy.sparse.csr_array(np.stack(triangles, axis=1).astype(np.float32))
+    return triangles(np.fft.rfftfreq(FFT_SIZE, 1 / SAMPLE_RATE), edges).astype(np.float32)
+
+
+def triangles(bins: np.ndarray, edges: np.ndarray, equal_area: bool = False) -> csr_array:
+    """A filter over each three successive edges. Sparse, which also keeps BLAS threads idle."""
+    filters = [
+        np.interp(bins, [low, peak, high], [0, 2 / (high - low) if equal_area else 1, 0])
+        for low, peak, high in np.lib.stride_tricks.sliding_window_view(edges, 3)
+    ]
+    return csr_array(np.stack(filters, axis=1))

@@ -16,19 +16,16 @@ _CHECKSUM_BYTES = 4
 
 
 @dataclasses.dataclass(frozen=True)
-class StoredFeatures:
-    """A `FrontEnd` with a frame for each position of the one `before` it."""
+class StoredFeatures(FrontEnd):
+    """It has a frame for each position of the one `before` it."""
 
     before: FrontEnd
     channels: int
     folder: Path
     stride = 1
-    dtype = np.dtype("float32")
-    overhang = 0
-    cacheable = True
 
     @property
-    def frames_per_second(self) -> float:
+    def frames_per_second(self) -> float:  # type: ignore[override]
         return self.before.frames_per_second / self.before.stride
 
     def frame_count(self, samples: Any) -> Any:

@@ -9,7 +9,8 @@ import scipy.signal
 import scipy.sparse
 from jaxtyping import Float
 
-from fl_jax.speech.features.front_end import SAMPLE_RATE
+from fl_jax.speech.features.front_end import SAMPLE_RATE, FrontEnd
+from fl_jax.speech.features.log_mel import triangles
 
 _FFT_SIZE, _HOP = 400, 160
 _POWER_FLOOR = 1e-10
@@ -22,8 +23,8 @@ _KNEE_HERTZ, _KNEE_MEL, _MELS_PER_E_FOLD = 1000, 15, 27 / np.log(6.4)
 
 
 @dataclasses.dataclass(frozen=True)
-class WhisperMel:
-    """A `FrontEnd`. Audio that outlasts a window is cut at pauses, and each piece has its own.
+class WhisperMel(FrontEnd):
+    """Audio that outlasts a window is cut at pauses, and each piece has its own.
 
     Attributes:
       window: The frames that the model hears at once.
@@ -34,8 +35,6 @@ class WhisperMel:
     window: int
     fill: float = 0.8
     stride = 2
-    dtype = np.dtype("float32")
-    overhang = 0
     frames_per_second = SAMPLE_RATE // _HOP
     cacheable = False
 
@@ -90,8 +89,4 @@ def _filters(bands: int) -> scipy.sparse.csr_array:
     above_knee = np.exp((mels - _KNEE_MEL) / _MELS_PER_E_FOLD)
     edges = _KNEE_HERTZ * np.where(mels < _KNEE_MEL, mels / _KNEE_MEL, above_knee)
     hertz = np.fft.rfftfreq(_FFT_SIZE, 1 / SAMPLE_RATE)
-    triangles = [
-        np.interp(hertz, corners, [0, 2 / (corners[2] - corners[0]), 0])
-        for corners in np.lib.stride_tricks.sliding_window_view(edges, 3)
-    ]
-    return scipy.sparse.csr_array(np.stack(triangles, axis=1).astype(np.float32))
+    return triangles(hertz, edges, equal_area=True).astype(np.float32)
