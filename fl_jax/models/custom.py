@@ -74,8 +74,8 @@ class CustomModel(CtcModel):
             raise UsageError(
                 "The logits of model.custom change with the padding around an utterance. Its "
                 "updates would then follow the batches' shapes, and we state no ε that rests on "
-                "those.\nUse its `lengths` "
-                "argument to mask attention, convolutions and statistics, or train without noise."
+                "those.\nUse its `lengths` argument to mask attention, convolutions and "
+                "statistics, or train without noise."
             )
 
 

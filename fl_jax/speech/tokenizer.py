@@ -1,11 +1,10 @@
 """Text to targets and back."""
 
-import abc
 import dataclasses
 import io
 import re
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 import sentencepiece
@@ -21,27 +20,22 @@ class Written(NamedTuple):
     language: str
 
 
-class TextCoder(abc.ABC):
-    @abc.abstractmethod
+class TextCoder(Protocol):
     def target(self, written: Written) -> str:
         """What it is taught to write: the transcript, less only what it cannot."""
 
-    @abc.abstractmethod
     def most_tokens(self, lengths: np.ndarray, each: Iterable[Written]) -> np.ndarray:
         """For texts of these lengths, bounds that need no encoding; 0 if there may be no target."""
 
-    @abc.abstractmethod
     def unwritable(self, text: str) -> str:
         """The characters of `text` that it has no tokens for."""
 
-    @abc.abstractmethod
     def encode(self, text: str) -> np.ndarray: ...
 
-    @abc.abstractmethod
     def decode(self, tokens: Sequence[int]) -> str: ...
 
 
-class Tokenizer(TextCoder):
+class Tokenizer(TextCoder, Protocol):
     """One for CTC. Unless it says otherwise, it writes a corpus's texts as they are.
 
     Attributes:
@@ -51,9 +45,8 @@ class Tokenizer(TextCoder):
 
     letters: str
     size: int
-    blank = 0
+    blank: int = 0
 
-    @abc.abstractmethod
     def piece(self, token: int) -> str:
         """What one token writes, with any space before it."""
 

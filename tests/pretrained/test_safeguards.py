@@ -10,9 +10,8 @@ import pytest
 import scipy.signal
 
 from fl_jax.models.pretrained.layers import Context
-from fl_jax.models.pretrained.whisper.generation import greedy
+from fl_jax.models.pretrained.whisper.generation import Sound, greedy, kind_of_sound
 from fl_jax.models.pretrained.whisper.rules import Rules
-from fl_jax.models.pretrained.whisper.silence import Sound, kind_of_sound
 from fl_jax.speech.features.whisper_mel import WhisperMel
 
 END, START, NO_SPEECH, PLAIN = 12, 13, 14, 15

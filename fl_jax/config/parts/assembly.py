@@ -14,7 +14,6 @@ from fl_jax.federated.builder import central_training, federated_averaging
 from fl_jax.federated.correction import Correction
 from fl_jax.federated.methods.scaffold import Scaffold
 from fl_jax.federated.round import FederatedAveraging
-from fl_jax.models.adapted_model import AdaptedModel
 from fl_jax.models.custom import CustomModel
 from fl_jax.models.pretrained.checkpoint import Checkpoint
 from fl_jax.models.pretrained.families import Pretrained, model_of
@@ -22,6 +21,7 @@ from fl_jax.models.pretrained.pretrained_model import Tuning
 from fl_jax.models.recognizer.model import RecognizerModel
 from fl_jax.models.selection import Selection
 from fl_jax.models.speech_model import SpeechModel
+from fl_jax.models.wrappers import AdaptedModel
 from fl_jax.privacy import clipping as rules
 from fl_jax.privacy.accounting.calibration import designed
 from fl_jax.privacy.accounting.mechanism import PrivacyParameters

@@ -17,8 +17,8 @@ from fl_jax.execution.timetable import deal
 from fl_jax.federated.client import Broadcast
 from fl_jax.federated.cohorts.schedule import LocalSchedule
 from fl_jax.federated.round import FederatedAveraging
-from fl_jax.models.device_features import WithDeviceFeatures
 from fl_jax.models.speech_model import SpeechModel
+from fl_jax.models.wrappers import WithDeviceFeatures
 from fl_jax.privacy.private_sum import Terms
 from fl_jax.ragged import Groups
 from fl_jax.speech.batch import Shape

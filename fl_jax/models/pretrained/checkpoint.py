@@ -15,7 +15,7 @@ import safetensors.numpy
 from fl_jax.errors import BadValue, UsageError
 
 CONFIG, GENERATION, PRIVACY = "config.json", "generation_config.json", "privacy.json"
-WEIGHTS, SUBWORDS, ADAPTER_CONFIG = "model.safetensors", "tokenizer.model", "adapter_config.json"
+WEIGHTS, SUBWORDS = "model.safetensors", "tokenizer.model"
 TOKENIZER_CONFIG, VOCABULARY = "tokenizer_config.json", "vocab.json"
 PREPROCESSOR, PROCESSOR = "preprocessor_config.json", "processor_config.json"
 TOKENIZER_FILES = (

@@ -19,7 +19,7 @@ from fl_jax.models.pretrained.checkpoint import (
     understood,
 )
 from fl_jax.models.pretrained.pretrained_model import PretrainedModel, Weights
-from fl_jax.models.pretrained.tokenizer_files import CTC_MARKS, ctc_ids, ctc_texts, ctc_token
+from fl_jax.models.pretrained.tokenizer_files import CTC_MARKS, ctc_vocabulary
 from fl_jax.speech.batch import Batch
 from fl_jax.speech.vocabularies import CtcVocabulary
 
@@ -33,16 +33,8 @@ class PretrainedCtc(PretrainedModel, CtcTraining):
 
     @functools.cached_property
     def tokenizer(self) -> CtcVocabulary:  # type: ignore[override]
-        checkpoint = self.checkpoint
-        with understood(checkpoint):
-            texts, blank = ctc_texts(checkpoint), checkpoint.config.get("pad_token_id", 0)
-            # The blank that the loss used, unless a config was left with a letter's number there.
-            if blank is None or blank in texts:
-                blank = ctc_ids(checkpoint)[ctc_token(checkpoint, "pad_token")]
-        size = checkpoint.config["vocab_size"]
-        texts = {n: text for n, text in texts.items() if n < size}
-        is_lowered = bool(checkpoint.document(TOKENIZER_CONFIG).get("do_lower_case"))
-        return CtcVocabulary(texts, size, blank, is_lowered)
+        with understood(self.checkpoint):
+            return ctc_vocabulary(self.checkpoint)
 
     @property
     def made_from(self) -> object:

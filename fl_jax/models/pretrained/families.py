@@ -11,13 +11,7 @@ from fl_jax.checks import require_count
 from fl_jax.errors import UsageError
 from fl_jax.models import adapters
 from fl_jax.models.pretrained import mms
-from fl_jax.models.pretrained.checkpoint import (
-    ADAPTER_CONFIG,
-    CONFIG,
-    PRIVACY,
-    Checkpoint,
-    understood,
-)
+from fl_jax.models.pretrained.checkpoint import CONFIG, PRIVACY, SMALL_FILES, Checkpoint, understood
 from fl_jax.models.pretrained.ctc_head import HEAD
 from fl_jax.models.pretrained.pretrained_model import Tuning
 from fl_jax.models.pretrained.tokenizer_files import vocabularies_by_language
@@ -132,7 +126,7 @@ def small_files(checkpoint: Checkpoint) -> dict[str, bytes]:
         if name.endswith("_config.json"):
             content = json.dumps(_current(checkpoint.document(name)), indent=2).encode()
         # A new head has emptied the files of the old vocabulary.
-        if name not in (CONFIG, PRIVACY, ADAPTER_CONFIG) and content.strip() != b"{}":
+        if name in SMALL_FILES and name not in (CONFIG, PRIVACY) and content.strip() != b"{}":
             files[name] = content
     return files
 

@@ -43,7 +43,7 @@ class Context(NamedTuple):
 
     frames: Int[Array, " rows"]
     real: Bool[Array, "rows positions"]
-    lengths: Int[Array, " rows"] | None = None
+    lengths: Any = None
     dropout: float = 0.0
     seeds: Array | None = None
     is_fused: bool = False
@@ -154,25 +154,23 @@ class Norm(nnx.Module):
         self.weight, self.bias, self.epsilon = weight(width), weight(width), epsilon
 
     def __call__(self, x: Array) -> Array:
-        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-        centred = wide - wide.mean(axis=-1, keepdims=True)
-        return self._scaled(centred, jnp.square(centred).mean(axis=-1, keepdims=True), x.dtype)
+        return self._normed(x, functools.partial(jnp.mean, axis=-1, keepdims=True))
 
     def over_time(self, x: Float[Array, "rows frames width"], frames: Int[Array, " rows"]) -> Array:
         """With the statistics of each row's own frames, so that padding changes nothing."""
-        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
         real = (jnp.arange(x.shape[1])[None] < frames[:, None])[..., None]
 
         def mean(values: Array) -> Array:
             total = jnp.where(real, values, 0).sum(axis=1, keepdims=True)
             return total / jnp.maximum(frames, 1)[:, None, None]
 
-        centred = wide - mean(wide)
-        return self._scaled(centred, mean(jnp.square(centred)), x.dtype)
+        return self._normed(x, mean)
 
-    def _scaled(self, centred: Array, variance: Array, dtype: jnp.dtype) -> Array:
-        x = centred * jax.lax.rsqrt(variance + self.epsilon)
-        return (x * along_channels(self.weight, x) + along_channels(self.bias, x)).astype(dtype)
+    def _normed(self, x: Array, mean: Callable[[Array], Array]) -> Array:
+        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        centred = wide - mean(wide)
+        y = centred * jax.lax.rsqrt(mean(jnp.square(centred)) + self.epsilon)
+        return (y * along_channels(self.weight, y) + along_channels(self.bias, y)).astype(x.dtype)
 
 
 class FeedForward(nnx.Module):

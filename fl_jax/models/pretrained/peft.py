@@ -14,15 +14,10 @@ import numpy as np
 from fl_jax.errors import UsageError
 from fl_jax.models import adapters
 from fl_jax.models.pretrained import hub
-from fl_jax.models.pretrained.checkpoint import (
-    ADAPTER_CONFIG,
-    WHISPER_EMBEDDING,
-    WHISPER_OUTPUT,
-    Checkpoint,
-)
+from fl_jax.models.pretrained.checkpoint import WHISPER_EMBEDDING, WHISPER_OUTPUT, Checkpoint
 from fl_jax.models.pretrained.families import is_whisper, saved_name
 
-CONFIG, WEIGHTS = ADAPTER_CONFIG, "adapter_model.safetensors"
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 WRAPPER = "base_model.model."  # What PEFT puts before transformers' names.
 # In the metadata of an export's weights: the `Source.sha256` of its base.
 BASE_KEY = "fl_jax_base_sha256"

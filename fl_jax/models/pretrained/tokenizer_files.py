@@ -8,6 +8,7 @@ import tokenizers
 
 from fl_jax.errors import UsageError
 from fl_jax.models.pretrained.checkpoint import TOKENIZER_CONFIG, VOCABULARY, Checkpoint
+from fl_jax.speech.vocabularies import CtcVocabulary
 
 CTC_MARKS = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
@@ -58,14 +59,19 @@ def ctc_ids(checkpoint: Checkpoint) -> dict[str, int]:
     return {text: n for n, text in added_tokens(checkpoint).items() if n not in taken} | ids
 
 
-def ctc_texts(checkpoint: Checkpoint) -> dict[int, str]:
-    """What each token writes. Marks such as <unk> write nothing, and are left out."""
+def ctc_vocabulary(checkpoint: Checkpoint) -> CtcVocabulary:
+    """Marks such as <unk> write nothing, and are left out."""
     marks = _listed_marks(checkpoint) | {ctc_token(checkpoint, role) for role in CTC_MARKS}
     ids, boundary = ctc_ids(checkpoint), ctc_token(checkpoint, "word_delimiter_token")
     texts = {n: x for x, n in ids.items() if not (x in marks or _LOOKS_LIKE_A_MARK.fullmatch(x))}
     if boundary in ids:
         texts[ids[boundary]] = _settings(checkpoint).get("replace_word_delimiter_char", " ")
-    return texts
+    size, blank = checkpoint.config["vocab_size"], checkpoint.config.get("pad_token_id", 0)
+    # The blank that the loss used, unless a config was left with a letter's number there.
+    if blank is None or blank in texts:
+        blank = ids[ctc_token(checkpoint, "pad_token")]
+    is_lowered = bool(checkpoint.document(TOKENIZER_CONFIG).get("do_lower_case"))
+    return CtcVocabulary({n: x for n, x in texts.items() if n < size}, size, blank, is_lowered)
 
 
 def whisper_pieces(checkpoint: Checkpoint) -> Any:

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from jaxtyping import Float
@@ -25,7 +25,7 @@ class FrontEnd(abc.ABC):
     channels: int
     stride: int
     frames_per_second: float
-    dtype: np.dtype = np.dtype("float32")
+    dtype: ClassVar[np.dtype] = np.dtype("float32")
     overhang = 0
     cacheable = True
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import ClassVar
 
 import numpy as np
 import scipy.fft
@@ -25,7 +26,7 @@ class LogMel(FrontEnd):
 
     stride: int
     channels = MELS
-    dtype = np.dtype("float16")
+    dtype: ClassVar[np.dtype] = np.dtype("float16")
     frames_per_second = FRAMES_PER_SECOND
 
     def frame_count(self, samples: np.ndarray | int) -> np.ndarray:

@@ -13,10 +13,9 @@ from fl_jax.models.pretrained.checkpoint import GENERATION, Checkpoint, understo
 from fl_jax.models.pretrained.layers import Context
 from fl_jax.models.pretrained.pretrained_model import PretrainedModel, Tuning, Weights
 from fl_jax.models.pretrained.tokenizer_files import whisper_pieces
-from fl_jax.models.pretrained.whisper.generation import greedy
+from fl_jax.models.pretrained.whisper.generation import Sound, greedy, kind_of_sound
 from fl_jax.models.pretrained.whisper.network import Whisper
 from fl_jax.models.pretrained.whisper.rules import DETECT, Rules
-from fl_jax.models.pretrained.whisper.silence import Sound, kind_of_sound
 from fl_jax.models.speech_model import RowLengths
 from fl_jax.performance import traced_performance
 from fl_jax.speech.batch import NO_LABEL, Batch, Timeline

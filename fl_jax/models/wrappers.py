@@ -1,4 +1,4 @@
-"""Adapters on the paper's recogniser, or on a user's own."""
+"""The paper's recogniser or a user's own, with adapters or with features made on the devices."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +11,7 @@ from fl_jax.models import adapters
 from fl_jax.models.selection import Selection
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.speech.batch import Batch
+from fl_jax.speech.features.device_log_mel import Hops, with_log_mels
 from fl_jax.trees.layers import from_named_leaves, named_leaves
 
 
@@ -56,3 +57,18 @@ class AdaptedModel:
 
     def _merged(self, params: Mapping[str, Array]) -> PyTree:
         return from_named_leaves(self._plain.weight_shapes, adapters.merged(params))
+
+
+class WithDeviceFeatures:
+    """A `SpeechModel` of log-mels whose loss takes samples. It is not for decoding."""
+
+    def __init__(self, model: SpeechModel) -> None:
+        self._model, self.front_end = model, Hops(model.front_end.stride)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def loss(
+        self, params: PyTree, batch: Batch, key: PRNGKeyArray | None
+    ) -> tuple[Array, dict[str, Array]]:
+        return self._model.loss(params, with_log_mels(batch, self.front_end.stride), key)
