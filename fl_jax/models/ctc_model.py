@@ -1,7 +1,6 @@
 """What CTC models that are written in Flax NNX share."""
 
 import abc
-import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from fl_jax.models.selection import Selection
-from fl_jax.models.speech_model import RowLengths
+from fl_jax.models.speech_model import RowLengths, SpeechModel
 from fl_jax.speech.batch import Batch, Timeline
 from fl_jax.speech.ctc import collapse, ctc_loss, positions_needed
 from fl_jax.speech.features.front_end import FrontEnd
@@ -20,11 +19,10 @@ from fl_jax.trees.layers import layer_names
 PADDING = -1
 
 
-class CtcTraining(abc.ABC):
+class CtcTraining(SpeechModel):
     """The loss and decoding of a `SpeechModel`, given its `logits`."""
 
     tokenizer: Tokenizer
-    most_seconds = math.inf
     blank_bonus, temperature = 0.0, 1.0
 
     @abc.abstractmethod
@@ -89,9 +87,6 @@ class CtcModel(CtcTraining):
 
     def init(self, key: PRNGKeyArray) -> PyTree:
         return nnx.to_pure_dict(nnx.state(self._build(nnx.Rngs(key))))
-
-    def for_round(self, params: PyTree) -> PyTree:
-        return params
 
     def real(self, batch: Batch) -> Bool[Array, "rows positions"]:
         return self.timeline(batch).real

@@ -33,8 +33,6 @@ _STANDARD_ERRORS = 7
 class CustomModel(CtcModel):
     """For a module made by `make(tokens, rngs)` and called as `module(features, frames, key)`."""
 
-    packs_rows = False
-
     def __init__(
         self,
         make: Callable[[int, nnx.Rngs], nnx.Module],

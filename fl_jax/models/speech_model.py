@@ -1,5 +1,6 @@
 """What training, decoding and planning need of a model."""
 
+import math
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -26,42 +27,31 @@ class RowLengths(NamedTuple):
 
 
 class SpeechModel(Protocol):
-    """A recogniser as pure functions of a pytree of weights, which is what the round takes."""
+    """A recogniser as pure functions of a pytree of weights, which is what the round takes.
 
-    @property
-    def front_end(self) -> FrontEnd: ...
+    Attributes:
+      weight_shapes: The weights as checkpoints name them, with a leaf for each layer.
+      frozen: The names of the layers that are not trained.
+      most_seconds: The longest utterance that it can train on.
+      packs_rows: Whether a row of a batch may hold several utterances.
+      attention_length: The length of a row at which attention costs as much as all the rest.
+    """
 
-    @property
-    def tokenizer(self) -> TextCoder: ...
-
-    @property
-    def weight_shapes(self) -> PyTree:
-        """The weights as checkpoints name them, with a leaf for each layer."""
-
-    @property
-    def frozen(self) -> tuple[str, ...]:
-        """The names of the layers that are not trained."""
-
-    @property
-    def most_seconds(self) -> float:
-        """The longest utterance that it can train on."""
-
-    @property
-    def row_lengths(self) -> RowLengths: ...
-
-    @property
-    def packs_rows(self) -> bool:
-        """Whether a row of a batch may hold several utterances."""
-
-    @property
-    def attention_length(self) -> float:
-        """The length of a row at which attention costs as much as all the rest."""
+    front_end: FrontEnd
+    tokenizer: TextCoder
+    weight_shapes: PyTree
+    frozen: tuple[str, ...]
+    most_seconds: float = math.inf
+    row_lengths: RowLengths
+    packs_rows: bool = False
+    attention_length: float
 
     def init(self, key: PRNGKeyArray) -> PyTree:
         """The weights before training, like `weight_shapes`."""
 
     def for_round(self, params: PyTree) -> PyTree:
         """The same weights, arranged as the model computes best. Its methods take either form."""
+        return params
 
     def can_learn(self, targets: np.ndarray, positions: int) -> bool:
         """Whether audio of that length has room for these targets."""
@@ -82,6 +72,7 @@ class SpeechModel(Protocol):
 
     def require_independence_of_padding(self) -> None:
         """Refuses a model whose logits follow the padding, so that ε need not rest on shapes."""
+        raise NotImplementedError
 
 
 def parameter_count(model: SpeechModel) -> int:

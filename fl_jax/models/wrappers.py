@@ -11,7 +11,8 @@ from fl_jax.models import adapters
 from fl_jax.models.selection import Selection
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.speech.batch import Batch
-from fl_jax.speech.features.device_log_mel import Hops, with_log_mels
+from fl_jax.speech.features.front_end import FrontEnd
+from fl_jax.speech.features.log_mel import Hops, with_log_mels
 from fl_jax.trees.layers import from_named_leaves, named_leaves
 
 
@@ -63,7 +64,8 @@ class WithDeviceFeatures:
     """A `SpeechModel` of log-mels whose loss takes samples. It is not for decoding."""
 
     def __init__(self, model: SpeechModel) -> None:
-        self._model, self.front_end = model, Hops(model.front_end.stride)
+        self._model = model
+        self.front_end: FrontEnd = Hops(model.front_end.stride)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)

@@ -92,9 +92,8 @@ def _arrivals(emitted: Array, live: Array, states: Array, first_state: Array, bl
     may_skip = (states != blank) & (states != _shifted(states, 2, blank))
     is_first = jnp.arange(states.shape[1])[None] == first_state[:, None]
     start = jnp.where(is_first, 0, _IMPOSSIBLE).astype(emitted.dtype)
-    recurse = (
-        _stretch_by_stretch if traced_performance().ctc_by_stretches else _position_by_position
-    )
+    by_stretches = traced_performance().ctc_by_stretches
+    recurse = _stretch_by_stretch if by_stretches else _position_by_position
     return recurse(start, emitted.swapaxes(0, 1), live.T, may_skip).swapaxes(0, 1)
 
 

@@ -9,8 +9,7 @@ from numpy.testing import assert_allclose
 
 from fl_jax.models.recognizer.architecture import Architecture
 from fl_jax.models.recognizer.block_loop import run_kept_blocks
-from fl_jax.models.recognizer.layer_norm import LayerNorm
-from fl_jax.models.recognizer.layers import position_encoding
+from fl_jax.models.recognizer.layers import LayerNorm, position_encoding
 from fl_jax.models.speech_model import parameter_count
 from fl_jax.speech.augment import SpecAugment
 from fl_jax.speech.batch import Timeline
@@ -106,12 +105,13 @@ def test_the_gradient_matches_finite_differences():
     assert (ahead - behind) / 2e-3 == pytest.approx(float(optax.tree.norm(gradient)), rel=0.01)
 
 
-def test_stacking_and_rematerialisation_change_no_training_step():
+def test_stacking_and_rematerialisation_change_no_training_step(monkeypatch):
     batch = make_batch([[clip] for clip in make_clips(30, 20)], positions=10)
     plain, lean = make_model(blocks=4), make_model(blocks=4, remat=True)
     params = plain.init(KEY)
     expected, _ = jax.jit(jax.grad(plain.loss, has_aux=True))(params, batch, KEY)
-    found, _ = jax.jit(jax.grad(lean.loss, has_aux=True))(lean.stacked(params), batch, KEY)
+    monkeypatch.setattr("fl_jax.models.recognizer.model._MOST_UNROLLED_BLOCKS", 0)
+    found, _ = jax.jit(jax.grad(lean.loss, has_aux=True))(lean.for_round(params), batch, KEY)
     assert_allclose(flat(unstack(found)), flat(expected), atol=2e-5)
 
 

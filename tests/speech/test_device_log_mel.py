@@ -3,8 +3,7 @@ import numpy as np
 import pytest
 
 from fl_jax.speech.batch import Batch, Shape
-from fl_jax.speech.features.device_log_mel import Hops, with_log_mels
-from fl_jax.speech.features.log_mel import LogMel
+from fl_jax.speech.features.log_mel import Hops, LogMel, with_log_mels
 from tests.speech.rows import fill
 
 on_device = jax.jit(with_log_mels, static_argnums=1)

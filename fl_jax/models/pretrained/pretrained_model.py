@@ -25,7 +25,7 @@ from fl_jax.models.pretrained.attention import Attention
 from fl_jax.models.pretrained.checkpoint import CONFIG, Checkpoint
 from fl_jax.models.pretrained.layers import PRODUCT, WIDE_PRODUCT, Context, Linear
 from fl_jax.models.selection import Selection
-from fl_jax.models.speech_model import RowLengths
+from fl_jax.models.speech_model import SpeechModel
 from fl_jax.performance import traced_performance
 from fl_jax.speech.batch import Batch, Shape, Timeline
 from fl_jax.speech.draws import Seeds
@@ -61,11 +61,9 @@ class Tuning:
     temperature: float = 1.0
 
 
-class PretrainedModel(abc.ABC):
+class PretrainedModel(SpeechModel):
     """Its weights are {name: array}. `network` has `stages()`, and holds shapes alone."""
 
-    packs_rows = False
-    row_lengths: RowLengths
     _never_trained: tuple[str, ...]  # The endings of those layers' names.
 
     def __init__(
@@ -124,7 +122,7 @@ class PretrainedModel(abc.ABC):
             for name, x in params.items()
         }
 
-    def require_independence_of_padding(self) -> None:  # noqa: B027
+    def require_independence_of_padding(self) -> None:
         """It is built that way, and its tests hold it to that."""
 
     def step_operations(self, rows: int, positions: int) -> float:

@@ -1,6 +1,5 @@
 """Matrix products and a convolution, in the forms at which XLA's CPU back end is quick."""
 
-import functools
 from collections.abc import Callable
 
 import jax
@@ -33,12 +32,6 @@ def _through_float32(subscripts: str, a: Array, b: Array) -> Array:
     return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
 
 
-# JAX's own gradient would multiply a float32 by a bfloat16.
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _on_cpu(subscripts: str, a: Array, b: Array) -> Array:
-    return _through_float32(subscripts, a, b)
-
-
 def _backward(subscripts: str, factors: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
     (a, b), (of_a, of_b, of_y) = factors, subscripts.replace("->", ",").split(",")
     dy = dy.astype(a.dtype)
@@ -48,6 +41,8 @@ def _backward(subscripts: str, factors: tuple[Array, Array], dy: Array) -> tuple
     )
 
 
+# JAX's own gradient would multiply a float32 by a bfloat16.
+_on_cpu = jax.custom_vjp(_through_float32, nondiff_argnums=(0,))
 _on_cpu.defvjp(lambda subscripts, *xs: (_through_float32(subscripts, *xs), xs), _backward)
 
 

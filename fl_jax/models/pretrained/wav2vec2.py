@@ -92,9 +92,12 @@ class Wav2Vec2(nnx.Module):
         self.lm_head = Linear(config["hidden_size"], config["vocab_size"])
 
     def stages(self) -> list[Stage]:
-        extractor, projection = self.feature_extractor, self.feature_projection
-        features = Stage((extractor,), extractor, is_bulky=True)
-        return [features, Stage((projection,), projection), *self.encoder.stages()]
+        extractor, encoder = self.feature_extractor, self.encoder
+        below = [Stage((extractor,), extractor, is_bulky=True)]
+        below += [Stage((x,), x) for x in (self.feature_projection, encoder.pos_conv_embed)]
+        blocks = [stage for block in encoder.layers for stage in block.stages()]
+        norm = norm_stage(encoder.layer_norm)
+        return [*below, *blocks, norm] if encoder.norm_first else [*below, norm, *blocks]
 
 
 class FeatureExtractor(nnx.Module):
@@ -148,13 +151,6 @@ class Encoder(nnx.Module):
         self.layer_norm = Norm(config["hidden_size"], config["layer_norm_eps"])
         self.layers = nnx.List([Block(config) for _ in range(config["num_hidden_layers"])])
         self.norm_first = config["do_stable_layer_norm"]
-
-    def stages(self) -> list[Stage]:
-        positions = Stage((self.pos_conv_embed,), self.pos_conv_embed)
-        blocks = [stage for block in self.layers for stage in block.stages()]
-        if self.norm_first:
-            return [positions, *blocks, norm_stage(self.layer_norm)]
-        return [positions, norm_stage(self.layer_norm), *blocks]
 
 
 class Positions(nnx.Module):

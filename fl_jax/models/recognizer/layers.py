@@ -1,6 +1,7 @@
 """The parts of the recogniser."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,14 +14,16 @@ from jaxtyping import Array, Float, UInt32
 
 from fl_jax.models import fused_attention
 from fl_jax.models.recognizer.architecture import Architecture
-from fl_jax.models.recognizer.layer_norm import Activations, LayerNorm
 from fl_jax.performance import traced_performance
 from fl_jax.speech.batch import Timeline
 from fl_jax.speech.draws import derive, dropout, uniform
 from fl_jax.speech.features.front_end import position_count
 from fl_jax.speech.features.log_mel import FRAMES_PER_SECOND, MELS
 
+Activations = Float[Array, "rows positions width"]
+
 KERNEL, STRIDE = 7, 3
+_NORM_EPSILON, _MOST_PARTS = 1e-5, 32
 _CAPE_SHIFT_SECONDS = 30.0
 _CAPE_TOP_FREQUENCY = 30.0
 # Of x¹³, x¹¹, … x, in a polynomial that matches sin(2πx) on [−½, ½].
@@ -185,3 +188,51 @@ def _matmul_backward(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Arr
 
 
 _matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _matmul_backward)
+
+
+class LayerNorm(nnx.LayerNorm):
+    """With a backward pass that suits an accelerator.
+
+    JAX's own keeps more values between kernels, and XLA sums the scale's and the bias's gradients
+    over all positions on a few of a GPU's cores. On an H100, that took 6% of the paper's step.
+    """
+
+    def __init__(self, width: int, dtype: str, rngs: nnx.Rngs) -> None:
+        super().__init__(width, epsilon=_NORM_EPSILON, dtype=dtype, rngs=rngs)
+
+    def __call__(self, x: Activations, *, mask: Array | None = None) -> Activations:
+        if not traced_performance().own_layer_norm or mask is not None:
+            return super().__call__(x, mask=mask)
+        assert self.scale is not None
+        assert self.bias is not None
+        return _normed(x, self.scale[...], self.bias[...])
+
+
+@jax.custom_vjp
+def _normed(x: Activations, scale: Array, bias: Array) -> Activations:
+    return (_standardised(x)[0] * scale[None, None] + bias[None, None]).astype(x.dtype)
+
+
+def _normed_backward(inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array, Array]:
+    x, scale = inputs
+    (unit, inverse_spread), dy = _standardised(x), dy.astype("float32")
+    slope = dy * scale[None, None]
+    along = (slope * unit).mean(axis=-1, keepdims=True)
+    dx = inverse_spread * (slope - slope.mean(axis=-1, keepdims=True) - unit * along)
+    # In parts, which the barrier keeps XLA from merging into one sum again.
+    parts = math.gcd(x.shape[0] * x.shape[1], _MOST_PARTS)
+    partial = [each.reshape(parts, -1, len(scale)).sum(axis=1) for each in (dy * unit, dy)]
+    of_scale, of_bias = (each.sum(axis=0) for each in jax.lax.optimization_barrier(partial))
+    return dx.astype(x.dtype), of_scale.astype(scale.dtype), of_bias.astype(scale.dtype)
+
+
+_normed.defvjp(lambda x, scale, bias: (_normed.fun(x, scale, bias), (x, scale)), _normed_backward)
+
+
+def _standardised(x: Activations) -> tuple[Array, Array]:
+    """With zero mean and unit variance, in float32, and the factor that made it so."""
+    x = x.astype("float32")
+    mean = x.mean(axis=-1, keepdims=True)
+    variance = jnp.maximum(jnp.square(x).mean(axis=-1, keepdims=True) - jnp.square(mean), 0)
+    inverse_spread = jax.lax.rsqrt(variance + _NORM_EPSILON)
+    return (x - mean) * inverse_spread, inverse_spread

@@ -14,12 +14,13 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from fl_jax.models.ctc_model import CtcModel
 from fl_jax.models.recognizer.architecture import Architecture
 from fl_jax.models.recognizer.block_loop import run_kept_blocks
-from fl_jax.models.recognizer.layer_norm import Activations, LayerNorm
 from fl_jax.models.recognizer.layers import (
     KEPT,
     KERNEL,
     STRIDE,
+    Activations,
     Block,
+    LayerNorm,
     Subsampling,
     linear,
     position_encoding,
@@ -64,10 +65,8 @@ class RecognizerModel(CtcModel):
         self.made_from = (architecture, augment, tokenizer.size, tokenizer.blank, self._group_sizes)
 
     def for_round(self, params: PyTree) -> PyTree:
-        is_deep = self._architecture.size.blocks > _MOST_UNROLLED_BLOCKS
-        return self.stacked(params) if is_deep else params
-
-    def stacked(self, params: PyTree) -> PyTree:
+        if self._architecture.size.blocks <= _MOST_UNROLLED_BLOCKS:
+            return params
         groups = (None,) * len(self._group_sizes)
         return stack_like({**params, "blocks": Stack(groups, self._group_sizes)}, params)
 
@@ -75,7 +74,8 @@ class RecognizerModel(CtcModel):
         self, params: PyTree, batch: Batch, key: PRNGKeyArray | None = None
     ) -> Float[Array, "rows positions tokens"]:
         graph = self._graph
-        params = params if is_stack(params["blocks"]) else self.for_round(params)
+        if not is_stack(params["blocks"]):
+            params = self.for_round(jax.tree.map(jnp.asarray, params))
         if is_stack(blocks := params["blocks"]):
             graph, params = self._stacked_graph, params | {"blocks": dict(enumerate(blocks.groups))}
         return nnx.merge(graph, params)(batch.features, self.timeline(batch), key)

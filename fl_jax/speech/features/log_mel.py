@@ -1,14 +1,21 @@
-"""Log-mel features on the host, one utterance at a time, to be shared by every step that has it."""
+"""The paper's log-mel features.
+
+The host computes them one utterance at a time, to be shared by every step that has it. Or the round
+computes them, so that the host only has to decode.
+"""
 
 import dataclasses
 import functools
 from typing import ClassVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.fft
-from jaxtyping import Float
+from jaxtyping import Array, Float, Int
 from scipy.sparse import csr_array
 
+from fl_jax.speech.batch import Batch, Timeline
 from fl_jax.speech.features.front_end import SAMPLE_RATE, FrontEnd
 
 MELS = 80
@@ -16,8 +23,9 @@ WINDOW, HOP, FFT_SIZE = 400, 160, 512
 FRAMES_PER_SECOND = SAMPLE_RATE // HOP
 
 # About the power that 16-bit rounding leaves in a band, so digital silence is no outlier.
-POWER_FLOOR = 1e-8
-LEAST_SPREAD = 1e-3
+_POWER_FLOOR = 1e-8
+_LEAST_SPREAD = 1e-3
+_FULL_SCALE = 2**15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,20 +50,20 @@ def log_mel(audio: Float[np.ndarray, " samples"]) -> Float[np.ndarray, "frames m
     audio = np.asarray(audio, np.float32)
     if len(audio) < WINDOW:
         audio = np.pad(audio, (0, WINDOW - len(audio)))
-    windows = np.lib.stride_tricks.sliding_window_view(audio, WINDOW)[::HOP] * hann()
+    windows = np.lib.stride_tricks.sliding_window_view(audio, WINDOW)[::HOP] * _hann()
     power = np.square(np.abs(scipy.fft.rfft(windows, FFT_SIZE)))
-    features = np.log(power @ mel_filters() + POWER_FLOOR)
+    features = np.log(power @ _mel_filters() + _POWER_FLOOR)
     features -= features.mean()
-    return features / max(features.std(), LEAST_SPREAD)
+    return features / max(features.std(), _LEAST_SPREAD)
 
 
 @functools.cache
-def hann() -> np.ndarray:
+def _hann() -> np.ndarray:
     return np.hanning(WINDOW + 1)[:-1].astype(np.float32)
 
 
 @functools.cache
-def mel_filters() -> csr_array:
+def _mel_filters() -> csr_array:
     """Triangles evenly spaced on the HTK mel scale."""
     highest_mel = np.log1p(SAMPLE_RATE / 2 / 700)
     edges = 700 * np.expm1(np.linspace(0, highest_mel, MELS + 2))
@@ -69,3 +77,46 @@ def triangles(bins: np.ndarray, edges: np.ndarray, equal_area: bool = False) -> 
         for low, peak, high in np.lib.stride_tricks.sliding_window_view(edges, 3)
     ]
     return csr_array(np.stack(filters, axis=1))
+
+
+@dataclasses.dataclass(frozen=True)
+class Hops(LogMel):
+    """A `FrontEnd` whose frames are the 16-bit samples from each window's start to the next's."""
+
+    channels = HOP
+    dtype = np.dtype("int16")
+    overhang = -(-WINDOW // HOP) - 1
+
+    def __call__(self, audio: Float[np.ndarray, " samples"]) -> Int[np.ndarray, "hops HOP"]:
+        hops = np.zeros((self.frame_count(len(audio)) + self.overhang, HOP), self.dtype)
+        kept = audio[: hops.size]
+        hops.reshape(-1)[: len(kept)] = kept * _FULL_SCALE  # A corpus stores 16 bits.
+        return hops
+
+
+def with_log_mels(batch: Batch, stride: int) -> Batch:
+    """From a batch of `Hops` to that of `LogMel`. Each utterance has statistics of its own."""
+    hops, frames = batch.features.astype("float32") / _FULL_SCALE, batch.features.shape[1]
+    frames -= Hops.overhang
+    parts = [hops[:, first : first + frames] for first in range(Hops.overhang + 1)]
+    windows = jnp.concatenate(parts, axis=-1)[..., :WINDOW] * _hann()[None, None]
+    power = jnp.square(jnp.abs(jnp.fft.rfft(windows, FFT_SIZE)))
+    bands = jnp.matmul(power, _mel_filters().toarray(), precision="highest")
+    features = jnp.log(bands + _POWER_FLOOR)
+
+    timeline = Timeline.of(batch._replace(features=features), stride)
+    features = features.reshape(len(features), -1, stride, MELS)
+    features -= _utterance_mean(features, timeline)
+    spread = jnp.sqrt(_utterance_mean(jnp.square(features), timeline))
+    features /= jnp.maximum(spread, _LEAST_SPREAD)
+    features = jnp.where(timeline.real_frames()[..., None], features, 0)
+    return batch._replace(features=features.reshape(-1, frames, MELS).astype(LogMel.dtype))
+
+
+def _utterance_mean(
+    x: Float[Array, "rows positions stride MELS"], timeline: Timeline
+) -> Float[Array, "rows positions 1 1"]:
+    by_position = jnp.where(timeline.real_frames(), x.mean(axis=-1), 0).sum(axis=-1)
+    in_slot = jax.nn.one_hot(timeline.slot, timeline.frames.shape[1], dtype=bool)
+    totals = jnp.where(in_slot, by_position[..., None], 0).sum(axis=1)
+    return timeline.spread(totals / jnp.maximum(timeline.frames, 1))[..., None, None]

@@ -19,8 +19,7 @@ from fl_jax.privacy.clipping import PerLayerClip
 from fl_jax.privacy.noise import GaussianNoise
 from fl_jax.privacy.secrecy import known_secret
 from fl_jax.speech.batch import Batch, Shape
-from fl_jax.speech.features.device_log_mel import Hops, with_log_mels
-from fl_jax.speech.features.log_mel import log_mel
+from fl_jax.speech.features.log_mel import Hops, log_mel, with_log_mels
 from fl_jax.training.doctor import public_models
 from fl_jax.training.doctor.trial_round import TrialRound, on_one_cpu
 

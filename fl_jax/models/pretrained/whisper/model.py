@@ -46,7 +46,7 @@ class WhisperModel(PretrainedModel):
         self.row_lengths = RowLengths(positions, positions, at_once_on_cpu=positions)
 
     @functools.cached_property
-    def tokenizer(self) -> WhisperPieces:
+    def tokenizer(self) -> WhisperPieces:  # type: ignore[override]
         with understood(self.checkpoint):
             pieces, rules = whisper_pieces(self.checkpoint), self.rules
             return WhisperPieces(pieces, rules.end, rules.never, rules.never_first)

@@ -28,7 +28,10 @@ class Whisper(nnx.Module):
         self.proj_out = None if config["tie_word_embeddings"] else Linear(width, tokens, bias=False)
 
     def stages(self) -> list[Stage]:
-        return self.encoder.stages()
+        encoder = self.encoder
+        embed = Stage((encoder.conv1, encoder.conv2, encoder.embed_positions), encoder.embed)
+        blocks = [stage for block in encoder.layers for stage in block.stages()]
+        return [embed, *blocks, norm_stage(encoder.layer_norm)]
 
     def logits(self, x: Float[Array, "... width"]) -> Float[Array, "... tokens"]:
         """From the output of the decoder's last block."""
@@ -48,12 +51,7 @@ class Encoder(nnx.Module):
         self.layers = nnx.List([Block(config, "encoder") for _ in range(config["encoder_layers"])])
         self.layer_norm = Norm(width)
 
-    def stages(self) -> list[Stage]:
-        embed = Stage((self.conv1, self.conv2, self.embed_positions), self._embed)
-        blocks = [stage for block in self.layers for stage in block.stages()]
-        return [embed, *blocks, norm_stage(self.layer_norm)]
-
-    def _embed(self, x: Array, context: Context) -> Array:
+    def embed(self, x: Array, context: Context) -> Array:
         gelu = activation("gelu")
         x = gelu(self.conv2(gelu(self.conv1(x))))
         return x + self.embed_positions.weight[...][None].astype(x.dtype)
