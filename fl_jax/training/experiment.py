@@ -1,8 +1,10 @@
 """All that an experiment's settings determine, built and checked before any file is written."""
 
+import collections
 import dataclasses
 import functools
 import logging
+import re
 from collections.abc import Callable
 from typing import Self
 
@@ -36,6 +38,7 @@ from fl_jax.runs.sources.origin import Origin, find_origin
 from fl_jax.runs.stored.draws import load_canaries
 from fl_jax.runs.stored_run import StoredRun
 from fl_jax.speech.features.front_end import SAMPLE_RATE
+from fl_jax.speech.vocabularies import CtcVocabulary
 from fl_jax.training.budgets import PublicRound
 from fl_jax.training.failures import require_room
 from fl_jax.training.keys import RunKeys, RunSecrets
@@ -107,7 +110,7 @@ class Experiment:
         config = config.for_population(len(corpus.train.speakers))
         stored = StoredRun(folder.path) if folder.has_begun() else None
         origin = find_origin(config, corpus, stored)
-        secrets = RunSecrets.draw(config, placement, origin, folder)
+        secrets = RunSecrets(config, placement, origin, folder)
 
         whole_model = origin.source.for_training(config)
         speech = _speech(config, corpus, whole_model, stored, secrets)
@@ -128,7 +131,8 @@ class Experiment:
         trained = feeding.model_for_training(config, model, placement)
         algorithm = assembly.build_algorithm(config, trained, placement, plan)
         states = ServerStates(algorithm, model, origin.source.is_pretrained, first_weights)
-        feed = _feed(config, speech, trained, algorithm, keys)
+        draws = (keys.sampler, keys.minibatch_seed, config.rounds)
+        feed = CohortFeed(config, speech.train, speech.clients, trained, algorithm, *draws)
         if speech.canaries:
             _require_usable(speech.canaries, model, config.limits)
         return cls(
@@ -147,6 +151,22 @@ class Experiment:
     @functools.cached_property
     def decoder(self) -> Decoder:
         return Decoder(self.model, self.placement)
+
+    @functools.cached_property
+    def unwritable_characters(self) -> dict[str, int]:
+        """How often training meets each scored character that a public model cannot write."""
+        train, vocabulary = self.corpus.train, self.model.tokenizer
+        if not isinstance(vocabulary, CtcVocabulary):
+            return {}
+        report, found = self.corpus.report, collections.Counter[str]()
+        digits = "".join(filter(str.isdigit, report.get("dropped_characters", ())))
+        if lacks_digits := vocabulary.unwritable(digits):
+            found.update(re.findall(f"[{lacks_digits}]", "".join(train.transcripts())))
+        if vocabulary.unwritable(f"{report['alphabet']}-'"):
+            words = collections.Counter(x for i in range(len(train)) for x in train.text(i).split())
+            for word, count in words.items():
+                found.update(vocabulary.unwritable(word) * count)
+        return dict(found.most_common())
 
     def fill_cache(self) -> None:
         if self.cache:
@@ -244,21 +264,6 @@ def _plan_and_ledger(
     secret = secrets.secret_of_plan(ledger, speech.corpus, speech.canaries, has_prefix_cache)
     plan = assembly.build_plan(config, parameters, clipping, secret)
     return plan, ledger.with_parameters(parameters_of(plan))
-
-
-def _feed(
-    config: Config,
-    speech: TrainingSpeech,
-    model: SpeechModel,
-    algorithm: FederatedAveraging,
-    keys: RunKeys,
-) -> CohortFeed:
-    cohorts_for = functools.partial(
-        feeding.build_cohorts,
-        *(config, speech.train, speech.clients, model, algorithm, keys.minibatch_seed),
-        rounds=config.rounds,
-    )
-    return CohortFeed(keys.sampler, bool(algorithm.private_sum.fewest), cohorts_for(), cohorts_for)
 
 
 def _require_usable(canaries: CanaryPairs, model: SpeechModel, limits: Limits) -> None:

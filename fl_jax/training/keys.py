@@ -6,7 +6,7 @@ sums, and each round's key follows the weights too.
 
 import dataclasses
 import functools
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
@@ -35,7 +35,6 @@ from fl_jax.training.circumstances import circumstances
 _RECORD_VERSION = 1
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class RunSecrets:
     """What a start draws on, before there is a plan.
 
@@ -44,18 +43,13 @@ class RunSecrets:
       known_seed: Takes its place in any other run.
     """
 
-    config: Config
-    placement: Placement
-    origin: Origin
-    secret: bytes
-    of_this_start: bytes
-    known_seed: int
-
-    @classmethod
-    def draw(cls, config: Config, placement: Placement, origin: Origin, folder: RunFolder) -> Self:
-        new = new_secret()  # Every process takes part, whether or not the folder has one.
-        seed = run_seed(config.seed, generation=len(origin.lineage.earlier))
-        return cls(config, placement, origin, read_secret(folder) or new, new, seed)
+    def __init__(
+        self, config: Config, placement: Placement, origin: Origin, folder: RunFolder
+    ) -> None:
+        self.config, self.placement, self.origin = config, placement, origin
+        self.of_this_start = new_secret()  # Every process takes part, even if the folder has one.
+        self.secret = read_secret(folder) or self.of_this_start
+        self.known_seed = run_seed(config.seed, generation=len(origin.lineage.earlier))
 
     def secret_of_canaries(self) -> bytes:
         """Like the cohorts, they follow `seed` unless the run has noise and a secret."""

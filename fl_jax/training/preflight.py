@@ -1,10 +1,8 @@
 """What a run checks and says before its first round. A dry run does the same."""
 
-import collections
 import dataclasses
 import logging
 import math
-import re
 
 from fl_jax.config.parts.optimizers import build_schedule
 from fl_jax.config.settings import Config
@@ -12,17 +10,14 @@ from fl_jax.errors import UsageError
 from fl_jax.models.pretrained.listening import language_chances
 from fl_jax.models.pretrained.whisper.model import WhisperModel
 from fl_jax.models.pretrained.whisper.rules import language_names
-from fl_jax.models.speech_model import SpeechModel
 from fl_jax.privacy.accounting.mechanism import INDEPENDENT
 from fl_jax.privacy.secrecy import check_value
 from fl_jax.runs.corpora import Corpus
-from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger import accounts
 from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.stored.draws import require_own_secret
 from fl_jax.runs.upgrade import run_folder as upgrade
 from fl_jax.speech.languages import language_code
-from fl_jax.speech.vocabularies import CtcVocabulary
 from fl_jax.training.experiment import Experiment
 from fl_jax.trees.layers import value_count
 
@@ -35,9 +30,9 @@ _LEAST_CHANCE_OF_LANGUAGE = 0.02
 _NOISE_THAT_LETS_A_MODEL_LEARN = 0.1
 
 
-def checked_ledger(setup: Experiment, folder: RunFolder, resumed: int) -> Ledger:
+def checked_ledger(setup: Experiment, resumed: int) -> Ledger:
     """The ledger with which the run goes on after that round, if it may go on to its end."""
-    config = setup.config
+    config, folder = setup.config, setup.folder
     if resumed > config.rounds:
         raise UsageError(
             f"{config.out} has taken {resumed} rounds, more than rounds={config.rounds}. "
@@ -62,7 +57,7 @@ def check_assumptions(setup: Experiment) -> None:
     """Those where a wrong guess would only show as a high WER."""
     if not setup.speech.usable.kept.all():
         log.warning("%s", setup.speech.usable)
-    unwritable = unwritable_characters(setup.corpus, setup.model)
+    unwritable = setup.unwritable_characters
     listed = ", ".join(f"{character!r} × {count:,}" for character, count in unwritable.items())
     letters = sum(count for character, count in unwritable.items() if character.isalpha())
     is_most = letters > _MOST_UNWRITABLE * setup.corpus.train.text_lengths.sum()
@@ -82,22 +77,6 @@ def check_assumptions(setup: Experiment) -> None:
         )
     if setup.stored is None and isinstance(setup.whole_model, WhisperModel):
         _check_language(setup.whole_model, setup.corpus, setup.config.pretrained.language)
-
-
-def unwritable_characters(corpus: Corpus, model: SpeechModel) -> dict[str, int]:
-    """How often the training speech has each scored character that a public model cannot write."""
-    train, vocabulary = corpus.train, model.tokenizer
-    if not isinstance(vocabulary, CtcVocabulary):
-        return {}
-    report, found = corpus.report, collections.Counter[str]()
-    digits = "".join(filter(str.isdigit, report.get("dropped_characters", ())))
-    if lacks_digits := vocabulary.unwritable(digits):
-        found.update(re.findall(f"[{lacks_digits}]", "".join(train.transcripts())))
-    if vocabulary.unwritable(f"{report['alphabet']}-'"):
-        words = collections.Counter(x for i in range(len(train)) for x in train.text(i).split())
-        for word, count in words.items():
-            found.update(vocabulary.unwritable(word) * count)
-    return dict(found.most_common())
 
 
 def _check_language(model: WhisperModel, corpus: Corpus, chosen: str | None) -> None:

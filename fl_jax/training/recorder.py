@@ -21,7 +21,7 @@ from fl_jax.runs.stored.report_files import withdraw_report
 from fl_jax.training.circumstances import software
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.rounds import TakenRound
-from fl_jax.training.trackers.tracking import OnRound, Trackers
+from fl_jax.training.trackers import OnRound, Trackers
 
 log = logging.getLogger(__name__)
 
@@ -80,10 +80,8 @@ class Recorder(contextlib.ExitStack):
         self, setup: Experiment, ledger: Ledger, resumed: int, on_round: OnRound | None
     ) -> None:
         super().__init__()
-        config, folder, self._states = setup.config, setup.folder, setup.states
-        self._folder, self._ledger, self._lineage = folder, ledger, setup.origin.lineage
-        self._rounds, self._evaluation_every = config.rounds, config.evaluation.every
-        self._checkpoint_every = config.checkpoint.every
+        config, folder = setup.config, setup.folder
+        self._setup, self._config, self._ledger = setup, config, ledger
         self._dev_wer: float | None = None
         self._epsilon_round = 0
         self._has_warned = self._has_saved = False
@@ -99,19 +97,19 @@ class Recorder(contextlib.ExitStack):
         number, line = taken.number, taken.metrics
         self._ledger = self._ledger.through(number)
         self._warn_of_non_finite(line)
-        if number % self._evaluation_every == 0:
+        if number % self._config.evaluation.every == 0:
             guarantee, self._dev_wer = self._ledger.guarantee(number), line.get("dev_wer")
             line["epsilon"] = guarantee.epsilon
             if guarantee.epsilon is not None:
                 line["secret_seed"] = guarantee.secret_seed
                 if guarantee.scope:
                     line["epsilon_scope"] = "; ".join(guarantee.scope)
-        saving = stopping or (is_sound and number % self._checkpoint_every == 0)
+        saving = stopping or (is_sound and number % self._config.checkpoint.every == 0)
         self._logs.append(line, taken.speed, taken.layers, durable=saving)
         if saving:
             self._save(taken)
         self._trackers.log(line, taken.speed)
-        self._show(number, self._rounds, self._status(taken))
+        self._show(number, self._config.rounds, self._status(taken))
 
     def wait(self) -> None:
         """Until the last checkpoint is whole."""
@@ -120,10 +118,10 @@ class Recorder(contextlib.ExitStack):
     def _save(self, taken: TakenRound) -> None:
         if not self._has_saved:
             # A report that was begun while the run was starting knows only its earlier length.
-            withdraw_report(self._folder.path)
+            withdraw_report(self._setup.folder.path)
             self._has_saved = True
-        save_ledger(self._folder, self._ledger, self._lineage)
-        state = self._states.for_saving(taken.state)
+        save_ledger(self._setup.folder, self._ledger, self._setup.origin.lineage)
+        state = self._setup.states.for_saving(taken.state)
         self._checkpoints.save(taken.number, state, for_checkpoint(self._ledger))
 
     def _warn_of_non_finite(self, line: dict[str, Any]) -> None:
@@ -142,8 +140,8 @@ class Recorder(contextlib.ExitStack):
         # ε of a slightly later round bounds this one's, and needs computing less often.
         if taken.number > self._epsilon_round:
             soon = int(_SECONDS_BETWEEN_EPSILONS / taken.speed["seconds"])
-            ahead = max(self._rounds // _EPSILON_UPDATES, soon)
-            self._epsilon_round = min(taken.number + ahead, self._rounds)
+            ahead = max(self._config.rounds // _EPSILON_UPDATES, soon)
+            self._epsilon_round = min(taken.number + ahead, self._config.rounds)
         guarantee = self._ledger.guarantee(self._epsilon_round)
         if guarantee.epsilon is not None:
             secret, scope = guarantee.secret_seed, "; ".join(self._ledger.scope)

@@ -4,17 +4,18 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from fl_jax.config.parts.feeding import own_clients
-from fl_jax.data.waves.cohorts import SpeechCohorts, WaveCounts
+from fl_jax.config.parts.feeding import build_cohorts, own_clients
+from fl_jax.config.settings import Config
+from fl_jax.data.utterances import Utterances
+from fl_jax.data.waves.cohorts import WaveCounts
 from fl_jax.data.waves.prefetch import Prefetcher
-from fl_jax.data.waves.usage import Usage
 from fl_jax.execution.assemble import on_devices
 from fl_jax.execution.placement import Placement
 from fl_jax.execution.wave import AnyWave
@@ -22,45 +23,51 @@ from fl_jax.federated.guards import Census
 from fl_jax.federated.metrics import RoundMetrics
 from fl_jax.federated.round import FederatedAveraging
 from fl_jax.federated.server import ServerState
+from fl_jax.models.speech_model import SpeechModel
 from fl_jax.privacy.sampling import CohortSampler
-from fl_jax.speech.features.front_end import FrontEnd
-
-# (the round's number from 0, counts to fill in) -> this process's waves
-WaveSource = Callable[[int, WaveCounts], Iterable[AnyWave]]
+from fl_jax.ragged import Groups
 
 _WAVES_AHEAD = 4
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class CohortFeed:
     """Each round's clients and their speech, by the round's number from 0.
 
     Attributes:
-      is_counted: The sum must be told how many clients report.
       cohorts_for: From a number of devices, what `cohorts` would be on them.
     """
 
-    sampler: CohortSampler
-    is_counted: bool
-    cohorts: SpeechCohorts
-    cohorts_for: Callable[[int | None], SpeechCohorts]
+    def __init__(
+        self,
+        config: Config,
+        speech: Utterances,
+        clients: Groups,
+        model: SpeechModel,
+        algorithm: FederatedAveraging,
+        sampler: CohortSampler,
+        seed: int,
+        rounds: int,
+    ) -> None:
+        self.algorithm, self._sampler = algorithm, sampler
+        self.cohorts_for = functools.partial(
+            build_cohorts, config, speech, clients, model, algorithm, seed, rounds=rounds
+        )
+        self.cohorts = self.cohorts_for()
+        self._mean_weight = self.cohorts.batcher.weights.mean()
 
     def clients(self, number: int, *, of_all_processes: bool = False) -> np.ndarray:
         """This process's share of a cohort, largest first."""
         share = (1, 0) if of_all_processes else (jax.process_count(), jax.process_index())
-        return own_clients(self.sampler.draw(number), self.cohorts.batcher, *share)
+        return own_clients(self._sampler.draw(number), self.cohorts.batcher, *share)
 
     def waves(self, number: int, counts: WaveCounts, draw: int = 0) -> Iterator[AnyWave]:
         """Each `draw` gives the same clients other minibatches."""
         return self.cohorts.waves(self.clients(number), number + (draw << 31), counts)
 
     def census(self, number: int) -> Census:
-        reporting = np.int32(len(self.sampler.draw(number))) if self.is_counted else None
+        is_counted = self.algorithm.private_sum.fewest
+        reporting = np.int32(len(self._sampler.draw(number))) if is_counted else None
         return Census(reporting, self._mean_weight)
-
-    @functools.cached_property
-    def _mean_weight(self) -> float:
-        return self.cohorts.batcher.weights.mean()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,31 +82,22 @@ class TakenRound:
 
 
 class Rounds(contextlib.ExitStack):
-    """Takes the rounds from `state`'s up to round `last`, in order. Leaving it ends its thread."""
+    """Takes the rounds with these `numbers`, in order. Leaving it ends its thread."""
 
-    def __init__(
-        self,
-        algorithm: FederatedAveraging,
-        state: ServerState,
-        source: WaveSource,
-        last: int,
-        front_end: FrontEnd,
-        census: Callable[[int], Census] = lambda _: Census(),
-    ) -> None:
+    def __init__(self, feed: CohortFeed, state: ServerState, numbers: Iterable[int]) -> None:
         super().__init__()
-        self._algorithm, self._front_end, self._census = algorithm, front_end, census
-        self._bytes_per_client = algorithm.bytes_per_client(state)
-        self._stream = _stream(source, range(int(state.round), last), algorithm.placement.local)
+        self._feed, self._numbers = feed, numbers
+        self._bytes_per_client = feed.algorithm.bytes_per_client(state)
 
     def take(self, state: ServerState, key: PRNGKeyArray) -> TakenRound:
         """It takes the memory of `state`, so copy a state that has to last."""
-        algorithm, placement, items = self._algorithm, self._algorithm.placement, self._items
+        feed, algorithm, items = self._feed, self._feed.algorithm, self._items
         before, counts, adapted = int(state.round), WaveCounts(), state.privacy.bound
         bound = {} if adapted is None else {"bound": float(adapted)}
 
         def waves() -> Iterator[AnyWave | Census]:
             nonlocal counts
-            yield self._census(before)
+            yield feed.census(before)
             while not isinstance(item := next(items), WaveCounts):
                 yield item
             counts = item
@@ -109,24 +107,22 @@ class Rounds(contextlib.ExitStack):
             algorithm.stream_round(state, waves(), key, donate=True)
         )
         speed = {"seconds": time.perf_counter() - start, "waiting_seconds": items.waited - waited}
-        total = of_all_processes(counts, placement)
-        speed |= {"device_work": total.work, "device_time": placement.size * total.time}
-        taken = _finish(before + 1, state, metrics, total, speed, self._front_end)
+        total = of_all_processes(counts, algorithm.placement)
+        taken = _finish(before + 1, state, metrics, total, speed, feed)
         # As a whole number, which the round's float32 cannot hold.
         sent = {"bytes_sent": taken.metrics["clients"] * self._bytes_per_client}
         return dataclasses.replace(taken, metrics=taken.metrics | sent | bound)
 
     @functools.cached_property
     def _items(self) -> Prefetcher[AnyWave | WaveCounts]:
-        return self.enter_context(Prefetcher(self._stream, _WAVES_AHEAD))
+        return self.enter_context(Prefetcher(self._stream(), _WAVES_AHEAD))
 
-
-def _stream(source: WaveSource, numbers: range, own: Placement) -> Iterator[AnyWave | WaveCounts]:
-    """Each round's waves on this process's devices, and then their counts."""
-    for number in numbers:
-        counts = WaveCounts()
-        yield from (on_devices(wave, own) for wave in source(number, counts))
-        yield counts
+    def _stream(self) -> Iterator[AnyWave | WaveCounts]:
+        """Each round's waves on this process's devices, and then their counts."""
+        for number in self._numbers:
+            counts, own = WaveCounts(), self._feed.algorithm.placement.local
+            yield from (on_devices(wave, own) for wave in self._feed.waves(number, counts))
+            yield counts
 
 
 def of_all_processes(own: WaveCounts, placement: Placement) -> WaveCounts:
@@ -141,17 +137,13 @@ def _finish(
     metrics: RoundMetrics,
     counts: WaveCounts,
     speed: dict[str, float],
-    front_end: FrontEnd,
+    feed: CohortFeed,
 ) -> TakenRound:
     line = jax.tree.map(lambda x: x.item(), jax.device_get(metrics))._asdict()
     aux = line.pop("aux")
     line["left_out"] = counts.left_out + int(aux["unaligned"])
-    computed = counts.computed_frames
-    speed |= {
-        "audio_seconds": aux["frames"] / front_end.frames_per_second,
-        "computed_seconds": computed / front_end.frames_per_second,
-        "operations": counts.operations,
-        "useful_operations": counts.useful_operations,
-    }
-    speed["padding_share"] = Usage.summed([speed]).shares()["padding_share"] or 0
+    rate = feed.cohorts.ladder.model.front_end.frames_per_second
+    usage = counts.usage(feed.algorithm.placement.size, rate)
+    usage = usage._replace(audio_seconds=aux["frames"] / rate)
+    speed |= usage._asdict() | {"padding_share": usage.shares()["padding_share"] or 0}
     return TakenRound(number, state, {"round": number, **line}, {"round": number, **speed})

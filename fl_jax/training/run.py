@@ -9,6 +9,7 @@ from typing import Any
 
 from fl_jax.config.parts.optimizers import build_direction
 from fl_jax.config.settings import Config
+from fl_jax.data.utterances import Utterances
 from fl_jax.data.waves.cohorts import WaveCounts
 from fl_jax.errors import Diverged, UsageError
 from fl_jax.evaluation.reports.page import report
@@ -35,7 +36,7 @@ from fl_jax.training.recorder import Recorder, write_start
 from fl_jax.training.rounds import Rounds
 from fl_jax.training.starting_model import score_start
 from fl_jax.training.summary import summarise
-from fl_jax.training.trackers.tracking import OnRound
+from fl_jax.training.trackers import OnRound
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +83,7 @@ def _start(setup: Experiment) -> tuple[ServerState, Ledger]:
     config, folder, placement, states = setup.config, setup.folder, setup.placement, setup.states
     saved = states.read_saved(folder, config) if saved_rounds(folder.checkpoints) else None
     resumed = 0 if saved is None else int(saved.round)
-    ledger = preflight.checked_ledger(setup, folder, resumed)
+    ledger = preflight.checked_ledger(setup, resumed)
     preflight.check_assumptions(setup)
     preflight.warn_of_idle_training(config, setup.corpus)
     mine = [resumed, setup.corpus.identity, defining_settings(config)]
@@ -114,9 +115,7 @@ def _train(
         signals = stack.enter_context(deferred_signals())
         if placement.is_writer:
             recorder = stack.enter_context(Recorder(setup, ledger, resumed, on_round))
-        rounds = stack.enter_context(
-            Rounds(algorithm, state, feed.waves, last, setup.model.front_end, feed.census)
-        )
+        rounds = stack.enter_context(Rounds(feed, state, range(resumed, last)))
         for number in range(resumed + 1, last + 1):
             key, layers = setup.keys.after(state, algorithm), {}
             if config.diagnostics.every and number % config.diagnostics.every == 0:
@@ -127,8 +126,8 @@ def _train(
             state = taken.state
             if cause := watch.cause(algorithm.trained(state).params, taken.metrics):
                 break
-            if number % config.evaluation.every == 0:
-                taken.metrics.update(_dev_scores(setup, state))
+            if number % config.evaluation.every == 0 and setup.corpus.dev:
+                taken.metrics.update(_dev_scores(setup, setup.corpus.dev, state))
             signalled = max(placement.gather(max(signals, default=0)))
             if recorder is not None:
                 stopping = bool(signalled) or number == last
@@ -139,25 +138,19 @@ def _train(
             recorder.wait()
         # After the save: a signal may come during it, and a process that left would abort it.
         signalled = max(placement.gather(max(signals, default=0)))
+        reached = int(state.round)
         if cause:
-            raise _diverged(setup.folder, int(state.round), cause, placement.is_writer)
+            raise _diverged(setup.folder, reached, cause, placement.is_writer)
         if signalled:
-            raise Interrupted(
-                signalled, f"Saved round {int(state.round)}. The same command resumes."
-            )
+            raise Interrupted(signalled, f"Saved round {reached}. The same command resumes.")
     return state
 
 
-def _dev_scores(setup: Experiment, state: ServerState) -> dict[str, Any]:
-    if not setup.corpus.dev:
-        return {}
-    scores = setup.transcripts(setup.corpus.dev, state).scores()
-    return {
-        "dev_wer": scores["wer"],
-        "dev_cer": scores["cer"],
-        "dev_data": str(setup.corpus.scored_data(setup.config, str(setup.config.splits.dev))),
-        "dev_normalizer": scores["normalizer"],
-    }
+def _dev_scores(setup: Experiment, dev: Utterances, state: ServerState) -> dict[str, Any]:
+    scores = setup.transcripts(dev, state).scores()
+    data = setup.corpus.scored_data(setup.config, str(setup.config.splits.dev))
+    scores["data"] = str(data)
+    return {f"dev_{key}": scores[key] for key in ("wer", "cer", "data", "normalizer")}
 
 
 def _diverged(folder: RunFolder, number: int, cause: str, is_writer: bool) -> Diverged:

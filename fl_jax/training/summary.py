@@ -10,11 +10,10 @@ from jaxtyping import PyTree
 
 from fl_jax.evaluation.decoding.decoder import Decoder, from_logits
 from fl_jax.evaluation.transcripts import Transcripts
-from fl_jax.execution.placement import Placement
 from fl_jax.federated.server import ServerState
 from fl_jax.models.ctc_model import CtcTraining
 from fl_jax.models.pretrained.ctc_head import PretrainedCtc
-from fl_jax.models.speech_model import SpeechModel, parameter_count, trained_count
+from fl_jax.models.speech_model import parameter_count, trained_count
 from fl_jax.runs.files import write_json
 from fl_jax.runs.ledger import accounts
 from fl_jax.runs.ledger.ledger import Ledger
@@ -22,7 +21,6 @@ from fl_jax.runs.sources.earlier_speakers import offset_choosers
 from fl_jax.runs.stored.logs import speed_summary
 from fl_jax.speech.scores.speaker_errors import change_text, is_clearly_worse, paired
 from fl_jax.training.experiment import Experiment
-from fl_jax.training.preflight import unwritable_characters
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +38,7 @@ def summarise(
         "trained_parameters": trained_count(setup.model),
         "population": len(setup.speech.train.speakers),
     }
-    if unwritable := unwritable_characters(corpus, setup.model):
+    if unwritable := setup.unwritable_characters:
         summary["unwritable_characters"] = unwritable
     if not setup.speech.usable.kept.all():
         summary["left_out"] = setup.speech.usable.summary()
@@ -51,7 +49,7 @@ def summarise(
         summary["blank_offset"] = offset
         if is_writer:
             write_json(folder.decoding, {"round": int(state.round), "blank_offset": offset})
-    lowered = functools.partial(_with_blank_lowered, setup.model, setup.placement, offset)
+    lowered = functools.partial(_with_blank_lowered, setup, offset)
     for role, utterances in corpus.scored.items():
         transcripts = decoded.get(role)
         if not transcripts or setup.own_weights(utterances, state):
@@ -107,12 +105,11 @@ def _choose_blank_offset(setup: Experiment, params: PyTree) -> tuple[float, Tran
     return offsets[best], each[best]
 
 
-def _with_blank_lowered(
-    model: SpeechModel, placement: Placement, offset: float, params: PyTree
-) -> PyTree:
+def _with_blank_lowered(setup: Experiment, offset: float, params: PyTree) -> PyTree:
     """Checkpoints keep the weights as they were trained, so that the run can go on from them."""
     if not offset:
         return params
+    model, placement = setup.model, setup.placement
     assert isinstance(model, PretrainedCtc)
     lowered = model.blank_lowered(placement.local_copy(placement.replicate(params)), offset)
     return {**params, **placement.replicate(lowered)}

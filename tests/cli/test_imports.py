@@ -13,9 +13,10 @@ sys.exit(main({arguments}))
 # The first check is the only kind that reads speech, and one block compiles soonest.
 _ONE_CHECK = """
 import itertools
-from fl_jax.training.doctor import checks, examination
-checks._SIDE_BY_SIDE.append("model.blocks=1")
-examination.checks_for = lambda placement: itertools.islice(checks.checks_for(placement), 1)
+from fl_jax.training.doctor import examination
+checks_for = examination.checks_for
+examination._SIDE_BY_SIDE.append("model.blocks=1")
+examination.checks_for = lambda placement: itertools.islice(checks_for(placement), 1)
 examination.Placement.matmul_rate = lambda placement, dtype: 1e12
 """
 

@@ -15,7 +15,7 @@ import pytest
 import fl_jax
 from fl_jax.errors import Diverged
 from fl_jax.runs.folder import RunFolder
-from fl_jax.training.trackers import tracking as trackers
+from fl_jax.training import trackers
 from tests.small_runs import lines, small
 
 pytestmark = pytest.mark.skipif(

@@ -9,7 +9,8 @@ from fl_jax.cli.main import main
 from fl_jax.config.parts import feeding
 from fl_jax.performance import Performance
 from fl_jax.privacy.gaussian import draw
-from fl_jax.training.doctor import checks, examination, trial_round
+from fl_jax.training.doctor import examination, trial_round
+from fl_jax.training.doctor.examination import checks_for
 from fl_jax.training.doctor.trial_round import on_one_cpu
 from tests.accelerator import as_on_a_gpu
 
@@ -31,7 +32,7 @@ def test_this_machine_passes_with_an_accelerators_branches(monkeypatch, capsys):
 
     monkeypatch.setattr(feeding, "_chunking", as_for_an_accelerator)
     monkeypatch.setattr("fl_jax.models.fused_attention.widest_head", lambda device: 256)
-    for module in (checks, trial_round):
+    for module in (examination, trial_round):
         monkeypatch.setattr(module, "on_one_cpu", with_a_cpus_branches)
     with as_on_a_gpu() as kernel:
         assert main(["doctor", "--json"]) == 0
@@ -60,9 +61,9 @@ def test_a_cpu_beside_a_gpu_fails_unless_it_was_chosen(monkeypatch, capsys, aske
 
 def test_wrong_noise_a_nan_and_a_crash_are_each_reported_with_status_one(monkeypatch, capsys):
     def some_checks(placement):
-        yield next(check for check in checks.checks_for(placement) if check.name == "the noise")
-        yield checks.Check("a sum", lambda: float("nan"), 1)
-        yield checks.Check("a kernel", lambda: 1 / 0, 1)
+        yield next(check for check in checks_for(placement) if check.name == "the noise")
+        yield examination.Check("a sum", lambda: float("nan"), 1)
+        yield examination.Check("a kernel", lambda: 1 / 0, 1)
 
     on_the_devices_and_on_the_cpu = iter([0.99, 1.0])
 

@@ -16,7 +16,6 @@ from fl_jax.training.bench.made_up import Spread, write_index_only
 from fl_jax.training.bench.workloads import WORKLOADS, model_of
 from fl_jax.training.dry_run.absent_gpus import AbsentH100s
 from fl_jax.training.dry_run.compiled_round import CompiledRound
-from fl_jax.training.dry_run.costs import _h100_seconds
 from fl_jax.training.dry_run.schedule import forecast
 from fl_jax.training.experiment import Experiment
 from tests.pretrained import tiny
@@ -99,7 +98,8 @@ def test_the_main_job_gets_full_chunks_keeps_its_speech_and_pays_for_its_launche
     assert setup.cohorts.bytes_on_device == pytest.approx(
         2 * setup.speech.train.samples.sum(), rel=0.05
     )
-    assert _h100_seconds(setup, expected, gpu) == pytest.approx(0.014, rel=0.3)
+    seconds = gpu.round_seconds(expected.turns, setup.cohorts.ladder, config.model.dtype)
+    assert seconds == pytest.approx(0.014, rel=0.3)
 
 
 @needs_compiler
@@ -107,7 +107,7 @@ def test_the_main_job_gets_full_chunks_keeps_its_speech_and_pays_for_its_launche
 def test_sentences_are_computed_32_at_a_time_with_a_quarter_of_needless_operations():
     workload, gpu, counts = WORKLOADS["sentences"], AbsentH100s.in_one_host(1), WaveCounts()
     config = workload.config(["cohort_size=256"])
-    cohorts = workload.feed(config, model_of(config), gpu)[1].cohorts
+    cohorts = workload.feed(config, model_of(config), gpu).cohorts
     plans = list(cohorts.plans(np.arange(256), 0, counts))
     assert min(x.jobs.kind.lanes_for(shape) for x in plans for shape in x.jobs.shapes) >= 32
     assert counts.useful_operations / counts.operations >= 0.75

@@ -14,7 +14,8 @@ def traced_wave(name, width, *overrides):
     workload, placement = WORKLOADS[name], Placement.on_first(2)
     config = workload.config([f"speed.clients_per_chunk={width}", "cohort_size=4", *overrides])
     model = model_of(config)
-    algorithm, feed = workload.feed(config, model, placement)
+    feed = workload.feed(config, model, placement)
+    algorithm = feed.algorithm
     wave = next(feed.waves(0, WaveCounts()))
     assert wave.width == width
 

@@ -31,6 +31,16 @@ class Spread(NamedTuple):
     utterances: Draw
     characters_per_second: float
 
+    def drawn(self, speakers: int, seed: int = 0) -> Index:
+        rng, own = np.random.default_rng(seed), []
+        for total in self.speakers(rng, speakers):
+            lengths = self.utterances(rng, int(total) + 1)
+            own.append(lengths[: max(np.searchsorted(lengths.cumsum(), total), 1)])
+        return _index_of(own, self.characters_per_second)
+
+    def split(self, speakers: int) -> Split:
+        return _NoisySplit(self.drawn(speakers), shards=[])
+
 
 def _librispeech_speakers(rng: np.random.Generator, count: int) -> np.ndarray:
     """Half are capped at 25 minutes and half at 30. Those who read less bring the mean to 24.7."""
@@ -59,15 +69,6 @@ class _NoisySplit(Split):
     def _waveform(self, i: int) -> Waveform:
         pcm = np.random.default_rng(i).integers(-3000, 3000, self.samples[i], np.int16)
         return (pcm / np.float32(2**15)).astype("float32")
-
-
-def made_up_index(spread: Spread, speakers: int, seed: int = 0) -> Index:
-    rng = np.random.default_rng(seed)
-    own = []
-    for total in spread.speakers(rng, speakers):
-        drawn = spread.utterances(rng, int(total) + 1)
-        own.append(drawn[: max(np.searchsorted(drawn.cumsum(), total), 1)])
-    return _index_of(own, spread.characters_per_second)
 
 
 def sentences_split(speakers: int) -> Split:
@@ -100,14 +101,10 @@ def _index_of(own: Sequence[np.ndarray], characters_per_second: float) -> Index:
     )
 
 
-def made_up_split(spread: Spread, speakers: int) -> Split:
-    return _NoisySplit(made_up_index(spread, speakers), shards=[])
-
-
 def write_index_only(folder: Path, spread: Spread, speakers: Mapping[str, int]) -> Path:
     """A prepared folder with that many speakers in each split, and no audio, for a dry run."""
     for seed, (split, count) in enumerate(speakers.items()):
-        index = made_up_index(spread, count, seed)
+        index = spread.drawn(count, seed)
         index.speakers[:] = [f"{split}/{speaker}" for speaker in index.speakers]
         index.save(layout.index_path(folder, split))
     report = {

@@ -8,34 +8,30 @@ from typing import Any
 import jax
 import numpy as np
 
+from fl_jax.config.settings import Config
 from fl_jax.data.waves.usage import Usage
 from fl_jax.errors import UsageError
 from fl_jax.execution.compile_cache import use_compile_cache
 from fl_jax.execution.compiling import compile_spans, covered_seconds
 from fl_jax.execution.placement import Placement
-from fl_jax.models.speech_model import parameter_count, trained_count
+from fl_jax.models.speech_model import SpeechModel, parameter_count, trained_count
 from fl_jax.training.bench.plain_loop import time_plain_round, whole_batch
-from fl_jax.training.bench.workloads import find_workload, model_of
+from fl_jax.training.bench.workloads import WORKLOADS, Workload, model_of
 from fl_jax.training.failures import explained_failures, require_room
 from fl_jax.training.rounds import Rounds
 
 
 def bench(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """The median time of `rounds` rounds, after one that compiles them."""
-    workload = find_workload(name)
-    config = workload.config(overrides)
-    placement = Placement.on_first(config.devices)
-    use_compile_cache()
-    model = model_of(config)
-    require_room(model, placement)
+    workload, config, placement, model = _set_up(name, overrides)
     with explained_failures(config):
-        algorithm, feed = workload.feed(config, model, placement)
-        key, lines, count = jax.random.key(0), [], 1 + config.rounds
-        state = algorithm.init(model.for_round(model.init(key)))
+        feed = workload.feed(config, model, placement)
+        key, lines = jax.random.key(0), []
+        state = feed.algorithm.init(model.for_round(model.init(key)))
         # The same steps in every round, so that no timed one meets a new shape.
-        rounds = Rounds(algorithm, state, lambda _, x: feed.waves(0, x), count, model.front_end)
-        with rounds, compile_spans() as spans:
-            for _ in range(count):
+        numbers = [0] * (1 + config.rounds)
+        with Rounds(feed, state, numbers) as rounds, compile_spans() as spans:
+            for _ in numbers:
                 taken = rounds.take(state, key)
                 state = taken.state
                 lines.append(taken.speed)
@@ -64,13 +60,9 @@ def bench(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
 
 def sweep(name: str, overrides: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
     """`bench` over cohort sizes and device counts, against one device and against a plain loop."""
-    workload = find_workload(name)
-    config = workload.config(overrides)
-    placement = Placement.on_first(config.devices)
+    workload, config, placement, model = _set_up(name, overrides)
     most = placement.size
     counts = sorted({min(2**power, most) for power in range(most.bit_length() + 1)})
-    model = model_of(config)
-    require_room(model, placement)
     speech, clients = workload.speech(config)
     if np.ptp(speech.samples):
         raise UsageError(f"--sweep needs a workload of one shape, which {name} is not.")
@@ -86,3 +78,13 @@ def sweep(name: str, overrides: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
                 "speed_up": plain / seconds,
                 "scaling_efficiency": results[0]["seconds_per_round"] / seconds / result["devices"],
             }
+
+
+def _set_up(name: str, overrides: Sequence[str]) -> tuple[Workload, Config, Placement, SpeechModel]:
+    if name not in WORKLOADS:
+        raise UsageError(f"There is no workload {name}. Choose from: {', '.join(WORKLOADS)}.")
+    config = WORKLOADS[name].config(overrides)
+    placement = Placement.on_first(config.devices)
+    use_compile_cache()
+    require_room(model := model_of(config), placement)
+    return WORKLOADS[name], config, placement, model

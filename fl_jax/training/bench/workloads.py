@@ -15,9 +15,7 @@ from fl_jax.data.corpus import Split
 from fl_jax.data.partition import by_speaker
 from fl_jax.data.utterances import Utterances
 from fl_jax.data_prep.transcripts.alphabets import ALPHABETS
-from fl_jax.errors import UsageError
 from fl_jax.execution.placement import Placement
-from fl_jax.federated.round import FederatedAveraging
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.privacy.plan import PrivacyPlan
 from fl_jax.privacy.sampling import CohortSampler
@@ -25,7 +23,7 @@ from fl_jax.ragged import Groups
 from fl_jax.speech.features.front_end import SAMPLE_RATE
 from fl_jax.speech.features.log_mel import HOP, WINDOW
 from fl_jax.speech.tokenizer import Characters
-from fl_jax.training.bench.made_up import LIBRISPEECH, made_up_split, sentences_split, uniform_split
+from fl_jax.training.bench.made_up import LIBRISPEECH, sentences_split, uniform_split
 from fl_jax.training.rounds import CohortFeed
 
 TOKENIZER = Characters(ALPHABETS["en"])
@@ -71,20 +69,14 @@ class Workload:
         speakers = by_speaker(speech)
         return speech, speakers.chosen(np.arange(config.cohort_size) % len(speakers))
 
-    def feed(
-        self, config: Config, model: SpeechModel, placement: Placement
-    ) -> tuple[FederatedAveraging, CohortFeed]:
-        """The round, and a run's feed in which every client takes part each time."""
+    def feed(self, config: Config, model: SpeechModel, placement: Placement) -> CohortFeed:
+        """A run's feed, in which every client takes part each time."""
         model = feeding.model_for_training(config, model, placement)
         algorithm = assembly.build_algorithm(config, model, placement, plan_of(config))
         speech, clients = self.speech(config)
-        cohorts_for = functools.partial(
-            feeding.build_cohorts,
-            *(config, speech, clients, model, algorithm, config.seed),
-            rounds=_USUAL_ROUNDS,
-        )
         everyone = CohortSampler(len(clients), len(clients), sampling="fixed", seed=0)
-        return algorithm, CohortFeed(everyone, False, cohorts_for(), cohorts_for)
+        draws = (everyone, config.seed, _USUAL_ROUNDS)
+        return CohortFeed(config, speech, clients, model, algorithm, *draws)
 
 
 def _uniform(
@@ -132,7 +124,7 @@ WORKLOADS: dict[str, Workload] = {
         16,
         steps=2,
         batch_size=60,
-        speakers=functools.partial(made_up_split, LIBRISPEECH),
+        speakers=LIBRISPEECH.split,
     ),
     "pretrained": _uniform(_NORMS_AND_BIASES, 16, 2, 1, SAMPLE_RATE, labels=6),
     # 120 s of audio a step, in utterances of 15 s at 14 characters a second.
@@ -152,12 +144,6 @@ def model_of(config: Config) -> SpeechModel:
         return assembly.build_model(config, TOKENIZER)
     english = {"language": "en", "alphabet": TOKENIZER.letters}
     return assembly.build_pretrained(config, prepared_for_run(start.checkpoint, config, english))
-
-
-def find_workload(name: str) -> Workload:
-    if name not in WORKLOADS:
-        raise UsageError(f"There is no workload {name}. Choose from: {', '.join(WORKLOADS)}.")
-    return WORKLOADS[name]
 
 
 def plan_of(config: Config) -> PrivacyPlan:

@@ -11,7 +11,9 @@ from jaxtyping import PyTree
 
 from fl_jax import ragged
 from fl_jax.config.parts import assembly
+from fl_jax.config.settings import Config
 from fl_jax.data.corpus import Split
+from fl_jax.data.waves.batcher import Batcher
 from fl_jax.data.waves.cohorts import WaveCounts
 from fl_jax.execution.assemble import on_devices
 from fl_jax.execution.placement import Placement
@@ -46,45 +48,38 @@ def _speakers(count: int) -> Split:
     return split_of([rng.uniform(2.1, 5.3, 24), *own[1:]], _CHARACTERS_PER_SECOND)
 
 
-class TrialRound:
-    """An epoch of four clients for each device. `overrides` choose the model and the rest."""
+def mean_updates(placement: Placement, overrides: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Of an epoch of four clients for each device: as a run finds it, and as a plain loop does."""
+    workload = Workload(_SETTINGS, 4 * placement.size, 1, 3, _speakers)
+    config = workload.config([*_WITHOUT_NOISE, "client.epochs=1", *overrides])
+    model, key = assembly.build_model(config, TOKENIZER), jax.random.key(0)
+    feed = workload.feed(config, model, placement)
+    with on_one_cpu():
+        params = jax.device_get(model.init(jax.random.key(0)))
+    list(feed.waves(0, WaveCounts()))  # From then on, the devices keep the speech.
+    waves = (on_devices(wave, placement) for wave in feed.waves(0, WaveCounts()))
+    state, _ = feed.algorithm.stream_round(feed.algorithm.init(model.for_round(params)), waves, key)
+    found = _flat(params) - _flat(unstack(state.params))
+    return found, _by_plain_loop(config, feed.cohorts.batcher, params)
 
-    def __init__(self, placement: Placement, overrides: Sequence[str]) -> None:
-        workload = Workload(_SETTINGS, 4 * placement.size, 1, 3, _speakers)
-        self._config = workload.config([*_WITHOUT_NOISE, "client.epochs=1", *overrides])
-        self._model = assembly.build_model(self._config, TOKENIZER)
-        self._algorithm, self._feed = workload.feed(self._config, self._model, placement)
-        with on_one_cpu():
-            self._params = jax.device_get(self._model.init(jax.random.key(0)))
 
-    def on_devices(self) -> np.ndarray:
-        """The mean update."""
-        algorithm, source = self._algorithm, self._feed.waves
-        list(source(0, WaveCounts()))  # From then on, the devices keep the speech.
-        waves = (on_devices(wave, algorithm.placement) for wave in source(0, WaveCounts()))
-        state = algorithm.init(self._model.for_round(self._params))
-        state, _ = algorithm.stream_round(state, waves, jax.random.key(0))
-        return _flat(self._params) - _flat(unstack(state.params))
-
-    def by_plain_loop(self) -> np.ndarray:
-        """The same in float32 on one CPU: a step at a time, a row for each utterance."""
-        config, batcher, total = self._config, self._feed.cohorts.batcher, 0 * _flat(self._params)
-        settings = dataclasses.replace(config.model, dtype="float32", attention="plain")
-        model = assembly.build_model(dataclasses.replace(config, model=settings), TOKENIZER)
-        steps = batcher.batches(np.arange(config.cohort_size), round_number=0)
-        examples = np.split(steps.examples, ragged.starts(steps.counts)[1:])
-        shape = Shape(int(steps.counts.max()), _POSITIONS, 1, _LABELS)
-        bound = np.inf if config.clipping.kind == "none" else _BOUND
-        with on_one_cpu():
-            train = plain_training(config, model, self._params)
-            key = round_key(jax.random.key(0), Purpose.LOCAL_TRAINING, 0)
-            for client in range(config.cohort_size):
-                own = np.flatnonzero(steps.owners == client)
-                batches = (whole_batch(batcher.utterances, examples[x], model, shape) for x in own)
-                end = train(batches, jax.random.fold_in(key, client))
-                update = _flat(self._params) - _flat(end)
-                total += update * min(1.0, bound / float(np.linalg.norm(update)))
-        return total / config.cohort_size
+def _by_plain_loop(config: Config, batcher: Batcher, params: PyTree) -> np.ndarray:
+    """In float32 on one CPU: a step at a time, a row for each utterance."""
+    settings = dataclasses.replace(config.model, dtype="float32", attention="plain")
+    model = assembly.build_model(dataclasses.replace(config, model=settings), TOKENIZER)
+    steps = batcher.batches(np.arange(config.cohort_size), round_number=0)
+    examples = np.split(steps.examples, ragged.starts(steps.counts)[1:])
+    shape = Shape(int(steps.counts.max()), _POSITIONS, 1, _LABELS)
+    bound, total = np.inf if config.clipping.kind == "none" else _BOUND, 0 * _flat(params)
+    with on_one_cpu():
+        train = plain_training(config, model, params)
+        key = round_key(jax.random.key(0), Purpose.LOCAL_TRAINING, 0)
+        for client in range(config.cohort_size):
+            own = np.flatnonzero(steps.owners == client)
+            batches = (whole_batch(batcher.utterances, examples[x], model, shape) for x in own)
+            update = _flat(params) - _flat(train(batches, jax.random.fold_in(key, client)))
+            total += update * min(1.0, bound / float(np.linalg.norm(update)))
+    return total / config.cohort_size
 
 
 @contextlib.contextmanager

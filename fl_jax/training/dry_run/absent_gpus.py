@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Mapping
 from typing import Self
 from unittest import mock
 
@@ -10,8 +11,10 @@ from jax.experimental import topologies
 from jax.sharding import Mesh
 
 from fl_jax.cores import use_cpu_cores
+from fl_jax.data.waves.shapes import ShapeLadder
 from fl_jax.errors import UsageError
 from fl_jax.execution.placement import Placement
+from fl_jax.training.dry_run.schedule import Turn
 
 # Of the SXM model, with 80 GB.
 _MEMORY_BYTES = 84_942_979_072
@@ -20,7 +23,7 @@ _OPERATIONS_A_SECOND = {"bfloat16": 989e12, "float32": 495e12}
 # These three are fitted to `tiny`, `sentences` and `paper` on a real one. A model whose
 # `attention_length`, a multiple of its width, is the first spends as long on moving values as its
 # products would take at the peak, and a narrower one spends longer in proportion.
-_BALANCED_LENGTH, _SECONDS_TO_LAUNCH_A_TURN, SECONDS_AROUND_A_ROUND = 11_000, 0.0005, 0.005
+_BALANCED_LENGTH, _SECONDS_TO_LAUNCH_A_TURN, _SECONDS_AROUND_A_ROUND = 11_000, 0.0005, 0.005
 _IN_A_HOST = 8
 _CUDNN_VERSION = 91000
 
@@ -64,10 +67,12 @@ class AbsentH100s(Placement):
     def matmul_rate(self, dtype: str) -> float:
         return self.size * _OPERATIONS_A_SECOND[dtype]
 
-    def turn_seconds(self, operations: float, attention_length: float, dtype: str) -> float:
-        """For one device, to compute batches side by side whose products have those operations."""
-        at_peak = operations / _OPERATIONS_A_SECOND[dtype]
-        return _SECONDS_TO_LAUNCH_A_TURN + at_peak * (1 + _BALANCED_LENGTH / attention_length)
+    def round_seconds(self, turns: Mapping[Turn, float], ladder: ShapeLadder, dtype: str) -> float:
+        """For a device that takes so many of each turn."""
+        operations = sum(n * turn.lanes * turn.operations(ladder) for turn, n in turns.items())
+        slowdown = 1 + _BALANCED_LENGTH / ladder.model.attention_length
+        fixed = _SECONDS_AROUND_A_ROUND + sum(turns.values()) * _SECONDS_TO_LAUNCH_A_TURN
+        return fixed + slowdown * operations / _OPERATIONS_A_SECOND[dtype]
 
 
 def as_if_cudnn_were_installed() -> contextlib.AbstractContextManager:

@@ -19,11 +19,7 @@ from fl_jax.runs import resuming as run_settings
 from fl_jax.runs.checkpoints import saved_rounds
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger import accounts
-from fl_jax.training.dry_run.absent_gpus import (
-    SECONDS_AROUND_A_ROUND,
-    AbsentH100s,
-    as_if_cudnn_were_installed,
-)
+from fl_jax.training.dry_run.absent_gpus import AbsentH100s, as_if_cudnn_were_installed
 from fl_jax.training.dry_run.compiled_round import CompiledRound, Times
 from fl_jax.training.dry_run.schedule import Forecast, Turn, forecast
 from fl_jax.training.experiment import Experiment
@@ -61,7 +57,7 @@ def _costs(
     folder = RunFolder(str(config.out))
     setup = Experiment.of(run_settings.continued(folder, config), folder, placement=absent)
     resumed = max(saved_rounds(folder.checkpoints), default=0)
-    ledger = checked_ledger(setup, folder, resumed)
+    ledger = checked_ledger(setup, resumed)
     check_assumptions(setup)
     expected = forecast(setup, range(resumed, config.rounds) or range(resumed), devices_planned)
     schedule, state = expected.figures, setup.states.shapes()
@@ -78,13 +74,18 @@ def _costs(
     rate = SHARE_OF_LIMIT * setup.placement.matmul_rate(config.model.dtype) / setup.placement.size
     may_try = setup.placement.is_present and fits is not False and jax.process_count() == 1
     if absent:
-        on_devices = _h100_seconds(setup, expected, absent)
+        on_devices = absent.round_seconds(expected.turns, setup.cohorts.ladder, config.model.dtype)
     else:
         on_devices = _round_seconds(setup, expected, rate, compiled if may_try else None)
     # The host prepares a round while the devices take the one before.
     round_seconds = max(on_devices, _PREPARING_OVER_PLANNING * expected.host_seconds)
     cache_seconds = _prefix_operations(setup) / rate / schedule["devices_planned"]
-    too_large = [] if room is None or fits else [_will_not_fit(setup, memory, room)]
+    if room is not None and not fits:
+        too_large = (
+            f"It will not fit: a device needs {decimal(memory)}, and JAX has {decimal(room)} "
+            f"there. Try, in this order: {'; '.join(ways_to_save_memory(config))}."
+        )
+        schedule["advice"].insert(0, too_large)
     noise = noise_against_signal(setup)
     return {
         "parameters": parameter_count(setup.whole_model),
@@ -95,7 +96,6 @@ def _costs(
         "peak_memory_gb": memory / 1e9,
         "fits": fits,
         **schedule,
-        "advice": too_large + schedule["advice"],
         "noise_against_signal": noise and dataclasses.asdict(noise),
         "bytes_per_client": setup.algorithm.bytes_per_client(state),
         "disk_bytes": (config.checkpoint.keep + 1) * _checkpoint_bytes(setup, state),
@@ -125,23 +125,6 @@ def _bytes_beside(setup: Experiment, turn: Turn) -> int:
     return setup.cohorts.bytes_on_device + (turn.kind.width * weights if turn.kind.lanes else 0)
 
 
-def _will_not_fit(setup: Experiment, memory: int, room: int) -> str:
-    return (
-        f"It will not fit: a device needs {decimal(memory)}, and JAX has {decimal(room)} there. "
-        f"Try, in this order: {'; '.join(ways_to_save_memory(setup.config))}."
-    )
-
-
-def _h100_seconds(setup: Experiment, expected: Forecast, gpus: AbsentH100s) -> float:
-    ladder, dtype = setup.cohorts.ladder, setup.config.model.dtype
-
-    def seconds(turn: Turn) -> float:
-        operations = turn.lanes * turn.shape.rows * ladder.row_operations(turn.shape.positions)
-        return gpus.turn_seconds(operations, ladder.model.attention_length, dtype)
-
-    return SECONDS_AROUND_A_ROUND + sum(n * seconds(turn) for turn, n in expected.turns.items())
-
-
 def _round_seconds(
     setup: Experiment,
     expected: Forecast,
@@ -152,8 +135,8 @@ def _round_seconds(
     ladder, devices = setup.cohorts.ladder, expected.figures["devices_planned"]
 
     def counted(turn: Turn) -> float:
-        operations = turn.shape.rows * ladder.row_operations(turn.shape.positions)
-        return operations / rate * (turn.lanes + ladder.fixed_cost / ladder.size(turn.shape))
+        lanes = turn.lanes + ladder.fixed_cost / ladder.size(turn.shape)
+        return turn.operations(ladder) / rate * lanes
 
     seconds = {turn: count * counted(turn) for turn, count in expected.turns.items()}
     if (typical := max(seconds, key=seconds.__getitem__, default=None)) is None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from fl_jax.data.waves.cohorts import WaveCounts
+from fl_jax.data.waves.shapes import ShapeLadder
 from fl_jax.data.waves.usage import Usage
 from fl_jax.execution.turns import ChunkKind
 from fl_jax.speech.batch import Shape
@@ -30,6 +31,10 @@ class Turn(NamedTuple):
     @property
     def lanes(self) -> int:
         return self.kind.lanes_for(self.shape)
+
+    def operations(self, ladder: ShapeLadder) -> float:
+        """Of one lane."""
+        return self.shape.rows * ladder.row_operations(self.shape.positions)
 
 
 class Forecast(NamedTuple):
@@ -88,10 +93,9 @@ def forecast(setup: Experiment, rounds: range, devices_planned: int | None) -> F
 
 def _advice(setup: Experiment, devices: int, filled: float, unhindered: float) -> list[str]:
     """`filled` is the share of chunks' places in use; `unhindered`, of time not spent waiting."""
-    config = setup.config
-    advice: list[str] = []
     if filled * unhindered >= _BUSY_ENOUGH:
-        return advice
+        return []
+    config, advice = setup.config, []
     fewer = f"devices={max(math.ceil(unhindered * devices - 0.01), 1)}"
     larger = 2 * devices * math.ceil(config.cohort_size / devices)
     if unhindered <= filled and config.mode != "central" and setup.plan.population < devices:

@@ -1,1 +1,0 @@
-"""Where a run sends each round's figures."""
