@@ -26,7 +26,7 @@ from fl_jax.studies.cells import Cell, arms, cells
 from fl_jax.studies.study import Settings, Study
 from fl_jax.studies.total import accountant_of
 from fl_jax.studies.trainings import Trainings, on_speakers_of, once_each, runs_in
-from fl_jax.studies.tuning_rules import require_one_mechanism, require_unheard_dev
+from fl_jax.studies.tuning_rules import require_one_mechanism, require_separate_dev
 
 log = logging.getLogger(__name__)
 
@@ -50,16 +50,13 @@ def within_budget(study: Study) -> Study:
     """The study with the noise at which all its private runs have the same ε of their own."""
     if (budget := study.total_epsilon) is None:
         return study
-    opener, private, as_if = LastCorpus(), [], _as_if_private(study, budget)
-    for cell in arms(as_if):
-        if cell.arm_name in cell.study.noise:
-            config = require_one_mechanism(cell)
-            private.append(_private_arm(cell, config, opener(config)))
+    opener, as_if = LastCorpus(), _as_if_private(study, budget)
+    private = [_private_arm(cell, opener) for cell in arms(as_if) if cell.arm_name in as_if.noise]
     protected = {name for arm in private for name in arm.lineage.names()}
     clients = [arm.lineage for arm in private]
     for cell in arms(study):
         _require_no_other_use(cell, cell.arm_name not in as_if.noise, clients, opener)
-        require_unheard_dev(cell, protected, opener)
+        require_separate_dev(cell, protected, opener)
     with users_mistake("total_epsilon: "):
         multipliers = _shared_out(budget, private)
     noise = {arm.cell.arm_name: _settings(arm, multipliers[arm.shape]) for arm in private}
@@ -70,8 +67,12 @@ def require_no_other_runs(study: Study, trainings: Trainings, opener: LastCorpus
     """Runs of another plan have spent some of the budget already, even if they are gone."""
     if study.total_epsilon is None:
         return
-    runs = runs_in(study.out)
-    for name in trainings.removed(runs, _clients(study, trainings, opener)):
+    runs, clients = runs_in(study.out), []
+    for cell in (cell for cell in arms(study) if cell.arm_name in study.noise):
+        corpus = opener(config := with_usual_choices(cell.points()[0].planned()))
+        trainings.add_recordings([recordings_in(corpus.folder, corpus.train_splits)])
+        clients.append(corpus.lineage([], config, pretrained=False))
+    for name in trainings.removed(runs, clients):
         raise UsageError(
             f"{study.out / trainings.by_name[name].folder} was removed, and has spent its share of "
             "total_epsilon. Put it back, or choose another `out`."
@@ -80,27 +81,17 @@ def require_no_other_runs(study: Study, trainings: Trainings, opener: LastCorpus
     chosen = filter(None, (cell.settled() for cell in cells(study)))
     planned = {cell.folder: cell.planned() for cell in (*trials, *chosen)}
     for run in runs:
-        config = planned.get(run.folder.path)
+        own = planned.get(run.folder.path)
         if (
-            config is None
-            or run.ledger.parameters.noise_multiplier != (config.privacy.noise_multiplier or 0)
-            or run.ledger.rounds_counted > config.rounds
+            own is None
+            or run.ledger.parameters.noise_multiplier != (own.privacy.noise_multiplier or 0)
+            or run.ledger.rounds_counted > own.rounds
         ):
             raise UsageError(
                 f"{run.folder.path} is not one of the runs among which total_epsilon is shared, "
                 "and the total would count it too. Undo your change to the study, or choose "
                 "another `out`."
             )
-
-
-def _clients(study: Study, trainings: Trainings, opener: LastCorpus) -> list[Lineage]:
-    """Of the private arms. The study then knows their recordings, too."""
-    found = []
-    for cell in (cell for cell in arms(study) if cell.arm_name in study.noise):
-        corpus = opener(config := with_usual_choices(cell.points()[0].planned()))
-        trainings.hear([recordings_in(corpus.folder, corpus.train_splits)])
-        found.append(corpus.lineage([], config, pretrained=False))
-    return found
 
 
 def _as_if_private(study: Study, budget: float) -> Study:
@@ -122,7 +113,8 @@ def _as_if_private(study: Study, budget: float) -> Study:
     return dataclasses.replace(study, noise=noise)
 
 
-def _private_arm(cell: Cell, config: Config, corpus: Corpus) -> _PrivateArm:
+def _private_arm(cell: Cell, opener: LastCorpus) -> _PrivateArm:
+    corpus = opener(config := require_one_mechanism(cell))
     speakers = corpus.train.speakers
     config = config.for_population(len(speakers))
     parameters = design_parameters(config, len(speakers) + config.canaries.speakers)

@@ -1,4 +1,8 @@
-"""The runs of a study: their order, their folders and what each waits for."""
+"""The runs of a study: their order, their folders, what each waits for and how it ended.
+
+Configs and weights are slow to load, so answers are kept. Each is for one `Study`, which is one
+call of `sweep`, and for the contents of the summary that it rests on.
+"""
 
 import dataclasses
 import functools
@@ -7,18 +11,31 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fl_jax.config.files import run_name
 from fl_jax.config.settings import Config
+from fl_jax.config.values import to_settings
 from fl_jax.data.corpus import read_report
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.evaluation.reports.tables import describe
+from fl_jax.models.pretrained.hub import is_hub_name
+from fl_jax.privacy.accounting.renyi import draw_trials
+from fl_jax.privacy.secrecy import derive
+from fl_jax.runs import resuming
+from fl_jax.runs.corpora import corpus_folder
 from fl_jax.runs.files import read_json, read_lines
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.resuming import load_experiment, unusual_settings, with_usual_choices
-from fl_jax.runs.sources.stored_model import SOURCE_KEYS
-from fl_jax.studies import freshness, search
+from fl_jax.runs.resuming import defining_settings, unusual_settings, with_usual_choices
+from fl_jax.runs.sources.stored_model import SOURCE_KEYS, digest_at
+from fl_jax.runs.stored.draws import read_secret
+from fl_jax.runs.stored_run import StoredRun
 from fl_jax.studies.study import MOST_RUNS, Arm, Settings, Stage, Study, as_override
 from fl_jax.studies.trainings import Trainings
+
+_KEYS_THAT_HOLD_OUT = {"partition.seed", "partition.held_out_share", "partition.shares"}
+
+Stamp = tuple[Study, bytes]
 
 
 class Outcome(NamedTuple):
@@ -40,7 +57,8 @@ class Cell:
 
     Attributes:
       candidate: Its point of `tune`. None stands for the one that dev will choose.
-      drawn: What a random search drew for it, if it is a trial of one.
+      drawn: Its name, if it is a trial of a random search. That is not its place in the order,
+        which would tell how many there are at least.
     """
 
     study: Study
@@ -48,7 +66,7 @@ class Cell:
     arm: Arm
     seed: int
     candidate: Arm | None
-    drawn: search.Trial | None = None
+    drawn: str | None = None
 
     @property
     def stage(self) -> Stage:
@@ -108,10 +126,8 @@ class Cell:
 
     def config(self) -> Config:
         """Refuses a folder whose run began from another model than the study now gives it."""
-        config = load_experiment(self.stage.extends, self._overrides(self._start()))
-        if RunFolder(self.folder).has_begun() and (
-            source := freshness.changed_source(self.study, config)
-        ):
+        config = _config(self.study, self.stage_name, self._overrides(self._start()))
+        if RunFolder(self.folder).has_begun() and (source := _changed_source(self.study, config)):
             raise UsageError(
                 f"{source} has changed since this run began from it. Put it back as it was, or "
                 "choose another `out`."
@@ -135,7 +151,7 @@ class Cell:
     def planned(self) -> Config:
         """Its settings before any run. `init_from` may be a stage's name."""
         start = {"init_from": self.stage.init_from} if self.stage.init_from else {}
-        return freshness.config_of(self.study, self.stage_name, self._overrides(start))
+        return _config(self.study, self.stage_name, self._overrides(start))
 
     def outcome(self) -> Outcome | None:
         """How the run ended, if it has done so as the study now describes it."""
@@ -144,12 +160,11 @@ class Cell:
             return None
         try:
             start = self._start()
-            runs = (self.folder, *start.values())
-            stamps = tuple(freshness.stamp(self.study, run) for run in runs)
             described = (self.study, self.stage_name, self._overrides(start))
             if folder.summary.exists():
-                return _finished(*described, self.folder, stamps)
-            return Outcome(None, diverged=True) if freshness.has_diverged(*described) else None
+                stamps = tuple(stamp(self.study, run) for run in (self.folder, *start.values()))
+                return _finished(*described, stamps)
+            return Outcome(None, True) if _has_diverged(self.study, _config(*described)) else None
         except UsageError:  # Running the cell reports it.
             return None
 
@@ -187,63 +202,8 @@ class Cell:
 
     def _labels(self, candidate: Arm) -> list[str]:
         labels = self.arm | candidate | {"seed": self.seed}
-        trial = [f"trial={self.drawn.name}"] if self.drawn else []
+        trial = [f"trial={self.drawn}"] if self.drawn else []
         return [*(f"{axis}={label}" for axis, label in labels.items()), *trial]
-
-
-@functools.lru_cache(MOST_RUNS)
-def _drawn(study: Study, name: str, arm: tuple[tuple[str, str], ...]) -> list[Cell]:
-    """A starting model and a tokenizer's file are left to each run, which knows them by content."""
-    stage = study.stages[name]
-    cell, count = Cell(study, name, dict(arm), stage.seeds[0], None), stage.point_count(dict(arm))
-
-    def at(index: int, trial: search.Trial | None = None) -> Cell:
-        return dataclasses.replace(cell, candidate=stage.point(cell.arm, index), drawn=trial)
-
-    def drawn_for(points: Iterable[Cell], ignored: Sequence[str]) -> list[Cell]:
-        settings = (
-            (sorted(x for x in unusual_settings(own).items() if x[0] not in ignored), own.rounds)
-            for own in map(Cell.planned, points)
-        )
-        trials = search.draw(study, cell.arm_name, stage.trials or 0, count, settings)
-        return [at(trial.point, trial) for trial in trials]
-
-    # Up to run format 4, a search followed all its points, with their paths as they were typed.
-    if count <= MOST_RUNS and Trainings.read(study.out).is_older:
-        earlier = drawn_for(map(at, range(count)), ignored=())
-        if any(trial.folder.exists() for trial in earlier):
-            return earlier
-    return drawn_for(cell.points(), SOURCE_KEYS)
-
-
-def _keys_that_move_dev(config: Config, keys: set[str]) -> set[str]:
-    moving = keys & {"data", "splits.dev", "synthetic.seed"}
-    if_held_out = keys & {
-        "partition.seed",
-        "partition.held_out_share",
-        "partition.shares",
-        "splits.train",
-    }
-    if not (if_held_out and config.data):
-        return moving
-    is_held_out = with_usual_choices(config).splits.dev not in read_report(config.data)["splits"]
-    return moving | if_held_out if is_held_out else moving
-
-
-@functools.lru_cache(MOST_RUNS)
-def _finished(
-    study: Study,
-    stage: str,
-    overrides: tuple[str, ...],
-    run: Path,
-    stamps: tuple[freshness.Stamp, ...],
-) -> Outcome | None:
-    """An answer stands until the run's summary, or its starting model's, changes."""
-    folder = RunFolder(run)
-    if not ((summary := folder.read_summary()) and freshness.has_finished(study, stage, overrides)):
-        return None
-    last = read_lines(folder.metrics, "loss")[-1:]
-    return Outcome(summary, any(line["loss"] is None for line in last))
 
 
 def arms(study: Study) -> Iterator[Cell]:
@@ -265,3 +225,108 @@ def cells(study: Study) -> Iterator[Cell]:
             for arm in stage.arms():
                 only = stage.point(arm, 0) if stage.point_count(arm) == 1 else None
                 yield Cell(study, name, arm, seed, only)
+
+
+@functools.lru_cache(MOST_RUNS)
+def _drawn(study: Study, name: str, arm: tuple[tuple[str, str], ...]) -> list[Cell]:
+    """The trials of a random search, from the study's secret, so that it resumes exactly.
+
+    A starting model and a tokenizer's file are left to each run, which knows them by content.
+    """
+    stage = study.stages[name]
+    cell, count = Cell(study, name, dict(arm), stage.seeds[0], None), stage.point_count(dict(arm))
+    of_study, mean = read_secret(RunFolder(study.out)), float(stage.trials or 0)
+    assert of_study, "`keep_secret` comes first."
+
+    def at(index: int, drawn: str | None = None) -> Cell:
+        return dataclasses.replace(cell, candidate=stage.point(cell.arm, index), drawn=drawn)
+
+    def drawn_for(points: Iterable[Cell], ignored: Sequence[str]) -> list[Cell]:
+        """Each trial takes any point, even another's. Other settings, another search."""
+        settings = [
+            (sorted(x for x in unusual_settings(own).items() if x[0] not in ignored), own.rounds)
+            for own in map(Cell.planned, points)
+        ]
+        secret = derive(of_study, "search", cell.arm_name, mean, repr(settings))
+        rng = np.random.default_rng(list(secret))
+        chosen = enumerate(rng.integers(count, size=draw_trials(mean, rng)).tolist())
+        return [at(x, derive(derive(secret, "trial", n), "name").hex()[:10]) for n, x in chosen]
+
+    # Up to run format 4, a search followed all its points, with their paths as they were typed.
+    if count <= MOST_RUNS and Trainings.read(study.out).is_older:
+        earlier = drawn_for(map(at, range(count)), ignored=())
+        if any(trial.folder.exists() for trial in earlier):
+            return earlier
+    return drawn_for(cell.points(), SOURCE_KEYS)
+
+
+def _keys_that_move_dev(config: Config, keys: set[str]) -> set[str]:
+    moving = keys & {"data", "splits.dev", "synthetic.seed"}
+    if_held_out = keys & {"splits.train", *_KEYS_THAT_HOLD_OUT}
+    if not (if_held_out and config.data):
+        return moving
+    is_held_out = with_usual_choices(config).splits.dev not in read_report(config.data)["splits"]
+    return moving | if_held_out if is_held_out else moving
+
+
+@functools.lru_cache(MOST_RUNS)
+def _config(study: Study, stage: str, overrides: tuple[str, ...]) -> Config:
+    return resuming.load_experiment(study.stages[stage].extends, overrides)
+
+
+def stamp(study: Study, run: str | Path) -> Stamp:
+    try:
+        return study, RunFolder(run).summary.read_bytes()
+    except OSError:
+        return study, b""
+
+
+@functools.lru_cache(MOST_RUNS)
+def _finished(
+    study: Study, stage: str, overrides: tuple[str, ...], stamps: tuple[Stamp, ...]
+) -> Outcome | None:
+    """An answer stands until the run's summary, or its starting model's, changes."""
+    config = _config(study, stage, overrides)
+    folder = RunFolder(str(config.out))
+    if not ((summary := folder.read_summary()) and _has_finished(study, config)):
+        return None
+    last = read_lines(folder.metrics, "loss")[-1:]
+    return Outcome(summary, any(line["loss"] is None for line in last))
+
+
+def _has_finished(study: Study, config: Config) -> bool:
+    folder = RunFolder(str(config.out))
+    return not _changed_source(study, config) and resuming.has_finished(folder, config)
+
+
+def _has_diverged(study: Study, config: Config) -> bool:
+    """Whether to run it would only be to diverge again."""
+    folder = RunFolder(str(config.out))
+    stored = StoredRun(folder.path)
+    resolved = resuming.continued(folder, config).for_population(len(stored.lineage.speakers))
+    fingerprint = read_report(corpus_folder(config))["fingerprint"]
+    return (
+        # Until a round is written, `continued` takes any settings.
+        (folder.has_begun() or defining_settings(resolved) == defining_settings(stored.recorded))
+        and read_json(folder.divergence, "round")["round"] <= config.rounds
+        and stored.record["corpus"]["fingerprint"] == fingerprint
+        and not _changed_source(study, config)
+    )
+
+
+def _changed_source(study: Study, config: Config) -> str | None:
+    """A starting model or tokenizer's file that is no longer the one that the run began from.
+
+    Older runs recorded no digests. Those, and runs whose source is gone, are taken at their word.
+    """
+    settings = to_settings(config)
+    for key, then in RunFolder(str(config.out)).read_record().get("sources", {}).items():
+        is_local = (path := settings.get(key)) and not is_hub_name(path)
+        if is_local and _digest(key, path, stamp(study, str(path))) not in (then, None):
+            return path
+    return None
+
+
+@functools.lru_cache(MOST_RUNS)
+def _digest(key: str, path: str, stamp: Stamp) -> str | None:
+    return digest_at(key, path)

@@ -57,7 +57,7 @@ def require_covered_choice(
         if not (config := with_usual_choices(trial.planned())).privacy.noisy:
             continue
         corpus = opener(config)
-        trainings.hear([recordings_in(corpus.folder, corpus.train_splits)])
+        trainings.add_recordings([recordings_in(corpus.folder, corpus.train_splits)])
         clients = corpus.lineage([], config, pretrained=False)
         for name in trainings.sharing(earlier, [clients]):
             uses = clients.facing(trainings.uses([name])).overlapping()
@@ -110,7 +110,7 @@ def _dev_use(best: Cell, trainings: Trainings, opener: LastCorpus) -> list[Speak
     if split in corpus.report["splits_without_speakers"]:
         return [SpeakerUse(best.arm_name, None, None, shaped=CHOICE)]
     splits = corpus.train_splits if split in corpus.held_out else [split]
-    trainings.hear([recordings_in(corpus.folder, splits)])
+    trainings.add_recordings([recordings_in(corpus.folder, splits)])
     aliases = corpus.aliases(speakers)
     return [SpeakerUse(best.arm_name, speakers, None, aliases=aliases, shaped=CHOICE)]
 
@@ -155,8 +155,8 @@ def _hand_on_recordings(run: StoredRun, choice: Choice, trainings: Trainings) ->
     """Without them, a run that starts from this one must take those speakers for anybody."""
     if choice != run.ledger.choice and load_recordings(run.folder):
         named = [set(use.speakers) for use in choice.uses if use.speakers]
-        heard = [x for x in trainings.heard() if any(each.issubset(x.speakers) for each in named)]
-        add_recordings(run.folder, heard)
+        known = trainings.recordings()
+        add_recordings(run.folder, [x for x in known if any(y.issubset(x.speakers) for y in named)])
 
 
 def _save(run: StoredRun, choice: Choice) -> None:

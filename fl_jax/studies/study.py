@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import json
 import math
@@ -36,6 +35,8 @@ _COLUMNS = re.compile(
 # {axis: label}
 Arm = dict[str, str]
 Settings = dict[str, Any]
+# {label: settings}
+Axis = dict[str, Settings]
 
 
 @dataclasses.dataclass
@@ -45,7 +46,7 @@ class Stage:
     Attributes:
       init_from: An earlier stage. Each arm starts from the arm of it that has the same labels,
         and the same seed or else its first.
-      grid: {key: [values]}, or {axis: {label: settings}}.
+      grid: {name: `Axis`}, once it is read. So is the value of an arm's own `tune.KEY`.
       tune: A grid too. Each arm takes the point with the lowest dev WER under the first seed.
       trials: Try a secret number of random points of `tune`, with this mean, in place of all.
       published: Test WERs to print beside ours: the labels of an arm, and `wer`.
@@ -64,22 +65,22 @@ class Stage:
         return _points(self.grid)
 
     def point_count(self, arm: Arm) -> int:
-        return math.prod(map(len, self._labels(arm).values()))
+        return math.prod(map(len, self.tuned(arm).values()))
 
     def point(self, arm: Arm, index: int) -> Arm:
         """The last axis turns fastest."""
         point = {}
-        for axis, labels in reversed(self._labels(arm).items()):
+        for axis, labels in reversed(self.tuned(arm).items()):
             index, place = divmod(index, len(labels))
-            point[axis] = labels[place]
+            point[axis] = list(labels)[place]
         return dict(reversed(point.items()))
 
     def candidates(self, arm: Arm) -> list[Arm]:
         """Every point. A search may have too many, so its first stands with each other label."""
         if not self.searches(arm):
             return _points(self.tuned(arm))
-        first, axes = self.point(arm, 0), self._labels(arm).items()
-        return [first, *(first | {axis: label} for axis, own in axes for label in own[1:])]
+        first, axes = self.point(arm, 0), self.tuned(arm).items()
+        return [first, *(first | {axis: label} for axis, own in axes for label in list(own)[1:])]
 
     def searches(self, arm: Arm) -> bool:
         """Whether that arm draws its trials at random."""
@@ -89,7 +90,7 @@ class Stage:
         settings = dict(self.settings)
         for grid, point in ((self.grid, arm), (self.tuned(arm), candidate)):
             for axis, label in point.items():
-                settings |= exclusive(self._axis(axis, grid[axis])[label])
+                settings |= exclusive(grid[axis][label])
         return {key: value for key, value in settings.items() if not key.startswith("tune.")}
 
     def published_wer(self, arm: Arm) -> float | None:
@@ -97,39 +98,19 @@ class Stage:
         return next((float(entry["wer"]) for entry in fits), None)
 
     def tunes(self, key: str) -> bool:
-        arms = (own for axis in self.grid.items() for own in _choices(*axis).values())
+        arms = (own for axis in self.grid.values() for own in axis.values())
         return key in self.tune or any(f"tune.{key}" in settings for settings in arms)
 
     def retune(self, key: str, values: list[Any]) -> None:
         """Every arm gets these values, also one that had its own."""
-        self.tune[key] = values
-        for axis, choices in self.grid.items():
-            if isinstance(choices, Mapping):
-                self.grid[axis] = choices = _choices(axis, choices)
-                for settings in choices.values():
-                    settings.pop(f"tune.{key}", None)
+        self.tune[key] = _axis(key, values)
+        for settings in (own for axis in self.grid.values() for own in axis.values()):
+            settings.pop(f"tune.{key}", None)
 
-    def tuned(self, arm: Arm) -> dict[str, Any]:
+    def tuned(self, arm: Arm) -> dict[str, Axis]:
         """An arm's own `tune` replaces the stage's values for those keys."""
-        own = (self._axis(axis, self.grid[axis])[label].items() for axis, label in arm.items())
-        pairs = itertools.chain.from_iterable(own)
-        return self.tune | {k.removeprefix("tune."): v for k, v in pairs if k.startswith("tune.")}
-
-    def _labels(self, arm: Arm) -> dict[str, list[str]]:
-        return {axis: list(self._axis(axis, own)) for axis, own in self.tuned(arm).items()}
-
-    def _axis(self, axis: str, choices: Any) -> dict[str, Settings]:
-        """`_choices`, once for each: an axis may have thousands. Only for a stage that is read."""
-        if (key := (axis, id(choices))) not in self._axes:
-            self._axes[key] = (
-                choices,
-                _choices(axis, choices),
-            )  # Held, so that its id stays its own.
-        return self._axes[key][1]
-
-    @functools.cached_property
-    def _axes(self) -> dict[tuple[str, int], tuple[Any, dict[str, Settings]]]:
-        return {}
+        own = (pair for axis, label in arm.items() for pair in self.grid[axis][label].items())
+        return self.tune | {k.removeprefix("tune."): v for k, v in own if k.startswith("tune.")}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -221,6 +202,8 @@ def _stage(path: Path, name: str, shared: Settings, own: Settings) -> Stage:
         stage = Stage(**OmegaConf.to_container(checked))  # type: ignore[arg-type]
     stage.extends = str(config_files.find(stage.extends, path.parent))
     stage.settings = flatten(shared.get("settings") or {}) | exclusive(flatten(stage.settings))
+    for grid in (stage.grid, stage.tune):
+        grid |= {key: _axis(key, listed) for key, listed in grid.items()}
     return stage
 
 
@@ -252,11 +235,10 @@ def _apply(override: str, stages: dict[str, Stage]) -> None:
             stage.settings |= exclusive({key: value})
 
 
-def _narrowed(axis: str, choices: Any, values: list[Any]) -> Any:
+def _narrowed(axis: str, choices: Axis, values: list[Any]) -> Axis:
     """New values for a key, or some of the labels of an axis."""
-    if not isinstance(choices, Mapping):
-        return values
-    choices = _choices(axis, choices)
+    if choices == _axis(axis, [own.get(axis) for own in choices.values()]):
+        return _axis(axis, values)
     if unknown := [label for label in map(_label, values) if label not in choices]:
         raise UsageError(f"{axis} has no {unknown[0]}. Choose from: {', '.join(choices)}.")
     return {label: choices[label] for label in map(_label, values)}
@@ -273,8 +255,9 @@ def _check(stages: dict[str, Stage]) -> None:
             raise UsageError(f"Stage {name} needs `seeds` that differ; got {stage.seeds}.")
         if not all(isinstance(entry.get("wer"), int | float) for entry in stage.published):
             raise UsageError(f"Each entry of `published` in stage {name} needs a number `wer`.")
-        _check_trials(stage)
-        arms = math.prod(len(_choices(*axis)) for axis in stage.grid.items())
+        if stage.trials is not None and not 2 <= stage.trials <= _MOST_TRIALS:
+            raise UsageError(f"trials must be from 2 to {_MOST_TRIALS:,}; got {stage.trials:g}")
+        arms = math.prod(map(len, stage.grid.values()))
         for arm in stage.arms() if arms <= MOST_RUNS else ():
             if (points := stage.point_count(arm)) > _MOST_POINTS:
                 raise UsageError(f"`tune` has over {_MOST_POINTS:,} points. Give it fewer.")
@@ -304,13 +287,6 @@ def _check(stages: dict[str, Stage]) -> None:
         raise UsageError("`trials` draws points of `tune`, and no arm has two. Give `tune`.")
 
 
-def _check_trials(stage: Stage) -> None:
-    if stage.trials is None:
-        return
-    if not 2 <= stage.trials <= _MOST_TRIALS:
-        raise UsageError(f"trials must be from 2 to {_MOST_TRIALS:,}; got {stage.trials:g}")
-
-
 def _check_axes(name: str, stage: Stage) -> None:
     for axis in (*stage.grid, *stage.tune):
         if _COLUMNS.fullmatch(axis):
@@ -320,21 +296,23 @@ def _check_axes(name: str, stage: Stage) -> None:
         raise UsageError(f"Stage {name} has {both[0]} in both `grid` and `tune`. Keep one.")
 
 
-def _points(grid: Mapping[str, Any]) -> list[Arm]:
-    labels = (_choices(axis, choices) for axis, choices in grid.items())
-    return [dict(zip(grid, point, strict=True)) for point in itertools.product(*labels)]
+def _points(grid: Mapping[str, Axis]) -> list[Arm]:
+    return [dict(zip(grid, point, strict=True)) for point in itertools.product(*grid.values())]
 
 
-def _choices(axis: str, choices: Any) -> dict[str, Settings]:
-    if isinstance(choices, Mapping):
-        if choices and all(isinstance(own or {}, Mapping) for own in choices.values()):
-            return {_label(label): flatten(own or {}) for label, own in choices.items()}
-    elif choices != []:
-        values = choices if isinstance(choices, list) else [choices]
-        return {_label(value): {axis: value} for value in values}
-    raise UsageError(
-        f"The axis {axis} must be a dotted key with a list of values, or map labels to settings."
-    )
+def _axis(name: str, listed: Any) -> Axis:
+    """From a key's values, or from labelled settings."""
+    if isinstance(listed, Mapping):
+        is_sound = all(isinstance(own or {}, Mapping) for own in listed.values())
+        axis = {_label(label): flatten(own or {}) for label, own in listed.items() if is_sound}
+    else:
+        axis = {_label(x): {name: x} for x in (listed if isinstance(listed, list) else [listed])}
+    if not axis:
+        advice = "a dotted key with a list of values, or map labels to settings"
+        raise UsageError(f"The axis {name} must be {advice}.")
+    for own in axis.values():
+        own |= {k: _axis(k.removeprefix("tune."), own[k]) for k in own if k.startswith("tune.")}
+    return axis
 
 
 def _label(value: Any) -> str:

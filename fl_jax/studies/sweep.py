@@ -21,7 +21,7 @@ from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.stored import report_files
 from fl_jax.runs.stored.ownership import is_study_folder
 from fl_jax.runs.stored_run import StoredRun
-from fl_jax.studies import search, tables
+from fl_jax.studies import tables
 from fl_jax.studies.budget import require_no_other_runs, within_budget
 from fl_jax.studies.cells import Cell, arms, cells
 from fl_jax.studies.choices import record_choice, require_covered_choice
@@ -106,7 +106,7 @@ def _claim_folder(study: Study) -> None:
         trainings, runs = Trainings.read(study.out), _readable_runs(study)
         trainings.note(runs, {})
         if searches := [cell for cell in arms(study) if cell.stage.searches(cell.arm)]:
-            search.keep_secret(trainings)
+            trainings.keep_secret()
         trainings.save()
         trainings.note(runs, _points(x for cell in arms(study) for x in cell.trials()))
         trainings.save()

@@ -22,9 +22,8 @@ from fl_jax.runs.ledger.accounts import privacy_summary
 from fl_jax.runs.scored_data import ScoredData
 from fl_jax.runs.stored.ownership import is_study_folder, refuse_to_replace
 from fl_jax.speech.scores.speaker_errors import SpeakerErrors, paired
-from fl_jax.studies.cells import Cell, cells
+from fl_jax.studies.cells import Cell, Stamp, cells, stamp
 from fl_jax.studies.cells import arms as each_arm
-from fl_jax.studies.freshness import Stamp, stamp
 from fl_jax.studies.study import MOST_RUNS, Study
 
 _LATEX = str.maketrans(
@@ -34,9 +33,12 @@ _LATEX = str.maketrans(
     | {"δ": r"$\delta$", "μ": r"$\mu$"}
 )
 _FILES = ("study.json", "runs.csv", "results.csv", "results.tex")
+_SCORES = ("dev_wer", "test_wer", "test_cer")
 _SPENT = ("epsilon", "delta", "mu", "own_epsilon")
 _DATA = ("dev_scored_on", "test_scored_on")
 _DIFFERENCE = ("paired_with", "paired_difference", "paired_low", "paired_high")
+
+_Baselines = dict[ScoredData, tuple[str, SpeakerErrors]]
 
 
 class _Finished(NamedTuple):
@@ -47,12 +49,14 @@ class _Finished(NamedTuple):
 
 
 def write(study: Study, total: dict[str, Any]) -> dict[str, Any]:
-    runs, arms, best = [], [], {cell.arm_name: cell.best_trial() for cell in each_arm(study)}
-    for cell in cells(study):
-        runs.append(_run(cell.settled_by(best[cell.arm_name]) or cell, best[cell.arm_name]))
-    for own in grouped(runs, lambda run: (run["stage"], describe(run["arm"]))).values():
-        arms.append(_arm(own, study.stages[own[0]["stage"]].published_wer(own[0]["arm"])))
-    _add_differences(study, arms, runs)
+    best = {cell.arm_name: cell.best_trial() for cell in each_arm(study)}
+    runs = [_run(cell, best[cell.arm_name]) for cell in cells(study)]
+    arms = []
+    for name, of_stage in grouped(runs, lambda run: run["stage"]).items():
+        baselines: _Baselines = {}
+        for own in grouped(of_stage, lambda run: describe(run["arm"])).values():
+            published_wer = study.stages[name].published_wer(own[0]["arm"])
+            arms.append(_arm(own, published_wer) | _difference(study, own, baselines))
     content = {"study": study.name, "out": str(study.out), **total, "arms": arms, "runs": runs}
     content = write_json(study.out / "study.json", content)  # First: it marks the rest as ours.
     write_whole(study.out / "runs.csv", _csv(runs))
@@ -68,6 +72,7 @@ def require_free(out: Path) -> None:
 
 
 def _run(cell: Cell, best: Cell | None) -> Row:
+    cell = cell.settled_by(best) or cell
     outcome = cell.outcome() if cell.candidate is not None else None
     row: Row = {
         "stage": cell.stage_name,
@@ -76,11 +81,8 @@ def _run(cell: Cell, best: Cell | None) -> Row:
         "seed": cell.seed,
         "chosen": bool(best and best.candidate == cell.candidate),
         "status": "unfinished",
-        **dict.fromkeys(("dev_wer", "test_wer", "test_cer", *_SPENT, *EXTRAPOLATED)),
-        "folder": None,
-        "secret_seed": None,
-        "epsilon_scope": None,
-        **dict.fromkeys(_DATA),
+        **dict.fromkeys((*_SCORES, *_SPENT, *EXTRAPOLATED)),
+        **dict.fromkeys(("folder", "secret_seed", "epsilon_scope", *_DATA)),
     }
     if not outcome:
         return row
@@ -124,26 +126,18 @@ def _read_now(path: Path) -> _Finished:
     return _Finished(privacy, run.dev_data, run.test_data, errors)
 
 
-def _add_differences(study: Study, arms: Sequence[Row], runs: Sequence[Row]) -> None:
+def _difference(study: Study, runs: Sequence[Row], baselines: _Baselines) -> Row:
     """Against the stage's first arm on the same speech. To pick the best would choose on test."""
-    counted = grouped(
-        (run for run in runs if run["chosen"] and run["folder"]),
-        lambda run: (run["stage"], describe(run["arm"])),
-    )
-    baselines: dict[tuple[str, ScoredData], tuple[str, SpeakerErrors]] = {}
-    for arm in arms:
-        arm |= dict.fromkeys(_DIFFERENCE)
-        name = describe(arm["arm"])
-        folders = [study.out / run["folder"] for run in counted.get((arm["stage"], name), ())]
-        finished = [_finished(study, folder) for folder in folders]
-        stopped = sum(not RunFolder(folder).summary.exists() for folder in folders)
-        if not (name and (own := mean_errors([x.errors for x in finished if x.errors], stopped))):
-            continue
-        first, baseline = baselines.setdefault((arm["stage"], finished[0].test_data), (name, own))
+    folders = [study.out / run["folder"] for run in runs if run["chosen"] and run["folder"]]
+    name, finished = describe(runs[0]["arm"]), [_finished(study, folder) for folder in folders]
+    stopped = sum(not RunFolder(folder).summary.exists() for folder in folders)
+    if name and (own := mean_errors([x.errors for x in finished if x.errors], stopped)):
+        first, baseline = baselines.setdefault(finished[0].test_data, (name, own))
         if baseline.is_paired_with(own):
             found = paired(baseline, own)
             values = (first, found["difference"], *(found["interval"] or (None, None)))
-            arm |= dict(zip(_DIFFERENCE, values, strict=True))
+            return dict(zip(_DIFFERENCE, values, strict=True))
+    return dict.fromkeys(_DIFFERENCE)
 
 
 def _arm(runs: Sequence[Row], published_wer: float | None) -> Row:
@@ -155,7 +149,7 @@ def _arm(runs: Sequence[Row], published_wer: float | None) -> Row:
         "diverged": sum(run["status"] == "diverged" for run in counted),
         "unfinished": sum(run["status"] == "unfinished" for run in runs),
     }
-    for key in ("dev_wer", "test_wer", "test_cer"):
+    for key in _SCORES:
         values = [run[key] for run in counted if run[key] is not None]
         row[key] = statistics.mean(values) if values else None
         row[f"{key}_std"] = statistics.stdev(values) if len(values) > 1 else None

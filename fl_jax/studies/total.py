@@ -13,7 +13,7 @@ from fl_jax.runs.stored_run import StoredRun
 from fl_jax.studies.cells import arms
 from fl_jax.studies.study import Study
 from fl_jax.studies.trainings import Training, Trainings, name_of, on_speakers_of, runs_in
-from fl_jax.studies.tuning_rules import require_unheard_dev
+from fl_jax.studies.tuning_rules import require_separate_dev
 
 STILL_RUNNING = "a run of the study was still going on"
 _OTHER_TRIALS = (
@@ -51,12 +51,12 @@ def total_statement(found: dict[str, Any]) -> str:
 def _require_accountable_choices(
     study: Study, runs: Sequence[StoredRun], clients: set[str]
 ) -> None:
-    """Composition holds for mechanisms that were fixed before any speaker was heard."""
+    """Composition holds for mechanisms that were fixed before any speaker was used."""
     opener = LastCorpus()
     by_folder = {run.folder.path: run for run in runs}
     starting_stages = {stage.init_from for stage in study.stages.values()}
     for cell in arms(study):
-        require_unheard_dev(cell, clients, opener)
+        require_separate_dev(cell, clients, opener)
         tried = (by_folder[x.folder] for x in cell.points() if x.folder in by_folder)
         kinds = {run.ledger.own_mechanisms(run.recorded.rounds) for run in tried}
         if len(kinds) > 1 and (len(cell.stage.seeds) > 1 or cell.stage_name in starting_stages):
@@ -72,8 +72,8 @@ def _composed(present: list[StoredRun], study: Study) -> dict[str, Any]:
     clients = list({(x.new_speakers, *x.speakers, *x.aliases): x for x in clients}.values())
     trainings = Trainings.read(study.out)
     trainings.note(present, {})
-    heard = {run: trainings.recognised(Training.of(run).use(None)) for run in present}
-    runs = [x for x in present if x.ledger.is_noisy or on_speakers_of(clients, [heard[x]])]
+    own_use = {run: trainings.recognised(Training.of(run).use(None)) for run in present}
+    runs = [x for x in present if x.ledger.is_noisy or on_speakers_of(clients, [own_use[x]])]
     if any(run.folder.is_claimed() for run in runs):
         return no_total(STILL_RUNNING)
     each = []
@@ -83,7 +83,7 @@ def _composed(present: list[StoredRun], study: Study) -> dict[str, Any]:
             name = run.folder.path.relative_to(study.out)
             return no_total(f"{name} used the same speakers, and has no ε: {own}")
         each.append(own)
-    _require_accountable_choices(study, runs, {name for x in runs for name in heard[x].names()})
+    _require_accountable_choices(study, runs, {n for x in runs for n in own_use[x].names()})
     if any(trainings.by_name[name].is_trial for name in trainings.removed(present, clients)):
         return no_total("a trial of a random search was removed")
     searches, trials = _searches(study, runs, trainings)

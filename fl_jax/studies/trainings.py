@@ -12,17 +12,19 @@ from typing import Any, Self
 from fl_jax.data.recordings import Recordings, same_in
 from fl_jax.errors import UsageError
 from fl_jax.privacy.accounting.mechanism import Mechanism
-from fl_jax.runs.files import read_json, write_json
+from fl_jax.privacy.secrecy import check_value, new_secret
+from fl_jax.runs.files import DamagedFile, read_json, write_json
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.choice import Choice
 from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
 from fl_jax.runs.ledger.recordings_file import add_recordings, load_recordings
 from fl_jax.runs.sources.stored_model import digest_at
+from fl_jax.runs.stored.draws import read_secret, require_own_secret, save_secret
 from fl_jax.runs.stored_run import StoredRun
 
 CHOICE = "the choice of settings"
 
-_FILE, _HEARD = ".trainings.json", ".heard"
+_FILE, _RECORDINGS = ".trainings.json", ".heard"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,7 +151,7 @@ class Trainings:
                     "that the study does not describe out of its folder."
                 )
             if name not in self.by_name:
-                self.hear(load_recordings(run.folder))
+                self.add_recordings(load_recordings(run.folder))
             before = self.by_name.get(name, now)
             arm, point = points.get(run.folder.path) or (before.arm, before.point)
             if now.reached < before.reached:
@@ -170,13 +172,28 @@ class Trainings:
                 choice=before.choice,
             )
 
-    def hear(self, corpora: Sequence[Recordings]) -> None:
+    def keep_secret(self) -> None:
+        """The study's folder holds it as a run's does. Another would draw another search."""
+        folder = RunFolder(self.out)
+        found = read_secret(folder)
+        is_lost = found is None or self.secret_check not in (None, check_value(found))
+        if is_lost and any(x.is_trial for x in self.by_name.values()):
+            raise DamagedFile(
+                folder.secret,
+                "It drew this study's trials, and another would train a second search. Restore it "
+                "from a copy, or choose another `out`.",
+            )
+        require_own_secret(folder, check=None)
+        save_secret(folder, secret := found or new_secret())
+        self.secret_check = check_value(secret)
+
+    def add_recordings(self, corpora: Sequence[Recordings]) -> None:
         """They tell a speaker under another name, even once the run is gone."""
-        add_recordings(RunFolder(self.out / _HEARD), corpora)
+        add_recordings(RunFolder(self.out / _RECORDINGS), corpora)
         vars(self).pop("_twins", None)
 
-    def heard(self) -> list[Recordings]:
-        return load_recordings(RunFolder(self.out / _HEARD))
+    def recordings(self) -> list[Recordings]:
+        return load_recordings(RunFolder(self.out / _RECORDINGS))
 
     def recognised(self, use: SpeakerUse) -> SpeakerUse:
         """With the names that its speakers have in any of the study's corpora."""
@@ -224,7 +241,7 @@ class Trainings:
 
     @functools.cached_property
     def _twins(self) -> list[tuple[str, str]]:
-        pairs = (same_in(*two) for two in itertools.permutations(self.heard(), 2))
+        pairs = (same_in(*two) for two in itertools.permutations(self.recordings(), 2))
         return sorted({(name, other) for each in pairs for name, other in each if name != other})
 
 

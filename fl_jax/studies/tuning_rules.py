@@ -37,7 +37,7 @@ def check_searches(study: Study) -> None:
                 "`trials` needs noise of its own for each trial. Leave privacy.secret_seed out."
             )
         if config.privacy.noisy:
-            require_unheard_dev(cell, opener(config).train.speakers, opener)
+            require_separate_dev(cell, opener(config).train.speakers, opener)
 
 
 def require_one_mechanism(cell: Cell, drawn: Iterable[Cell] = ()) -> Config:
@@ -55,7 +55,7 @@ def require_one_mechanism(cell: Cell, drawn: Iterable[Cell] = ()) -> Config:
     return with_usual_choices(first)
 
 
-def require_unheard_dev(cell: Cell, clients: Iterable[str], opener: LastCorpus) -> None:
+def require_separate_dev(cell: Cell, clients: Iterable[str], opener: LastCorpus) -> None:
     """A dev score has no noise, so a choice by it would tell of a client who is in dev too."""
     if cell.stage.point_count(cell.arm) == 1:
         return

@@ -59,7 +59,7 @@ def test_arms_of_other_sizes_get_the_same_epsilon(study):
 
 
 def test_a_search_shows_its_best_trial_alone(study, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("fl_jax.studies.search.draw_trials", lambda mean, rng: 3)
+    monkeypatch.setattr("fl_jax.studies.cells.draw_trials", lambda mean, rng: 3)
     path, given = study(TUNED, "trials=10", "total_epsilon=5")
     assert main(["sweep", str(path), *given]) == 0
     printed, out = capsys.readouterr().out, tmp_path / "out"
@@ -119,7 +119,7 @@ def test_a_search_shows_nothing_until_every_trial_has_ended(study, monkeypatch):
         monkeypatch.setattr("fl_jax.studies.sweep.run_and_report", None)
         return run_and_report(config, *rest)
 
-    monkeypatch.setattr("fl_jax.studies.search.draw_trials", lambda mean, rng: 2)
+    monkeypatch.setattr("fl_jax.studies.cells.draw_trials", lambda mean, rng: 2)
     monkeypatch.setattr("fl_jax.studies.sweep.run_and_report", first_alone)
     found = fl_jax.sweep(*study(TUNED + "trials: 4"))
     assert [(run["status"], run["dev_wer"]) for run in found["runs"]] == [("unfinished", None)]

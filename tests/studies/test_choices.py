@@ -22,7 +22,7 @@ SEARCH = dp_accounting.dp_event.RepeatAndSelectDpEvent(ONE, mean=4, shape=0)
 
 @pytest.fixture(autouse=True)
 def _two_trials(monkeypatch):
-    monkeypatch.setattr("fl_jax.studies.search.draw_trials", lambda mean, rng: 2)
+    monkeypatch.setattr("fl_jax.studies.cells.draw_trials", lambda mean, rng: 2)
 
 
 def exported(run, out, *flags):

@@ -8,10 +8,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fl_jax.config.files import run_name, shipped_names
 from fl_jax.config.settings import Config
 from fl_jax.cores import use_cpu_cores
 from fl_jax.errors import UsageError
+from fl_jax.federated.diagnostics import imbalance
 from fl_jax.privacy.accounting.caveats import Reason
 from fl_jax.privacy.accounting.mechanism import (
     USUAL_BITS,
@@ -24,7 +27,6 @@ from fl_jax.runs.ledger.run_guarantee import with_public_population
 from fl_jax.runs.resuming import continued, load_experiment
 from fl_jax.runs.sources.stored_model import StoredModel
 from fl_jax.studies.planning.choices import Choice, Target
-from fl_jax.studies.planning.clipping import advise_on_clipping
 from fl_jax.studies.study import as_override
 from fl_jax.training.bench.made_up import COMMON_VOICE, write_index_only
 from fl_jax.training.dry_run.costs import dry_run
@@ -43,6 +45,12 @@ _STAND_IN_SPEAKERS = 400
 _MOST_TRIAL_COHORT = 64
 # Every model in docs/results.md learnt under less.
 _MOST_KNOWN_NOISE = 0.05
+# On dev in the study of imbalance, `dim` won from 1.6 upwards, and not at 1.1.
+_LEAST_IMBALANCE_FOR_DIM = 1.5
+_CLIPPING = {
+    "global": {"clipping.kind": "global"},
+    "dim": {"clipping.kind": "per_layer", "clipping.split": "dim"},
+}
 
 
 class _Trial(NamedTuple):
@@ -90,16 +98,9 @@ def advise(
     if "privacy.delta" not in asked:
         delta = delta_within(speakers, delta)
     warn_of_large_delta(delta, speakers)
-    target = Target(
-        speakers,
-        epsilon,
-        delta,
-        sampling,
-        config.privacy.accountant,
-        noise=noise,
-        canaries=canaries,
-        inherited=() if population else ledger.inherited,
-    )
+    inherited = () if population else ledger.inherited
+    accountant = config.privacy.accountant
+    target = Target(speakers, epsilon, delta, sampling, accountant, noise, inherited, canaries)
     sizes = [*cohort_sizes, *([config.cohort_size] if "cohort_size" in asked else [])]
     chosen, choices = target.choices(config.rounds, sizes)
     if chosen.noise_left > _MOST_KNOWN_NOISE:
@@ -110,9 +111,9 @@ def advise(
         )
 
     planned = _settings(chosen, target)
-    clipping = advise_on_clipping(setup) if setup else None
+    clipping = _advice_on_clipping(setup) if setup else None
     if clipping and _leaves_clipping_open(experiment, config, asked):
-        planned |= clipping.settings
+        planned |= _CLIPPING[clipping["use"]]
     if config.privacy.separation:  # The experiment's own went with its own mechanism.
         planned.setdefault("privacy.separation", None)
     if config.privacy.secret_seed is False and "privacy.secret_seed" not in asked:
@@ -128,10 +129,20 @@ def advise(
         "canaries": canaries,
         "chosen": _record(chosen),
         "choices": list(map(_record, choices)),
-        "clipping": clipping and dataclasses.asdict(clipping),
+        "clipping": clipping,
         **{key: cost[key] for key in wanted},
         "command": shlex.join(["fl-jax", "run", experiment, *settings]),
     }
+
+
+def _advice_on_clipping(setup: Experiment) -> dict[str, Any] | None:
+    """None without a starting model and public speakers. It reads no client, so it costs no ε."""
+    if not (setup.config.init_from and setup.corpus.public):
+        return None
+    layers = setup.public_round.diagnose().values()
+    found = imbalance(*(np.array([x[key] for x in layers]) for key in ("size", "update_norm")))
+    use = "dim" if found >= _LEAST_IMBALANCE_FOR_DIM else "global"
+    return None if np.isnan(found) else {"imbalance": found, "use": use}
 
 
 def _leaves_clipping_open(experiment: str, config: Config, asked: set[str]) -> bool:
@@ -180,9 +191,8 @@ def _trial_settings(folder: str, cohort_size: int, sampling: str) -> dict[str, A
 def _trial_setup(experiment: str, given: Sequence[str], sampling: str) -> Experiment:
     """Its ledger knows the population, and what a starting model has spent."""
     with tempfile.TemporaryDirectory() as folder:
-        config = load_experiment(
-            experiment, _overridden(given, _trial_settings(folder, 1, sampling))
-        )
+        settings = _overridden(given, _trial_settings(folder, 1, sampling))
+        config = load_experiment(experiment, settings)
         out = RunFolder(str(config.out))
         return Experiment.of(continued(out, config), out)
 
@@ -200,10 +210,9 @@ def _trial_on_a_stand_in(experiment: str, given: Sequence[str], config: Config) 
         raise UsageError(f"{config.init_from} may have used the same speakers. Plan with --data.")
     each = _STAND_IN_SPEAKERS // len(config.splits.train)
     splits = {config.splits.dev or "dev": 2, config.splits.test: 2}
+    splits |= dict.fromkeys(config.splits.train, each)
     with tempfile.TemporaryDirectory() as folder:
-        write_index_only(
-            Path(folder), COMMON_VOICE, splits | dict.fromkeys(config.splits.train, each)
-        )
+        write_index_only(Path(folder), COMMON_VOICE, splits)
         trial = _trial_run(experiment, _overridden(given, {"data": folder}), _STAND_IN_SPEAKERS)
     _require_epsilon(trial.cost["privacy"])
     return trial

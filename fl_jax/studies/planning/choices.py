@@ -89,9 +89,8 @@ class Target:
             self.population, size, rounds, sampling=sampling, noise=noise, target=target
         )
         found = calibrate(parameters, rounds, *target, self.accountant, self.inherited)
-        kept = running_sum_error(parameters.correlation, rounds) / running_sum_error(
-            INDEPENDENT, rounds
-        )
+        kept = running_sum_error(parameters.correlation, rounds)
+        kept /= running_sum_error(INDEPENDENT, rounds)
         noise_left = found.noise_multiplier * kept / (size * (1 - self.canaries / self.population))
         copies = parameters.correlation.buffers
         return Choice(
