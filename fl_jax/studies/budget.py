@@ -16,14 +16,14 @@ from fl_jax.privacy.accounting.calibration import least_within
 from fl_jax.privacy.accounting.caveats import Reason
 from fl_jax.privacy.accounting.mechanism import LEAST_NOISE, MOST_NOISE, Mechanism
 from fl_jax.privacy.accounting.statement import rounded_up
-from fl_jax.runs.corpora import Corpus, LastCorpus
+from fl_jax.runs.corpora import LastCorpus
 from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
 from fl_jax.runs.resuming import with_usual_choices
 from fl_jax.runs.sources.earlier_speakers import public_uses
 from fl_jax.runs.sources.origin import uses_behind
 from fl_jax.runs.sources.stored_model import StoredModel
 from fl_jax.studies.cells import Cell, arms, cells
-from fl_jax.studies.study import Settings, Study
+from fl_jax.studies.study import Study
 from fl_jax.studies.total import accountant_of
 from fl_jax.studies.trainings import Trainings, on_speakers_of, once_each, runs_in
 from fl_jax.studies.tuning_rules import require_one_mechanism, require_separate_dev
@@ -59,7 +59,11 @@ def within_budget(study: Study) -> Study:
         require_separate_dev(cell, protected, opener)
     with users_mistake("total_epsilon: "):
         multipliers = _shared_out(budget, private)
-    noise = {arm.cell.arm_name: _settings(arm, multipliers[arm.shape]) for arm in private}
+    noise = {}
+    for cell, config, shape, *_ in private:
+        noise[cell.arm_name] = exclusive({"privacy.noise_multiplier": multipliers[shape]})
+        if config.privacy.noise == "banded":  # A run chooses its bands only for a target ε.
+            noise[cell.arm_name]["privacy.separation"] = shape.separation
     return dataclasses.replace(study, noise=noise)
 
 
@@ -118,22 +122,18 @@ def _private_arm(cell: Cell, opener: LastCorpus) -> _PrivateArm:
     speakers = corpus.train.speakers
     config = config.for_population(len(speakers))
     parameters = design_parameters(config, len(speakers) + config.canaries.speakers)
-    starts = _earlier_uses(cell, config, corpus)
+    first = cell
+    while earlier := first.starting_model():  # Only the first stage's come from outside the study.
+        first = earlier
+    paths = dict.fromkeys(point.planned().init_from for point in first.points())
+    models = (StoredModel(path) for path in paths if path)
+    starts = {model.digest: uses_behind(model, corpus, config)[0] for model in models}
     lineage = corpus.lineage(once_each(starts.items()), config, pretrained=False)
     reason: str | None = Reason.IID if config.partition.kind != "speaker" else None
     if reason := reason or lineage.reason_for_no_epsilon(parameters.sampling):
         raise UsageError(f"total_epsilon cannot be met for {cell.arm_name}: {reason}.")
     shape = parameters.mechanism(config.rounds, z=1)
     return _PrivateArm(cell, config, shape, lineage, starts)
-
-
-def _earlier_uses(cell: Cell, config: Config, corpus: Corpus) -> dict[str, list[SpeakerUse]]:
-    """Those behind a starting model from outside the study, through however many stages."""
-    while earlier := cell.starting_model():
-        cell = earlier
-    starts = dict.fromkeys(point.planned().init_from for point in cell.points())
-    models = (StoredModel(start) for start in starts if start)
-    return {model.digest: uses_behind(model, corpus, config)[0] for model in models}
 
 
 def _require_no_other_use(
@@ -196,10 +196,3 @@ def _shared_out(budget: float, private: Sequence[_PrivateArm]) -> dict[Mechanism
         )
     log.info("Each private run gets ε = %s of the total.", rounded_up(own_epsilon(first, z)))
     return multipliers(z)
-
-
-def _settings(arm: _PrivateArm, z: float) -> Settings:
-    settings = exclusive({"privacy.noise_multiplier": z})
-    if arm.config.privacy.noise == "banded":  # A run chooses its bands only for a target ε.
-        settings["privacy.separation"] = arm.shape.separation
-    return settings

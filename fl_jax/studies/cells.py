@@ -288,15 +288,11 @@ def _finished(
     """An answer stands until the run's summary, or its starting model's, changes."""
     config = _config(study, stage, overrides)
     folder = RunFolder(str(config.out))
-    if not ((summary := folder.read_summary()) and _has_finished(study, config)):
+    summary = folder.read_summary()
+    if not summary or _changed_source(study, config) or not resuming.has_finished(folder, config):
         return None
     last = read_lines(folder.metrics, "loss")[-1:]
     return Outcome(summary, any(line["loss"] is None for line in last))
-
-
-def _has_finished(study: Study, config: Config) -> bool:
-    folder = RunFolder(str(config.out))
-    return not _changed_source(study, config) and resuming.has_finished(folder, config)
 
 
 def _has_diverged(study: Study, config: Config) -> bool:

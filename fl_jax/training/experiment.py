@@ -13,18 +13,16 @@ from jaxtyping import PyTree
 from fl_jax.checks import require_cohort
 from fl_jax.config.parts import assembly, feeding
 from fl_jax.config.parts.limits import Usable
-from fl_jax.config.settings import Config, Limits
+from fl_jax.config.settings import Config
 from fl_jax.data import partition
 from fl_jax.data.canaries import FEWEST_CANARIES, TOO_FEW, CanaryPairs
 from fl_jax.data.utterances import Utterances
 from fl_jax.data.waves.cohorts import SpeechCohorts
 from fl_jax.errors import UsageError, users_mistake
-from fl_jax.evaluation.decoding.decoder import Decoder, OwnWeights
-from fl_jax.evaluation.transcripts import Transcripts
+from fl_jax.evaluation.decoding.decoder import Decoder
 from fl_jax.execution.compile_cache import use_compile_cache
 from fl_jax.execution.placement import Placement
 from fl_jax.federated.round import FederatedAveraging
-from fl_jax.federated.server import ServerState
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.privacy.accounting.caveats import Reason, Scope
 from fl_jax.privacy.accounting.mechanism import PrivacyParameters
@@ -133,8 +131,6 @@ class Experiment:
         states = ServerStates(algorithm, model, origin.source.is_pretrained, first_weights)
         draws = (keys.sampler, keys.minibatch_seed, config.rounds)
         feed = CohortFeed(config, speech.train, speech.clients, trained, algorithm, *draws)
-        if speech.canaries:
-            _require_usable(speech.canaries, model, config.limits)
         return cls(
             *(config, folder, placement, stored, origin, speech, whole_model, cache, model),
             *(public, budgets, plan, ledger, keys, algorithm, states, feed),
@@ -174,31 +170,6 @@ class Experiment:
             if canaries := self.speech.canaries:
                 self.cache.fill({"canaries": canaries.utterances(canaries.joined)})
 
-    def transcripts(
-        self,
-        utterances: Utterances,
-        state: ServerState,
-        adjust: Callable[[PyTree], PyTree] = lambda params: params,
-    ) -> Transcripts:
-        """`adjust` changes whichever weights a speaker is decoded with."""
-        own: OwnWeights = {
-            speaker: functools.partial(lambda weights: adjust(weights()), weights)
-            for speaker, weights in self.own_weights(utterances, state).items()
-        }
-        hypotheses = self.decoder.of_split(adjust(state.params), utterances, own)
-        return Transcripts.of(utterances, hypotheses, self.corpus.normalizer)
-
-    def own_weights(self, utterances: Utterances, state: ServerState) -> OwnWeights:
-        """For those of these speakers who have trained local layers."""
-        if not (self.config.local and self.ledger.speakers_are_clients and state.clients):
-            return {}
-        scored = set(utterances.speakers)
-        return {
-            speaker: functools.partial(self.algorithm.params_of, state, client)
-            for client, speaker in enumerate(self.corpus.train.speakers)
-            if speaker in scored and client in state.clients
-        }
-
 
 def _speech(
     config: Config,
@@ -219,6 +190,14 @@ def _speech(
             log.warning("%s", TOO_FEW)
         canaries = CanaryPairs.draw(count, corpus.report["alphabet"], secrets.secret_of_canaries())
     if canaries:
+        # An attack would take canaries that the rounds leave out for a model that is private.
+        each = canaries.utterances(canaries.everyone)
+        if not Usable.of(each, model, config.limits).kept.all():
+            raise UsageError(
+                f"This run cannot train on canaries, which have {each.text_lengths.max()} "
+                f"characters in {each.samples.max() / SAMPLE_RATE:g} s. Raise limits.seconds "
+                "and limits.tokens, or set canaries.speakers=0."
+            )
         planted = canaries.joined.repeat(config.canaries.repeats)
         train = train.followed_by(canaries.utterances(planted))
     return TrainingSpeech(corpus, usable, canaries, train, _clients(config, train))
@@ -264,14 +243,3 @@ def _plan_and_ledger(
     secret = secrets.secret_of_plan(ledger, speech.corpus, speech.canaries, has_prefix_cache)
     plan = assembly.build_plan(config, parameters, clipping, secret)
     return plan, ledger.with_parameters(parameters_of(plan))
-
-
-def _require_usable(canaries: CanaryPairs, model: SpeechModel, limits: Limits) -> None:
-    """An attack would take canaries that the rounds leave out for a model that is private."""
-    planted = canaries.utterances(canaries.everyone)
-    if not Usable.of(planted, model, limits).kept.all():
-        raise UsageError(
-            f"This run cannot train on canaries, which have {planted.text_lengths.max()} "
-            f"characters in {planted.samples.max() / SAMPLE_RATE:g} s. Raise limits.seconds "
-            "and limits.tokens, or set canaries.speakers=0."
-        )

@@ -58,11 +58,8 @@ def explained_failures(config: Config) -> Iterator[None]:
         raise
     except (MemoryError, jax.errors.JaxRuntimeError, ValueError) as error:
         text = str(error)
-        if (
-            isinstance(error, MemoryError)
-            or "RESOURCE_EXHAUSTED" in text
-            or "Out of memory" in text
-        ):
+        is_full = "RESOURCE_EXHAUSTED" in text or "Out of memory" in text
+        if is_full or isinstance(error, MemoryError):
             raise UsageError(
                 f"Out of memory. Try, in this order: {'; '.join(ways_to_save_memory(config))}.\n"
                 "To resume with another setting, give the same `out`. `--dry-run` shows the need."

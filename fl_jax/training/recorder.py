@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-from typing import Any
 
 from fl_jax.config.values import to_yaml
 from fl_jax.data.recordings import recordings_in
@@ -87,7 +86,7 @@ class Recorder(contextlib.ExitStack):
         self._has_warned = self._has_saved = False
         self._logs = Logs(folder, resumed)
         self._trackers = self.enter_context(Trackers(config.trackers, folder, resumed, on_round))
-        self._checkpoints = self.enter_context(
+        self.checkpoints = self.enter_context(
             CheckpointWriter(folder.checkpoints, config.checkpoint.keep, resumed)
         )
         self._show = self.enter_context(progress_bar("round"))
@@ -96,7 +95,13 @@ class Recorder(contextlib.ExitStack):
         """Weights that may be diverging do not take the place of an earlier checkpoint."""
         number, line = taken.number, taken.metrics
         self._ledger = self._ledger.through(number)
-        self._warn_of_non_finite(line)
+        if line["non_finite"] and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "Round %(round)d: %(non_finite)d of %(clients)d updates were NaN or infinite, and "
+                "added nothing.",
+                dict(line),
+            )
         if number % self._config.evaluation.every == 0:
             guarantee, self._dev_wer = self._ledger.guarantee(number), line.get("dev_wer")
             line["epsilon"] = guarantee.epsilon
@@ -111,10 +116,6 @@ class Recorder(contextlib.ExitStack):
         self._trackers.log(line, taken.speed)
         self._show(number, self._config.rounds, self._status(taken))
 
-    def wait(self) -> None:
-        """Until the last checkpoint is whole."""
-        self._checkpoints.wait()
-
     def _save(self, taken: TakenRound) -> None:
         if not self._has_saved:
             # A report that was begun while the run was starting knows only its earlier length.
@@ -122,16 +123,7 @@ class Recorder(contextlib.ExitStack):
             self._has_saved = True
         save_ledger(self._setup.folder, self._ledger, self._setup.origin.lineage)
         state = self._setup.states.for_saving(taken.state)
-        self._checkpoints.save(taken.number, state, for_checkpoint(self._ledger))
-
-    def _warn_of_non_finite(self, line: dict[str, Any]) -> None:
-        if line["non_finite"] and not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                "Round %(round)d: %(non_finite)d of %(clients)d updates were NaN or infinite, and "
-                "added nothing.",
-                dict(line),
-            )
+        self.checkpoints.save(taken.number, state, for_checkpoint(self._ledger))
 
     def _status(self, taken: TakenRound) -> str:
         parts = [f"loss {taken.metrics['loss']:.2f}"]

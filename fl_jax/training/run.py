@@ -9,7 +9,6 @@ from typing import Any
 
 from fl_jax.config.parts.optimizers import build_direction
 from fl_jax.config.settings import Config
-from fl_jax.data.utterances import Utterances
 from fl_jax.data.waves.cohorts import WaveCounts
 from fl_jax.errors import Diverged, UsageError
 from fl_jax.evaluation.reports.page import report
@@ -34,8 +33,7 @@ from fl_jax.training.failures import (
 )
 from fl_jax.training.recorder import Recorder, write_start
 from fl_jax.training.rounds import Rounds
-from fl_jax.training.starting_model import score_start
-from fl_jax.training.summary import summarise
+from fl_jax.training.scoring import dev_scores, score_start, summarise
 from fl_jax.training.trackers import OnRound
 
 log = logging.getLogger(__name__)
@@ -127,7 +125,7 @@ def _train(
             if cause := watch.cause(algorithm.trained(state).params, taken.metrics):
                 break
             if number % config.evaluation.every == 0 and setup.corpus.dev:
-                taken.metrics.update(_dev_scores(setup, setup.corpus.dev, state))
+                taken.metrics.update(dev_scores(setup, setup.corpus.dev, state))
             signalled = max(placement.gather(max(signals, default=0)))
             if recorder is not None:
                 stopping = bool(signalled) or number == last
@@ -135,7 +133,7 @@ def _train(
             if signalled:
                 break
         if recorder is not None:
-            recorder.wait()
+            recorder.checkpoints.wait()
         # After the save: a signal may come during it, and a process that left would abort it.
         signalled = max(placement.gather(max(signals, default=0)))
         reached = int(state.round)
@@ -144,13 +142,6 @@ def _train(
         if signalled:
             raise Interrupted(signalled, f"Saved round {reached}. The same command resumes.")
     return state
-
-
-def _dev_scores(setup: Experiment, dev: Utterances, state: ServerState) -> dict[str, Any]:
-    scores = setup.transcripts(dev, state).scores()
-    data = setup.corpus.scored_data(setup.config, str(setup.config.splits.dev))
-    scores["data"] = str(data)
-    return {f"dev_{key}": scores[key] for key in ("wer", "cer", "data", "normalizer")}
 
 
 def _diverged(folder: RunFolder, number: int, cause: str, is_writer: bool) -> Diverged:

@@ -57,8 +57,9 @@ def trained(monkeypatch, tmp_path):
 
     monkeypatch.setattr("fl_jax.studies.tables._read_now", as_if_read)
     monkeypatch.setattr("fl_jax.studies.sweep.run_and_report", train)
-    for check in ("has_finished", "has_diverged"):
-        monkeypatch.setattr(f"fl_jax.studies.cells._{check}", lambda *cell: True)
+    monkeypatch.setattr("fl_jax.runs.resuming.has_finished", lambda *run: True)
+    monkeypatch.setattr("fl_jax.studies.cells._has_diverged", lambda *run: True)
+    monkeypatch.setattr("fl_jax.studies.cells._changed_source", lambda *run: None)
     monkeypatch.setattr("fl_jax.studies.sweep.report", lambda out: out)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "study.yaml").write_text(STUDY)

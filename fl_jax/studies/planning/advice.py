@@ -6,7 +6,7 @@ import shlex
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -53,14 +53,6 @@ _CLIPPING = {
 }
 
 
-class _Trial(NamedTuple):
-    """A dry run on another corpus than the planned command's, whose cost can be scaled."""
-
-    cost: dict[str, Any]
-    cohort_size: int
-    speakers: int
-
-
 def advise(
     experiment: str,
     overrides: Sequence[str],
@@ -82,13 +74,14 @@ def advise(
     sampling = config.sampling if is_asked else usual_sampling(noise or "independent")
     setup = None if population else _trial_setup(experiment, given, sampling)
     if setup is None:
-        trial = _trial_on_a_stand_in(experiment, given, config)
+        trial, tried_on = _trial_on_a_stand_in(experiment, given, config), _STAND_IN_SPEAKERS
+        _require_epsilon(trial["privacy"])
     elif (ledger := setup.ledger).inherited_void == Reason.LOOKS_SPLIT:
         log.warning(
             "This corpus has no ε: %s. The command needs that one as DIR.", Reason.LOOKS_SPLIT
         )
-        population = len(setup.corpus.train.speakers)
-        trial = _trial_run(experiment, given, population)
+        population = tried_on = len(setup.corpus.train.speakers)
+        trial = _trial_run(experiment, given, tried_on)
         given = _overridden(given, {"data": "DIR"})
     else:
         _require_epsilon(ledger.guarantee(1).to_json())
@@ -122,7 +115,10 @@ def advise(
     if "out" not in asked and _is_taken(experiment, settings):
         name = run_name(Path(str(config.out)).name, settings)
         settings.append(as_override("out", str(Path(str(config.out)).with_name(name))))
-    cost = _scaled(trial, chosen, population) if population else dry_run(experiment, settings)
+    if population:
+        cost = _scaled(trial, tried_on, chosen, population)
+    else:
+        cost = dry_run(experiment, settings)
     wanted = ("seconds", "memory_bytes_per_device", "devices", "device_kind", "privacy")
     return {
         "population": speakers,
@@ -197,14 +193,14 @@ def _trial_setup(experiment: str, given: Sequence[str], sampling: str) -> Experi
         return Experiment.of(continued(out, config), out)
 
 
-def _trial_run(experiment: str, given: Sequence[str], speakers: int) -> _Trial:
-    cohort_size = min(_MOST_TRIAL_COHORT, speakers)
+def _trial_run(experiment: str, given: Sequence[str], speakers: int) -> dict[str, Any]:
+    """A dry run on another corpus than the planned command's, whose cost can be scaled."""
     with tempfile.TemporaryDirectory() as folder:
-        settings = _overridden(given, _trial_settings(folder, cohort_size, "poisson"))
-        return _Trial(dry_run(experiment, settings), cohort_size, speakers)
+        settings = _trial_settings(folder, min(_MOST_TRIAL_COHORT, speakers), "poisson")
+        return dry_run(experiment, _overridden(given, settings))
 
 
-def _trial_on_a_stand_in(experiment: str, given: Sequence[str], config: Config) -> _Trial:
+def _trial_on_a_stand_in(experiment: str, given: Sequence[str], config: Config) -> dict[str, Any]:
     """On a few made-up speakers like Common Voice's."""
     if config.init_from and StoredModel(config.init_from).speaker_uses():
         raise UsageError(f"{config.init_from} may have used the same speakers. Plan with --data.")
@@ -213,19 +209,17 @@ def _trial_on_a_stand_in(experiment: str, given: Sequence[str], config: Config) 
     splits |= dict.fromkeys(config.splits.train, each)
     with tempfile.TemporaryDirectory() as folder:
         write_index_only(Path(folder), COMMON_VOICE, splits)
-        trial = _trial_run(experiment, _overridden(given, {"data": folder}), _STAND_IN_SPEAKERS)
-    _require_epsilon(trial.cost["privacy"])
-    return trial
+        return _trial_run(experiment, _overridden(given, {"data": folder}), _STAND_IN_SPEAKERS)
 
 
-def _scaled(trial: _Trial, choice: Choice, population: int) -> dict[str, Any]:
-    cost = trial.cost
-    training = (cost["seconds"] - cost["cache_seconds"]) * choice.cohort_size / trial.cohort_size
+def _scaled(cost: dict[str, Any], tried_on: int, choice: Choice, population: int) -> dict[str, Any]:
+    tried_cohort = min(_MOST_TRIAL_COHORT, tried_on)
+    training = (cost["seconds"] - cost["cache_seconds"]) * choice.cohort_size / tried_cohort
     buffers = choice.copies * cost["bytes_per_client"]
     clauses = {"scope": cost["privacy"].get("scope", ()), "secret_seed": True}
     clauses["adjacency"] = with_public_population(choice.guarantee.adjacency)
     return cost | {
-        "seconds": training + cost["cache_seconds"] * population / trial.speakers,
+        "seconds": training + cost["cache_seconds"] * population / tried_on,
         "memory_bytes_per_device": cost["memory_bytes_per_device"] + buffers,
         "privacy": dataclasses.asdict(choice.guarantee) | clauses,
     }

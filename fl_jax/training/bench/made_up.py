@@ -18,9 +18,6 @@ _TEXT = "the quick brown fox jumps over a lazy dog " * 12
 # So that a product which should be whole is not cut to one less.
 _ROUNDING = 1e-6
 
-SENTENCE_SECONDS = (14, 3, 15, 9, 12, 5, 16, 13, 2, 15, 11, 7, 14, 17, 6, 13)
-SENTENCE_CHARACTERS_PER_SECOND = 14
-
 Draw = Callable[[np.random.Generator, int], np.ndarray]
 
 
@@ -31,15 +28,13 @@ class Spread(NamedTuple):
     utterances: Draw
     characters_per_second: float
 
-    def drawn(self, speakers: int, seed: int = 0) -> Index:
+    def seconds(self, speakers: int, seed: int = 0) -> list[np.ndarray]:
+        """Those of each speaker's utterances."""
         rng, own = np.random.default_rng(seed), []
         for total in self.speakers(rng, speakers):
-            lengths = self.utterances(rng, int(total) + 1)
-            own.append(lengths[: max(np.searchsorted(lengths.cumsum(), total), 1)])
-        return _index_of(own, self.characters_per_second)
-
-    def split(self, speakers: int) -> Split:
-        return _NoisySplit(self.drawn(speakers), shards=[])
+            drawn = self.utterances(rng, int(total) + 1)
+            own.append(drawn[: max(np.searchsorted(drawn.cumsum(), total), 1)])
+        return own
 
 
 def _librispeech_speakers(rng: np.random.Generator, count: int) -> np.ndarray:
@@ -65,30 +60,14 @@ COMMON_VOICE = Spread(
 )
 
 
-class _NoisySplit(Split):
+class NoisySplit(Split):
     def _waveform(self, i: int) -> Waveform:
         pcm = np.random.default_rng(i).integers(-3000, 3000, self.samples[i], np.int16)
         return (pcm / np.float32(2**15)).astype("float32")
 
 
-def sentences_split(speakers: int) -> Split:
-    """Speaker k has the eight lengths from place 3k of `SENTENCE_SECONDS`, which wraps round."""
-    own = [np.take(SENTENCE_SECONDS, 3 * k + np.arange(8), mode="wrap") for k in range(speakers)]
-    return split_of(own, SENTENCE_CHARACTERS_PER_SECOND)
-
-
-def uniform_split(utterances: int, samples: int, characters: int, speakers: int) -> Split:
-    """Each speaker has so many utterances, all of one length."""
-    own = [np.full(utterances, samples / SAMPLE_RATE)] * speakers
-    return split_of(own, characters * SAMPLE_RATE / samples)
-
-
-def split_of(own: Sequence[np.ndarray], characters_per_second: float) -> Split:
+def index_of(own: Sequence[np.ndarray], characters_per_second: float) -> Index:
     """`own` holds the seconds of each speaker's utterances."""
-    return _NoisySplit(_index_of(own, characters_per_second), shards=[])
-
-
-def _index_of(own: Sequence[np.ndarray], characters_per_second: float) -> Index:
     seconds, speakers = np.concatenate(own), len(own)
     lengths = (characters_per_second * seconds + _ROUNDING).astype("int64")
     return Index(
@@ -104,7 +83,7 @@ def _index_of(own: Sequence[np.ndarray], characters_per_second: float) -> Index:
 def write_index_only(folder: Path, spread: Spread, speakers: Mapping[str, int]) -> Path:
     """A prepared folder with that many speakers in each split, and no audio, for a dry run."""
     for seed, (split, count) in enumerate(speakers.items()):
-        index = spread.drawn(count, seed)
+        index = index_of(spread.seconds(count, seed), spread.characters_per_second)
         index.speakers[:] = [f"{split}/{speaker}" for speaker in index.speakers]
         index.save(layout.index_path(folder, split))
     report = {

@@ -12,14 +12,12 @@ from jaxtyping import PyTree
 from fl_jax import ragged
 from fl_jax.config.parts import assembly
 from fl_jax.config.settings import Config
-from fl_jax.data.corpus import Split
 from fl_jax.data.waves.batcher import Batcher
 from fl_jax.data.waves.cohorts import WaveCounts
 from fl_jax.execution.assemble import on_devices
 from fl_jax.execution.placement import Placement
 from fl_jax.privacy.seeds import Purpose, round_key
 from fl_jax.speech.batch import Shape
-from fl_jax.training.bench.made_up import split_of
 from fl_jax.training.bench.plain_loop import plain_training, whole_batch
 from fl_jax.training.bench.workloads import TOKENIZER, Workload
 from fl_jax.trees.layers import named_leaves
@@ -41,16 +39,16 @@ _CHARACTERS_PER_SECOND = 8
 _POSITIONS, _LABELS = 180, 48
 
 
-def _speakers(count: int) -> Split:
+def _speakers(count: int) -> list[np.ndarray]:
     """One with many sentences, and then in turn those with words and those with a few sentences."""
     rng = np.random.default_rng(0)
     own = [rng.uniform(0.6, 1.3, 4) if k % 2 else rng.uniform(2.1, 5.3, 5) for k in range(count)]
-    return split_of([rng.uniform(2.1, 5.3, 24), *own[1:]], _CHARACTERS_PER_SECOND)
+    return [rng.uniform(2.1, 5.3, 24), *own[1:]]
 
 
 def mean_updates(placement: Placement, overrides: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     """Of an epoch of four clients for each device: as a run finds it, and as a plain loop does."""
-    workload = Workload(_SETTINGS, 4 * placement.size, 1, 3, _speakers)
+    workload = Workload(_SETTINGS, 4 * placement.size, 1, 3, _speakers, _CHARACTERS_PER_SECOND)
     config = workload.config([*_WITHOUT_NOISE, "client.epochs=1", *overrides])
     model, key = assembly.build_model(config, TOKENIZER), jax.random.key(0)
     feed = workload.feed(config, model, placement)
