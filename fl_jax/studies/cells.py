@@ -33,7 +33,8 @@ from fl_jax.runs.stored_run import StoredRun
 from fl_jax.studies.study import MOST_RUNS, Arm, Settings, Stage, Study, as_override
 from fl_jax.studies.trainings import Trainings
 
-_KEYS_THAT_HOLD_OUT = {"partition.seed", "partition.held_out_share", "partition.shares"}
+# With splits.train, they decide who is held out for dev where a corpus has no such split.
+_PARTITION_KEYS = {"partition.seed", "partition.held_out_share", "partition.shares"}
 
 Stamp = tuple[Study, bytes]
 
@@ -262,7 +263,7 @@ def _drawn(study: Study, name: str, arm: tuple[tuple[str, str], ...]) -> list[Ce
 
 def _keys_that_move_dev(config: Config, keys: set[str]) -> set[str]:
     moving = keys & {"data", "splits.dev", "synthetic.seed"}
-    if_held_out = keys & {"splits.train", *_KEYS_THAT_HOLD_OUT}
+    if_held_out = keys & {"splits.train", *_PARTITION_KEYS}
     if not (if_held_out and config.data):
         return moving
     is_held_out = with_usual_choices(config).splits.dev not in read_report(config.data)["splits"]

@@ -9,9 +9,8 @@ from fl_jax.cli.main import main
 from fl_jax.config.parts import feeding
 from fl_jax.performance import Performance
 from fl_jax.privacy.gaussian import draw
-from fl_jax.training.doctor import examination, trial_round
-from fl_jax.training.doctor.examination import checks_for
-from fl_jax.training.doctor.trial_round import on_one_cpu
+from fl_jax.training.doctor import examination
+from fl_jax.training.doctor.examination import checks_for, on_one_cpu
 from tests.accelerator import as_on_a_gpu
 
 
@@ -32,8 +31,7 @@ def test_this_machine_passes_with_an_accelerators_branches(monkeypatch, capsys):
 
     monkeypatch.setattr(feeding, "_chunking", as_for_an_accelerator)
     monkeypatch.setattr("fl_jax.models.fused_attention.widest_head", lambda device: 256)
-    for module in (examination, trial_round):
-        monkeypatch.setattr(module, "on_one_cpu", with_a_cpus_branches)
+    monkeypatch.setattr(examination, "on_one_cpu", with_a_cpus_branches)
     with as_on_a_gpu() as kernel:
         assert main(["doctor", "--json"]) == 0
     found = json.loads(capsys.readouterr().out)

@@ -98,10 +98,7 @@ def plot(
         if max(x.epsilon for x in found) < 100 * min(x.epsilon for x in found):
             axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
         axes.minorticks_off()
-        axes.set(
-            xlabel="population K",
-            ylabel=f"ε at δ = {delta_text(deployments.delta)}",
-        )
+        axes.set(xlabel="population K", ylabel=f"ε at δ = {delta_text(deployments.delta)}")
         drawing.label(
             figure,
             f"Noise σ = {rounded_up(deployments.sigma, 6)}, {deployments.rounds:,} rounds"

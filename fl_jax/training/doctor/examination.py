@@ -1,5 +1,7 @@
 """The doctor's checks, and their results with what a bug report needs."""
 
+import contextlib
+import dataclasses
 import functools
 import logging
 import math
@@ -12,8 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh
+from jaxtyping import PyTree
 
+from fl_jax import ragged
+from fl_jax.config.parts import assembly
+from fl_jax.config.settings import Config
 from fl_jax.cores import core_count, has_nvidia_gpu
+from fl_jax.data.waves.batcher import Batcher
+from fl_jax.data.waves.cohorts import WaveCounts
+from fl_jax.execution.assemble import on_devices
 from fl_jax.execution.compile_cache import use_compile_cache
 from fl_jax.execution.placement import Placement
 from fl_jax.federated.builder import federated_averaging
@@ -23,16 +32,36 @@ from fl_jax.models.pretrained.pretrained_model import Tuning
 from fl_jax.privacy.clipping import PerLayerClip
 from fl_jax.privacy.noise import GaussianNoise
 from fl_jax.privacy.secrecy import known_secret
+from fl_jax.privacy.seeds import Purpose, round_key
 from fl_jax.speech.batch import Batch, Shape
 from fl_jax.speech.features.log_mel import Hops, log_mel, with_log_mels
+from fl_jax.training.bench.plain_loop import plain_training, whole_batch
+from fl_jax.training.bench.workloads import TOKENIZER, Workload
 from fl_jax.training.circumstances import software
 from fl_jax.training.doctor import public_models
-from fl_jax.training.doctor.trial_round import mean_updates, on_one_cpu
+from fl_jax.trees.layers import named_leaves
+from fl_jax.trees.stacks import unstack
 
 log = logging.getLogger(__name__)
 
 _VARIABLES = ("XLA_FLAGS", "JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES", "NVIDIA_TF32_OVERRIDE")
 _WEIGHTS = 2**18
+
+# The trial round's.
+_BOUND = 0.005
+_SETTINGS = {
+    "client.learning_rate": 2e-5,
+    "client.clip_norm": None,
+    "server.optimizer": "sgd",
+    "server.learning_rate": 1.0,
+    "clipping.bound": _BOUND,
+    "speed.shapes": 1,
+    "speed.features": "device",
+}
+_WITHOUT_NOISE = ["clipping.kind=global", "privacy.noise_multiplier=0", "client.steps=null"]
+_CHARACTERS_PER_SECOND = 8
+# Of the plain loop's rows, each of which holds any one utterance.
+_POSITIONS, _LABELS = 180, 48
 # Words in one shape, and sentences in lanes.
 _SIDE_BY_SIDE = ["speed.clients_per_chunk=2", "model.blocks=2", "model.dropout=0.1"]
 # Packed rows, through the loop over blocks. Without clipping, several devices share a long client.
@@ -117,8 +146,7 @@ def _rate(placement: Placement, dtype: str) -> float | None:
 
 
 def checks_for(placement: Placement) -> Iterator[Check]:
-    def round_error(overrides: Sequence[str]) -> float:
-        return _relative_error(*mean_updates(placement, overrides))
+    round_error = functools.partial(_round_error, placement)
 
     def side_by_side() -> float:
         with jax.default_matmul_precision("highest"):  # A GPU's default is TF32.
@@ -137,6 +165,47 @@ def checks_for(placement: Placement) -> Iterator[Check]:
     yield Check("a clipped update's norm", functools.partial(_bound_error, placement), 1e-5)
     yield Check("the noise", functools.partial(_noise_error, placement), 1e-4)
     yield Check("log-mel features", _feature_error, 0.002)
+
+
+def _speakers(count: int) -> list[np.ndarray]:
+    """One with many sentences, and then in turn those with words and those with a few sentences."""
+    rng = np.random.default_rng(0)
+    own = [rng.uniform(0.6, 1.3, 4) if k % 2 else rng.uniform(2.1, 5.3, 5) for k in range(count)]
+    return [rng.uniform(2.1, 5.3, 24), *own[1:]]
+
+
+def _round_error(placement: Placement, overrides: Sequence[str]) -> float:
+    """Of the mean update of an epoch of four clients for each device, taken as a run takes it."""
+    workload = Workload(_SETTINGS, 4 * placement.size, 1, 3, _speakers, _CHARACTERS_PER_SECOND)
+    config = workload.config([*_WITHOUT_NOISE, "client.epochs=1", *overrides])
+    model, key = assembly.build_model(config, TOKENIZER), jax.random.key(0)
+    feed = workload.feed(config, model, placement)
+    with on_one_cpu():
+        params = jax.device_get(model.init(jax.random.key(0)))
+    list(feed.waves(0, WaveCounts()))  # From then on, the devices keep the speech.
+    waves = (on_devices(wave, placement) for wave in feed.waves(0, WaveCounts()))
+    state, _ = feed.algorithm.stream_round(feed.algorithm.init(model.for_round(params)), waves, key)
+    found = _flat(params) - _flat(unstack(state.params))
+    return _relative_error(found, _by_plain_loop(config, feed.cohorts.batcher, params))
+
+
+def _by_plain_loop(config: Config, batcher: Batcher, params: PyTree) -> np.ndarray:
+    """In float32 on one CPU: a step at a time, a row for each utterance."""
+    settings = dataclasses.replace(config.model, dtype="float32", attention="plain")
+    model = assembly.build_model(dataclasses.replace(config, model=settings), TOKENIZER)
+    steps = batcher.batches(np.arange(config.cohort_size), round_number=0)
+    examples = np.split(steps.examples, ragged.starts(steps.counts)[1:])
+    shape = Shape(int(steps.counts.max()), _POSITIONS, 1, _LABELS)
+    bound, total = np.inf if config.clipping.kind == "none" else _BOUND, 0 * _flat(params)
+    with on_one_cpu():
+        train = plain_training(config, model, params)
+        key = round_key(jax.random.key(0), Purpose.LOCAL_TRAINING, 0)
+        for client in range(config.cohort_size):
+            own = np.flatnonzero(steps.owners == client)
+            batches = (whole_batch(batcher.utterances, examples[x], model, shape) for x in own)
+            update = _flat(params) - _flat(train(batches, jax.random.fold_in(key, client)))
+            total += update * min(1.0, bound / float(np.linalg.norm(update)))
+    return total / config.cohort_size
 
 
 def _public_error(placement: Placement, family: str, tuning: Tuning) -> float:
@@ -186,3 +255,16 @@ def _feature_error() -> float:
 
 def _relative_error(found: np.ndarray, expected: np.ndarray) -> float:
     return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+
+
+@contextlib.contextmanager
+def on_one_cpu() -> Iterator[None]:
+    """What is computed within it takes a CPU's branches, and runs there."""
+    cpu = Placement.over(Mesh(jax.devices("cpu")[:1], "cpu"))
+    with jax.default_device(cpu.device), cpu.tracing():
+        yield
+
+
+def _flat(params: PyTree) -> np.ndarray:
+    leaves = named_leaves(params)
+    return np.concatenate([np.asarray(leaves[name], float).ravel() for name in sorted(leaves)])

@@ -67,8 +67,7 @@ def _costs(
         batch = setup.cohorts.ladder.arrays(turn.shape)
         return CompiledRound(setup.algorithm, state._replace(clients=None), batch, turn.lanes)
 
-    dearest = _dearest_turn(setup)
-    memory = compiled(dearest).peak_bytes() + _bytes_beside(setup, dearest)
+    memory = _memory_bytes(setup, compiled)
     room = setup.placement.memory_bytes
     fits = None if room is None else memory <= room
     rate = SHARE_OF_LIMIT * setup.placement.matmul_rate(config.model.dtype) / setup.placement.size
@@ -113,16 +112,14 @@ def _checkpoint_bytes(setup: Experiment, state: ServerState) -> int:
     return byte_count(setup.states.stored_part(state._replace(clients=None))) + memories
 
 
-def _dearest_turn(setup: Experiment) -> Turn:
-    buckets, ladder = setup.cohorts.buckets.values(), setup.cohorts.ladder
-    turns = (Turn(own.kind, shape) for own in buckets for shape in own.shapes)
-    return max(turns, key=lambda x: (x.lanes * ladder.size(x.shape), x.shape.labels))
-
-
-def _bytes_beside(setup: Experiment, turn: Turn) -> int:
-    """What a device holds besides that turn: the speech, and the clients who share its lanes."""
-    weights = _COPIES_IN_CHUNK * _BYTES_PER_WEIGHT * trained_count(setup.model)
-    return setup.cohorts.bytes_on_device + (turn.kind.width * weights if turn.kind.lanes else 0)
+def _memory_bytes(setup: Experiment, compiled: Callable[[Turn], CompiledRound]) -> int:
+    """On a device: the dearest turn's, the speech, and the clients who share that turn's lanes."""
+    cohorts = setup.cohorts
+    turns = (Turn(own.kind, shape) for own in cohorts.buckets.values() for shape in own.shapes)
+    turn = max(turns, key=lambda x: (x.lanes * cohorts.ladder.size(x.shape), x.shape.labels))
+    sharing = turn.kind.width if turn.kind.lanes else 0
+    weights = sharing * _COPIES_IN_CHUNK * _BYTES_PER_WEIGHT * trained_count(setup.model)
+    return compiled(turn).peak_bytes() + cohorts.bytes_on_device + weights
 
 
 def _round_seconds(
