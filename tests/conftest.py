@@ -13,7 +13,6 @@ import soundfile
 import fl_jax
 from fl_jax.data_prep.prepare import prepare
 from fl_jax.data_prep.readers import synthetic
-from fl_jax.execution.placement import Placement
 from fl_jax.execution.programs import forget_programs
 from fl_jax.privacy.accounting.mechanism import Correlation
 from fl_jax.training import run as reported_run
@@ -92,8 +91,6 @@ def make_corpus(tmp_path_factory):
 def _quick_runs():
     """Runs skip what takes longer than their training."""
     with pytest.MonkeyPatch.context() as patch:
-        # No test is timed. At this rate, a dry run does not try its steps either.
-        patch.setattr(Placement, "matmul_rate", lambda *_: 1.0)
         patch.setattr(reported_run, "report", _page_without_figures)
         # Or a secret's cohorts would change with each commit, and each machine.
         patch.setattr("fl_jax.training.circumstances._installation", lambda: None)
