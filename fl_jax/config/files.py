@@ -100,12 +100,8 @@ def run_name(experiment: str, overrides: Sequence[str]) -> str:
     settings = dict(override.partition("=")[::2] for override in overrides)
     # All of a run's processes must arrive at one name.
     settings = {key: value for key, value in settings.items() if not key.startswith("hosts.")}
-    exact = ",".join(
-        [
-            experiment.replace("/", "_"),
-            *(f"{key}={value}" for key, value in sorted(settings.items())),
-        ]
-    )
+    pairs = (f"{key}={value}" for key, value in sorted(settings.items()))
+    exact = ",".join([experiment.replace("/", "_"), *pairs])
     safe = re.sub(r"[^\w.,=+-]", "_", exact)
     if safe == exact and len(safe) <= _LONGEST_NAME:
         return safe

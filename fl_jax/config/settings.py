@@ -1,8 +1,12 @@
 """The settings of an experiment. docs/configuration.md describes each key."""
 
+import functools
 import math
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self
+import operator
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Annotated, Any, Literal, Self
 
 from fl_jax.checks import (
     require_cohort,
@@ -25,31 +29,42 @@ from fl_jax.speech.augment import SpecAugment
 
 NOISE_KEYS = ("noise_multiplier", "sigma", "epsilon")
 
-# Limits that docs/configuration.md states. A round's number has 32 bits.
-_MOST_ROUNDS = 2**31 - 1
-_MOST_CLIENTS = 10**7
-_MOST_STEPS = 100_000
+
+def _whole(least: int = 1, most: int | None = None) -> Callable[[str, int], None]:
+    return functools.partial(require_count, least=least, most=most)
+
+
+# Each kind of number carries its check. docs/configuration.md states the limits.
+Count = Annotated[int, _whole()]
+CountFromZero = Annotated[int, _whole(least=0)]
+Clients = Annotated[int, _whole(most=10**7)]
+Steps = Annotated[int, _whole(most=100_000)]
+Rounds = Annotated[int, _whole(most=2**31 - 1)]  # A round's number has 32 bits.
+RoundsFromZero = Annotated[int, _whole(least=0, most=2**31 - 1)]
+Positive = Annotated[float, require_positive]
+NonNegative = Annotated[float, functools.partial(require_positive, or_zero=True)]
+Fraction = Annotated[float, require_fraction]
+Probability = Annotated[float, require_delta]
+
 _MOST_OFFSETS = 32
-_MOST_CANARIES, _MOST_REPEATS = 10_000, 1000
-_MOST_DEVICES = 2**16
-_MOST_PIECES = _MOST_SYNTHETIC_SPEAKERS = 10**6
-
-
-def _require(check: Any, section: object, *names: str, **options: Any) -> None:
-    """Applies a check to those of a section's keys that are set."""
-    for name in names:
-        if (value := getattr(section, name)) is not None:
-            check(name, value, **options)
 
 
 @dataclass(frozen=True)
-class Synthetic:
-    speakers: int = 10_000
-    seed: int = 0
+class Section:
+    """Applies the check in each key's type, unless the key is unset."""
 
     def __post_init__(self) -> None:
-        require_count("speakers", self.speakers, most=_MOST_SYNTHETIC_SPEAKERS)
-        require_count("seed", self.seed, least=0)
+        for key in fields(self):
+            for kind in (key.type, *typing.get_args(key.type)):  # As `Count`, or `Count | None`.
+                if typing.get_origin(kind) is Annotated and getattr(self, key.name) is not None:
+                    _, check = typing.get_args(kind)
+                    check(key.name, getattr(self, key.name))
+
+
+@dataclass(frozen=True)
+class Synthetic(Section):
+    speakers: Annotated[int, _whole(most=10**6)] = 10_000
+    seed: CountFromZero = 0
 
 
 @dataclass(frozen=True)
@@ -64,29 +79,24 @@ class Splits:
 
 
 @dataclass(frozen=True)
-class Partition:
+class Partition(Section):
     kind: Literal["speaker", "iid"] = "speaker"
-    public_share: float = 0.0
-    held_out_share: float = 0.1
+    public_share: Fraction = 0.0
+    held_out_share: Fraction = 0.1
     shares: Literal["auto", "by_name", "by_count"] = "auto"
-    most_utterances: int | None = None
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        _require(require_fraction, self, "public_share", "held_out_share")
-        _require(require_count, self, "most_utterances")
-        require_count("seed", self.seed, least=0)
+    most_utterances: Count | None = None
+    seed: CountFromZero = 0
 
 
 @dataclass(frozen=True)
-class Tokens:
+class Tokens(Section):
     kind: Literal["auto", "characters", "sentencepiece"] = "auto"
-    pieces: int = 256
+    pieces: Annotated[int, _whole(most=10**6)] = 256
     text: str | None = None
     model: str | None = None
 
     def __post_init__(self) -> None:
-        require_count("pieces", self.pieces, most=_MOST_PIECES)
+        super().__post_init__()
         if (self.text or self.model) and self.kind != "sentencepiece":
             raise ValueError("text and tokenizer.model need tokenizer.kind=sentencepiece")
         if self.text and self.model:
@@ -105,71 +115,56 @@ class Model(Architecture):
 
 
 @dataclass(frozen=True)
-class Pretrained:
-    blocks: int | None = None
-    dropout: float = 0.0
+class Pretrained(Section):
+    blocks: Count | None = None
+    dropout: Fraction = 0.0
     language: str | None = None
-    temperature: float = 1.0
-    blank_bonus: float = 0.0
+    temperature: Positive = 1.0
+    blank_bonus: NonNegative = 0.0
     blank_offsets: list[float] = field(default_factory=list, hash=False)
 
     def __post_init__(self) -> None:
-        require_positive("temperature", self.temperature)
-        require_positive("blank_bonus", self.blank_bonus, or_zero=True)
-        if len(self.blank_offsets) > _MOST_OFFSETS or not all(
-            map(math.isfinite, self.blank_offsets)
-        ):
+        super().__post_init__()
+        offsets = self.blank_offsets
+        if len(offsets) > _MOST_OFFSETS or not all(map(math.isfinite, offsets)):
             raise ValueError(f"blank_offsets takes up to {_MOST_OFFSETS} finite numbers")
-        _require(require_count, self, "blocks")
-        require_fraction("dropout", self.dropout)
 
 
 @dataclass(frozen=True)
-class Limits:
-    seconds: float = 30.0
-    tokens: int = 400
-
-    def __post_init__(self) -> None:
-        _require(require_positive, self, "seconds", "tokens")
+class Limits(Section):
+    seconds: Positive = 30.0
+    tokens: Count = 400
 
 
 @dataclass(frozen=True)
-class Optimizer:
+class Optimizer(Section):
     optimizer: str = "sgd"
-    learning_rate: float = 0.2
-    clip_norm: float | None = None
-    momentum: float | None = None
-    beta1: float | None = None
-    beta2: float | None = None
-    epsilon: float | None = None
-    weight_decay: float | None = None
-    trust_coefficient: float | None = None
+    learning_rate: NonNegative = 0.2
+    clip_norm: Positive | None = None
+    momentum: Fraction | None = None
+    beta1: Fraction | None = None
+    beta2: Fraction | None = None
+    epsilon: Positive | None = None
+    weight_decay: NonNegative | None = None
+    trust_coefficient: Positive | None = None
     options: dict[str, Any] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        _require(require_positive, self, "clip_norm", "epsilon", "trust_coefficient")
-        _require(require_positive, self, "learning_rate", "weight_decay", or_zero=True)
-        _require(require_fraction, self, "momentum", "beta1", "beta2")
 
 
 @dataclass(frozen=True)
 class Client(Optimizer):
-    clip_norm: float | None = 1.0
-    steps: int | None = None
-    epochs: int | None = None
-    batch_size: float = 8
+    clip_norm: Positive | None = 1.0
+    steps: Steps | None = None
+    epochs: Steps | None = None
+    batch_size: Positive = 8
     unit: Literal["utterances", "seconds"] = "utterances"
     shuffle: bool = True
-    proximal: float = 0.0
+    proximal: NonNegative = 0.0
     correction: str | None = None
     weighting: Literal["equal", "examples"] = "equal"
-    weight_cap: float | None = None
+    weight_cap: Positive | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require(require_count, self, "steps", "epochs", most=_MOST_STEPS)
-        _require(require_positive, self, "batch_size", "weight_cap")
-        require_positive("proximal", self.proximal, or_zero=True)
         if self.weighting == "examples" and self.weight_cap:
             raise ValueError("weighting and client.weight_cap both weigh clients: give only one")
         if self.steps and self.epochs:
@@ -179,18 +174,15 @@ class Client(Optimizer):
 @dataclass(frozen=True)
 class Server(Optimizer):
     optimizer: str = "lamb"
-    learning_rate: float = 0.002
-    warmup_rounds: int = 0
+    learning_rate: NonNegative = 0.002
+    warmup_rounds: RoundsFromZero = 0
     decay: Literal["none", "exponential", "step", "cosine"] = "none"
-    decay_start: int = 0
-    decay_period: int | None = None
-    decay_factor: float | None = None
+    decay_start: RoundsFromZero = 0
+    decay_period: Rounds | None = None
+    decay_factor: Fraction | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require(require_count, self, "warmup_rounds", "decay_start", least=0, most=_MOST_ROUNDS)
-        _require(require_count, self, "decay_period", most=_MOST_ROUNDS)
-        _require(require_fraction, self, "decay_factor")
         if self.decay in ("exponential", "step") and not (self.decay_period and self.decay_factor):
             raise ValueError(
                 f"decay={self.decay} needs server.decay_period and server.decay_factor"
@@ -198,22 +190,20 @@ class Server(Optimizer):
 
 
 @dataclass(frozen=True)
-class Clipping:
+class Clipping(Section):
     kind: str = "none"
-    bound: float = 0.01
+    bound: Positive = 0.01
     split: Literal["uniform", "dim", "public"] = "uniform"
     rule: Literal["rescale", "cap"] = "rescale"
-    power: float = 0.5
+    power: NonNegative = 0.5
     budgets: dict[str, float] = field(default_factory=dict)
-    quantile: float = 0.5
-    rate: float = 0.2
-    count_noise: float | None = None
+    quantile: Probability = 0.5
+    rate: Positive = 0.2
+    count_noise: Positive | None = None
     options: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        _require(require_positive, self, "bound", "rate", "count_noise")
-        require_delta("quantile", self.quantile)
-        require_positive("power", self.power, or_zero=True)
+        super().__post_init__()
         for pattern, factor in self.budgets.items():
             require_positive(f"budgets of {pattern}", factor)
         if self.budgets and not self.per_layer:
@@ -243,25 +233,22 @@ class Aggregator:
 
 
 @dataclass(frozen=True)
-class Privacy:
-    noise_multiplier: float | None = None
-    sigma: float | None = None
-    epsilon: float | None = None
-    delta: float | None = None
-    max_delta: float = 1e-5
+class Privacy(Section):
+    noise_multiplier: NonNegative | None = None
+    sigma: NonNegative | None = None
+    epsilon: Positive | None = None
+    delta: Probability | None = None
+    max_delta: Probability = 1e-5
     noise: Literal["independent", "blt", "banded", "skellam"] = "independent"
     bits: int = USUAL_BITS
-    separation: int | None = None
+    separation: Clients | None = None
     accountant: Literal["pld", "rdp"] = "pld"
     secret_seed: bool | None = None
     new_speakers: bool = False
     searched: bool = False
 
     def __post_init__(self) -> None:
-        _require(require_positive, self, "noise_multiplier", "sigma", or_zero=True)
-        _require(require_positive, self, "epsilon")
-        _require(require_count, self, "separation", most=_MOST_CLIENTS)
-        _require(require_delta, self, "delta", "max_delta")
+        super().__post_init__()
         if self.bits != USUAL_BITS:
             Correlation(self.noise, bits=self.bits)
         if len(given := [key for key in NOISE_KEYS if getattr(self, key) is not None]) > 1:
@@ -276,13 +263,13 @@ class Privacy:
 
 
 @dataclass(frozen=True)
-class Extrapolate:
+class Extrapolate(Section):
     population: int | None = None
     cohort_size: int | None = None
-    delta: float | None = None
+    delta: Probability | None = None
 
     def __post_init__(self) -> None:
-        _require(require_delta, self, "delta")
+        super().__post_init__()
         if self.population is not None and self.cohort_size is not None:
             require_cohort(self.population, self.cohort_size)
         elif (self.population, self.cohort_size) != (None, None):
@@ -290,52 +277,34 @@ class Extrapolate:
 
 
 @dataclass(frozen=True)
-class Canaries:
-    speakers: int = 0
-    repeats: int = 8
-
-    def __post_init__(self) -> None:
-        require_count("speakers", self.speakers, least=0, most=_MOST_CANARIES)
-        require_count("repeats", self.repeats, most=_MOST_REPEATS)
+class Canaries(Section):
+    speakers: Annotated[int, _whole(least=0, most=10_000)] = 0
+    repeats: Annotated[int, _whole(most=1000)] = 8
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    every: int = 50
-
-    def __post_init__(self) -> None:
-        require_count("every", self.every)
+class Evaluation(Section):
+    every: Count = 50
 
 
 @dataclass(frozen=True)
-class Diagnostics:
-    every: int | None = None
-
-    def __post_init__(self) -> None:
-        _require(require_count, self, "every")
+class Diagnostics(Section):
+    every: Count | None = None
 
 
 @dataclass(frozen=True)
-class Checkpoint:
-    every: int = 50
-    keep: int = 2
-
-    def __post_init__(self) -> None:
-        _require(require_count, self, "every", "keep")
+class Checkpoint(Section):
+    every: Count = 50
+    keep: Count = 2
 
 
 @dataclass(frozen=True)
-class Speed:
-    clients_per_chunk: int | None = None
-    shapes: int = 11
+class Speed(Section):
+    clients_per_chunk: Count | None = None
+    shapes: Count = 11
     features: Literal["auto", "host", "device"] = "auto"
-    cache_mb: int = 1024
-    disk_cache_gb: float = 50.0
-
-    def __post_init__(self) -> None:
-        _require(require_count, self, "clients_per_chunk", "shapes")
-        require_count("cache_mb", self.cache_mb, least=0)
-        require_positive("disk_cache_gb", self.disk_cache_gb, or_zero=True)
+    cache_mb: CountFromZero = 1024
+    disk_cache_gb: NonNegative = 50.0
 
 
 @dataclass(frozen=True)
@@ -356,23 +325,23 @@ class Hosts:
 
 
 @dataclass(frozen=True)
-class Config:
+class Config(Section):
     data: str | None = None
     out: str | None = None
-    rounds: int = 100
-    cohort_size: int = 32
-    max_cohort_share: float | None = None
-    seed: int = 0
-    devices: int | None = None
+    rounds: Rounds = 100
+    cohort_size: Clients = 32
+    max_cohort_share: Positive | None = None
+    seed: CountFromZero = 0
+    devices: Annotated[int, _whole(most=2**16)] | None = None
     init_from: str | None = None
     new_head: bool = False
-    shrink_norms: float = 1.0
+    shrink_norms: Positive = 1.0
     train: list[str] = field(default_factory=list)
     freeze: list[str] = field(default_factory=list)
     local: list[str] = field(default_factory=list)
     mode: Literal["federated", "central"] = "federated"
     sampling: Literal["auto", "poisson", "fixed", "separated"] = "auto"
-    drop_out: float = 0.0
+    drop_out: Fraction = 0.0
     trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = field(
         default_factory=lambda: ["tensorboard"]
     )
@@ -399,21 +368,15 @@ class Config:
     speed: Speed = field(default_factory=Speed)
 
     def __post_init__(self) -> None:
-        require_count("rounds", self.rounds, most=_MOST_ROUNDS)
+        super().__post_init__()
         if self.privacy.noisy:
             require_count("rounds with noise", self.rounds, most=MOST_ROUNDS)
-        paths = (self.data, self.out, self.init_from, self.tokenizer.text, self.tokenizer.model)
-        for path in filter(None, paths):
+        for path in self.paths.values():
             local_path(path)  # It refuses a URL.
-        require_count("cohort_size", self.cohort_size, most=_MOST_CLIENTS)
-        _require(require_positive, self, "max_cohort_share", "shrink_norms")
         if self.max_cohort_share and (self.max_cohort_share > 1 or self.mode == "central"):
             raise ValueError("max_cohort_share is a share of a federated run's speakers, up to 1")
-        _require(require_count, self, "devices", most=_MOST_DEVICES)
-        require_count("seed", self.seed, least=0)
         if self.mode == "central" and (self.privacy.noisy or self.clipping.kind != "none"):
             raise ValueError("mode=central has no clients to protect: turn noise and clipping off")
-        require_fraction("drop_out", self.drop_out)
         is_separated = self.privacy.separation or self.sampling == "separated"
         if self.mode == "central" and (self.drop_out or self.aggregator.kind or is_separated):
             raise ValueError(
@@ -443,6 +406,24 @@ class Config:
             )
         if self.clipping.measured and not self.partition.public_share:
             raise ValueError("clipping.split=public needs speakers: set partition.public_share")
+
+    @property
+    def paths(self) -> dict[str, str]:
+        """Those that are set, by their dotted keys."""
+        keys = ("data", "out", "init_from", "tokenizer.text", "tokenizer.model")
+        return {key: path for key in keys if (path := self.setting(key))}
+
+    def setting(self, key: str) -> Any:
+        return operator.attrgetter(key)(self)
+
+    def with_settings(self, settings: Mapping[str, Any]) -> Self:
+        """With these values for their dotted keys."""
+        changes = {key: value for key, value in settings.items() if "." not in key}
+        for key in settings.keys() - changes.keys():
+            name, _, inner = key.partition(".")
+            section = changes.get(name, getattr(self, name))
+            changes[name] = replace(section, **{inner: settings[key]})
+        return replace(self, **changes)
 
     def for_population(self, speakers: int) -> Self:
         """With the cohort that `max_cohort_share` allows."""

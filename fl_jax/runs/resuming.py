@@ -121,10 +121,8 @@ def with_usual_choices(config: Config) -> Config:
         usual = dataclasses.replace(usual, splits=_as_the_corpus_names_them(config))
     if has_corpus and config.init_from and RunFolder(config.init_from).record.exists():
         start = StoredRun(config.init_from)
-        if (
-            start.record["corpus"]["fingerprint"]
-            == read_report(corpus_folder(config))["fingerprint"]
-        ):
+        fingerprint = read_report(corpus_folder(config))["fingerprint"]
+        if start.record["corpus"]["fingerprint"] == fingerprint:
             usual = dataclasses.replace(usual, partition=start.recorded.partition)
     return _with_choices(config, usual)
 
@@ -142,45 +140,22 @@ def _as_the_corpus_names_them(config: Config) -> Splits:
 
 def _with_choices(config: Config, chosen: Config) -> Config:
     """What `config` leaves open of δ, secrecy, shares, splits and sampling is as in `chosen`."""
-    privacy, partition = config.privacy, config.partition
-    if privacy.delta is None:
-        privacy = dataclasses.replace(privacy, delta=chosen.privacy.delta)
-    if privacy.secret_seed is None:
-        privacy = dataclasses.replace(privacy, secret_seed=chosen.privacy.secret_seed)
-    if partition.shares == "auto":
-        partition = dataclasses.replace(partition, shares=chosen.partition.shares)
-    named = {
-        role: name
-        for role, others in _OTHER_NAMES.items()
-        if getattr(config.splits, role) == role
-        and str(name := getattr(chosen.splits, role)).lower() in others
-    }
-    config = dataclasses.replace(config, splits=dataclasses.replace(config.splits, **named))
-    if config.sampling == "auto" and privacy.noise == "skellam":
-        config = dataclasses.replace(config, sampling=chosen.sampling)
-    return dataclasses.replace(config, privacy=privacy, partition=partition)
+    left_open = {"privacy.delta": None, "privacy.secret_seed": None, "partition.shares": "auto"}
+    if config.privacy.noise == "skellam":
+        left_open["sampling"] = "auto"
+    for role, others in _OTHER_NAMES.items():
+        if str(getattr(chosen.splits, role)).lower() in others:
+            left_open[f"splits.{role}"] = role
+    keys = [key for key, value in left_open.items() if config.setting(key) == value]
+    return config.with_settings({key: chosen.setting(key) for key in keys})
 
 
 def _resolved(config: Config, planned_rounds: int) -> Config:
     """A config that means the same from any working directory, and however long it then runs."""
-    server = config.server
-    if server.decay == "cosine" and server.decay_period is None:
-        period = max(planned_rounds - server.decay_start, 1)
-        server = dataclasses.replace(server, decay_period=period)
-    return dataclasses.replace(
-        _with_absolute(config, "data", "out", "init_from"),
-        server=server,
-        hosts=Hosts(),
-        sampling=config.cohort_sampling,
-        tokenizer=_with_absolute(config.tokenizer, "text", "model"),
-    )
-
-
-def _with_absolute(section: Any, *keys: str) -> Any:
-    paths = {key: getattr(section, key) for key in keys}
-    absolute = {
-        key: str(Path(path).expanduser().resolve())
-        for key, path in paths.items()
-        if path and not (key == "init_from" and is_hub_name(path))
-    }
-    return dataclasses.replace(section, **absolute)
+    fixed: dict[str, Any] = {"hosts": Hosts(), "sampling": config.cohort_sampling}
+    if config.server.decay == "cosine" and config.server.decay_period is None:
+        fixed["server.decay_period"] = max(planned_rounds - config.server.decay_start, 1)
+    for key, path in config.paths.items():
+        if not (key == "init_from" and is_hub_name(path)):
+            fixed[key] = str(Path(path).expanduser().resolve())
+    return config.with_settings(fixed)

@@ -44,10 +44,10 @@ class StoredRun:
     @functools.cached_property
     def config(self) -> Config:
         """`recorded`, with `data` and `extrapolate` as config.yaml has them, and moved paths."""
-        config = self.recorded
-        if self._config_file_differs():
+        config, path = self.recorded, self.folder.config
+        if path.exists() and path.read_text("utf-8", "replace") != "\n".join(self.record["config"]):
             try:
-                edited = load_config(self.folder.config)
+                edited = load_config(path)
             except UsageError as error:
                 log.warning("Using the settings in %s. %s", self.folder.record, error)
             else:
@@ -57,21 +57,12 @@ class StoredRun:
 
     def with_paths_followed(self, config: Config) -> Config:
         """A recorded path that is gone is looked for as if it had moved with the run."""
-
-        def followed(path: str | None) -> str | None:
-            if path is None or path not in self._recorded_paths() or Path(path).exists():
-                return path
-            return self.moved_along(path) if Path(self.moved_along(path)).exists() else path
-
-        tokens = config.tokenizer
-        return dataclasses.replace(
-            config,
-            data=followed(config.data),
-            init_from=followed(config.init_from),
-            tokenizer=dataclasses.replace(
-                tokens, text=followed(tokens.text), model=followed(tokens.model)
-            ),
-        )
+        recorded, moved = self.recorded.paths.values(), {}
+        for key, path in config.paths.items():
+            is_gone = key != "out" and path in recorded and not Path(path).exists()
+            if is_gone and Path(self.moved_along(path)).exists():
+                moved[key] = self.moved_along(path)
+        return config.with_settings(moved)
 
     def has_its_own_out(self, given: Config) -> bool:
         """Whether `given` has the `out` that the run wrote, though it may have moved since."""
@@ -183,12 +174,3 @@ class StoredRun:
             "privacy.accountant": ledger.accountant,
             "privacy.secret_seed": ledger.secret_seed,
         }
-
-    def _config_file_differs(self) -> bool:
-        path = self.folder.config
-        text = path.read_text("utf-8", "replace") if path.exists() else None
-        return text is not None and text.split("\n") != self.record["config"]
-
-    def _recorded_paths(self) -> tuple[str | None, ...]:
-        config = self.recorded
-        return config.data, config.init_from, config.tokenizer.text, config.tokenizer.model

@@ -109,9 +109,8 @@ def _new_origin(config: Config, corpus: Corpus) -> Origin:
     # Held-out speakers are among the run's own recordings.
     if any(use.shaped == OFFSET for use in public) and config.splits.dev not in corpus.held_out:
         recordings.append(recordings_in(corpus.folder, [str(config.splits.dev)]))
-    files = {"tokenizer.text": config.tokenizer.text, "tokenizer.model": config.tokenizer.model}
-    digests = {key: digest_at(key, path) for key, path in files.items() if path}
-    digests |= source.digests
+    files = {key: path for key, path in config.paths.items() if key.startswith("tokenizer.")}
+    digests = {key: digest_at(key, path) for key, path in files.items()} | source.digests
     return Origin(
         source,
         corpus.lineage(earlier + public, config, source.is_pretrained),
