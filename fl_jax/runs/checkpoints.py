@@ -108,19 +108,18 @@ class CheckpointWriter(contextlib.ExitStack):
 
     def __init__(self, folder: Path, keep: int, resumed_round: int) -> None:
         super().__init__()
-        self._folder = folder.resolve()
+        self._folder, self._keep = folder.resolve(), keep
         self._pending: Future[None] | None = None
         self._remove_unfinished()
-        with self._explained():
+        with self._explained():  # So that a place which cannot keep a checkpoint costs no round.
             self._folder.mkdir(exist_ok=True)
-            self._save_and_read_back()
+            _save(self._folder, _TRIAL, trial=_to_save({"trial": np.arange(8)}))
+            _read(self._folder / _TRIAL / "trial")
         # Anything past the round that a run resumed from has failed to open.
         for number in saved_rounds(folder):
             if number > resumed_round:
                 shutil.rmtree(folder / f"{number}.damaged", ignore_errors=True)
                 (folder / str(number)).rename(folder / f"{number}.damaged")
-        plain = self.enter_context(plainly_named(self._folder))
-        self._manager = self.enter_context(_Manager(plain, options=_manager_options(keep)))
         self._thread = self.enter_context(ThreadPoolExecutor(1, "checkpoint"))
         self.callback(self.wait)
 
@@ -133,25 +132,16 @@ class CheckpointWriter(contextlib.ExitStack):
         if pending is not None:
             pending.result()
 
-    def _save_and_read_back(self) -> None:
-        """So that a place which cannot keep a checkpoint costs no round."""
-        with plainly_named(self._folder) as plain:
-            _checkpointer().save(plain / _TRIAL, args=_to_save({"trial": np.arange(8)}))
-        _read(self._folder / _TRIAL)
-
     def _write(self, number: int, state: ServerState, ledger: dict[str, Any]) -> None:
         memories = {} if state.clients is None else {"clients": _Clients(state.clients)}
         state = unstack(state._replace(clients=None))
         # By position: the names of optax's state classes are not ours to keep stable.
         optimizer = named_leaves(jax.tree.leaves(_kept(state)))
-        parts = ocp.args.Composite(
-            weights=_to_save(named_leaves(state.params)),
-            optimizer=_to_save(optimizer),
-            ledger=ocp.args.JsonSave(ledger),
-            **memories,
-        )
+        parts = {"weights": _to_save(named_leaves(state.params)), "optimizer": _to_save(optimizer)}
         with self._explained():
-            self._manager.save(number, args=parts, force=True)
+            _save(self._folder, str(number), **parts, ledger=ocp.args.JsonSave(ledger), **memories)
+            for older in saved_rounds(self._folder)[: -self._keep]:
+                shutil.rmtree(self._folder / str(older))
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -175,7 +165,6 @@ class CheckpointWriter(contextlib.ExitStack):
             self._remove_unfinished()
 
     def _remove_unfinished(self) -> None:
-        """By name, since Orbax's own clean-up also removes any whose metadata it does not know."""
         for path in (*self._folder.glob("*.orbax-checkpoint-tmp*"), self._folder / _TRIAL):
             shutil.rmtree(path, ignore_errors=True)
 
@@ -210,24 +199,6 @@ class _Clients(ocp.args.CheckpointArgs):
     store: ClientStore
 
 
-class _Manager(ocp.CheckpointManager):
-    def reached_preemption(self, step: int) -> bool:
-        """The run watches for signals itself, and only one of its processes gets here."""
-        return False
-
-
-def _manager_options(keep: int) -> ocp.CheckpointManagerOptions:
-    return ocp.CheckpointManagerOptions(
-        preservation_policy=ocp.checkpoint_managers.LatestN(keep),
-        # Orbax's own threads wait for every process. The writer's thread takes their place.
-        enable_async_checkpointing=False,
-        multiprocessing_options=_alone(),
-        create=False,
-        save_root_metadata=False,
-        lightweight_initialize=True,
-    )
-
-
 def _alone() -> ocp.options.MultiprocessingOptions:
     """Waits for no other process: every process holds the whole state."""
     own = jax.process_index()
@@ -239,14 +210,18 @@ def _to_save(arrays: PyTree) -> ocp.args.PyTreeSave:
     return ocp.args.PyTreeSave({"checksum": np.array(checksum(arrays)), "arrays": arrays})
 
 
-def _checkpointer() -> ocp.Checkpointer:
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=_alone())
-    return ocp.Checkpointer(handler, multiprocessing_options=_alone())
+def _save(folder: Path, name: str, **parts: ocp.args.CheckpointArgs) -> None:
+    options = ocp.CompositeOptions(multiprocessing_options=_alone())
+    handler = ocp.CompositeCheckpointHandler(composite_options=options)
+    with plainly_named(folder) as plain:
+        checkpointer = ocp.Checkpointer(handler, multiprocessing_options=_alone())
+        checkpointer.save(plain / name, args=ocp.args.Composite(**parts))
 
 
 def _read(path: Path) -> Arrays:
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=_alone())
     with plainly_named(path) as plain:
-        stored = _checkpointer().restore(plain)
+        stored = ocp.Checkpointer(handler, multiprocessing_options=_alone()).restore(plain)
     if checksum(stored["arrays"]) != stored["checksum"]:
         raise ValueError("its checksum is wrong")
     return stored["arrays"]

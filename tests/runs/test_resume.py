@@ -42,7 +42,7 @@ def test_a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(finished
     overrides = small(corpus, with_secret(tmp_path), "checkpoint.keep=1")
     moments = [
         ("fl_jax.runs.checkpoints", "_to_save", 3),  # As the first save begins.
-        (ORBAX_CHECKPOINTER, "finalize", 2),  # In the second, when all is written.
+        (ORBAX_CHECKPOINTER, "finalize", 3),  # In the second, when all is written.
     ]
     for moment, saved in zip(moments, ([], [2]), strict=True):
         assert run_until(*moment, signal.SIGKILL, overrides).returncode == -signal.SIGKILL
@@ -125,8 +125,11 @@ def test_a_damaged_newest_checkpoint_costs_no_earlier_one(finished, copy, corpus
 
 def test_a_full_disk_costs_no_earlier_checkpoint(finished, copy, corpus, monkeypatch):
     def full(handler, directory):
-        raise OSError(errno.ENOSPC, "No space left on device")
+        if directory.name.startswith("6"):  # Not the trial before the first round.
+            raise OSError(errno.ENOSPC, "No space left on device")
+        usual(handler, directory)
 
+    usual = pkgutil.resolve_name(ORBAX_CHECKPOINTER).finalize
     monkeypatch.setattr(pkgutil.resolve_name(ORBAX_CHECKPOINTER), "finalize", full)
     with pytest.raises(UsageError, match="No space left"):
         run("lamb_perlayer", small(corpus, copy, "rounds=6", "checkpoint.keep=1"))
