@@ -7,7 +7,7 @@ from fl_jax.evaluation.loaded_model import OnDevices
 from fl_jax.evaluation.scored_split import split_of_run
 from fl_jax.evaluation.transcripts import Transcripts
 from fl_jax.execution.placement import Placement
-from fl_jax.runs.trained_run import TrainedRun
+from fl_jax.runs.stored_run import TrainedRun
 from fl_jax.speech.scores.speaker_errors import change_text, is_clearly_worse, paired
 
 

@@ -15,9 +15,9 @@ from fl_jax.evaluation.loaded_model import OnDevices, place
 from fl_jax.evaluation.personal import chosen_personalization, personalized
 from fl_jax.evaluation.scored_split import ScoredSplit, open_split
 from fl_jax.evaluation.transcripts import Transcripts
+from fl_jax.runs.own_files import refuse_to_replace
 from fl_jax.runs.sources.model_source import ModelSource
 from fl_jax.runs.sources.stored_model import StoredModel
-from fl_jax.runs.stored.ownership import refuse_to_replace
 from fl_jax.speech.decoding.beam_search import Beam, chosen_beam
 from fl_jax.speech.languages import language_code
 from fl_jax.speech.scores.normalizers import STANDARD, normalizer_for

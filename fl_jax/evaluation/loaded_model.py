@@ -20,7 +20,7 @@ from fl_jax.models.ctc_model import CtcTraining
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.runs.sources.model_source import ModelSource, Weights
 from fl_jax.runs.sources.stored_model import StoredModel
-from fl_jax.runs.trained_run import TrainedRun
+from fl_jax.runs.stored_run import TrainedRun
 from fl_jax.speech.decoding.beam_search import Beam, chosen_beam
 from fl_jax.speech.features.front_end import SAMPLE_RATE
 from fl_jax.trees.layers import from_named_leaves

@@ -30,7 +30,7 @@ from fl_jax.progress import progress_bar
 from fl_jax.runs.sources.model_source import ModelSource
 from fl_jax.runs.sources.own_model import OwnModel
 from fl_jax.runs.sources.public_model import PublicModel
-from fl_jax.runs.trained_run import TrainedRun
+from fl_jax.runs.stored_run import TrainedRun
 from fl_jax.speech.augment import SpecAugment
 from fl_jax.speech.scores.speaker_errors import paired
 from fl_jax.trees.layers import named_leaves

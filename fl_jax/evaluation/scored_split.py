@@ -13,7 +13,7 @@ from fl_jax.evaluation.transcripts import Transcripts
 from fl_jax.paths import local_path
 from fl_jax.runs.corpora import corpus_folder, open_corpus
 from fl_jax.runs.scored_data import ScoredData
-from fl_jax.runs.trained_run import TrainedRun
+from fl_jax.runs.stored_run import TrainedRun
 from fl_jax.speech.scores.normalizers import STANDARD, Normalizer, normalizer_for
 
 log = logging.getLogger(__name__)

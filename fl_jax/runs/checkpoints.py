@@ -211,7 +211,9 @@ def _to_save(arrays: PyTree) -> ocp.args.PyTreeSave:
 
 
 def _save(folder: Path, name: str, **parts: ocp.args.CheckpointArgs) -> None:
-    options = ocp.CompositeOptions(multiprocessing_options=_alone())
+    # Orbax's own threads wait for every process. The writer's thread takes their place.
+    in_turn = ocp.options.AsyncOptions(create_directories_asynchronously=False)
+    options = ocp.CompositeOptions(multiprocessing_options=_alone(), async_options=in_turn)
     handler = ocp.CompositeCheckpointHandler(composite_options=options)
     with plainly_named(folder) as plain:
         checkpointer = ocp.Checkpointer(handler, multiprocessing_options=_alone())

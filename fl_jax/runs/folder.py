@@ -12,8 +12,10 @@ import filelock
 from fl_jax.errors import NO_ROOM, UsageError, writing
 from fl_jax.paths import local_path
 from fl_jax.runs.files import DamagedFile, read_json, read_lines
-from fl_jax.runs.stored.report_files import withdraw_report
-from fl_jax.runs.upgrade import documents
+from fl_jax.runs.own_files import withdraw_report
+
+# Up to format 3, scores named no normalizer. They followed the rules of the training text.
+UNNAMED_NORMALIZER = "training"
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +94,8 @@ class RunFolder:
         self.read_record()
         if has_checkpoint or self.last_logged_round():
             return True
-        return documents.has_counted_rounds(read_json(self.ledger, "speakers"))
+        ledger = read_json(self.ledger, "speakers")
+        return any(ledger.get(key) for key in ("rounds", "lost_rounds", "repeated_rounds"))
 
     @contextlib.contextmanager
     def exporting(self, round_number: int) -> Iterator[None]:
@@ -146,11 +149,11 @@ class RunFolder:
             return None
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        return list(map(documents.metrics_line, read_lines(self.metrics, "round")))
-
-    def read_speed(self) -> list[dict[str, Any]]:
-        keys = ("seconds", "waiting_seconds", "audio_seconds", "computed_seconds")
-        return list(map(documents.speed_line, read_lines(self.speed, *keys)))
+        lines = read_lines(self.metrics, "round")
+        for line in lines:
+            if any(key.startswith("dev_") for key in line):
+                line.setdefault("dev_normalizer", UNNAMED_NORMALIZER)
+        return lines
 
     def read_attack(self) -> dict[str, Any] | None:
         """The last attack's result, if there was one."""
@@ -165,4 +168,6 @@ class RunFolder:
 
 
 def read_hypotheses(path: Path) -> list[dict[str, Any]]:
-    return list(map(documents.hypothesis, read_lines(path, "speaker", "reference", "hypothesis")))
+    """Formats 1 and 2 kept only the speaker and the two texts."""
+    unknown = {"id": "", "seconds": None, "facts": {}, "normalizer": UNNAMED_NORMALIZER}
+    return [unknown | row for row in read_lines(path, "speaker", "reference", "hypothesis")]

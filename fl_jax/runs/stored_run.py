@@ -1,30 +1,33 @@
-"""A run as its folder records it, wherever that folder now lies."""
+"""A run as its folder records it, without or with its weights, wherever that folder now lies."""
 
 import dataclasses
 import functools
 import logging
 import math
 import os
+import weakref
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from fl_jax.config.files import load_config
 from fl_jax.config.settings import Config
 from fl_jax.config.values import from_yaml, to_settings
-from fl_jax.errors import UsageError
+from fl_jax.errors import UsageError, users_mistake
+from fl_jax.execution.client_store import ClientStore, read_store
 from fl_jax.models.pretrained.hub import is_hub_name
-from fl_jax.runs.files import DamagedFile
-from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.ledger import accounts, ledger_files
-from fl_jax.runs.ledger.choice import read_choice
+from fl_jax.runs.checkpoints import clients_path, read_newest
+from fl_jax.runs.files import DamagedFile, read_json
+from fl_jax.runs.folder import UNNAMED_NORMALIZER, RunFolder
+from fl_jax.runs.ledger import ledger_files
 from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
 from fl_jax.runs.scored_data import ScoredData
-from fl_jax.runs.sources.model_source import ModelSource
+from fl_jax.runs.sources.model_source import ModelSource, Weights
 from fl_jax.runs.sources.own_model import OwnModel
 from fl_jax.runs.sources.public_model import PublicModel
-from fl_jax.runs.stored.start_files import load_pretrained, load_tokenizer, stored_source
-from fl_jax.runs.upgrade import run_folder as upgrade
+from fl_jax.runs.start_files import load_pretrained, load_tokenizer
+from fl_jax.runs.upgrade import documents, format1
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +37,7 @@ class StoredRun:
 
     def __init__(self, path: str | Path) -> None:
         self.folder = RunFolder(path)
-        self.record = upgrade.record(self.folder)
+        self.record = documents.record(self.folder)
 
     @functools.cached_property
     def recorded(self) -> Config:
@@ -66,23 +69,24 @@ class StoredRun:
 
     def has_its_own_out(self, given: Config) -> bool:
         """Whether `given` has the `out` that the run wrote, though it may have moved since."""
-        return upgrade.has_its_own_out(self.folder, self.recorded, self.config, given)
+        if "config" in self.folder.read_record():
+            return given.out == self.recorded.out
+        return format1.has_its_own_out(self.folder, given, self.config.data != self.recorded.data)
 
     def moved_along(self, path: str) -> str:
         from_run = os.path.relpath(path, str(self.recorded.out))
         return str((self.folder.path.resolve() / from_run).resolve())
 
     def scored_data(self, split: str) -> ScoredData:
-        fingerprint, is_held_out = self.record["corpus"]["fingerprint"], split in self._held_out
+        fingerprint = self.record["corpus"]["fingerprint"]
+        is_held_out = split in documents.held_out(self.record, self.config)
         return ScoredData.of_run(self.config, fingerprint, split, self.normalizer, is_held_out)
 
     @functools.cached_property
     def normalizer(self) -> str:
-        return upgrade.normalizer(self.folder, self.record)
-
-    @functools.cached_property
-    def _held_out(self) -> list[str]:
-        return upgrade.held_out(self.record, self.config)
+        """That of the run's scores."""
+        summary = self.folder.read_summary()
+        return (summary["test"] if summary else self.record).get("normalizer", UNNAMED_NORMALIZER)
 
     def start(self, init_from: str | None) -> ModelSource:
         """The model at round 0, or for our own recogniser just its settings and tokenizer.
@@ -92,7 +96,8 @@ class StoredRun:
         if "pretrained" not in self.record:
             described_by = (self.config.tokenizer, self.recorded.tokenizer)
             return OwnModel(self.config.model, load_tokenizer(self.folder), {}, described_by)
-        places = [self.moved_along(stored_source(self.folder).name), init_from]
+        source = read_json(self.folder.pretrained, "source")["source"]
+        places = [self.moved_along(source["name"]), init_from]
         folders = [place for place in places if place and not is_hub_name(place)]
         return PublicModel(load_pretrained(self.folder, folders), dtype=self.config.model.dtype)
 
@@ -104,13 +109,13 @@ class StoredRun:
     def ledger(self) -> Ledger:
         """With every round that has been written out so far."""
         try:
-            ledger = upgrade.ledger(self.folder, self.record)
+            ledger = ledger_files.read_ledger(self.folder, self.recorded)
         except DamagedFile as error:
             if (copy := next(ledger_files.checkpoint_copies(self.folder), None)) is None:
                 raise
             log.warning("%s Until then, ε is read from the newest checkpoint.", error)
             ledger = copy
-        choice = read_choice(self.folder, self.recorded.privacy.searched)
+        choice = ledger_files.read_choice(self.folder, self.recorded.privacy.searched)
         return dataclasses.replace(ledger_files.caught_up(ledger, self.folder), choice=choice)
 
     @property
@@ -130,8 +135,8 @@ class StoredRun:
         self.require_consistent()
         if not self.ledger.rounds_counted:
             raise UsageError(f"{self.folder.path} has not taken a round yet.")
-        accounts.warn_of_large_deltas(self.ledger, self.config.extrapolate)
-        return accounts.privacy_summary(self.ledger, self.config.extrapolate)
+        self.ledger.warn_of_large_deltas(self.config.extrapolate)
+        return self.ledger.summary(self.config.extrapolate)
 
     def accounting_settings(self) -> dict[str, Any]:
         """The run's settings, under the names that `privacy_guarantee` gives them."""
@@ -174,3 +179,81 @@ class StoredRun:
             "privacy.accountant": ledger.accountant,
             "privacy.secret_seed": ledger.secret_seed,
         }
+
+
+class TrainedRun(StoredRun):
+    """A finished or running one. `weights` are those of its newest whole checkpoint."""
+
+    def __init__(self, run: str | Path) -> None:
+        super().__init__(run)
+        found = read_newest(self.folder.checkpoints, "weights", clients=self._held_open)
+        self.round, (self.weights, self._memories_file) = found
+        if self.round < self.config.rounds:
+            log.warning("%s is at round %d of %d.", run, self.round, self.config.rounds)
+
+    @functools.cached_property
+    def model(self) -> ModelSource:
+        """The whole of it, with any adapters merged, and the blank's offset that dev chose."""
+        return self._model_with(self.weights)
+
+    def personal_models(self, speakers: Iterable[str]) -> dict[str, Callable[[], ModelSource]]:
+        """For those of them who have trained local layers in this run."""
+        if not (self.config.local and self.ledger.speakers_are_clients):
+            return {}
+        wanted = set(speakers)
+        clients = {name: n for n, name in enumerate(self.lineage.speakers) if name in wanted}
+        store = self._memories if clients else {}
+
+        def model_of(client: int) -> ModelSource:
+            memory = store[client].items()
+            own = {key.removeprefix("local."): x for key, x in memory if key.startswith("local.")}
+            return self._model_with(self.weights | own)
+
+        return {name: functools.partial(model_of, n) for name, n in clients.items() if n in store}
+
+    def _held_open(self, path: Path) -> IO[bytes] | None:
+        """A run that goes on may remove the memories before they are needed."""
+        if not (self.config.local and path.exists()):
+            return None
+        file = path.open("rb")
+        weakref.finalize(self, file.close)
+        return file
+
+    @functools.cached_property
+    def _memories(self) -> ClientStore:
+        return read_store(clients_path(self.folder.checkpoints, self.round), self._memories_file)
+
+    @functools.cached_property
+    def _start(self) -> ModelSource:
+        return self.start(self.config.init_from)
+
+    def _model_with(self, weights: Weights) -> ModelSource:
+        start = self._start
+        with users_mistake(f"{self.folder.path}: "):
+            model = start.with_trained(weights)
+        if isinstance(model, PublicModel) and self.blank_offset:
+            return model.with_blank_lowered(self.blank_offset)
+        return model
+
+    @functools.cached_property
+    def blank_offset(self) -> float:
+        """Dev chooses it at the end of a run. Until then it is the first of the run's offsets."""
+        if not (offsets := self.config.pretrained.blank_offsets):
+            return 0
+        if self.folder.decoding.exists():
+            chosen = read_json(self.folder.decoding, "round", "blank_offset")
+            return chosen["blank_offset"] if chosen["round"] == self.round else offsets[0]
+        if self.folder.summary.exists():
+            raise DamagedFile(self.folder.decoding, "Running the experiment writes it again.")
+        return offsets[0]
+
+    def speaker_uses(self, rounds: int | None = None) -> list[SpeakerUse]:
+        """What a run inherits that starts from these weights, or from those after `rounds`."""
+        name = str(self.folder.path.resolve())
+        own = self.ledger.uses_of(
+            self.lineage.speakers, name, self.round if rounds is None else rounds
+        )
+        if self.ledger.contradiction:
+            log.warning("%s counts as not private: %s.", name, self.ledger.contradiction)
+        chosen = [dataclasses.replace(use, run=name) for use in self.uses_of_choice]
+        return [*self.lineage.earlier, *chosen, *map(self.lineage.described, own)]

@@ -28,7 +28,7 @@ from fl_jax.runs.files import read_json, read_lines
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.resuming import defining_settings, unusual_settings, with_usual_choices
 from fl_jax.runs.sources.stored_model import SOURCE_KEYS, digest_at
-from fl_jax.runs.stored.draws import read_secret
+from fl_jax.runs.start_files import read_secret
 from fl_jax.runs.stored_run import StoredRun
 from fl_jax.studies.study import MOST_RUNS, Arm, Settings, Stage, Study, as_override
 from fl_jax.studies.trainings import Trainings

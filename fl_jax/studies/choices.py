@@ -11,12 +11,11 @@ from fl_jax.privacy.accounting.statement import all_secret
 from fl_jax.runs.corpora import LastCorpus
 from fl_jax.runs.files import write_json
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.ledger.accounts import privacy_summary
-from fl_jax.runs.ledger.choice import Choice, save_choice
-from fl_jax.runs.ledger.lineage import SpeakerUse
-from fl_jax.runs.ledger.recordings_file import add_recordings, load_recordings
+from fl_jax.runs.ledger.ledger_files import save_choice
+from fl_jax.runs.ledger.lineage import Choice, SpeakerUse
+from fl_jax.runs.own_files import withdraw_report
 from fl_jax.runs.resuming import with_usual_choices
-from fl_jax.runs.stored.report_files import withdraw_report
+from fl_jax.runs.start_files import add_recordings, load_recordings
 from fl_jax.runs.stored_run import StoredRun
 from fl_jax.studies.cells import Cell
 from fl_jax.studies.trainings import CHOICE, Training, Trainings, beyond, name_of
@@ -165,7 +164,7 @@ def _save(run: StoredRun, choice: Choice) -> None:
         save_choice(run.folder, choice)
     ledger = dataclasses.replace(run.ledger, choice=choice)
     if summary := run.folder.read_summary():
-        privacy = privacy_summary(ledger, run.recorded.extrapolate)
+        privacy = ledger.summary(run.recorded.extrapolate)
         if privacy != summary["privacy"]:
             withdraw_report(run.folder.path)
             del summary["format_version"]

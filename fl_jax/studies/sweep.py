@@ -15,11 +15,11 @@ from fl_jax.data.corpus import read_report
 from fl_jax.errors import Diverged, UsageError
 from fl_jax.evaluation.reports.page import report
 from fl_jax.progress import progress_bar
+from fl_jax.runs import own_files
 from fl_jax.runs.corpora import LastCorpus
 from fl_jax.runs.files import DamagedFile
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.stored import report_files
-from fl_jax.runs.stored.ownership import is_study_folder
+from fl_jax.runs.own_files import is_study_folder
 from fl_jax.runs.stored_run import StoredRun
 from fl_jax.studies import tables
 from fl_jax.studies.budget import require_no_other_runs, within_budget
@@ -65,7 +65,7 @@ def sweep(
         winners = worker.record_choices(arms(loaded))
         found = tables.write(loaded, total(loaded))
         for folder in map(RunFolder, winners):
-            if folder.summary.exists() and not (folder.path / report_files.PAGE).exists():
+            if folder.summary.exists() and not (folder.path / own_files.PAGE).exists():
                 report(folder.path)
         # The cells of a job array leave the page to the last of them.
         complete = not any(arm["unfinished"] for arm in found["arms"])
@@ -100,7 +100,7 @@ def _claim_folder(study: Study) -> None:
     # Another process may be between one report and the next.
     with _tables_lock(study) if is_study_folder(study.out) else contextlib.nullcontext():
         tables.require_free(study.out)
-        report_files.require_free(study.out, study.stages)
+        own_files.require_free(study.out, study.stages)
     study.out.mkdir(0o700, parents=True, exist_ok=True)  # Its report has names and transcripts.
     with _tables_lock(study):
         trainings, runs = Trainings.read(study.out), _readable_runs(study)
@@ -184,7 +184,7 @@ class _Worker:
                 with _tables_lock(cell.study):  # So that `fl-jax report` can show the runs so far.
                     self.record_choices(filter(None, [cell.starting_model()]))
                     tables.write(cell.study, no_total(STILL_RUNNING))
-                    report_files.withdraw_report(cell.study.out, cell.study.stages)
+                    own_files.withdraw_report(cell.study.out, cell.study.stages)
                 log.info("%s", cell)
                 # From its first round on, a run may be exported and removed.
                 note_once = functools.cache(lambda: self._note(cell))

@@ -18,9 +18,8 @@ from fl_jax.evaluation.reports.tables import (
 from fl_jax.privacy.accounting.statement import all_secret, with_choice
 from fl_jax.runs.files import write_json, write_whole
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.ledger.accounts import privacy_summary
+from fl_jax.runs.own_files import is_study_folder, refuse_to_replace
 from fl_jax.runs.scored_data import ScoredData
-from fl_jax.runs.stored.ownership import is_study_folder, refuse_to_replace
 from fl_jax.speech.scores.speaker_errors import SpeakerErrors, paired
 from fl_jax.studies.cells import Cell, Stamp, cells, stamp
 from fl_jax.studies.cells import arms as each_arm
@@ -121,7 +120,7 @@ def _read(path: Path, stamp: Stamp) -> _Finished:
 def _read_now(path: Path) -> _Finished:
     """ε is from the run's ledger."""
     run = Run(path)
-    privacy = privacy_summary(run.spent, run.recorded.extrapolate)
+    privacy = run.spent.summary(run.recorded.extrapolate)
     errors = run.transcripts.speaker_errors if run.transcripts else None
     return _Finished(privacy, run.dev_data, run.test_data, errors)
 

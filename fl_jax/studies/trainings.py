@@ -15,11 +15,15 @@ from fl_jax.privacy.accounting.mechanism import Mechanism
 from fl_jax.privacy.secrecy import check_value, new_secret
 from fl_jax.runs.files import DamagedFile, read_json, write_json
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.ledger.choice import Choice
-from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
-from fl_jax.runs.ledger.recordings_file import add_recordings, load_recordings
+from fl_jax.runs.ledger.lineage import Choice, Lineage, SpeakerUse
 from fl_jax.runs.sources.stored_model import digest_at
-from fl_jax.runs.stored.draws import read_secret, require_own_secret, save_secret
+from fl_jax.runs.start_files import (
+    add_recordings,
+    load_recordings,
+    read_secret,
+    require_own_secret,
+    save_secret,
+)
 from fl_jax.runs.stored_run import StoredRun
 
 CHOICE = "the choice of settings"

@@ -30,10 +30,9 @@ from fl_jax.privacy.plan import PrivacyPlan, parameters_of
 from fl_jax.ragged import Groups
 from fl_jax.runs.corpora import Corpus, open_corpus
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.ledger import accounts
 from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.sources.origin import Origin, find_origin
-from fl_jax.runs.stored.draws import load_canaries
+from fl_jax.runs.start_files import load_canaries
 from fl_jax.runs.stored_run import StoredRun
 from fl_jax.speech.features.front_end import SAMPLE_RATE
 from fl_jax.speech.vocabularies import CtcVocabulary
@@ -229,8 +228,8 @@ def _plan_and_ledger(
         # A search for the best matrix may end a little elsewhere on another host.
         first, *_ = secrets.placement.gather(dataclasses.asdict(parameters))
         parameters = PrivacyParameters.from_json(first)
-        ledger = accounts.blank_ledger(config, parameters, lineage)
-        z = accounts.noise_multiplier(config.privacy, ledger, config.rounds)
+        ledger = Ledger.blank(config, parameters, lineage)
+        z = ledger.noise_for(config.privacy, config.rounds)
         parameters = dataclasses.replace(parameters, noise_multiplier=z)
     else:
         ledger = stored.ledger

@@ -28,7 +28,7 @@ from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.resuming import unusual_settings
 from fl_jax.runs.sources.origin import Origin
 from fl_jax.runs.sources.stored_model import SOURCE_KEYS
-from fl_jax.runs.stored.draws import read_secret
+from fl_jax.runs.start_files import read_secret
 from fl_jax.training.circumstances import circumstances
 
 # Of the record in `secret_of_plan`. Raise it when an entry comes to mean something else.

@@ -13,10 +13,9 @@ from fl_jax.models.pretrained.whisper.rules import language_names
 from fl_jax.privacy.accounting.mechanism import INDEPENDENT
 from fl_jax.privacy.secrecy import check_value
 from fl_jax.runs.corpora import Corpus
-from fl_jax.runs.ledger import accounts
 from fl_jax.runs.ledger.ledger import Ledger
-from fl_jax.runs.stored.draws import require_own_secret
-from fl_jax.runs.upgrade import run_folder as upgrade
+from fl_jax.runs.start_files import require_own_secret
+from fl_jax.runs.upgrade import lost_rounds
 from fl_jax.speech.languages import language_code
 from fl_jax.training.experiment import Experiment
 from fl_jax.trees.layers import value_count
@@ -44,12 +43,12 @@ def checked_ledger(setup: Experiment, resumed: int) -> Ledger:
             f"{resumed}. ε covers only one version of each round.\nRestore "
             f"checkpoints/{exported} from a copy, or choose another `out`."
         )
-    ledger = upgrade.ledger_to_go_on(setup.ledger, resumed, config.rounds).through(resumed)
+    ledger = lost_rounds.ledger_to_go_on(setup.ledger, resumed, config.rounds).through(resumed)
     if ledger.needs_secret and (resumed < config.rounds or not ledger.secret_check):
         require_own_secret(folder, ledger.secret_check)
         ledger = dataclasses.replace(ledger, secret_check=check_value(setup.keys.secret))
     ledger.check(config.rounds, str(config.out))
-    accounts.warn_of_large_deltas(ledger.through(config.rounds), config.extrapolate)
+    ledger.through(config.rounds).warn_of_large_deltas(config.extrapolate)
     return ledger
 
 

@@ -16,13 +16,13 @@ from fl_jax.execution import processes
 from fl_jax.federated.diagnostics import Diagnostics
 from fl_jax.federated.server import ServerState
 from fl_jax.models.speech_model import parameter_count, trained_count
+from fl_jax.runs import own_files
 from fl_jax.runs.checkpoints import saved_rounds
 from fl_jax.runs.corpora import Corpus, open_corpus
 from fl_jax.runs.files import write_json
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.resuming import continued, defining_settings, load_experiment
-from fl_jax.runs.stored import report_files
 from fl_jax.training import preflight
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.failures import (
@@ -61,7 +61,7 @@ def run_and_report(
     on_round: OnRound | None = None,
 ) -> dict[str, Any]:
     folder = RunFolder(str(config.out))
-    report_files.require_free(folder.path, [config.mode])
+    own_files.require_free(folder.path, [config.mode])
     processes.join(**dataclasses.asdict(config.hosts), devices=config.devices)
     claim = folder.claimed() if processes.is_writer() else contextlib.nullcontext()
     with claim, explained_failures(config):

@@ -22,11 +22,10 @@ from fl_jax.models.ctc_model import CtcTraining
 from fl_jax.models.pretrained.ctc_head import PretrainedCtc
 from fl_jax.models.speech_model import parameter_count, trained_count
 from fl_jax.runs.files import read_json, read_lines, write_json
-from fl_jax.runs.ledger import accounts
 from fl_jax.runs.ledger.ledger import Ledger
+from fl_jax.runs.logs import speed_summary
 from fl_jax.runs.sources.earlier_speakers import offset_choosers
 from fl_jax.runs.sources.stored_model import StoredModel
-from fl_jax.runs.stored.logs import speed_summary
 from fl_jax.speech.scores.speaker_errors import change_text, is_clearly_worse, paired
 from fl_jax.training.experiment import Experiment
 
@@ -80,7 +79,7 @@ def summarise(
             summary.setdefault("start", {})[role] = start[role].scores() | {"change": change}
             if role == "dev" and is_clearly_worse(change):
                 log.warning("This run made the model worse: dev WER went %s.", change_text(change))
-    summary["privacy"] = accounts.privacy_summary(ledger, setup.config.extrapolate)
+    summary["privacy"] = ledger.summary(setup.config.extrapolate)
     if not is_writer:
         return summary
     return write_json(folder.summary, summary | {"speed": speed_summary(folder)})

@@ -14,7 +14,7 @@ from fl_jax.federated.server import ServerState
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.runs.checkpoints import read_state
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.upgrade import run_folder as upgrade
+from fl_jax.runs.upgrade.documents import has_stacked_buffers
 from fl_jax.trees.parts import with_frozen
 from fl_jax.trees.stacks import flat_stacked, flat_unstacked, is_stack
 
@@ -60,7 +60,7 @@ class ServerStates:
     def read_saved(self, folder: RunFolder, config: Config) -> ServerState:
         """That of the newest whole checkpoint, on the host."""
         state = read_state(folder.checkpoints, self.stored_part(self.shapes()))
-        if _has_two_orders(state) and not upgrade.has_stacked_buffers(
+        if _has_two_orders(state) and not has_stacked_buffers(
             folder, int(state.round), config, self.model.frozen
         ):
             return self._with_buffers(state, flat_stacked)

@@ -11,7 +11,7 @@ import fl_jax
 from fl_jax.cli.main import main
 from fl_jax.data.canaries import CanaryPairs
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.stored.draws import load_canaries
+from fl_jax.runs.start_files import load_canaries
 from tests.small_runs import small, weights, with_secret
 
 CANARIES = ["canaries.speakers=20", "canaries.repeats=2"]

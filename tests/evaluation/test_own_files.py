@@ -7,7 +7,7 @@ import pytest
 
 import fl_jax
 from fl_jax.cli.main import main
-from fl_jax.runs.stored.report_files import withdraw_report
+from fl_jax.runs.own_files import withdraw_report
 from tests.small_runs import small
 
 OLD_RUN = Path(__file__).parents[1] / "released/stored/6e9b9a6/finished"

@@ -9,7 +9,7 @@ from fl_jax.config.settings import Limits
 from fl_jax.evaluation.leakage.attack import SpeakerLosses
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.sources.stored_model import StoredModel
-from fl_jax.runs.stored.draws import load_canaries
+from fl_jax.runs.start_files import load_canaries
 from tests.pretrained import tiny
 from tests.pretrained.runs import tune
 from tests.pretrained.tiny import torch, transformers

@@ -11,7 +11,7 @@ import json
 from pathlib import Path
 
 import fl_jax
-from fl_jax.runs.trained_run import TrainedRun
+from fl_jax.runs.stored_run import TrainedRun
 from fl_jax.studies.cells import arms
 from fl_jax.studies.study import load_study
 

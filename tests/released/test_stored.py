@@ -11,8 +11,7 @@ import yaml
 import fl_jax
 from fl_jax.cli.main import main
 from fl_jax.runs.resuming import load_experiment
-from fl_jax.runs.stored_run import StoredRun
-from fl_jax.runs.trained_run import TrainedRun
+from fl_jax.runs.stored_run import StoredRun, TrainedRun
 from tests.small_runs import lines
 
 STORED = Path(__file__).parent / "stored" / "6e9b9a6"

@@ -17,7 +17,7 @@ from fl_jax.federated.server import ServerState
 from fl_jax.runs import checkpoints
 from fl_jax.runs.export.folder import export
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.trained_run import TrainedRun
+from fl_jax.runs.stored_run import TrainedRun
 from fl_jax.training.failures import Interrupted, deferred_signals
 from tests.small_runs import small
 

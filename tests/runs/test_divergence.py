@@ -10,7 +10,7 @@ import pytest
 from fl_jax.cli.main import main
 from fl_jax.execution.placement import Placement
 from fl_jax.runs.checkpoints import saved_rounds
-from fl_jax.runs.trained_run import TrainedRun
+from fl_jax.runs.stored_run import TrainedRun
 from fl_jax.training import rounds
 from fl_jax.training.failures import DivergenceWatch
 from tests.small_runs import small, weights
@@ -59,6 +59,6 @@ def test_weights_that_are_not_finite_are_never_exported(finished, tmp_path, monk
     run = shutil.copytree(finished[0], tmp_path / "run")
     stored = TrainedRun(run).weights
     stored["head.bias"][0] = np.nan
-    monkeypatch.setattr("fl_jax.runs.trained_run.read_newest", lambda *_, **__: (4, [stored, None]))
+    monkeypatch.setattr("fl_jax.runs.stored_run.read_newest", lambda *_, **__: (4, [stored, None]))
     assert main(["export", str(run), "--out", str(tmp_path / "export")]) == 2
     assert ("diverged" in capsys.readouterr().err, (tmp_path / "export").exists()) == (True, False)

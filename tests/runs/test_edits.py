@@ -16,7 +16,7 @@ from fl_jax.privacy.accounting.mechanism import Mechanism
 from fl_jax.privacy.accounting.statement import statement
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.resuming import continued, load_experiment
-from fl_jax.runs.trained_run import TrainedRun
+from fl_jax.runs.stored_run import TrainedRun
 from tests.small_runs import lines, small
 
 # docs/configuration.md lists these as accepted.

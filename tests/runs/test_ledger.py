@@ -17,7 +17,7 @@ from fl_jax.privacy.accounting.caveats import Reason
 from fl_jax.privacy.accounting.mechanism import PrivacyParameters
 from fl_jax.privacy.accounting.statement import rounded_up
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.ledger import accounts
+from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.ledger.lineage import Lineage
 from fl_jax.runs.stored_run import StoredRun
 from fl_jax.training.experiment import Experiment
@@ -35,8 +35,8 @@ def epsilon(rounds, z=0.61):
 def ledger(*overrides, earlier=(), speakers=SPEAKERS):
     config = load_config("lamb_perlayer", overrides)
     noiseless = PrivacyParameters(40, 6, config.cohort_sampling, 0.01, 0)
-    blank = accounts.blank_ledger(config, noiseless, Lineage(speakers, list(earlier)))
-    z = accounts.noise_multiplier(config.privacy, blank, rounds=4)
+    blank = Ledger.blank(config, noiseless, Lineage(speakers, list(earlier)))
+    z = blank.noise_for(config.privacy, rounds=4)
     return blank.with_parameters(dataclasses.replace(noiseless, noise_multiplier=z))
 
 
@@ -53,7 +53,7 @@ def test_the_noise_is_given_in_one_way():
 
 def test_an_extrapolation_stands_apart_from_the_models_own():
     larger = Extrapolate(population=6_950_600, cohort_size=204_800, delta=1e-9)
-    summary = accounts.privacy_summary(ledger("privacy.sigma=1e-5").through(2006), larger)
+    summary = ledger("privacy.sigma=1e-5").through(2006).summary(larger)
     assert summary["extrapolated"]["epsilon"] == pytest.approx(4.217, rel=0.01)
     assert summary["epsilon"] > 1e6
 
@@ -172,7 +172,7 @@ def test_a_secret_seed_hides_the_minibatches_too(corpus, tmp_path):
 def test_what_cannot_be_accounted_for_is_refused_before_training(caplog):
     with pytest.raises(UsageError, match="noise_multiplier"):
         ledger("privacy.sigma=1e-12").check(4, "out")
-    accounts.warn_of_large_deltas(ledger().through(4), Extrapolate(10_000_000, 100, delta=1e-5))
+    ledger().through(4).warn_of_large_deltas(Extrapolate(10_000_000, 100, delta=1e-5))
     assert "not below 1/K = 1e-07" in caplog.text
 
 
@@ -182,10 +182,10 @@ def test_delta_follows_the_population_unless_it_is_given():
             load_config("lamb_perlayer", overrides),
             PrivacyParameters(population, 6, "poisson", 1, 1),
         )
-        return accounts.blank_ledger(config, parameters, Lineage([], [])).delta
+        return Ledger.blank(config, parameters, Lineage([], [])).delta
 
     assert [delta(40), delta(250_000), delta(250_000, "privacy.delta=1e-4")] == [1e-5, 1e-6, 1e-4]
-    larger = accounts.privacy_summary(ledger().through(4), Extrapolate(20_000_000, 100))
+    larger = ledger().through(4).summary(Extrapolate(20_000_000, 100))
     assert larger["extrapolated"]["delta"] == 1e-8
 
 

@@ -5,7 +5,7 @@ from fl_jax import UsageError
 from fl_jax.config.files import load_config
 from fl_jax.data import partition
 from fl_jax.runs.corpora import open_corpus
-from fl_jax.runs.sources.new_tokenizer import new_tokenizer
+from fl_jax.runs.sources.own_model import new_tokenizer
 
 
 def opened(folder, *overrides, experiment="lamb_perlayer"):

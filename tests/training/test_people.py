@@ -36,7 +36,7 @@ def rows_of(names):
 def privacy_of(corpus, *overrides):
     """What a run would state, without taking its round."""
     config = load_config("lamb_perlayer", small(corpus, "nowhere", *SHORT, *overrides))
-    return Experiment.of(config, RunFolder("nowhere")).ledger.through(1).summary()
+    return Experiment.of(config, RunFolder("nowhere")).ledger.through(1).summary(config.extrapolate)
 
 
 @pytest.mark.parametrize(

@@ -25,12 +25,12 @@ from fl_jax.execution.placement import Placement
 from fl_jax.progress import progress_bar
 from fl_jax.runs.corpora import open_corpus
 from fl_jax.runs.files import write_json
+from fl_jax.runs.own_files import refuse_to_replace
 from fl_jax.runs.sources.model_source import ModelSource
 from fl_jax.runs.sources.origin import first_model
 from fl_jax.runs.sources.stored_model import StoredModel
-from fl_jax.runs.stored.draws import load_canaries
-from fl_jax.runs.stored.ownership import refuse_to_replace
-from fl_jax.runs.trained_run import TrainedRun
+from fl_jax.runs.start_files import load_canaries
+from fl_jax.runs.stored_run import TrainedRun
 from fl_jax.speech.batch import Batch
 
 log = logging.getLogger(__name__)

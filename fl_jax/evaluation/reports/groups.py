@@ -20,7 +20,6 @@ from fl_jax.evaluation.reports.tables import EXTRAPOLATED, describe
 from fl_jax.evaluation.transcripts import Transcripts
 from fl_jax.privacy.accounting.statement import with_choice
 from fl_jax.runs.files import DamagedFile, read_json, read_lines
-from fl_jax.runs.ledger.accounts import privacy_summary
 from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.resuming import defining_settings
 from fl_jax.runs.scored_data import ScoredData
@@ -76,7 +75,7 @@ class Run(StoredRun):
             ledger = ledger.through(self.config.rounds)
         if not ledger.rounds_counted:
             raise UsageError(f"{self.folder.path} has not taken a round yet.")
-        return privacy_summary(ledger, self.config.extrapolate)
+        return ledger.summary(self.config.extrapolate)
 
     @functools.cached_property
     def attack(self) -> dict[str, Any] | None:

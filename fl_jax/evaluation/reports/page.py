@@ -17,7 +17,7 @@ from fl_jax.evaluation.reports.drawing import STYLE, Item, Plot, as_files
 from fl_jax.evaluation.reports.groups import Group, Run, grouped, load_groups
 from fl_jax.paths import local_path
 from fl_jax.privacy.accounting.statement import best_attack, statements
-from fl_jax.runs.stored import report_files
+from fl_jax.runs import own_files
 
 _MOST_IN_DETAIL = 4
 _SAMPLES = 6
@@ -38,7 +38,7 @@ def report(runs: str | Path | Sequence[str | Path], out: str | Path | None = Non
     groups, studies = load_groups(paths)
     folder = local_path(out or (given[0] if len(paths) == 1 else "runs/report"))
     sections = {group.section for group in groups}
-    report_files.require_free(folder, sections)
+    own_files.require_free(folder, sections)
     figures, files, counts = [], dict[str, bytes](), collections.Counter[str]()
     with matplotlib.rc_context(STYLE):
         for plot in _plots(groups):
@@ -70,8 +70,8 @@ def report(runs: str | Path | Sequence[str | Path], out: str | Path | None = Non
         most_in_detail=_MOST_IN_DETAIL,
         samples={g.name: rows for g in _some(groups) if (rows := _samples(g))},
     )
-    report_files.replace(folder, sections, page, files)
-    return folder / report_files.PAGE
+    own_files.replace_report(folder, sections, page, files)
+    return folder / own_files.PAGE
 
 
 def _plots(groups: Sequence[Group]) -> Iterator[Plot]:

@@ -18,9 +18,9 @@ from fl_jax.paths import local_path
 from fl_jax.runs.export.model_card import model_card, privacy_record
 from fl_jax.runs.export.trainings import EXPORT_FORMAT
 from fl_jax.runs.files import read_json
+from fl_jax.runs.own_files import is_study_folder
 from fl_jax.runs.sources.model_source import ExportFiles
-from fl_jax.runs.stored.ownership import is_study_folder
-from fl_jax.runs.trained_run import TrainedRun
+from fl_jax.runs.stored_run import TrainedRun
 
 
 def export(

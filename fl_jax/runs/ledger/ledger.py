@@ -6,20 +6,21 @@ import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
+from fl_jax.config.settings import Config, Extrapolate, Privacy
 from fl_jax.errors import UsageError, users_mistake
-from fl_jax.privacy.accounting.accountant import account, epsilon_of
+from fl_jax.privacy.accounting.accountant import Guarantee, account, epsilon_of
 from fl_jax.privacy.accounting.calibration import calibrate
 from fl_jax.privacy.accounting.caveats import Reason, Scope, with_search_counted
 from fl_jax.privacy.accounting.mechanism import (
     MOST_NOISE,
     Mechanism,
     PrivacyParameters,
+    adjacency,
     delta_within,
+    warn_of_large_delta,
 )
 from fl_jax.privacy.accounting.statement import all_secret, rounded_up
-from fl_jax.runs.ledger.choice import Choice
-from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
-from fl_jax.runs.ledger.run_guarantee import NoGuarantee, RunGuarantee, with_public_population
+from fl_jax.runs.ledger.lineage import Choice, Lineage, SpeakerUse
 
 # A calibrated run ends within 1% of its target, so less than that is no budget to train on.
 _SPENT_SHARE = 0.99
@@ -30,6 +31,52 @@ _KEY_OF_TERM = {
 }
 
 _account = functools.lru_cache(maxsize=1024)(account)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunGuarantee(Guarantee):
+    """`secret_seed` says whether it holds against someone who knows the settings."""
+
+    scope: tuple[str, ...]
+    secret_seed: bool | None
+
+    def to_json(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self) | {"scope": list(map(str, self.scope))}
+        if not self.scope:
+            del fields["scope"]
+        return fields
+
+
+@dataclasses.dataclass(frozen=True)
+class NoGuarantee:
+    """`particulars` are said in place of the reason's own words, and may name a folder."""
+
+    parameters: PrivacyParameters
+    reason: Reason
+    particulars: str | None = None
+    epsilon: None = None
+
+    def __str__(self) -> str:
+        return str(self.particulars or self.reason)
+
+    def to_json(self) -> dict[str, Any]:
+        """The keys of a guarantee, with those that describe the mechanism filled in."""
+        parameters = self.parameters
+        neighbours = adjacency(parameters.sampling, parameters.separation)
+        return dict.fromkeys(field.name for field in dataclasses.fields(Guarantee)) | {
+            "noise_multiplier": parameters.noise_multiplier,
+            "sigma": parameters.sigma,
+            "sampling": parameters.sampling,
+            "adjacency": with_public_population(neighbours),
+            "noise": parameters.correlation.kind,
+            "separation": parameters.separation,
+            "reason": str(self),
+        }
+
+
+def with_public_population(adjacency: str) -> str:
+    """A run states its number of speakers and samples by it, so a removal would show in that."""
+    return "zero-out" if adjacency == "add-remove" else adjacency
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +120,18 @@ class Ledger:
     repeats: tuple[Mechanism, ...] = ()
     contradiction: str | None = None
     choice: Choice | None = None
+
+    @classmethod
+    def blank(cls, config: Config, parameters: PrivacyParameters, lineage: Lineage) -> Self:
+        """Before the first round. From then on, the ledger stands and the settings do not."""
+        return cls(
+            parameters,
+            delta=config.privacy.delta_for(parameters.population),
+            accountant=config.privacy.accountant,
+            target=config.privacy.epsilon,
+            speakers_are_clients=config.partition.kind == "speaker",
+            secret_seed=config.privacy.secret_seed is not False,
+        ).after(lineage)
 
     @property
     def is_noisy(self) -> bool:
@@ -144,16 +203,31 @@ class Ledger:
         scope = with_search_counted((*self.scope, *choice.scope))
         return self._guarantee(self.rounds, choice, scope)
 
-    def summary(self) -> dict[str, Any]:
-        """The JSON for all that has been written out. `chosen` adds a study's choice of it."""
-        found = self.guarantee(self.rounds)
-        if isinstance(found, NoGuarantee):
-            return found.to_json()
-        counted = {"rounds_counted": self.rounds_counted, "composed_with": list(self.composed_with)}
-        if self.choice is None or self.choice.void == Reason.NOT_CHOSEN:
-            return found.to_json() | counted
-        own = dataclasses.replace(found, scope=tuple(x for x in self.scope if x != Scope.SEARCHED))
-        return own.to_json() | counted | {"chosen": self.if_published().to_json()}
+    def summary(self, larger: Extrapolate) -> dict[str, Any]:
+        """The JSON for all that has been written out.
+
+        Apart from that, `chosen` adds a study's choice of the run, and `extrapolated` is `larger`.
+        """
+        with users_mistake():
+            found = self.guarantee(self.rounds)
+            if isinstance(found, NoGuarantee):
+                return found.to_json()
+            more: dict[str, Any] = {"rounds_counted": self.rounds_counted}
+            more["composed_with"] = list(self.composed_with)
+            if self.choice and self.choice.void != Reason.NOT_CHOSEN:
+                scope = tuple(x for x in self.scope if x != Scope.SEARCHED)
+                found = dataclasses.replace(found, scope=scope)
+                more["chosen"] = self.if_published().to_json()
+            if larger.population and larger.cohort_size:
+                more["extrapolated"] = self._extrapolated(**dataclasses.asdict(larger))
+        return found.to_json() | more
+
+    def warn_of_large_deltas(self, larger: Extrapolate) -> None:
+        summary = self.summary(larger)
+        if summary["epsilon"] is not None:
+            warn_of_large_delta(self.delta, self.parameters.population)
+        if extrapolated := summary.get("extrapolated"):
+            warn_of_large_delta(extrapolated["delta"], extrapolated["population"])
 
     def _guarantee(
         self, rounds: int, choice: Choice, scope: Sequence[str]
@@ -171,7 +245,7 @@ class Ledger:
             secret_seed=all_secret([self._own_secrecy(), self.inherited_secret, choice.secret]),
         )
 
-    def extrapolated(
+    def _extrapolated(
         self, population: int, cohort_size: int, delta: float | None
     ) -> dict[str, Any]:
         """The guarantee of as many rounds, at the same σ_DP, in a larger Poisson deployment."""
@@ -185,8 +259,11 @@ class Ledger:
         scope = {"scope": list(map(str, self.scope))} if self.scope else {}
         return dataclasses.asdict(found) | sizes | scope
 
-    def noise_for(self, target: float, rounds: int) -> float:
-        """About the least multiplier with which `rounds` rounds stay within `target`."""
+    def noise_for(self, settings: Privacy, rounds: int) -> float:
+        """z, from whichever form of it is set. For a target ε, about the least that meets it."""
+        if (target := settings.epsilon) is None:
+            sigma = settings.sigma or 0.0
+            return settings.noise_multiplier or sigma * self.parameters.cohort_size
         if void := self._void(Choice()):
             raise UsageError(f"privacy.epsilon cannot be met: {void}.")
         spent = epsilon_of(self.inherited, self.delta, self.accountant)[0] if self.inherited else 0

@@ -1,4 +1,4 @@
-"""Keeps a ledger in ledger.json, and a copy inside each checkpoint.
+"""Keeps a ledger in ledger.json, a copy inside each checkpoint, and its choice in choice.json.
 
 ledger.json is written before a checkpoint is, so it never counts fewer rounds than any weights
 have taken. The copy appears together with its weights, and outlives a lost ledger.json.
@@ -12,28 +12,30 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from fl_jax.config.settings import Config
 from fl_jax.errors import UsageError
+from fl_jax.privacy.accounting.caveats import Reason
 from fl_jax.privacy.accounting.mechanism import Mechanism, PrivacyParameters
 from fl_jax.runs.checkpoints import ledger_path, saved_rounds
 from fl_jax.runs.files import FORMAT_VERSION, DamagedFile, read_json, write_json
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.ledger import Ledger
-from fl_jax.runs.ledger.lineage import Lineage
-from fl_jax.runs.upgrade import documents
+from fl_jax.runs.ledger.lineage import Choice, Lineage
+from fl_jax.runs.upgrade import documents, format1
 
 
 def save_ledger(folder: RunFolder, ledger: Ledger, lineage: Lineage) -> None:
-    write_json(folder.ledger, _sealed(_fields(ledger) | dataclasses.asdict(lineage)))
+    write_json(folder.ledger, _sealed(ledger, **dataclasses.asdict(lineage)))
 
 
 def for_checkpoint(ledger: Ledger) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION} | _sealed(_fields(ledger))
+    return {"format_version": FORMAT_VERSION} | _sealed(ledger)
 
 
 def read_stored(folder: RunFolder) -> tuple[dict[str, Any], Lineage]:
     """The contents of ledger.json, in any format, and the lineage in it."""
     content = read_json(folder.ledger, "speakers", "earlier")
-    if documents.is_sealed(content):
+    if content["format_version"] > 1 or "checksum" in content:  # Format 1 had none.
         _check_seal(content, folder.ledger)
     try:
         return content, Lineage.from_json(documents.lineage(content))
@@ -41,7 +43,15 @@ def read_stored(folder: RunFolder) -> tuple[dict[str, Any], Lineage]:
         raise DamagedFile(folder.ledger) from error
 
 
-def from_json(content: dict[str, Any], furthest_round: int = 0) -> Ledger:
+def read_ledger(folder: RunFolder, recorded: Config) -> Ledger:
+    """That of ledger.json."""
+    content, lineage = read_stored(folder)
+    if content["format_version"] == 1:
+        return format1.ledger(content, lineage, folder, recorded)
+    return _from_json(content, _furthest_round(folder))
+
+
+def _from_json(content: dict[str, Any], furthest_round: int = 0) -> Ledger:
     content = documents.ledger(content, furthest_round)
     names = {field.name for field in dataclasses.fields(Ledger)}
     fields = {name: value for name, value in content.items() if name in names}
@@ -63,7 +73,7 @@ def checkpoint_copies(folder: RunFolder) -> Iterator[Ledger]:
         with contextlib.suppress(DamagedFile):
             content = read_json(path)
             _check_seal(content, path)
-            yield from_json(content)
+            yield _from_json(content)
 
 
 def caught_up(ledger: Ledger, folder: RunFolder) -> Ledger:
@@ -76,25 +86,33 @@ def caught_up(ledger: Ledger, folder: RunFolder) -> Ledger:
             )
         if sum(copy.repeated_rounds) > sum(ledger.repeated_rounds):
             ledger = copy
-    return ledger.through(furthest_round(folder))
+    return ledger.through(_furthest_round(folder))
 
 
-def furthest_round(folder: RunFolder) -> int:
+def read_choice(folder: RunFolder, is_trial: bool) -> Choice | None:
+    if not folder.choice.exists():
+        return Choice(void=Reason.NOT_CHOSEN) if is_trial else None
+    names = [field.name for field in dataclasses.fields(Choice)]
+    return Choice.from_json(read_json(folder.choice, *names))
+
+
+def save_choice(folder: RunFolder, choice: Choice) -> None:
+    write_json(folder.choice, dataclasses.asdict(choice))
+
+
+def _furthest_round(folder: RunFolder) -> int:
     logged, exported = folder.last_logged_round(), folder.last_exported_round()
     return max(logged, exported, *saved_rounds(folder.checkpoints))
 
 
-def _fields(ledger: Ledger) -> dict[str, Any]:
+def _sealed(ledger: Ledger, **lineage: Any) -> dict[str, Any]:
+    """The checksum is against damage and edits by hand, not against forgery."""
     fields = dataclasses.asdict(ledger)
     del fields["contradiction"]  # A run that has one is never continued, so never saved.
     del fields["choice"]  # It has a file of its own.
     fields["terms"] = fields.pop("parameters")  # Its name in the file.
-    return fields
-
-
-def _sealed(content: dict[str, Any]) -> dict[str, Any]:
-    """The checksum is against damage and edits by hand, not against forgery."""
-    return content | {"checksum": _checksum(content)}
+    fields |= lineage
+    return fields | {"checksum": _checksum(fields)}
 
 
 def _check_seal(content: dict[str, Any], path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Whose speech has shaped a model: its own clients', and that of the models before it."""
+"""Whose speech has shaped a model: its clients', earlier models', and that which chose it."""
 
 import collections
 import dataclasses
@@ -112,10 +112,6 @@ class Lineage:
         counted = self.overlapping()
         return [use for use in self.earlier if use not in counted]
 
-    def is_vouched(self) -> bool:
-        """Whether ε rests on `new_speakers`."""
-        return any(use.speakers is None for use in self.apart())
-
     def scope(self) -> tuple[str, ...]:
         """What a statement of this run's ε has to add."""
         public = {use.shaped for use in self.apart() if use.speakers and use.mechanism is None}
@@ -124,7 +120,7 @@ class Lineage:
             Scope.SEARCHED: self.searched,
             Scope.WHILE_HIDDEN: any(x.mechanism and x.mechanism.trials for x in self.overlapping()),
             Scope.BROWSER: self.are_browsers,
-            Scope.VOUCHED: self.is_vouched(),
+            Scope.VOUCHED: any(use.speakers is None for use in self.apart()),
             f"{Scope.PUBLIC}, for {' and '.join(sorted(public))}": bool(public),
         }
         return tuple(clause for clause in holds if holds[clause])
@@ -151,6 +147,42 @@ class Lineage:
                 cohorts = f"{use.mechanism.sampling} cohorts, whose adjacency differs"
                 return f"{used} with {cohorts}{advice}"
         return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """What it cost a study to choose a run, or one behind it. A winner tells of all that it beat.
+
+    Attributes:
+      trials: It is the best of a secret number of trainings like itself, with this mean.
+      uses: Whose speech decided for it or for a model behind it, beyond what its lineage holds.
+      others: What those spent on the run's own speakers.
+      secret: Whether all of that had secret seeds.
+      scope: What a statement of ε has to add on account of `uses`.
+      void: Why no ε covers the choice, if so.
+    """
+
+    trials: float | None = None
+    uses: tuple[SpeakerUse, ...] = ()
+    others: tuple[Mechanism, ...] = ()
+    secret: bool | None = True
+    scope: tuple[str, ...] = ()
+    void: str | None = None
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> Self:
+        return cls(
+            content["trials"],
+            tuple(map(SpeakerUse.from_json, content["uses"])),
+            tuple(map(Mechanism.from_json, content["others"])),
+            content["secret"],
+            tuple(content["scope"]),
+            content["void"],
+        )
+
+    def mechanisms(self, own: tuple[Mechanism, ...]) -> tuple[Mechanism, ...]:
+        """Of the choice together with the run's `own`, which come last."""
+        return *self.others, *(dataclasses.replace(x, trials=self.trials) for x in own)
 
 
 def _joins(aliases: Mapping[str, str], names: Iterable[str]) -> bool:

@@ -10,7 +10,7 @@ from fl_jax.data.recordings import Recordings, recordings_in, same_speakers
 from fl_jax.data_prep.errors import CorpusError
 from fl_jax.runs.corpora import Corpus, corpus_folder
 from fl_jax.runs.ledger.lineage import SpeakerUse
-from fl_jax.runs.ledger.recordings_file import load_recordings
+from fl_jax.runs.start_files import load_recordings
 from fl_jax.runs.stored_run import StoredRun
 
 OFFSET = "the blank's offset"

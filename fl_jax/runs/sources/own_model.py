@@ -1,6 +1,7 @@
 """The paper's recogniser, or a user's own: from random weights, a run or an export."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any, Self
 
 from jaxtyping import PyTree
@@ -8,7 +9,8 @@ from jaxtyping import PyTree
 from fl_jax.config.parts import assembly
 from fl_jax.config.settings import Config, Model, Pretrained, Tokens
 from fl_jax.config.values import build_config
-from fl_jax.errors import UsageError
+from fl_jax.data_prep.transcripts.text import spell
+from fl_jax.errors import UsageError, users_mistake
 from fl_jax.models import adapters
 from fl_jax.models.pretrained.checkpoint import OWN_TYPE, SUBWORDS, Checkpoint, understood
 from fl_jax.models.recognizer.architecture import Architecture
@@ -18,8 +20,7 @@ from fl_jax.privacy.seeds import Purpose, seed_key
 from fl_jax.runs.corpora import Corpus
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.sources.model_source import ExportFiles, ModelSource, Weights
-from fl_jax.runs.sources.new_tokenizer import new_tokenizer
-from fl_jax.runs.stored.start_files import kind_of, save_tokenizer
+from fl_jax.runs.start_files import kind_of, save_tokenizer
 from fl_jax.speech.tokenizer import Characters, Subwords, Tokenizer
 from fl_jax.trees.layers import from_named_leaves, named_leaves
 
@@ -147,6 +148,29 @@ def _starting_weights(weights: Weights, config: Config) -> Weights:
     if config.model.custom or config.model.layer_norm != "pre":
         raise UsageError("shrink_norms needs the built-in recogniser, with model.layer_norm=pre.")
     return with_norms_shrunk(weights, config.shrink_norms)
+
+
+def new_tokenizer(settings: Tokens, corpus: Corpus) -> Tokenizer:
+    """A vocabulary is part of the model, and carries no noise: it is never fitted on clients."""
+    letters = corpus.report["alphabet"]
+    if settings.kind != "sentencepiece":
+        return Characters(letters)
+    if settings.model is not None:
+        with users_mistake(f"tokenizer.model={settings.model}: "):
+            return Subwords(letters, Path(settings.model).expanduser().read_bytes())
+    if settings.text is not None:
+        with users_mistake(f"tokenizer.text={settings.text} must be UTF-8: "):
+            lines = Path(settings.text).expanduser().read_text("utf-8-sig").splitlines()
+        sentences = [spell(line, letters, corpus.report["language"]) for line in lines]
+    elif corpus.public is not None:
+        sentences = [corpus.public.text(index) for index in range(len(corpus.public))]
+    else:
+        raise UsageError(
+            "Subwords need public text, since the clients' own would leak. Set tokenizer.text, "
+            "tokenizer.model or partition.public_share."
+        )
+    with users_mistake("tokenizer.pieces: "):
+        return Subwords.train(letters, sentences, settings.pieces)
 
 
 def _inherited_tokenizer(start: OwnModel, wanted: Tokens, letters: str) -> Tokenizer:

@@ -21,7 +21,7 @@ from fl_jax.privacy.seeds import Purpose, generator, seed_key
 from fl_jax.runs.corpora import Corpus
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.sources.model_source import ExportFiles, Weights
-from fl_jax.runs.stored.start_files import save_pretrained
+from fl_jax.runs.start_files import save_pretrained
 from fl_jax.speech.augment import SpecAugment
 
 log = logging.getLogger(__name__)

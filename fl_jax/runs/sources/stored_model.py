@@ -15,7 +15,7 @@ from fl_jax.runs.ledger.lineage import SpeakerUse
 from fl_jax.runs.sources.model_source import ModelSource
 from fl_jax.runs.sources.own_model import OwnModel
 from fl_jax.runs.sources.public_model import PublicModel
-from fl_jax.runs.trained_run import TrainedRun
+from fl_jax.runs.stored_run import TrainedRun
 
 SOURCE_KEYS = ("init_from", "tokenizer.text", "tokenizer.model")
 

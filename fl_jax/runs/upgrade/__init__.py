@@ -1,4 +1,4 @@
-"""All that fl-jax knows of older formats. The rest of the code sees today's alone.
+"""Converts what older formats stored, so that the rest of the code sees today's alone.
 
 Stored files are upgraded in memory as they are read, so a folder that cannot be written still
 opens. A run that goes on writes its files anew, one whole file at a time. Each file states its own

@@ -1,49 +1,64 @@
 """The JSON of older runs and exports, as today's code would have written it."""
 
+import contextlib
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
+from fl_jax.config import plugins
+from fl_jax.config.settings import Config, Partition
+from fl_jax.data.corpus import read_report
+from fl_jax.data_prep.errors import CorpusError
 from fl_jax.data_prep.speakers.split_people import alike
 from fl_jax.privacy.accounting.mechanism import Mechanism, PrivacyParameters
-from fl_jax.runs.upgrade import lost_rounds
+from fl_jax.runs.checkpoints import ledger_path
+from fl_jax.runs.files import read_json
+from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.upgrade import format1, lost_rounds
 
 Json = dict[str, Any]
 
-# Scores that name no normalizer were taken on the training text, by the rules that made it.
-UNNAMED_NORMALIZER = "training"
+_INDEPENDENT: Json = {"correlation": {}}  # As all noise was before format 3.
 
 
-def is_sealed(ledger: Json) -> bool:
-    """Format 1 had no checksum."""
-    return ledger["format_version"] > 1 or "checksum" in ledger
+def record(folder: RunFolder) -> Json:
+    """The contents of run.json."""
+    content = folder.read_record()
+    if content["format_version"] >= 4:
+        return content
+    lines = content["config"] if "config" in content else format1.config_lines(folder)
+    # Up to format 3, each share of the speakers was rounded to a count.
+    return {"sources": {}} | content | {"config": [*lines, "partition.shares: by_count"]}
 
 
-def has_counted_rounds(ledger: Json) -> bool:
-    return any(ledger.get(key) for key in ("rounds", "lost_rounds", "repeated_rounds"))
+def held_out(record: Json, config: Config) -> list[str]:
+    """Formats 1 and 2 did not record it. Without their corpus, only an unusual partition hints."""
+    if "held_out" in record or not config.data:
+        return record.get("held_out", [])
+    with contextlib.suppress(CorpusError):
+        report = read_report(config.data)
+        if report["fingerprint"] == record["corpus"]["fingerprint"]:
+            return [name for name in ("dev", "test") if name not in report["splits"]]
+    own, usual = config.partition, Partition()
+    is_usual = (own.seed, own.held_out_share) == (usual.seed, usual.held_out_share)
+    return [] if is_usual else ["dev", "test"]
 
 
 def ledger(content: Json, furthest_round: int) -> Json:
     """Of format 2 or later. Format 1 needs the run's other files: see `format1`."""
     if content["format_version"] >= 4:
         return content
-    parameters = _with_correlation(content["terms"])
+    parameters = _INDEPENDENT | content["terms"]
     stretches = content.get("lost_stretches") or list(filter(None, [content["lost_rounds"]]))
     repeats = []
     if stretches and parameters["noise_multiplier"]:
         kept = PrivacyParameters.from_json(parameters).mechanism(
             max(content["rounds"], furthest_round, 1)
         )
-        repeats = _as_json(lost_rounds.as_mechanisms(kept, stretches))
-    return (
-        {"scope": []}
-        | content
-        | {
-            "terms": parameters,
-            "inherited": [each for stored in content["inherited"] for each in _mechanisms(stored)],
-            "repeated_rounds": stretches,
-            "repeats": repeats,
-        }
-    )
+        repeats = list(map(dataclasses.asdict, lost_rounds.as_mechanisms(kept, stretches)))
+    inherited = [each for stored in content["inherited"] for each in _mechanisms(stored)]
+    renewed = {"terms": parameters, "inherited": inherited, "repeats": repeats}
+    return {"scope": []} | content | renewed | {"repeated_rounds": stretches}
 
 
 def lineage(content: Json) -> Json:
@@ -63,22 +78,18 @@ def trainings(privacy: Json) -> list[Json]:
     ]
 
 
-def metrics_line(line: Json) -> Json:
-    """Up to format 3, a dev score did not name its normalizer."""
-    has_score = any(key.startswith("dev_") for key in line)
-    return {"dev_normalizer": UNNAMED_NORMALIZER} | line if has_score else line
+def has_stacked_buffers(
+    folder: RunFolder, checkpoint: int, config: Config, frozen: Sequence[str]
+) -> bool:
+    """Whether that checkpoint has the buffers of correlated noise in the order of stacked blocks.
 
-
-def speed_line(line: Json) -> Json:
-    """Formats 1 and 2 did not measure how busy the devices were, nor format 3 the operations."""
-    return (
-        dict.fromkeys(["device_work", "device_time", "operations", "useful_operations"], 0) | line
-    )
-
-
-def hypothesis(row: Json) -> Json:
-    """Formats 1 and 2 kept only the speaker and the two texts."""
-    return {"id": "", "seconds": None, "facts": {}, "normalizer": UNNAMED_NORMALIZER} | row
+    Format 3 stored them as the round held them. It stacked blocks only where nothing was frozen,
+    and no user's code saw the weights.
+    """
+    version = read_json(ledger_path(folder.checkpoints, checkpoint))["format_version"]
+    parts = (config.clipping.kind, config.client.optimizer, config.server.optimizer)
+    is_seen = config.aggregator.kind is not None or any(map(plugins.is_import_path, parts))
+    return version < 4 and not (frozen or is_seen)
 
 
 def _one_for_each_mechanism(use: Json) -> list[Json]:
@@ -88,19 +99,10 @@ def _one_for_each_mechanism(use: Json) -> list[Json]:
 
 
 def _mechanisms(stored: Json) -> list[Json]:
-    fields = _with_correlation(stored)
+    fields = _INDEPENDENT | stored
     stretches = fields.pop("lost", ())
     kept = Mechanism.from_json(fields)
-    return _as_json([*lost_rounds.as_mechanisms(kept, stretches), kept])
-
-
-def _as_json(mechanisms: list[Mechanism]) -> list[Json]:
-    return [dataclasses.asdict(mechanism) for mechanism in mechanisms]
-
-
-def _with_correlation(fields: Json) -> Json:
-    """Before format 3, all noise was independent."""
-    return {"correlation": {}} | fields
+    return list(map(dataclasses.asdict, [*lost_rounds.as_mechanisms(kept, stretches), kept]))
 
 
 def _with_looks_split(use: Json) -> Json:

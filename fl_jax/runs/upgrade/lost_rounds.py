@@ -11,6 +11,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from fl_jax.privacy.accounting.mechanism import INDEPENDENT, Mechanism
+from fl_jax.runs.ledger.ledger import Ledger
+
+
+def ledger_to_go_on(ledger: Ledger, resumed: int, rounds: int) -> Ledger:
+    """Where the secret seed was not kept, the rounds past the checkpoint count twice."""
+    if not ledger.needs_secret or ledger.secret_check is not None:
+        return ledger
+    stretches = ledger.repeated_rounds
+    if ledger.rounds > resumed:
+        stretches = (*stretches, ledger.rounds - resumed)
+    repeats = as_mechanisms(ledger.parameters.mechanism(rounds), stretches)
+    return dataclasses.replace(
+        ledger, rounds=resumed, repeated_rounds=stretches, repeats=tuple(repeats)
+    )
 
 
 def as_mechanisms(kept: Mechanism, stretches: Sequence[int]) -> list[Mechanism]:

@@ -23,7 +23,7 @@ from fl_jax.privacy.accounting.mechanism import (
     warn_of_large_delta,
 )
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.ledger.run_guarantee import with_public_population
+from fl_jax.runs.ledger.ledger import with_public_population
 from fl_jax.runs.resuming import continued, load_experiment
 from fl_jax.runs.sources.stored_model import StoredModel
 from fl_jax.studies.planning.choices import Choice, Target

@@ -13,7 +13,7 @@ from fl_jax.privacy.accounting.calibration import least_within
 from fl_jax.privacy.accounting.mechanism import Mechanism
 from fl_jax.privacy.accounting.statement import delta_text, rounded_up
 from fl_jax.runs.files import write_whole
-from fl_jax.runs.stored.ownership import is_drawn, refuse_to_replace
+from fl_jax.runs.own_files import is_drawn, refuse_to_replace
 
 LARGEST_POPULATION = 10**10
 

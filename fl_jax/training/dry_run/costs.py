@@ -18,8 +18,10 @@ from fl_jax.models.speech_model import parameter_count, trained_count
 from fl_jax.runs import resuming as run_settings
 from fl_jax.runs.checkpoints import saved_rounds
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.ledger import accounts
-from fl_jax.training.dry_run.absent_gpus import AbsentH100s, as_if_cudnn_were_installed
+from fl_jax.training.dry_run.absent_gpus import (
+    AbsentH100s,
+    as_if_cudnn_were_installed,
+)
 from fl_jax.training.dry_run.compiled_round import CompiledRound, Times
 from fl_jax.training.dry_run.schedule import Forecast, Turn, forecast
 from fl_jax.training.experiment import Experiment
@@ -100,7 +102,7 @@ def _costs(
         "disk_bytes": (config.checkpoint.keep + 1) * _checkpoint_bytes(setup, state),
         "seconds": config.rounds * round_seconds + cache_seconds,
         "cache_seconds": cache_seconds,
-        "privacy": accounts.privacy_summary(ledger.through(config.rounds), config.extrapolate),
+        "privacy": ledger.through(config.rounds).summary(config.extrapolate),
     }
 
 

@@ -1,1 +1,0 @@
-"""The smaller files of a run folder."""
