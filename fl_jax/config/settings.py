@@ -8,13 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any, Literal, Self
 
-from fl_jax.checks import (
-    require_cohort,
-    require_count,
-    require_delta,
-    require_fraction,
-    require_positive,
-)
+from fl_jax import checks
 from fl_jax.models.adapters import Lora
 from fl_jax.models.recognizer.architecture import Architecture
 from fl_jax.paths import local_path
@@ -31,7 +25,7 @@ NOISE_KEYS = ("noise_multiplier", "sigma", "epsilon")
 
 
 def _whole(least: int = 1, most: int | None = None) -> Callable[[str, int], None]:
-    return functools.partial(require_count, least=least, most=most)
+    return functools.partial(checks.require_count, least=least, most=most)
 
 
 # Each kind of number carries its check. docs/configuration.md states the limits.
@@ -41,10 +35,10 @@ Clients = Annotated[int, _whole(most=10**7)]
 Steps = Annotated[int, _whole(most=100_000)]
 Rounds = Annotated[int, _whole(most=2**31 - 1)]  # A round's number has 32 bits.
 RoundsFromZero = Annotated[int, _whole(least=0, most=2**31 - 1)]
-Positive = Annotated[float, require_positive]
-NonNegative = Annotated[float, functools.partial(require_positive, or_zero=True)]
-Fraction = Annotated[float, require_fraction]
-Probability = Annotated[float, require_delta]
+Positive = Annotated[float, checks.require_positive]
+NonNegative = Annotated[float, functools.partial(checks.require_positive, or_zero=True)]
+Fraction = Annotated[float, checks.require_fraction]
+Probability = Annotated[float, checks.require_delta]
 
 _MOST_OFFSETS = 32
 
@@ -205,7 +199,7 @@ class Clipping(Section):
     def __post_init__(self) -> None:
         super().__post_init__()
         for pattern, factor in self.budgets.items():
-            require_positive(f"budgets of {pattern}", factor)
+            checks.require_positive(f"budgets of {pattern}", factor)
         if self.budgets and not self.per_layer:
             raise ValueError("budgets need clipping.kind=per_layer or adaptive_per_layer")
 
@@ -271,7 +265,7 @@ class Extrapolate(Section):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.population is not None and self.cohort_size is not None:
-            require_cohort(self.population, self.cohort_size)
+            checks.require_cohort(self.population, self.cohort_size)
         elif (self.population, self.cohort_size) != (None, None):
             raise ValueError("population and extrapolate.cohort_size must be given together")
 
@@ -370,7 +364,7 @@ class Config(Section):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.privacy.noisy:
-            require_count("rounds with noise", self.rounds, most=MOST_ROUNDS)
+            checks.require_count("rounds with noise", self.rounds, most=MOST_ROUNDS)
         for path in self.paths.values():
             local_path(path)  # It refuses a URL.
         if self.max_cohort_share and (self.max_cohort_share > 1 or self.mode == "central"):
@@ -418,11 +412,11 @@ class Config(Section):
 
     def with_settings(self, settings: Mapping[str, Any]) -> Self:
         """With these values for their dotted keys."""
-        changes = {key: value for key, value in settings.items() if "." not in key}
-        for key in settings.keys() - changes.keys():
+        changes: dict[str, Any] = {}
+        for key, value in settings.items():
             name, _, inner = key.partition(".")
             section = changes.get(name, getattr(self, name))
-            changes[name] = replace(section, **{inner: settings[key]})
+            changes[name] = replace(section, **{inner: value}) if inner else value
         return replace(self, **changes)
 
     def for_population(self, speakers: int) -> Self:

@@ -27,18 +27,14 @@ _MOST_DIGITS = 100
 def build_config(settings: Iterable[tuple[str, str, Any]]) -> Config:
     """Applies each (origin, key, value) to the defaults, in order. The origin prefixes errors."""
     defaults, prefixes = dataclasses.asdict(Config()), {}
-    merged, unchanged = OmegaConf.create(defaults), flatten(defaults)
+    merged, usual = OmegaConf.create(defaults), flatten(defaults)
     for origin, key, value in settings:
         check_key(origin, key)
         # OmegaConf is slow, and a run's config.yaml repeats a hundred defaults.
-        if key in key_types() and key in unchanged and repr(value) == repr(unchanged[key]):
+        if key in key_types() and key not in prefixes and repr(value) == repr(usual[key]):
             continue
-        unchanged = {
-            x: usual for x, usual in unchanged.items() if not f"{key}.".startswith(f"{x}.")
-        }
-        prefix = prefixes[key if key in key_types() else key.rpartition(".")[0]] = (
-            f"{origin}{key}: "
-        )
+        setting = key if key in key_types() else key.rpartition(".")[0]  # Or an entry of a dict.
+        prefix = prefixes[setting] = f"{origin}{key}: "
         with explained(prefix):
             OmegaConf.update(merged, key, value, merge=False)
     given = flatten(typing.cast(dict[str, Any], OmegaConf.to_container(merged)))

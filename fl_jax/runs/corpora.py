@@ -11,7 +11,7 @@ import filelock
 import numpy as np
 
 from fl_jax.caches import cache_folder
-from fl_jax.config.settings import Config, Partition
+from fl_jax.config.settings import Config, Partition, Splits
 from fl_jax.data.corpus import read_report
 from fl_jax.data.partition import at_most, set_aside
 from fl_jax.data.recordings import twins_in
@@ -40,16 +40,16 @@ class Corpus:
     """A prepared corpus, divided as an experiment says.
 
     Attributes:
+      names: The splits that the experiment asks for.
       train: What this run trains on, which `partition.most_utterances` chose from `unchosen`.
       public: Speech that needs no protection: the public share, or all of a central run's.
       held_out: Those of dev and test that were taken from the training speakers.
       is_unnamed: A training split has no speakers.
-      named_splits: Those that its training and dev speakers come from.
       likely_signs: That one person is several training speakers, by their names.
     """
 
     folder: Path
-    train_splits: list[str]
+    names: Splits
     report: dict[str, Any]
     train: Utterances
     public: Utterances | None
@@ -57,7 +57,6 @@ class Corpus:
     test: Utterances
     held_out: dict[str, Utterances]
     is_unnamed: bool
-    named_splits: list[str]
     likely_signs: list[str]
     unchosen: Utterances
 
@@ -88,14 +87,9 @@ class Corpus:
         found = {alias: person for alias, person in merged.items() if person in wanted}
         return found | {alias: person for alias, person in twins.items() if alias not in wanted}
 
-    @property
-    def signs(self) -> list[str]:
-        """That one person is several training speakers."""
-        return [*self.proofs, *self.likely_signs]
-
     @functools.cached_property
     def proofs(self) -> list[str]:
-        """Those of the signs that are certain."""
+        """Certain signs that one person is several training speakers."""
         if self.is_unnamed:
             return []
         return proofs_of_split_people(self.report, self.train.speakers, self._twins)
@@ -105,11 +99,17 @@ class Corpus:
         speakers, privacy = self.train.speakers, config.privacy
         return Lineage(
             *(speakers, earlier, pretrained, privacy.new_speakers, self.aliases(speakers)),
-            looks_split=bool(self.signs),
+            looks_split=bool(self.proofs or self.likely_signs),
             unnamed=self.is_unnamed,
             searched=privacy.searched,
             are_browsers=are_browsers(self.report, speakers),
         )
+
+    @property
+    def named_splits(self) -> list[str]:
+        """Those that its training and dev speakers come from."""
+        dev = [self.names.dev] if self.names.dev and "dev" not in self.held_out else []
+        return [*self.names.train, *dev]
 
     @functools.cached_property
     def _twins(self) -> dict[str, str]:
@@ -178,23 +178,11 @@ def open_corpus(config: Config) -> Corpus:
     train.cache_room = config.speed.cache_mb * 2**20
     if dev:
         dev.cache_room = train.cache_room // 8
-    named = [*splits.train, *([splits.dev] if splits.dev and "dev" not in held_out else [])]
     corpus = Corpus(
-        folder,
-        splits.train,
-        report,
-        train,
-        public,
-        dev,
-        test,
-        held_out,
-        is_unnamed,
-        named,
-        signs,
-        unchosen,
+        folder, splits, report, train, public, dev, test, held_out, is_unnamed, signs, unchosen
     )
-    if config.privacy.noisy and corpus.signs:
-        log.warning("One person may be split into several speakers: %s.", "; ".join(corpus.signs))
+    if config.privacy.noisy and (found := [*corpus.proofs, *signs]):
+        log.warning("One person may be split into several speakers: %s.", "; ".join(found))
     return corpus
 
 

@@ -72,6 +72,14 @@ def to_json(content: Any, indent: int | None = None) -> str:
     return text.encode(errors="backslashreplace").decode()  # That is JSON for a lone surrogate.
 
 
+def append_line(path: Path, line: dict[str, Any], *, durable: bool) -> None:
+    with writing(path), path.open("a", encoding="utf-8") as file:
+        file.write(to_json(line) + "\n")
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
+
+
 def read_lines(path: Path, *keys: str) -> list[dict[str, Any]]:
     """The whole lines of a JSON Lines file, which have these keys.
 

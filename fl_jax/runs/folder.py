@@ -9,10 +9,13 @@ from typing import Any
 
 import filelock
 
+from fl_jax.data.waves.usage import Usage
 from fl_jax.errors import NO_ROOM, UsageError, writing
 from fl_jax.paths import local_path
-from fl_jax.runs.files import DamagedFile, read_json, read_lines
+from fl_jax.runs.files import DamagedFile, append_line, read_json, read_lines, to_json, write_whole
 from fl_jax.runs.own_files import withdraw_report
+
+Json = dict[str, Any]
 
 # Up to format 3, scores named no normalizer. They followed the rules of the training text.
 UNNAMED_NORMALIZER = "training"
@@ -124,10 +127,23 @@ class RunFolder:
         names = (path.stem for path in self._exported.glob("*"))
         return max(map(int, filter(str.isdecimal, names)), default=0)
 
+    def log_round(self, metrics: Json, speed: Json, layers: Json, *, durable: bool) -> None:
+        append_line(self.metrics, metrics, durable=durable)
+        append_line(self.speed, speed, durable=False)
+        if layers:
+            line = {"round": metrics["round"], "layers": layers}
+            append_line(self.diagnostics, line, durable=durable)
+
+    def cut_logs(self, resumed_round: int) -> None:
+        """Drops the rounds that a resumed run takes again."""
+        for path in (self.metrics, self.speed, self.diagnostics):
+            kept = [line for line in read_lines(path, "round") if line["round"] <= resumed_round]
+            write_whole(path, "".join(to_json(line) + "\n" for line in kept))
+
     def last_logged_round(self) -> int:
         return max((line["round"] for line in read_lines(self.metrics, "round")), default=0)
 
-    def read_record(self) -> dict[str, Any]:
+    def read_record(self) -> Json:
         try:
             return read_json(self.record, "corpus", "planned_rounds")
         except DamagedFile as error:
@@ -138,7 +154,7 @@ class RunFolder:
                 "Give the folder that `fl-jax run` wrote."
             ) from error
 
-    def read_summary(self) -> dict[str, Any] | None:
+    def read_summary(self) -> Json | None:
         """None until the run has finished."""
         if not self.summary.exists():
             return None
@@ -148,14 +164,27 @@ class RunFolder:
             log.warning("%s", DamagedFile(error.path, "Running the experiment writes it again."))
             return None
 
-    def read_metrics(self) -> list[dict[str, Any]]:
+    def read_metrics(self) -> list[Json]:
         lines = read_lines(self.metrics, "round")
         for line in lines:
             if any(key.startswith("dev_") for key in line):
                 line.setdefault("dev_normalizer", UNNAMED_NORMALIZER)
         return lines
 
-    def read_attack(self) -> dict[str, Any] | None:
+    def speed_summary(self) -> dict[str, float | None]:
+        keys = ("seconds", "waiting_seconds", "audio_seconds", "computed_seconds")
+        lines = read_lines(self.speed, *keys)
+        seconds, waiting = (sum(line[key] for line in lines) for key in keys[:2])
+        # Formats 1 and 2 did not measure how busy the devices were, nor format 3 the operations.
+        usage = Usage.summed([dict.fromkeys(Usage._fields, 0) | line for line in lines])
+        return {
+            "seconds": seconds,
+            "audio_seconds_per_second": usage.audio_seconds / seconds if seconds else 0.0,
+            "waiting_share": waiting / seconds if seconds else 0.0,
+            **usage.shares(),
+        }
+
+    def read_attack(self) -> Json | None:
         """The last attack's result, if there was one."""
         with contextlib.suppress(DamagedFile):
             return read_json(self.attack, "round", "roc")
@@ -167,7 +196,7 @@ class RunFolder:
         withdraw_report(self.path)
 
 
-def read_hypotheses(path: Path) -> list[dict[str, Any]]:
+def read_hypotheses(path: Path) -> list[Json]:
     """Formats 1 and 2 kept only the speaker and the two texts."""
-    unknown = {"id": "", "seconds": None, "facts": {}, "normalizer": UNNAMED_NORMALIZER}
+    unknown: Json = {"id": "", "seconds": None, "facts": {}, "normalizer": UNNAMED_NORMALIZER}
     return [unknown | row for row in read_lines(path, "speaker", "reference", "hypothesis")]

@@ -108,15 +108,7 @@ class StoredRun:
     @functools.cached_property
     def ledger(self) -> Ledger:
         """With every round that has been written out so far."""
-        try:
-            ledger = ledger_files.read_ledger(self.folder, self.recorded)
-        except DamagedFile as error:
-            if (copy := next(ledger_files.checkpoint_copies(self.folder), None)) is None:
-                raise
-            log.warning("%s Until then, ε is read from the newest checkpoint.", error)
-            ledger = copy
-        choice = ledger_files.read_choice(self.folder, self.recorded.privacy.searched)
-        return dataclasses.replace(ledger_files.caught_up(ledger, self.folder), choice=choice)
+        return ledger_files.read_ledger(self.folder, self.recorded)
 
     @property
     def uses_of_choice(self) -> tuple[SpeakerUse, ...]:

@@ -19,8 +19,7 @@ from fl_jax.privacy.accounting.statement import rounded_up
 from fl_jax.runs.corpora import LastCorpus
 from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
 from fl_jax.runs.resuming import with_usual_choices
-from fl_jax.runs.sources.earlier_speakers import public_uses
-from fl_jax.runs.sources.origin import uses_behind
+from fl_jax.runs.sources.origin import public_uses, uses_behind
 from fl_jax.runs.sources.stored_model import StoredModel
 from fl_jax.studies.cells import Cell, arms, cells
 from fl_jax.studies.study import Study
@@ -74,7 +73,7 @@ def require_no_other_runs(study: Study, trainings: Trainings, opener: LastCorpus
     runs, clients = runs_in(study.out), []
     for cell in (cell for cell in arms(study) if cell.arm_name in study.noise):
         corpus = opener(config := with_usual_choices(cell.points()[0].planned()))
-        trainings.add_recordings([recordings_in(corpus.folder, corpus.train_splits)])
+        trainings.add_recordings([recordings_in(corpus.folder, corpus.names.train)])
         clients.append(corpus.lineage([], config, pretrained=False))
     for name in trainings.removed(runs, clients):
         raise UsageError(

@@ -56,7 +56,7 @@ def require_covered_choice(
         if not (config := with_usual_choices(trial.planned())).privacy.noisy:
             continue
         corpus = opener(config)
-        trainings.add_recordings([recordings_in(corpus.folder, corpus.train_splits)])
+        trainings.add_recordings([recordings_in(corpus.folder, corpus.names.train)])
         clients = corpus.lineage([], config, pretrained=False)
         for name in trainings.sharing(earlier, [clients]):
             uses = clients.facing(trainings.uses([name])).overlapping()
@@ -108,7 +108,7 @@ def _dev_use(best: Cell, trainings: Trainings, opener: LastCorpus) -> list[Speak
     split, speakers = str(config.splits.dev), corpus.dev.speakers
     if split in corpus.report["splits_without_speakers"]:
         return [SpeakerUse(best.arm_name, None, None, shaped=CHOICE)]
-    splits = corpus.train_splits if split in corpus.held_out else [split]
+    splits = corpus.names.train if split in corpus.held_out else [split]
     trainings.add_recordings([recordings_in(corpus.folder, splits)])
     aliases = corpus.aliases(speakers)
     return [SpeakerUse(best.arm_name, speakers, None, aliases=aliases, shaped=CHOICE)]

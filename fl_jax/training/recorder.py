@@ -13,7 +13,6 @@ from fl_jax.runs.checkpoints import CheckpointWriter
 from fl_jax.runs.files import write_json, write_whole
 from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.ledger.ledger_files import for_checkpoint, save_ledger
-from fl_jax.runs.logs import Logs
 from fl_jax.runs.own_files import withdraw_report
 from fl_jax.runs.start_files import load_recordings, save_canaries, save_recordings, save_secret
 from fl_jax.training.circumstances import software
@@ -37,8 +36,8 @@ def write_start(setup: Experiment, ledger: Ledger) -> None:
     record["held_out"] = list(corpus.held_out)
     record["normalizer"] = corpus.normalizer.name
     record.setdefault("planned_rounds", setup.config.rounds)
-    if origin.starting_round is not None:
-        record.setdefault("seed_round", origin.starting_round)
+    if origin.stored and origin.stored.run:
+        record.setdefault("seed_round", origin.stored.run.round)
     record["sources"] = origin.digests
     if canaries:
         record["canaries"] = canaries.digest
@@ -57,7 +56,7 @@ def write_start(setup: Experiment, ledger: Ledger) -> None:
     if ledger.secret_check == check_value(setup.keys.secret):
         save_secret(folder, setup.keys.secret)
     if not (setup.stored and load_recordings(folder)):
-        own = recordings_in(corpus.folder, corpus.train_splits)
+        own = recordings_in(corpus.folder, corpus.names.train)
         others = (
             x for x in origin.recordings if (x.corpus, x.speakers) != (own.corpus, own.speakers)
         )
@@ -83,7 +82,7 @@ class Recorder(contextlib.ExitStack):
         self._dev_wer: float | None = None
         self._epsilon_round = 0
         self._has_warned = self._has_saved = False
-        self._logs = Logs(folder, resumed)
+        folder.cut_logs(resumed)
         self._trackers = self.enter_context(Trackers(config.trackers, folder, resumed, on_round))
         self.checkpoints = self.enter_context(
             CheckpointWriter(folder.checkpoints, config.checkpoint.keep, resumed)
@@ -109,7 +108,7 @@ class Recorder(contextlib.ExitStack):
                 if guarantee.scope:
                     line["epsilon_scope"] = "; ".join(guarantee.scope)
         saving = stopping or (is_sound and number % self._config.checkpoint.every == 0)
-        self._logs.append(line, taken.speed, taken.layers, durable=saving)
+        self._folder.log_round(line, taken.speed, taken.layers, durable=saving)
         if saving:
             self._save(taken)
         self._trackers.log(line, taken.speed)

@@ -23,8 +23,7 @@ from fl_jax.models.pretrained.ctc_head import PretrainedCtc
 from fl_jax.models.speech_model import parameter_count, trained_count
 from fl_jax.runs.files import read_json, read_lines, write_json
 from fl_jax.runs.ledger.ledger import Ledger
-from fl_jax.runs.logs import speed_summary
-from fl_jax.runs.sources.earlier_speakers import offset_choosers
+from fl_jax.runs.sources.origin import offset_choosers
 from fl_jax.runs.sources.stored_model import StoredModel
 from fl_jax.speech.scores.speaker_errors import change_text, is_clearly_worse, paired
 from fl_jax.training.experiment import Experiment
@@ -82,7 +81,7 @@ def summarise(
     summary["privacy"] = ledger.summary(setup.config.extrapolate)
     if not is_writer:
         return summary
-    return write_json(folder.summary, summary | {"speed": speed_summary(folder)})
+    return write_json(folder.summary, summary | {"speed": folder.speed_summary()})
 
 
 def _transcripts(

@@ -19,7 +19,7 @@ from fl_jax.privacy.accounting.mechanism import Mechanism
 from fl_jax.runs.corpora import open_corpus
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
-from fl_jax.runs.sources.earlier_speakers import recognised
+from fl_jax.runs.sources.origin import recognised
 from fl_jax.training.experiment import Experiment
 from tests.small_runs import SMALL, small
 from tests.studies.test_budget import TUNED

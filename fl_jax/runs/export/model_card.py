@@ -8,7 +8,6 @@ from fl_jax.privacy.accounting.accountant import GUARANTEED
 from fl_jax.privacy.accounting.caveats import Reason
 from fl_jax.privacy.accounting.statement import against_whom, best_attack, delta_text, rounded_up
 from fl_jax.runs.export.trainings import EXPORT_FORMAT, trainings
-from fl_jax.runs.exports import trainings
 from fl_jax.runs.ledger.ledger import Ledger, NoGuarantee
 from fl_jax.runs.stored_run import TrainedRun
 

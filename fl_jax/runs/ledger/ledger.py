@@ -232,7 +232,7 @@ class Ledger:
     def _guarantee(
         self, rounds: int, choice: Choice, scope: Sequence[str]
     ) -> RunGuarantee | NoGuarantee:
-        if not self.parameters.noise_multiplier:
+        if not self.is_noisy:
             return NoGuarantee(self.parameters, Reason.NO_NOISE)
         if void := self._void(choice):
             return void
@@ -251,9 +251,8 @@ class Ledger:
         """The guarantee of as many rounds, at the same σ_DP, in a larger Poisson deployment."""
         if self.parameters.correlation.kind != "independent":
             raise UsageError("extrapolate is for independent noise alone: set its keys to null.")
-        larger = Mechanism(
-            population, cohort_size, self.parameters.sigma * cohort_size, self.rounds
-        )
+        z = self.parameters.sigma * cohort_size
+        larger = Mechanism(population, cohort_size, z, self.rounds)
         found = _account((larger,), delta or delta_within(population, self.delta), self.accountant)
         sizes = {"population": population, "cohort_size": cohort_size, "rounds": self.rounds}
         scope = {"scope": list(map(str, self.scope))} if self.scope else {}

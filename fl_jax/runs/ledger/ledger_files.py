@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,9 +24,15 @@ from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.ledger.lineage import Choice, Lineage
 from fl_jax.runs.upgrade import documents, format1
 
+log = logging.getLogger(__name__)
+
 
 def save_ledger(folder: RunFolder, ledger: Ledger, lineage: Lineage) -> None:
     write_json(folder.ledger, _sealed(ledger, **dataclasses.asdict(lineage)))
+
+
+def save_choice(folder: RunFolder, choice: Choice) -> None:
+    write_json(folder.choice, dataclasses.asdict(choice))
 
 
 def for_checkpoint(ledger: Ledger) -> dict[str, Any]:
@@ -44,11 +51,31 @@ def read_stored(folder: RunFolder) -> tuple[dict[str, Any], Lineage]:
 
 
 def read_ledger(folder: RunFolder, recorded: Config) -> Ledger:
-    """That of ledger.json."""
-    content, lineage = read_stored(folder)
-    if content["format_version"] == 1:
-        return format1.ledger(content, lineage, folder, recorded)
-    return _from_json(content, _furthest_round(folder))
+    """With every round that any file of the run shows, in case ledger.json is an older copy."""
+    copies = list(_checkpoint_copies(folder))
+    logged, exported = folder.last_logged_round(), folder.last_exported_round()
+    furthest_round = max(logged, exported, *saved_rounds(folder.checkpoints))
+    try:
+        content, lineage = read_stored(folder)
+        if content["format_version"] == 1:
+            ledger = format1.ledger(content, lineage, folder, recorded)
+        else:
+            ledger = _from_json(content, furthest_round)
+    except DamagedFile as error:
+        if not copies:
+            raise
+        log.warning("%s Until then, ε is read from the newest checkpoint.", error)
+        ledger = copies[0]
+    for copy in copies:
+        if not ledger.is_same_run(copy):
+            raise UsageError(
+                f"The checkpoints in {folder.path} were not written by the run that its "
+                "ledger.json describes. Put each run's own files back."
+            )
+        if sum(copy.repeated_rounds) > sum(ledger.repeated_rounds):
+            ledger = copy
+    choice = _read_choice(folder, is_trial=recorded.privacy.searched)
+    return dataclasses.replace(ledger.through(furthest_round), choice=choice)
 
 
 def _from_json(content: dict[str, Any], furthest_round: int = 0) -> Ledger:
@@ -66,7 +93,7 @@ def _from_json(content: dict[str, Any], furthest_round: int = 0) -> Ledger:
     return Ledger(**fields | typed)
 
 
-def checkpoint_copies(folder: RunFolder) -> Iterator[Ledger]:
+def _checkpoint_copies(folder: RunFolder) -> Iterator[Ledger]:
     """Those that can be read, newest first."""
     for number in reversed(saved_rounds(folder.checkpoints)):
         path = ledger_path(folder.checkpoints, number)
@@ -76,33 +103,11 @@ def checkpoint_copies(folder: RunFolder) -> Iterator[Ledger]:
             yield _from_json(content)
 
 
-def caught_up(ledger: Ledger, folder: RunFolder) -> Ledger:
-    """`ledger` with every round that any file of the run shows, in case it is an older copy."""
-    for copy in checkpoint_copies(folder):
-        if not ledger.is_same_run(copy):
-            raise UsageError(
-                f"The checkpoints in {folder.path} were not written by the run that its "
-                "ledger.json describes. Put each run's own files back."
-            )
-        if sum(copy.repeated_rounds) > sum(ledger.repeated_rounds):
-            ledger = copy
-    return ledger.through(_furthest_round(folder))
-
-
-def read_choice(folder: RunFolder, is_trial: bool) -> Choice | None:
+def _read_choice(folder: RunFolder, is_trial: bool) -> Choice | None:
     if not folder.choice.exists():
         return Choice(void=Reason.NOT_CHOSEN) if is_trial else None
     names = [field.name for field in dataclasses.fields(Choice)]
     return Choice.from_json(read_json(folder.choice, *names))
-
-
-def save_choice(folder: RunFolder, choice: Choice) -> None:
-    write_json(folder.choice, dataclasses.asdict(choice))
-
-
-def _furthest_round(folder: RunFolder) -> int:
-    logged, exported = folder.last_logged_round(), folder.last_exported_round()
-    return max(logged, exported, *saved_rounds(folder.checkpoints))
 
 
 def _sealed(ledger: Ledger, **lineage: Any) -> dict[str, Any]:

@@ -126,7 +126,12 @@ def prepared_for_run(start: Checkpoint, config: Config, corpus: dict[str, Any]) 
     rng = generator(config.seed, Purpose.INITIAL_WEIGHTS)
     needs_head = config.new_head or not families.has_head(start)
     if families.is_whisper(start):
-        _check_whispers_settings(config)
+        own = config.pretrained
+        if config.new_head or own != Pretrained(dropout=own.dropout, language=own.language):
+            raise UsageError(
+                "Whisper takes no new_head, and of the keys under `pretrained` only dropout and "
+                "language. The others are for CTC models."
+            )
         start = transcribing(start)
     try:
         start = families.in_language(start, config.pretrained.language or corpus["language"])
@@ -147,15 +152,6 @@ def prepared_for_run(start: Checkpoint, config: Config, corpus: dict[str, Any]) 
     if needs_head and HEAD in model.frozen:
         raise UsageError("The new head would stay random. Add lm_head.* to `train`.")
     return start
-
-
-def _check_whispers_settings(config: Config) -> None:
-    own = config.pretrained
-    if config.new_head or own != Pretrained(dropout=own.dropout, language=own.language):
-        raise UsageError(
-            "Whisper takes no new_head, and of the keys under `pretrained` only dropout and "
-            "language. The others are for CTC models."
-        )
 
 
 def _check_settings(config: Config) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 from fl_jax.config import plugins
 from fl_jax.config.settings import Config, Partition
@@ -13,10 +12,8 @@ from fl_jax.data_prep.speakers.split_people import alike
 from fl_jax.privacy.accounting.mechanism import Mechanism, PrivacyParameters
 from fl_jax.runs.checkpoints import ledger_path
 from fl_jax.runs.files import read_json
-from fl_jax.runs.folder import RunFolder
+from fl_jax.runs.folder import Json, RunFolder
 from fl_jax.runs.upgrade import format1, lost_rounds
-
-Json = dict[str, Any]
 
 _INDEPENDENT: Json = {"correlation": {}}  # As all noise was before format 3.
 
@@ -52,9 +49,8 @@ def ledger(content: Json, furthest_round: int) -> Json:
     stretches = content.get("lost_stretches") or list(filter(None, [content["lost_rounds"]]))
     repeats = []
     if stretches and parameters["noise_multiplier"]:
-        kept = PrivacyParameters.from_json(parameters).mechanism(
-            max(content["rounds"], furthest_round, 1)
-        )
+        rounds = max(content["rounds"], furthest_round, 1)
+        kept = PrivacyParameters.from_json(parameters).mechanism(rounds)
         repeats = list(map(dataclasses.asdict, lost_rounds.as_mechanisms(kept, stretches)))
     inherited = [each for stored in content["inherited"] for each in _mechanisms(stored)]
     renewed = {"terms": parameters, "inherited": inherited, "repeats": repeats}
