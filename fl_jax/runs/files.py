@@ -19,7 +19,6 @@ class DamagedFile(UsageError):
 
     def __init__(self, path: Path, remedy: str = "Restore it from a copy.") -> None:
         super().__init__(f"{path} is {'damaged' if path.exists() else 'missing'}. {remedy}")
-        self.path = path
 
 
 def read_json(path: Path, *keys: str) -> dict[str, Any]:

@@ -160,8 +160,8 @@ class RunFolder:
             return None
         try:
             return read_json(self.summary, "rounds", "test", "privacy")
-        except DamagedFile as error:
-            log.warning("%s", DamagedFile(error.path, "Running the experiment writes it again."))
+        except DamagedFile:
+            log.warning("%s", DamagedFile(self.summary, "Running the experiment writes it again."))
             return None
 
     def read_metrics(self) -> list[Json]:

@@ -241,10 +241,8 @@ class TrainedRun(StoredRun):
 
     def speaker_uses(self, rounds: int | None = None) -> list[SpeakerUse]:
         """What a run inherits that starts from these weights, or from those after `rounds`."""
-        name = str(self.folder.path.resolve())
-        own = self.ledger.uses_of(
-            self.lineage.speakers, name, self.round if rounds is None else rounds
-        )
+        name, rounds = str(self.folder.path.resolve()), self.round if rounds is None else rounds
+        own = self.ledger.uses_of(self.lineage.speakers, name, rounds)
         if self.ledger.contradiction:
             log.warning("%s counts as not private: %s.", name, self.ledger.contradiction)
         chosen = [dataclasses.replace(use, run=name) for use in self.uses_of_choice]

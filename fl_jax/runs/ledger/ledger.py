@@ -181,8 +181,9 @@ class Ledger:
         secrets = {self.secret_check, other.secret_check} - {None}
         return lasting(self) == lasting(other) and len(secrets) < 2
 
-    def own_mechanisms(self, rounds: int) -> tuple[Mechanism, ...]:
-        return *self.repeats, self.parameters.mechanism(max(rounds, 1))
+    def own_mechanisms(self, rounds: int, trials: float | None = None) -> tuple[Mechanism, ...]:
+        own = (*self.repeats, self.parameters.mechanism(max(rounds, 1)))
+        return tuple(dataclasses.replace(mechanism, trials=trials) for mechanism in own)
 
     def uses_of(self, speakers: list[str], run: str, rounds: int) -> list[SpeakerUse]:
         """What this run's own rounds hand on to one that starts from it after `rounds`."""
@@ -190,7 +191,7 @@ class Ledger:
         choice, secret = self.choice or Choice(), self._own_secrecy()
         if not is_private or self.contradiction or choice.void:
             return [SpeakerUse(run, speakers, None, secret)]
-        own = (dataclasses.replace(x, trials=choice.trials) for x in self.own_mechanisms(rounds))
+        own = self.own_mechanisms(rounds, choice.trials)
         return [SpeakerUse(run, speakers, x, secret) for x in own]
 
     def guarantee(self, rounds: int) -> RunGuarantee | NoGuarantee:
@@ -236,7 +237,7 @@ class Ledger:
             return NoGuarantee(self.parameters, Reason.NO_NOISE)
         if void := self._void(choice):
             return void
-        mechanisms = (*self.inherited, *choice.mechanisms(self.own_mechanisms(rounds)))
+        mechanisms = (*self.inherited, *choice.others, *self.own_mechanisms(rounds, choice.trials))
         found = _account(mechanisms, self.delta, self.accountant)
         found = dataclasses.replace(found, adjacency=with_public_population(found.adjacency))
         return RunGuarantee(

@@ -180,10 +180,6 @@ class Choice:
             content["void"],
         )
 
-    def mechanisms(self, own: tuple[Mechanism, ...]) -> tuple[Mechanism, ...]:
-        """Of the choice together with the run's `own`, which come last."""
-        return *self.others, *(dataclasses.replace(x, trials=self.trials) for x in own)
-
 
 def _joins(aliases: Mapping[str, str], names: Iterable[str]) -> bool:
     """Whether two of these names are known to be one person's."""

@@ -68,11 +68,18 @@ class OwnModel:
             tokenizer = new_tokenizer(config.tokenizer, corpus)
         else:
             tokenizer = _inherited_tokenizer(self, config.tokenizer, corpus.report["alphabet"])
-        return OwnModel(config.model, tokenizer, _starting_weights(self.weights, config))
+        return OwnModel(config.model, tokenizer).starting_from(self, config)
 
     def starting_from(self, start: ModelSource, config: Config) -> "OwnModel":
         """With this tokenizer, and the weights that a run takes over from `start`."""
-        return dataclasses.replace(self, weights=_starting_weights(start.weights, config))
+        weights, model = start.weights, config.model
+        if config.shrink_norms != 1:
+            if model.custom or model.layer_norm != "pre":
+                raise UsageError(
+                    "shrink_norms needs the built-in recogniser, with model.layer_norm=pre."
+                )
+            weights = with_norms_shrunk(weights, config.shrink_norms)
+        return dataclasses.replace(self, weights=weights)
 
     def for_training(self, config: Config) -> SpeechModel:
         model = assembly.build_model(config, self.tokenizer)
@@ -142,14 +149,6 @@ def _refuse_pretrained_keys(config: Config) -> None:
         raise UsageError("The keys under `pretrained` need such a model as init_from.")
 
 
-def _starting_weights(weights: Weights, config: Config) -> Weights:
-    if config.shrink_norms == 1:
-        return weights
-    if config.model.custom or config.model.layer_norm != "pre":
-        raise UsageError("shrink_norms needs the built-in recogniser, with model.layer_norm=pre.")
-    return with_norms_shrunk(weights, config.shrink_norms)
-
-
 def new_tokenizer(settings: Tokens, corpus: Corpus) -> Tokenizer:
     """A vocabulary is part of the model, and carries no noise: it is never fitted on clients."""
     letters = corpus.report["alphabet"]
@@ -204,9 +203,7 @@ def _check_architecture(start: OwnModel, name: str, settings: Model) -> None:
 
     theirs, ours = fixed_by_weights(start.settings), fixed_by_weights(settings)
     if changed := [key for key in theirs if key in ours and theirs[key] != ours[key]]:
-        differences = (
-            f"model.{key} is {theirs[key]} there and {ours[key]} here" for key in changed
-        )
+        differences = (f"model.{x} is {theirs[x]} there and {ours[x]} here" for x in changed)
         raise UsageError(
             f"The starting model {name} does not fit: {'; '.join(differences)}.\n"
             "Give this run the same settings of `model`."

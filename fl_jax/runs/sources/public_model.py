@@ -54,9 +54,8 @@ class PublicModel:
         start = prepared_for_run(self.checkpoint, config, corpus.report)
         has_own_head = families.has_head(self.checkpoint) and not config.new_head
         if has_own_head and not (self.is_tuned or families.is_whisper(start)):
-            start = with_emitted_blank(
-                start, corpus.public_clips(), is_private=config.privacy.noisy
-            )
+            clips = corpus.public_clips()
+            start = with_emitted_blank(start, clips, is_private=config.privacy.noisy)
         return PublicModel(start)
 
     def for_training(self, config: Config) -> SpeechModel:
