@@ -108,7 +108,7 @@ class Recorder(contextlib.ExitStack):
                 if guarantee.scope:
                     line["epsilon_scope"] = "; ".join(guarantee.scope)
         saving = stopping or (is_sound and number % self._config.checkpoint.every == 0)
-        self._folder.log_round(line, taken.speed, taken.layers, durable=saving)
+        self._setup.folder.log_round(line, taken.speed, taken.layers, durable=saving)
         if saving:
             self._save(taken)
         self._trackers.log(line, taken.speed)
