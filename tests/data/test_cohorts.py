@@ -106,6 +106,20 @@ def test_only_the_cohorts_audio_is_read_and_only_once(corpus, monkeypatch):
     assert sorted(read) == list(np.flatnonzero(np.isin(owners, [3, 7])))
 
 
+def test_a_usable_utterance_is_found_however_seldom_it_is_drawn(make_corpus, monkeypatch):
+    """The sample gives up after four clients here, so that a small corpus shows it."""
+    monkeypatch.setattr("fl_jax.data.waves.cohorts._LEAST_SAMPLED_CLIENTS", 4)
+    monkeypatch.setattr("fl_jax.data.waves.cohorts._LEAST_SAMPLED_STEPS", 4)
+    corpus = make_corpus([("train", "ann", "yes no up", 1.0)] * 39 + [("train", "ann", "no", 1.0)])
+    schedule = LocalSchedule(1, steps=1)
+    cohorts, counts = make_cohorts(corpus, schedule, max_tokens=5), WaveCounts()
+    for round_number in range(200):
+        list(cohorts.plans([0], round_number, counts))
+    assert 0 < counts.utterances < counts.left_out
+    with pytest.raises(UsageError, match="No training utterance is usable"):
+        make_cohorts(corpus, schedule, max_tokens=1)
+
+
 def test_limits_leave_long_utterances_out_of_training(corpus):
     split, counts = fl_jax.load_corpus(corpus, "train"), WaveCounts()
     cohorts = make_cohorts(corpus, LocalSchedule(2, epochs=1), max_seconds=0.8, max_tokens=9)

@@ -35,6 +35,8 @@ from fl_jax.trees.axes import take
 
 # A shape that the sample lacks gets waves of its own, in which most devices are idle.
 _LEAST_SAMPLED_CLIENTS, _LEAST_SAMPLED_STEPS = 256, 1024
+# If fewer of the drawn clients than this have a usable step, drawing on would take too long.
+_LEAST_USABLE_SHARE = 1 / 16
 # So many are planned at a time: enough to even the devices out, and few enough to hold.
 _CLIENTS_PER_PLACE, _MOST_CLIENTS_AT_ONCE = 256, 2**16
 # In positions. Both this and a position's products grow with the weights, and on NVLink 1,000
@@ -112,7 +114,7 @@ class SpeechCohorts:
         undivided = _EXCHANGE_COST + ladder.fixed_cost * (1 - 1 / devices)
         sharing = Sharing(divided, undivided) if may_share else None
         self.timetable = Timetable(devices, ladder.cost, sharing)
-        sample = self._sample()
+        sample = self._sample(batcher, np.arange(len(batcher.clients))) or self._sample_of_usable()
         sizes = {kind: _client_count(jobs) for kind, jobs in sample.items()}
         self.buckets = {
             kind: self._buckets(jobs, share=sizes[kind] / sum(sizes.values()))
@@ -174,28 +176,38 @@ class SpeechCohorts:
         clients, is_pooled = share * self._clients_per_device, self._pooled_on is not None
         return buckets_for(sample, self.ladder, clients, expected, are_long=is_pooled)
 
-    def _sample(self) -> dict[ChunkKind, list[Jobs]]:
-        """Typical jobs of each kind, whose shapes are worth compiling together.
+    def _sample(self, batcher: Batcher, among: np.ndarray) -> dict[ChunkKind, list[Jobs]]:
+        """Typical jobs of each kind, whose shapes are worth compiling together, or none if rare.
 
         They have a fixed seed, so that runs which differ only in theirs compile the same programs.
         """
-        everyone = np.random.default_rng(0).permutation(len(self.batcher.clients))
+        everyone = np.random.default_rng(0).permutation(among)
         parts = np.array_split(everyone, -(-len(everyone) // _LEAST_SAMPLED_CLIENTS))
         sample, clients, steps = collections.defaultdict(list), 0, 0
         for number in itertools.count():
             for part in parts:
-                picks = self._jobs.picks(part, self.batcher.batches(part, number, seed=0))
+                picks = self._jobs.picks(part, batcher.batches(part, number, seed=0))
                 for jobs in self._jobs.jobs(picks):
                     sample[jobs.kind].append(jobs)
                     clients, steps = clients + _client_count([jobs]), steps + len(jobs.in_steps())
                 if clients >= _LEAST_SAMPLED_CLIENTS and steps >= _LEAST_SAMPLED_STEPS:
                     return sample
-            if not sample and (number + 1) * len(everyone) >= _LEAST_SAMPLED_CLIENTS:
+            drawn = (number + 1) * len(everyone)
+            if drawn >= _LEAST_SAMPLED_CLIENTS and clients < _LEAST_USABLE_SHARE * drawn:
                 break
-        raise UsageError(
-            "No training utterance is usable: each is longer than limits.seconds, or has more "
-            "tokens than limits.tokens or than its audio has room for."
-        )
+        return {}
+
+    def _sample_of_usable(self) -> dict[ChunkKind, list[Jobs]]:
+        """As if the clients had no other utterances. To know which those are, it encodes all."""
+        is_usable = self._targets.counts(np.arange(len(self.batcher.utterances))) > 0
+        usable = self.batcher.trainable.filtered(is_usable)
+        if not usable.counts.any():
+            raise UsageError(
+                "No training utterance is usable: each is longer than limits.seconds, or has more "
+                "tokens than limits.tokens or than its audio has room for."
+            )
+        batcher = dataclasses.replace(self.batcher, clients=usable)
+        return self._sample(batcher, np.flatnonzero(usable.counts))
 
     def _kept_within(self, room: float) -> KeptOnDevices | None:
         if self._pooled_on is None or not room:
