@@ -1,15 +1,19 @@
 """Reads and writes a run's JSON, so that neither a kill nor damage passes unnoticed."""
 
+import dataclasses
 import json
 import logging
 import math
 import os
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, TypeVar, get_args, get_origin
 
 from fl_jax.errors import UsageError, writing
 
 FORMAT_VERSION = 5
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +73,24 @@ def to_json(content: Any, indent: int | None = None) -> str:
 
     text = json.dumps(finite(content), indent=indent, ensure_ascii=False)
     return text.encode(errors="backslashreplace").decode()  # That is JSON for a lone surrogate.
+
+
+def from_json(kind: type[T], content: dict[str, Any], *, ignore_others: bool = False) -> T:
+    """Undoes `dataclasses.asdict` and JSON, by the types of that dataclass's fields."""
+    types = kind.__annotations__
+    names = (name for name in content if name in types or not ignore_others)
+    return kind(**{name: _as_type(types[name], content[name]) for name in names})
+
+
+def _as_type(kind: Any, value: Any) -> Any:
+    origin, inner = get_origin(kind), get_args(kind)
+    if origin is UnionType:  # Always `X | None`.
+        return None if value is None else _as_type(inner[0], value)
+    if origin in (tuple, list):
+        are_records = dataclasses.is_dataclass(inner[0])
+        return origin([from_json(inner[0], x) for x in value] if are_records else value)
+    is_unread = dataclasses.is_dataclass(kind) and not dataclasses.is_dataclass(value)
+    return from_json(kind, value) if is_unread else value
 
 
 def append_line(path: Path, line: dict[str, Any], *, durable: bool) -> None:

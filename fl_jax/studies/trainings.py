@@ -7,13 +7,13 @@ import hashlib
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from fl_jax.data.recordings import Recordings, same_in
 from fl_jax.errors import UsageError
 from fl_jax.privacy.accounting.mechanism import Mechanism
 from fl_jax.privacy.secrecy import check_value, new_secret
-from fl_jax.runs.files import DamagedFile, read_json, write_json
+from fl_jax.runs.files import DamagedFile, from_json, read_json, write_json
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.lineage import Choice, Lineage, SpeakerUse
 from fl_jax.runs.sources.stored_model import digest_at
@@ -73,16 +73,6 @@ class Training:
             reached=run.ledger.rounds,
         )
 
-    @classmethod
-    def from_json(cls, fields: dict[str, Any], lineages: Sequence[Lineage]) -> Self:
-        typed: dict[str, Any] = {
-            "lineage": lineages[fields["lineage"]],
-            "own": tuple(map(Mechanism.from_json, fields["own"])),
-            "rivals": tuple(fields["rivals"]),
-            "choice": fields["choice"] and Choice.from_json(fields["choice"]),
-        }
-        return cls(**fields | typed)
-
     @property
     def is_trial(self) -> bool:
         return self.lineage.searched
@@ -125,8 +115,11 @@ class Trainings:
         if not (out / _FILE).exists():
             return cls(out, is_older=any(out.glob("*/*/run.json")))
         content = read_json(out / _FILE, "trainings", "lineages", "secret_check", "is_older")
-        lineages = list(map(Lineage.from_json, content["lineages"]))
-        each = {name: Training.from_json(x, lineages) for name, x in content["trainings"].items()}
+        lineages = [from_json(Lineage, x) for x in content["lineages"]]
+        each = {
+            name: from_json(Training, x | {"lineage": lineages[x["lineage"]]})
+            for name, x in content["trainings"].items()
+        }
         return cls(out, each, content["secret_check"], content["is_older"])
 
     def save(self) -> None:

@@ -29,6 +29,7 @@ from fl_jax.privacy.accounting.mechanism import PrivacyParameters
 from fl_jax.privacy.plan import PrivacyPlan, parameters_of
 from fl_jax.ragged import Groups
 from fl_jax.runs.corpora import Corpus, open_corpus
+from fl_jax.runs.files import from_json
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.sources.origin import Origin, find_origin
@@ -227,7 +228,7 @@ def _plan_and_ledger(
         parameters = assembly.design_parameters(config, population)
         # A search for the best matrix may end a little elsewhere on another host.
         first, *_ = secrets.placement.gather(dataclasses.asdict(parameters))
-        parameters = PrivacyParameters.from_json(first)
+        parameters = from_json(PrivacyParameters, first)
         ledger = Ledger.blank(config, parameters, lineage)
         z = ledger.noise_for(config.privacy, config.rounds)
         parameters = dataclasses.replace(parameters, noise_multiplier=z)

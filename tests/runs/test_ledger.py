@@ -16,6 +16,7 @@ from fl_jax.data.waves.cohorts import WaveCounts
 from fl_jax.privacy.accounting.caveats import Reason
 from fl_jax.privacy.accounting.mechanism import PrivacyParameters
 from fl_jax.privacy.accounting.statement import rounded_up
+from fl_jax.runs.files import from_json
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.ledger.lineage import Lineage
@@ -117,7 +118,7 @@ def test_a_checkpoint_holds_its_ledger_but_no_speakers_name(finished, corpus):
     text = (finished[0] / "checkpoints/2/ledger/metadata").read_text()
     stored = json.loads(text)
     assert stored["rounds"] == 2
-    assert PrivacyParameters.from_json(stored["terms"]) == PrivacyParameters(
+    assert from_json(PrivacyParameters, stored["terms"]) == PrivacyParameters(
         40, 6, "poisson", 0.01, 0.61
     )
     assert not any(name in text for name in fl_jax.load_corpus(corpus, "train").speakers)

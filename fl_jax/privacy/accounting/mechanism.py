@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import math
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -93,14 +93,8 @@ class Correlation:
 INDEPENDENT = Correlation()
 
 
-class _Stored:
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls(**fields | {"correlation": Correlation(**fields["correlation"])})
-
-
 @dataclasses.dataclass(frozen=True)
-class Mechanism(_Stored):
+class Mechanism:
     """Rounds of Gaussian noise on the sums of sampled cohorts.
 
     Attributes:
@@ -127,7 +121,7 @@ class Mechanism(_Stored):
 
 
 @dataclasses.dataclass(frozen=True)
-class PrivacyParameters(_Stored):
+class PrivacyParameters:
     """The numbers of a privacy plan: one round, as a ledger records it.
 
     Attributes:

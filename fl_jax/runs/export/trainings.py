@@ -8,6 +8,7 @@ from typing import Any
 from fl_jax.errors import UsageError
 from fl_jax.models.pretrained.checkpoint import EXPORT_KEY, PRIVACY, Checkpoint
 from fl_jax.privacy.accounting.mechanism import Mechanism
+from fl_jax.runs.files import from_json
 from fl_jax.runs.ledger.lineage import SpeakerUse
 from fl_jax.runs.upgrade import documents
 
@@ -54,5 +55,5 @@ def exported_uses(checkpoint: Checkpoint) -> list[SpeakerUse]:
 
 
 def _use(name: str, training: dict[str, Any]) -> SpeakerUse:
-    mechanism = training["mechanism"] and Mechanism.from_json(training["mechanism"])
+    mechanism = training["mechanism"] and from_json(Mechanism, training["mechanism"])
     return SpeakerUse(name, None, mechanism, training["secret_seed"], canaries=training["canaries"])

@@ -16,9 +16,8 @@ from typing import Any
 from fl_jax.config.settings import Config
 from fl_jax.errors import UsageError
 from fl_jax.privacy.accounting.caveats import Reason
-from fl_jax.privacy.accounting.mechanism import Mechanism, PrivacyParameters
 from fl_jax.runs.checkpoints import ledger_path, saved_rounds
-from fl_jax.runs.files import FORMAT_VERSION, DamagedFile, read_json, write_json
+from fl_jax.runs.files import FORMAT_VERSION, DamagedFile, from_json, read_json, write_json
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.ledger.lineage import Choice, Lineage
@@ -45,7 +44,7 @@ def read_stored(folder: RunFolder) -> tuple[dict[str, Any], Lineage]:
     if content["format_version"] > 1 or "checksum" in content:  # Format 1 had none.
         _check_seal(content, folder.ledger)
     try:
-        return content, Lineage.from_json(documents.lineage(content))
+        return content, from_json(Lineage, documents.lineage(content), ignore_others=True)
     except (KeyError, TypeError, ValueError) as error:
         raise DamagedFile(folder.ledger) from error
 
@@ -60,7 +59,7 @@ def read_ledger(folder: RunFolder, recorded: Config) -> Ledger:
         if content["format_version"] == 1:
             ledger = format1.ledger(content, lineage, folder, recorded)
         else:
-            ledger = _from_json(content, furthest_round)
+            ledger = _ledger_in(content, furthest_round)
     except DamagedFile as error:
         if not copies:
             raise
@@ -78,19 +77,9 @@ def read_ledger(folder: RunFolder, recorded: Config) -> Ledger:
     return dataclasses.replace(ledger.through(furthest_round), choice=choice)
 
 
-def _from_json(content: dict[str, Any], furthest_round: int = 0) -> Ledger:
+def _ledger_in(content: dict[str, Any], furthest_round: int = 0) -> Ledger:
     content = documents.ledger(content, furthest_round)
-    names = {field.name for field in dataclasses.fields(Ledger)}
-    fields = {name: value for name, value in content.items() if name in names}
-    typed: dict[str, Any] = {
-        "parameters": PrivacyParameters.from_json(content["terms"]),
-        "inherited": tuple(map(Mechanism.from_json, content["inherited"])),
-        "repeated_rounds": tuple(content["repeated_rounds"]),
-        "repeats": tuple(map(Mechanism.from_json, content["repeats"])),
-        "composed_with": tuple(content["composed_with"]),
-        "scope": tuple(content["scope"]),
-    }
-    return Ledger(**fields | typed)
+    return from_json(Ledger, content | {"parameters": content["terms"]}, ignore_others=True)
 
 
 def _checkpoint_copies(folder: RunFolder) -> Iterator[Ledger]:
@@ -100,14 +89,14 @@ def _checkpoint_copies(folder: RunFolder) -> Iterator[Ledger]:
         with contextlib.suppress(DamagedFile):
             content = read_json(path)
             _check_seal(content, path)
-            yield _from_json(content)
+            yield _ledger_in(content)
 
 
 def _read_choice(folder: RunFolder, is_trial: bool) -> Choice | None:
     if not folder.choice.exists():
         return Choice(void=Reason.NOT_CHOSEN) if is_trial else None
     names = [field.name for field in dataclasses.fields(Choice)]
-    return Choice.from_json(read_json(folder.choice, *names))
+    return from_json(Choice, read_json(folder.choice, *names), ignore_others=True)
 
 
 def _sealed(ledger: Ledger, **lineage: Any) -> dict[str, Any]:

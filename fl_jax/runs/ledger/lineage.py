@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Self
 
 from fl_jax.data_prep.speakers.split_people import stem
 from fl_jax.privacy.accounting.caveats import Reason, Scope
@@ -34,11 +34,6 @@ class SpeakerUse:
     looks_split: bool = dataclasses.field(default=False, compare=False)
     shaped: str = dataclasses.field(default=_STARTING_MODEL, compare=False)
     canaries: int = dataclasses.field(default=0, compare=False)
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        mechanism = fields["mechanism"] and Mechanism.from_json(fields["mechanism"])
-        return dataclasses.replace(cls(**fields), mechanism=mechanism)
 
     def names(self) -> set[str]:
         """All by which another corpus may know these speakers."""
@@ -71,12 +66,6 @@ class Lineage:
     unnamed: bool = False
     searched: bool = False
     are_browsers: bool = dataclasses.field(default=False, compare=False)
-
-    @classmethod
-    def from_json(cls, content: dict[str, Any]) -> Self:
-        earlier = list(map(SpeakerUse.from_json, content["earlier"]))
-        names = {field.name for field in dataclasses.fields(cls)} & content.keys()
-        return cls(**{name: content[name] for name in names - {"earlier"}}, earlier=earlier)
 
     def described(self, own: SpeakerUse) -> SpeakerUse:
         """This run's own use, with what a later run must know of its speakers."""
@@ -168,17 +157,6 @@ class Choice:
     secret: bool | None = True
     scope: tuple[str, ...] = ()
     void: str | None = None
-
-    @classmethod
-    def from_json(cls, content: dict[str, Any]) -> Self:
-        return cls(
-            content["trials"],
-            tuple(map(SpeakerUse.from_json, content["uses"])),
-            tuple(map(Mechanism.from_json, content["others"])),
-            content["secret"],
-            tuple(content["scope"]),
-            content["void"],
-        )
 
 
 def _joins(aliases: Mapping[str, str], names: Iterable[str]) -> bool:

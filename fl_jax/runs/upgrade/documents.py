@@ -11,11 +11,9 @@ from fl_jax.data_prep.errors import CorpusError
 from fl_jax.data_prep.speakers.split_people import alike
 from fl_jax.privacy.accounting.mechanism import Mechanism, PrivacyParameters
 from fl_jax.runs.checkpoints import ledger_path
-from fl_jax.runs.files import read_json
+from fl_jax.runs.files import from_json, read_json
 from fl_jax.runs.folder import Json, RunFolder
 from fl_jax.runs.upgrade import format1, lost_rounds
-
-_INDEPENDENT: Json = {"correlation": {}}  # As all noise was before format 3.
 
 
 def record(folder: RunFolder) -> Json:
@@ -45,16 +43,15 @@ def ledger(content: Json, furthest_round: int) -> Json:
     """Of format 2 or later. Format 1 needs the run's other files: see `format1`."""
     if content["format_version"] >= 4:
         return content
-    parameters = _INDEPENDENT | content["terms"]
     stretches = content.get("lost_stretches") or list(filter(None, [content["lost_rounds"]]))
     repeats = []
-    if stretches and parameters["noise_multiplier"]:
+    if stretches and content["terms"]["noise_multiplier"]:
         rounds = max(content["rounds"], furthest_round, 1)
-        kept = PrivacyParameters.from_json(parameters).mechanism(rounds)
+        kept = from_json(PrivacyParameters, content["terms"]).mechanism(rounds)
         repeats = list(map(dataclasses.asdict, lost_rounds.as_mechanisms(kept, stretches)))
     inherited = [each for stored in content["inherited"] for each in _mechanisms(stored)]
-    renewed = {"terms": parameters, "inherited": inherited, "repeats": repeats}
-    return {"scope": []} | content | renewed | {"repeated_rounds": stretches}
+    renewed = {"inherited": inherited, "repeats": repeats, "repeated_rounds": stretches}
+    return content | renewed
 
 
 def lineage(content: Json) -> Json:
@@ -95,9 +92,9 @@ def _one_for_each_mechanism(use: Json) -> list[Json]:
 
 
 def _mechanisms(stored: Json) -> list[Json]:
-    fields = _INDEPENDENT | stored
+    fields = dict(stored)
     stretches = fields.pop("lost", ())
-    kept = Mechanism.from_json(fields)
+    kept = from_json(Mechanism, fields)
     return list(map(dataclasses.asdict, [*lost_rounds.as_mechanisms(kept, stretches), kept]))
 
 
