@@ -10,7 +10,7 @@ from typing import Any
 from fl_jax.config.keys import exclusive, flatten, key_types, suggestion
 from fl_jax.config.settings import Config
 from fl_jax.config.values import build_config
-from fl_jax.config.yaml_text import read_value, read_yaml
+from fl_jax.config.yaml_text import parse_yaml, read_yaml
 from fl_jax.errors import UsageError
 from fl_jax.paths import local_path
 
@@ -93,7 +93,7 @@ def parse_override(override: str) -> tuple[str, Any]:
     # A scalar stays text until its key's type converts it: to YAML, 007 is 7 and `no` is false.
     if key in key_types() and text != "null" and not text.startswith(("[", "{")):
         return key, text
-    return key, read_value(key, text)
+    return key, parse_yaml(text, f"{key}: ", key)
 
 
 def run_name(experiment: str, overrides: Sequence[str]) -> str:

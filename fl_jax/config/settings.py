@@ -372,13 +372,11 @@ class Config(Section):
         if self.mode == "central" and (self.privacy.noisy or self.clipping.kind != "none"):
             raise ValueError("mode=central has no clients to protect: turn noise and clipping off")
         is_separated = self.privacy.separation or self.sampling == "separated"
-        if self.mode == "central" and (self.drop_out or self.aggregator.kind or is_separated):
+        needs_clients = self.drop_out or self.aggregator.kind or self.local or is_separated
+        if self.mode == "central" and (needs_clients or self.client.correction):
             raise ValueError(
-                "mode=central has no clients, so it takes no drop_out, aggregator or separation"
-            )
-        if self.mode == "central" and (self.local or self.client.correction):
-            raise ValueError(
-                "mode=central has no clients, so it takes no local or client.correction"
+                "mode=central has no clients, so it takes no drop_out, aggregator, separation, "
+                "local or client.correction"
             )
         if self.privacy.noisy and self.client.correction:
             raise ValueError(

@@ -70,8 +70,7 @@ def to_yaml(config: Config) -> str:
 @functools.lru_cache(maxsize=64)  # A command opens a stored run several times.
 def from_yaml(text: str, origin: str) -> Config:
     """Undoes `to_yaml`."""
-    with explained(origin):
-        settings = flatten(parse_yaml(text.encode()))
+    settings = flatten(parse_yaml(text, origin))
     return build_config((origin, key, value) for key, value in settings.items())
 
 

@@ -16,7 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from fl_jax.config.keys import key_types
 from fl_jax.errors import UsageError
 
-_TEXT, _NULL = "tag:yaml.org,2002:str", "tag:yaml.org,2002:null"
+_TEXT, _NULL, _LIST = "tag:yaml.org,2002:str", "tag:yaml.org,2002:null", "tag:yaml.org,2002:seq"
 _TEXT_TYPES = (str, str | None, list[str])
 _LEADING_ZEROS = re.compile(r"[-+]?0[0-9_]*[0-9]")
 _BASE_SIXTY = re.compile(r"[-+]?[0-9][0-9_]*(:[0-5]?[0-9])+(\.[0-9_]*)?")
@@ -24,8 +24,7 @@ _BASE_SIXTY = re.compile(r"[-+]?[0-9][0-9_]*(:[0-5]?[0-9])+(\.[0-9_]*)?")
 
 def read_yaml(path: Path) -> dict[Any, Any]:
     # As bytes, so that YAML itself reads the byte-order mark.
-    with explained(f"{path}: "):
-        content = parse_yaml(path.read_bytes())
+    content = parse_yaml(path.read_bytes(), f"{path}: ")
     if not content:
         raise UsageError(f"{path} is empty. Give it settings, such as `extends: lamb_perlayer`.")
     if not isinstance(content, dict):
@@ -33,12 +32,10 @@ def read_yaml(path: Path) -> dict[Any, Any]:
     return content
 
 
-def read_value(key: str, text: str) -> Any:
-    """The value of an override."""
-    with explained(f"{key}: "):
-        root = yaml.compose(text, yaml.SafeLoader) or yaml.ScalarNode(_NULL, "null")
-        pair = (yaml.ScalarNode(_TEXT, key, style='"'), root)
-        return _content(yaml.MappingNode("tag:yaml.org,2002:map", [pair]))[key]
+def parse_yaml(source: str | bytes, origin: str, key: str = "") -> Any:
+    """A file's content or, given its `key`, an override's value. `origin` prefixes errors."""
+    with explained(origin):
+        return copy.deepcopy(_parsed(source, key))
 
 
 @contextlib.contextmanager
@@ -59,28 +56,15 @@ def explained(prefix: str) -> Iterator[None]:
         raise UsageError(prefix + problem) from error
 
 
-def parse_yaml(source: bytes) -> Any:
-    return copy.deepcopy(_parsed(source))
-
-
-@functools.lru_cache(maxsize=256)  # A study reads the same files for each run.
-def _parsed(source: bytes) -> Any:
-    root = yaml.compose(source, yaml.SafeLoader)
-    if isinstance(root, yaml.ScalarNode):
-        return root.value
-    return None if root is None else _content(root)
-
-
-@functools.lru_cache(maxsize=1024)  # A study reads the same overrides for each run.
-def _values(text: str) -> Any:
-    return OmegaConf.to_container(OmegaConf.create(text))
-
-
-def _content(root: yaml.Node) -> Any:
+@functools.lru_cache(maxsize=1024)  # A study reads the same files and overrides for each run.
+def _parsed(source: str | bytes, key: str) -> Any:
     """OmegaConf makes the values: it reads 1e-5 as a number, and refuses a key given twice."""
-    _respell(root, "", set())
+    if (root := yaml.compose(source, yaml.SafeLoader)) is None:
+        return None
+    _respell(root, key, set())
+    in_list = yaml.serialize(yaml.SequenceNode(_LIST, [root]))  # OmegaConf takes no lone value.
     try:
-        return copy.deepcopy(_values(yaml.serialize(root)))
+        return typing.cast(list[Any], OmegaConf.to_container(OmegaConf.create(in_list)))[0]
     except yaml.MarkedYAMLError as error:  # Its line numbers are not those of the user's file.
         raise yaml.YAMLError(error.problem) from error
 
