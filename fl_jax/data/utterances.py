@@ -72,10 +72,6 @@ class Utterances:
         split, within = self._locate(index)
         return self._splits[split].text(within)
 
-    def transcript(self, index: int) -> str:
-        split, within = self._locate(index)
-        return self._splits[split].transcript(within)
-
     def written(self, index: int) -> Written:
         split, within = self._locate(index)
         own = self._splits[split]

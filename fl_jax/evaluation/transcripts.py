@@ -17,7 +17,7 @@ from fl_jax.errors import UsageError
 from fl_jax.runs.files import to_json, write_whole
 from fl_jax.runs.folder import read_hypotheses
 from fl_jax.speech.features.front_end import SAMPLE_RATE
-from fl_jax.speech.scores.error_rates import Errors
+from fl_jax.speech.scores.error_rates import error_rates
 from fl_jax.speech.scores.normalizers import Normalizer
 from fl_jax.speech.scores.speaker_errors import FEW_SPEAKERS, SpeakerErrors
 
@@ -46,7 +46,7 @@ class Transcripts:
                 {
                     "id": utterances.id(index),
                     "speaker": speaker,
-                    "reference": normalizer.apply(utterances.transcript(index)),
+                    "reference": normalizer.apply(utterances.written(index).transcript),
                     "hypothesis": normalizer.apply(hypothesis),
                     "raw_hypothesis": hypothesis,
                     "normalizer": normalizer.name,
@@ -135,7 +135,7 @@ class Transcripts:
 
 def _scores(rows: Sequence[Row]) -> dict[str, Any]:
     references, hypotheses = ([row[key] for row in rows] for key in ("reference", "hypothesis"))
-    return Errors.count(references, hypotheses).summary()
+    return error_rates(references, hypotheses)
 
 
 def _quarters(seconds: dict[str, float]) -> Groups:

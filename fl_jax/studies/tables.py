@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fl_jax.evaluation.reports.groups import DIVERGED_WER, Run, grouped, mean_errors
+from fl_jax.evaluation.reports.groups import DIVERGED_WER, Run, grouped
 from fl_jax.evaluation.reports.tables import (
     EXTRAPOLATED,
     Row,
@@ -20,7 +20,7 @@ from fl_jax.runs.files import write_json, write_whole
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.own_files import is_study_folder, refuse_to_replace
 from fl_jax.runs.scored_data import ScoredData
-from fl_jax.speech.scores.speaker_errors import SpeakerErrors, paired
+from fl_jax.speech.scores.speaker_errors import SpeakerErrors, mean_errors, paired
 from fl_jax.studies.cells import Cell, Stamp, cells, stamp
 from fl_jax.studies.cells import arms as each_arm
 from fl_jax.studies.study import MOST_RUNS, Study

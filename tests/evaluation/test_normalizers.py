@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fl_jax
-from fl_jax.speech.scores.error_rates import Errors
+from fl_jax.speech.scores.error_rates import error_rates
 from fl_jax.speech.scores.normalizers import normalizer_for
 
 LATIN, HEBREW = string.ascii_lowercase, "אבגדהוזחטיךכלםמןנסעףפץצקרשת"
@@ -89,8 +89,8 @@ def test_no_digit_is_ever_lost_and_only_spaces_part_the_words(language):
 
 def test_in_a_script_without_spaces_each_character_counts_once():
     rules = normalizer("zh", "你好世界是")
-    errors = Errors.count([rules("你好，世界。")], [rules("你好是界")])
-    assert (errors.words, errors.characters, errors.wer, errors.cer) == (4, 4, 25, 25)
+    errors = error_rates([rules("你好，世界。")], [rules("你好是界")])
+    assert (errors["words"], errors["characters"], errors["wer"], errors["cer"]) == (4, 4, 25, 25)
 
 
 def test_whispers_normalizers_are_transformers():

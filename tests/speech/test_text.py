@@ -3,7 +3,7 @@ import pytest
 
 from fl_jax.data_prep.transcripts.alphabets import ALPHABETS
 from fl_jax.speech.ctc import collapse
-from fl_jax.speech.scores.error_rates import Errors
+from fl_jax.speech.scores.error_rates import error_rates
 from fl_jax.speech.tokenizer import Characters, Subwords
 
 ENGLISH = Characters(ALPHABETS["en"])
@@ -26,13 +26,13 @@ def test_greedy_decoding_merges_repeats_before_it_drops_blanks():
 
 
 def test_wer_is_over_words_not_utterances():
-    assert Errors.count(["a b c d", "e"], ["a b c d", "x"]).wer == 20
+    assert error_rates(["a b c d", "e"], ["a b c d", "x"])["wer"] == 20
 
 
 def test_an_empty_reference_counts_insertions_and_an_empty_hypothesis_deletions():
-    errors = Errors.count(["ab cd", "", "ef gh"], ["ab cd", "x", ""])
-    assert (errors.wer, errors.cer) == (75, 60)
-    assert Errors.count([""], [""]).wer == 0
+    errors = error_rates(["ab cd", "", "ef gh"], ["ab cd", "x", ""])
+    assert (errors["wer"], errors["cer"]) == (75, 60)
+    assert error_rates([""], [""])["wer"] == 0
 
 
 SENTENCES = ["the cat sat on the mat", "the dog sat on the cat"]

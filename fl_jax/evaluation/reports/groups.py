@@ -24,7 +24,7 @@ from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.resuming import defining_settings
 from fl_jax.runs.scored_data import ScoredData
 from fl_jax.runs.stored_run import StoredRun
-from fl_jax.speech.scores.speaker_errors import SpeakerErrors
+from fl_jax.speech.scores.speaker_errors import SpeakerErrors, mean_errors
 
 log = logging.getLogger(__name__)
 
@@ -212,14 +212,6 @@ class Group:
         ignored = (*prefixes, *self.tuned)
         kept = {k: v for k, v in self.runs[0].settings.items() if not k.startswith(ignored)}
         return self.section, self.test_data, json.dumps(kept)
-
-
-def mean_errors(scored: Sequence[SpeakerErrors], diverged: int) -> SpeakerErrors | None:
-    """Over seeds, of which each that diverged has every word wrong."""
-    if not scored:
-        return None
-    all_wrong = dataclasses.replace(scored[0], errors=scored[0].words)
-    return SpeakerErrors.mean([*scored, *[all_wrong] * diverged])
 
 
 def load_groups(paths: Sequence[Path]) -> tuple[list[Group], list[dict[str, Any]]]:

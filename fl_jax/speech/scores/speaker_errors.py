@@ -27,12 +27,6 @@ class SpeakerErrors:
     words: np.ndarray
     normalizer: str
 
-    @classmethod
-    def mean(cls, models: Sequence[Self]) -> Self:
-        """Over models that heard the same speech, such as those of several seeds."""
-        errors = np.mean([model.errors for model in models], axis=0)
-        return dataclasses.replace(models[0], errors=errors)
-
     def only(self, names: Iterable[str]) -> Self:
         wanted = set(names)
         kept = [i for i, name in enumerate(self.names) if name in wanted]
@@ -57,6 +51,14 @@ class SpeakerErrors:
 
     def interval(self) -> list[float] | None:
         return _interval(self.wer, len(self.names))
+
+
+def mean_errors(scored: Sequence[SpeakerErrors], diverged: int) -> SpeakerErrors | None:
+    """Over seeds, on the same speech. Each that diverged has every word wrong."""
+    if not scored:
+        return None
+    each = [seed.errors for seed in scored] + [scored[0].words] * diverged
+    return dataclasses.replace(scored[0], errors=np.mean(each, axis=0))
 
 
 def paired(
