@@ -1,9 +1,7 @@
 """Cuts any number of parts from a recording, in one pass that holds little more than a part."""
 
 import collections
-import logging
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -14,8 +12,6 @@ from .stored import FULL_SCALE, SAMPLE_RATE, Block, Waveform
 
 if TYPE_CHECKING:
     from .decoder import Recording
-
-log = logging.getLogger(__name__)
 
 _MOST_OVERSHOOT_SECONDS = 0.5  # annotations round their times up
 _LEAST_SECONDS = 0.01
@@ -29,15 +25,6 @@ class Sound(NamedTuple):
 
     waveform: Waveform
     notes: tuple[str, ...] = ()
-
-
-def read_audio(path: str | Path) -> Waveform:
-    """A whole file at 16 kHz in mono, as `prepare` would read it."""
-    if isinstance(sound := sound_of(Part(Path(path))), AudioError):
-        raise sound
-    for note in sound.notes:
-        log.warning("%s: %s.", path, note)
-    return sound.waveform
 
 
 def sound_of(part: Part) -> Sound | AudioError:

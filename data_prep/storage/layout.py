@@ -69,13 +69,9 @@ class Index:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        with path.open("rb") as file, np.load(file) as arrays:
-            return cls(
-                speakers=arrays["speakers"].tolist(),
-                speaker_index=arrays["speaker_index"],
-                samples=arrays["samples"],
-                text_lengths=arrays["text_lengths"],
-                texts=arrays["texts"].tobytes().decode(),
-                shard_lengths=arrays["shard_lengths"],
-                **{key: json.loads(arrays[key].tobytes()) for key in _JSON_KEYS if key in arrays},
-            )
+        with path.open("rb") as file, np.load(file) as stored:
+            arrays = dict(stored)
+        arrays |= {key: json.loads(arrays[key].tobytes()) for key in _JSON_KEYS if key in arrays}
+        arrays["speakers"] = arrays["speakers"].tolist()
+        arrays["texts"] = arrays["texts"].tobytes().decode()
+        return cls(**arrays)

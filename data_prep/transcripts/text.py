@@ -40,17 +40,13 @@ _SPACED_NOT = re.compile(
 )
 
 
-def spell(text: str, alphabet: str, language: str = "") -> str:
-    """Lower-case words of the alphabet's letters, with single spaces between them.
-
-    >>> spell("It’s a well-known Café—isn't it? [laughter]", "abcdefghijklmnopqrstuvwxyz", "en")
-    "it's a well-known cafe isn't it"
-    """
-    return rules_for(alphabet, language)(text)
-
-
 class TextRules:
     """The one set of rules that reduce a transcript to an alphabet, for training and for scoring.
+
+    They give lower-case words of the alphabet's letters, with single spaces between them.
+
+    >>> TextRules("abcdefghijklmnopqrstuvwxyz", "en")("It’s a well-known Café—isn't it? [laughter]")
+    "it's a well-known cafe isn't it"
 
     Args:
       can_write: For a model that has more than the alphabet: whether it has a character.

@@ -1,15 +1,19 @@
 """Transcribes users' audio files."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from fl_jax.data_prep.audio.cutting import read_audio
+from fl_jax.data_prep.audio.cutting import sound_of
 from fl_jax.data_prep.audio.stored import Waveform
 from fl_jax.data_prep.errors import AudioError
 from fl_jax.data_prep.paths import is_url
+from fl_jax.data_prep.records import Part
 from fl_jax.errors import UsageError
 from fl_jax.evaluation.loaded_model import LoadedModel, in_batches, load_model
+
+log = logging.getLogger(__name__)
 
 
 class UnreadableFiles(UsageError):
@@ -41,7 +45,7 @@ def transcribe(
 def each_transcript(model: LoadedModel, files: Iterable[str | Path]) -> Iterator[str | AudioError]:
     """In the files' order, as they come: the transcript, or why there is none."""
     for batch in in_batches(
-        map(_read, files), lambda x: 0 if isinstance(x, AudioError) else len(x)
+        map(read_file, files), lambda x: 0 if isinstance(x, AudioError) else len(x)
     ):
         texts = iter(model.transcribe(x for x in batch if not isinstance(x, AudioError)))
         results = [x if isinstance(x, AudioError) else next(texts) for x in batch]
@@ -49,10 +53,12 @@ def each_transcript(model: LoadedModel, files: Iterable[str | Path]) -> Iterator
         yield from results
 
 
-def _read(file: str | Path) -> Waveform | AudioError:
+def read_file(file: str | Path) -> Waveform | AudioError:
+    """The whole file at 16 kHz in mono, as `prepare` would read it."""
     if is_url(file):
         return AudioError(file, "it is a URL, and only local files are read")
-    try:
-        return read_audio(file)
-    except AudioError as error:
-        return AudioError(Path(file), error.reason)  # Its traceback would hold the file's samples.
+    if isinstance(sound := sound_of(Part(Path(file))), AudioError):
+        return AudioError(Path(file), sound.reason)  # Its traceback would hold the file's samples.
+    for note in sound.notes:
+        log.warning("%s: %s.", file, note)
+    return sound.waveform

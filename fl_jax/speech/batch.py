@@ -56,18 +56,12 @@ class Batch(NamedTuple):
         )
 
     @classmethod
-    def empty(cls, leading: tuple[int, ...], shape: Shape, front_end: FrontEnd) -> Self:
-        arrays = cls.outline(shape, front_end)
-        batch = cls(*(np.zeros((*leading, *array.shape), array.dtype) for array in arrays))
-        batch.labels[...] = NO_LABEL
-        return batch
-
-    @classmethod
     def of_rows(
         cls, features: Sequence[np.ndarray], targets: Sequence, shape: Shape, front_end: FrontEnd
     ) -> Self:
         """A row for each utterance. Those past the end of `targets` have no labels."""
-        batch = cls.empty((), shape, front_end)
+        batch = cls(*(np.zeros(x.shape, x.dtype) for x in cls.outline(shape, front_end)))
+        batch.labels[...] = NO_LABEL
         for row, own in enumerate(features):
             batch.features[row, : len(own)] = own
             batch.frames[row, 0], batch.numbers[row, 0] = len(own) - front_end.overhang, row

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from omegaconf import OmegaConf
 
 from fl_jax.config import files as config_files
@@ -69,11 +70,9 @@ class Stage:
 
     def point(self, arm: Arm, index: int) -> Arm:
         """The last axis turns fastest."""
-        point = {}
-        for axis, labels in reversed(self.tuned(arm).items()):
-            index, place = divmod(index, len(labels))
-            point[axis] = list(labels)[place]
-        return dict(reversed(point.items()))
+        axes = self.tuned(arm)
+        places = np.unravel_index(index, [len(labels) for labels in axes.values()])
+        return {axis: list(axes[axis])[place] for axis, place in zip(axes, places, strict=True)}
 
     def candidates(self, arm: Arm) -> list[Arm]:
         """Every point. A search may have too many, so its first stands with each other label."""

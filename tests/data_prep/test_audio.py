@@ -2,10 +2,16 @@ import numpy as np
 import pytest
 import soundfile
 
-from fl_jax.data_prep.audio.cutting import read_audio
 from fl_jax.data_prep.audio.stored import decode_flac, encode_flac, to_pcm
 from fl_jax.data_prep.errors import CorpusError
+from fl_jax.evaluation.transcription import read_file
 from tests.data_prep.recordings import chirp, encode, pitch, tone
+
+
+def read_audio(path):
+    if isinstance(found := read_file(path), CorpusError):
+        raise found
+    return found
 
 
 @pytest.mark.parametrize("rate", [8000, 16000, 44100, 48000])

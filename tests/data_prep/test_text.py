@@ -6,11 +6,11 @@ import pytest
 
 from fl_jax.data_prep.errors import CorpusError
 from fl_jax.data_prep.transcripts.alphabets import ALPHABETS, choose_alphabet
-from fl_jax.data_prep.transcripts.text import spell
+from fl_jax.data_prep.transcripts.text import rules_for
 
 
 def normalise(text, language):
-    return spell(text, choose_alphabet(language, None), language)
+    return rules_for(choose_alphabet(language, None), language)(text)
 
 
 @pytest.mark.parametrize("form", ["NFC", "NFD"])
@@ -73,7 +73,7 @@ SCRIPTS = [
 
 @pytest.mark.parametrize(("language", "typed", "text", "expected"), SCRIPTS)
 def test_a_users_own_alphabet(language, typed, text, expected):
-    assert spell(text, choose_alphabet(language, typed), language) == expected
+    assert rules_for(choose_alphabet(language, typed), language)(text) == expected
 
 
 @pytest.mark.parametrize(
@@ -84,8 +84,8 @@ def test_a_second_pass_changes_nothing(language, typed):
     awkward = [*" .,'’-·<>[]5Iİ\u0301\u200c\xad", " 's", "n't", "do ", "l' ", "u.s."]
     for _ in range(1000):
         text = "".join(rng.choice([*rng.choice(list(alphabet), 8), *awkward], 10))
-        once = spell(text, alphabet, language)
-        assert spell(once, alphabet, language) == once, text
+        once = rules_for(alphabet, language)(text)
+        assert rules_for(alphabet, language)(once) == once, text
 
 
 @pytest.mark.parametrize("language", ALPHABETS)

@@ -89,7 +89,7 @@ def test_frozen_blocks_of_a_deep_model_take_no_gradient_work():
         config = load_config("lamb_perlayer", settings)
         model = assembly.build_model(config, TOKENIZER)
         local = LocalTraining(model.loss, optax.sgd(1), True, 0, model.frozen)
-        batch = Batch.empty((), Shape(1, 8, 1, 2), model.front_end)
+        batch = Batch.of_rows([], [], Shape(1, 8, 1, 2), model.front_end)
 
         def step(params):
             sent = Broadcast(model.for_round(params), Terms(), None, KEY, {})

@@ -28,7 +28,7 @@ def make_clips(*frames):
 
 
 def make_batch(rows, positions, slots=1, labels=3):
-    batch = Batch.empty((), Shape(len(rows), positions, slots, labels), FRONT_END)
+    batch = Batch.of_rows([], [], Shape(len(rows), positions, slots, labels), FRONT_END)
     for row, clips in enumerate(rows):
         fill(batch, row, clips, FRONT_END)
     return batch

@@ -12,7 +12,7 @@ def batch_of(model, clips, targets=None, more_positions=0, more_rows=0):
     features = [front_end(clip) for clip in clips]
     positions = position_count(max(map(len, features)), front_end.stride) + more_positions
     shape = Shape(len(clips) + more_rows, positions, 1, max(map(len, targets)) + 2)
-    batch = Batch.empty((), shape, front_end)
+    batch = Batch.of_rows([], [], shape, front_end)
     for row, (own, labels) in enumerate(zip(features, targets, strict=True)):
         fill(batch, row, [(own, np.array(labels, np.int32), row)], front_end)
     return batch

@@ -10,7 +10,7 @@ on_device = jax.jit(with_log_mels, static_argnums=1)
 
 
 def packed(rows, front_end):
-    batch = Batch.empty((), Shape(3, 60, 3, 5), front_end)
+    batch = Batch.of_rows([], [], Shape(3, 60, 3, 5), front_end)
     for number, clips in enumerate(rows):
         content = [(front_end(clip), np.ones(1), 0) for clip in clips]
         fill(batch, number, content, front_end)

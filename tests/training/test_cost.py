@@ -79,9 +79,9 @@ def lowered_paper_round(platform, *overrides):
         lambda params: algorithm.init(model.for_round(params)),
         model.weight_shapes,
     )
-    cohort = Cohort(
-        Batch.empty((4, 10), Shape(1, 500, 1, 210), model.front_end), np.ones((4, 10), bool)
-    )
+    step = Batch.outline(Shape(1, 500, 1, 210), model.front_end)
+    steps = jax.tree.map(lambda x: np.zeros((4, 10, *x.shape), x.dtype), step)
+    cohort = Cohort(steps, np.ones((4, 10), bool))
     (wave,), key = as_waves([cohort], "equal"), jax.random.key(0)
     traced = jax.jit(algorithm._jitted_round).trace(state, wave, key, key)
     return traced.lower(lowering_platforms=(platform,)).as_text()

@@ -65,12 +65,6 @@ class _Pipeline:
             raise NotUnderstood("a second choice of channels")
         self.part = dataclasses.replace(self.part, channels=self.part.channels or channels)
 
-    def scales(self, speed: float = 1, gain: float = 1) -> None:
-        self.part = self.part.perturbed(speed, gain)
-
-    def cuts(self, start: float, end: float | None) -> None:
-        self.part = self.part.between(start, end)
-
 
 def _stages(command: str) -> Iterator[list[str]]:
     lexer = shlex.shlex(re.sub(r"2> ?/dev/null", "", command), posix=True, punctuation_chars=True)
@@ -102,8 +96,8 @@ def _sph2pipe(pipeline: _Pipeline, words: Iterator[str]) -> None:
         elif word.startswith("-c"):
             pipeline.keeps(int(word[2:] or next(words)) - 1)
         elif word == "-t":
-            start, end = next(words).split(":")
-            pipeline.cuts(seconds(start or "0"), seconds(end) if end else None)
+            start, end = (seconds(time) if time else None for time in next(words).split(":"))
+            pipeline.part = pipeline.part.between(start or 0, end)
         elif not _SPH2PIPE.fullmatch(word):
             pipeline.reads(word)
 
@@ -114,7 +108,7 @@ def _sox(pipeline: _Pipeline, words: Iterator[str]) -> None:
         if word in _SOX_VALUED or (has_input and word in _SOX_OUTPUT_VALUED):
             next(words)
         elif word in ("-v", "--vol", "--volume"):
-            pipeline.scales(gain=float(next(words)))
+            pipeline.part = pipeline.part.perturbed(gain=float(next(words)))
         elif _SOX.fullmatch(word) or (has_input and re.fullmatch(r"-[rcb]\d+k?|-twav", word)):
             continue
         elif has_input and word == "-":
@@ -133,14 +127,15 @@ def _sox_effect(pipeline: _Pipeline, effect: str) -> None:
         case ["remix", channels]:
             pipeline.keeps(*(int(channel) - 1 for channel in channels.split(",")))
         case ["speed", factor]:
-            pipeline.scales(speed=float(factor))
+            pipeline.part = pipeline.part.perturbed(speed=float(factor))
         case ["vol", factor]:
-            pipeline.scales(gain=float(factor))
+            pipeline.part = pipeline.part.perturbed(gain=float(factor))
         case ["trim", start]:
-            pipeline.cuts(seconds(start), None)
+            pipeline.part = pipeline.part.between(seconds(start), None)
         case ["trim", start, end]:
             offset = 0 if end.startswith("=") else seconds(start)
-            pipeline.cuts(seconds(start), offset + seconds(end.removeprefix("=")))
+            stop = offset + seconds(end.removeprefix("="))
+            pipeline.part = pipeline.part.between(seconds(start), stop)
         case _:
             raise NotUnderstood(effect)
 
@@ -150,7 +145,8 @@ def _ffmpeg(pipeline: _Pipeline, words: Iterator[str]) -> None:
 
     def cut() -> None:
         start = times.get("-ss", 0)
-        pipeline.cuts(start, start + times["-t"] if "-t" in times else times.get("-to"))
+        end = start + times["-t"] if "-t" in times else times.get("-to")
+        pipeline.part = pipeline.part.between(start, end)
         times.clear()
 
     for word in words:

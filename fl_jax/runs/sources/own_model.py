@@ -9,7 +9,7 @@ from jaxtyping import PyTree
 from fl_jax.config.parts import assembly
 from fl_jax.config.settings import Config, Model, Pretrained, Tokens
 from fl_jax.config.values import build_config
-from fl_jax.data_prep.transcripts.text import spell
+from fl_jax.data_prep.transcripts.text import TextRules
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.models import adapters
 from fl_jax.models.pretrained.checkpoint import OWN_TYPE, SUBWORDS, Checkpoint, understood
@@ -160,7 +160,7 @@ def new_tokenizer(settings: Tokens, corpus: Corpus) -> Tokenizer:
     if settings.text is not None:
         with users_mistake(f"tokenizer.text={settings.text} must be UTF-8: "):
             lines = Path(settings.text).expanduser().read_text("utf-8-sig").splitlines()
-        sentences = [spell(line, letters, corpus.report["language"]) for line in lines]
+        sentences = list(map(TextRules(letters, corpus.report["language"]), lines))
     elif corpus.public is not None:
         sentences = [corpus.public.text(index) for index in range(len(corpus.public))]
     else:

@@ -26,6 +26,7 @@ FRAMES_PER_SECOND = SAMPLE_RATE // HOP
 _POWER_FLOOR = 1e-8
 _LEAST_SPREAD = 1e-3
 _FULL_SCALE = 2**15
+_HANN = np.hanning(WINDOW + 1)[:-1].astype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,16 +51,11 @@ def log_mel(audio: Float[np.ndarray, " samples"]) -> Float[np.ndarray, "frames m
     audio = np.asarray(audio, np.float32)
     if len(audio) < WINDOW:
         audio = np.pad(audio, (0, WINDOW - len(audio)))
-    windows = np.lib.stride_tricks.sliding_window_view(audio, WINDOW)[::HOP] * _hann()
+    windows = np.lib.stride_tricks.sliding_window_view(audio, WINDOW)[::HOP] * _HANN
     power = np.square(np.abs(scipy.fft.rfft(windows, FFT_SIZE)))
     features = np.log(power @ _mel_filters() + _POWER_FLOOR)
     features -= features.mean()
     return features / max(features.std(), _LEAST_SPREAD)
-
-
-@functools.cache
-def _hann() -> np.ndarray:
-    return np.hanning(WINDOW + 1)[:-1].astype(np.float32)
 
 
 @functools.cache
@@ -99,7 +95,7 @@ def with_log_mels(batch: Batch, stride: int) -> Batch:
     hops, frames = batch.features.astype("float32") / _FULL_SCALE, batch.features.shape[1]
     frames -= Hops.overhang
     parts = [hops[:, first : first + frames] for first in range(Hops.overhang + 1)]
-    windows = jnp.concatenate(parts, axis=-1)[..., :WINDOW] * _hann()[None, None]
+    windows = jnp.concatenate(parts, axis=-1)[..., :WINDOW] * _HANN[None, None]
     power = jnp.square(jnp.abs(jnp.fft.rfft(windows, FFT_SIZE)))
     bands = jnp.matmul(power, _mel_filters().toarray(), precision="highest")
     features = jnp.log(bands + _POWER_FLOOR)
