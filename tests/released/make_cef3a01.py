@@ -6,12 +6,12 @@ It ran in an empty /srv/stored/cef3a01, beside a copy of stored/6e9b9a6/. It is 
 of that data. Never run it with later code.
 """
 
-import importlib.util
+import importlib.util  # noqa: I001 (These are that release's modules.)
 import json
 from pathlib import Path
 
 import fl_jax
-from fl_jax.runs.stored_run import TrainedRun
+from fl_jax.sources.trained_run import TrainedRun
 from fl_jax.studies.cells import arms
 from fl_jax.studies.study import load_study
 

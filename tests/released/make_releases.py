@@ -143,7 +143,7 @@ def weights_sha256(weights):
 
 
 def newest_weights(run):
-    from fl_jax.runs.stored_run import TrainedRun
+    from fl_jax.training.trained_run import TrainedRun
 
     return TrainedRun(run).weights
 
