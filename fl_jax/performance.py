@@ -24,6 +24,7 @@ class Performance:
 
     # Rounds
     wide_chunks: bool = True
+    own_convolutions: bool = False
     features_on_device: bool = True
     always_cache_prefix: bool = False
     # What a step costs however small its batch, in positions: it reads and writes all the weights,
@@ -45,6 +46,7 @@ CPU = Performance(
     ctc_by_stretches=False,
     ctc_unroll=1,  # Unrolled, a sentence would be nine times as slow.
     wide_chunks=False,
+    own_convolutions=True,
     features_on_device=False,
     always_cache_prefix=True,
     step_cost=20.0,

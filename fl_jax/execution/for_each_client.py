@@ -13,14 +13,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array, PyTree
 
 from fl_jax.errors import UsageError
 from fl_jax.execution.batches import CHUNK, WithBatch, with_micro_batches, with_one_batch
 from fl_jax.execution.client_store import ClientStore
+from fl_jax.execution.convolutions import with_fast_convolutions
 from fl_jax.execution.placement import Placement
 from fl_jax.execution.wave import AnyWave, DenseWave, Participant, SegmentTable, SharedWave, Wave
-from fl_jax.trees.axes import side_by_side, sum_leading_axis, take, with_leading_axis
+from fl_jax.performance import traced_performance
+from fl_jax.trees.axes import sum_leading_axis, take, with_leading_axis
 from fl_jax.trees.jaxprs import collectives_over
 from fl_jax.trees.layers import byte_count
 
@@ -79,11 +82,13 @@ class Executor:
         self._from_dense = placement.jit(self._wave_from_dense)
         self._room = placement.jit(placement.on_each_device(_on_own_part(self._room_for)))
         self.run_wave = placement.jit(
-            placement.on_each_device(_on_own_part(_kept_apart(self._run_wave))),
+            placement.on_each_device(_on_own_part(_as_compiled(self._run_wave))),
             donate_argnums=(1, 2),
         )
         self._start_together = placement.jit(self._first_states_together)
-        self._run_together = placement.jit(self._take_steps_together, donate_argnums=1)
+        self._run_together = placement.jit(
+            _as_compiled(self._take_steps_together), donate_argnums=1
+        )
         self._hand_over = placement.jit(placement.on_each_device(_handed_over), donate_argnums=1)
 
     @property
@@ -183,11 +188,11 @@ class Executor:
             segment, fresh, place = take(wave.segments, number), newcomers, number - first
             if recalled is not None:
                 fresh = self._recall(shared, fresh, *take(recalled[1:], place))
-            states = optax.tree.where(segment.begins, fresh, states)
-            states = self._take_steps(shared, states, wave, segment)
-            summed, kept = self._finish(shared, states, segment)
+            going_on = fresh if wave.one_step else optax.tree.where(segment.begins, fresh, states)
+            trained = self._take_steps(shared, going_on, wave, segment)
+            summed, kept = self._finish(shared, trained, segment)
             records = jax.tree.map(lambda x, own: x.at[place].set(own), records, kept)
-            return optax.tree.add(total, summed), states, records
+            return optax.tree.add(total, summed), states if wave.one_step else trained, records
 
         _, kept = jax.eval_shape(self._finish, shared, newcomers, take(wave.segments))
         records = jax.tree.map(lambda x: jnp.zeros((room, *x.shape), x.dtype), kept)
@@ -198,7 +203,7 @@ class Executor:
         def recall(state: PyTree, is_known: Array, memory: PyTree) -> PyTree:
             return optax.tree.where(is_known, self.program.recall(shared, state, memory), state)
 
-        return side_by_side(recall, states, is_known, memories)
+        return _each_of_chunk(recall, states, is_known, memories)
 
     def _take_steps(
         self, shared: PyTree, states: PyTree, wave: Wave, segment: SegmentTable
@@ -216,24 +221,30 @@ class Executor:
                 return stepped if wave.width == 1 else optax.tree.where(real, stepped, state)
 
             step = take(wave.steps, index)
-            own = (states, segment.clients, step.mask, step.offsets if step.in_step is None else ())
-            states = side_by_side(step_client, *own, axis_name=CHUNK)
+            offsets = step.offsets if step.in_step is None else ()
+            states = _each_of_chunk(step_client, states, segment.clients, step.mask, offsets)
             return index + (1 if step.in_step is None else step.in_step), states
 
         start = (segment.first, states)
+        if wave.one_step:  # Outside a loop, XLA goes from the gradient straight to the update.
+            return step_chunk(start)[1]
         return jax.lax.while_loop(lambda carried: carried[0] < segment.stop, step_chunk, start)[1]
 
     def _finish_chunk(
         self, shared: PyTree, states: PyTree, segment: SegmentTable
     ) -> tuple[PyTree, PyTree]:
-        each = side_by_side(functools.partial(self.program.finish, shared), states, segment.clients)
+        finish = functools.partial(self.program.finish, shared)
+        each = _each_of_chunk(finish, states, segment.clients)
         summed, kept = optax.tree.where(segment.ends, each, optax.tree.zeros_like(each))
+        if len(segment.clients.id) == 1:
+            return summed, with_leading_axis(kept)
         return sum_leading_axis(summed), kept
 
     def _first_states(self, shared: PyTree, wave: Wave) -> PyTree:
         example = wave.batch(take(wave.steps.offsets, (0, 0)), shape=0)
         state = self.program.start(shared, example)
-        return jax.tree.map(lambda x: jnp.broadcast_to(x, (wave.width, *jnp.shape(x))), state)
+        chunk = (wave.width,) if wave.width > 1 else ()
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, (*chunk, *jnp.shape(x))), state)
 
     def _room_for(self, shared: PyTree, wave: Wave) -> tuple[PyTree, PyTree]:
         """A sum of no clients, and room for a chunk's states."""
@@ -274,6 +285,16 @@ def across_processes(own_totals: PyTree, everywhere: Placement) -> PyTree:
     return everywhere.joined(own_totals)
 
 
+def _each_of_chunk(function: Callable[..., PyTree], states: PyTree, *own: PyTree) -> PyTree:
+    """`vmap` over a chunk's clients. The state of a chunk of one has no axis for them.
+
+    XLA would copy all its weights in each step to add one, and a `cond` would take both branches.
+    """
+    if len(jax.tree.leaves(own)[0]) == 1:
+        return function(states, *take(own))
+    return jax.vmap(function, axis_name=CHUNK)(states, *own)
+
+
 def _on_own_part(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Hides the axis of devices, which on a device has length 1."""
     return functools.wraps(function)(
@@ -281,20 +302,23 @@ def _on_own_part(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     )
 
 
-def _kept_apart(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """Refuses a program through which one device's clients could reach another's."""
+def _as_compiled(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Refuses a program through which one device's clients could reach another's, and tunes it."""
 
     @functools.wraps(function)
-    def checked(*arguments: PyTree) -> PyTree:
-        jitted = jax.jit(function, inline=True)  # Traced once, for the check and for the call.
-        if name := next(collectives_over("clients", jitted.trace(*arguments).jaxpr.jaxpr), None):
+    def compiled(*arguments: PyTree) -> PyTree:
+        program, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        if name := next(collectives_over("clients", program.jaxpr), None):
             raise UsageError(
                 f'The loss or the client optimizer uses `{name}` over the axis "clients". Remove '
                 "it: ε needs each client's update to depend on that client alone."
             )
-        return jitted(*arguments)
+        if traced_performance().own_convolutions:
+            program = with_fast_convolutions(program)
+        leaves = jaxpr_as_fun(program)(*jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(results), leaves)
 
-    return checked
+    return compiled
 
 
 def _handed_over(given: tuple[PyTree, Array], held: PyTree) -> PyTree:

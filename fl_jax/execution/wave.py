@@ -68,6 +68,7 @@ class Wave:
       count: How many of the segments are real.
       shapes: For each shape that a batch may have, those of its leaves.
       lanes: Under micro-batches, for each of those shapes, how many lanes it takes.
+      one_step: Each segment is one turn, which is its clients' only step.
     """
 
     buffers: PyTree
@@ -76,6 +77,7 @@ class Wave:
     count: Any
     shapes: tuple[tuple[tuple[int, ...], ...], ...] = dataclasses.field(metadata={"static": True})
     lanes: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
+    one_step: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def width(self) -> int:
@@ -155,6 +157,7 @@ class DenseWave:
             ),
             count=jnp.count_nonzero(lengths[:, 0]) if is_whole else jnp.asarray(chunks, int),
             shapes=(tuple(x.shape[2:] for x in jax.tree.leaves(self.batches)),),
+            one_step=is_whole and steps == 1,
         )
 
 

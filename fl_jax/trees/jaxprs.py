@@ -1,11 +1,13 @@
-"""What a function's trace tells of it."""
+"""What a function's trace tells of it, and changing that trace."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 from jax.extend import core
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from fl_jax.trees.layers import byte_count
 
@@ -34,6 +36,31 @@ def collectives_over(axis: str, jaxpr: core.Jaxpr) -> Iterator[str]:
         named = [equation.params.get(key) for key in ("axes", "axis_name")]
         if any(isinstance(name, str) and name == axis for name in jax.tree.leaves(named)):
             yield equation.primitive.name
+
+
+def rewritten(
+    program: core.ClosedJaxpr, primitive: core.Primitive, replacement: Callable[..., Array]
+) -> core.ClosedJaxpr:
+    """With a call of `replacement` for each use of `primitive`, also within its calls and loops."""
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, core.ClosedJaxpr):
+            return node.replace(jaxpr=visit(node.jaxpr)) if has_it(node.jaxpr) else node
+        if isinstance(node, core.Jaxpr):
+            return node.replace(eqns=list(map(replaced, node.eqns))) if has_it(node) else node
+        return tuple(map(visit, node)) if type(node) is tuple else node
+
+    def has_it(jaxpr: core.Jaxpr) -> bool:
+        return any(equation.primitive is primitive for equation in _equations(jaxpr))
+
+    def replaced(equation: core.JaxprEqn) -> core.JaxprEqn:
+        if equation.primitive is not primitive:
+            return equation.replace(params={k: visit(x) for k, x in equation.params.items()})
+        jitted = jax.jit(functools.partial(replacement, **equation.params))
+        (call,) = jax.make_jaxpr(jitted)(*(x.aval for x in equation.invars)).eqns
+        return equation.replace(primitive=call.primitive, params=call.params)
+
+    return visit(program)
 
 
 def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
