@@ -12,6 +12,7 @@ from fl_jax.federated.cohorts.client_data import ClientData
 from fl_jax.federated.cohorts.cohort import Cohort
 from fl_jax.federated.correction import Correction
 from fl_jax.federated.diagnostics import Diagnostics
+from fl_jax.federated.held_out import Evaluation
 from fl_jax.federated.methods.scaffold import Scaffold
 from fl_jax.federated.methods.top_k import TopK
 from fl_jax.federated.metrics import RoundMetrics
@@ -76,6 +77,7 @@ __all__ = [
     "Correction",
     "Deployments",
     "Diagnostics",
+    "Evaluation",
     "FederatedAveraging",
     "GaussianNoise",
     "GlobalClip",

@@ -16,7 +16,7 @@ def starts(counts: np.ndarray) -> np.ndarray:
     >>> starts(np.array([2, 0, 3]))
     array([0, 2, 2])
     """
-    return np.cumsum(counts) - counts
+    return counts.cumsum() - counts
 
 
 def owners(counts: np.ndarray) -> np.ndarray:
@@ -25,7 +25,7 @@ def owners(counts: np.ndarray) -> np.ndarray:
     >>> owners(np.array([2, 0, 3]))
     array([0, 0, 2, 2, 2])
     """
-    return np.repeat(np.arange(len(counts)), counts)
+    return np.arange(len(counts)).repeat(counts)
 
 
 def ranges(firsts: np.ndarray | int, counts: np.ndarray) -> np.ndarray:
@@ -34,7 +34,27 @@ def ranges(firsts: np.ndarray | int, counts: np.ndarray) -> np.ndarray:
     >>> ranges(np.array([7, 9, 1]), np.array([2, 0, 3]))
     array([7, 8, 1, 2, 3])
     """
-    return np.repeat(firsts - starts(counts), counts) + np.arange(np.sum(counts))
+    return (firsts - starts(counts)).repeat(counts) + np.arange(counts.sum())
+
+
+def in_rows(counts: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each group's members as a row, filled up by repeating them, and which are no repeats.
+
+    >>> in_rows(np.array([2, 3]), 3)[0].tolist()
+    [[0, 1, 0], [2, 3, 4]]
+    """
+    column, sizes = np.arange(width), counts[:, None]
+    return starts(counts)[:, None] + column % np.maximum(sizes, 1), column < sizes
+
+
+def order_within(owner: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The order by group, and then by distinct values. `np.lexsort` takes five times as long.
+
+    >>> order_within(np.array([0, 0, 1, 1]), np.array([9, 4, 1, 7]))
+    array([1, 0, 2, 3])
+    """
+    by_value = values.argsort()
+    return by_value[(owner[by_value] * len(owner) + np.arange(len(owner))).argsort()]
 
 
 def run_lengths(*labels: np.ndarray) -> np.ndarray:

@@ -48,7 +48,7 @@ def _convolution(signal: Array, kernel: Array, **options: Any) -> Array:
     else:
         grouped_axis = 0 if options["batch_group_count"] > 1 else -1
         parts = _in_groups(signal, groups, grouped_axis), _in_groups(kernel, groups, -1)
-        results = jax.lax.map(lambda part: _plain_convolution(*part, axes, **types), parts)
+        results = jax.lax.map(lambda x: _plain_convolution(x[0], x[1], axes, **types), parts)
         result = _merged(jnp.moveaxis(results, 0, -2), -2)
     rows, channels, *space = result_axes
     return result.transpose(np.argsort([rows, *space, channels]).tolist())
@@ -65,7 +65,8 @@ def _plain_convolution(signal: Array, kernel: Array, axes: Sequence[_Axis], **ty
     strides, padding, _, dilation = zip(*axes, strict=True) if axes else [()] * 4
     if np.greater(kernel.shape[:-2], signal.shape[1:-1]).any():  # XLA would swap the two.
         edges = [(low, high, 0) for low, high in ((0, 0), *padding, (0, 0))]
-        signal, padding = jax.lax.pad(signal, jnp.zeros((), signal.dtype), edges), "VALID"
+        signal = jax.lax.pad(signal, jnp.zeros((), signal.dtype), edges)
+        padding = ((0, 0),) * len(axes)
     # Without the barriers, XLA would fold the transposes back into the convolution.
     signal, kernel = optimization_barrier((signal, kernel))
     return optimization_barrier(

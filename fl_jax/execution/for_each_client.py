@@ -21,7 +21,16 @@ from fl_jax.execution.batches import CHUNK, WithBatch, with_micro_batches, with_
 from fl_jax.execution.client_store import ClientStore
 from fl_jax.execution.convolutions import with_fast_convolutions
 from fl_jax.execution.placement import Placement
-from fl_jax.execution.wave import AnyWave, DenseWave, Participant, SegmentTable, SharedWave, Wave
+from fl_jax.execution.ragged_wave import in_one_shape
+from fl_jax.execution.wave import (
+    AnyWave,
+    DenseWave,
+    Participant,
+    RaggedWave,
+    SegmentTable,
+    SharedWave,
+    Wave,
+)
 from fl_jax.performance import traced_performance
 from fl_jax.trees.axes import sum_leading_axis, take, with_leading_axis
 from fl_jax.trees.jaxprs import collectives_over
@@ -77,6 +86,7 @@ class Executor:
         self, program: ClientProgram, placement: Placement, clients_per_chunk: int | None
     ) -> None:
         self.program, self.placement, self.clients_per_chunk = program, placement, clients_per_chunk
+        self._ragged_widths = dict[object, int]()
         # Several programs need its shapes, and jit traces it only once.
         self._finish = jax.jit(self._finish_chunk)
         self._from_dense = placement.jit(self._wave_from_dense)
@@ -112,7 +122,7 @@ class Executor:
         totals: PyTree = None
         states: PyTree = None
         together, width, in_flight = None, 0, collections.deque[tuple[Array, PyTree]]()
-        for wave in waves:
+        for wave in self._without_ragged(shared, waves):
             if isinstance(wave, SharedWave):
                 # Gradients are exchanged here, and a CPU device aborts if it waits for long.
                 jax.block_until_ready((states, together))
@@ -154,6 +164,24 @@ class Executor:
         # In powers of two, so that like shapes get the same width and can share a program.
         chunks = -(-clients // 2 ** (widest.bit_length() - 1))
         return -(-clients // chunks)
+
+    def _without_ragged(
+        self, shared: PyTree, waves: Iterable[AnyWave]
+    ) -> Iterator[Wave | DenseWave | SharedWave]:
+        for wave in waves:
+            if not isinstance(wave, RaggedWave):
+                yield wave
+                continue
+            devices, like = self.placement.size, wave.batches.like
+            clients = -(-wave.batches.usual_clients // devices)
+            # The width may take a trace of the loss to find.
+            sizes = (clients, *(x.shape for x in jax.tree.leaves((shared, like))))
+            if sizes not in self._ragged_widths:
+                with self.placement.tracing():
+                    self._ragged_widths[sizes] = self.chunk_width(shared, like, clients)
+            yield from map(
+                self.placement.shard, in_one_shape(wave, devices, self._ragged_widths[sizes])
+            )
 
     def _recalled_for(self, wave: Wave, store: ClientStore) -> Iterator[Recalled]:
         """In parts of one size, so that the number of a wave's clients compiles nothing."""

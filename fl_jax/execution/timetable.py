@@ -30,9 +30,9 @@ _LEAST_GAIN_FROM_SHARING = 0.03
 # A device that stops early idles alone, but one that stops late keeps all the others waiting.
 _SLACK = 1.01
 # A wave's end can leave a device idle for a step, so it has room for many of the largest.
-_LEAST_STEPS = 16
+LEAST_STEPS = 16
 # Of a wave's batches on one device. Several waves are there at a time.
-_LEAST_BYTES, _MOST_BYTES = 8 * 2**20, 256 * 2**20
+LEAST_BYTES, _MOST_BYTES = 8 * 2**20, 256 * 2**20
 # So that a cohort that is somewhat larger than usual still takes one wave.
 _MARGIN = 1.25
 
@@ -281,8 +281,8 @@ def buckets_for(
     largest = max(shapes, key=form.cost)
     cost_of_byte = form.cost(largest) / (kind.width * byte_count(form.arrays(largest)))
     most = cost_of_byte * _MOST_BYTES
-    least = most if are_long else cost_of_byte * _LEAST_BYTES
-    room = max(min(usual, max(least, _LEAST_STEPS * dearest), most), dearest)
+    least = most if are_long else cost_of_byte * LEAST_BYTES
+    room = max(min(usual, max(least, LEAST_STEPS * dearest), most), dearest)
     return Buckets(kind, tuple(shapes), float(room), bool(kind.lanes or in_steps.max() > 1))
 
 

@@ -5,11 +5,14 @@ part of a chunk's steps that lies in one wave.
 """
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PyTree
 
 
@@ -173,4 +176,45 @@ class SharedWave(NamedTuple):
     owner: int | None
 
 
-AnyWave = Wave | DenseWave | SharedWave
+@dataclasses.dataclass(eq=False)
+class RaggedBatches:
+    """Stands for leaves [clients, steps, ...] that would be mostly padding, until they are read.
+
+    Attributes:
+      numbers: [clients, steps]: which batch each step has.
+      read: From an array of those numbers to the batches, with that array's axes first.
+      usual_clients: How many such clients come at once. It may not follow their data.
+    """
+
+    numbers: np.ndarray
+    read: Callable[[np.ndarray], PyTree]
+    usual_clients: int
+
+    @functools.cached_property
+    def like(self) -> PyTree:
+        """The shapes and types of one batch."""
+        none = self.read(np.zeros(0, int))
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), none)
+
+    @functools.cached_property
+    def padded(self) -> PyTree:
+        """Batches are read from these leaves from now on, since a user may write to them."""
+        leaves = self.read(self.numbers)
+        self.numbers = np.arange(self.numbers.size).reshape(self.numbers.shape)
+        self.read = functools.partial(_numbered, leaves)
+        return leaves
+
+
+def _numbered(leaves: PyTree, numbers: np.ndarray) -> PyTree:
+    return jax.tree.map(lambda x: x[np.divmod(numbers, x.shape[1])], leaves)
+
+
+class RaggedWave(NamedTuple):
+    """Whole clients on the host, whose batches have one shape. Only their real steps are read."""
+
+    batches: RaggedBatches
+    step_mask: np.ndarray
+    clients: Participant
+
+
+AnyWave = Wave | DenseWave | SharedWave | RaggedWave

@@ -80,7 +80,8 @@ class Algorithm:
     def broadcast(self, state: ServerState, key: PRNGKeyArray, rates: Rates) -> Broadcast:
         terms = self.private_sum.terms(state.privacy, state.params, key, state.round)
         key = round_key(key, Purpose.LOCAL_TRAINING, state.round)
-        return Broadcast(state.params, terms, state.aggregator, key, rates.client, state.correction)
+        sent = Broadcast(state.params, terms, state.aggregator, key, rates.client, state.correction)
+        return sent._replace(round=state.round)
 
     @property
     def client_part(self) -> object:

@@ -42,6 +42,7 @@ def federated_averaging(
     correction: Correction | None = None,
     population: int | None = None,
     client_clip_norm: float | None = None,
+    client_schedule: optax.Schedule | None = None,
 ) -> FederatedAveraging:
     """Builds the round: the server optimizer steps on (Σ_k w_k·clip(Δ_k) + noise) / S.
 
@@ -74,6 +75,8 @@ def federated_averaging(
       population: Without a plan: how many clients there are, which a correction needs.
       client_clip_norm: Clips each local gradient before a correction sees it. A clip in
         `client_optimizer` comes after.
+      client_schedule: Scales every local step of round t, counted from 0, by its value at t. A
+        schedule in `client_optimizer` counts a client's steps, and starts afresh in each round.
     """
     if plan is not None:
         if any(part is not None for part in (cohort_size, clipping, noise, secret)):
@@ -106,6 +109,10 @@ def federated_averaging(
         require_secret(secret)
     if aggregator is not None and not isinstance(aggregator, Aggregator):
         raise TypeError("an aggregator needs the methods `init`, `encode` and `decode`")
+    if client_schedule is not None and not callable(client_schedule):
+        raise ValueError(
+            "client_schedule must be a function of the round, as optax's schedules are"
+        )
     require_positive("proximal", proximal, or_zero=True)
     if clients_per_chunk is not None:
         require_count("clients_per_chunk", clients_per_chunk)
@@ -113,7 +120,15 @@ def federated_averaging(
     frozen, own = patterns
     algorithm = Algorithm(
         LocalTraining(
-            loss_fn, client_optimizer, has_aux, proximal, frozen, own, correction, client_clip_norm
+            loss_fn,
+            client_optimizer,
+            has_aux,
+            proximal,
+            frozen,
+            own,
+            correction,
+            client_clip_norm,
+            client_schedule,
         ),
         private_sum,
         ServerOptimizer(server_optimizer, is_private),

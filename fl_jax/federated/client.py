@@ -31,6 +31,7 @@ class Broadcast(NamedTuple):
     Attributes:
       terms: Those of the round's private sum.
       rate: Keywords for the `update` of the clients' optimizer.
+      round: How many rounds came before.
       aggregator, correction: The server's state of each.
     """
 
@@ -40,6 +41,7 @@ class Broadcast(NamedTuple):
     key: PRNGKeyArray
     rate: dict[str, ArrayLike]
     correction: PyTree = None
+    round: ArrayLike = 0
 
     def step_key(self, client: Participant, step: Array) -> PRNGKeyArray:
         return jax.random.fold_in(jax.random.fold_in(self.key, client.id), step)
@@ -99,6 +101,7 @@ class LocalTraining:
     Attributes:
       freeze, local: Patterns of the layers that nobody trains, and of those that stay on a client.
       clip_norm: Of each gradient, before the correction.
+      schedule: From the round's number to a factor on each step.
     """
 
     loss_fn: LossFn
@@ -109,6 +112,7 @@ class LocalTraining:
     local: tuple[str, ...] = ()
     correction: Correction | None = None
     clip_norm: float | None = None
+    schedule: optax.Schedule | None = None
 
     def trained(self, params: PyTree) -> PyTree:
         """The layers that a client trains."""
@@ -182,6 +186,8 @@ class LocalTraining:
             value_fn=value_fn,
             **sent.rate,
         )
+        if self.schedule is not None:
+            updates = optax.tree.scale(self.schedule(sent.round), updates)
         own = optax.apply_updates(state.params, updates)
         return state._replace(
             params=self._with_local_layers(sent, own, new_values) if new_values else own,

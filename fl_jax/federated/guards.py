@@ -57,6 +57,7 @@ class Draws:
     noise: Noise | None
     remembers: bool
     by_examples: bool
+    needs_mean_weight: bool
     census: Census = dataclasses.field(default_factory=Census)
     marks: Marks = dataclasses.field(default_factory=lambda: Marks([], [], []))
 
@@ -84,6 +85,8 @@ class Draws:
             self._check_sampler(design := cohort.drawn_by)
         if len(cohort.step_mask):
             mean = cohort.mean_examples if self.by_examples else cohort.mean_weight
+            if mean is None and self.needs_mean_weight and cohort.find_means:
+                mean = [cohort.find_means()[self.by_examples]]
             pairs = zip((cohort.reporting, mean), self.census, strict=True)
             self.census = Census(*(known if x is None else x[0] for x, known in pairs))
         if self.noise is not None:

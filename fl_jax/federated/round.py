@@ -1,7 +1,8 @@
 """`Algorithm` on the devices: jitted, with the checks that ε needs from its caller."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +11,15 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from fl_jax.checks import require_count
 from fl_jax.execution.for_each_client import Executor, across_processes
 from fl_jax.execution.placement import Placement
-from fl_jax.execution.wave import AnyWave, DenseWave
+from fl_jax.execution.wave import AnyWave, DenseWave, RaggedWave
 from fl_jax.federated.algorithm import Algorithm
 from fl_jax.federated.client import Broadcast
 from fl_jax.federated.cohorts.cohort import Cohort, as_waves
 from fl_jax.federated.guards import Census, Draws, Marks, new_number, require_accountable_memory
+from fl_jax.federated.held_out import Evaluation, MetricsFn, Scoring, evaluated
 from fl_jax.federated.memories import Memories
 from fl_jax.federated.metrics import Contribution, RoundMetrics
 from fl_jax.federated.model_state import require_trainable
@@ -27,8 +30,11 @@ from fl_jax.privacy.noise import Noise
 from fl_jax.privacy.plan import PrivacyPlan, secret_of, served_by
 from fl_jax.privacy.private_sum import SumState
 from fl_jax.privacy.secrecy import check_value
+from fl_jax.trees.jaxprs import is_tracing
 from fl_jax.trees.norms import widen
 from fl_jax.trees.parts import with_frozen, with_layers
+
+_MOST_SCORERS = 8
 
 
 class FederatedAveraging:
@@ -60,6 +66,11 @@ class FederatedAveraging:
         self._jitted_server_step = placement.jit(server.step)
         self._server_step_in_place = placement.jit(server.step, donate_argnums=0)
         self._jitted_broadcast = placement.jit(server.broadcast)
+        self._scorer = functools.lru_cache(_MOST_SCORERS)(
+            lambda metrics_fn: Executor(
+                Scoring(metrics_fn, algorithm.training), placement.local, clients_per_chunk
+            )
+        )
         self.memories = Memories(algorithm, placement.is_multi_process)
 
     @property
@@ -136,14 +147,17 @@ class FederatedAveraging:
     ) -> tuple[ServerState, RoundMetrics]:
         """One round, as one jitted call. The same key gives fresh randomness in every round.
 
-        If clients have a memory, the host reads and writes it around their training. Such a round
-        cannot go inside your own `jax.jit`.
+        A cohort of `ClientData(epochs=...)` is fed in waves of one shape, so its padding costs
+        nothing. If clients have a memory, the host reads and writes it around their training. Such
+        a round cannot go inside your own `jax.jit`.
         """
         if cohort.continues:
             raise ValueError("a cohort with continues=True belongs in stream_round")
         draws = self._new_draws(state)
+        if self.placement.is_multi_process:  # All have the whole cohort, and take their share.
+            cohort = dataclasses.replace(cohort, batches=cohort.batches)
         (wave,) = self.as_waves(draws.admitted([cohort]), state)
-        if state.clients is not None:
+        if state.clients is not None or isinstance(wave, RaggedWave):
             if self.placement.is_multi_process:
                 wave = jax.tree.map(lambda x: self.placement.own_share(np.asarray(x)), wave)
             return self._streamed(state, [wave], key, draws, donate=False)
@@ -177,6 +191,32 @@ class FederatedAveraging:
         draws = self._new_draws(state)
         admitted = self.as_waves(draws.admitted(waves), state)
         return self._streamed(state, admitted, key, draws, donate)
+
+    def evaluate(
+        self,
+        state: ServerState,
+        clients: Sequence[PyTree],
+        metrics_fn: MetricsFn,
+        *,
+        batch_size: int,
+    ) -> Evaluation:
+        """Scores every example of `clients` once. It compiles for each new `metrics_fn`.
+
+        Args:
+          state: Client k gets the local layers of the client who trained with id k. For people who
+            never trained, give `state._replace(clients=None)`.
+          clients: As for `ClientData`.
+          metrics_fn: (params, batch) -> a dict of arrays, with one value for each example.
+          batch_size: Of every batch. A short one is filled with repeats, which are not counted.
+        """
+        require_count("batch_size", batch_size)
+        if is_tracing():
+            raise ValueError("`evaluate` reads the clients on the host: call it outside `jax.jit`")
+        store = state.clients if self.algorithm.training.local and state.clients else None
+        if store is not None:
+            self.memories.checked(state, (), owner=None)
+        params = self.placement.local_copy(self.placement.replicate(state.params))
+        return evaluated(self._scorer(metrics_fn), params, store, clients, batch_size)
 
     def as_waves(
         self, cohorts: Iterable[Cohort | AnyWave], state: ServerState
@@ -291,7 +331,8 @@ class FederatedAveraging:
     def _new_draws(self, state: ServerState) -> Draws:
         noise = self.noise if self.noise_keys.is_noisy else None
         remembers, by_examples = state.clients is not None, self.algorithm.weighting == "examples"
-        return Draws(self._planned, self.cohort_size, noise, remembers, by_examples)
+        corrects = self.algorithm.training.correction is not None
+        return Draws(self._planned, self.cohort_size, noise, remembers, by_examples, corrects)
 
     @property
     def _owner(self) -> str | None:

@@ -108,7 +108,8 @@ class CohortSampler:
         seed = int(self.seed or 0)
         if self.secret is None:
             return generator(seed, purpose, *indices)
-        return np.random.default_rng(list(derive(self.secret, purpose.name, seed, *indices)))
+        entropy = np.frombuffer(derive(self.secret, purpose.name, seed, *indices), np.uint8)
+        return np.random.default_rng(entropy.astype(np.uint32))
 
     @property
     def groups(self) -> int:
@@ -130,6 +131,8 @@ class CohortSampler:
             size = rng.binomial(candidates, self.groups * self.cohort_size / self.population)
         chosen = rng.choice(candidates, size, replace=False)
         cohort = np.sort(chosen if group is None else group[chosen])
+        if not self.drop_out:
+            return cohort
         return cohort[self.generator(Purpose.DROP_OUT, number).random(size) >= self.drop_out]
 
     def eligible(self, round_number: int) -> np.ndarray:

@@ -11,6 +11,7 @@ import pytest
 
 import fl_jax
 from fl_jax.execution.for_each_client import Executor
+from fl_jax.trees.axes import take
 from tests.execution.against_plain_loop import errors
 from tests.execution.loopback import run_two
 from tests.federated.problem import mesh_of
@@ -63,8 +64,9 @@ def a_client_is_added_twice(monkeypatch):
 
     def twice(self, shared, states, segment):
         summed, kept = finish(self, shared, states, segment)
-        first = jax.tree.map(lambda x: x[:1], (states, segment.clients))
-        again, _ = finish(self, shared, first[0], segment._replace(clients=first[1]))
+        first = states if len(segment.clients.id) == 1 else take(states)
+        alone = segment._replace(clients=take(segment.clients, slice(1)))
+        again, _ = finish(self, shared, first, alone)
         return summed._replace(update=optax.tree.add(summed.update, again.update)), kept
 
     monkeypatch.setattr(Executor, "_finish_chunk", twice)

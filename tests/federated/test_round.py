@@ -225,3 +225,22 @@ def test_importing_the_round_is_light_and_starts_no_backend():
         "print(heavy & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_client_schedule_scales_every_step_of_its_round(streamed):
+    def momentum(rate):
+        return optax.sgd(rate, momentum=0.5)
+
+    schedule = optax.linear_schedule(1.0, 0.0, transition_steps=4)
+    algorithm, cohort = (
+        build(client_optimizer=momentum(0.02), client_schedule=schedule),
+        make_cohort(),
+    )
+    state = algorithm.init(make_params())
+    for factor in (1, 0.75, 0.5):
+        before = jax.device_get(state.params)
+        expected = movement(build(client_optimizer=momentum(0.02 * factor)), cohort, before)
+        run, given = (algorithm.stream_round, [cohort]) if streamed else (algorithm.round, cohort)
+        state, _ = run(state, given, KEY)
+        assert_allclose(flat(before) - flat(state.params), expected, atol=1e-6)

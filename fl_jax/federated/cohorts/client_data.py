@@ -1,8 +1,9 @@
 """Cohorts from ragged per-client arrays."""
 
-import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,18 +11,45 @@ from jaxtyping import PyTree
 
 from fl_jax import ragged
 from fl_jax.checks import require_count, require_positive
+from fl_jax.execution.wave import RaggedBatches
 from fl_jax.federated.cohorts.cohort import Cohort
-from fl_jax.federated.cohorts.layout import (
-    MOST_STEPS_IN_WAVE,
-    ClientBatches,
-    Layout,
-    lay_out,
-    round_up,
-)
+from fl_jax.federated.cohorts.population import CLIENTS_AT_ONCE, PADDING, Examples, Population
 from fl_jax.federated.cohorts.schedule import LocalSchedule, capped_weights
 from fl_jax.privacy.sampling import CohortSampler
 from fl_jax.privacy.secrecy import require_shared
 from fl_jax.privacy.seeds import Lots, Purpose
+
+# Under `epochs`, a wave of longer clients than this has fewer of them.
+_STEPS_IN_WAVE = 16
+
+
+class _Drawn(NamedTuple):
+    """Some of a round's clients, and all their steps end to end.
+
+    Attributes:
+      reporting: How many clients the whole round has.
+      ids, steps: [clients].
+      owners, places, is_real: [batches, batch size]: whose example each is, which of theirs, and
+        that it is no repeat. A last batch is padding.
+    """
+
+    round_number: int
+    reporting: int
+    ids: np.ndarray
+    steps: np.ndarray
+    examples: Examples
+    owners: np.ndarray
+    places: np.ndarray
+    is_real: np.ndarray | None
+
+    @property
+    def present(self) -> np.ndarray:
+        """The places of those who have any steps."""
+        return np.flatnonzero(self.steps)
+
+    def read(self, numbers: np.ndarray) -> PyTree:
+        examples = self.examples.take(self.owners[numbers], self.places[numbers])
+        return examples if self.is_real is None else (examples, self.is_real[numbers])
 
 
 class ClientData:
@@ -35,7 +63,8 @@ class ClientData:
 
     Args:
       clients: For each client, a pytree with leaves [examples, ...]. Clients differ only in their
-        number of examples, which may be 0.
+        number of examples, which may be 0. Any sequence but a list or a tuple may load them on
+        demand: only those who are drawn are read.
       sampler: Draws the cohorts; it also drives the shuffling.
       batch_size: Examples in a step. A short batch is filled by repeating its own examples.
       steps: Local steps in a round. Give this or `epochs`.
@@ -66,29 +95,41 @@ class ClientData:
                 f"the sampler's population is {sampler.population}, but there are "
                 f"{len(clients)} clients: its ε would be wrong"
             )
-        self._clients, self._sampler = clients, sampler
+        self._population, self._sampler = Population(clients), sampler
         self._schedule = LocalSchedule(batch_size, steps, epochs, shuffle)
         self._batch_size, self._weight_cap, self._with_mask = batch_size, weight_cap, with_mask
-        self._example, counts = _example_types(clients)
-        self._mean_examples = counts.mean()
-        self._mean_weight = capped_weights(counts, weight_cap).mean()
-        self._drawn: tuple[int | None, np.ndarray] = (None, np.zeros(0))
+        self._find_means = functools.partial(_means, self._population, weight_cap)
+        unread = (1.0 if weight_cap is None else None, None)
+        self._means = self._find_means() if self._population.is_in_memory else unread
         self._is_secret_unchecked = jax.process_count() > 1
 
     def cohort(self, round_number: int) -> Cohort:
         """One round's whole cohort, for `round`.
 
         A Poisson cohort is padded to a size that it almost never passes. It is never cut: a larger
-        one costs a compilation. With `epochs`, the cohort's longest client sets the number of
-        steps, to a power of 4; where that is too much padding, use `waves`.
+        one costs a compilation. With `epochs`, its steps are padded to a power of 4, but `round`
+        reads only the real ones, and compiles once.
         """
-        drawn = self._batches(round_number)
-        width = self._usual_width()
-        while width < len(drawn):
-            width *= 2
-        longest = max((len(client.batches) for client in drawn), default=1)
-        steps = self._schedule.steps or 4 ** math.ceil(math.log2(max(longest, 4)) / 2)
-        return self._read(Layout(drawn, round_up(width, jax.device_count()), steps), round_number)
+        drawn = self._whole(round_number)
+        steps = self._schedule.steps or int(_power_of(4, drawn.steps.max(initial=4)))
+        return self._cohort(drawn, drawn.present, self._width_for([drawn]), steps)
+
+    def cohorts(self, start: int, stop: int) -> Cohort:
+        """Those of rounds `start` to `stop` − 1 in one shape, stacked along a new first axis.
+
+        `jax.lax.scan` can take `round` over them. All their batches are in memory at once, and
+        with `epochs` every client is padded to the longest.
+        """
+        require_count("start", start, least=0)
+        require_count("stop", stop, least=start + 1)
+        rounds = [self._whole(number) for number in range(start, stop)]
+        lengths = np.concatenate([drawn.steps[drawn.present] for drawn in rounds])
+        steps = self._schedule.steps or int(lengths.max(initial=1))
+        if (lengths < steps).any():  # So that other rounds often have this shape too.
+            steps = int(_power_of(2, steps))
+        width = self._width_for(rounds)
+        each = (self._cohort(drawn, drawn.present, width, steps) for drawn in rounds)
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *each)
 
     def waves(self, round_number: int, *, width: int | None = None) -> Iterator[Cohort]:
         """The same cohort for `stream_round`, in waves of at most `width` clients.
@@ -101,74 +142,105 @@ class ClientData:
             self._is_secret_unchecked = False
         devices = jax.local_device_count()
         if width is None:
-            width = round_up(min(self._usual_width(), 256 * devices), devices)
+            width = _round_up(min(self._usual_width(), CLIENTS_AT_ONCE * devices), devices)
         require_count("width", width)
-        steps = self._schedule.steps or MOST_STEPS_IN_WAVE
-        drawn = self._batches(round_number)[jax.process_index() :: jax.process_count()]
-        layouts = lay_out(drawn, width=width, steps=steps, devices=min(devices, width))
-        layouts = layouts if drawn else iter([Layout([], width, steps)])
-        return (self._read(layout, round_number) for layout in layouts)
+        ids = self._sampler.draw(round_number)
+        own = ids[jax.process_index() :: jax.process_count()]
+        parts = (own[first : first + width] for first in range(0, max(len(own), 1), width))
+        drawn = (self._drawn(part, int(round_number), len(ids)) for part in parts)
+        return (wave for part in drawn for wave in self._waves_of(part, width, devices))
 
-    def _draw(self, round_number: int) -> np.ndarray:
-        """Each of a round's waves needs it."""
-        if self._drawn[0] != round_number:
-            self._drawn = round_number, self._sampler.draw(round_number)
-        return self._drawn[1]
+    def _waves_of(self, drawn: _Drawn, width: int, devices: int) -> Iterator[Cohort]:
+        """Long clients come in narrow waves, for a user who reads their padded batches."""
+        present, usual = drawn.present, min(width, self._usual_width())
+        if self._schedule.steps or not len(present):
+            yield self._cohort(drawn, present, width, self._schedule.steps or _STEPS_IN_WAVE, usual)
+            return
+        padded = _power_of(4, np.maximum(drawn.steps[present], _STEPS_IN_WAVE))
+        for steps in np.unique(padded).tolist():
+            narrow = max(width * _STEPS_IN_WAVE // steps, min(devices, width))
+            alike = present[padded == steps]
+            for first in range(0, len(alike), narrow):
+                yield self._cohort(drawn, alike[first : first + narrow], narrow, steps, usual)
 
     def _usual_width(self) -> int:
         sampler = self._sampler
         margin = math.ceil(5 * math.sqrt(sampler.cohort_size)) * (sampler.sampling == "poisson")
         return min(sampler.cohort_size + margin, sampler.population)
 
-    def _batches(self, round_number: int) -> list[ClientBatches]:
-        clients = self._draw(int(round_number))
-        leaves = (jax.tree.leaves(self._clients[client]) for client in clients.tolist())
-        counts = np.array([len(own[0]) for own in leaves], int)
-        lots = Lots(self._sampler.generator(Purpose.SHUFFLING, int(round_number)))
-        steps = self._schedule.batches(clients, counts, np.ones(counts.sum(), int), lots)
-        places = ragged.ranges(0, counts)[steps.examples].tolist()
-        batches: list[list[list[int]]] = [[] for _ in clients]
-        for owner, first, count in np.c_[steps.owners, ragged.starts(steps.counts), steps.counts]:
-            batches[owner].append(places[first : first + count])
-        weights = capped_weights(counts, self._weight_cap)
-        drawn = map(ClientBatches, clients.tolist(), batches, weights.tolist(), counts.tolist())
-        return [client for client in drawn if client.batches]
+    def _width_for(self, rounds: Sequence[_Drawn]) -> int:
+        width, most = self._usual_width(), max(len(drawn.present) for drawn in rounds)
+        while width < most:
+            width *= 2
+        return _round_up(width, jax.device_count())
 
-    def _read(self, layout: Layout, round_number: int) -> Cohort:
-        shape = (layout.width, layout.steps, self._batch_size)
-        examples = jax.tree.map(lambda x: np.zeros(shape + x.shape, x.dtype), self._example)
-        mask = np.zeros(shape, bool)
-        for position, client in layout.placed():
-            rows = np.array([np.resize(batch, self._batch_size) for batch in client.batches])
-            lengths = np.array([len(batch) for batch in client.batches])
-            mask[position, : len(rows)] = np.arange(self._batch_size) < lengths[:, None]
-            own = jax.tree.leaves(self._clients[client.client_id])
-            for target, source in zip(jax.tree.leaves(examples), own, strict=True):
-                target[position, : len(rows)] = np.asarray(source)[rows]
-        cohort = layout.cohort((examples, mask) if self._with_mask else examples)
+    def _whole(self, round_number: int) -> _Drawn:
+        ids = self._sampler.draw(round_number)
+        return self._drawn(ids, int(round_number), len(ids))
+
+    def _drawn(self, ids: np.ndarray, round_number: int, reporting: int) -> _Drawn:
+        examples = self._population.read(ids)
+        counts = examples.counts
+        lots = Lots(self._sampler.generator(Purpose.SHUFFLING, round_number))
+        steps = self._schedule.batches(ids, counts, np.ones(counts.sum(), int), lots)
+        sizes = np.append(steps.counts, 0)  # The last batch is padding.
+        rows, is_real = ragged.in_rows(sizes, self._batch_size)
+        places = np.append(ragged.ranges(0, counts)[steps.examples], PADDING)[rows]
+        owners = np.broadcast_to(np.append(steps.owners, 0)[:, None], rows.shape)
+        batches = (owners, places, is_real if self._with_mask else None)
+        per_client = np.bincount(steps.owners, minlength=len(ids))
+        return _Drawn(round_number, reporting, ids, per_client, examples, *batches)
+
+    def _cohort(
+        self, drawn: _Drawn, chosen: np.ndarray, width: int, steps: int, usual: int | None = None
+    ) -> Cohort:
+        """The `chosen` of those clients, spread evenly to load any number of devices alike."""
+        positions = np.arange(len(chosen)) * width // max(len(chosen), 1)
+
+        def spread(of_drawn: np.ndarray, dtype: Any) -> np.ndarray:
+            result = np.zeros(width, dtype)
+            result[positions] = of_drawn[chosen]
+            return result
+
+        def for_all(value: float | None, dtype: Any) -> np.ndarray | None:
+            return None if value is None else np.full(width, value, dtype)
+
+        mask = np.arange(steps) < spread(drawn.steps, int)[:, None]
+        firsts = spread(ragged.starts(drawn.steps), int)
+        numbers = np.where(mask, firsts[:, None] + np.arange(steps), PADDING)
+        if self._schedule.steps:
+            batches = drawn.read(numbers)
+        else:
+            batches = RaggedBatches(numbers, drawn.read, usual or self._usual_width())
+        counts = drawn.examples.counts
         # A cohort of everybody is the same in every round, so it may be used again.
         is_everybody = self._sampler.cohort_size == self._sampler.population
-        return dataclasses.replace(
-            cohort,
+        return Cohort(
+            batches,
+            mask,
+            client_ids=spread(drawn.ids, np.uint32),
+            weights=spread(capped_weights(counts, self._weight_cap), np.float32),
+            examples=spread(counts, np.float32),
             drawn_by=self._sampler,
-            sampler_identity=np.full(layout.width, self._sampler.identity, np.uint32),
-            drawn_for=None if is_everybody else np.full(layout.width, round_number, np.int32),
-            reporting=np.full(layout.width, len(self._draw(int(round_number))), np.int32),
-            mean_weight=np.full(layout.width, self._mean_weight, np.float32),
-            mean_examples=np.full(layout.width, self._mean_examples, np.float32),
-            doubt=getattr(self._clients, "doubt", None),
+            sampler_identity=for_all(self._sampler.identity, np.uint32),
+            drawn_for=for_all(None if is_everybody else drawn.round_number, np.int32),
+            reporting=for_all(drawn.reporting, np.int32),
+            mean_weight=for_all(self._means[0], np.float32),
+            mean_examples=for_all(self._means[1], np.float32),
+            find_means=None if self._population.is_in_memory else self._find_means,
+            doubt=getattr(self._population.clients, "doubt", None),
         )
 
 
-def _example_types(clients: Sequence[PyTree]) -> tuple[PyTree, np.ndarray]:
-    """The shapes and types of one example, which all must share, and how many each client has."""
-    example, counts = None, np.zeros(len(clients), int)
-    for index, client in enumerate(clients):
-        lengths = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(client)}
-        if len(lengths) != 1 or lengths == {()}:
-            raise ValueError(f"client {index} must hold arrays [examples, ...] of equal length")
-        own = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), client)
-        if example is not None and own != example:
-            raise ValueError(f"client {index} has examples {own}, but client 0 has {example}")
-        example, (counts[index],) = own, lengths.pop()
-    return example, counts
+def _means(population: Population, weight_cap: float | None) -> tuple[float, float]:
+    """Of all the clients' weights, and of their numbers of examples."""
+    return capped_weights(population.counts, weight_cap).mean(), population.counts.mean()
+
+
+def _power_of(base: int, counts: np.ndarray | int) -> np.ndarray:
+    """The least that holds each count."""
+    return base ** np.ceil(np.log2(counts) / np.log2(base)).astype(int)
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

@@ -2,15 +2,29 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from fl_jax.execution.wave import AnyWave, DenseWave, Participant
+from fl_jax.execution.wave import AnyWave, DenseWave, Participant, RaggedBatches, RaggedWave
 from fl_jax.privacy.sampling import CohortSampler, SamplerDesign
+from fl_jax.trees.jaxprs import is_tracing
+
+
+class _Batches:
+    """A field that may be given `RaggedBatches`, and pads them only if somebody looks."""
+
+    def __get__(self, cohort: "Cohort | None", _: object = None) -> PyTree:
+        if cohort is None:
+            raise AttributeError  # So the field has no default.
+        given = vars(cohort)["batches"]
+        return given.padded if isinstance(given, RaggedBatches) else given
+
+    def __set__(self, cohort: "Cohort", batches: PyTree) -> None:
+        vars(cohort)["batches"] = batches
 
 
 @functools.partial(
@@ -20,6 +34,7 @@ from fl_jax.privacy.sampling import CohortSampler, SamplerDesign
         *("drawn_for", "reporting", "mean_weight", "mean_examples", "sampler_identity"),
     ],
     meta_fields=["continues", "drawn_by", "doubt"],
+    drop_fields=["find_means"],
 )
 @dataclasses.dataclass(frozen=True)
 class Cohort:
@@ -43,12 +58,13 @@ class Cohort:
         those who have no examples, and decides the noise of secure aggregation.
       mean_weight, mean_examples: [clients]: for each, the whole population's mean of `weights`
         and of `examples`. A correction needs the one by which the round weighs.
+      find_means: Gives those two, if they have not been found, since that reads every client.
       doubt: Why these clients may not be distinct people. A round with noise refuses them.
       sampler_identity: [clients]: `ClientData`'s word that this sampler drew them for `drawn_for`.
     """
 
-    batches: PyTree
-    step_mask: Any
+    batches: PyTree = _Batches()
+    step_mask: Any  # type: ignore[misc]  # mypy takes `_Batches` for a default.
     _: dataclasses.KW_ONLY
     client_ids: Any = None
     weights: Any = None
@@ -61,6 +77,9 @@ class Cohort:
     reporting: Any = dataclasses.field(default=None, repr=False, compare=False)
     mean_weight: Any = dataclasses.field(default=None, repr=False, compare=False)
     mean_examples: Any = dataclasses.field(default=None, repr=False, compare=False)
+    find_means: Callable[[], tuple[float, float]] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
     doubt: str | None = dataclasses.field(default=None, repr=False, compare=False)
     sampler_identity: Any = dataclasses.field(default=None, repr=False, compare=False)
 
@@ -86,7 +105,10 @@ def as_waves(cohorts: Iterable[Cohort | AnyWave], weighting: str) -> Iterator[An
         if unfinished is not None and not np.array_equal(ids, unfinished):
             raise ValueError("a wave that continues must be followed by the same client_ids")
         clients = Participant(ids.astype("uint32"), _weights(cohort, steps, weighting))
-        yield DenseWave(cohort.batches, mask, clients, unfinished is None, not cohort.continues)
+        if (ragged := _ragged_batches(cohort)) and unfinished is None and not is_tracing():
+            yield RaggedWave(ragged, mask, clients)
+        else:
+            yield DenseWave(cohort.batches, mask, clients, unfinished is None, not cohort.continues)
         if cohort.continues:
             unfinished = ids
         else:
@@ -95,7 +117,14 @@ def as_waves(cohorts: Iterable[Cohort | AnyWave], weighting: str) -> Iterator[An
         raise ValueError("the last wave of a round cannot have continues=True")
 
 
+def _ragged_batches(cohort: Cohort) -> RaggedBatches | None:
+    given = vars(cohort)["batches"]
+    return given if isinstance(given, RaggedBatches) else None
+
+
 def _checked_mask(cohort: Cohort) -> Any:
+    if _ragged_batches(cohort):
+        return cohort.step_mask
     mask = _array(cohort.step_mask).astype(bool)
     if mask.ndim != 2:
         raise ValueError(f"step_mask must have the shape [clients, steps]; got {mask.shape}")

@@ -84,7 +84,7 @@ class LocalSchedule:
         place = ragged.ranges(0, counts[owner])
         if self.shuffle:
             lot = lots(Draw.ORDER_OF_EXAMPLES, clients[owner][pass_of], number[pass_of], place)
-            place = place[np.lexsort((lot, pass_of))]
+            place = place[ragged.order_within(pass_of, lot)]
         examples = ragged.starts(counts)[owner][pass_of] + place
 
         # A stream is what a batch cannot run beyond: a pass, or all the passes of a client.
