@@ -48,7 +48,7 @@ def in_rows(counts: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def order_within(owner: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """The order by group, and then by distinct values. `np.lexsort` takes five times as long.
+    """The order by group, and then by distinct values. For many, `np.lexsort` is far slower.
 
     >>> order_within(np.array([0, 0, 1, 1]), np.array([9, 4, 1, 7]))
     array([1, 0, 2, 3])
