@@ -13,7 +13,11 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 from fl_jax.execution.batches import WithBatch
 from fl_jax.execution.wave import Participant
 from fl_jax.federated.correction import Correction
-from fl_jax.federated.model_state import metrics_and_new_values, require_kept_statistics
+from fl_jax.federated.model_state import (
+    explained_state,
+    metrics_and_new_values,
+    require_kept_statistics,
+)
 from fl_jax.privacy.private_sum import Terms
 from fl_jax.trees.carried import in_types_of
 from fl_jax.trees.jaxprs import working_bytes
@@ -258,7 +262,10 @@ class LocalTraining:
 
     def _loss(self, params: PyTree, batch: PyTree, key: PRNGKeyArray) -> tuple[Array, PyTree]:
         """The loss, and then its metrics and the new values that it gives to local layers."""
-        result = self.loss_fn(params, batch, key)
+        # First, since an Equinox State cannot be read once the loss has changed it.
+        own = without(self.trained(params), self.shared(params)) if self.local else None
+        with explained_state():
+            result = self.loss_fn(params, batch, key)
         if self.has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise ValueError("with has_aux=True, loss_fn must return (loss, metrics)")
         loss, aux = result if self.has_aux else (result, None)
@@ -267,7 +274,6 @@ class LocalTraining:
                 "loss_fn must return one scalar, or (scalar, metrics) with has_aux=True. Model "
                 "state, such as BatchNorm's, would bypass clipping unless `local` names it."
             )
-        own = without(self.trained(params), self.shared(params)) if self.local else None
         return jnp.asarray(loss), metrics_and_new_values(aux, own)
 
 
