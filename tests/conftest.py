@@ -94,6 +94,8 @@ def _quick_runs():
         patch.setattr(reported_run, "report", _page_without_figures)
         # Or a secret's cohorts would change with each commit, and each machine.
         patch.setattr("fl_jax.training.circumstances._installation", lambda: None)
+        # Or what a command prints would depend on the machine's load.
+        patch.setattr("fl_jax.progress._SHORTEST_PAUSE", 3600)
         yield
 
 

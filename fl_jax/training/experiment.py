@@ -27,6 +27,7 @@ from fl_jax.models.speech_model import SpeechModel
 from fl_jax.privacy.accounting.caveats import Reason, Scope
 from fl_jax.privacy.accounting.mechanism import PrivacyParameters
 from fl_jax.privacy.plan import PrivacyPlan, parameters_of
+from fl_jax.progress import working_on
 from fl_jax.ragged import Groups
 from fl_jax.runs.corpora import Corpus, open_corpus
 from fl_jax.runs.files import from_json
@@ -95,6 +96,7 @@ class Experiment:
     feed: CohortFeed
 
     @classmethod
+    @working_on("setting up")
     def of(
         cls,
         config: Config,

@@ -11,6 +11,7 @@ from fl_jax.checks import require_count
 from fl_jax.cli.terminal import show
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.privacy.accounting.statement import statements
+from fl_jax.progress import working_on
 
 _MOST_PLANNED = 4096
 
@@ -44,9 +45,10 @@ def main(arguments: argparse.Namespace) -> None:
     if arguments.experiment is None:
         show(*shipped_names())
         return
-    from fl_jax.execution.processes import is_writer
-    from fl_jax.training.dry_run.costs import dry_run
-    from fl_jax.training.run import run
+    with working_on("starting"):
+        from fl_jax.execution.processes import is_writer
+        from fl_jax.training.dry_run.costs import dry_run
+        from fl_jax.training.run import run
 
     setting = (arguments.experiment, arguments.overrides)
     if arguments.dry_run:

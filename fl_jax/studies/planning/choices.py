@@ -1,7 +1,6 @@
 """The cohort, rounds, noise and mechanism that meet a target ε for a population."""
 
 import dataclasses
-import logging
 import math
 from collections.abc import Sequence
 
@@ -9,8 +8,7 @@ from fl_jax.privacy.accounting.accountant import Guarantee
 from fl_jax.privacy.accounting.calibration import calibrate, designed
 from fl_jax.privacy.accounting.factorization import running_sum_error
 from fl_jax.privacy.accounting.mechanism import INDEPENDENT, Mechanism
-
-log = logging.getLogger(__name__)
+from fl_jax.progress import working_on
 
 # A cohort is large enough once taking everybody would lower the noise by less than this factor.
 _CLOSE_ENOUGH = 1.5
@@ -83,12 +81,12 @@ class Target:
         return [self.population, *(math.ceil(share) for share in shares)]
 
     def _choice(self, size: int, rounds: int, noise: str = "independent") -> Choice:
-        log.info("Calibrating %s noise for %d rounds of %d.", noise, rounds, size)
         sampling, target = self.sampling, (self.epsilon, self.delta)
-        parameters = designed(
-            self.population, size, rounds, sampling=sampling, noise=noise, target=target
-        )
-        found = calibrate(parameters, rounds, *target, self.accountant, self.inherited)
+        with working_on(f"calibrating {noise} noise for {rounds:,} rounds of {size:,}"):
+            parameters = designed(
+                self.population, size, rounds, sampling=sampling, noise=noise, target=target
+            )
+            found = calibrate(parameters, rounds, *target, self.accountant, self.inherited)
         kept = running_sum_error(parameters.correlation, rounds)
         kept /= running_sum_error(INDEPENDENT, rounds)
         noise_left = found.noise_multiplier * kept / (size * (1 - self.canaries / self.population))
