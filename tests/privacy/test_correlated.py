@@ -8,8 +8,9 @@ import pytest
 from scipy import linalg, stats
 
 import fl_jax
+from fl_jax.privacy.accounting import factorization
 from fl_jax.privacy.accounting.accountant import account
-from fl_jax.privacy.accounting.mechanism import Mechanism
+from fl_jax.privacy.accounting.mechanism import Correlation, Mechanism
 from fl_jax.privacy.private_sum import GaussianSum
 from fl_jax.runs.upgrade import lost_rounds
 from tests.privacy import dense
@@ -190,3 +191,13 @@ def plan(noise, **options):
 def test_what_cannot_be_accounted_is_refused_by_name(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("blt", [False, True])
+def test_the_error_of_the_running_sum_is_that_of_the_whole_matrix(blt):
+    root = factorization.square_root_bands(4)
+    assert np.convolve(root.bands, root.bands)[:4] == pytest.approx(np.ones(4))
+    correlation = Correlation("blt", (0.9, 0.5), (0.2, 0.3)) if blt else root
+    decoder = np.tri(30) @ np.linalg.inv(np.tril(linalg.toeplitz(correlation.column(30))))
+    expected = np.linalg.norm(decoder) / np.sqrt(30)
+    assert factorization.running_sum_error(correlation, 30) == pytest.approx(expected)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 from jax_privacy.matrix_factorization import buffered_toeplitz, optimization, toeplitz
+from scipy import signal
 
 from fl_jax.checks import require_count
 from fl_jax.cores import use_cpu_cores
@@ -38,9 +39,9 @@ def sensitivity(correlation: Correlation, rounds: int, separation: int) -> float
 def running_sum_error(correlation: Correlation, rounds: int) -> float:
     """The noise in the sums' running total: its root mean square over rounds, for Z of size 1."""
     rounds = min(rounds, _MOST_OPTIMIZED_ROUNDS)
-    with _in_float64():
-        errors = toeplitz.per_query_error(strategy_coef=correlation.column(rounds))
-        return math.sqrt(np.mean(errors))
+    # To filter by 1/M is to solve for it. jax-privacy would compile anew for each length.
+    totals = signal.lfilter([1], np.trim_zeros(correlation.column(rounds), "b"), np.ones(rounds))
+    return math.sqrt(np.mean(np.cumsum(totals**2)))
 
 
 @functools.cache
@@ -77,9 +78,8 @@ def best_banded(rounds: int, bands: int) -> Correlation:
 
 def square_root_bands(bands: int) -> Correlation:
     """Close to `best_banded`, with no search: the first bands of the running sum's square root."""
-    with _in_float64():
-        column = toeplitz.optimal_max_error_strategy_coefs(bands)
-        return Correlation("banded", bands=column.tolist())
+    column = np.cumprod([1, *(1 - 0.5 / np.arange(1, bands))])
+    return Correlation("banded", bands=column.tolist())
 
 
 def _optimized_blt(rounds: int, separation: int, buffers: int) -> Correlation:

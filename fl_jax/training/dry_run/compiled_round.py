@@ -1,10 +1,13 @@
 """A short round on one shape, compiled to find its memory, and run on zeros to find its time."""
 
 import dataclasses
+import functools
 import timeit
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import PRNGKeyArray, PyTree
@@ -29,10 +32,19 @@ class Times(NamedTuple):
 
 
 class CompiledRound:
-    """Each device has a chunk of `width` clients. Of `state` and `batch`, only shapes count."""
+    """Each device has a chunk of `width` clients. Of `state` and `batch`, only shapes count.
+
+    One that is not `for_timing` has the same buffers, and on a CPU compiles sooner to slower code.
+    """
 
     def __init__(
-        self, algorithm: FederatedAveraging, state: ServerState, batch: Batch, width: int
+        self,
+        algorithm: FederatedAveraging,
+        state: ServerState,
+        batch: Batch,
+        width: int,
+        *,
+        for_timing: bool,
     ) -> None:
         placement = algorithm.placement
         leading = (width * placement.size, _STEPS)
@@ -63,10 +75,16 @@ class CompiledRound:
         self._inputs = (algorithm.trained(state), state.params, wave, key)
         with placement.tracing():
             lowered = jax.jit(whole_round, donate_argnums=0).lower(*self._inputs)
-        # XLA tunes its own matrix kernels on a device. Without one, cuBLAS's stand in for them.
-        self.program = lowered.compile(
-            None if placement.is_present else {"xla_gpu_enable_triton_gemm": False}
-        )
+        options: dict[str, Any] = {}
+        if not placement.is_present:
+            # XLA tunes its own matrix kernels on a device. Without one, cuBLAS's stand in for them.
+            options["xla_gpu_enable_triton_gemm"] = False
+        elif placement.device.platform == "cpu" and not for_timing:
+            options = {
+                "xla_backend_optimization_level": 0,
+                "xla_llvm_disable_expensive_passes": True,
+            }
+        self.program = lowered.compile(options)
 
     def peak_bytes(self) -> int:
         """On one device. The new state takes the memory of the old one, as in a run."""
@@ -81,10 +99,18 @@ class CompiledRound:
         return Times(nobody, max(one - step - nobody, 0), step)
 
     def _seconds(self, steps: int) -> float:
-        def zeros(x: jax.ShapeDtypeStruct) -> jax.Array:
-            return jax.numpy.zeros(x.shape, x.dtype, device=x.sharding)
-
-        own, params, wave, key = jax.tree.map(zeros, self._inputs)
-        wave = dataclasses.replace(wave, step_mask=wave.step_mask.at[:, :steps].set(True))
-        inputs = jax.block_until_ready((own, params, wave, key))
+        inputs = jax.block_until_ready(self._zeros(steps))
         return timeit.timeit(lambda: jax.block_until_ready(self.program(*inputs)), number=1)
+
+    @functools.cached_property
+    def _zeros(self) -> Callable[[int], PyTree]:
+        """Inputs with so many real steps. Made one by one, each shape would compile on its own."""
+
+        def zeros(steps: jax.Array) -> PyTree:
+            own, params, wave, key = jax.tree.map(
+                lambda x: jnp.zeros(x.shape, x.dtype), self._inputs
+            )
+            mask = jnp.broadcast_to(jnp.arange(_STEPS) < steps, wave.step_mask.shape)
+            return own, params, dataclasses.replace(wave, step_mask=mask), key
+
+        return jax.jit(zeros, out_shardings=jax.tree.map(lambda x: x.sharding, self._inputs))

@@ -15,6 +15,7 @@ from fl_jax.execution import processes
 from fl_jax.execution.placement import SHARE_OF_LIMIT
 from fl_jax.federated.server import ServerState
 from fl_jax.models.speech_model import parameter_count, trained_count
+from fl_jax.progress import working_on
 from fl_jax.runs import resuming as run_settings
 from fl_jax.runs.checkpoints import saved_rounds
 from fl_jax.runs.folder import RunFolder
@@ -37,6 +38,7 @@ _PREPARING_OVER_PLANNING = 2
 _COPIES_IN_CHUNK, _BYTES_PER_WEIGHT = 3, 4
 
 
+@working_on("dry run")
 def dry_run(
     experiment: str | Path,
     overrides: Sequence[str] = (),
@@ -63,21 +65,27 @@ def _costs(
     check_assumptions(setup)
     expected = forecast(setup, range(resumed, config.rounds) or range(resumed), devices_planned)
     schedule, state = expected.figures, setup.states.shapes()
+    rate = SHARE_OF_LIMIT * setup.placement.matmul_rate(config.model.dtype) / setup.placement.size
+    typical = _typical_turn(setup, expected, rate)
+    may_try = setup.placement.is_present and jax.process_count() == 1
+    is_short = typical is not None and _counted(setup, typical, rate) < _LONGEST_TRIAL_SECONDS
+    timed = typical if may_try and is_short else None
 
     @functools.cache
+    @working_on("compiling a round")
     def compiled(turn: Turn) -> CompiledRound:
         batch = setup.cohorts.ladder.arrays(turn.shape)
-        return CompiledRound(setup.algorithm, state._replace(clients=None), batch, turn.lanes)
+        server = state._replace(clients=None)
+        return CompiledRound(setup.algorithm, server, batch, turn.lanes, for_timing=turn == timed)
 
     memory = _memory_bytes(setup, compiled)
     room = setup.placement.memory_bytes
     fits = None if room is None else memory <= room
-    rate = SHARE_OF_LIMIT * setup.placement.matmul_rate(config.model.dtype) / setup.placement.size
-    may_try = setup.placement.is_present and fits is not False and jax.process_count() == 1
     if absent:
         on_devices = absent.round_seconds(expected.turns, setup.cohorts.ladder, config.model.dtype)
     else:
-        on_devices = _round_seconds(setup, expected, rate, compiled if may_try else None)
+        tried = compiled(timed).times() if timed and fits is not False else None
+        on_devices = _round_seconds(setup, expected, rate, tried)
     # The host prepares a round while the devices take the one before.
     round_seconds = max(on_devices, _PREPARING_OVER_PLANNING * expected.host_seconds)
     cache_seconds = _prefix_operations(setup) / rate / schedule["devices_planned"]
@@ -124,27 +132,29 @@ def _memory_bytes(setup: Experiment, compiled: Callable[[Turn], CompiledRound]) 
     return compiled(turn).peak_bytes() + cohorts.bytes_on_device + weights
 
 
+def _counted(setup: Experiment, turn: Turn, rate: float) -> float:
+    """Its seconds, at `rate` operations a second."""
+    ladder = setup.cohorts.ladder
+    lanes = turn.lanes + ladder.fixed_cost / ladder.size(turn.shape)
+    return turn.operations(ladder) / rate * lanes
+
+
+def _typical_turn(setup: Experiment, expected: Forecast, rate: float) -> Turn | None:
+    """The one on which a round spends the most time."""
+    turns = expected.turns
+    return max(turns, key=lambda turn: turns[turn] * _counted(setup, turn, rate), default=None)
+
+
 def _round_seconds(
-    setup: Experiment,
-    expected: Forecast,
-    rate: float,
-    compiled: Callable[[Turn], CompiledRound] | None,
+    setup: Experiment, expected: Forecast, rate: float, tried: Times | None
 ) -> float:
-    """From the typical step: tried if `compiled` is given, or at `rate` operations a second."""
-    ladder, devices = setup.cohorts.ladder, expected.figures["devices_planned"]
-
-    def counted(turn: Turn) -> float:
-        lanes = turn.lanes + ladder.fixed_cost / ladder.size(turn.shape)
-        return turn.operations(ladder) / rate * lanes
-
-    seconds = {turn: count * counted(turn) for turn, count in expected.turns.items()}
-    if (typical := max(seconds, key=seconds.__getitem__, default=None)) is None:
+    """From the typical turn: as it was tried, or else as counted."""
+    if (typical := _typical_turn(setup, expected, rate)) is None:
         return 0
-    times = Times(server=0, chunk=0, step=counted(typical))
-    if compiled is not None and times.step < _LONGEST_TRIAL_SECONDS:
-        times = compiled(typical).times()
-    chunks = expected.clients / typical.lanes / devices
-    steps = sum(seconds.values()) / counted(typical)
+    step = _counted(setup, typical, rate)
+    times = tried or Times(server=0, chunk=0, step=step)
+    chunks = expected.clients / typical.lanes / expected.figures["devices_planned"]
+    steps = sum(n * _counted(setup, turn, rate) for turn, n in expected.turns.items()) / step
     return times.server + chunks * times.chunk + steps * times.step
 
 
