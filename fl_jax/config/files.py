@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from fl_jax.config.keys import exclusive, flatten, key_types, suggestion
+from fl_jax.config.overrides import parse_override
 from fl_jax.config.settings import Config
 from fl_jax.config.values import build_config
-from fl_jax.config.yaml_text import parse_yaml, read_yaml
+from fl_jax.config.yaml_text import read_yaml
 from fl_jax.errors import UsageError
 from fl_jax.paths import local_path
 
@@ -82,18 +83,6 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> list[tuple[str, str, Any
 def _layer(origin: str, pairs: Iterable[tuple[str, Any]]) -> list[tuple[str, str, Any]]:
     """One file's settings, or the overrides."""
     return [(origin, key, value) for key, value in exclusive(dict(pairs)).items()]
-
-
-def parse_override(override: str) -> tuple[str, Any]:
-    key, equals, text = (part.strip() for part in override.partition("="))
-    if not equals:
-        raise UsageError(f"{override!r} is not an override. Write key=value, as in rounds=10.")
-    if not text:  # As from a shell's variable that is not set. It could drop the noise.
-        raise UsageError(f"{key}= has no value. Give one, or write {key}=null to unset it.")
-    # A scalar stays text until its key's type converts it: to YAML, 007 is 7 and `no` is false.
-    if key in key_types() and text != "null" and not text.startswith(("[", "{")):
-        return key, text
-    return key, parse_yaml(text, f"{key}: ", key)
 
 
 def run_name(experiment: str, overrides: Sequence[str]) -> str:

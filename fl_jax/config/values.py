@@ -64,7 +64,7 @@ def to_settings(config: Config) -> dict[str, Any]:
 
 
 def to_yaml(config: Config) -> str:
-    return OmegaConf.to_yaml(_literal(dataclasses.asdict(config)))
+    return OmegaConf.to_yaml(literal(dataclasses.asdict(config)))
 
 
 @functools.lru_cache(maxsize=64)  # A command opens a stored run several times.
@@ -105,7 +105,7 @@ def _typed(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     with explained(prefix):
         nested = OmegaConf.create()
         for key, value in values.items():
-            OmegaConf.update(nested, key, _literal(value), merge=False)
+            OmegaConf.update(nested, key, literal(value), merge=False)
         try:
             typed = OmegaConf.merge(_schema(), nested)
         except (TypeError, OverflowError) as error:
@@ -118,10 +118,10 @@ def _schema() -> Any:
     return OmegaConf.structured(Config)
 
 
-def _literal(value: Any) -> Any:
+def literal(value: Any) -> Any:
     """Escapes each ${ that is part of a value, such as a folder's name, for OmegaConf."""
     if isinstance(value, dict):
-        return {key: _literal(item) for key, item in value.items()}
+        return {key: literal(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_literal(item) for item in value]
+        return [literal(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

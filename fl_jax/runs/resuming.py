@@ -1,11 +1,11 @@
 """Whether a command is the experiment that a folder holds, and its settings if it goes on."""
 
 import dataclasses
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from fl_jax.config.files import load_config
+from fl_jax.config.overrides import Overrides, as_typed
 from fl_jax.config.settings import Config, Hosts, Partition, Privacy, Splits
 from fl_jax.config.values import to_settings
 from fl_jax.data.corpus import read_report
@@ -38,8 +38,9 @@ _FREE_KEYS = (
 _OTHER_NAMES = {role: NAMES_OF[role] for role in ("dev", "test")}
 
 
-def load_experiment(experiment: str | Path, overrides: Sequence[str] = ()) -> Config:
+def load_experiment(experiment: str | Path, overrides: Overrides = ()) -> Config:
     """`load_config`. A run's own config.yaml stands for the folder that it now lies in."""
+    overrides = as_typed(overrides)
     config, path = load_config(experiment, overrides), Path(experiment).expanduser()
     folder = RunFolder(path.parent)
     if path != folder.config or not (folder.record.exists() or folder.ledger.exists()):

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fl_jax.config.files import run_name
+from fl_jax.config.overrides import as_override
 from fl_jax.config.settings import Config
 from fl_jax.config.values import to_settings
 from fl_jax.data.corpus import read_report
@@ -30,7 +31,7 @@ from fl_jax.runs.resuming import defining_settings, unusual_settings, with_usual
 from fl_jax.runs.sources.stored_model import SOURCE_KEYS, digest_at
 from fl_jax.runs.start_files import read_secret
 from fl_jax.runs.stored_run import StoredRun
-from fl_jax.studies.study import MOST_RUNS, Arm, Settings, Stage, Study, as_override
+from fl_jax.studies.study import MOST_RUNS, Arm, Settings, Stage, Study
 from fl_jax.studies.trainings import Trainings
 
 # With splits.train, they decide who is held out for dev where a corpus has no such split.

@@ -15,8 +15,9 @@ import numpy as np
 from omegaconf import OmegaConf
 
 from fl_jax.config import files as config_files
-from fl_jax.config.files import STUDIES, parse_override
+from fl_jax.config.files import STUDIES
 from fl_jax.config.keys import exclusive, flatten, suggestion
+from fl_jax.config.overrides import Overrides, as_typed, parse_override, quoted_if_needed
 from fl_jax.config.yaml_text import explained, read_yaml
 from fl_jax.errors import UsageError
 from fl_jax.paths import local_path
@@ -128,8 +129,9 @@ class Study:
     noise: Mapping[str, Settings] = dataclasses.field(default_factory=dict)
 
 
-def load_study(study: str | Path, overrides: Sequence[str] = ()) -> Study:
+def load_study(study: str | Path, overrides: Overrides = ()) -> Study:
     """Overrides are key=value for every stage, or STAGE:key=value for one."""
+    overrides = as_typed(overrides)
     path = config_files.find(str(study), Path(), STUDIES)
     content = read_yaml(path)
     total_epsilon = content.pop("total_epsilon", None)
@@ -168,10 +170,6 @@ def _usual_folder(name: str, overrides: Sequence[str]) -> Path:
         for each in (overrides, list(map(respelt, overrides)))
     )
     return typed if typed.exists() else plain
-
-
-def as_override(key: str, value: Any) -> str:
-    return f"{key}={value if isinstance(value, str) else json.dumps(value)}"
 
 
 def _number(key: str, value: Any) -> float | None:
@@ -231,7 +229,7 @@ def _apply(override: str, stages: dict[str, Stage]) -> None:
         elif key in stage.grid:
             stage.grid[key] = _narrowed(key, stage.grid[key], values)
         else:
-            stage.settings |= exclusive({key: value})
+            stage.settings |= exclusive({key: quoted_if_needed(key, value)})
 
 
 def _narrowed(axis: str, choices: Axis, values: list[Any]) -> Axis:

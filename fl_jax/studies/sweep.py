@@ -11,6 +11,7 @@ from typing import Any
 
 import filelock
 
+from fl_jax.config.overrides import Overrides
 from fl_jax.data.corpus import read_report
 from fl_jax.errors import Diverged, UsageError
 from fl_jax.evaluation.reports.page import report
@@ -38,7 +39,7 @@ _QUICKLY_CHECKED = 100
 
 
 def sweep(
-    study: str | Path, overrides: Sequence[str] = (), *, cell: int | None = None
+    study: str | Path, overrides: Overrides = (), *, cell: int | None = None
 ) -> dict[str, Any]:
     """Takes a study's unfinished runs, writes its tables and report, and returns its study.json.
 
@@ -47,7 +48,7 @@ def sweep(
 
     Args:
       study: A shipped name or a YAML file.
-      overrides: Such as "data=DIR", or "seed:rounds=10" for one stage.
+      overrides: As for `run`. A key such as "seed:rounds" is for one stage.
       cell: Take only this run, counted from 0, and whatever it needs.
     """
     loaded = load_study(study, overrides)

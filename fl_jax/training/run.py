@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from fl_jax.config.overrides import Overrides
 from fl_jax.config.parts.optimizers import build_direction
 from fl_jax.config.settings import Config
 from fl_jax.data.waves.cohorts import WaveCounts
@@ -40,13 +41,13 @@ log = logging.getLogger(__name__)
 
 
 def run(
-    experiment: str | Path, overrides: Sequence[str] = (), *, on_round: OnRound | None = None
+    experiment: str | Path, overrides: Overrides = (), *, on_round: OnRound | None = None
 ) -> dict[str, Any]:
     """Trains, tests, and returns the contents of the run's summary.json. Call it again to resume.
 
     Args:
       experiment: A shipped name or a YAML file.
-      overrides: Settings such as "rounds=10".
+      overrides: Settings, as ["client.steps=2"], {"client.steps": 2} or {"client": {"steps": 2}}.
       on_round: Gets each round's line of metrics.jsonl, as a dict. If it fails, the run goes on.
 
     Raises:

@@ -220,7 +220,8 @@ def test_a_malformed_cohort_is_refused_by_name(change, message):
 
 def test_importing_the_round_is_light_and_starts_no_backend():
     script = (
-        "import sys, fl_jax, jax; jax.config.update('jax_num_cpu_devices', 3);"
+        "import sys, fl_jax, jax; fl_jax.federated_averaging;"
+        "jax.config.update('jax_num_cpu_devices', 3);"
         "heavy = {'flax', 'orbax', 'omegaconf', 'tensorflow_datasets', 'dp_accounting'};"
         "print(heavy & set(sys.modules))"
     )

@@ -12,13 +12,11 @@ from fl_jax.cli.terminal import show
 from fl_jax.errors import users_mistake
 from fl_jax.privacy.accounting.mechanism import usual_sampling
 from fl_jax.privacy.accounting.statement import statement
-from fl_jax.privacy.clipping import Clipping
-from fl_jax.privacy.noise import noise_with
-from fl_jax.privacy.plan import PrivacyPlan
-from fl_jax.privacy.secrecy import known_secret
 
 if TYPE_CHECKING:
     from fl_jax.privacy.accounting.accountant import Guarantee
+    from fl_jax.privacy.clipping import Clipping
+    from fl_jax.privacy.plan import PrivacyPlan
 
 _ROUNDS, _SEPARATION = 32, 8
 # A claim far above this is out of a thousand canaries' sight. One round has it at z = 2.
@@ -96,11 +94,14 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _claim(
-    arguments: argparse.Namespace, clipping: Clipping
-) -> tuple[PrivacyPlan, int, "Guarantee"]:
+    arguments: argparse.Namespace, clipping: "Clipping"
+) -> tuple["PrivacyPlan", int, "Guarantee"]:
     """The plan to audit, for how many rounds, and their guarantee."""
     from fl_jax.privacy.accounting.accountant import account
     from fl_jax.privacy.accounting.calibration import calibrate, designed
+    from fl_jax.privacy.noise import noise_with
+    from fl_jax.privacy.plan import PrivacyPlan
+    from fl_jax.privacy.secrecy import known_secret
 
     noise, separation = arguments.noise or "independent", arguments.separation
     if separation is None and noise in ("blt", "banded"):

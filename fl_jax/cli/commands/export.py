@@ -2,6 +2,7 @@
 
 import argparse
 
+from fl_jax.cli.commands import options
 from fl_jax.cli.terminal import show
 from fl_jax.privacy.accounting.statement import statement
 
@@ -16,9 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from fl_jax.evaluation.against_start import refuse_if_worse
-    from fl_jax.runs.export.folder import export
+    from fl_jax.evaluation.publishing import export
 
-    check = None if arguments.allow_worse else refuse_if_worse
-    privacy = export(arguments.run, arguments.out, check, adapter=arguments.adapter)
-    show(arguments.out, statement(privacy))
+    show(arguments.out, statement(export(**options(arguments))))

@@ -2,20 +2,21 @@
 
 import argparse
 import datetime
+import functools
 import json
 import math
 from typing import Any
 
 from rich.filesize import decimal
 
-from fl_jax.cli.commands.privacy import CAVEAT, add_shared_arguments, count, settings
+from fl_jax.cli.commands import options
+from fl_jax.cli.commands.privacy import add_shared_arguments, count
 from fl_jax.cli.terminal import print_table, show
-from fl_jax.errors import UsageError, users_mistake
-from fl_jax.paths import local_path
-from fl_jax.privacy.accounting.mechanism import SAMPLINGS, warn_of_large_delta
+from fl_jax.errors import UsageError
+from fl_jax.privacy.accounting.mechanism import SAMPLINGS
 from fl_jax.privacy.accounting.statement import delta_text, rounded_up, statements
+from fl_jax.studies.planning.plan import USUAL_EXPERIMENT, plan
 
-_USUAL_EXPERIMENT = "lamb_perlayer"
 _NOTES = (
     "Noise left is the σ_DP of independent noise that does as much harm to the running sum. "
     "Chosen (>): the least cohort with at most 1.5 times the least noise, and correlated noise if "
@@ -26,7 +27,7 @@ _NOTES = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("experiment", nargs="*", metavar="EXPERIMENT key=value", help=f"({_USUAL_EXPERIMENT})")
+    add("experiment", nargs="*", metavar="EXPERIMENT key=value", help=f"({USUAL_EXPERIMENT})")
     add("--data", metavar="DIR", help="the prepared corpus to plan for")
     add("--populations", "--population", type=count, nargs="+", metavar="K")
     add("--epsilon", type=float, help="the target")
@@ -38,66 +39,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    if arguments.sigma is None and arguments.run is None:
-        _print_advice(arguments)
-    elif arguments.data or arguments.experiment:
-        raise UsageError("An experiment or --data goes with --epsilon, and not --sigma or --run.")
-    else:
-        _print_deployments(arguments)
-
-
-def _print_advice(arguments: argparse.Namespace) -> None:
-    from fl_jax.studies.planning.advice import advise
-    from fl_jax.studies.study import as_override
-
-    names = [word for word in arguments.experiment if "=" not in word]
-    flags = {
-        "data": arguments.data,
-        "rounds": arguments.rounds,
-        "sampling": arguments.sampling,
-        "privacy.delta": arguments.delta,
-        "privacy.accountant": arguments.accountant,
-    }
-    overrides = [word for word in arguments.experiment if "=" in word]
-    overrides += [as_override(key, value) for key, value in flags.items() if value is not None]
-    populations = arguments.populations or []
-    has_data = any(x.startswith("data=") for x in overrides)
-    if (
-        arguments.epsilon is None
-        or len(populations) + has_data > 1
-        or not (names or populations or has_data)
-    ):
-        raise UsageError(
-            "Give --epsilon, with either --data DIR or one --population K.\n"
-            "For ε at a given noise, give --sigma, --rounds and --delta, or --run."
-        )
-    if len(names) > 1 or arguments.plot:
-        raise UsageError(
-            "A target is planned for one experiment. --plot goes with --sigma or --run."
-        )
-    if min(populations, default=1) < 1:
-        raise UsageError("--population must be 1 or more.")
-    with users_mistake():
-        found = advise(
-            names[0] if names else _USUAL_EXPERIMENT,
-            overrides,
-            epsilon=arguments.epsilon,
-            population=populations[0] if populations else None,
-            cohort_sizes=arguments.cohort_sizes or (),
-        )
+    flags = options(arguments)
+    words = flags.pop("experiment")
+    name, *others = [word for word in words if "=" not in word] or [None]
+    if others:
+        raise UsageError("A target is planned for one experiment. Write settings as key=value.")
+    on_choices = None if arguments.json else functools.partial(_print_choices, arguments.epsilon)
+    found = plan(name, [word for word in words if "=" in word], **flags, on_choices=on_choices)
     if arguments.json:
         show(json.dumps(found))
-        return
+    elif "table" in found:
+        _print_deployments(found, arguments.epsilon)
+    else:
+        _print_cost(found, has_corpus=not arguments.populations)
+
+
+def _print_choices(target: float, found: dict[str, Any]) -> None:
     clients = f"{found['population'] - found['canaries']:,} speakers"
     clients += f" and {found['canaries']:,} canaries" if found["canaries"] else ""
-    show(f"Ways to reach ε ≤ {arguments.epsilon:g} with {clients}:", "")
+    show(f"Ways to reach ε ≤ {target:g} with {clients}:", "")
     print_table([_row(choice, choice == found["chosen"]) for choice in found["choices"]])
+    show("", _NOTES, "")
+
+
+def _print_cost(found: dict[str, Any], *, has_corpus: bool) -> None:
     time = datetime.timedelta(seconds=math.ceil(found["seconds"]))
-    speech = ", for speakers like Common Voice's" if populations else ""
+    speech = "" if has_corpus else ", for speakers like Common Voice's"
     show(
-        "",
-        _NOTES,
-        "",
         _on_clipping(found["clipping"]),
         *statements(found["privacy"]),
         f"time: roughly {time} on {found['devices']} × {found['device_kind']}{speech}, "
@@ -132,59 +100,27 @@ def _row(choice: dict[str, Any], is_chosen: bool) -> dict[str, str]:
     }
 
 
-def _print_deployments(arguments: argparse.Namespace) -> None:
-    from fl_jax.studies.planning.deployments import Deployments, plot, records, require_free
-
-    given, target = settings(arguments, ("sigma", "rounds", "delta")), arguments.epsilon
-    if given.pop("noise", "independent") != "independent":
-        raise UsageError(
-            "This plans for independent noise, and the run's is another. Ask `fl-jax privacy "
-            "--run` about another --population and --cohort-size."
-        )
-    if given.pop("separation", 1) > 1 or given.get("sampling") == "separated":
-        raise UsageError("This plans for cohorts with no separation. Add --sampling poisson.")
-    with users_mistake():
-        if figure := arguments.plot and local_path(arguments.plot):
-            require_free(figure)
-        deployments = Deployments(**given)
-        sizes = arguments.cohort_sizes or deployments.usual_cohort_sizes()
-        populations = arguments.populations or deployments.usual_populations()
-        table = deployments.table(populations, sizes)
-        if not table:
-            raise UsageError("Every cohort size exceeds every population.")
-        least = (
-            {} if target is None else {s: deployments.smallest_population(s, target) for s in sizes}
-        )
-        if figure:
-            plot(deployments, table, target, figure, CAVEAT if arguments.run else None)
-    reached = {(found[0], size): found[1] for size, found in least.items() if found}
-    warn_of_large_delta(deployments.delta, max(population for population, _ in table | reached))
-    if arguments.json:
-        caveat = {"caveat": CAVEAT} if arguments.run else {}
-        show(json.dumps({"table": records(table), "smallest": records(reached)} | caveat))
-        return
-
-    def cell(guarantee: Any) -> str:
-        mark = "*" * (guarantee.accountant != deployments.accountant)
-        return rounded_up(guarantee.epsilon) + mark
-
-    adjacency = next(iter(table.values())).adjacency
+def _print_deployments(found: dict[str, Any], target: float | None) -> None:
+    given = found["settings"]
+    cells = {
+        (x["population"], x["cohort_size"]): rounded_up(x["epsilon"])
+        + "*" * (x["accountant"] != given["accountant"])
+        for x in found["table"]
+    }
+    least = {x["cohort_size"]: f"{x['population']:,}" for x in found["smallest"]}
     show(
-        f"ε at δ = {delta_text(deployments.delta)} for "
-        f"σ_DP = {rounded_up(deployments.sigma, 6)} and "
-        f"{deployments.rounds:,} rounds ({deployments.sampling} sampling, {adjacency} adjacency, "
-        f"{deployments.accountant.upper()} accountant; * is RDP instead)"
+        f"ε at δ = {delta_text(given['delta'])} for σ_DP = {rounded_up(given['sigma'], 6)} and "
+        f"{given['rounds']:,} rounds ({given['sampling']} sampling, "
+        f"{found['table'][0]['adjacency']} adjacency, "
+        f"{given['accountant'].upper()} accountant; * is RDP instead)"
     )
-    if arguments.run:
-        show(CAVEAT)
+    if "caveat" in found:
+        show(found["caveat"])
     rows = []
-    for size in sizes:
-        row = {"cohort size": f"{size:,}", "z": rounded_up(deployments.sigma * size)}
-        row |= {
-            f"K = {k:,}": cell(table[k, size]) if (k, size) in table else "" for k in populations
-        }
+    for size in found["cohort_sizes"]:
+        row = {"cohort size": f"{size:,}", "z": rounded_up(given["sigma"] * size)}
+        row |= {f"K = {k:,}": cells.get((k, size), "") for k in found["populations"]}
         if target is not None:
-            found = least[size]
-            row[f"least K for ε ≤ {target:g}"] = f"{found[0]:,}" if found else "unreachable"
+            row[f"least K for ε ≤ {target:g}"] = least.get(size, "unreachable")
         rows.append(row)
     print_table(rows)

@@ -1,7 +1,6 @@
 """Turn a corpus into a prepared folder."""
 
 import argparse
-import contextlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,8 +8,8 @@ from typing import Any
 
 from fl_jax.cli.commands import options
 from fl_jax.cli.terminal import show
-from fl_jax.data_prep.prepare import KINDS, prepare
-from fl_jax.progress import progress_bar
+from fl_jax.data.preparing import prepare
+from fl_jax.data_prep.prepare import KINDS
 
 _EXAMPLES = 8  # report.json has the rest
 _EXAMPLE_LENGTH = 80
@@ -42,30 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    with _Bars() as bars:
-        report = prepare(progress=bars.clips, transfer_progress=bars.transfer, **options(arguments))
+    report = prepare(**options(arguments))
     show(*_describe(report, Path(arguments.out, "report.json")))
-
-
-class _Bars(contextlib.ExitStack):
-    """A progress bar for each stage, which ends when the next begins."""
-
-    _label = ""
-    _done = -1
-
-    def clips(self, done: int, total: int) -> None:
-        self._show("clips", done, total)
-
-    def transfer(self, label: str, done: int, total: int) -> None:
-        self._show(f"{label} (MB)", -(-done // 10**6), -(-total // 10**6))
-
-    def _show(self, label: str, done: int, total: int) -> None:
-        if label != self._label:
-            self.close()
-            self._update = self.enter_context(progress_bar(label))
-        if (label, done) != (self._label, self._done):
-            self._update(done, total)
-        self._label, self._done = label, done
 
 
 def _describe(report: dict[str, Any], path: Path) -> Iterator[str]:

@@ -9,15 +9,14 @@ from fl_jax.cli.terminal import show
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.privacy.accounting.mechanism import NOISES, SAMPLINGS, usual_sampling
 from fl_jax.privacy.accounting.statement import statement
+from fl_jax.progress import working_on
+from fl_jax.studies.planning.given import CAVEAT, MECHANISM, settings
 
 if TYPE_CHECKING:
     from fl_jax.privacy.accounting.accountant import Guarantee
 
-CAVEAT = "not the run's own: it ignores starting models and partition"
-
 _NOISE = ("noise_multiplier", "sigma", "epsilon")
 _SETTING = ("population", "cohort_size", "rounds", "delta")
-_MECHANISM = ("sampling", "accountant", "noise", "separation", "bits")
 
 
 def count(text: str) -> int:
@@ -58,32 +57,15 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true")
 
 
-def settings(arguments: argparse.Namespace, needed: tuple[str, ...]) -> dict[str, Any]:
-    """The needed settings, and any of the mechanism's: from the flags, or else the run."""
-    found: dict[str, Any] = {}
-    if arguments.run:
-        from fl_jax.runs.stored_run import StoredRun
-
-        found = StoredRun(arguments.run).accounting_settings()
-        if any(vars(arguments).get(x) not in (None, found[x]) for x in ("noise", "sampling")):
-            del found["sampling"], found["separation"]  # They went with the run's own mechanism.
-        if vars(arguments).get("noise") not in (None, found["noise"]):
-            found.pop("bits", None)
-    found |= {key: value for key, value in vars(arguments).items() if value is not None}
-    if missing := [f"--{key.replace('_', '-')}" for key in needed if key not in found]:
-        raise UsageError(f"Give {', '.join(missing)}{'' if arguments.run else ', or --run'}.")
-    return {key: found[key] for key in (*needed, *_MECHANISM) if key in found}
-
-
 def main(arguments: argparse.Namespace) -> None:
     noise = tuple(key for key in _NOISE if getattr(arguments, key) is not None)
-    flags = (*_NOISE, *_SETTING, *_MECHANISM)
+    flags = (*_NOISE, *_SETTING, *MECHANISM)
     if arguments.run and all(getattr(arguments, key) is None for key in flags):
         from fl_jax.runs.stored_run import StoredRun
 
         found, caveat = StoredRun(arguments.run).privacy(), ""
     elif noise or arguments.run:
-        given = settings(arguments, (*_SETTING, *(noise or ("sigma",))))
+        given = settings(vars(arguments), (*_SETTING, *(noise or ("sigma",))))
         usual = usual_sampling(given.get("noise", "independent"), given.get("separation"))
         given.setdefault("sampling", usual)
         with users_mistake():
@@ -96,6 +78,7 @@ def main(arguments: argparse.Namespace) -> None:
     show(json.dumps(found) if arguments.json else caveat + statement(found))
 
 
+@working_on("computing ε")
 def _what_if(given: dict[str, Any], run: str | None) -> "Guarantee":
     """An extended run keeps its matrix, and so does a question about its own mechanism."""
     from fl_jax.privacy.accounting.calibration import designed, guarantee_of, privacy_guarantee

@@ -1,16 +1,18 @@
 """From a corpus or a population, and a target ε, to a command and what it will cost."""
 
+import contextlib
 import dataclasses
 import logging
 import shlex
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fl_jax.config.files import run_name, shipped_names
+from fl_jax.config.overrides import as_override
 from fl_jax.config.settings import Config
 from fl_jax.cores import use_cpu_cores
 from fl_jax.errors import UsageError
@@ -22,12 +24,12 @@ from fl_jax.privacy.accounting.mechanism import (
     usual_sampling,
     warn_of_large_delta,
 )
+from fl_jax.progress import working_on
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.ledger import with_public_population
 from fl_jax.runs.resuming import continued, load_experiment
 from fl_jax.runs.sources.stored_model import StoredModel
 from fl_jax.studies.planning.choices import Choice, Target
-from fl_jax.studies.study import as_override
 from fl_jax.training.bench.made_up import COMMON_VOICE, write_index_only
 from fl_jax.training.dry_run.costs import dry_run
 from fl_jax.training.experiment import Experiment
@@ -60,6 +62,7 @@ def advise(
     epsilon: float,
     population: int | None = None,
     cohort_sizes: Sequence[int] = (),
+    on_choices: Callable[[dict[str, Any]], object] | None = None,
 ) -> dict[str, Any]:
     """Without a `population`, it is that of the experiment's corpus."""
     given = [*overrides, *(["data=DIR"] if population else [])]
@@ -74,17 +77,16 @@ def advise(
     sampling = config.sampling if is_asked else usual_sampling(noise or "independent")
     setup = None if population else _trial_setup(experiment, given, sampling)
     if setup is None:
-        trial, tried_on = _trial_on_a_stand_in(experiment, given, config), _STAND_IN_SPEAKERS
-        _require_epsilon(trial["privacy"])
+        with _on_a_stand_in(given, config) as trial:
+            _require_epsilon(_trial_setup(experiment, trial, "poisson"))
     elif (ledger := setup.ledger).inherited_void == Reason.LOOKS_SPLIT:
         log.warning(
             "This corpus has no ε: %s. The command needs that one as DIR.", Reason.LOOKS_SPLIT
         )
-        population = tried_on = len(setup.corpus.train.speakers)
-        trial = _trial_run(experiment, given, tried_on)
+        population = len(setup.corpus.train.speakers)
         given = _overridden(given, {"data": "DIR"})
     else:
-        _require_epsilon(ledger.guarantee(1).to_json())
+        _require_epsilon(setup)
     canaries = config.canaries.speakers
     speakers = population + canaries if population else ledger.parameters.population
     delta = config.privacy.delta_for(speakers)
@@ -102,6 +104,10 @@ def advise(
             "speakers, a larger cohort or a larger ε.",
             chosen.noise_left,
         )
+    found = {"population": speakers, "canaries": canaries, "chosen": _record(chosen)}
+    found["choices"] = list(map(_record, choices))
+    if on_choices:
+        on_choices(found)
 
     planned = _settings(chosen, target)
     clipping = _advice_on_clipping(setup) if setup else None
@@ -115,16 +121,16 @@ def advise(
     if "out" not in asked and _is_taken(experiment, settings):
         name = run_name(Path(str(config.out)).name, settings)
         settings.append(as_override("out", str(Path(str(config.out)).with_name(name))))
-    if population:
-        cost = _scaled(trial, tried_on, chosen, population)
-    else:
+    if not population:
         cost = dry_run(experiment, settings)
+    elif setup:
+        cost = _scaled_cost(experiment, overrides, population, chosen, population)
+    else:
+        with _on_a_stand_in(given, config) as trial:
+            cost = _scaled_cost(experiment, trial, _STAND_IN_SPEAKERS, chosen, population)
     wanted = ("seconds", "memory_bytes_per_device", "devices", "device_kind", "privacy")
     return {
-        "population": speakers,
-        "canaries": canaries,
-        "chosen": _record(chosen),
-        "choices": list(map(_record, choices)),
+        **found,
         "clipping": clipping,
         **{key: cost[key] for key in wanted},
         "command": shlex.join(["fl-jax", "run", experiment, *settings]),
@@ -135,7 +141,8 @@ def _advice_on_clipping(setup: Experiment) -> dict[str, Any] | None:
     """None without a starting model and public speakers. It reads no client, so it costs no ε."""
     if not (setup.config.init_from and setup.corpus.public):
         return None
-    layers = setup.public_round.diagnose().values()
+    with working_on("training the public speakers"):
+        layers = setup.public_round.diagnose().values()
     found = imbalance(*(np.array([x[key] for x in layers]) for key in ("size", "update_norm")))
     use = "dim" if found >= _LEAST_IMBALANCE_FOR_DIM else "global"
     return None if np.isnan(found) else {"imbalance": found, "use": use}
@@ -193,15 +200,9 @@ def _trial_setup(experiment: str, given: Sequence[str], sampling: str) -> Experi
         return Experiment.of(continued(out, config), out)
 
 
-def _trial_run(experiment: str, given: Sequence[str], speakers: int) -> dict[str, Any]:
-    """A dry run on another corpus than the planned command's, whose cost can be scaled."""
-    with tempfile.TemporaryDirectory() as folder:
-        settings = _trial_settings(folder, min(_MOST_TRIAL_COHORT, speakers), "poisson")
-        return dry_run(experiment, _overridden(given, settings))
-
-
-def _trial_on_a_stand_in(experiment: str, given: Sequence[str], config: Config) -> dict[str, Any]:
-    """On a few made-up speakers like Common Voice's."""
+@contextlib.contextmanager
+def _on_a_stand_in(given: Sequence[str], config: Config) -> Iterator[list[str]]:
+    """The settings, with a few made-up speakers like Common Voice's."""
     if config.init_from and StoredModel(config.init_from).speaker_uses():
         raise UsageError(f"{config.init_from} may have used the same speakers. Plan with --data.")
     each = _STAND_IN_SPEAKERS // len(config.splits.train)
@@ -209,11 +210,17 @@ def _trial_on_a_stand_in(experiment: str, given: Sequence[str], config: Config) 
     splits |= dict.fromkeys(config.splits.train, each)
     with tempfile.TemporaryDirectory() as folder:
         write_index_only(Path(folder), COMMON_VOICE, splits)
-        return _trial_run(experiment, _overridden(given, {"data": folder}), _STAND_IN_SPEAKERS)
+        yield _overridden(given, {"data": folder})
 
 
-def _scaled(cost: dict[str, Any], tried_on: int, choice: Choice, population: int) -> dict[str, Any]:
+def _scaled_cost(
+    experiment: str, given: Sequence[str], tried_on: int, choice: Choice, population: int
+) -> dict[str, Any]:
+    """From a dry run on another corpus than the planned command's, of `tried_on` speakers."""
     tried_cohort = min(_MOST_TRIAL_COHORT, tried_on)
+    with tempfile.TemporaryDirectory() as folder:
+        settings = _trial_settings(folder, tried_cohort, "poisson")
+        cost = dry_run(experiment, _overridden(given, settings))
     training = (cost["seconds"] - cost["cache_seconds"]) * choice.cohort_size / tried_cohort
     buffers = choice.copies * cost["bytes_per_client"]
     clauses = {"scope": cost["privacy"].get("scope", ()), "secret_seed": True}
@@ -225,8 +232,8 @@ def _scaled(cost: dict[str, Any], tried_on: int, choice: Choice, population: int
     }
 
 
-def _require_epsilon(privacy: Mapping[str, Any]) -> None:
-    if privacy["epsilon"] is None:
+def _require_epsilon(setup: Experiment) -> None:
+    if (privacy := setup.ledger.guarantee(1).to_json())["epsilon"] is None:
         raise UsageError(f"This experiment would have no ε: {privacy['reason']}.")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fl_jax.config.files import parse_override
+from fl_jax.config.overrides import parse_override
 from fl_jax.config.parts import assembly, feeding
 from fl_jax.config.settings import Config
 from fl_jax.config.values import build_config
