@@ -3,6 +3,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import dp_accounting
 import jax
 import jiwer
 import numpy as np
@@ -16,6 +17,16 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 def test_a_flax_model_learns_the_rings():
     assert runpy.run_path(str(EXAMPLES / "own_model.py"))["accuracy"] > 0.95
+
+
+def test_a_cnn_learns_the_stripes_and_states_the_epsilon_of_its_scan(capsys):
+    found = runpy.run_path(str(EXAMPLES / "private_cnn.py"))
+    assert found["scores"].mean["accuracy"] > 0.9
+    noise = dp_accounting.GaussianDpEvent(found["NOISE_MULTIPLIER"])
+    draw = dp_accounting.PoissonSampledDpEvent(found["COHORT_SIZE"] / found["USERS"], noise)
+    oracle = dp_accounting.pld.PLDAccountant().compose(draw, found["ROUNDS"])
+    assert found["guarantee"].epsilon == pytest.approx(oracle.get_epsilon(1e-5), rel=0.01)
+    assert f"ε = {found['guarantee'].epsilon} " in capsys.readouterr().out
 
 
 def test_personal_norms_beat_a_shared_one_and_a_checkpoint_resumes_exactly(tmp_path, monkeypatch):
