@@ -62,7 +62,7 @@ docs: $(INSTALLED)
 	$(BIN)/zensical build --clean --strict
 
 bench: $(INSTALLED)
-	@for workload in sentences tiny small medium ragged; do $(BIN)/fl-jax bench $$workload $(ARGS) || exit; done
+	@for workload in sentences tiny small medium ragged cnn fedsgd; do $(BIN)/fl-jax bench $$workload $(ARGS) || exit; done
 	@$(BIN)/fl-jax bench tiny --sweep $(ARGS)
 
 # pfl-research gets an environment of its own, since it pins other versions of shared packages.

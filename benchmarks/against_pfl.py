@@ -19,6 +19,8 @@ import numpy as np
 
 from fl_jax.cores import core_count, has_nvidia_gpu
 from fl_jax.speech.features.log_mel import LogMel
+from fl_jax.training.bench import classifiers
+from fl_jax.training.bench.classifiers import CLASSIFIERS
 from fl_jax.training.bench.workloads import TOKENIZER, WORKLOADS
 
 PEER = Path(__file__).with_name("pfl_peer.py")
@@ -28,19 +30,37 @@ COHORTS = (
     {"paper": 8, "sentences": 256, "tiny": 1024}
     if ON_GPU
     else {"sentences": 16, "tiny": 128, "small": 16, "medium": 4, "pretrained": 16}
-)
+) | {name: workload.cohort_size for name, workload in CLASSIFIERS.items()}
 
 
-def described(name: str, overrides: list[str]) -> dict[str, Any]:
+def described(name: str, rounds: int) -> dict[str, Any]:
     """All that the peer needs to do the same work."""
+    own = described_classifier(name) if name in CLASSIFIERS else described_speech(name)
+    return own | {"name": name, "on_gpu": ON_GPU, "cohort_size": COHORTS[name], "rounds": rounds}
+
+
+def described_classifier(name: str) -> dict[str, Any]:
+    workload = CLASSIFIERS[name]
+    return {
+        "batch_size": workload.batch_size,
+        "examples": workload.example_counts()[: COHORTS[name]].tolist(),
+        "shape": workload.shape,
+        "classes": classifiers.CLASSES,
+        "dtype": "float32",
+        "learning_rate": classifiers.LEARNING_RATE,
+        "clip_norm": None,
+        "bound": classifiers.BOUND,
+        "noise_multiplier": classifiers.NOISE_MULTIPLIER,
+    }
+
+
+def described_speech(name: str) -> dict[str, Any]:
     workload = WORKLOADS[name]
-    config = workload.config(overrides)
+    config = workload.config([f"cohort_size={COHORTS[name]}"])
     speech, clients = workload.speech(config)
     own = np.array(list(clients))
     samples = speech.samples[own]
     return {
-        "on_gpu": ON_GPU,
-        "cohort_size": config.cohort_size,
         "steps": workload.steps,
         "batch_size": workload.batch_size,
         "frames": (samples if config.init_from else LogMel(1).frame_count(samples)).tolist(),
@@ -56,7 +76,6 @@ def described(name: str, overrides: list[str]) -> dict[str, Any]:
         "clip_norm": config.client.clip_norm,
         "bound": config.clipping.bound,
         "noise_multiplier": config.privacy.noise_multiplier,
-        "rounds": config.rounds,
     }
 
 
@@ -97,7 +116,7 @@ def compare(python: str, name: str, turns: int, rounds: int) -> dict[str, Any]:
     most = 1 if ON_GPU else min(cores, COHORTS[name])
     peer: dict[int, list[float]] = {n: [] for n in range(1, most + 1) if cores % n == 0}
     with tempfile.NamedTemporaryFile("w", suffix=".json") as work:
-        print(json.dumps(described(name, overrides)), file=work, flush=True)
+        print(json.dumps(described(name, rounds)), file=work, flush=True)
         for _ in range(turns):
             found = time_ours(name, overrides)
             ours.append(found["seconds_per_round"])

@@ -28,6 +28,8 @@ from torch.nn import functional
 
 MELS, KERNEL, STRIDE = 80, 7, 3
 
+Arrays = list[np.ndarray]
+
 
 class CtcNetwork(nn.Module):
     """What pfl asks of a model, given a `forward` from inputs to logits."""
@@ -115,6 +117,37 @@ class Wav2Vec2(CtcNetwork):
         return self.network.eval()(audio).logits
 
 
+class Classifier(nn.Sequential):
+    def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        return functional.cross_entropy(self.train()(inputs), labels.long())
+
+    def metrics(self, *batch: Tensor) -> dict[str, Any]:
+        return {}
+
+
+def cnn(classes: int) -> Classifier:
+    return Classifier(
+        nn.Conv2d(3, 32, kernel_size=3),
+        nn.ReLU(),
+        nn.Conv2d(32, 64, kernel_size=3),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Dropout(0.25),
+        nn.Flatten(),
+        nn.Linear(64 * 14 * 14, 128),
+        nn.ReLU(),
+        nn.Dropout(0.5),
+        nn.Linear(128, classes),
+    )
+
+
+def mlp(classes: int) -> Classifier:
+    return Classifier(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, classes))
+
+
+CLASSIFIERS = {"cnn": cnn, "fedsgd": mlp}
+
+
 class Stopwatch(TrainingProcessCallback):
     def __init__(self) -> None:
         self.round_ends: list[float] = []
@@ -126,14 +159,28 @@ class Stopwatch(TrainingProcessCallback):
         return False, Metrics()
 
 
-def random_clients(work: SimpleNamespace) -> FederatedDataset:
+def random_examples(work: SimpleNamespace) -> list[Arrays]:
+    """`work.examples` has each client's number. PyTorch takes an image's channels first."""
+    rng, shape = np.random.default_rng(0), (work.shape[-1], *work.shape[:-1])
+    return [
+        [rng.random((count, *shape), np.float32), rng.integers(work.classes, size=count)]
+        for count in work.examples
+    ]
+
+
+def random_speech(work: SimpleNamespace) -> list[Arrays]:
     """`work.frames` and `work.labels` are lengths, for each client and utterance."""
     rng, frames, counts = np.random.default_rng(0), np.array(work.frames), np.array(work.labels)
     clip = (frames.max(),) if work.checkpoint else (frames.max(), MELS)
     inputs = rng.standard_normal((*frames.shape, *clip), np.float32)
     arrays = (inputs, frames, rng.integers(1, work.tokens, (*counts.shape, counts.max())), counts)
-    each_in_turn = get_user_sampler("minimize_reuse", list(range(work.cohort_size)))
-    return FederatedDataset(lambda client: Dataset([x[client] for x in arrays]), each_in_turn)
+    return [[x[client] for x in arrays] for client in range(work.cohort_size)]
+
+
+def network_and_clients(work: SimpleNamespace) -> tuple[nn.Module, list[Arrays]]:
+    if work.name in CLASSIFIERS:
+        return CLASSIFIERS[work.name](work.classes), random_examples(work)
+    return Wav2Vec2(work) if work.checkpoint else Recognizer(work), random_speech(work)
 
 
 def seconds_per_round(work: SimpleNamespace) -> float:
@@ -143,7 +190,9 @@ def seconds_per_round(work: SimpleNamespace) -> float:
             sys.exit("fl-jax ran on a GPU, and this PyTorch finds none.")
         torch.set_float32_matmul_precision("high")
     half = torch.bfloat16 if work.dtype == "bfloat16" else None
-    network = Wav2Vec2(work) if work.checkpoint else Recognizer(work)
+    network, clients = network_and_clients(work)
+    each_in_turn = get_user_sampler("minimize_reuse", list(range(work.cohort_size)))
+    data = FederatedDataset(lambda client: Dataset(clients[client]), each_in_turn)
     server = torch.optim.Adam([tensor for tensor in network.parameters() if tensor.requires_grad])
     noise = privacy.GaussianMechanism(work.bound, relative_noise_stddev=work.noise_multiplier)
     on_server = privacy.CentrallyAppliedPrivacyMechanism(noise)
@@ -155,7 +204,7 @@ def seconds_per_round(work: SimpleNamespace) -> float:
             train_cohort_size=work.cohort_size,
             val_cohort_size=None,
         ),
-        backend=SimulatedBackend(random_clients(work), val_data=None, postprocessors=[on_server]),
+        backend=SimulatedBackend(data, val_data=None, postprocessors=[on_server]),
         model=PyTorchModel(network, torch.optim.SGD, server, amp_dtype=half),
         model_train_params=hyperparam.NNTrainHyperParams(
             local_num_epochs=1,

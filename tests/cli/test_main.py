@@ -43,6 +43,9 @@ def test_a_first_run_prepares_synthetic_speech_and_prints_only_results(
         ("run lamb_perlayer data=b\udcff", "not UTF-8"),
         ("prepare timit --out x", "invalid choice"),
         ("bench huge", "tiny, small"),
+        ("bench cnn model.width=8", "only rounds, cohort_size and devices"),
+        ("bench cnn cohort_size=1001", "population (1,000"),
+        ("bench fedsgd --sweep", "is for speech"),
         ("train", "invalid choice"),
     ],
 )
@@ -57,12 +60,15 @@ def test_a_mistake_gets_two_lines_and_status_2(
     assert len(printed.err.splitlines()) <= 2
 
 
-def test_bench_prints_json(capsys, monkeypatch):
+@pytest.mark.parametrize(
+    ("workload", "parameters"), [("tiny", 172_702), ("cnn", 1_626_442), ("fedsgd", 68_362)]
+)
+def test_bench_prints_json(workload, parameters, capsys, monkeypatch):
     monkeypatch.setattr("fl_jax.execution.placement.Placement.matmul_rate", lambda *_: 1e9)
-    assert main(["bench", "tiny", "--json", "cohort_size=4", "rounds=1"]) == 0
+    assert main(["bench", workload, "--json", "cohort_size=4", "rounds=1"]) == 0
     result = json.loads(capsys.readouterr().out)
-    assert result["parameters"] == 172_702
-    assert {"seconds_per_round", "compile_seconds"} <= set(result)
+    assert result["parameters"] == parameters
+    assert {"seconds_per_round", "compile_seconds", "share_of_limit"} <= set(result)
 
 
 def test_the_version_is_the_installed_packages(capsys):

@@ -1,4 +1,4 @@
-"""The benchmark's fixed workloads."""
+"""The benchmark's fixed workloads of speech."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -25,6 +25,7 @@ from fl_jax.training.bench.made_up import LIBRISPEECH, NoisySplit, index_of
 from fl_jax.training.rounds import CohortFeed
 
 TOKENIZER = Characters(ALPHABETS["en"])
+TIMED_ROUNDS = 7
 
 _USUAL_ROUNDS, _USUAL_SEPARATION = 2000, 400
 # The clients of a larger cohort share these speakers' speech, so that its features stay cached.
@@ -50,7 +51,7 @@ class Workload:
 
     def config(self, overrides: Sequence[str]) -> Config:
         settings = {
-            "rounds": 7,
+            "rounds": TIMED_ROUNDS,
             "cohort_size": self.cohort_size,
             **self.model,
             "client.steps": self.steps,
