@@ -64,6 +64,13 @@ def with_secret(out):
     return out
 
 
+def unsealed(out):
+    """Whatever is asked of that run next is computed, and not taken from its folder."""
+    for path in list(out.rglob("*.seal")):
+        path.unlink()
+    return out
+
+
 def weights(out):
     _, (arrays,) = read_newest(out / "checkpoints", "weights")
     return np.concatenate([arrays[name].ravel() for name in sorted(arrays)])

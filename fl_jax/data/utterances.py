@@ -1,6 +1,7 @@
 """Splits of a prepared corpus as one table, and their features."""
 
 import copy
+import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -88,6 +89,16 @@ class Utterances:
     def audio(self, index: int) -> np.ndarray:
         split, within = self._locate(index)
         return self._splits[split].audio([within])[0]
+
+    def digest(self) -> str:
+        """Of each one's speaker, text and recording, as the shards have it now."""
+        digest = hashlib.sha256()
+        for index in range(len(self)):
+            split, within = self._locate(index)
+            speaker = self.speakers[self.speaker_index[index]]
+            heard = int(self.samples[index]), self._splits[split].digest(within)
+            digest.update(repr((speaker, self.written(index), heard)).encode())
+        return digest.hexdigest()
 
     def facts(self) -> dict[str, dict[str, str]]:
         """What is known of each speaker."""

@@ -11,10 +11,12 @@ from typing import Any
 from fl_jax.data_prep.storage.layout import stored_name
 from fl_jax.errors import UsageError
 from fl_jax.evaluation.given_hypotheses import in_order_of, read_hypotheses
+from fl_jax.evaluation.kept_hypotheses import decoding_inputs, kept_hypotheses, language_told
 from fl_jax.evaluation.loaded_model import OnDevices, place
 from fl_jax.evaluation.personal import chosen_personalization, personalized
 from fl_jax.evaluation.scored_split import ScoredSplit, open_split
 from fl_jax.evaluation.transcripts import Transcripts
+from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.own_files import refuse_to_replace
 from fl_jax.runs.sources.model_source import ModelSource
 from fl_jax.runs.sources.stored_model import StoredModel
@@ -75,8 +77,9 @@ def evaluate(
         scores = personalized(*system.placed(speech), speech, how, system.run, by)
         return about | scores | {"hypotheses": None}
     path = system.hypotheses_file(speech)
-    transcripts = system.transcripts(speech)
-    return about | transcripts.detailed_scores(by) | {"hypotheses": _saved(transcripts, path)}
+    transcripts, inputs = system.transcripts(speech, [system.run.folder] if system.run else [])
+    saved = _saved(transcripts, inputs, path)
+    return about | transcripts.detailed_scores(by) | {"hypotheses": saved}
 
 
 def compare(
@@ -109,12 +112,13 @@ def compare(
             "--data and --split, for speech that neither has trained on."
         )
     speech.check(by)
-    paths = [system.hypotheses_file(speech) for system in systems]
+    paths = {system: system.hypotheses_file(speech) for system in systems}
+    runs, found_by = [system.run.folder for system in systems if system.run], {}
     # A file first, whose faults should not wait for a model's minutes.
-    found_by = {x: x.transcripts(speech) for x in sorted(systems, key=lambda x: not x.is_file)}
+    for system in sorted(systems, key=lambda system: not system.is_file):
+        found_by[system], inputs = system.transcripts(speech, runs)
+        _saved(found_by[system], inputs, paths[system])
     both = [found_by[system] for system in systems]
-    for transcripts, path in zip(both, paths, strict=True):
-        _saved(transcripts, path)
     one, other = (transcripts.speaker_errors for transcripts in both)
     found = {
         "models": [str(first), str(second)],
@@ -142,13 +146,23 @@ class _System:
         self._stored = None if self.is_file else StoredModel(name)
         self.run = self._stored.run if self._stored else None
 
-    def transcripts(self, speech: ScoredSplit) -> Transcripts:
+    def transcripts(
+        self, speech: ScoredSplit, runs: Sequence[RunFolder]
+    ) -> tuple[Transcripts, str | None]:
+        """With the inputs of their decoding. A model decodes only what none of `runs` holds."""
         utterances = speech.utterances
-        if self.is_file:
+        if self._stored is None:
             ids = list(map(utterances.id, range(len(utterances))))
             given = read_hypotheses(Path(self.name).expanduser())
-            return speech.transcripts(in_order_of(ids, given, self.name))
-        return speech.transcripts(self.placed(speech)[1].hypotheses(utterances, self.run))
+            return speech.transcripts(in_order_of(ids, given, self.name)), None
+        content, placed = self.placed(speech)
+        language = self._language or speech.report["language"]
+        told = language_told(content, language, is_asked=bool(self._language))
+        inputs = decoding_inputs(self._stored, utterances, told, self._beam) if runs else None
+        hypotheses = kept_hypotheses(runs, inputs) or placed.hypotheses(
+            utterances, self.run, label=f"{self.name} on {speech.name.split}"
+        )
+        return speech.transcripts(hypotheses), inputs
 
     def placed(self, speech: ScoredSplit) -> tuple[ModelSource, OnDevices]:
         if self._stored is None:
@@ -183,9 +197,9 @@ class _System:
         return path
 
 
-def _saved(transcripts: Transcripts, path: Path | None) -> str | None:
+def _saved(transcripts: Transcripts, inputs: str | None, path: Path | None) -> str | None:
     try:
-        return str(transcripts.save(path)) if path else None
+        return str(transcripts.save(path, inputs)) if path else None
     except OSError as error:  # Somebody else's run can still be scored.
         log.warning("Cannot save the hypotheses: %s", error)
         return None

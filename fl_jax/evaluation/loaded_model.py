@@ -1,6 +1,7 @@
 """A stored model on the devices, ready to transcribe."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ from fl_jax.execution.compile_cache import use_compile_cache
 from fl_jax.execution.placement import Placement
 from fl_jax.models.ctc_model import CtcTraining
 from fl_jax.models.speech_model import SpeechModel
+from fl_jax.progress import progress_bar
 from fl_jax.runs.sources.model_source import ModelSource, Weights
 from fl_jax.runs.sources.stored_model import StoredModel
 from fl_jax.runs.stored_run import TrainedRun
@@ -73,7 +75,9 @@ class OnDevices(NamedTuple):
         decoder = Decoder(model, placement, beam_search(model, beam) if beam else None)
         return cls(decoder, placement.replicate(arranged(model, content.weights)))
 
-    def hypotheses(self, utterances: Utterances, run: TrainedRun | None = None) -> list[str]:
+    def hypotheses(
+        self, utterances: Utterances, run: TrainedRun | None = None, label: str = "utterances"
+    ) -> list[str]:
         """If it is the model of a `run`, that run's clients keep their local layers."""
 
         def weights(model_of: Callable[[], ModelSource]) -> PyTree:
@@ -81,7 +85,12 @@ class OnDevices(NamedTuple):
 
         models = run.personal_models(utterances.speakers) if run else {}
         own = {speaker: functools.partial(weights, x) for speaker, x in models.items()}
-        return self.decoder.of_split(self.params, utterances, own)
+        total = len(self.decoder.placement.own_share(range(len(utterances))))
+        with progress_bar(label) as show:
+            done = itertools.count(1)
+            return self.decoder.of_split(
+                self.params, utterances, own, lambda: show(next(done), total)
+            )
 
 
 def arranged(model: SpeechModel, weights: Weights) -> PyTree:

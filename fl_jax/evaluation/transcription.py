@@ -1,7 +1,8 @@
 """Transcribes users' audio files."""
 
+import contextlib
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from fl_jax.data_prep.paths import is_url
 from fl_jax.data_prep.records import Part
 from fl_jax.errors import UsageError
 from fl_jax.evaluation.loaded_model import LoadedModel, in_batches, load_model
+from fl_jax.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +36,9 @@ def transcribe(
         `transcripts` is the list with None in their places.
     """
     model = load_model(run, **options)
-    results = list(each_transcript(model, [files] if isinstance(files, str | Path) else files))
+    results = list(
+        each_transcript(model, [files] if isinstance(files, str | Path) else list(files))
+    )
     if problems := [str(x) for x in results if isinstance(x, AudioError)]:
         error = UnreadableFiles("\n".join(problems))
         error.transcripts = [x if isinstance(x, str) else None for x in results]
@@ -42,15 +46,23 @@ def transcribe(
     return [x for x in results if isinstance(x, str)]
 
 
-def each_transcript(model: LoadedModel, files: Iterable[str | Path]) -> Iterator[str | AudioError]:
+def each_transcript(
+    model: LoadedModel, files: Sequence[str | Path], *, with_progress: bool = True
+) -> Iterator[str | AudioError]:
     """In the files' order, as they come: the transcript, or why there is none."""
-    for batch in in_batches(
+    batches = in_batches(
         map(read_file, files), lambda x: 0 if isinstance(x, AudioError) else len(x)
-    ):
-        texts = iter(model.transcribe(x for x in batch if not isinstance(x, AudioError)))
-        results = [x if isinstance(x, AudioError) else next(texts) for x in batch]
-        batch.clear()  # Before the next one is read.
-        yield from results
+    )
+    done = 0
+    with progress_bar("files") if with_progress else contextlib.nullcontext() as show:
+        for batch in batches:
+            texts = iter(model.transcribe(x for x in batch if not isinstance(x, AudioError)))
+            results = [x if isinstance(x, AudioError) else next(texts) for x in batch]
+            batch.clear()  # Before the next one is read.
+            yield from results
+            done += len(results)
+            if show and len(results) < len(files):  # One batch has no progress to show.
+                show(done, len(files))
 
 
 def read_file(file: str | Path) -> Waveform | AudioError:

@@ -16,6 +16,7 @@ from fl_jax.data_prep.speakers.facts import usual_name
 from fl_jax.errors import UsageError
 from fl_jax.runs.files import to_json, write_whole
 from fl_jax.runs.folder import read_hypotheses
+from fl_jax.runs.seals import seal
 from fl_jax.speech.features.front_end import SAMPLE_RATE
 from fl_jax.speech.scores.error_rates import error_rates
 from fl_jax.speech.scores.normalizers import Normalizer
@@ -60,8 +61,10 @@ class Transcripts:
     def load(cls, path: Path) -> Self:
         return cls(read_hypotheses(path))
 
-    def save(self, path: Path) -> Path:
+    def save(self, path: Path, inputs: str | None = None) -> Path:
+        """Under the `inputs` of their decoding, the hypotheses can be found again."""
         write_whole(path, "".join(to_json(row) + "\n" for row in self.rows))
+        seal(path, inputs, [row["raw_hypothesis"] for row in self.rows])
         return path
 
     def scores(self) -> dict[str, Any]:

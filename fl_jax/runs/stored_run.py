@@ -2,13 +2,17 @@
 
 import dataclasses
 import functools
+import hashlib
+import io
 import logging
 import math
 import os
 import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
+import numpy as np
 
 from fl_jax.config.files import load_config
 from fl_jax.config.settings import Config
@@ -23,6 +27,7 @@ from fl_jax.runs.ledger import ledger_files
 from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
 from fl_jax.runs.scored_data import ScoredData
+from fl_jax.runs.seals import file_digest, inputs_digest
 from fl_jax.runs.sources.model_source import ModelSource, Weights
 from fl_jax.runs.sources.own_model import OwnModel
 from fl_jax.runs.sources.public_model import PublicModel
@@ -188,6 +193,25 @@ class TrainedRun(StoredRun):
         """The whole of it, with any adapters merged, and the blank's offset that dev chose."""
         return self._model_with(self.weights)
 
+    @functools.cached_property
+    def fingerprint(self) -> str | None:
+        """Of all that its models are made from. None where a user's code is among that."""
+        if self.config.model.custom:
+            return None
+        folder, digest = self.folder, hashlib.sha256()
+        for name in sorted(self.weights):
+            digest.update(name.encode())
+            digest.update(np.ravel(self.weights[name]).view(np.uint8).data)
+        owners = None
+        if self._memories_file:
+            self._memories_file.seek(0)
+            digest.update(hashlib.file_digest(self._memories_file, "sha256").digest())
+            owners = self.ledger.speakers_are_clients and self.lineage.speakers
+        # Each of these states the digests of the larger files that go with it.
+        start = [file_digest(path) for path in (folder.tokenizer, folder.pretrained)]
+        settings = dataclasses.asdict(self.config.model)
+        return inputs_digest(digest.hexdigest(), owners, start, settings, self.blank_offset)
+
     def personal_models(self, speakers: Iterable[str]) -> dict[str, Callable[[], ModelSource]]:
         """For those of them who have trained local layers in this run."""
         if not (self.config.local and self.ledger.speakers_are_clients):
@@ -203,7 +227,7 @@ class TrainedRun(StoredRun):
 
         return {name: functools.partial(model_of, n) for name, n in clients.items() if n in store}
 
-    def _held_open(self, path: Path) -> IO[bytes] | None:
+    def _held_open(self, path: Path) -> io.BufferedReader | None:
         """A run that goes on may remove the memories before they are needed."""
         if not (self.config.local and path.exists()):
             return None

@@ -4,10 +4,6 @@ Two different sums must never get the same noise, so a run's secret follows all 
 too much here is harmless: the run then goes on with other noise, at the same ε.
 """
 
-import contextlib
-import functools
-import hashlib
-import importlib.metadata
 import os
 import platform
 import re
@@ -20,8 +16,8 @@ from fl_jax.config import plugins
 from fl_jax.config.settings import Config
 from fl_jax.cores import core_count
 from fl_jax.execution.placement import Placement
+from fl_jax.runs.software import PACKAGES, own_code, software
 
-_PACKAGES = "fl-jax jax jaxlib flax optax dp-accounting jax-privacy numpy scipy".split()  # noqa: SIM905
 _JAX_OPTIONS = ("default_matmul_precision", "enable_x64", "threefry_partitionable")
 
 
@@ -43,20 +39,8 @@ def circumstances(config: Config, placement: Placement) -> dict[str, Any] | None
 
 def _installation() -> list[object]:
     options = [os.getenv("XLA_FLAGS"), *(jax.config.values[f"jax_{x}"] for x in _JAX_OPTIONS)]
-    versions = [platform.python_version(), software()["packages"], _own_code()]
+    versions = [platform.python_version(), software()["packages"], own_code()]
     return [core_count(), _processor(), versions, options]
-
-
-def software() -> dict[str, Any]:
-    packages = {}
-    for name in _PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            packages[name] = importlib.metadata.version(name)
-    return {
-        "python": platform.python_version(),
-        "packages": packages,
-        "system": platform.platform(),
-    }
 
 
 def _processor() -> list[str]:
@@ -65,17 +49,9 @@ def _processor() -> list[str]:
     return sorted({x for x in lines if x.startswith(("model name", "flags", "Features"))})
 
 
-@functools.cache
-def _own_code() -> str:
-    """Researchers edit it, and its version stays the same."""
-    files = Path(__file__).parents[1].rglob("*.py")
-    each = sorted(hashlib.sha256(file.read_bytes()).digest() for file in files)
-    return hashlib.sha256(b"".join(each)).hexdigest()
-
-
 def _has_users_part(config: Config) -> bool:
     """One from outside the packages whose versions are known."""
     kinds = (config.model.custom, config.clipping.kind, config.aggregator.kind)
     names = (*kinds, config.client.optimizer, config.client.correction, config.server.optimizer)
     packages = {re.split("[.:]", x)[0] for x in names if x and plugins.is_import_path(x)}
-    return not packages <= {name.replace("-", "_") for name in _PACKAGES}
+    return not packages <= {name.replace("-", "_") for name in PACKAGES}

@@ -14,8 +14,8 @@ from fl_jax.runs.files import write_json, write_whole
 from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.ledger.ledger_files import for_checkpoint, save_ledger
 from fl_jax.runs.own_files import withdraw_report
+from fl_jax.runs.software import software
 from fl_jax.runs.start_files import load_recordings, save_canaries, save_recordings, save_secret
-from fl_jax.training.circumstances import software
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.rounds import TakenRound
 from fl_jax.training.trackers import OnRound, Trackers

@@ -3,9 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import logging
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,25 +11,25 @@ from jaxtyping import PyTree
 
 from fl_jax.caches import cache_folder, cache_path
 from fl_jax.data.utterances import Utterances
+from fl_jax.data_prep.errors import CorpusError
 from fl_jax.errors import UsageError
 from fl_jax.evaluation.decoding.decoder import Decoder, from_logits
+from fl_jax.evaluation.kept_hypotheses import decoding_inputs, language_told, raw_hypotheses
 from fl_jax.evaluation.loaded_model import OnDevices
 from fl_jax.evaluation.transcripts import Transcripts
 from fl_jax.federated.server import ServerState
 from fl_jax.models.ctc_model import CtcTraining
 from fl_jax.models.pretrained.ctc_head import PretrainedCtc
 from fl_jax.models.speech_model import parameter_count, trained_count
-from fl_jax.runs.files import read_json, read_lines, write_json
+from fl_jax.runs.files import read_json, write_json
 from fl_jax.runs.ledger.ledger import Ledger
+from fl_jax.runs.seals import seal, sealed
 from fl_jax.runs.sources.origin import offset_choosers
 from fl_jax.runs.sources.stored_model import StoredModel
 from fl_jax.speech.scores.speaker_errors import change_text, is_clearly_worse, paired
 from fl_jax.training.experiment import Experiment
 
 log = logging.getLogger(__name__)
-
-# Raise it when a public model's transcripts change, so that no stale copy is used.
-_VERSION = 3
 
 
 def dev_scores(setup: Experiment, dev: Utterances, state: ServerState) -> dict[str, Any]:
@@ -65,6 +63,7 @@ def summarise(
         summary["blank_offset"] = offset
         if is_writer:
             write_json(folder.decoding, {"round": int(state.round), "blank_offset": offset})
+    inputs = _decoding_inputs(setup, state) if is_writer else {}
     for role, utterances in corpus.scored.items():
         transcripts = decoded.get(role)
         if not transcripts or _with_own_layers(setup, utterances, state):
@@ -72,7 +71,7 @@ def summarise(
         data = corpus.scored_data(setup.config, getattr(setup.config.splits, role))
         summary[role] = transcripts.scores() | dataclasses.asdict(data)
         if is_writer:
-            transcripts.save(folder.hypotheses / f"{data.split}.jsonl")
+            transcripts.save(folder.hypotheses / f"{data.split}.jsonl", inputs.get(role))
         if role in start:
             change = paired(start[role].speaker_errors, transcripts.speaker_errors)
             summary.setdefault("start", {})[role] = start[role].scores() | {"change": change}
@@ -82,6 +81,15 @@ def summarise(
     if not is_writer:
         return summary
     return write_json(folder.summary, summary | {"speed": folder.speed_summary()})
+
+
+def _decoding_inputs(setup: Experiment, state: ServerState) -> dict[str, str | None]:
+    """By role, as later commands will find them, if the run's checkpoint holds this state."""
+    with contextlib.suppress(UsageError, CorpusError):
+        stored = StoredModel(setup.folder.path)
+        if stored.run and stored.run.round == int(state.round):
+            return {role: decoding_inputs(stored, x) for role, x in setup.corpus.scored.items()}
+    return {}
 
 
 def _transcripts(
@@ -155,28 +163,26 @@ def score_start(setup: Experiment) -> dict[str, Transcripts]:
     splits, folder, placement = setup.corpus.scored, setup.folder, setup.placement
     if not setup.config.init_from:
         return {}
-    hypotheses = {role: _kept(folder.start_hypotheses[role]) for role in splits}
+    hypotheses = {role: raw_hypotheses(folder.start_hypotheses[role]) for role in splits}
     is_kept = all(placement.gather(all(len(hypotheses[x]) == len(splits[x]) for x in splits)))
     if not is_kept:
         try:
-            hypotheses = _decoded(setup)
+            decoded = _decoded(setup)
         except UsageError as error:  # Such as a checkpoint that has no head yet.
             log.warning("The starting model has no scores to compare this run's with. %s", error)
             return {}
+        hypotheses = {role: own for role, (own, _) in decoded.items()}
     # Kept ones are scored again, since a corpus that was prepared anew may have other references.
     rules = setup.corpus.normalizer
     by_role = {role: Transcripts.of(x, hypotheses[role], rules) for role, x in splits.items()}
     if placement.is_writer and not is_kept:
         for role, transcripts in by_role.items():
-            transcripts.save(folder.start_hypotheses[role])
+            transcripts.save(folder.start_hypotheses[role], decoded[role][1])
     return by_role
 
 
-def _kept(path: Path) -> list[str]:
-    return [x["raw_hypothesis"] for x in read_lines(path, "hypothesis") if "raw_hypothesis" in x]
-
-
-def _decoded(setup: Experiment) -> dict[str, list[str]]:
+def _decoded(setup: Experiment) -> dict[str, tuple[list[str], str | None]]:
+    """By role, the hypotheses and, unless the model is a run's, the inputs of their decoding."""
     config, corpus, placement = setup.config, setup.corpus, setup.placement
     stored = setup.origin.stored or StoredModel(str(config.init_from))
     if stored.digest != setup.origin.digests.get("init_from"):
@@ -193,27 +199,24 @@ def _decoded(setup: Experiment) -> dict[str, list[str]]:
             return OnDevices(setup.decoder, placement.replicate(setup.states.first_weights()))
         return OnDevices.of(content, stored.name, placement)
 
-    def hypotheses(role: str, split: Utterances) -> list[str]:
+    def hypotheses(role: str, split: Utterances) -> tuple[list[str], str | None]:
         """A public model takes minutes, so all runs from it share its hypotheses."""
-        if stored.run or not config.speed.disk_cache_gb:
-            return on_devices().hypotheses(split)
-        model = (stored.digest, content.digests, language)
-        path, found = _cache_file(model, corpus.report["fingerprint"], split), None
-        with contextlib.suppress(OSError, UsageError):
-            found = read_json(path, "hypotheses")["hypotheses"]
+        label = f"starting model on {role}"
+        if stored.run:
+            return on_devices().hypotheses(split, label=label), None
+        inputs = decoding_inputs(stored, split, language_told(content, language, is_asked=False))
+        if not config.speed.disk_cache_gb:
+            return on_devices().hypotheses(split, label=label), inputs
+        path = cache_path() / "transcripts" / f"{inputs}.json"
+        found = sealed(path, inputs, lambda path: read_json(path, "hypotheses")["hypotheses"])
         if (found := placement.gather(found)[0]) is None:
             log.info("Scoring the starting model on %s: %d utterances.", role, len(split))
-            found = on_devices().hypotheses(split)
+            found = on_devices().hypotheses(split, label=label)
             if placement.is_writer:
                 with contextlib.suppress(OSError):
                     cache_folder()
                     write_json(path, {"hypotheses": found})
-        return found
+                    seal(path, inputs, found)
+        return found, inputs
 
     return {role: hypotheses(role, split) for role, split in corpus.scored.items()}
-
-
-def _cache_file(model: object, fingerprint: str, split: Utterances) -> Path:
-    places = list(map(split.place, range(len(split))))
-    digest = hashlib.sha256(repr((model, fingerprint, places)).encode()).hexdigest()
-    return cache_path() / "transcripts" / f"v{_VERSION}-{digest[:32]}.json"

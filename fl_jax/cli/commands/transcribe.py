@@ -1,6 +1,7 @@
 """Print one transcript for each audio file."""
 
 import argparse
+import sys
 
 from fl_jax.cli.commands import options
 from fl_jax.cli.terminal import show, tell
@@ -28,7 +29,8 @@ def main(arguments: argparse.Namespace) -> int:
 
     given, status = options(arguments), 0
     files = given.pop("files")
-    for transcript in each_transcript(load_model(**given), files):
+    with_progress = not sys.stdout.isatty()  # On a screen, the transcripts show it.
+    for transcript in each_transcript(load_model(**given), files, with_progress=with_progress):
         if not isinstance(transcript, str):
             tell(f"fl-jax: {transcript}")
             transcript, status = "", 2  # An empty line, so that lines still match files.

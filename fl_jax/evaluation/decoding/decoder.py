@@ -73,27 +73,40 @@ class Decoder:
         on_device, self._on_host = decoding or Decoding(model.best_tokens, model.transcript)
         self._on_device = RowMapper(on_device, model, placement)
 
-    def __call__(self, params: PyTree, frames: Sequence[int], read: FeatureReader) -> list[Any]:
+    def __call__(
+        self,
+        params: PyTree,
+        frames: Sequence[int],
+        read: FeatureReader,
+        after_each: Callable[[], None] = lambda: None,
+    ) -> list[Any]:
         """A transcript for every utterance, given their lengths and a reader of their features."""
         own = {i: int(frames[i]) for i in self.placement.own_share(range(len(frames)))}
-        outputs = self._on_device(self.placement.local_copy(params), own, read)
-        hypotheses = {index: self._on_host(output) for index, output in outputs}
+        hypotheses = {}
+        for index, output in self._on_device(self.placement.local_copy(params), own, read):
+            hypotheses[index] = self._on_host(output)
+            after_each()
         shares = self.placement.gather([hypotheses[index] for index in own])
         return [shares[i % len(shares)][i // len(shares)] for i in range(len(frames))]
 
     def of_split(
-        self, params: PyTree, utterances: Utterances, own: OwnWeights | None = None
+        self,
+        params: PyTree,
+        utterances: Utterances,
+        own: OwnWeights | None = None,
+        after_each: Callable[[], None] = lambda: None,
     ) -> list[Any]:
         """A speaker who has weights of their `own` is transcribed with those."""
         if not own:
             front_end = self.model.front_end
             frames = front_end.frame_count(utterances.samples).tolist()
-            return self(params, frames, functools.partial(utterances.features, front_end))
+            read = functools.partial(utterances.features, front_end)
+            return self(params, frames, read, after_each)
         speakers = np.array(utterances.speakers)[utterances.speaker_index]
         hypotheses: dict[int, Any] = {}
 
         def transcribe(weights: PyTree, chosen: np.ndarray) -> None:
-            texts = self.of_split(weights, utterances.subset(chosen))
+            texts = self.of_split(weights, utterances.subset(chosen), after_each=after_each)
             hypotheses.update(zip(np.flatnonzero(chosen).tolist(), texts, strict=True))
 
         if (others := ~np.isin(speakers, list(own))).any():

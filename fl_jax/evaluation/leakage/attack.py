@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, PyTree
 
 from fl_jax.config.parts.limits import Usable, learnable
 from fl_jax.config.settings import Limits
-from fl_jax.data.canaries import FEWEST_CANARIES, TOO_FEW
+from fl_jax.data.canaries import FEWEST_CANARIES, TOO_FEW, CanaryPairs
 from fl_jax.data.partition import at_most
 from fl_jax.data.utterances import Utterances
 from fl_jax.errors import UsageError
@@ -21,11 +21,13 @@ from fl_jax.evaluation.leakage.evidence import auc, guess_coins, separation
 from fl_jax.evaluation.loaded_model import arranged
 from fl_jax.evaluation.reports.attacks import is_refuted
 from fl_jax.evaluation.reports.page import report
+from fl_jax.execution.compile_cache import use_compile_cache
 from fl_jax.execution.placement import Placement
 from fl_jax.progress import progress_bar
 from fl_jax.runs.corpora import open_corpus
-from fl_jax.runs.files import write_json
-from fl_jax.runs.own_files import refuse_to_replace
+from fl_jax.runs.files import read_json, write_json
+from fl_jax.runs.own_files import PAGE, refuse_to_replace
+from fl_jax.runs.seals import inputs_digest, seal, sealed
 from fl_jax.runs.sources.model_source import ModelSource
 from fl_jax.runs.sources.origin import first_model
 from fl_jax.runs.sources.stored_model import StoredModel
@@ -58,18 +60,38 @@ def attack(run: str | Path, *, export: str | Path | None = None) -> dict[str, An
     folder, claim = trained.folder, trained.privacy()
     if folder.attack.exists() and not folder.read_attack():
         refuse_to_replace([folder.attack])
-    model = trained.model if export is None else _exported(trained, export)
-    losses = SpeakerLosses(model, trained.config.limits)
-    through = _through_canaries if trained.recorded.canaries.speakers else _through_clients
+    exported = None if export is None else StoredModel(export)
+    model = _exported(trained, exported) if exported else trained.model
+    canaries = load_canaries(folder) if trained.recorded.canaries.speakers else None
+    groups = {} if canaries else _clients_and_strangers(trained, model)
     drawn = trained.ledger.parameters
     turns = trained.round * drawn.cohort_size / drawn.population
-    found = {"round": trained.round, "turns": turns} | through(trained, model, losses)
+    about = {"round": trained.round, "turns": turns}
+    models = [trained.fingerprint, exported and exported.digest]
+    rules = [claim["adjacency"], trained.ledger.delta]
+    speech = [group.digest() for group in groups.values()]
+    # The record has the settings, and the digests of the canaries and of the starting model.
+    inputs = trained.fingerprint and inputs_digest(models, trained.record, about, rules, speech)
+    kept = found = sealed(folder.attack, inputs, _read_result)
+    if found is None:
+        use_compile_cache()
+        losses = SpeakerLosses(model, trained.config.limits)
+        if canaries:
+            found = about | _through_canaries(trained, model, losses, canaries)
+        else:
+            found = about | _through_clients(trained, model, losses, groups)
     try:
-        write_json(folder.attack, found)
-        log.info("Wrote %s", report(folder.path))
+        if not (kept and (folder.path / PAGE).exists()):
+            write_json(folder.attack, found)
+            log.info("Wrote %s", report(folder.path))
+            seal(folder.attack, inputs, found)  # Only now, so that it stands for the report too.
     except (OSError, UsageError) as error:
         log.warning("The report does not show this attack. %s", error)
     return found | {"claim": claim, "refuted": is_refuted(found, claim["epsilon"])}
+
+
+def _read_result(path: Path) -> dict[str, Any]:
+    return {key: value for key, value in read_json(path).items() if key != "format_version"}
 
 
 class SpeakerLosses:
@@ -110,24 +132,25 @@ class SpeakerLosses:
         return losses[tokens > 0] / tokens[tokens > 0]
 
 
-def _exported(run: TrainedRun, export: str | Path) -> ModelSource:
+def _exported(run: TrainedRun, export: StoredModel) -> ModelSource:
     """An attack on another run's model would find nothing, and seem to clear it."""
-    model, own = StoredModel(export).content(), run.model.weights
+    model, own = export.content(), run.model.weights
     # A run still has any top blocks that it cut off, and its export does not.
     if not model.weights.keys() <= own.keys() or not all(
         x.shape == own[name].shape and np.allclose(x, own[name], rtol=1e-6, atol=1e-7)
         for name, x in model.weights.items()
     ):
         raise UsageError(
-            f"{export} does not hold the weights that {run.folder.path} has after round "
+            f"{export.name} does not hold the weights that {run.folder.path} has after round "
             f"{run.round}. Give the run that it was exported from, or export this one again."
         )
     return model
 
 
-def _through_canaries(run: TrainedRun, model: ModelSource, losses: SpeakerLosses) -> dict[str, Any]:
+def _through_canaries(
+    run: TrainedRun, model: ModelSource, losses: SpeakerLosses, canaries: CanaryPairs
+) -> dict[str, Any]:
     """A canary's score is how far the training has lowered its loss."""
-    canaries = load_canaries(run.folder)
     speech = canaries.utterances(canaries.everyone)
     before = losses(first_model(run), speech, "starting model on canaries")
     scores = before - losses(model, speech, "trained model on canaries")
@@ -143,8 +166,8 @@ def _through_canaries(run: TrainedRun, model: ModelSource, losses: SpeakerLosses
     }
 
 
-def _through_clients(run: TrainedRun, model: ModelSource, losses: SpeakerLosses) -> dict[str, Any]:
-    """A speaker's score is minus their loss (arXiv:2405.01207)."""
+def _clients_and_strangers(run: TrainedRun, model: ModelSource) -> dict[str, Utterances]:
+    """By their split's name."""
     corpus = open_corpus(run.config)
     if corpus.identity != run.record["corpus"] or corpus.train.speakers != run.lineage.speakers:
         raise UsageError(
@@ -161,7 +184,14 @@ def _through_clients(run: TrainedRun, model: ModelSource, losses: SpeakerLosses)
             "nobody to tell them from. Train with canaries.speakers=100."
         )
     clients, others = _sample(corpus.train, corpus.train.speakers), _sample(corpus.test, strangers)
-    named = {"train": clients, "test": others}
+    others.cache_room = clients.cache_room = corpus.train.cache_room // 2  # Two models hear each.
+    return {"train": clients, "test": others}
+
+
+def _through_clients(
+    run: TrainedRun, model: ModelSource, losses: SpeakerLosses, named: dict[str, Utterances]
+) -> dict[str, Any]:
+    """A speaker's score is minus their loss (arXiv:2405.01207)."""
     before, after = (
         [-losses(x, group, f"{which} model on {name}") for name, group in named.items()]
         for which, x in (("starting", first_model(run)), ("trained", model))
