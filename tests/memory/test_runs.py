@@ -13,8 +13,9 @@ from fl_jax.cli.main import main
 from fl_jax.evaluation.transcripts import Transcripts
 from fl_jax.execution.client_store import read_store
 from fl_jax.runs.checkpoints import clients_path
+from fl_jax.runs.stored_run import TrainedRun
 from tests.federated.problem import flat
-from tests.small_runs import lines, small, weights, with_secret
+from tests.small_runs import lines, small, unsealed, weights, with_secret
 
 TOP_K = ["aggregator.kind=fl_jax:TopK", "aggregator.options.share=0.1"]
 # Deep enough for stacked blocks, of which only one has local layers.
@@ -51,12 +52,19 @@ def test_bytes_are_logged_and_local_layers_are_not_among_them(personal):
     assert [row["bytes_sent"] for row in rows] == [each * row["clients"] for row in rows]
 
 
+def test_other_memories_make_another_model_of_the_same_weights(personal, tmp_path):
+    out = shutil.copytree(personal[0], tmp_path / "run")
+    assert TrainedRun(out).fingerprint == TrainedRun(personal[0]).fingerprint
+    shutil.copy(*(clients_path(out / "checkpoints", number) for number in (2, 4)))
+    assert TrainedRun(out).fingerprint != TrainedRun(personal[0]).fingerprint
+
+
 def test_a_speaker_who_trained_is_heard_with_their_own_layers_and_no_export_has_them(
     personal, corpus, tmp_path
 ):
     out = shutil.copytree(personal[0], tmp_path / "run")
     by_the_run = lines(out / "hypotheses" / "train.jsonl")
-    fl_jax.evaluate(out, split="train")
+    fl_jax.evaluate(unsealed(out), split="train")
     assert lines(out / "hypotheses" / "train.jsonl") == by_the_run
     again = fl_jax.evaluate(out, split="train", personalize=1, personal_rate=0)
     later = [

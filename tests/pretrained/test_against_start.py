@@ -19,7 +19,7 @@ from tests.pretrained import tiny
 from tests.pretrained.batches import batch_of
 from tests.pretrained.runs import tune
 from tests.pretrained.tiny import torch, transformers
-from tests.small_runs import lines
+from tests.small_runs import lines, unsealed
 
 BIASES = ["train=encoder.layers.1.final_layer_norm.bias", "server.learning_rate=0.001"]
 # They make the blank certain, leave the model alone, and make the blank impossible.
@@ -83,7 +83,7 @@ def test_dev_chooses_the_offset_and_every_reader_of_the_model_gets_it(says_a, tm
     public, run = with_head(tmp_path / "public", blank=100, A=50), tmp_path / "run"
     summary = tune(says_a, public, run, *BIASES, OFFSETS)
     assert (summary["blank_offset"], summary["start"]["test"]["wer"]) == (200, 100)
-    assert summary["test"]["wer"] == fl_jax.evaluate(run)["wer"] == 0
+    assert summary["test"]["wer"] == fl_jax.evaluate(unsealed(run))["wer"] == 0
     assert main(["export", str(run), "--out", str(tmp_path / "export")]) == 0
     assert heard_by_transformers(tmp_path / "export", says_a, "test") == 6 * ["a"]
 

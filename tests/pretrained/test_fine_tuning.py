@@ -24,7 +24,7 @@ from tests.pretrained import tiny
 from tests.pretrained.batches import batch_of
 from tests.pretrained.runs import tune
 from tests.pretrained.tiny import torch, transformers
-from tests.small_runs import KNOWN_SEED, lines, weights
+from tests.small_runs import KNOWN_SEED, lines, unsealed, weights
 
 PART = [
     "train=lm_head.*,encoder.layers.1.*.bias",
@@ -93,7 +93,7 @@ def test_neither_the_cache_nor_the_chunk_changes_a_result(tuned, corpus, tmp_pat
     uncached = tune(corpus, public, tmp_path / "run", *PART, *speed)
     np.testing.assert_allclose(weights(tmp_path / "run"), weights(run), atol=1e-4)
     assert uncached["test"]["cer"] == pytest.approx(summary["test"]["cer"], abs=0.2)
-    assert fl_jax.evaluate(run)["cer"] == pytest.approx(summary["test"]["cer"], abs=0.2)
+    assert fl_jax.evaluate(unsealed(run))["cer"] == pytest.approx(summary["test"]["cer"], abs=0.2)
 
 
 def test_a_resumed_run_computes_only_what_the_cache_has_lost_and_ends_as_an_unbroken_one(

@@ -54,6 +54,22 @@ def assert_transformers_loads_the_export(run, clip):
     assert ours.transcribe([clip]) == [" ".join(text.split())]
 
 
+def test_a_runs_hypotheses_serve_it_and_its_start_but_no_other_language(
+    mms, corpus, tmp_path, capsys
+):
+    (folder, _), run = mms, tmp_path / "run"
+    tune(corpus, folder, run, "train=lm_head.*", "rounds=1")
+
+    def decodes(*command):
+        capsys.readouterr()
+        assert main(list(map(str, command))) == 0
+        return " on test  " in capsys.readouterr().err
+
+    assert not decodes("compare", folder, run)
+    french = ("evaluate", run, "--language", "fr")
+    assert (decodes(*french), decodes(*french)) == (True, False)
+
+
 def test_a_language_brings_its_adapters_its_head_and_its_vocabulary(mms):
     (folder, oracle), (clip,) = mms, tiny.noise(7000)
     given = tiny.heard_by(folder, clip)

@@ -9,11 +9,11 @@ import soundfile
 
 import fl_jax
 from fl_jax.cli.main import main
-from tests.small_runs import lines, small
+from tests.small_runs import lines, small, unsealed
 
 
 def test_evaluate_repeats_the_runs_score_and_splits_it_by_speaker(finished, tmp_path, capsys):
-    out = shutil.copytree(finished[0], tmp_path / "moved")
+    out = unsealed(shutil.copytree(finished[0], tmp_path / "moved"))
     assert main(["evaluate", str(out), "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result["wer"] == finished[1]["test"]["wer"]
@@ -65,7 +65,7 @@ def test_transcribe_prints_as_it_goes_and_outlives_a_bad_file(
 def test_subwords_travel_with_the_model(corpus, tmp_path):
     subwords = small(corpus, tmp_path / "a", "partition.public_share=0.25", "rounds=1")
     first = fl_jax.run("subwords", subwords)
-    assert fl_jax.evaluate(tmp_path / "a")["cer"] == first["test"]["cer"]
+    assert fl_jax.evaluate(unsealed(tmp_path / "a"))["cer"] == first["test"]["cer"]
     second = fl_jax.run(
         "lamb_perlayer", small(corpus, tmp_path / "b", f"init_from={tmp_path / 'a'}", "rounds=1")
     )
