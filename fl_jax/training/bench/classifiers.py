@@ -111,7 +111,7 @@ class Classifier:
         rng = np.random.default_rng(1)
         return [
             (rng.random((count, *self.shape), "float32"), rng.integers(CLASSES, size=count))
-            for count in self.example_counts()
+            for count in self.example_counts().tolist()
         ]
 
 
