@@ -16,7 +16,7 @@ class Performance:
     cudnn: bool = False
     loop_over_like_blocks: bool = True
     checkpoint_every_block: bool = True
-    own_layer_norm: bool = True
+    blocks_share_kernels: bool = False
     own_bfloat16_products: bool = False
     cache_sized_pieces: bool = False  # A bulky stage takes a row at a time, and attention a head.
     ctc_by_stretches: bool = True
@@ -40,7 +40,7 @@ class Performance:
 CPU = Performance(
     loop_over_like_blocks=False,
     checkpoint_every_block=False,
-    own_layer_norm=False,
+    blocks_share_kernels=True,
     own_bfloat16_products=True,
     cache_sized_pieces=True,
     ctc_by_stretches=False,

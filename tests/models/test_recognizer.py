@@ -1,3 +1,6 @@
+import contextlib
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -133,14 +136,25 @@ def test_an_utterance_with_no_alignment_is_left_out_and_counted():
     assert (both, metrics["unaligned"]) == (alone, 1)
 
 
-def test_bfloat16_computes_like_float32_with_float32_weights():
+@pytest.mark.parametrize("device", [contextlib.nullcontext, as_on_a_gpu])
+def test_bfloat16_computes_like_float32_with_float32_weights(device):
     batch, results = make_batch([make_clips(60)], positions=20), []
     for dtype in ("float32", "bfloat16"):
-        model = make_model(dtype=dtype)
-        gradient, _ = jax.jit(jax.grad(model.loss, has_aux=True))(model.init(KEY), batch, KEY)
+        model = make_model(width=96, blocks=1, layer_drop=0.0, dtype=dtype)
+        with device():
+            gradient, _ = jax.jit(jax.grad(model.loss, has_aux=True))(model.init(KEY), batch, KEY)
         assert {leaf.dtype for leaf in jax.tree.leaves(gradient)} == {jnp.dtype("float32")}
         results.append(flat(gradient))
     assert 0 < np.linalg.norm(results[1] - results[0]) < 0.05 * np.linalg.norm(results[0])
+
+
+def test_a_cpu_uses_bfloat16_only_for_the_factors_of_its_quick_products():
+    model, batch = make_model(width=96, dtype="bfloat16"), make_batch([make_clips(60)], 20)
+    gradient = jax.jit(jax.grad(model.loss, has_aux=True))
+    program = gradient.lower(model.weight_shapes, batch, KEY).as_text()
+    uses = [line for line in program.splitlines() if "bf16" in line and "stablehlo." in line]
+    assert {re.findall(r"stablehlo\.(\w+)", line)[0] for line in uses} == {"convert", "dot_general"}
+    assert all(re.search(r"bf16>, .*bf16>\) -> .*f32>", x) for x in uses if "dot_general" in x)
 
 
 @pytest.mark.parametrize(
@@ -232,7 +246,7 @@ def test_a_dropped_block_that_overflows_does_no_harm_when_a_neighbour_makes_the_
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.02)])
-def test_an_accelerators_layer_norm_has_flaxs_values_and_gradients(dtype, tolerance):
+def test_layer_norm_has_flaxs_values_and_gradients(dtype, tolerance):
     rng = np.random.default_rng(0)
     x, dy = (jnp.asarray(rng.normal(1, 2, (3, 20, 16)), dtype) for _ in range(2))
     weights = {name: rng.normal(size=16).astype("f") for name in ("scale", "bias")}
@@ -243,7 +257,6 @@ def test_an_accelerators_layer_norm_has_flaxs_values_and_gradients(dtype, tolera
         return [np.asarray(each, float) for each in jax.tree.leaves((y, backward(dy)))]
 
     expected = results(nnx.LayerNorm(16, epsilon=1e-5, dtype=dtype, rngs=nnx.Rngs(0)))
-    with as_on_a_gpu():
-        found = results(LayerNorm(16, dtype, nnx.Rngs(0)))
+    found = results(LayerNorm(16, dtype, nnx.Rngs(0)))
     for own, flaxs in zip(found, expected, strict=True):
         assert np.linalg.norm(own - flaxs) < tolerance * np.linalg.norm(flaxs)

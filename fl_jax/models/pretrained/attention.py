@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from fl_jax.models import fused_attention
 from fl_jax.models.pretrained.layers import Context, Linear
-from fl_jax.models.pretrained.products import product
+from fl_jax.models.products import product
 from fl_jax.performance import traced_performance
 
 Heads = Float[Array, "heads rows positions width"]

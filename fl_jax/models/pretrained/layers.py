@@ -13,7 +13,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
-from fl_jax.models.pretrained.products import product, widened
+from fl_jax.models.products import product, widened
 from fl_jax.speech import draws
 
 Activation = Callable[[Array], Array]

@@ -30,7 +30,7 @@ from fl_jax.models.pretrained.layers import (
     weight,
 )
 from fl_jax.models.pretrained.pretrained_model import Tuning
-from fl_jax.models.pretrained.products import grouped_convolution
+from fl_jax.models.products import grouped_convolution
 from fl_jax.models.speech_model import RowLengths
 from fl_jax.speech.batch import Batch
 from fl_jax.speech.features.front_end import SAMPLE_RATE, Waveform

@@ -13,6 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, UInt32
 
 from fl_jax.models import fused_attention
+from fl_jax.models.products import rounded_product
 from fl_jax.models.recognizer.architecture import Architecture
 from fl_jax.performance import traced_performance
 from fl_jax.speech.batch import Timeline
@@ -24,6 +25,7 @@ Activations = Float[Array, "rows positions width"]
 
 KERNEL, STRIDE = 7, 3
 _NORM_EPSILON, _MOST_PARTS = 1e-5, 32
+_LEAST_ROUNDED_WIDTH = 96
 _CAPE_SHIFT_SECONDS = 30.0
 _CAPE_TOP_FREQUENCY = 30.0
 # Of x¹³, x¹¹, … x, in a polynomial that matches sin(2πx) on [−½, ½].
@@ -146,13 +148,22 @@ def position_encoding(
     quarter_for_cosines = np.repeat([0, 0.25], width // 2)
     times = (timeline.offset + timeline.spread(origin))[..., None]
     phase = times * turns[None, None] + quarter_for_cosines[None, None]
-    return _sine_of_turns(phase).astype(architecture.dtype)
+    return _sine_of_turns(phase).astype(activation_type(architecture.dtype))
 
 
 def _sine_of_turns(turns: Array) -> Array:
     """sin(2π·turns) to 10⁻⁶. On a CPU, `jnp.sin` is a scalar call that stalls its whole fusion."""
     x = turns - jnp.round(turns)
     return x * functools.reduce(lambda total, c: total * x * x + c, _SINE_COEFFICIENTS)
+
+
+def activation_type(dtype: str) -> str:
+    """A CPU has bfloat16 instructions for products alone, and would convert around all the rest."""
+    return "float32" if traced_performance().own_bfloat16_products else dtype
+
+
+def _in_activation_type(arrays: Any, /, *, dtype: Any = None, inexact: bool = True) -> Any:
+    return nnx.nn.dtypes.promote_dtype(arrays, dtype=activation_type(dtype), inexact=inexact)
 
 
 def linear(
@@ -167,13 +178,22 @@ def linear(
         kernel_init=nnx.initializers.lecun_uniform() if bias else within_limit,
         bias_init=within_limit,
         dtype=architecture.dtype,
-        dot_general=_dense,
+        promote_dtype=_in_activation_type,
+        dot_general=_dense if architecture.dtype == "float32" else _rounded_dense,
         rngs=rngs,
     )
 
 
 def _dense(x: Array, kernel: Array, *dimensions: object, **options: object) -> Array:
     return _matmul(x.reshape(-1, len(kernel)), kernel).reshape(*x.shape[:-1], -1)
+
+
+def _rounded_dense(x: Array, kernel: Array, *dimensions: object, **options: object) -> Array:
+    """In bfloat16 where the activations are, and else only if that repays the rounding."""
+    if x.dtype == jnp.bfloat16 or min(kernel.shape) < _LEAST_ROUNDED_WIDTH:
+        return _dense(x, kernel)
+    rows = x.reshape(-1, len(kernel))
+    return rounded_product("ri,io->ro", rows, kernel).reshape(*x.shape[:-1], -1)
 
 
 @jax.custom_vjp
@@ -191,7 +211,7 @@ _matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _matmul_backward)
 
 
 class LayerNorm(nnx.LayerNorm):
-    """With a backward pass that suits an accelerator.
+    """With a backward pass of few kernels.
 
     JAX's own keeps more values between kernels, and XLA sums the scale's and the bias's gradients
     over all positions on a few of a GPU's cores. On an H100, that took 6% of the paper's step.
@@ -201,8 +221,7 @@ class LayerNorm(nnx.LayerNorm):
         super().__init__(width, epsilon=_NORM_EPSILON, dtype=dtype, rngs=rngs)
 
     def __call__(self, x: Activations, *, mask: Array | None = None) -> Activations:
-        if not traced_performance().own_layer_norm or mask is not None:
-            return super().__call__(x, mask=mask)
+        assert mask is None  # Each position is normed alone.
         assert self.scale is not None
         assert self.bias is not None
         return _normed(x, self.scale[...], self.bias[...])

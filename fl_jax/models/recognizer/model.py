@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,6 +22,7 @@ from fl_jax.models.recognizer.layers import (
     Block,
     LayerNorm,
     Subsampling,
+    activation_type,
     linear,
     position_encoding,
 )
@@ -134,7 +135,7 @@ class Recognizer(nnx.Module):
         """With a key it trains: SpecAugment, CAPE's shift, dropout and layer drop are on."""
         architecture, blocks = self.architecture, self.architecture.size.blocks
         seeds = None if key is None else Seeds.of(key, timeline)
-        features = features.astype(architecture.dtype)
+        features = features.astype(activation_type(architecture.dtype))
         x = self.front_end(visible_features(features, timeline, self.augment, seeds))
         x = dropout(x, architecture.dropout, _dropout_seeds(seeds, blocks))
         x += position_encoding(architecture, timeline, None if seeds is None else seeds.shift)
@@ -153,11 +154,17 @@ class Recognizer(nnx.Module):
 
         if not self.is_stacked:
             apply: Any = functools.partial(_apply_block, 0)
+            places: Sequence[Array | int] = range(blocks)
+            if traced_performance().blocks_share_kernels:
+                apply = _apply_block_traced_once
+                if seeds is not None and self.architecture.dropout:
+                    places, stored = _opaque((list(places), seeds.dropout))
+                    shared = (timeline, seeds._replace(dropout=stored))
             if remat or traced_performance().checkpoint_every_block:
                 apply = jax.checkpoint(apply, policy=policy)
-            for place, block in enumerate(self.blocks):
+            for number, (place, block) in enumerate(zip(places, self.blocks, strict=True)):
                 run = functools.partial(apply, block, place=place, shared=shared)
-                x = jax.lax.cond(kept[place], run, lambda x: x, x) if drops else run(x)
+                x = jax.lax.cond(kept[number], run, lambda x: x, x) if drops else run(x)
             return x
         end = 0
         for stack in self.blocks:
@@ -173,6 +180,19 @@ def _apply_block(
 ) -> Activations:
     timeline, seeds = shared
     return block(x, timeline, _dropout_seeds(seeds, first + place))
+
+
+_apply_block_traced_once = jax.jit(functools.partial(_apply_block, 0))
+
+
+def _opaque(values: PyTree) -> PyTree:
+    """The same integers, but hidden from XLA, so that the kernels which read them are all alike.
+
+    For a CPU it sees through an `optimization_barrier`, a loop of one turn, and an unchanged value.
+    """
+    values = jax.tree.map(jnp.asarray, values)
+    others = jax.tree.map(lambda x: jnp.full_like(x, jnp.iinfo(x.dtype).max), values)
+    return jax.lax.fori_loop(0, 2, lambda *_: values, others)
 
 
 def _dropout_seeds(seeds: Seeds | None, place: Array | int) -> Array | None:

@@ -1,5 +1,6 @@
 """Matrix products and a convolution, in the forms at which XLA's CPU back end is quick."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -13,14 +14,20 @@ Kernel = Float[Array, "taps group_width width"]
 
 
 def product(subscripts: str, a: Array, b: Array) -> Array:
-    """`jnp.einsum` with factors in the type of `a`. A CPU's result is at least float32.
-
-    XLA takes a CPU's bfloat16 instructions only where both factors are bfloat16 and the result is
-    float32. Any other product in bfloat16 is widened first, and is slower than one in float32.
-    """
+    """`jnp.einsum` with factors in the type of `a`. A CPU's result is at least float32."""
     if a.dtype == jnp.bfloat16 and traced_performance().own_bfloat16_products:
-        return _on_cpu(subscripts, a, b.astype(a.dtype))
+        return rounded_product(subscripts, a, b.astype(a.dtype))
     return jnp.einsum(subscripts, a, b.astype(a.dtype))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def rounded_product(subscripts: str, a: Array, b: Array) -> Array:
+    """`jnp.einsum` in float32, of factors that are rounded to bfloat16.
+
+    XLA takes a CPU's bfloat16 instructions only in this form. Any other product in bfloat16 is
+    widened first, and is slower than one in float32.
+    """
+    return _from_bfloat16(subscripts, a, b)
 
 
 def widened(function: Callable[[Array], Array], x: Array) -> Array:
@@ -28,22 +35,25 @@ def widened(function: Callable[[Array], Array], x: Array) -> Array:
     return function(x.astype(jnp.promote_types(x.dtype, jnp.float32))).astype(x.dtype)
 
 
-def _through_float32(subscripts: str, a: Array, b: Array) -> Array:
+def _from_bfloat16(subscripts: str, a: Array, b: Array) -> Array:
+    a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
     return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
 
 
 def _backward(subscripts: str, factors: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    """JAX's own rule would multiply a float32 by a bfloat16.
+
+    The second gradient sums over the rows of both its factors. XLA has no bfloat16 kernel for that,
+    so rounding them would only take time.
+    """
     (a, b), (of_a, of_b, of_y) = factors, subscripts.replace("->", ",").split(",")
-    dy = dy.astype(a.dtype)
     return (
-        _through_float32(f"{of_y},{of_b}->{of_a}", dy, b).astype(a.dtype),
-        _through_float32(f"{of_a},{of_y}->{of_b}", a, dy).astype(b.dtype),
+        _from_bfloat16(f"{of_y},{of_b}->{of_a}", dy, b).astype(a.dtype),
+        jnp.einsum(f"{of_a},{of_y}->{of_b}", a.astype(dy.dtype), dy).astype(b.dtype),
     )
 
 
-# JAX's own gradient would multiply a float32 by a bfloat16.
-_on_cpu = jax.custom_vjp(_through_float32, nondiff_argnums=(0,))
-_on_cpu.defvjp(lambda subscripts, *xs: (_through_float32(subscripts, *xs), xs), _backward)
+rounded_product.defvjp(lambda subscripts, *xs: (_from_bfloat16(subscripts, *xs), xs), _backward)
 
 
 @jax.custom_vjp
