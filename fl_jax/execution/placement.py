@@ -107,7 +107,10 @@ class Placement:
         size = own.performance.matmul_size
         x = own.shard(jax.random.normal(jax.random.key(0), (own.size * size, size), dtype))
         y = jax.random.normal(jax.random.key(1), (size, size), dtype)
-        seconds = timeit.repeat(lambda: (x @ y).block_until_ready(), number=1, repeat=8)
+        # A CPU's bfloat16 instructions give float32. Asked for bfloat16, XLA would not use them.
+        result = "float32" if own.performance.own_bfloat16_products else dtype
+        product = functools.partial(jax.lax.dot, x, y, preferred_element_type=result)
+        seconds = timeit.repeat(lambda: product().block_until_ready(), number=1, repeat=8)
         return self.size * 2 * size**3 / min(seconds)
 
     def default_chunk_width(
