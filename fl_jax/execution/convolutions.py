@@ -63,7 +63,9 @@ def _plain_convolution(signal: Array, kernel: Array, axes: Sequence[_Axis], **ty
     channels_last = (0, last, *range(1, last))
     order = ConvDimensionNumbers(channels_last, (last, last - 1, *range(last - 1)), channels_last)
     strides, padding, _, dilation = zip(*axes, strict=True) if axes else [()] * 4
-    if np.greater(kernel.shape[:-2], signal.shape[1:-1]).any():  # XLA would swap the two.
+    is_wider = np.greater(kernel.shape[:-2], signal.shape[1:-1]).any()  # XLA would swap the two.
+    # With negative padding, XLA's kernel reads on into the next row, which may be another client's.
+    if is_wider or np.less(padding, 0).any():
         edges = [(low, high, 0) for low, high in ((0, 0), *padding, (0, 0))]
         signal = jax.lax.pad(signal, jnp.zeros((), signal.dtype), edges)
         padding = ((0, 0),) * len(axes)

@@ -49,6 +49,19 @@ def test_a_rewritten_convolution_and_its_gradients_are_xlas_own(seed):
         np.testing.assert_allclose(own, expected, atol=2e-4)
 
 
+@pytest.mark.parametrize("padding", [(-1, 1), (-2, 2), (2, -1)])
+def test_with_negative_padding_no_row_reads_the_next(padding):
+    """XLA's own does, and the next row may be another client's."""
+    signal, kernel = np.arange(32, dtype="f").reshape(2, 2, 8), np.ones((2, 2, 4), "f")
+    program = jax.make_jaxpr(lambda x, w: jax.lax.conv_general_dilated(x, w, [1], [padding]))
+    (found,) = jax.jit(jaxpr_as_fun(with_fast_convolutions(program(signal, kernel))))(
+        signal, kernel
+    )
+    padded = np.pad(signal.sum(axis=1), [(0, 0), (2, 2)])[:, 2 - padding[0] : 10 + padding[1]]
+    expected = [np.convolve(row, np.ones(4), "valid") for row in padded]
+    np.testing.assert_array_equal(found[:, 0], expected)
+
+
 class Convolutions(nn.Module):
     @nn.compact
     def __call__(self, x):
