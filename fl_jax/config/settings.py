@@ -294,6 +294,7 @@ class Checkpoint(Section):
 
 @dataclass(frozen=True)
 class Speed(Section):
+    devices_per_client: Count | None = None
     clients_per_chunk: Count | None = None
     shapes: Count = 11
     features: Literal["auto", "host", "device"] = "auto"

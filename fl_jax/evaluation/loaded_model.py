@@ -73,7 +73,7 @@ class OnDevices(NamedTuple):
         with users_mistake(f"{name}: "):
             model = content.for_inference()
         decoder = Decoder(model, placement, beam_search(model, beam) if beam else None)
-        return cls(decoder, placement.replicate(arranged(model, content.weights)))
+        return cls(decoder, placement.place(arranged(model, content.weights)))
 
     def hypotheses(
         self, utterances: Utterances, run: TrainedRun | None = None, label: str = "utterances"

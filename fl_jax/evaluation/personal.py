@@ -20,7 +20,6 @@ from fl_jax.errors import UsageError, users_mistake
 from fl_jax.evaluation.loaded_model import OnDevices, arranged
 from fl_jax.evaluation.scored_split import ScoredSplit
 from fl_jax.evaluation.transcripts import Transcripts
-from fl_jax.execution.assemble import on_devices
 from fl_jax.models import adapters
 from fl_jax.models.pretrained.families import is_whisper
 from fl_jax.models.pretrained.listening import with_emitted_blank
@@ -141,7 +140,7 @@ class _SpeakerTraining:
         """From the shared model, or from the client's `own`."""
         start = self._state_of(own) if own else self._start
         waves = self._cohorts.waves(np.array([client]), 0, WaveCounts())
-        placed = (on_devices(wave, self._placement) for wave in waves)
+        placed = map(self._placement.shard, waves)
         state, _ = self._algorithm.stream_round(start, placed, seed_key(0, Purpose.ROUNDS))
         weights = adapters.merged(named_leaves(unstack(state.params)))
         return arranged(self._scored, weights)

@@ -10,26 +10,9 @@ import numpy as np
 from jaxtyping import PyTree
 
 from fl_jax import ragged
-from fl_jax.execution.placement import Placement
-from fl_jax.execution.timetable import (
-    STEPS_IN_SHARED_WAVE,
-    AnyOutline,
-    BatchFormat,
-    Buckets,
-    SharedOutline,
-    WaveOutline,
-    turn_cost,
-)
+from fl_jax.execution.timetable import BatchFormat, Buckets, WaveOutline, turn_cost
 from fl_jax.execution.turns import NOBODY, Chunks, Jobs, Turns
-from fl_jax.execution.wave import (
-    AnyWave,
-    DenseWave,
-    Participant,
-    SegmentTable,
-    SharedWave,
-    TurnTable,
-    Wave,
-)
+from fl_jax.execution.wave import Participant, SegmentTable, TurnTable, Wave
 from fl_jax.trees.axes import take
 
 
@@ -51,9 +34,7 @@ class Placed(NamedTuple):
 Fill = Callable[[Jobs, Placed, PyTree], PyTree]
 
 
-def assemble(outline: AnyOutline, form: BatchFormat, fill: Fill) -> AnyWave:
-    if isinstance(outline, SharedOutline):
-        return _shared_wave(outline, form, fill)
+def assemble(outline: WaveOutline, form: BatchFormat, fill: Fill) -> Wave:
     wave = blank_wave(outline.buckets, form, len(outline.turns))
     each = []
     for device, turns in enumerate(outline.turns):
@@ -62,13 +43,6 @@ def assemble(outline: AnyOutline, form: BatchFormat, fill: Fill) -> AnyWave:
         each.append(Placed(turns.batches, np.full(len(turns.batches), device), offsets))
     placed = jax.tree.map(lambda *parts: np.concatenate(parts), *each)
     return dataclasses.replace(wave, buffers=fill(outline.jobs, placed, wave.buffers))
-
-
-def on_devices(wave: AnyWave, placement: Placement) -> AnyWave:
-    if not isinstance(wave, SharedWave):
-        return placement.shard(wave)
-    batches = placement.shard(wave.client.batches, axis=2)
-    return wave._replace(client=dataclasses.replace(wave.client, batches=batches))
 
 
 def blank_wave(buckets: Buckets, form: BatchFormat, devices: int) -> Wave:
@@ -143,16 +117,3 @@ def _write_segments(own: SegmentTable, chunks: Chunks, turns: Turns) -> int:
     own.begins[:] = turns.step[own.first] == 0
     own.ends[:] = turns.step[own.stop - 1] == steps[:, 0] - 1
     return len(counts)
-
-
-def _shared_wave(outline: SharedOutline, form: BatchFormat, fill: Fill) -> SharedWave:
-    jobs, steps, first = outline.jobs, np.arange(len(outline.batches)), outline.batches[:1]
-    arrays = form.arrays(jobs.shapes[jobs.shape[first[0]]])
-    placed = Placed(outline.batches, 0 * steps, jax.tree.map(lambda x: steps * x.size, arrays))
-    zeros = jax.tree.map(lambda x: np.zeros((1, STEPS_IN_SHARED_WAVE * x.size), x.dtype), arrays)
-    batches = jax.tree.map(
-        lambda x, buffer: buffer.reshape(1, -1, *x.shape), arrays, fill(jobs, placed, zeros)
-    )
-    mask = np.arange(STEPS_IN_SHARED_WAVE)[None] < len(steps)
-    client = Participant(jobs.client[first].astype("uint32"), jobs.weight[first].astype("float32"))
-    return SharedWave(DenseWave(batches, mask, client), outline.owner)

@@ -1,6 +1,6 @@
 """The one executor: runs a program for each client of a cohort, and sums what they return.
 
-Each device takes its own clients at its own pace, since the program for a wave has no collective.
+Each replica of the model, which is mostly one device, takes its own clients at its own pace.
 Memory follows the chunk and the wave, never the cohort.
 """
 
@@ -22,13 +22,13 @@ from fl_jax.execution.client_store import ClientStore
 from fl_jax.execution.convolutions import with_fast_convolutions
 from fl_jax.execution.placement import Placement
 from fl_jax.execution.ragged_wave import in_one_shape
+from fl_jax.execution.replicas import jit_apart, on_each_replica
 from fl_jax.execution.wave import (
     AnyWave,
     DenseWave,
     Participant,
     RaggedWave,
     SegmentTable,
-    SharedWave,
     Wave,
 )
 from fl_jax.performance import traced_performance
@@ -90,16 +90,10 @@ class Executor:
         # Several programs need its shapes, and jit traces it only once.
         self._finish = jax.jit(self._finish_chunk)
         self._from_dense = placement.jit(self._wave_from_dense)
-        self._room = placement.jit(placement.on_each_device(_on_own_part(self._room_for)))
-        self.run_wave = placement.jit(
-            placement.on_each_device(_on_own_part(_as_compiled(self._run_wave))),
-            donate_argnums=(1, 2),
-        )
-        self._start_together = placement.jit(self._first_states_together)
-        self._run_together = placement.jit(
-            _as_compiled(self._take_steps_together), donate_argnums=1
-        )
-        self._hand_over = placement.jit(placement.on_each_device(_handed_over), donate_argnums=1)
+        self._room = placement.jit(on_each_replica(self._room_for, placement))
+        run_wave = _as_compiled(self._run_wave)
+        self.run_wave = placement.jit(on_each_replica(run_wave, placement), donate_argnums=(1, 2))
+        self._run_wave_apart = jit_apart(run_wave, placement, donate_argnums=(1, 2))
 
     @property
     def made_from(self) -> object:
@@ -112,41 +106,25 @@ class Executor:
         store: ClientStore | None = None,
         keep: Callable[[PyTree], None] = lambda _: None,
     ) -> PyTree:
-        """Each device's sum, with leaves [devices, ...]. None if there was no wave.
+        """Each replica's sum, with leaves [replicas, ...]. None if there was no wave.
 
         Args:
           store: What the clients remember.
           keep: Gets what is kept for each client, a part at a time, with leaves
-            [devices, segments, width, ...]. Those of clients who have not finished there are zero.
+            [replicas, segments, width, ...]. They are zero for clients who have not finished there.
         """
         totals: PyTree = None
         states: PyTree = None
-        together, width, in_flight = None, 0, collections.deque[tuple[Array, PyTree]]()
-        for wave in self._without_ragged(shared, waves):
-            if isinstance(wave, SharedWave):
-                # Gradients are exchanged here, and a CPU device aborts if it waits for long.
-                jax.block_until_ready((states, together))
-                if together is None:
-                    known = (
-                        None if store is None else store.read(np.asarray(wave.client.clients.id))
-                    )
-                    together = self._start_together(shared, wave.client, known)
-                together = self._run_together(shared, together, wave.client)
-                if wave.owner is not None:
-                    held = states if width == 1 else None
-                    states = self._hand_over((together, np.int32(wave.owner)), held)
-                    width, together = 1, None
-                continue
-            if isinstance(wave, DenseWave):
-                wave = self._from_dense(shared, wave)
+        width, in_flight = 0, collections.deque[tuple[Array, PyTree]]()
+        for wave, run_wave in self._ready_to_run(shared, waves):
             # The chunks of one width all end before those of another begin.
-            if totals is None or wave.width != width:
+            if wave.width != width:
                 zeros, room = self._room(shared, wave)
                 totals = zeros if totals is None else totals
-                states, width = (states if wave.width == width else room), wave.width
+                states, width = room, wave.width
                 del zeros, room
             for recalled in [None] if store is None else self._recalled_for(wave, store):
-                totals, states, kept, done = self.run_wave(shared, totals, states, wave, recalled)
+                totals, states, kept, done = run_wave(shared, totals, states, wave, recalled)
                 # Dispatch runs ahead of the devices. Unchecked, every wave would sit there.
                 in_flight.append((done, kept))
                 if len(in_flight) > _WAVES_IN_FLIGHT:
@@ -165,23 +143,27 @@ class Executor:
         chunks = -(-clients // 2 ** (widest.bit_length() - 1))
         return -(-clients // chunks)
 
-    def _without_ragged(
+    def _ready_to_run(
         self, shared: PyTree, waves: Iterable[AnyWave]
-    ) -> Iterator[Wave | DenseWave | SharedWave]:
+    ) -> Iterator[tuple[Wave, Callable[..., PyTree]]]:
+        """Each with its program. Replicas can keep in step where all batches have one shape."""
         for wave in waves:
-            if not isinstance(wave, RaggedWave):
-                yield wave
-                continue
-            devices, like = self.placement.size, wave.batches.like
-            clients = -(-wave.batches.usual_clients // devices)
-            # The width may take a trace of the loss to find.
-            sizes = (clients, *(x.shape for x in jax.tree.leaves((shared, like))))
-            if sizes not in self._ragged_widths:
-                with self.placement.tracing():
-                    self._ragged_widths[sizes] = self.chunk_width(shared, like, clients)
-            yield from map(
-                self.placement.shard, in_one_shape(wave, devices, self._ragged_widths[sizes])
-            )
+            if isinstance(wave, DenseWave):
+                yield self._from_dense(shared, wave), self.run_wave
+            elif isinstance(wave, RaggedWave):
+                yield from ((part, self.run_wave) for part in self._from_ragged(shared, wave))
+            else:
+                yield wave, self._run_wave_apart
+
+    def _from_ragged(self, shared: PyTree, wave: RaggedWave) -> Iterator[Wave]:
+        replicas, like = self.placement.replicas, wave.batches.like
+        clients = -(-wave.batches.usual_clients // replicas)
+        # The width may take a trace of the loss to find.
+        sizes = (clients, *(x.shape for x in jax.tree.leaves((shared, like))))
+        if sizes not in self._ragged_widths:
+            with self.placement.tracing():
+                self._ragged_widths[sizes] = self.chunk_width(shared, like, clients)
+        return map(self.placement.shard, in_one_shape(wave, replicas, self._ragged_widths[sizes]))
 
     def _recalled_for(self, wave: Wave, store: ClientStore) -> Iterator[Recalled]:
         """In parts of one size, so that the number of a wave's clients compiles nothing."""
@@ -197,7 +179,7 @@ class Executor:
             found = store.read(ids[:, own], is_wanted[..., None])
             yield self.placement.shard(Recalled(np.full(len(ids), first, counts.dtype), *found))
 
-    # On one device
+    # On one replica
 
     def _run_wave(
         self, shared: PyTree, total: PyTree, states: PyTree, wave: Wave, recalled: Recalled | None
@@ -225,7 +207,8 @@ class Executor:
         _, kept = jax.eval_shape(self._finish, shared, newcomers, take(wave.segments))
         records = jax.tree.map(lambda x: jnp.zeros((room, *x.shape), x.dtype), kept)
         stop = jnp.minimum(wave.count, first + room)
-        return *jax.lax.fori_loop(first, stop, run_segment, (total, states, records)), wave.count
+        results = jax.lax.fori_loop(first, stop, run_segment, (total, states, records))
+        return *self.placement.keep_sharded(results), wave.count
 
     def _recall(self, shared: PyTree, states: PyTree, is_known: Array, memories: PyTree) -> PyTree:
         def recall(state: PyTree, is_known: Array, memory: PyTree) -> PyTree:
@@ -251,6 +234,7 @@ class Executor:
             step = take(wave.steps, index)
             offsets = step.offsets if step.in_step is None else ()
             states = _each_of_chunk(step_client, states, segment.clients, step.mask, offsets)
+            states = self.placement.keep_sharded(states)
             return index + (1 if step.in_step is None else step.in_step), states
 
         start = (segment.first, states)
@@ -278,29 +262,20 @@ class Executor:
         """A sum of no clients, and room for a chunk's states."""
         states = self._first_states(shared, wave)
         total, _ = jax.eval_shape(self._finish, shared, states, take(wave.segments))
-        return optax.tree.zeros_like(total), states
+        return self.placement.keep_sharded((optax.tree.zeros_like(total), states))
 
-    # On all devices
+    # On all replicas
 
     def _wave_from_dense(self, shared: PyTree, dense: DenseWave) -> Wave:
-        def on_device(shared: PyTree, own: DenseWave) -> Wave:
+        def on_replica(shared: PyTree, own: DenseWave) -> Wave:
             width = clients = len(own.step_mask)
             if own.begins and own.ends:  # Otherwise all their states must last to the next wave.
                 width = self.chunk_width(shared, take(own.batches, (0, 0)), clients)
-            return with_leading_axis(own.as_wave(width))
+            return own.as_wave(width)
 
-        return self.placement.on_each_device(on_device)(shared, dense.padded(self.placement.size))
-
-    def _first_states_together(self, shared: PyTree, client: DenseWave, known: PyTree) -> PyTree:
-        states = self._first_states(shared, client.as_wave(1))
-        states = states if known is None else self._recall(shared, states, *known)
-        return self.placement.keep_replicated(states)
-
-    def _take_steps_together(self, shared: PyTree, states: PyTree, client: DenseWave) -> PyTree:
-        """XLA divides the work as the client's batches are divided."""
-        wave = client.as_wave(1)
-        states = self._take_steps(shared, states, wave, take(wave.segments))
-        return self.placement.keep_replicated(states)
+        return on_each_replica(on_replica, self.placement)(
+            shared, dense.dealt(self.placement.replicas)
+        )
 
 
 def across_processes(own_totals: PyTree, everywhere: Placement) -> PyTree:
@@ -323,13 +298,6 @@ def _each_of_chunk(function: Callable[..., PyTree], states: PyTree, *own: PyTree
     return jax.vmap(function, axis_name=CHUNK)(states, *own)
 
 
-def _on_own_part(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """Hides the axis of devices, which on a device has length 1."""
-    return functools.wraps(function)(
-        lambda shared, *own: with_leading_axis(function(shared, *take(own)))
-    )
-
-
 def _as_compiled(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Refuses a program through which one device's clients could reach another's, and tunes it."""
 
@@ -347,11 +315,3 @@ def _as_compiled(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
         return jax.tree.unflatten(jax.tree.structure(results), leaves)
 
     return compiled
-
-
-def _handed_over(given: tuple[PyTree, Array], held: PyTree) -> PyTree:
-    """Every device has the shared client's state already, so nothing is sent."""
-    states, owner = with_leading_axis(given[0]), given[1]
-    return (
-        states if held is None else optax.tree.where(Placement.own_index() == owner, states, held)
-    )

@@ -17,16 +17,18 @@ from jaxtyping import PyTree
 
 from fl_jax.cores import use_cpu_cores
 from fl_jax.errors import UsageError
-from fl_jax.execution import processes
+from fl_jax.execution import processes, sharding
 from fl_jax.execution.programs import jit_by_value
+from fl_jax.execution.sharding import CLIENTS
 from fl_jax.performance import Performance, performance_on
-from fl_jax.trees.axes import divided
+from fl_jax.trees.axes import division_of
 
-_CLIENTS = PartitionSpec("clients")
-_REPLICATED = PartitionSpec()
+_BY_CLIENTS = PartitionSpec(CLIENTS)
 
 # Of `matmul_rate`, about what a round of a large model reaches; see docs/scaling.md.
 SHARE_OF_LIMIT = 0.4
+# The accelerators of a host that a dry run plans for.
+IN_A_HOST = 8
 
 _WIDEST_CPU_CHUNK, CPU_CACHE_BYTES = 16, 4 * 2**20
 # What JAX takes of a GPU's memory, unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise.
@@ -42,17 +44,33 @@ _BYTES_TO_FILL_ACCELERATOR = 2 * 2**30
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """Devices along one automatic axis, over which clients are dealt out."""
+    """Devices along automatic axes. Clients are dealt out over the one that is named "clients".
+
+    The devices along any others are a replica: they hold one copy of the model between them.
+
+    Attributes:
+      chosen: The shardings that the user gave to weights.
+    """
 
     mesh: Mesh
+    chosen: sharding.Chosen = ()
 
     @classmethod
     def over(cls, mesh: Mesh | None = None) -> Self:
-        """The devices of `mesh`, whatever its own axes and their types. The default is all."""
+        """Without an axis for clients, each device of `mesh` is a replica. The default is all."""
         if mesh is None:
             use_cpu_cores()
-        devices = np.array(jax.devices()) if mesh is None else mesh.devices.ravel()
-        return cls(Mesh(devices, ("clients",), axis_types=(AxisType.Auto,)))
+        devices, names = np.ravel(jax.devices() if mesh is None else mesh.devices), (CLIENTS,)
+        if mesh is not None and mesh.shape.get(CLIENTS, mesh.size) < mesh.size:
+            devices, names = mesh.devices, mesh.axis_names
+        placement = cls(Mesh(devices, names, axis_types=(AxisType.Auto,) * len(names)))
+        for replica in map(placement.devices_of, range(placement.replicas)):
+            if len({device.process_index for device in replica}) > 1:
+                raise UsageError(
+                    "The devices that train one client must belong to one process. Lay the mesh's "
+                    'axis "clients" across the processes.'
+                )
+        return placement
 
     @classmethod
     def on_first(cls, devices: int | None) -> Self:
@@ -70,11 +88,58 @@ class Placement:
             )
         return cls.over(Mesh(np.array(available[:devices]), ("devices",)))
 
+    def in_replicas_of(self, devices_per_client: int) -> Self:
+        """The same devices. Neighbours, which have the quickest links, make a replica."""
+        if self.local.size % devices_per_client:
+            raise UsageError(
+                f"devices_per_client={devices_per_client} must divide the {self.local.size} "
+                "devices of a process. Change it, or `devices`."
+            )
+        by_process = sorted(self.mesh.devices.flat, key=lambda device: device.process_index)
+        return self.over(Mesh(np.reshape(by_process, (-1, devices_per_client)), (CLIENTS, "model")))
+
+    def following(self, params: PyTree) -> Self:
+        """One under which these weights keep their sharding, as do all arrays that mirror them."""
+        if self.is_sharded and (new := sharding.chosen_for(params, self.mesh, self.chosen)):
+            return dataclasses.replace(self, chosen=tuple((dict(self.chosen) | new).items()))
+        return self
+
+    def has_placed(self, params: PyTree) -> bool:
+        """Whether they lie as `place` would leave them. A tracer does not show that."""
+
+        def is_placed(x: Any, wanted: NamedSharding) -> bool:
+            is_shown = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+            return not is_shown or x.sharding.is_equivalent_to(wanted, x.ndim)
+
+        wanted = sharding.shardings_of(params, self.mesh, self.chosen)
+        return jax.tree.all(jax.tree.map(is_placed, params, wanted))
+
     # The devices
 
     @property
     def size(self) -> int:
         return self.mesh.size
+
+    @property
+    def replicas(self) -> int:
+        return self.mesh.shape[CLIENTS]
+
+    @property
+    def devices_per_client(self) -> int:
+        return self.size // self.replicas
+
+    @property
+    def is_sharded(self) -> bool:
+        return len(self.mesh.axis_names) > 1
+
+    def devices_of(self, replica: int) -> list[Any]:
+        return list(self.mesh_of(replica).devices.flat)
+
+    def mesh_of(self, replica: int) -> Mesh:
+        """Its axis for clients has length 1."""
+        names = self.mesh.axis_names
+        own = self.mesh.devices.take([replica], axis=names.index(CLIENTS))
+        return Mesh(own, names, axis_types=self.mesh.axis_types)
 
     @property
     def device(self) -> Any:
@@ -103,7 +168,7 @@ class Placement:
 
     def matmul_rate(self, dtype: str) -> float:
         """Operations a second of all the devices together, in large matrix products."""
-        own = self.local
+        own = self.local.in_replicas_of(1)
         size = own.performance.matmul_size
         x = own.shard(jax.random.normal(jax.random.key(0), (own.size * size, size), dtype))
         y = jax.random.normal(jax.random.key(1), (size, size), dtype)
@@ -125,7 +190,7 @@ class Placement:
             if shared_bytes < CPU_CACHE_BYTES:
                 return 1
             return int(np.clip(2 * shared_bytes // client_bytes(), 1, _WIDEST_CPU_CHUNK))
-        own_bytes = client_bytes()
+        own_bytes = client_bytes() / self.devices_per_client
         # Clients side by side cannot skip work that one of them needs, so a large one goes alone.
         if own_bytes >= _BYTES_TO_FILL_ACCELERATOR:
             return 1
@@ -148,7 +213,7 @@ class Placement:
     @functools.cached_property
     def local(self) -> "Placement":
         """The devices that belong to this process."""
-        return Placement.over(self.mesh.local_mesh) if self.is_multi_process else self
+        return Placement(self.mesh.local_mesh, self.chosen) if self.is_multi_process else self
 
     def own_share(self, items: Any) -> Any:
         """This process's part of a sequence."""
@@ -172,59 +237,69 @@ class Placement:
 
     # Arrays
 
-    def replicate(self, tree: PyTree) -> PyTree:
-        sharding = NamedSharding(self.mesh, _REPLICATED)
+    def place(self, tree: PyTree) -> PyTree:
+        """Weights, or a state: a copy for each replica, sharded over its devices."""
+        shardings = sharding.shardings_of(tree, self.mesh, self.chosen)
         if not self.is_multi_process:
-            return jax.device_put(tree, sharding)
+            return jax.device_put(tree, shardings)
 
-        def replicated(x: Any) -> jax.Array:
+        def placed(x: Any, wanted: NamedSharding) -> jax.Array:
             is_array = isinstance(x, jax.Array)
             if isinstance(x, jax.core.Tracer) or (is_array and not x.is_fully_addressable):
-                return jax.device_put(x, sharding)
+                return jax.device_put(x, wanted)
             # `device_put` would gather every process's copy, to check that they are the same.
             own = x if is_array else np.asarray(x)
-            return jax.make_array_from_callback(own.shape, sharding, lambda index: own)
+            return jax.make_array_from_callback(own.shape, wanted, lambda index: own[index])
 
-        return jax.tree.map(replicated, tree)
+        return jax.tree.map(placed, tree, shardings)
 
-    def keep_replicated(self, tree: PyTree) -> PyTree:
-        """`replicate`, inside a jitted function."""
-        return jax.lax.with_sharding_constraint(tree, NamedSharding(self.mesh, _REPLICATED))
+    def keep_placed(self, tree: PyTree) -> PyTree:
+        """`place`, inside a jitted function."""
+        shardings = sharding.shardings_of(tree, self.mesh, self.chosen)
+        return jax.lax.with_sharding_constraint(tree, shardings)
+
+    def keep_sharded(self, tree: PyTree) -> PyTree:
+        """The same, inside a function that `on_each_replica` runs."""
+        if not self.is_sharded:
+            return tree
+        shardings = sharding.shardings_of(tree, jax.sharding.get_abstract_mesh(), self.chosen)
+        return jax.lax.with_sharding_constraint(tree, shardings)
+
+    def division_of(self, tree: PyTree) -> PyTree:
+        """Shardings for what only the server needs: a slice of each large leaf on each device."""
+        if not self.is_sharded:
+            return jax.tree.map(lambda x: division_of(np.shape(x), self.mesh), tree)
+        shardings = sharding.shardings_of(tree, self.mesh, self.chosen)
+        if self.chosen:  # A user's shardings stay exactly as they are.
+            return shardings
+        return jax.tree.map(
+            lambda x, own: sharding.over_replicas_too(np.shape(x), own), tree, shardings
+        )
 
     def keep_divided(self, tree: PyTree) -> PyTree:
-        """Inside a jitted function: a slice of each large leaf on each device."""
-        return jax.tree.map(lambda x: divided(x, self.mesh), tree)
+        return jax.lax.with_sharding_constraint(tree, self.division_of(tree))
 
-    def shard(self, tree: PyTree, axis: int = 0) -> PyTree:
-        """Deals one axis of every leaf out over the devices."""
-        return jax.device_put(
-            tree, NamedSharding(self.mesh, PartitionSpec(*[None] * axis, "clients"))
+    def shard(self, tree: PyTree) -> PyTree:
+        """Deals the first axis of every leaf out over the replicas."""
+        return jax.device_put(tree, NamedSharding(self.mesh, _BY_CLIENTS))
+
+    def from_parts(self, parts: list[list[jax.Array]]) -> jax.Array:
+        """Each replica's [1, ...], on each of its devices, as one array. Nothing is copied."""
+        arrays = [array for own in parts for array in own]
+        shape = (self.replicas, *arrays[0].shape[1:])
+        return jax.make_array_from_single_device_arrays(
+            shape, NamedSharding(self.mesh, _BY_CLIENTS), arrays
         )
 
-    def from_parts(self, parts: list[jax.Array]) -> jax.Array:
-        """Each device's own [1, ...] as one [devices, ...]. Nothing is copied."""
-        shape, sharding = (self.size, *parts[0].shape[1:]), NamedSharding(self.mesh, _CLIENTS)
-        return jax.make_array_from_single_device_arrays(shape, sharding, parts)
-
-    def local_copy(self, replicated: PyTree) -> PyTree:
-        """Replicated arrays, as arrays on `local`. Nothing is copied."""
-        if not self.is_multi_process:
-            return replicated
-        sharding = NamedSharding(self.local.mesh, _REPLICATED)
-        return jax.tree.map(
-            lambda x: _reassembled(x, x.shape, sharding) if isinstance(x, jax.Array) else x,
-            replicated,
-        )
+    def local_copy(self, placed: PyTree) -> PyTree:
+        """Arrays of which each replica has a copy, as arrays on `local`. Nothing is copied."""
+        return sharding.part_on(self.local.mesh, placed) if self.is_multi_process else placed
 
     def joined(self, own: PyTree) -> PyTree:
-        """Each process's [own devices, ...] as one [devices, ...]. Nothing is copied."""
+        """Each process's [own replicas, ...] as one [replicas, ...]. Nothing is copied."""
         if not self.is_multi_process:
             return own
-        sharding = NamedSharding(self.mesh, _CLIENTS)
-        return jax.tree.map(
-            lambda x: _reassembled(x, (self.size, *x.shape[1:]), sharding),
-            self.local.shard(own),
-        )
+        return sharding.joined_on(self.mesh, own if self.is_sharded else self.local.shard(own))
 
     # Functions
 
@@ -249,39 +324,16 @@ class Placement:
         """
         return jax.block_until_ready(result) if self.is_cpu and self.size > 1 else result
 
-    def on_each_device(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-        """Runs `function(shared, *own)` on every device, with its slice of each of `own`."""
-
-        @functools.wraps(function)  # Its name, for profiles.
-        def run(shared: PyTree, *own: PyTree) -> PyTree:
-            # With check_vma=True, JAX sums the gradient of replicated weights over the devices,
-            # which would mix clients before they are clipped.
-            return jax.shard_map(
-                function,
-                mesh=self.mesh,
-                in_specs=(_REPLICATED, *[_CLIENTS] * len(own)),
-                out_specs=_CLIENTS,
-                check_vma=False,
-            )(shared, *own)
-
-        return run
-
-    @staticmethod
-    def own_index() -> jax.Array:
-        """Inside `on_each_device`: which device this is."""
-        return jax.lax.axis_index("clients")
-
     def _moved_here(self, x: Any) -> Any:
         if isinstance(x, jax.core.Tracer):
-            own = jax.typeof(x).sharding.mesh
-            return x if own.empty or own == self.mesh.abstract_mesh else self.replicate(x)
-        is_placed = isinstance(x, jax.Array) and x.committed
-        if not is_placed or getattr(x.sharding, "mesh", None) == self.mesh:
-            return x
-        keep_sharded = not x.is_fully_replicated and len(x) % self.size == 0
-        return self.shard(x) if keep_sharded else self.replicate(x)
-
-
-def _reassembled(x: jax.Array, shape: tuple[int, ...], sharding: NamedSharding) -> jax.Array:
-    parts = [part.data for part in x.addressable_shards]
-    return jax.make_array_from_single_device_arrays(shape, sharding, parts)
+            own, is_dealt = jax.typeof(x).sharding, False
+            if own.mesh.empty or own.mesh == self.mesh.abstract_mesh:
+                return x
+        else:
+            is_placed = isinstance(x, jax.Array) and x.committed
+            if not is_placed or getattr(x.sharding, "mesh", None) == self.mesh:
+                return x
+            own, is_dealt = x.sharding, not x.is_fully_replicated and not len(x) % self.replicas
+        if self.is_sharded and sharding.has_axes_of(self.mesh, own):
+            return jax.device_put(x, NamedSharding(self.mesh, own.spec))
+        return self.shard(x) if is_dealt else self.place(x)

@@ -49,7 +49,6 @@ def in_one_shape(wave: RaggedWave, devices: int, width: int) -> Iterator[Wave]:
     )
     for outline in Timetable(devices, form.cost).outlines(jobs, buckets):
         filled = assemble(outline, form, functools.partial(_filled, wave))
-        assert isinstance(filled, Wave)
         filled.segments.clients.id[:] = wave.clients.id[filled.segments.clients.id]
         yield filled
 

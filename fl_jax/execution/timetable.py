@@ -24,9 +24,6 @@ from fl_jax.execution.turns import (
 from fl_jax.trees.axes import take
 from fl_jax.trees.layers import byte_count
 
-STEPS_IN_SHARED_WAVE = 8
-# Sharing costs compilations of its own, so it has to save this much of a round.
-_LEAST_GAIN_FROM_SHARING = 0.03
 # A device that stops early idles alone, but one that stops late keeps all the others waiting.
 _SLACK = 1.01
 # A wave's end can leave a device idle for a step, so it has room for many of the largest.
@@ -80,46 +77,14 @@ class WaveOutline(NamedTuple):
         return _counted(self.jobs, np.concatenate([own.shape for own in self.turns]))
 
 
-class SharedOutline(NamedTuple):
-    """Steps of one client, in one shape, whose rows are divided among all the devices.
-
-    Attributes:
-      owner: After the client's last shared steps, the device that takes it on.
-    """
-
-    jobs: Jobs
-    batches: np.ndarray
-    owner: int | None
-
-    def computed(self) -> dict[BatchShape, int]:
-        return _counted(self.jobs, self.jobs.shape[self.batches])
-
-
-AnyOutline = WaveOutline | SharedOutline
-
-
-class Sharing(NamedTuple):
-    """How all the devices can take one client's step together.
-
-    Attributes:
-      divided: (jobs, the batches of some steps) -> those steps as one batch each, in shapes whose
-        rows divide among the devices.
-      exchange_cost: What adding up their gradients adds to a step.
-    """
-
-    divided: Callable[[Jobs, np.ndarray], Jobs]
-    exchange_cost: float
-
-
 @dataclasses.dataclass(frozen=True)
 class Timetable:
     """Schedules clients on `devices`, given the `cost` of a batch of each shape."""
 
     devices: int
     cost: Callable[[BatchShape], float]
-    sharing: Sharing | None = None
 
-    def outlines(self, jobs: Jobs, buckets: Buckets) -> Iterator[AnyOutline]:
+    def outlines(self, jobs: Jobs, buckets: Buckets) -> Iterator[WaveOutline]:
         """Waves that hold every step once."""
         chunks, turns = chunks_and_turns(jobs)
         costs, counts = self._turn_costs(jobs), ragged.run_lengths(turns.chunk)
@@ -130,81 +95,21 @@ class Timetable:
         def turns_of(chosen: Sequence[int]) -> Turns:
             return take(turns, ragged.ranges(firsts[chosen], counts[chosen]))
 
-        longest = [turns_of([number]) for number in range(min(self.devices, len(order)))]
-        shared = self._shared_turns(jobs, longest, times) if jobs.kind.width == 1 else []
-        for owner, own in enumerate(shared):
-            yield from self._shared_outlines(jobs, own.batches, owner)
-            firsts[owner] += len(own.shape)
-            counts[owner] -= len(own.shape)
-            times[owner] -= costs[own.shape].sum()
-        hands = deal(times.tolist(), self.devices)
-        # The owner of a shared client holds its state, and must go on with it before any other.
-        assert all(hands[owner][0] == owner for owner in range(len(shared)))
-        queues = [_Queue(jobs, turns_of(hand), costs) for hand in hands]
+        queues = [
+            _Queue(jobs, turns_of(hand), costs) for hand in deal(times.tolist(), self.devices)
+        ]
         while any(queues):
             yield _next_wave(jobs, chunks, queues, buckets)
 
-    def work_and_time(self, outline: AnyOutline) -> tuple[float, float]:
+    def work_and_time(self, outline: WaveOutline) -> tuple[float, float]:
         """A wave's real steps, summed over the devices, and how long it holds them all."""
         jobs, batch_costs = outline.jobs, outline.jobs.by_shape(self.cost)[outline.jobs.shape]
-        if isinstance(outline, SharedOutline):
-            work = float(batch_costs[outline.batches].sum())
-            return work, work / self.devices
         work = sum(batch_costs[own.batches].sum() for own in outline.turns) / jobs.kind.width
         costs = self._turn_costs(jobs)
         return float(work), float(max(costs[own.shape].sum() for own in outline.turns))
 
     def _turn_costs(self, jobs: Jobs) -> np.ndarray:
         return jobs.by_shape(lambda shape: turn_cost(self.cost, jobs.kind, shape))
-
-    def _shared_turns(self, jobs: Jobs, longest: Sequence[Turns], times: np.ndarray) -> list[Turns]:
-        """Which first turns of the `longest` clients to share, for the shortest round."""
-        if self.sharing is None:
-            return []
-        times = np.append(times, 0.0)
-        quickest = (1 - _LEAST_GAIN_FROM_SHARING) * max(times[0], times.sum() / self.devices)
-        best: list[Turns] = []
-        for count in range(1, min(self.devices, len(times))):
-            # The `count` longest are cut down to what the other devices will take anyway.
-            level = max(times[count], times[count:].sum() / (self.devices - count))
-            if times[count - 1] < level:
-                break
-            cuts = [self._cut(jobs, turns, level, self.sharing) for turns in longest[:count]]
-            round_time = sum(cut.shared for cut in cuts) + max(level, *(cut.left for cut in cuts))
-            if round_time < quickest:
-                quickest, best = round_time, [cut.turns for cut in cuts]
-        return best
-
-    def _cut(self, jobs: Jobs, turns: Turns, level: float, sharing: Sharing) -> "_Cut":
-        """Leaves at most `level`, but always a last step, after which one device clips."""
-        costs = ragged.sums(self._turn_costs(jobs)[turns.shape], turns.in_steps())
-        from_end = np.cumsum(costs[::-1])
-        left = max(int(np.searchsorted(from_end, level, side="right")), 1)
-        (whole,) = sharing.divided(jobs, take(turns, turns.step == 0).batches).by_shape(self.cost)
-        speed_up = costs[0] / (whole / self.devices + sharing.exchange_cost)
-        shared = take(turns, turns.step < len(costs) - left)
-        return _Cut(shared, costs[:-left].sum() / speed_up, from_end[left - 1])
-
-    def _shared_outlines(
-        self, jobs: Jobs, batches: np.ndarray, owner: int
-    ) -> Iterator[SharedOutline]:
-        assert self.sharing is not None
-        if not len(batches):
-            return
-        jobs = self.sharing.divided(jobs, batches)
-        parts = ragged.ranges(0, ragged.run_lengths(jobs.shape)) // STEPS_IN_SHARED_WAVE
-        stops = np.cumsum(ragged.run_lengths(jobs.shape, parts))
-        *earlier, last = np.split(np.arange(len(parts)), stops[:-1])
-        yield from (SharedOutline(jobs, steps, None) for steps in earlier)
-        yield SharedOutline(jobs, last, owner)
-
-
-class _Cut(NamedTuple):
-    """A client's turns to share, the time that they take, and that of its other steps."""
-
-    turns: Turns
-    shared: float
-    left: float
 
 
 class _Queue:

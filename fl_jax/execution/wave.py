@@ -15,6 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from fl_jax.execution.sharding import with_rows_divided
+
 
 class Participant(NamedTuple):
     """What a program is told of a client, besides its batches."""
@@ -95,7 +97,7 @@ class Wave:
 
         buffers, structure = jax.tree.flatten(self.buffers)
         leaves = map(read, buffers, jax.tree.leaves(offsets), self.shapes[shape])
-        return jax.tree.unflatten(structure, leaves)
+        return with_rows_divided(jax.tree.unflatten(structure, leaves))
 
 
 @jax.tree_util.register_dataclass
@@ -114,17 +116,19 @@ class DenseWave:
     begins: bool = dataclasses.field(default=True, metadata={"static": True})
     ends: bool = dataclasses.field(default=True, metadata={"static": True})
 
-    def padded(self, devices: int) -> "DenseWave":
-        """With the same number of clients for each device, and at least one client and step."""
+    def dealt(self, replicas: int) -> "DenseWave":
+        """With a first axis of replicas, who get equally many clients, and at least one step."""
         clients, steps = self.step_mask.shape
-        extra = (max(-clients % devices, devices - clients), max(1 - steps, 0))
+        extra = (max(-clients % replicas, replicas - clients), max(1 - steps, 0))
 
         def pad(x: Array) -> Array:
             shape = [size + more for size, more in zip(x.shape, extra, strict=False)]
             room = jnp.zeros_like(x, shape=(*shape, *x.shape[2:]))
             return room.at[tuple(map(slice, x.shape[:2]))].set(x)
 
-        return jax.tree.map(pad, self) if any(extra) else self
+        padded = jax.tree.map(pad, self) if any(extra) else self
+        each = (clients + extra[0]) // replicas
+        return jax.tree.map(lambda x: x.reshape(replicas, each, *x.shape[1:]), padded)
 
     def as_wave(self, width: int) -> Wave:
         """On a device: its clients in chunks of that width."""
@@ -162,18 +166,6 @@ class DenseWave:
             shapes=(tuple(x.shape[2:] for x in jax.tree.leaves(self.batches)),),
             one_step=is_whole and steps == 1,
         )
-
-
-class SharedWave(NamedTuple):
-    """First steps of one long client, which all the devices take together.
-
-    Attributes:
-      client: The devices divide the first axis of each of its batches.
-      owner: With the last of these waves, the device that goes on with the client.
-    """
-
-    client: DenseWave
-    owner: int | None
 
 
 @dataclasses.dataclass(eq=False)
@@ -217,4 +209,4 @@ class RaggedWave(NamedTuple):
     clients: Participant
 
 
-AnyWave = Wave | DenseWave | SharedWave | RaggedWave
+AnyWave = Wave | DenseWave | RaggedWave

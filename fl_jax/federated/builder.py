@@ -63,7 +63,8 @@ def federated_averaging(
       proximal: FedProx's μ: (μ/2)·‖θ − θ_server‖² joins the local loss.
       weighting: With "examples", the mean weighs each client by their number of examples, and needs
         no `cohort_size`. It cannot go with noise.
-      mesh: The devices to shard clients over. The default is all of them.
+      mesh: The devices, by default all. If it has an axis named "clients", clients are dealt over
+        that axis alone, and the weights keep their sharding over the others.
       clients_per_chunk: How many clients one device trains at once. It changes speed and memory,
         not the result. The default suits the hardware.
       freeze: Shell patterns of leaves' dotted names, such as "encoder.*". Those leaves get no

@@ -108,7 +108,7 @@ def evaluated(
 ) -> Evaluation:
     """`executor` runs `Scoring`. `store` has the clients' local layers, if any have their own."""
     kept: list[_Rows] = []
-    waves = _waves(clients, batch_size, executor.placement.size, may_mix=store is None)
+    waves = _waves(clients, batch_size, executor.placement.replicas, may_mix=store is None)
     executor(params, waves, store, lambda rows: kept.extend(jax.device_get([rows] if rows else [])))
     if not kept:
         raise ValueError("these clients have no examples to score")

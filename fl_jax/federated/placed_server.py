@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fl_jax.execution.placement import Placement
+from fl_jax.execution.sharding import shardings_of
 from fl_jax.federated.algorithm import Algorithm
 from fl_jax.federated.client import Broadcast
 from fl_jax.federated.guards import Marks, new_number
@@ -69,12 +70,19 @@ class PlacedServer:
             inputs,
             self.placement.keep_divided,
         )
-        return self.laid_out(state), self.placement.keep_replicated(metrics)
+        return self.laid_out(state), self.placement.keep_placed(metrics)
 
     def laid_out(self, state: ServerState) -> ServerState:
         """With the same types and placement in every round, so that none recompiles."""
         state = jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), state)
-        if self.placement.is_multi_process:  # There any one process may read or save the state.
-            return self.placement.keep_replicated(state)
-        sent = {name: getattr(state, name) for name in SENT_TO_CLIENTS}
-        return self.placement.keep_divided(state)._replace(**self.placement.keep_replicated(sent))
+        return jax.lax.with_sharding_constraint(state, state_shardings(state, self.placement))
+
+
+def state_shardings(state: ServerState, placement: Placement) -> ServerState:
+    """The replicas divide what only the server needs."""
+    for_each_replica = shardings_of(state, placement.mesh, placement.chosen)
+    # Of several processes, any one may read or save the state.
+    if placement.is_multi_process:
+        return for_each_replica
+    sent = {name: getattr(for_each_replica, name) for name in SENT_TO_CLIENTS}
+    return placement.division_of(state)._replace(**sent)

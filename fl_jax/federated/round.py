@@ -14,6 +14,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from fl_jax.checks import require_count
 from fl_jax.execution.for_each_client import Executor, across_processes
 from fl_jax.execution.placement import Placement
+from fl_jax.execution.sharding import warn_of_lost_sharding
 from fl_jax.execution.wave import AnyWave, DenseWave, RaggedWave
 from fl_jax.federated.algorithm import Algorithm
 from fl_jax.federated.client import Broadcast
@@ -48,15 +49,20 @@ class FederatedAveraging:
         plan: PrivacyPlan | None = None,
         secret: bytes | None = None,
     ) -> None:
-        self.algorithm, self.placement, self._plan = algorithm, placement, plan
+        self.algorithm, self._clients_per_chunk, self._plan = algorithm, clients_per_chunk, plan
         self.private_sum = algorithm.private_sum
         self._planned = plan.sampler().design if plan else None
         own_secret, served = (secret_of(plan), served_by(plan)) if plan else (secret, None)
         self.noise_keys = NoiseKeys.shared(algorithm.private_sum, own_secret, served, placement)
-        self.executor = Executor(algorithm, placement.local, clients_per_chunk)
-        # `round` takes one cohort for all processes, where a stream holds each one's own clients.
-        self._global_executor = Executor(algorithm, placement, clients_per_chunk)
         self._rates = Rates.of(algorithm.training.optimizer, algorithm.server.optimizer)
+        self.memories = Memories(algorithm, placement.is_multi_process)
+        self._make_programs(placement)
+
+    def _make_programs(self, placement: Placement) -> None:
+        self.placement, algorithm, width = placement, self.algorithm, self._clients_per_chunk
+        self.executor = Executor(algorithm, placement.local, width)
+        # `round` takes one cohort for all processes, where a stream holds each one's own clients.
+        self._global_executor = Executor(algorithm, placement, width)
         self._server = server = PlacedServer(algorithm, placement)
         self._jitted_init = placement.jit(server.init)
         self._jitted_layout = placement.jit(server.laid_out)
@@ -67,11 +73,17 @@ class FederatedAveraging:
         self._server_step_in_place = placement.jit(server.step, donate_argnums=0)
         self._jitted_broadcast = placement.jit(server.broadcast)
         self._scorer = functools.lru_cache(_MOST_SCORERS)(
-            lambda metrics_fn: Executor(
-                Scoring(metrics_fn, algorithm.training), placement.local, clients_per_chunk
-            )
+            lambda score: Executor(Scoring(score, algorithm.training), placement.local, width)
         )
-        self.memories = Memories(algorithm, placement.is_multi_process)
+
+    def _follow_sharding(self, params: PyTree) -> None:
+        """It is remembered, since inside a user's `jit` the weights no longer show it."""
+        if (placement := self.placement.following(params)) is not self.placement:
+            self._make_programs(placement)
+
+    def _follow_changed_sharding(self, params: PyTree) -> None:
+        if self.placement.is_sharded and not self.placement.has_placed(params):
+            self._follow_sharding(params)
 
     @property
     def mesh(self) -> Mesh:
@@ -118,7 +130,9 @@ class FederatedAveraging:
         require_trainable(
             state.params, self.algorithm.training.freeze, self.algorithm.training.local
         )
-        params = self.placement.replicate(state.params)
+        warn_of_lost_sharding(state.params, self.mesh)
+        self._follow_sharding(state.params)
+        params = self.placement.place(state.params)
         before = ServerState(self.algorithm.training.shared(params), None, state.round)
         shapes = jax.eval_shape(widen, before.params)
         self.private_sum.inflation(shapes)  # It refuses too few bits.
@@ -153,6 +167,7 @@ class FederatedAveraging:
         """
         if cohort.continues:
             raise ValueError("a cohort with continues=True belongs in stream_round")
+        self._follow_changed_sharding(state.params)
         draws = self._new_draws(state)
         if self.placement.is_multi_process:  # All have the whole cohort, and take their share.
             cohort = dataclasses.replace(cohort, batches=cohort.batches)
@@ -188,6 +203,7 @@ class FederatedAveraging:
 
         With `donate`, the new state takes the memory of `state`, which must not be used again.
         """
+        self._follow_changed_sharding(state.params)
         draws = self._new_draws(state)
         admitted = self.as_waves(draws.admitted(waves), state)
         return self._streamed(state, admitted, key, draws, donate)
@@ -215,7 +231,8 @@ class FederatedAveraging:
         store = state.clients if self.algorithm.training.local and state.clients else None
         if store is not None:
             self.memories.checked(state, (), owner=None)
-        params = self.placement.local_copy(self.placement.replicate(state.params))
+        self._follow_changed_sharding(state.params)
+        params = self.placement.local_copy(self.placement.place(state.params))
         return evaluated(self._scorer(metrics_fn), params, store, clients, batch_size)
 
     def as_waves(
@@ -239,7 +256,7 @@ class FederatedAveraging:
 
     def placed(self, state: ServerState) -> ServerState:
         """A state from the host, laid out on the devices as a round leaves it."""
-        clients, state = state.clients, self.placement.replicate(state._replace(clients=None))
+        clients, state = state.clients, self.placement.place(state._replace(clients=None))
         laid_out = self._jitted_layout(self.trained(state))
         return _with_frozen_weights(laid_out, state.params)._replace(clients=clients)
 

@@ -49,7 +49,7 @@ class ServerState(NamedTuple):
     clients: ClientStore | None = None
 
 
-# Every device has the whole of these.
+# Every replica has the whole of these.
 SENT_TO_CLIENTS = ("params", "aggregator", "correction")
 
 

@@ -4,17 +4,21 @@
 bits of a noisy number can show what the noise was added to (Mironov, CCS 2012).
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fl_jax.trees.axes import divided
+from fl_jax.trees.layers import cut_like
 
 # Its keys have 128 bits, and it makes each value from the key and the value's index alone. So a
-# key gives the same noise on any number of devices.
+# key gives the same noise on any mesh, and no two shards get the same.
 GENERATOR = "threefry4x32"
 # A CPU draws a multiple of this many values four times as fast as an odd number of them.
 VECTOR_FRIENDLY = 1024
+_LARGE = 2**20
 
 # Their sum fills the gaps between one draw's values, and reaches past 10 σ.
 _DRAWS = 4
@@ -22,7 +26,26 @@ _DRAWS = 4
 _STEPS_PER_SIGMA = 2.0**20
 
 
-def draw(key: PRNGKeyArray, count: int) -> tuple[Float[Array, " count"], Float[Array, " count"]]:
+def draw_like(key: PRNGKeyArray, tree: PyTree) -> tuple[PyTree, PyTree]:
+    """`draw`, for every leaf. A large one has a draw of its own, which is sharded as it is.
+
+    The others share one, since a generator for each would dominate the compile time.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    small = [n for n, leaf in enumerate(leaves) if leaf.size < _LARGE]
+    large = [n for n, leaf in enumerate(leaves) if leaf.size >= _LARGE]
+    shared_key, *keys = jax.random.split(key, 1 + len(large))
+    drawn = {n: draw(own, leaves[n].shape) for n, own in zip(large, keys, strict=True)}
+    like = [leaves[n] for n in small]
+    flat = draw(shared_key, (_padded(sum(leaf.size for leaf in like)),), _on_devices)
+    drawn |= zip(small, zip(*(cut_like(like, x) for x in flat), strict=True), strict=True)
+    normal, dither = ([drawn[n][part] for n in range(len(leaves))] for part in (0, 1))
+    return jax.tree.unflatten(structure, normal), jax.tree.unflatten(structure, dither)
+
+
+def draw(
+    key: PRNGKeyArray, shape: tuple[int, ...], lay_out: Callable[[Array], Array] = lambda x: x
+) -> tuple[Array, Array]:
     """Standard normal values and, independent of them, a dither that is uniform in [0, 1).
 
     One loop draws all the uniform values, and each but the last becomes a normal one. Outside a
@@ -31,14 +54,14 @@ def draw(key: PRNGKeyArray, count: int) -> tuple[Float[Array, " count"], Float[A
 
     def draw_next(number: Array, drawn: tuple[Array, Array]) -> tuple[Array, Array]:
         total, uniform = drawn
-        total += jnp.where(number > 0, _as_normal(uniform), 0)
-        uniform = jax.random.uniform(keys[number], total.shape, "float32")
-        return _on_devices(total), _on_devices(uniform)
+        total = jnp.where(number > 0, total + _as_normal(uniform), 0)
+        return lay_out(total), lay_out(jax.random.uniform(keys[number], shape, "float32"))
 
     keys = jax.random.split(key, _DRAWS + 1)
-    zeros = _on_devices(jnp.zeros(_padded(count), "float32"))
-    total, dither = jax.lax.fori_loop(0, _DRAWS + 1, draw_next, (zeros, zeros))
-    return total[:count] / _DRAWS**0.5, dither[:count]
+    # Never read. Zeros would be made with the sum's, and take memory while the clients train.
+    unset = lay_out(jnp.full(shape, jax.random.key_data(key)[0], "float32"))
+    total, dither = jax.lax.fori_loop(0, _DRAWS + 1, draw_next, (unset, unset))
+    return total / _DRAWS**0.5, dither
 
 
 @jax.custom_jvp

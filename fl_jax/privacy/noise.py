@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
@@ -14,9 +13,11 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from fl_jax.checks import require_count, require_positive
 from fl_jax.privacy import gaussian
 from fl_jax.privacy.accounting.mechanism import INDEPENDENT, USUAL_BITS, Correlation
+from fl_jax.trees.layers import cut_like
 
-# Flat vectors of past noise, in the order of the sum's leaves.
-Buffers = tuple[Array, ...]
+# Past noise. Each has the sum's leaves, and is sharded as they are.
+Buffers = tuple[PyTree, ...]
+_OLD_PADDING = 3072
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,9 +39,7 @@ class GaussianNoise(Noise):
     """
 
     def add_to(self, total: PyTree, sensitivity: float | Array, key: PRNGKeyArray) -> PyTree:
-        # One draw for all leaves: a generator for each would dominate the compile time.
-        noise, dither = gaussian.draw(key, optax.tree.size(total))
-        return _with_flat_noise(total, self.multiplier, sensitivity, noise, dither)
+        return _with_noise(total, self.multiplier, sensitivity, *gaussian.draw_like(key, total))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,19 +54,21 @@ class CorrelatedNoise(Noise, abc.ABC):
     def correlation(self) -> Correlation: ...
 
     def empty_buffers(self, total: PyTree) -> Buffers:
-        return (jnp.zeros(_buffer_length(total), "float32"),) * self.correlation.buffers
+        return (optax.tree.zeros_like(total, "float32"),) * self.correlation.buffers
 
     def add_to(
         self, total: PyTree, sensitivity: float | Array, key: PRNGKeyArray, buffers: Buffers
     ) -> tuple[PyTree, Buffers]:
         """The buffers are in units of the sensitivity, which may thus change between rounds."""
-        fresh, dither = gaussian.draw(key, _buffer_length(total))
-        noise, buffers = self._correlate(fresh, buffers)
-        return _with_flat_noise(total, self.multiplier, sensitivity, noise, dither), buffers
+        fresh, dither = gaussian.draw_like(key, total)
+        pairs = jax.tree.map(lambda z, *past: self._correlate(z, past), fresh, *buffers)
+        outer, inner = jax.tree.structure(total), jax.tree.structure((0, (0,) * len(buffers)))
+        noise, buffers = jax.tree.transpose(outer, inner, pairs)
+        return _with_noise(total, self.multiplier, sensitivity, noise, dither), buffers
 
     @abc.abstractmethod
     def _correlate(self, fresh: Array, buffers: Buffers) -> tuple[Array, Buffers]:
-        """The next row of M⁻¹Z from the next row of Z."""
+        """The next row of M⁻¹Z from the next row of Z, for one leaf."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -189,26 +190,26 @@ def correlation_of(noise: Noise | None) -> Correlation:
     return noise.correlation if isinstance(noise, CorrelatedNoise | SkellamNoise) else INDEPENDENT
 
 
-def _buffer_length(total: PyTree) -> int:
-    """The same on any number of devices, and one that most numbers of them divide."""
-    size = optax.tree.size(total)
-    return size + -size % (3 * gaussian.VECTOR_FRIENDLY)
+def fits(buffer: PyTree, like: PyTree) -> bool:
+    """Whether it holds the noise of such a sum."""
+    if hasattr(buffer, "shape"):
+        return 0 <= buffer.size - optax.tree.size(like) < _OLD_PADDING
+    return [x.shape for x in jax.tree.leaves(buffer)] == [x.shape for x in jax.tree.leaves(like)]
 
 
-def _with_flat_noise(
-    total: PyTree, multiplier: float, sensitivity: float | Array, noise: Array, dither: Array
+def by_leaf(buffers: Buffers, like: PyTree) -> Buffers:
+    """In a state that release 0.3.0 or an earlier one made, each buffer is one padded vector."""
+    return tuple(cut_like(like, x.ravel()) if hasattr(x, "shape") else x for x in buffers)
+
+
+def _with_noise(
+    total: PyTree, multiplier: float, sensitivity: float | Array, noise: PyTree, dither: PyTree
 ) -> PyTree:
-    """`noise` is in units of multiplier × sensitivity, and in the order of the sum's leaves."""
+    """`noise` is in units of multiplier × sensitivity."""
     if not multiplier:
         return total
-    leaves, structure = jax.tree.flatten(total)
-    ends = np.cumsum([leaf.size for leaf in leaves]).tolist()
-
-    def noisy(leaf: Array, end: int) -> Array:
-        own = (flat[end - leaf.size : end].reshape(leaf.shape) for flat in (noise, dither))
-        return gaussian.with_noise(leaf, multiplier * sensitivity, *own)
-
-    return jax.tree.unflatten(structure, map(noisy, leaves, ends))
+    sigma = multiplier * sensitivity
+    return jax.tree.map(lambda x, *own: gaussian.with_noise(x, sigma, *own), total, noise, dither)
 
 
 def require_accountable(noise: object) -> None:

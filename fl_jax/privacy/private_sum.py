@@ -20,7 +20,9 @@ from fl_jax.privacy.noise import (
     CorrelatedNoise,
     GaussianNoise,
     Noise,
+    by_leaf,
     correlation_of,
+    fits,
     noise_with,
     require_accountable,
 )
@@ -54,12 +56,12 @@ class SumState(NamedTuple):
         Another noise's buffers would make a mechanism whose ε is neither one's.
         """
         bound = self.bound if self.bound is None or earlier.bound is None else earlier.bound
-        if [x.shape for x in earlier.buffers] != [x.shape for x in self.buffers]:
-            return self._replace(bound=bound)
-        is_same = earlier.noise_id == self.noise_id
-        return SumState(
-            bound, optax.tree.where(is_same, earlier.buffers, self.buffers), self.noise_id
-        )
+        fresh, past = self.buffers, earlier.buffers
+        if fresh and all(fits(x, fresh[0]) for x in past) and len(past) == len(fresh):
+            leaves = jax.tree.leaves(by_leaf(past, fresh[0]))
+            past = jax.tree.unflatten(jax.tree.structure(fresh), leaves)
+            fresh = optax.tree.where(earlier.noise_id == self.noise_id, past, fresh)
+        return SumState(bound, fresh, self.noise_id)
 
 
 class Terms(NamedTuple):
@@ -281,7 +283,7 @@ class GaussianSum(PrivateSum):
     ) -> tuple[PyTree, SumState]:
         total, votes = received.total, received.votes
         if self._adaptive is None or state.bound is None:
-            total, buffers = self._noisy(total, self.bound, key, state.buffers)
+            (total, _), buffers = self._noisy((total, None), self.bound, key, state.buffers)
             return self._mean(total), state._replace(buffers=buffers)
         # The votes become one more coordinate of the sum, scaled so that they get their own noise.
         # One client moves that longer vector by at most `reach`, so z accounts for it as a whole.
@@ -298,7 +300,7 @@ class GaussianSum(PrivateSum):
         if self.noise is None or reach is None:
             return total, buffers
         if isinstance(self.noise, CorrelatedNoise):
-            return self.noise.add_to(total, reach, key, buffers)
+            return self.noise.add_to(total, reach, key, by_leaf(buffers, total))
         assert isinstance(self.noise, GaussianNoise)
         return self.noise.add_to(total, reach, key), buffers
 

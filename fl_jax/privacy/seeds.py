@@ -8,7 +8,7 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 
 # Raise it when a round's minibatches or masks change, and so its sum. The noise's key follows it,
 # or a secret that a user passed would give two releases' sums the same noise.
-VERSION_OF_DRAWS = 5
+VERSION_OF_DRAWS = 6
 _MOST_COORDINATES = 4
 
 

@@ -81,6 +81,10 @@ def read_state(folder: Path, like: ServerState) -> ServerState:
     load = None if like.clients is None else like.clients.load
     number, found = read_newest(folder, "weights", "optimizer", clients=load)
     (weights, optimizer, *clients), like = found, like._replace(clients=None)
+    # Up to format 4, each buffer of correlated noise was one vector. It is returned as that.
+    flat = like._replace(privacy=like.privacy._replace(buffers=(0,) * len(like.privacy.buffers)))
+    if len(optimizer) == len(jax.tree.leaves(_kept(unstack(flat)))):
+        like = flat
     plain = unstack(like)
     shapes = {name: np.shape(leaf) for name, leaf in named_leaves(plain.params).items()}
     is_same_model = shapes == {name: array.shape for name, array in weights.items()}

@@ -32,7 +32,7 @@ def circumstances(config: Config, placement: Placement) -> dict[str, Any] | None
     return {
         "speed": [speed.clients_per_chunk, speed.shapes, speed.features, speed.disk_cache_gb],
         "model": [model.remat, model.attention],
-        "devices": placement.size,
+        "devices": [placement.replicas, placement.devices_per_client],
         "installation": _installation(),
     }
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Self
 
+import jax
 from jaxtyping import PyTree
 
 from fl_jax.checks import require_cohort
@@ -104,10 +105,11 @@ class Experiment:
         opener: Callable[[Config], Corpus] = open_corpus,
         placement: Placement | None = None,
     ) -> Self:
-        placement = placement or Placement.on_first(config.devices)
+        devices = placement or Placement.on_first(config.devices)
         use_compile_cache()
         corpus = opener(config)
         config = config.for_population(len(corpus.train.speakers))
+        placement = feeding.placed_for(config, devices)
         stored = StoredRun(folder.path) if folder.has_begun() else None
         origin = find_origin(config, corpus, stored)
         secrets = RunSecrets(config, placement, origin, folder)
@@ -119,7 +121,11 @@ class Experiment:
 
         def first_weights() -> PyTree:
             require_room(model, placement)
-            return origin.source.first_weights(model, config)
+            if not placement.is_sharded:
+                return origin.source.first_weights(model, config)
+            # On the host, since one device may not hold them.
+            with jax.default_device(jax.local_devices(backend="cpu")[0]):
+                return jax.device_get(origin.source.first_weights(model, config))
 
         public = PublicRound(config, speech.corpus.public, model, first_weights, cache, placement)
         budgets = public.budgets(stored)

@@ -28,7 +28,7 @@ def require_room(model: SpeechModel, placement: Placement) -> None:
     if not placement.is_cpu:
         return
     parameters = parameter_count(model)
-    needed = _LEAST_BYTES_PER_WEIGHT * parameters * placement.local.size
+    needed = _LEAST_BYTES_PER_WEIGHT * parameters * placement.local.replicas
     if needed > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
         raise UsageError(
             f"{parameters:,} parameters on {placement.local.size} CPU devices need more than "
@@ -41,6 +41,7 @@ def ways_to_save_memory(config: Config) -> list[str]:
     """Those that leave the result as it is come first."""
     ways = {
         "lower speed.clients_per_chunk (down to 1)": config.speed.clients_per_chunk != 1,
+        "raise speed.devices_per_client, given several devices": config.devices != 1,
         "set speed.cache_mb=0, so that no speech is kept": config.speed.cache_mb > 0,
         "set model.remat=true": not config.model.remat,
         "set model.dtype=bfloat16": config.model.dtype != "bfloat16",

@@ -112,9 +112,7 @@ class PrefixCache:
             self._has_said_where = True
         front_end = self._model.front_end
         frames = {index: int(front_end.frame_count(split.samples[index])) for index in indices}
-        params = self._placement.local.replicate(
-            self._model.for_round(self._model.prefix_weights())
-        )
+        params = self._placement.local.place(self._model.for_round(self._model.prefix_weights()))
         outputs = self._prefix(params, frames, lambda some: split.features(front_end, some))
         with progress_bar(f"frozen layers on {name}") as update:
             for done, (index, features) in enumerate(outputs, start=1):

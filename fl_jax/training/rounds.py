@@ -16,7 +16,6 @@ from fl_jax.config.settings import Config
 from fl_jax.data.utterances import Utterances
 from fl_jax.data.waves.cohorts import WaveCounts
 from fl_jax.data.waves.prefetch import Prefetcher
-from fl_jax.execution.assemble import on_devices
 from fl_jax.execution.placement import Placement
 from fl_jax.execution.wave import AnyWave
 from fl_jax.federated.guards import Census
@@ -121,7 +120,7 @@ class Rounds(contextlib.ExitStack):
         """Each round's waves on this process's devices, and then their counts."""
         for number in self._numbers:
             counts, own = WaveCounts(), self._feed.algorithm.placement.local
-            yield from (on_devices(wave, own) for wave in self._feed.waves(number, counts))
+            yield from map(own.shard, self._feed.waves(number, counts))
             yield counts
 
 
@@ -143,7 +142,7 @@ def _finish(
     aux = line.pop("aux")
     line["left_out"] = counts.left_out + int(aux["unaligned"])
     rate = feed.cohorts.ladder.model.front_end.frames_per_second
-    usage = counts.usage(feed.algorithm.placement.size, rate)
+    usage = counts.usage(feed.algorithm.placement.replicas, rate)
     usage = usage._replace(audio_seconds=aux["frames"] / rate)
     speed |= usage._asdict() | {"padding_share": usage.shares()["padding_share"] or 0}
     return TakenRound(number, state, {"round": number, **line}, {"round": number, **speed})

@@ -162,9 +162,11 @@ def _introduction(setup: Experiment, resumed: int) -> str:
     if planted := setup.config.canaries.speakers:
         speech += f" and {planted:,} canaries"
     trained = f" ({trained_count(setup.model):,} trained)" if setup.whole_model.frozen else ""
+    together = setup.placement.devices_per_client
+    shared = f", {together} to a client" if together > 1 else ""
     return (
         f"{parameter_count(setup.whole_model):,} parameters{trained}, "
         f"{speakers:,} speakers of {speech}, "
-        f"{setup.placement.size} × {setup.placement.device.device_kind}. "
+        f"{setup.placement.size} × {setup.placement.device.device_kind}{shared}. "
         + (f"Resuming {setup.folder.path} after round {resumed}." if resumed else "Compiling.")
     )

@@ -102,8 +102,8 @@ def _transcripts(
         if not blank_offset:
             return params
         assert isinstance(model, PretrainedCtc)
-        local = placement.local_copy(placement.replicate(params))
-        return {**params, **placement.replicate(model.blank_lowered(local, blank_offset))}
+        local = placement.local_copy(placement.place(params))
+        return {**params, **placement.place(model.blank_lowered(local, blank_offset))}
 
     def weights_of(client: int) -> PyTree:
         return lowered(setup.algorithm.params_of(state, client))
@@ -196,7 +196,7 @@ def _decoded(setup: Experiment) -> dict[str, tuple[list[str], str | None]]:
         model = setup.whole_model
         is_same = isinstance(model, PretrainedCtc) and not model.checkpoint.changed
         if is_same and config.model.dtype == "float32" and not stored.run:
-            return OnDevices(setup.decoder, placement.replicate(setup.states.first_weights()))
+            return OnDevices(setup.decoder, placement.place(setup.states.first_weights()))
         return OnDevices.of(content, stored.name, placement)
 
     def hypotheses(role: str, split: Utterances) -> tuple[list[str], str | None]:

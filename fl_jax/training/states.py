@@ -12,11 +12,12 @@ from fl_jax.errors import UsageError
 from fl_jax.federated.round import FederatedAveraging
 from fl_jax.federated.server import ServerState
 from fl_jax.models.speech_model import SpeechModel
+from fl_jax.privacy.noise import by_leaf
 from fl_jax.runs.checkpoints import read_state
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.upgrade.documents import has_stacked_buffers
 from fl_jax.trees.parts import with_frozen
-from fl_jax.trees.stacks import flat_stacked, flat_unstacked, is_stack
+from fl_jax.trees.stacks import stack_like, unstack
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,17 +55,21 @@ class ServerStates:
     def for_saving(self, state: ServerState) -> ServerState:
         """A copy on the host, since the next round overwrites the state while it is written."""
         copy = jax.tree.map(np.array, self.stored_part(state._replace(clients=None)))
-        copy = copy._replace(clients=state.clients)  # A store never changes.
-        return self._with_buffers(copy, flat_unstacked) if _has_two_orders(copy) else copy
+        return copy._replace(clients=state.clients)  # A store never changes.
 
     def read_saved(self, folder: RunFolder, config: Config) -> ServerState:
         """That of the newest whole checkpoint, on the host."""
         state = read_state(folder.checkpoints, self.stored_part(self.shapes()))
-        if _has_two_orders(state) and not has_stacked_buffers(
-            folder, int(state.round), config, self.model.frozen
-        ):
-            return self._with_buffers(state, flat_stacked)
-        return state
+        if not any(isinstance(buffer, np.ndarray) for buffer in state.privacy.buffers):
+            return state
+        like = (self.algorithm.trained(state).params, state.privacy.bound)
+        if has_stacked_buffers(folder, int(state.round), config, self.model.frozen):
+            buffers = by_leaf(state.privacy.buffers, like)
+        else:
+            buffers = tuple(
+                stack_like(like, x) for x in by_leaf(state.privacy.buffers, unstack(like))
+            )
+        return state._replace(privacy=state.privacy._replace(buffers=buffers))
 
     def restored(self, saved: ServerState) -> ServerState:
         """On the devices, with all its weights."""
@@ -77,14 +82,3 @@ class ServerStates:
         state = self.algorithm.init(self.model.for_round(params))
         # The plan's secret follows the first weights already, and a checkpoint has no digest.
         return state._replace(first_weights=None, last_cohort=None)
-
-    def _with_buffers(self, state: ServerState, reorder: Callable) -> ServerState:
-        trained = self.algorithm.trained(state).params
-        buffers = tuple(reorder(trained, buffer) for buffer in state.privacy.buffers)
-        return state._replace(privacy=state.privacy._replace(buffers=buffers))
-
-
-def _has_two_orders(state: ServerState) -> bool:
-    """A checkpoint has the noise's buffers layer by layer, and the round in its leaves' order."""
-    is_stacked = any(map(is_stack, jax.tree.leaves(state.params, is_leaf=is_stack)))
-    return is_stacked and bool(state.privacy.buffers)

@@ -58,6 +58,14 @@ def byte_count(tree: PyTree) -> int:
     return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(tree))
 
 
+def cut_like(like: PyTree, flat: Any) -> PyTree:
+    """The start of a vector, in the shapes and the order of the leaves of `like`."""
+    leaves, structure = jax.tree.flatten(like)
+    ends = np.cumsum([leaf.size for leaf in leaves], dtype=int).tolist()
+    parts = (flat[end - x.size : end].reshape(x.shape) for x, end in zip(leaves, ends, strict=True))
+    return jax.tree.unflatten(structure, parts)
+
+
 def dotted(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 

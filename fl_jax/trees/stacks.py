@@ -7,7 +7,7 @@ code gets the tree that the stack stands for.
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -68,22 +68,3 @@ def stack_like(like: PyTree, tree: PyTree) -> PyTree:
         return Stack(tuple(groups), model.sizes)
 
     return jax.tree.map(gather, like, tree, is_leaf=is_stack)
-
-
-def flat_unstacked(like: PyTree, flat: np.ndarray) -> np.ndarray:
-    """Takes a vector from the order of the leaves of `like` to that of `unstack(like)`'s."""
-    return _rearranged(flat, like, unstack)
-
-
-def flat_stacked(like: PyTree, flat: np.ndarray) -> np.ndarray:
-    """Undoes `flat_unstacked`."""
-    return _rearranged(flat, unstack(like), lambda tree: stack_like(like, tree))
-
-
-def _rearranged(flat: np.ndarray, like: PyTree, change: Callable[[PyTree], PyTree]) -> np.ndarray:
-    """Entries past those of `like` stay where they are."""
-    leaves, structure = jax.tree.flatten(like)
-    *parts, rest = np.split(flat, np.cumsum([leaf.size for leaf in leaves]))
-    shaped = (part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True))
-    changed = jax.tree.leaves(change(jax.tree.unflatten(structure, shaped)))
-    return np.concatenate([*changed, rest], axis=None)

@@ -37,7 +37,6 @@ def make_cohorts(corpus, schedule, cache_bytes=0, more=(), width=1, options=(), 
         Chunking(lambda shape: width, sentence_width=width, lanes=lambda shape: 2),
         devices=2,
         clients_per_device=4,
-        may_share=False,
         **dict(options),
     )
 

@@ -1,4 +1,3 @@
-import functools
 import types
 
 import jax
@@ -43,7 +42,7 @@ def test_a_step_fits_its_shape_whatever_the_settings(seed):
     most_seconds, devices = float(rng.choice([0.7, 30, 100])), int(rng.choice([1, 1, 3, 8]))
     # With no utterances, there is nothing but the settings that it could follow.
     batcher = Batcher(None, None, schedule, 0, bool(rng.integers(2)), max_seconds=most_seconds)
-    ladder = ShapeLadder(MODEL, batcher, rungs=int(rng.choice([1, 4, 11, 50])))
+    ladder = ShapeLadder(MODEL, batcher, rungs=int(rng.choice([1, 4, 11, 50])), devices=devices)
 
     def random_step():
         most = 40 if batcher.in_seconds else max(min(schedule.batch_size, 40), 1) + 1
@@ -52,13 +51,12 @@ def test_a_step_fits_its_shape_whatever_the_settings(seed):
         return np.c_[positions, rng.integers(1, positions + 1)]
 
     picks = picks_of([random_step() for _ in range(3)])
-    divided = functools.partial(ladder.divided, devices=devices)
-    for fitting in (divided, ladder.by_sentence, ladder.for_lanes):
+    for fitting in (ladder.by_step, ladder.by_sentence, ladder.for_lanes):
         fit, is_own = fitting(picks), picks.step == 1
         assert_seated(picks, fit)
         np.testing.assert_equal(take(fit, is_own), fitting(take(picks, is_own)))
     assert_seated(picks, ladder.by_client(picks, words_alike=bool(seed % 2)))
-    assert not np.any(divided(picks).shape.rows % devices)
+    assert not np.any(ladder.by_step(picks).shape.rows % devices)
 
 
 def test_in_bfloat16_no_other_speaker_changes_a_bit_of_a_clients_update(make_corpus, tmp_path):

@@ -6,7 +6,6 @@ import math
 import numpy as np
 
 from fl_jax.data.waves.packing import Picks
-from fl_jax.execution.wave import SharedWave
 from fl_jax.speech.batch import Batch
 
 
@@ -31,11 +30,6 @@ def _numbered(sizes):
 
 def steps_of(wave):
     """(device, client, batch) for each computed step. An empty lane has no client."""
-    if isinstance(wave, SharedWave):
-        for step in np.flatnonzero(wave.client.step_mask[0]):
-            batch = Batch(*(x[0, step] for x in wave.client.batches))
-            yield None, int(wave.client.clients.id[0]), batch
-        return
     for device, segment in np.argwhere(wave.segments.stop):
         for step in range(
             wave.segments.first[device, segment], wave.segments.stop[device, segment]

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from fl_jax.execution.assemble import assemble, on_devices
-from fl_jax.execution.timetable import Sharing, Timetable, buckets_for
+from fl_jax.execution.assemble import assemble
+from fl_jax.execution.timetable import Timetable, buckets_for
 from fl_jax.execution.turns import ChunkKind, Jobs
 from tests.federated import problem
 from tests.federated.problem import flat, make_params
@@ -82,27 +82,15 @@ def as_arrays(jobs, kind):
     return Jobs(kind, tuple(shapes.tolist()), contents, client, weight, step, shape, size / in_step)
 
 
-def _whole_steps(jobs, batches):
-    parts = np.split(batches, np.flatnonzero(np.diff(jobs.step[batches])) + 1)
-    steps = [
-        [tuple(map(np.concatenate, zip(*(jobs.contents[n] for n in part), strict=True)))]
-        for part in parts
-    ]
-    return as_arrays([Job(jobs.client[batches[0]], jobs.weight[batches[0]], steps)], jobs.kind)
-
-
-SHARING = Sharing(_whole_steps, exchange_cost=1.0)
-
-
-def plans_for(jobs, devices, width=1, sharing=None, lanes=None):
+def plans_for(jobs, devices, width=1, lanes=None):
     kind = ChunkKind(width, lanes)
     usual = as_arrays([job for job in jobs if max(job.shapes) <= max(SHAPES)], kind)
     buckets = buckets_for([usual], Form, clients=3)._replace(room=100.0)
-    return list(Timetable(devices, Form.cost, sharing).outlines(as_arrays(jobs, kind), buckets))
+    return list(Timetable(devices, Form.cost).outlines(as_arrays(jobs, kind), buckets))
 
 
-def plain_mean_update(jobs, rule):
-    start, total = make_params(), 0
+def plain_mean_update(jobs, rule, start=None):
+    start, total = start or make_params(), 0
     for job in jobs:
         local = dict(start)
         for step in job.steps:
@@ -116,4 +104,4 @@ def plain_mean_update(jobs, rule):
 
 
 def waves_of(algorithm, plans):
-    return [on_devices(assemble(plan, Form, fill), algorithm.placement.local) for plan in plans]
+    return [algorithm.placement.local.shard(assemble(plan, Form, fill)) for plan in plans]

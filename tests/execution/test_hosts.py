@@ -42,7 +42,8 @@ def run_both(overrides, first=("-c", PLAIN), second=("-c", PLAIN)):
 def test_two_processes_outlive_a_kill_and_give_the_result_of_one(corpus, tmp_path_factory):
     tmp_path, alone, secret = (tmp_path_factory.mktemp("run") for _ in range(3))
     run("lamb_perlayer", small(corpus, alone, KNOWN_SEED, "diagnostics.every=4"))
-    results = run_both(small(corpus, secret, "devices=4", "rounds=2", "splits.dev=null"))
+    sharded = ["devices=4", "speed.devices_per_client=2", "rounds=2", "splits.dev=null"]
+    results = run_both(small(corpus, secret, *sharded))
     assert [status for *_, status in results] == [0, 0], results
     overrides = small(corpus, tmp_path, KNOWN_SEED, "devices=4")
     # With the usual patience, it would send its heartbeats too seldom for the other.

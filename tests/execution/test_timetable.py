@@ -9,10 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import fl_jax
-from fl_jax.execution.timetable import SharedOutline, Timetable, WaveOutline
 from tests.execution.ragged import (
-    SHARING,
-    Form,
     lanes,
     make_jobs,
     plain_mean_update,
@@ -24,17 +21,15 @@ from tests.federated.problem import KEY, build, flat, make_params, mesh_of
 
 
 @pytest.mark.parametrize(
-    ("devices", "width", "sharing", "lanes"),
-    [(1, 1, None, None), (4, 1, SHARING, None), (2, 3, None, None), (2, 4, None, lanes)],
+    ("devices", "width", "lanes"), [(1, 1, None), (4, 1, None), (2, 3, None), (2, 4, lanes)]
 )
-def test_any_timetable_gives_the_plain_loops_round(devices, width, sharing, lanes):
+def test_any_timetable_gives_the_plain_loops_round(devices, width, lanes):
     alike, rule = width > 1 and not lanes, fl_jax.PerLayerClip(0.3)
     jobs, algorithm = (
         make_jobs(0, 11, alike, divided=not alike),
         build(clipping=rule, mesh=mesh_of(devices)),
     )
-    plans = plans_for(jobs, devices, width, sharing, lanes)
-    assert any(isinstance(plan, SharedOutline) for plan in plans) == bool(sharing)
+    plans = plans_for(jobs, devices, width, lanes)
     waves = waves_of(algorithm, plans)
     state, metrics = algorithm.stream_round(algorithm.init(make_params()), waves, KEY)
     assert_allclose(
@@ -50,7 +45,7 @@ def test_randomness_and_diagnostics_do_not_follow_the_timetable():
         return fl_jax.Diagnostics(algorithm, rounds=1)(algorithm.init(make_params()), waves, KEY)
 
     jobs = [job for job in make_jobs(1, alike=True) if len(set(job.shapes) & {8, 16})]
-    first, *others = outcome(2, 1, SHARING), outcome(1, 2), outcome(1, 3, None, lanes)
+    first, *others = outcome(2, 1), outcome(1, 2), outcome(1, 3, lanes)
     for other in others:
         assert first["out"] == pytest.approx(other["out"], rel=1e-4, nan_ok=True)
 
@@ -64,7 +59,7 @@ def test_a_line_search_and_a_diverged_neighbour_work_in_shared_lanes():
 
     jobs = make_jobs(4, clients=5, longest=3, divided=True)
     jobs[1].steps[0][0][0][:] = np.nan
-    assert_allclose(movement(3, None, lanes), movement(1), atol=1e-5, equal_nan=False)
+    assert_allclose(movement(3, lanes), movement(1), atol=1e-5, equal_nan=False)
 
 
 def test_a_client_of_a_rare_shape_takes_one_wave_and_not_one_for_each_step():
@@ -81,13 +76,7 @@ def test_every_step_is_planned_once_in_order_and_a_client_stays_on_its_device(se
     clients, longest = map(int, rng.integers(1, (40, 200)))
     jobs = make_jobs(seed, clients, width > 1 and not own_lanes, longest, divided=seed % 2)
     taken, homes = collections.defaultdict(list), collections.defaultdict(set)
-    for plan in plans_for(jobs, devices, width, SHARING, own_lanes):
-        if isinstance(plan, SharedOutline):
-            client = plan.jobs.client[0]
-            for step in plan.jobs.step[plan.batches]:
-                taken[client] += [step] * len(jobs[client - 100].steps[step])
-            homes[client] |= {plan.owner} - {None}
-            continue
+    for plan in plans_for(jobs, devices, width, own_lanes):
         for device, turns in enumerate(plan.turns):
             shapes = np.array(plan.jobs.shapes)[turns.shape]
             computed = shapes * (lanes(shapes) / width if own_lanes else 1)
@@ -102,19 +91,6 @@ def test_every_step_is_planned_once_in_order_and_a_client_stays_on_its_device(se
     assert {len(home) for home in homes.values()} == {1}
 
 
-def test_sharing_ends_the_wait_for_one_long_client_and_is_not_used_otherwise():
-    def busy(plans):
-        timetable = Timetable(4, Form.cost)
-        work, time = np.sum([timetable.work_and_time(plan) for plan in plans], axis=0)
-        return work / (4 * time)
-
-    uneven = make_jobs(2, clients=40, longest=400)
-    assert busy(plans_for(uneven, 4)) < 0.5 < 0.9 < busy(plans_for(uneven, 4, sharing=SHARING))
-    dear = SHARING._replace(exchange_cost=100.0)
-    for jobs, sharing in ((uneven, dear), (make_jobs(2, clients=40, longest=3), SHARING)):
-        assert all(isinstance(plan, WaveOutline) for plan in plans_for(jobs, 4, sharing=sharing))
-
-
 @pytest.mark.parametrize(("width", "lanes"), [(1, None), (3, None), (3, lanes)])
 def test_the_planned_steps_are_those_that_the_devices_really_compute(width, lanes):
     def counted(params, batch, key):
@@ -122,7 +98,7 @@ def test_the_planned_steps_are_those_that_the_devices_really_compute(width, lane
         return problem.loss(params, batch, key)
 
     rows, algorithm = [], build(counted, mesh=mesh_of(2))
-    plans = plans_for(make_jobs(3, alike=width > 1, longest=9), 2, width, None, lanes)
+    plans = plans_for(make_jobs(3, alike=width > 1, longest=9), 2, width, lanes)
     problem.movement(algorithm, waves_of(algorithm, plans))
     jax.effects_barrier()
     planned = (collections.Counter(plan.computed()) for plan in plans)

@@ -15,9 +15,9 @@ def mesh_of(devices):
     return jax.make_mesh((devices,), ("d",), devices=jax.devices()[:devices])
 
 
-def make_params(seed=0):
+def make_params(seed=0, width=5):
     rng = np.random.default_rng(seed)
-    shapes = {"hidden": (3, 5), "bias": (5,), "out": (5,)}
+    shapes = {"hidden": (3, width), "bias": (width,), "out": (width,)}
     return {name: rng.normal(size=shape).astype("float32") for name, shape in shapes.items()}
 
 

@@ -31,12 +31,12 @@ def test_it_reaches_past_ten_sigma(monkeypatch, uniform, sign):
     monkeypatch.setattr(
         jax.random, "uniform", lambda _, shape, dtype: np.full(shape, uniform, dtype)
     )
-    normal, _ = gaussian.draw(key(0), 1)
+    normal, _ = gaussian.draw(key(0), (1,))
     assert sign * normal[0] == pytest.approx(2 * stats.norm.isf(2**-24), rel=0.01)
 
 
 def test_the_dither_is_uniform_and_independent_of_the_noise():
-    normal, dither = gaussian.draw(key(0), SIZE)
+    normal, dither = gaussian.draw(key(0), (SIZE,))
     assert stats.kstest(dither, "uniform").pvalue > 1e-3
     assert abs(np.corrcoef(normal, dither)[0, 1]) < 5 / SIZE**0.5
 

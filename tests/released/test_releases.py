@@ -165,7 +165,7 @@ def test_a_deep_models_noise_buffers_stay_with_their_weights(release):
         start = setup.algorithm.trained(setup.states.initial()).params
         moved = flat(start) - flat(setup.algorithm.trained(saved).params)
         for buffer in saved.privacy.buffers:
-            assert np.corrcoef(moved, buffer[: len(moved)])[0, 1] > 0.9999
+            assert np.corrcoef(moved, flat(buffer))[0, 1] > 0.9999
 
 
 @pytest.mark.parametrize("release", ["cef3a01"])

@@ -65,8 +65,8 @@ def test_wrong_noise_a_nan_and_a_crash_are_each_reported_with_status_one(monkeyp
 
     on_the_devices_and_on_the_cpu = iter([0.99, 1.0])
 
-    def too_little(key, count):
-        normal, dither = draw(key, count)
+    def too_little(*arguments):
+        normal, dither = draw(*arguments)
         return next(on_the_devices_and_on_the_cpu) * normal, dither
 
     monkeypatch.setattr("fl_jax.privacy.gaussian.draw", too_little)

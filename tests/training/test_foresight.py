@@ -1,21 +1,18 @@
 import collections
 import json
 
-import numpy as np
 import pytest
 
-import fl_jax
 from fl_jax.cli.main import main
 from fl_jax.config.files import load_config, shipped_names
 from fl_jax.data.waves.cohorts import WaveCounts
-from fl_jax.execution.wave import SharedWave
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.resuming import load_experiment
 from fl_jax.training.dry_run.schedule import forecast
 from fl_jax.training.experiment import Experiment
 from tests.accelerator import packed_rows
 from tests.data.waves import steps_of
-from tests.small_runs import KNOWN_SEED, small, weights
+from tests.small_runs import KNOWN_SEED, small
 from tests.training.paper_corpora import write_corpus
 
 
@@ -36,10 +33,10 @@ def busy_by_count(setup, rounds):
         for device, client, batch in steps_of(wave):
             rows, positions = len(batch.features), batch.features.shape[1] // 3
             cost = 20 + rows * positions * (1 + positions / attention_length)
-            cost /= getattr(wave, "width", 1)
+            cost /= wave.width
             computed[device] += cost
             work += cost * (client is not None)
-        held += computed[None] or devices * max(computed.values(), default=0)
+        held += devices * max(computed.values(), default=0)
     return work / held
 
 
@@ -77,30 +74,6 @@ def test_a_run_reports_the_figure_of_its_waves(finished):
     speed, planned = finished[1]["speed"], figures(setup, range(4), None)
     assert speed["device_busy"] == pytest.approx(busy_by_count(setup, range(4)))
     assert speed["padding_share"] == pytest.approx(planned["padding_share"])
-
-
-def test_a_shared_client_trains_as_on_one_device_and_is_never_shared_under_a_bound(
-    make_corpus, tmp_path, monkeypatch
-):
-    monkeypatch.setattr("fl_jax.data.waves.cohorts._EXCHANGE_COST", 0.0)
-    rows = [("train", name, "yes", 1.2) for name in "a" * 20 + "bbcc"] + [("test", "t", "no", 1)]
-    data = make_corpus(rows)
-
-    def settings(out, *more):
-        plain = ["privacy.noise_multiplier=0", "clipping.kind=none", "server.optimizer=sgd"]
-        own = ["client.steps=null", "client.epochs=1", "cohort_size=3", "splits.dev=null"]
-        return small(data, tmp_path / out, *plain, *own, "rounds=1", *more)
-
-    def shares(*more):
-        setup = experiment("lamb_perlayer", settings("none", *more), tmp_path)
-        return any(isinstance(wave, SharedWave) for wave in setup.feed.waves(0, WaveCounts()))
-
-    assert (shares(), shares("clipping.kind=global")) == (True, False)
-    summary = fl_jax.run("lamb_perlayer", settings("two"))
-    fl_jax.run("lamb_perlayer", settings("one", "devices=1", "speed.features=device"))
-    np.testing.assert_allclose(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=2e-4)
-    counted = busy_by_count(experiment("lamb_perlayer", settings("none"), tmp_path), [0])
-    assert 0.9 < summary["speed"]["device_busy"] == pytest.approx(counted)
 
 
 def test_a_cohort_that_cannot_fill_its_devices_is_told_what_would_help(corpus, tmp_path):

@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--canaries", type=count, default=1000, help="each joins on a coin flip (1000)")
     add("--confidence", type=float, default=0.95, help="of the lower bound (0.95)")
     add("--devices", type=count, help="how many to shard over (all)")
+    add("--devices-per-client", type=count, default=1, help="how many hold one model (1)")
     add("--seed", type=count, default=0, help="of the canaries and the noise (0)")
     add("--json", action="store_true")
 
@@ -51,7 +52,9 @@ def main(arguments: argparse.Namespace) -> int:
     with users_mistake():
         if arguments.devices is not None:
             require_count("devices", arguments.devices)
-        mesh = Placement.on_first(arguments.devices).mesh
+        require_count("devices per client", arguments.devices_per_client)
+        placement = Placement.on_first(arguments.devices)
+        mesh = placement.in_replicas_of(arguments.devices_per_client).mesh
         rule = settings.Clipping(arguments.clipping, split=arguments.split, rule=arguments.rule)
         if (clipping := build_clipping(rule)) is None:
             raise ValueError("without clipping there is no claim to audit")

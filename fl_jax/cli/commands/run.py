@@ -81,10 +81,13 @@ def _costs(found: dict[str, Any]) -> list[str]:
     noise = found["noise_against_signal"]
     time = datetime.timedelta(seconds=round(found["seconds"]))
     verdict = {None: "", True: ", which fits", False: ", which does not fit"}[found["fits"]]
+    least = found["least_devices_per_client"]
+    enough = f"; the least that fits is {least}" if least else ""
     return [
         f"parameters: {found['parameters']:,}",
         f"trained: {found['trained_parameters']:,}",
         f"memory per device: {decimal(found['memory_bytes_per_device'])}{verdict}",
+        f"devices per client: {found['devices_per_client']}{enough}",
         f"operations per round: {found['operations_per_round']:.3g}",
         f"sent per client and round: {decimal(found['bytes_per_client'])}",
         f"disk for checkpoints: {decimal(found['disk_bytes'])}",

@@ -12,7 +12,7 @@ from fl_jax.data.waves.batcher import Batcher
 from fl_jax.data.waves.cohorts import SpeechCohorts
 from fl_jax.data.waves.jobs import Chunking
 from fl_jax.data.waves.shapes import ShapeLadder
-from fl_jax.execution.placement import CPU_CACHE_BYTES, Placement
+from fl_jax.execution.placement import CPU_CACHE_BYTES, IN_A_HOST, Placement
 from fl_jax.execution.timetable import deal
 from fl_jax.federated.client import Broadcast
 from fl_jax.federated.cohorts.schedule import LocalSchedule
@@ -34,6 +34,33 @@ _USUAL_SHAPES_IN_STEP = 4
 _MOST_CHUNKS_ALIKE = 8
 # A run with fewer passes over its speech than this reads it as it goes.
 _LEAST_PASSES = 0.5
+# So many clients of unlike lengths even out a replica's round.
+_UNEVEN_CLIENTS_FOR_REPLICA = 4
+# With less of a batch than this, a device would spend its time on exchanging weights.
+_LEAST_SECONDS_FOR_DEVICE = 30
+
+
+def devices_per_client(config: Config, devices: int, in_process: int) -> int:
+    """By default one, unless the cohort is too small to fill the devices and its batches are large.
+
+    It follows from the settings alone, since it decides how a client's update is rounded.
+    """
+    if config.speed.devices_per_client:
+        return config.speed.devices_per_client
+    client = config.client
+    most = client.batch_size / _LEAST_SECONDS_FOR_DEVICE if client.unit == "seconds" else 1
+    is_uneven = client.epochs and config.mode != "central"
+    replicas = config.cohort_size / (_UNEVEN_CLIENTS_FOR_REPLICA if is_uneven else 1)
+    possible = [count for count in divisors(in_process) if count <= max(most, 1)]
+    return next((count for count in possible if devices / count <= replicas), possible[-1])
+
+
+def placed_for(config: Config, devices: Placement) -> Placement:
+    return devices.in_replicas_of(devices_per_client(config, devices.size, devices.local.size))
+
+
+def divisors(number: int) -> list[int]:
+    return [count for count in range(1, number + 1) if not number % count]
 
 
 def model_for_training(config: Config, model: SpeechModel, placement: Placement) -> SpeechModel:
@@ -72,8 +99,12 @@ def build_cohorts(
         max_seconds=min(config.limits.seconds, model.most_seconds),
         max_tokens=config.limits.tokens,
     )
-    clients_per_device = config.cohort_size / (planned_devices or placement.size)
-    ladder = ShapeLadder(model, batcher, config.speed.shapes, placement.performance.step_cost)
+    together, replicas = placement.devices_per_client, placement.replicas
+    if planned_devices:
+        together = devices_per_client(config, planned_devices, math.gcd(planned_devices, IN_A_HOST))
+        replicas = planned_devices // together
+    clients_per_device, step_cost = config.cohort_size / replicas, placement.performance.step_cost
+    ladder = ShapeLadder(model, batcher, config.speed.shapes, step_cost, together)
     is_pooled = placement.performance.features_on_device or config.speed.features == "device"
     passes = rounds * config.cohort_size * batcher.work.mean() / max(utterances.samples.sum(), 1)
     room = _room_for_speech(config, model, placement) if passes >= _LEAST_PASSES else 0
@@ -81,10 +112,8 @@ def build_cohorts(
         batcher,
         ladder,
         _chunking(config, ladder, algorithm, clients_per_device, len(clients)),
-        devices=planned_devices or placement.local.size,
+        devices=replicas if planned_devices else placement.local.replicas,
         clients_per_device=clients_per_device,
-        # A bound holds only while no client's rounding depends on the others.
-        may_share=model.packs_rows and algorithm.private_sum.bound is None,
         pooled_on=placement.local if is_pooled else None,
         room_on_device=room,
     )
@@ -93,7 +122,7 @@ def build_cohorts(
 def _room_for_speech(config: Config, model: SpeechModel, placement: Placement) -> float:
     if placement.memory_bytes is None or not config.speed.cache_mb:
         return config.speed.cache_mb * 2**20 / placement.local.size
-    weights = _COPIES_OF_WEIGHTS * byte_count(model.weight_shapes)
+    weights = _COPIES_OF_WEIGHTS * byte_count(model.weight_shapes) / placement.devices_per_client
     return max(_SHARE_FOR_SPEECH * placement.memory_bytes - weights, 0)
 
 
@@ -115,6 +144,8 @@ def _chunking(
         with placement.local.tracing():
             return algorithm.executor.chunk_width(sent, ladder.arrays(shape), count)
 
+    if ladder.devices > 1:  # They divide a whole step's rows.
+        return Chunking(width=functools.partial(width_among, places))
     if not placement.performance.wide_chunks:
         together = min(config.speed.clients_per_chunk or 1, places)
         return Chunking(

@@ -20,16 +20,9 @@ from fl_jax.errors import UsageError
 from fl_jax.execution.assemble import Placed, assemble, blank_wave
 from fl_jax.execution.placement import Placement
 from fl_jax.execution.pool import MOST_FRAMES
-from fl_jax.execution.timetable import (
-    AnyOutline,
-    Buckets,
-    SharedOutline,
-    Sharing,
-    Timetable,
-    buckets_for,
-)
+from fl_jax.execution.timetable import Buckets, Timetable, WaveOutline, buckets_for
 from fl_jax.execution.turns import ChunkKind, Jobs
-from fl_jax.execution.wave import AnyWave
+from fl_jax.execution.wave import Wave
 from fl_jax.speech.batch import NO_LABEL, SEPARATOR, Batch, Shape
 from fl_jax.trees.axes import take
 
@@ -39,9 +32,6 @@ _LEAST_SAMPLED_CLIENTS, _LEAST_SAMPLED_STEPS = 256, 1024
 _LEAST_USABLE_SHARE = 1 / 16
 # So many are planned at a time: enough to even the devices out, and few enough to hold.
 _CLIENTS_PER_PLACE, _MOST_CLIENTS_AT_ONCE = 256, 2**16
-# In positions. Both this and a position's products grow with the weights, and on NVLink 1,000
-# positions should take about as long as adding up a gradient. That is an estimate.
-_EXCHANGE_COST = 1000.0
 
 
 @dataclasses.dataclass
@@ -66,7 +56,7 @@ class WaveCounts:
     time: float = 0.0
     left_out: int = 0
 
-    def add(self, plan: AnyOutline, timetable: Timetable, form: ShapeLadder) -> None:
+    def add(self, plan: WaveOutline, timetable: Timetable, form: ShapeLadder) -> None:
         work, time = timetable.work_and_time(plan)
         self.work, self.time = self.work + work, self.time + time
         for shape, count in plan.computed().items():
@@ -86,8 +76,6 @@ class SpeechCohorts:
     Args:
       devices: How many devices share a wave.
       clients_per_device: How many clients one of them expects in a round.
-      may_share: All the devices may take the steps of a long client together. That rounds its
-        update differently, and whether it happens depends on the other clients.
       pooled_on: These devices copy each utterance into its steps. By default the host does.
       room_on_device: If all the clients' features fit in so many bytes, those devices keep them
         from the second round on.
@@ -101,7 +89,6 @@ class SpeechCohorts:
         *,
         devices: int,
         clients_per_device: float,
-        may_share: bool,
         pooled_on: Placement | None = None,
         room_on_device: float = 0,
     ) -> None:
@@ -109,11 +96,7 @@ class SpeechCohorts:
         self._targets = Targets(batcher.utterances, ladder.model, batcher.max_tokens)
         self._jobs = JobMaker(batcher, ladder, self._targets, chunking)
         self._clients_per_device, self._pooled_on = clients_per_device, pooled_on
-        divided = functools.partial(self._jobs.divided, devices=devices)
-        # Every device pays a shared step's fixed cost in full.
-        undivided = _EXCHANGE_COST + ladder.fixed_cost * (1 - 1 / devices)
-        sharing = Sharing(divided, undivided) if may_share else None
-        self.timetable = Timetable(devices, ladder.cost, sharing)
+        self.timetable = Timetable(devices, ladder.cost)
         sample = self._sample(batcher, np.arange(len(batcher.clients))) or self._sample_of_usable()
         sizes = {kind: _client_count(jobs) for kind, jobs in sample.items()}
         self.buckets = {
@@ -126,20 +109,17 @@ class SpeechCohorts:
         self._kept, self._is_first_round = self._kept_within(room_on_device), True
         self.bytes_on_device = self._kept.size if self._kept else 0  # of the speech that each keeps
 
-    def waves(
-        self, clients: np.ndarray, round_number: int, counts: WaveCounts
-    ) -> Iterator[AnyWave]:
+    def waves(self, clients: np.ndarray, round_number: int, counts: WaveCounts) -> Iterator[Wave]:
         """There is at least one. A wave's audio is read when the wave is asked for."""
         read, is_empty = Reader(self.batcher.utterances, self._front_end), True
-        usual: WaveFeatures = read.written_on_host
+        features: WaveFeatures = read.written_on_host
         if self._pooled_on is not None:
-            usual = functools.partial(read.sent_with_wave, self._pooled_on)
+            features = functools.partial(read.sent_with_wave, self._pooled_on)
         # The first round sends its own speech, so that all the rest is read while it compiles.
         if self._kept and not self._is_first_round:
-            usual = self._kept
+            features = self._kept
         self._is_first_round = False
         for plan in self.plans(clients, round_number, counts):
-            features = read.written_on_host if isinstance(plan, SharedOutline) else usual
             is_empty = False
             yield assemble(plan, self.ladder, functools.partial(self._fill, features))
         if is_empty:
@@ -147,7 +127,7 @@ class SpeechCohorts:
 
     def plans(
         self, clients: np.ndarray, round_number: int, counts: WaveCounts
-    ) -> Iterator[AnyOutline]:
+    ) -> Iterator[WaveOutline]:
         """The waves without their audio. Put the largest clients first."""
         places = self.timetable.devices * self._widest
         at_once = min(_CLIENTS_PER_PLACE * places, max(_MOST_CLIENTS_AT_ONCE, places))

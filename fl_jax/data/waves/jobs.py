@@ -97,11 +97,6 @@ class JobMaker:
             else:
                 yield self._jobs(own, ladder.by_step(own))
 
-    def divided(self, jobs: Jobs, batches: np.ndarray, devices: int) -> Jobs:
-        """Those batches' steps packed anew, in rows that divide among the devices."""
-        picks = jobs.contents.of(batches).picks
-        return self._jobs(picks, self._ladder.divided(picks, devices))
-
     def _jobs(
         self, picks: Picks, fit: Fit, width: int = 1, lanes: Callable[[Shape], int] | None = None
     ) -> Jobs:

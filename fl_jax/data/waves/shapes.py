@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -60,12 +60,18 @@ class ShapeLadder:
       batcher: Only its settings are read.
       rungs: How many sizes there are within a factor of ten, or up to a full batch in seconds.
       fixed_cost: That of a step on nothing, in positions.
+      devices: How many divide the rows of a whole step's batch.
     """
 
     def __init__(
-        self, model: SpeechModel, batcher: Batcher, rungs: int, fixed_cost: float = 0.0
+        self,
+        model: SpeechModel,
+        batcher: Batcher,
+        rungs: int,
+        fixed_cost: float = 0.0,
+        devices: int = 1,
     ) -> None:
-        self.model, self.fixed_cost, self._rungs = model, fixed_cost, rungs
+        self.model, self.fixed_cost, self._rungs, self.devices = model, fixed_cost, rungs, devices
         self.row_operations = functools.cache(functools.partial(model.step_operations, 1))
         self._batch_size, self._in_seconds = batcher.schedule.batch_size, batcher.in_seconds
         self._max_seconds = batcher.max_seconds
@@ -79,7 +85,7 @@ class ShapeLadder:
         self._long_rows = functools.lru_cache(2**16)(self._find_long_rows)
 
     def cost(self, shape: Shape) -> float:
-        return self.fixed_cost + self.size(shape)
+        return self.fixed_cost + self.size(shape) / self.devices
 
     def size(self, shape: Shape) -> float:
         """In positions, each weighed by its matrix products."""
@@ -93,7 +99,7 @@ class ShapeLadder:
         """A small batch of commands or words. Only the paper's recogniser pads them cheaply."""
         seconds = _WORD_SECONDS if self.model.packs_rows else 1
         positions = self._aligned(self._positions(min(seconds, self._max_seconds)))
-        rows = self._row_count(min(self._most_utterances, _WORD_ROWS))
+        rows = self._divisible(self._row_count(min(self._most_utterances, _WORD_ROWS)))
         return Shape(rows, positions, 1, self._label_room(positions, 0))
 
     @property
@@ -141,15 +147,11 @@ class ShapeLadder:
         shared = self._shared_row(self._lane_row)
         return {shared if shape.positions == shared.positions else shape for shape in own}
 
-    def divided(self, picks: Picks, devices: int) -> Fit:
-        """Each step is one batch, whose rows can be divided among `devices`."""
-        return self.by_step(picks) if devices == 1 else self._in_long_rows(picks, devices)
-
     # A row for each utterance
 
     def _unpacked(self, picks: Picks, unit: np.ndarray, least: Shape | None = None) -> Fit:
         def shape_for(rows: int, positions: int, labels: int) -> Shape:
-            rows = self._row_count(max(rows, least.rows if least else 1))
+            rows = max(self._divisible(self._row_count(rows)), least.rows if least else 1)
             if least and positions <= least.positions:
                 length = least.positions
             else:
@@ -202,7 +204,7 @@ class ShapeLadder:
         row = _shapes(self._short_row, longest, labels)
         seat = pack(picks, row)
         rows = ragged.for_each(self._round_up, _largest(seat.row + 1, picks.step))
-        rows = np.minimum(rows, self._most_utterances)
+        rows = self._divisible(np.minimum(rows, self._most_utterances))
         return Fit(row._replace(rows=rows), seat, np.zeros_like(rows))
 
     def _short_row(self, longest: int, labels: int) -> Shape:
@@ -220,14 +222,14 @@ class ShapeLadder:
 
     # Long rows, which leave least padding in a batch of so many seconds
 
-    def _in_long_rows(self, picks: Picks, devices: int = 1) -> Fit:
+    def _in_long_rows(self, picks: Picks) -> Fit:
         """Each step climbs the ladder until a shape holds it."""
         counts = ragged.run_lengths(picks.step)
         total = np.repeat(ragged.sums(picks.positions, counts), counts)
         longest, labels = _largest(picks.positions, picks.step), _largest(picks.labels, picks.step)
         rungs = np.zeros_like(total)
         while True:
-            shape = _shapes(functools.partial(self._long_rows, devices), rungs, longest, labels)
+            shape = _shapes(self._long_rows, rungs, longest, labels)
             is_small = (shape.positions < longest) | (shape.rows * shape.positions < total)
             if not is_small.any():
                 seat = pack(picks, shape)
@@ -236,24 +238,21 @@ class ShapeLadder:
                 return Fit(shape, seat, np.zeros_like(rungs))
             rungs += is_small
 
-    def _find_long_rows(self, devices: int, rung: int, longest: int, labels: int) -> Shape:
-        seconds = next(itertools.islice(self._step_seconds(), rung, None))
+    def _find_long_rows(self, rung: int, longest: int, labels: int) -> Shape:
+        seconds, devices = next(itertools.islice(self._step_seconds(), rung, None)), self.devices
         is_short = longest <= _MOST_OF_ROW * self._positions(_ROW_SECONDS)
         row_seconds = _ROW_SECONDS if is_short else _LONG_ROW_SECONDS
         if devices > 1:  # Up to half as long again, so that no device gets a sliver.
             row_seconds *= 1.5
-        rows = devices * math.ceil(seconds / row_seconds / devices)
+        rows = self._divisible(math.ceil(seconds / row_seconds))
         # Fewer and longer rows for a long utterance, which would else climb the ladder far.
         while not is_short and rows > devices and self._positions(seconds / rows) < longest:
             rows -= devices
         positions, slots = self._aligned(self._positions(seconds / rows)), math.ceil(seconds / rows)
-        slots = slots if self._in_seconds else min(slots, self._most_utterances)
         return Shape(rows, positions, slots, self._label_room(positions, labels))
 
     def _step_seconds(self) -> Iterator[float]:
         """The sizes of packed steps."""
-        if not self._in_seconds:
-            yield from self._lengths()
         # Closer together towards a full batch, where most of the work is.
         full = (1 + _PACKING_SLACK) * self._batch_size
         yield from (full * (rung / self._rungs) ** 1.5 for rung in range(1, self._rungs))
@@ -281,6 +280,9 @@ class ShapeLadder:
         while utterances <= (fewer := min(round(rows / ratio), rows - 1)):
             rows = fewer
         return rows
+
+    def _divisible(self, rows: Any) -> Any:
+        return rows + -rows % self.devices
 
     def _find_label_room(self, positions: int, most_labels: int) -> int:
         front_end = self.model.front_end

@@ -68,7 +68,7 @@ class Reader:
         frames = buffer.shape[1] // channels
         rung = math.ceil(frames / _POOL_SIZES)
 
-        def on_device(number: int) -> jax.Array:
+        def on_replica(number: int) -> list[jax.Array]:
             own = take(wanted, wanted.device == number)
             distinct, which = np.unique(own.utterance, return_inverse=True)
             examples = [features[index] for index in distinct.tolist()]
@@ -78,11 +78,11 @@ class Reader:
             if examples:
                 np.concatenate(examples, out=pool[: lengths.sum()])
             copies = Copies(own.frame, ragged.starts(lengths)[which], lengths[which])
-            sent = jax.device_put(pool, placement.mesh.devices[number])
-            return laid_out(sent, copies, frames, most)
+            sent = (jax.device_put(pool, device) for device in placement.devices_of(number))
+            return [laid_out(own, copies, frames, most) for own in sent]
 
-        with ThreadPoolExecutor(placement.size) as threads:
-            return placement.from_parts(list(threads.map(on_device, range(placement.size))))
+        with ThreadPoolExecutor(placement.replicas) as threads:
+            return placement.from_parts(list(threads.map(on_replica, range(placement.replicas))))
 
 
 class KeptOnDevices:
@@ -107,14 +107,15 @@ class KeptOnDevices:
         frames, parts = buffer.shape[1] // self._front_end.channels, []
         with self._lock:  # A run's diagnostics ask beside the thread that reads ahead.
             pools = self._pools
-        for number, pool in enumerate(pools):
+        for number in range(self._placement.replicas):
             index, _, target = take(wanted, wanted.device == number)
             copies = Copies(target, self._firsts[index], self._lengths[index])
-            parts.append(laid_out(pool, copies, frames, most))
+            devices = self._placement.devices_of(number)
+            parts.append([laid_out(pools[device], copies, frames, most) for device in devices])
         return self._placement.from_parts(parts)
 
     @functools.cached_property
-    def _pools(self) -> list[jax.Array]:
+    def _pools(self) -> dict[Any, jax.Array]:
         front_end = self._front_end
         pool = np.empty((self._lengths.sum(), front_end.channels), front_end.dtype)
         kept = np.flatnonzero(self._lengths)
@@ -123,4 +124,6 @@ class KeptOnDevices:
             found = self._utterances.computed(front_end, part.tolist(), threads)
             for index, features in found.items():
                 pool[self._firsts[index] :][: self._lengths[index]] = features
-        return [jax.device_put(pool, device) for device in self._placement.mesh.devices]
+        return {
+            device: jax.device_put(pool, device) for device in self._placement.mesh.devices.flat
+        }

@@ -5,10 +5,12 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
 from fl_jax.execution.placement import Placement
+from fl_jax.execution.replicas import on_each_replica
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.speech.batch import Batch, Shape
 from fl_jax.speech.features.front_end import position_count
@@ -51,7 +53,7 @@ class RowMapper:
         self._operations = functools.cache(functools.partial(model.step_operations, 1))
         self._rungs = _LENGTHS_IN_A_DOUBLING_ON_CPU if placement.performance.many_lengths else 1
         self._used: set[int] = set()
-        self._function = self._local.jit(self._local.on_each_device(function))
+        self._function = self._local.jit(on_each_replica(function, self._local))
         factor = placement.performance.rows_factor
         self._positions_at_once = factor * self._lengths.at_once_on_cpu
 
@@ -77,11 +79,17 @@ class RowMapper:
             inputs = [features[x.utterance][x.start : x.end] for x in group]
             labels = [targets.get(x.utterance, ()) for x in group]
             batch = Batch.of_rows(inputs, labels, shape._replace(labels=longest), self._front_end)
-            outputs = np.asarray(self._function(params, self._local.shard(batch)))
+            outputs = self._outputs(params, batch)
             for piece, output in zip(group, outputs, strict=False):
                 rows[piece.utterance].append(output[piece.kept])
                 if piece.is_last:
                     yield piece.utterance, np.concatenate(rows.pop(piece.utterance))
+
+    def _outputs(self, params: PyTree, batch: Batch) -> np.ndarray:
+        replicas = self._local.replicas
+        dealt = jax.tree.map(lambda x: x.reshape(replicas, len(x) // replicas, *x.shape[1:]), batch)
+        outputs = np.asarray(self._function(params, self._local.shard(dealt)))
+        return outputs.reshape(len(batch.frames), *outputs.shape[2:])
 
     def _batches(self, frames: Mapping[int, int]) -> Iterator[tuple[Shape, list[_Piece]]]:
         """Longest first, so that the spare rows of a batch can take the next pieces for nothing."""

@@ -112,5 +112,5 @@ class Decoder:
         if (others := ~np.isin(speakers, list(own))).any():
             transcribe(params, others)
         for speaker, weights in own.items():
-            transcribe(self.placement.replicate(weights()), speakers == speaker)
+            transcribe(self.placement.place(weights()), speakers == speaker)
         return [hypotheses[index] for index in range(len(utterances))]

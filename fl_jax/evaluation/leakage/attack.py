@@ -118,7 +118,7 @@ class SpeakerLosses:
         if not targets:
             raise UsageError("All of these speakers' utterances are past the run's `limits`.")
         frames = {index: int(front_end.frame_count(speech.samples[index])) for index in targets}
-        params = self._placement.replicate(arranged(self._model, content.weights))
+        params = self._placement.place(arranged(self._model, content.weights))
         read = functools.partial(speech.features, front_end)
         losses, tokens = np.zeros((2, len(speech.speakers)))
         with progress_bar(label) as show:

@@ -55,7 +55,11 @@ class Clause(NamedTuple):
 
 
 def check_mechanism(
-    plan: PrivacyPlan, aggregator: Aggregator | None = None, *, params: PyTree = None
+    plan: PrivacyPlan,
+    aggregator: Aggregator | None = None,
+    *,
+    params: PyTree = None,
+    mesh: Mesh | None = None,
 ) -> dict[str, Clause]:
     """Takes some small rounds with a mechanism, and returns each clause's `figure` and `limit`.
 
@@ -66,11 +70,12 @@ def check_mechanism(
       plan: It needs clipping. Without noise, there is no covariance to check.
       params: Weights of the shapes to try, if the mechanism needs your model's names. Keep them
         few: this holds some dozens of copies.
+      mesh: As for `federated_averaging`.
 
     Raises:
       AssertionError: It names each clause that does not hold.
     """
-    trial = Trial(plan, aggregator, params)
+    trial = Trial(plan, aggregator, params, mesh)
     clauses = {
         "bound": trial.bound(),
         "scale": trial.scale(),

@@ -13,6 +13,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
+from fl_jax.execution.sharding import with_rows_divided
 from fl_jax.models.products import product, widened
 from fl_jax.speech import draws
 
@@ -110,7 +111,7 @@ class Linear(nnx.Module):
         self.lora_a, self.lora_b = weight(inputs, rank), weight(rank, outputs)
 
     def __call__(self, x: Array) -> Array:
-        y = product("...i,oi->...o", x, self.weight[...])
+        y = with_rows_divided(product("...i,oi->...o", with_rows_divided(x), self.weight[...]))
         if self.lora_a is not None:
             # Kept apart from the matrix, which a chunk's clients can then share.
             y += x @ self.lora_a[...].astype(x.dtype) @ self.lora_b[...].astype(x.dtype)

@@ -25,7 +25,7 @@ SIZES = {
     "deep": Size(72, 768, 3072),
 }
 LARGEST = Size(blocks=1000, width=2**15, mlp=2**17)
-# Every device holds the whole model several times over, so a larger one fits none that is made.
+# One host's devices hold the model several times over, and a larger one would fit few hosts.
 MOST_PARAMETERS = 10**10
 
 

@@ -15,6 +15,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Int, PyTree
 
+from fl_jax.execution.sharding import is_within_sharded_replica
+
 # (one block's weights, its input, its place in the stack, what all blocks share) -> its output
 BlockFn = Callable[[PyTree, Array, Array | int, PyTree], Array]
 
@@ -77,7 +79,9 @@ def _forward(
         return jnp.where(_is_own(kept, place), y, x), _with_row(saved, number, pullback.values)
 
     _, pullback = jax.eval_shape(one, _at(stack, 0), x, places[0], shared)
-    room = [jax.lax.empty((len(kept), *value.shape), value.dtype) for value in pullback.values]
+    # XLA cannot shard an empty array, and each device would hold all of it.
+    blank = jnp.zeros if is_within_sharded_replica() else jax.lax.empty
+    room = [blank((len(kept), *value.shape), value.dtype) for value in pullback.values]
     x, saved = jax.lax.fori_loop(0, turns, turn, (x, room))
     return x, (stack, kept, shared, dataclasses.replace(pullback, values=saved))
 

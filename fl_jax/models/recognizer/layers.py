@@ -12,6 +12,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, UInt32
 
+from fl_jax.execution.sharding import with_rows_divided
 from fl_jax.models import fused_attention
 from fl_jax.models.products import rounded_product
 from fl_jax.models.recognizer.architecture import Architecture
@@ -47,7 +48,7 @@ class Subsampling(nnx.Module):
         # A matrix product over patches: vmapped over clients, lax.conv becomes a slow grouped one.
         x = jnp.pad(features.reshape(*features.shape[:2], -1), [(0, 0), (1, 1), (0, 0)])
         patches = jnp.concatenate([x[:, :-2], x[:, 1:-1], x[:, 2:, :MELS]], axis=-1)
-        return jax.nn.glu(self.conv(patches))
+        return jax.nn.glu(with_rows_divided(self.conv(patches)))
 
 
 class Block(nnx.Module):
@@ -64,6 +65,7 @@ class Block(nnx.Module):
     def __call__(
         self, x: Activations, timeline: Timeline, seeds: UInt32[Array, "rows positions"] | None
     ) -> Activations:
+        x = with_rows_divided(x)
         x = self._residual(x, self.attention_norm, lambda x: self._attend(x, timeline, seeds))
         return self._residual(x, self.mlp_norm, lambda x: self._mlp(x, seeds))
 
@@ -99,11 +101,11 @@ class Block(nnx.Module):
         if seeds is not None:
             seeds = derive(seeds, self.architecture.heads)  # The heads have the indices below it.
         hidden = jax.nn.relu(_kept(self.up(x)))
-        return self.down(dropout(hidden, self.architecture.dropout, seeds))
+        return with_rows_divided(self.down(dropout(hidden, self.architecture.dropout, seeds)))
 
 
 def _kept(x: Array) -> Array:
-    return checkpoint_name(x, KEPT)
+    return checkpoint_name(with_rows_divided(x), KEPT)
 
 
 @jax.custom_vjp

@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from fl_jax.execution.sharding import with_rows_divided
 from fl_jax.models.ctc_model import CtcModel
 from fl_jax.models.recognizer.architecture import Architecture
 from fl_jax.models.recognizer.block_loop import run_kept_blocks
@@ -139,7 +140,7 @@ class Recognizer(nnx.Module):
         x = self.front_end(visible_features(features, timeline, self.augment, seeds))
         x = dropout(x, architecture.dropout, _dropout_seeds(seeds, blocks))
         x += position_encoding(architecture, timeline, None if seeds is None else seeds.shift)
-        return self.head(self.norm(self._encode(x, timeline, seeds)))
+        return with_rows_divided(self.head(self.norm(self._encode(x, timeline, seeds))))
 
     def _encode(self, x: Activations, timeline: Timeline, seeds: Seeds | None) -> Activations:
         layer_drop, blocks = self.architecture.layer_drop, self.architecture.size.blocks

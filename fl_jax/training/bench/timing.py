@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from fl_jax.config.files import parse_override
+from fl_jax.config.parts.feeding import placed_for
 from fl_jax.config.settings import Config
 from fl_jax.config.values import build_config
 from fl_jax.data.waves.usage import Usage
@@ -89,7 +90,7 @@ def _figures(
     peak = (device.memory_stats() or {}).get("peak_bytes_in_use")
     peak = peak or 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     limit = operations / len(each) / placement.matmul_rate(config.model.dtype)
-    steps_per_device = -(-config.cohort_size // placement.size) * (config.client.steps or 1)
+    steps_per_device = -(-config.cohort_size // placement.replicas) * (config.client.steps or 1)
     return {
         "workload": name,
         "seconds_per_round": seconds,
@@ -131,7 +132,7 @@ def _set_up(name: str, overrides: Sequence[str]) -> tuple[Workload, Config, Plac
         names = ", ".join([*WORKLOADS, *CLASSIFIERS])
         raise UsageError(f"There is no workload {name}. Choose from: {names}.")
     config = WORKLOADS[name].config(overrides)
-    placement = Placement.on_first(config.devices)
+    placement = placed_for(config, Placement.on_first(config.devices))
     use_compile_cache()
     require_room(model := model_of(config), placement)
     return WORKLOADS[name], config, placement, model

@@ -22,7 +22,6 @@ from fl_jax.config.settings import Config
 from fl_jax.cores import core_count, has_nvidia_gpu
 from fl_jax.data.waves.batcher import Batcher
 from fl_jax.data.waves.cohorts import WaveCounts
-from fl_jax.execution.assemble import on_devices
 from fl_jax.execution.compile_cache import use_compile_cache
 from fl_jax.execution.placement import Placement
 from fl_jax.federated.builder import federated_averaging
@@ -183,7 +182,7 @@ def _round_error(placement: Placement, overrides: Sequence[str]) -> float:
     with on_one_cpu():
         params = jax.device_get(model.init(jax.random.key(0)))
     list(feed.waves(0, WaveCounts()))  # From then on, the devices keep the speech.
-    waves = (on_devices(wave, placement) for wave in feed.waves(0, WaveCounts()))
+    waves = map(placement.shard, feed.waves(0, WaveCounts()))
     state, _ = feed.algorithm.stream_round(feed.algorithm.init(model.for_round(params)), waves, key)
     found = _flat(params) - _flat(unstack(state.params))
     return _relative_error(found, _by_plain_loop(config, feed.cohorts.batcher, params))

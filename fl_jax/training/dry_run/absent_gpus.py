@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from fl_jax.cores import use_cpu_cores
 from fl_jax.data.waves.shapes import ShapeLadder
 from fl_jax.errors import UsageError
-from fl_jax.execution.placement import Placement
+from fl_jax.execution.placement import IN_A_HOST, Placement
 from fl_jax.training.dry_run.schedule import Turn
 
 # Of the SXM model, with 80 GB.
@@ -24,7 +24,6 @@ _OPERATIONS_A_SECOND = {"bfloat16": 989e12, "float32": 495e12}
 # `attention_length`, a multiple of its width, is the first spends as long on moving values as its
 # products would take at the peak, and a narrower one spends longer in proportion.
 _BALANCED_LENGTH, _SECONDS_TO_LAUNCH_A_TURN, _SECONDS_AROUND_A_ROUND = 11_000, 0.0005, 0.005
-_IN_A_HOST = 8
 _CUDNN_VERSION = 91000
 
 # XLA's GpuTargetConfigProto.
@@ -52,7 +51,7 @@ class AbsentH100s(Placement):
     def in_one_host(cls, count: int) -> Self:
         """That many, up to eight."""
         use_cpu_cores()
-        topology = f"1x1x{min(count, _IN_A_HOST)}"
+        topology = f"1x1x{min(count, IN_A_HOST)}"
         try:
             found = topologies.get_topology_desc(
                 platform="cuda", target_config=_DESCRIPTION, topology=topology
@@ -68,11 +67,11 @@ class AbsentH100s(Placement):
         return self.size * _OPERATIONS_A_SECOND[dtype]
 
     def round_seconds(self, turns: Mapping[Turn, float], ladder: ShapeLadder, dtype: str) -> float:
-        """For a device that takes so many of each turn."""
+        """For a replica that takes so many of each turn."""
         operations = sum(n * turn.lanes * turn.operations(ladder) for turn, n in turns.items())
         slowdown = 1 + _BALANCED_LENGTH / ladder.model.attention_length
         fixed = _SECONDS_AROUND_A_ROUND + sum(turns.values()) * _SECONDS_TO_LAUNCH_A_TURN
-        return fixed + slowdown * operations / _OPERATIONS_A_SECOND[dtype]
+        return fixed + slowdown * operations / ladder.devices / _OPERATIONS_A_SECOND[dtype]
 
 
 def as_if_cudnn_were_installed() -> contextlib.AbstractContextManager:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import timeit
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,12 +13,14 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import PRNGKeyArray, PyTree
 
+from fl_jax.execution.placement import Placement
+from fl_jax.execution.sharding import CLIENTS
 from fl_jax.execution.wave import DenseWave, Participant
+from fl_jax.federated.placed_server import state_shardings
 from fl_jax.federated.round import FederatedAveraging
-from fl_jax.federated.server import SENT_TO_CLIENTS, ServerState
+from fl_jax.federated.server import ServerState
 from fl_jax.privacy.gaussian import GENERATOR
 from fl_jax.speech.batch import Batch
-from fl_jax.trees.axes import division_of
 from fl_jax.trees.parts import with_frozen
 
 _STEPS = 5
@@ -32,7 +35,7 @@ class Times(NamedTuple):
 
 
 class CompiledRound:
-    """Each device has a chunk of `width` clients. Of `state` and `batch`, only shapes count.
+    """Each replica has a chunk of `width` clients. Of `state` and `batch`, only shapes count.
 
     One that is not `for_timing` has the same buffers, and on a CPU compiles sooner to slower code.
     """
@@ -46,8 +49,13 @@ class CompiledRound:
         *,
         for_timing: bool,
     ) -> None:
-        placement = algorithm.placement
-        leading = (width * placement.size, _STEPS)
+        placement, self._bytes_of_other_replicas = algorithm.placement, 0
+        if placement.is_sharded:  # In a run, each replica has a program of its own.
+            among_all, placement = placement, Placement(placement.local.mesh_of(0))
+            alone, shared = (_bytes_on_device(state, x) for x in (placement, among_all))
+            self._bytes_of_other_replicas = alone - shared
+            algorithm = FederatedAveraging(algorithm.algorithm, placement, width)
+        leading = (width * placement.replicas, _STEPS)
 
         def whole_round(
             own: ServerState, params: PyTree, wave: DenseWave, key: PRNGKeyArray
@@ -56,22 +64,19 @@ class CompiledRound:
             noise_key = jax.random.wrap_key_data(jax.random.bits(key, (4,)), impl=GENERATOR)
             return algorithm.unguarded_round(state, wave, key, noise_key)[0]
 
-        def placed(tree: PyTree, spec: PartitionSpec | None = None) -> PyTree:
-            """Without `spec`, as a round divides its state."""
-
-            def outline(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-                mesh = placement.mesh
-                sharding = division_of(x.shape, mesh) if spec is None else NamedSharding(mesh, spec)
+        def outlines(tree: PyTree, shardings: PyTree) -> PyTree:
+            def outline(x: jax.ShapeDtypeStruct, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
                 return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
-            return jax.tree.map(outline, tree)
+            return jax.tree.map(outline, tree, jax.tree.broadcast(shardings, tree))
 
+        mesh, key = placement.mesh, jax.random.key(0)
         batches = jax.tree.map(lambda x: jax.ShapeDtypeStruct(leading + x.shape, x.dtype), batch)
         clients = Participant(np.zeros(leading[0], "uint32"), np.ones(leading[0], "float32"))
-        wave = placed(DenseWave(batches, np.ones(leading, bool), clients), PartitionSpec("clients"))
-        sent = {name: getattr(state, name) for name in SENT_TO_CLIENTS}
-        key, sent = placed((jax.random.key(0), sent), PartitionSpec())
-        state = placed(state)._replace(**sent)
+        wave = DenseWave(batches, np.ones(leading, bool), clients)
+        wave = outlines(wave, NamedSharding(mesh, PartitionSpec(CLIENTS)))
+        key = outlines(key, NamedSharding(mesh, PartitionSpec()))
+        state = outlines(state, state_shardings(state, placement))
         self._inputs = (algorithm.trained(state), state.params, wave, key)
         with placement.tracing():
             lowered = jax.jit(whole_round, donate_argnums=0).lower(*self._inputs)
@@ -91,6 +96,7 @@ class CompiledRound:
         memory = self.program.memory_analysis()
         assert memory is not None
         held = memory.argument_size_in_bytes + memory.output_size_in_bytes
+        held -= self._bytes_of_other_replicas
         return held - memory.alias_size_in_bytes + memory.temp_size_in_bytes
 
     def times(self) -> Times:
@@ -114,3 +120,10 @@ class CompiledRound:
             return own, params, dataclasses.replace(wave, step_mask=mask), key
 
         return jax.jit(zeros, out_shardings=jax.tree.map(lambda x: x.sharding, self._inputs))
+
+
+def _bytes_on_device(state: ServerState, placement: Placement) -> int:
+    def of_shard(x: jax.ShapeDtypeStruct, sharding: NamedSharding) -> int:
+        return math.prod(sharding.shard_shape(x.shape)) * x.dtype.itemsize
+
+    return sum(jax.tree.leaves(jax.tree.map(of_shard, state, state_shardings(state, placement))))

@@ -1,8 +1,7 @@
 """What an experiment would cost and guarantee, found without training or writing anything."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,8 @@ import numpy as np
 from rich.filesize import decimal
 
 from fl_jax.config.settings import Config
+from fl_jax.data.waves.shapes import ShapeLadder
+from fl_jax.errors import UsageError
 from fl_jax.execution import processes
 from fl_jax.execution.placement import SHARE_OF_LIMIT
 from fl_jax.federated.server import ServerState
@@ -23,7 +24,8 @@ from fl_jax.training.dry_run.absent_gpus import (
     AbsentH100s,
     as_if_cudnn_were_installed,
 )
-from fl_jax.training.dry_run.compiled_round import CompiledRound, Times
+from fl_jax.training.dry_run.compiled_round import Times
+from fl_jax.training.dry_run.memory import compiler, least_devices_per_client, memory_bytes
 from fl_jax.training.dry_run.schedule import Forecast, Turn, forecast
 from fl_jax.training.experiment import Experiment
 from fl_jax.training.failures import ways_to_save_memory
@@ -34,8 +36,6 @@ from fl_jax.trees.layers import byte_count
 _LONGEST_TRIAL_SECONDS = 1.0
 # Writing a wave takes about as long again as planning it, once its speech has been read.
 _PREPARING_OVER_PLANNING = 2
-# A client who shares lanes has its weights, their gradient and their next values, in float32.
-_COPIES_IN_CHUNK, _BYTES_PER_WEIGHT = 3, 4
 
 
 @working_on("dry run")
@@ -47,8 +47,10 @@ def dry_run(
     for_h100: bool = False,
 ) -> dict[str, Any]:
     config = run_settings.load_experiment(experiment, overrides)
+    if devices_planned and devices_planned % (together := config.speed.devices_per_client or 1):
+        raise UsageError(f"speed.devices_per_client={together} must divide --devices-planned.")
     if for_h100:
-        count = devices_planned or config.devices or 1
+        count = devices_planned or config.devices or config.speed.devices_per_client or 1
         with as_if_cudnn_were_installed():
             return _costs(config, AbsentH100s.in_one_host(count), count)
     processes.join(**dataclasses.asdict(config.hosts), devices=config.devices)
@@ -66,33 +68,31 @@ def _costs(
     expected = forecast(setup, range(resumed, config.rounds) or range(resumed), devices_planned)
     schedule, state = expected.figures, setup.states.shapes()
     rate = SHARE_OF_LIMIT * setup.placement.matmul_rate(config.model.dtype) / setup.placement.size
-    typical = _typical_turn(setup, expected, rate)
+    typical = _typical_turn(expected, rate)
     may_try = setup.placement.is_present and jax.process_count() == 1
-    is_short = typical is not None and _counted(setup, typical, rate) < _LONGEST_TRIAL_SECONDS
-    timed = typical if may_try and is_short else None
-
-    @functools.cache
-    @working_on("compiling a round")
-    def compiled(turn: Turn) -> CompiledRound:
-        batch = setup.cohorts.ladder.arrays(turn.shape)
-        server = state._replace(clients=None)
-        return CompiledRound(setup.algorithm, server, batch, turn.lanes, for_timing=turn == timed)
-
-    memory = _memory_bytes(setup, compiled)
+    is_short = (
+        typical is not None and _counted(expected.ladder, typical, rate) < _LONGEST_TRIAL_SECONDS
+    )
+    is_as_planned = expected.ladder.devices == setup.placement.devices_per_client
+    timed = typical if may_try and is_short and is_as_planned else None
+    compiled = compiler(setup, timed)
+    memory = memory_bytes(setup, compiled)
     room = setup.placement.memory_bytes
     fits = None if room is None else memory <= room
+    least = None if room is None else least_devices_per_client(setup, memory, room)
     if absent:
-        on_devices = absent.round_seconds(expected.turns, setup.cohorts.ladder, config.model.dtype)
+        on_devices = absent.round_seconds(expected.turns, expected.ladder, config.model.dtype)
     else:
         tried = compiled(timed).times() if timed and fits is not False else None
-        on_devices = _round_seconds(setup, expected, rate, tried)
+        on_devices = _round_seconds(expected, rate, tried)
     # The host prepares a round while the devices take the one before.
     round_seconds = max(on_devices, _PREPARING_OVER_PLANNING * expected.host_seconds)
     cache_seconds = _prefix_operations(setup) / rate / schedule["devices_planned"]
     if room is not None and not fits:
+        sharded = f"It would with speed.devices_per_client={least}. Or try" if least else "Try"
         too_large = (
             f"It will not fit: a device needs {decimal(memory)}, and JAX has {decimal(room)} "
-            f"there. Try, in this order: {'; '.join(ways_to_save_memory(config))}."
+            f"there. {sharded}, in this order: {'; '.join(ways_to_save_memory(config))}."
         )
         schedule["advice"].insert(0, too_large)
     noise = noise_against_signal(setup)
@@ -104,6 +104,7 @@ def _costs(
         "memory_bytes_per_device": memory,
         "peak_memory_gb": memory / 1e9,
         "fits": fits,
+        "least_devices_per_client": least,
         **schedule,
         "noise_against_signal": noise and dataclasses.asdict(noise),
         "bytes_per_client": setup.algorithm.bytes_per_client(state),
@@ -122,39 +123,31 @@ def _checkpoint_bytes(setup: Experiment, state: ServerState) -> int:
     return byte_count(setup.states.stored_part(state._replace(clients=None))) + memories
 
 
-def _memory_bytes(setup: Experiment, compiled: Callable[[Turn], CompiledRound]) -> int:
-    """On a device: the dearest turn's, the speech, and the clients who share that turn's lanes."""
-    cohorts = setup.cohorts
-    turns = (Turn(own.kind, shape) for own in cohorts.buckets.values() for shape in own.shapes)
-    turn = max(turns, key=lambda x: (x.lanes * cohorts.ladder.size(x.shape), x.shape.labels))
-    sharing = turn.kind.width if turn.kind.lanes else 0
-    weights = sharing * _COPIES_IN_CHUNK * _BYTES_PER_WEIGHT * trained_count(setup.model)
-    return compiled(turn).peak_bytes() + cohorts.bytes_on_device + weights
-
-
-def _counted(setup: Experiment, turn: Turn, rate: float) -> float:
+def _counted(ladder: ShapeLadder, turn: Turn, rate: float) -> float:
     """Its seconds, at `rate` operations a second."""
-    ladder = setup.cohorts.ladder
-    lanes = turn.lanes + ladder.fixed_cost / ladder.size(turn.shape)
+    lanes = turn.lanes / ladder.devices + ladder.fixed_cost / ladder.size(turn.shape)
     return turn.operations(ladder) / rate * lanes
 
 
-def _typical_turn(setup: Experiment, expected: Forecast, rate: float) -> Turn | None:
+def _typical_turn(expected: Forecast, rate: float) -> Turn | None:
     """The one on which a round spends the most time."""
     turns = expected.turns
-    return max(turns, key=lambda turn: turns[turn] * _counted(setup, turn, rate), default=None)
+    return max(
+        turns, key=lambda turn: turns[turn] * _counted(expected.ladder, turn, rate), default=None
+    )
 
 
-def _round_seconds(
-    setup: Experiment, expected: Forecast, rate: float, tried: Times | None
-) -> float:
+def _round_seconds(expected: Forecast, rate: float, tried: Times | None) -> float:
     """From the typical turn: as it was tried, or else as counted."""
-    if (typical := _typical_turn(setup, expected, rate)) is None:
+    if (typical := _typical_turn(expected, rate)) is None:
         return 0
-    step = _counted(setup, typical, rate)
+    step = _counted(expected.ladder, typical, rate)
     times = tried or Times(server=0, chunk=0, step=step)
-    chunks = expected.clients / typical.lanes / expected.figures["devices_planned"]
-    steps = sum(n * _counted(setup, turn, rate) for turn, n in expected.turns.items()) / step
+    replicas = expected.figures["devices_planned"] // expected.ladder.devices
+    chunks = expected.clients / typical.lanes / replicas
+    steps = (
+        sum(n * _counted(expected.ladder, turn, rate) for turn, n in expected.turns.items()) / step
+    )
     return times.server + chunks * times.chunk + steps * times.step
 
 

@@ -42,7 +42,7 @@ class Forecast(NamedTuple):
 
     Attributes:
       figures: For the user.
-      turns: How many of each kind it has for one device, the time that devices wait included.
+      turns: How many of each kind it has for one replica, the time that devices wait included.
       host_seconds: What this machine takes to plan it.
     """
 
@@ -50,6 +50,7 @@ class Forecast(NamedTuple):
     turns: dict[Turn, float]
     clients: float
     host_seconds: float
+    ladder: ShapeLadder
 
 
 def forecast(setup: Experiment, rounds: range, devices_planned: int | None) -> Forecast:
@@ -57,6 +58,7 @@ def forecast(setup: Experiment, rounds: range, devices_planned: int | None) -> F
     is_planned, placement = devices_planned is not None, setup.placement
     cohorts = setup.feed.cohorts_for(devices_planned) if is_planned else setup.cohorts
     devices, ladder = devices_planned or placement.size, cohorts.ladder
+    replicas = devices // ladder.devices
     turns, each_round = collections.Counter[Turn](), []
     clients, utterances, host_seconds = 0, 0, 0.0
     for number in rounds[: min(_MOST_ROUNDS, math.ceil(_MOST_CLIENTS / setup.config.cohort_size))]:
@@ -70,7 +72,9 @@ def forecast(setup: Experiment, rounds: range, devices_planned: int | None) -> F
         clients += len(own) * (1 if is_planned else jax.process_count())
         utterances += counts.utterances
         counts = counts if is_planned else of_all_processes(counts, placement)
-        each_round.append(counts.usage(devices, ladder.model.front_end.frames_per_second)._asdict())
+        each_round.append(
+            counts.usage(replicas, ladder.model.front_end.frames_per_second)._asdict()
+        )
         if max(placement.gather(utterances)) > _MOST_UTTERANCES:
             break
     usage, planned = Usage.summed(each_round), len(each_round)
@@ -79,6 +83,7 @@ def forecast(setup: Experiment, rounds: range, devices_planned: int | None) -> F
     full, held = own_full if is_planned else sum(placement.gather(own_full)), usage.device_time
     figures: dict[str, Any] = {
         "devices_planned": devices,
+        "devices_per_client": ladder.devices,
         "rounds_planned": planned,
         **usage.shares(),
         "shapes": len({turn.shape for turn in turns}),
@@ -86,9 +91,9 @@ def forecast(setup: Experiment, rounds: range, devices_planned: int | None) -> F
         "advice": _advice(setup, devices, usage.device_work / full, full / held) if held else [],
     }
     figures["wasted_share"] = figures["wasted_share"] or 0.0
-    share = held / devices / (own_full or 1) / planned
+    share = held / replicas / (own_full or 1) / planned
     for_a_device = {turn: share * count for turn, count in turns.items()}
-    return Forecast(figures, for_a_device, clients / planned, host_seconds / planned)
+    return Forecast(figures, for_a_device, clients / planned, host_seconds / planned, ladder)
 
 
 def _advice(setup: Experiment, devices: int, filled: float, unhindered: float) -> list[str]:
@@ -115,6 +120,8 @@ def _advice(setup: Experiment, devices: int, filled: float, unhindered: float) -
             f"{1 - unhindered:.0%} of the time. To help, {', or '.join(remedies)}. "
             f"With {fewer} it would take little longer."
         )
+    if advice and config.client.batch_size > 1:
+        advice.append("Or let devices share each client's batches: raise speed.devices_per_client.")
     if filled < (_FULL_ENOUGH if setup.placement.performance.wide_chunks else _BUSY_ENOUGH**0.5):
         advice.append(
             f"{1 - filled:.0%} of the places in chunks are empty, since only batches of one shape "
