@@ -17,6 +17,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from jaxtyping import PyTree
+from orbax.checkpoint._src.serialization import tensorstore_utils
 
 from fl_jax.data_prep.paths import plainly_named
 from fl_jax.errors import UsageError, writing
@@ -35,6 +36,10 @@ _TRIAL = "incomplete"
 _SIGNS_OF_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EINVAL)
 
 log = logging.getLogger(__name__)
+
+# TensorStore's usual locks are the system's, which many clusters' disks lack, and Orbax has no
+# setting for that. A lock file that a kill leaves behind goes with its unfinished checkpoint.
+tensorstore_utils._DEFAULT_OCDBT_TS_CONTEXT["file_io_locking"] = {"mode": "lockfile"}
 
 
 def saved_rounds(folder: Path) -> list[int]:
