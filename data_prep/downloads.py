@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 
-import filelock
 import platformdirs
 import requests
 
+from . import locks
 from .errors import NO_ROOM, CorpusError
 from .records import Progress
 
@@ -50,7 +50,7 @@ def fetch(download: Download, progress: Progress) -> Path:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.parent.chmod(0o700)
-        with filelock.FileLock(f"{path}.lock"):
+        with locks.held(f"{path}.lock"):
             if not (path.exists() and _matches(download, path)):
                 _complete(download, partial, progress)
                 if not _matches(download, partial):

@@ -4,7 +4,6 @@ import contextlib
 import warnings
 from pathlib import Path
 
-import filelock
 import jax
 from jax._src.compilation_cache import decompress_executable
 from jax.experimental.compilation_cache import compilation_cache
@@ -13,7 +12,6 @@ from fl_jax.caches import cache_folder
 from fl_jax.execution.processes import may_cache_programs
 
 _MOST_BYTES = 2 * 2**30
-_SECONDS_FOR_LOCK = 10
 
 
 def use_compile_cache() -> None:
@@ -27,24 +25,26 @@ def use_compile_cache() -> None:
     with contextlib.suppress(OSError):
         folder = cache_folder() / "compiled"
         jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
         compilation_cache.reset_cache()
         warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
-        _remove_cut_entries(folder)
+        _tidy(folder)
 
 
-def _remove_cut_entries(folder: Path) -> None:
-    """JAX never replaces one, and adds nothing to a cache in which one lacks its time of use."""
+def _tidy(folder: Path) -> None:
+    """Removes the least used entries, and those that were cut short, which JAX never replaces.
+
+    JAX would keep to a size only under a lock, which a cluster's disk may lack.
+    """
     stamp = folder / ".checked"  # So that each entry is read only once.
-    with filelock.FileLock(folder / ".lockfile", _SECONDS_FOR_LOCK):  # JAX writes under this lock.
-        checked = stamp.stat().st_mtime if stamp.exists() else 0
-        for entry in folder.glob("*-cache"):
-            used = entry.with_name(entry.name.removesuffix("cache") + "atime")
-            if not (used.exists() and (entry.stat().st_mtime < checked or _is_whole(entry))):
-                entry.unlink()
-                used.unlink(missing_ok=True)
-        stamp.touch()
+    checked = stamp.stat().st_mtime if stamp.exists() else 0
+    folder.mkdir(exist_ok=True)
+    stamp.touch()
+    entries, size = {entry: entry.stat() for entry in folder.glob("*-cache")}, 0
+    for entry, status in sorted(entries.items(), key=lambda pair: -pair[1].st_atime):
+        size += status.st_size
+        if size > _MOST_BYTES or not (status.st_mtime < checked or _is_whole(entry)):
+            entry.unlink(missing_ok=True)
 
 
 def _is_whole(entry: Path) -> bool:

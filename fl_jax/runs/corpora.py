@@ -7,7 +7,6 @@ import logging
 from pathlib import Path
 from typing import Any, Self
 
-import filelock
 import numpy as np
 
 from fl_jax.caches import cache_folder
@@ -16,6 +15,7 @@ from fl_jax.data.corpus import read_report
 from fl_jax.data.partition import at_most, set_aside
 from fl_jax.data.recordings import twins_in
 from fl_jax.data.utterances import Utterances
+from fl_jax.data_prep import locks
 from fl_jax.data_prep.prepare import prepare
 from fl_jax.data_prep.speakers.split_people import (
     are_browsers,
@@ -213,7 +213,9 @@ def corpus_folder(config: Config) -> Path:
     speakers, seed = config.synthetic.speakers, config.synthetic.seed
     cache = cache_folder()
     folder = cache / f"synthetic-v{_SYNTHETIC_VERSION}-speakers{speakers}-seed{seed}"
-    with filelock.FileLock(cache / f"{folder.name}.lock"):
+    if folder.exists():
+        return folder
+    with locks.held(cache / f"{folder.name}.lock"):
         if not folder.exists():
             log.info("Preparing synthetic speech in %s, once.", folder)
             with progress_bar("synthetic clips") as update:

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
+from fl_jax.data_prep.locks import require_still_held
 from fl_jax.errors import UsageError, writing
 
 FORMAT_VERSION = 5
@@ -47,12 +48,15 @@ def write_whole(path: Path, content: str | bytes) -> None:
     scratch = path.with_name(f".{path.name}.incomplete")
     if isinstance(content, str):
         content = content.encode(errors="backslashreplace")  # A name may hold a lone surrogate.
+    require_still_held()  # Its successor has a scratch file of the same name.
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with scratch.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
+    require_still_held()
+    with writing(path):
         scratch.replace(path)
 
 
@@ -94,6 +98,7 @@ def _as_type(kind: Any, value: Any) -> Any:
 
 
 def append_line(path: Path, line: dict[str, Any], *, durable: bool) -> None:
+    require_still_held()
     with writing(path), path.open("a", encoding="utf-8") as file:
         file.write(to_json(line) + "\n")
         if durable:

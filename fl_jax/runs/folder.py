@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from fl_jax.data.waves.usage import Usage
+from fl_jax.data_prep import locks
 from fl_jax.errors import NO_ROOM, UsageError, writing
 from fl_jax.paths import local_path
 from fl_jax.runs.files import DamagedFile, append_line, read_json, read_lines, to_json, write_whole
@@ -55,39 +54,41 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Holds the folder for this process. The system frees it however the process ends."""
+        """Holds the folder for this process. It comes free however the process ends."""
         created = [path for path in (self.path, *self.path.parents) if not path.exists()]
         with writing(self.path, ", or choose another `out`"):
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         is_a_runs = any(path.exists() for path in (self._lock, self.record, self.ledger))
-        if not is_a_runs and set(self.path.iterdir()) - {self.secret}:
+        others = (path for path in self.path.iterdir() if not self._is_of_lock(path))
+        if not is_a_runs and set(others) - {self.secret}:
             raise UsageError(f"{self.path} holds files that are not a run's. Choose another `out`.")
-        lock = filelock.FileLock(self._lock, blocking=False)
-        try:
-            lock.acquire()
-        except filelock.Timeout as error:
-            raise UsageError(
-                f"Another run is using {self.path}. Stop it, or choose another `out`."
-            ) from error
-        try:
+        with contextlib.ExitStack() as stack:
+            try:
+                with writing(self.path, ", or choose another `out`"):
+                    stack.enter_context(locks.held(self._lock, wait=False))
+            except locks.LockHeld as error:
+                raise UsageError(
+                    f"Another run is using {self.path}. Stop it, or choose another `out`."
+                ) from error
             with contextlib.suppress(OSError):  # Some file systems have no permissions.
                 self.path.chmod(0o700)  # It holds the secret, names and transcripts.
-            yield
-        finally:
-            if list(self.path.iterdir()) == [self._lock]:  # A refused run leaves nothing behind.
-                self._lock.unlink()
-                with contextlib.suppress(OSError):
-                    for path in created:
-                        path.rmdir()
-            lock.release()
+            try:
+                yield
+            finally:
+                # A refused run leaves nothing behind.
+                if all(map(self._is_of_lock, self.path.glob("*"))):
+                    self._lock.unlink(missing_ok=True)
+                    stack.close()
+                    with contextlib.suppress(OSError):
+                        for path in created:
+                            path.rmdir()
 
     def is_claimed(self) -> bool:
         """Whether a run is going on in it, or may be."""
-        try:
-            with filelock.FileLock(self._lock, blocking=False):
-                return False
-        except OSError:
-            return True
+        return locks.is_held(self._lock)
+
+    def _is_of_lock(self, path: Path) -> bool:
+        return path.name.startswith(self._lock.name)
 
     def has_begun(self) -> bool:
         """Whether a round was ever written. Until then, the settings are free to change."""

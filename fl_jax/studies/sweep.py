@@ -9,10 +9,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from fl_jax.config.overrides import Overrides
 from fl_jax.data.corpus import read_report
+from fl_jax.data_prep import locks
 from fl_jax.errors import Diverged, UsageError
 from fl_jax.evaluation.reports.page import report
 from fl_jax.progress import progress_bar
@@ -60,7 +59,7 @@ def sweep(
     # What another process holds is passed over at first, and waited for at the end.
     for wait in (False, True):
         for each in chosen:
-            with contextlib.suppress(filelock.Timeout):
+            with contextlib.suppress(locks.LockHeld):
                 worker.finish(each, wait)
     with _tables_lock(loaded):
         winners = worker.record_choices(arms(loaded))
@@ -156,8 +155,8 @@ def _require_every_trial(searches: Sequence[Cell], trainings: Trainings) -> None
             )
 
 
-def _tables_lock(study: Study) -> filelock.BaseFileLock:
-    return filelock.FileLock(study.out / ".tables.lock")
+def _tables_lock(study: Study) -> contextlib.AbstractContextManager[None]:
+    return locks.held(study.out / ".tables.lock")
 
 
 class _Worker:
@@ -175,7 +174,7 @@ class _Worker:
             self.fail(cell, "Runs of this arm have not finished, so dev chose none.")
         else:
             lock = settled.folder.with_name(f".{settled.folder.name}.lock")
-            with filelock.FileLock(lock, blocking=wait):
+            with locks.held(lock, wait=wait):
                 self._run(settled)
         self._seen.add(str(cell))
 

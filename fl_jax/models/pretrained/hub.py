@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from fl_jax.data_prep import locks
 from fl_jax.errors import NO_ROOM, UsageError, writing
 
 PREFIX = "hf:"
@@ -31,8 +32,10 @@ def download(
       needs_weights: If the folder has none, it is certain that the hub has none either.
     """
     import huggingface_hub
-    from huggingface_hub import constants, errors, utils
+    from huggingface_hub import constants, errors, file_download, utils
 
+    # On a disk without locks, the library's own fails, or never comes free after a kill.
+    vars(file_download)["WeakFileLock"] = locks.held
     repository, _, revision = name[len(PREFIX) :].strip().partition("@")
     get = functools.partial(huggingface_hub.hf_hub_download, repository, revision=revision or None)
     try:
