@@ -1,6 +1,7 @@
 """`fl-jax`. Results go to standard output, and progress to standard error."""
 
 import argparse
+import contextlib
 import importlib
 import logging
 import signal
@@ -12,10 +13,12 @@ from fl_jax import __version__
 from fl_jax.cli.terminal import tell
 from fl_jax.data_prep.errors import CorpusError
 from fl_jax.errors import UsageError
+from fl_jax.signals import stop_signals
 
 _TO_TRAIN = ("run", "sweep", "report", "prepare")
 _TO_USE = ("evaluate", "compare", "transcribe", "export")
 _TO_CHECK = ("privacy", "plan", "attack", "audit", "bench", "doctor")
+_RESUMED = ("run", "sweep")
 # Each has `add_arguments` and `main`, and imports what is slow to import only in `main`.
 COMMANDS = {
     name: importlib.import_module(f"fl_jax.cli.commands.{name}")
@@ -65,7 +68,9 @@ def _dispatch(arguments: list[str]) -> int:
     if arguments and arguments[0] in COMMANDS:
         # Intermixed, so that flags may stand between a command's other arguments.
         parsed = subparsers.choices[arguments[0]].parse_intermixed_args(arguments[1:])
-        return COMMANDS[arguments[0]].main(parsed) or 0
+        # A scheduler's signal may come while a training is still importing.
+        with stop_signals() if arguments[0] in _RESUMED else contextlib.nullcontext():
+            return COMMANDS[arguments[0]].main(parsed) or 0
     parser.parse_args(arguments)
     parser.print_help()
     return 0

@@ -289,6 +289,7 @@ class Diagnostics(Section):
 @dataclass(frozen=True)
 class Checkpoint(Section):
     every: Count = 50
+    minutes: Positive | None = 15.0
     keep: Count = 2
 
 
@@ -303,13 +304,17 @@ class Speed(Section):
 
 
 @dataclass(frozen=True)
-class Hosts:
+class Hosts(Section):
     coordinator: str | None = None
     count: int | None = None
     index: int | None = None
     slurm: bool = False
+    hung_minutes: Positive = 60.0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.coordinator, self.count, self.index) == (None, 1, None):
+            return
         given = [value is not None for value in (self.coordinator, self.count, self.index)]
         if any(given) and not all(given) and not self.slurm:
             raise ValueError("coordinator, hosts.count and hosts.index must be given together")

@@ -1,26 +1,37 @@
 """The other processes of a run, which must be joined before JAX first computes."""
 
+import collections
 import contextlib
+import hashlib
+import json
+import logging
 import os
+import socket
 import sys
+import time
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src import distributed, xla_bridge
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, PartitionSpec
 
+from fl_jax.caches import cache_path
 from fl_jax.cores import use_cpu_cores
 from fl_jax.errors import UsageError, users_mistake
+from fl_jax.execution import launchers
+from fl_jax.execution.launchers import Launcher
+from fl_jax.execution.watchdog import ending_if_hung
 
 _PATIENCE: dict[str, Any] = {"heartbeat_timeout_seconds": 45, "shutdown_timeout_seconds": 45}
 _TUNE_ALONE = "--xla_gpu_shard_autotuning=false"
-# By default XLA waits for ever for a process that hangs. A sound one can be long in coming too,
-# since each takes its own waves, and compiles for them.
-_END_IF_HUNG = (
-    "--xla_gpu_nccl_termination_timeout_seconds=3600",
-    "--xla_gpu_execution_terminate_timeout=1h",
-)
+_MILLISECONDS_OF_ONE_WAIT = 1000
+
+log = logging.getLogger(__name__)
+
+_exchanges = collections.Counter[str]()
+_is_alone = False
 
 
 def join(
@@ -30,52 +41,136 @@ def join(
     index: int | None = None,
     slurm: bool = False,
     devices: int | None = None,
+    work: str = "",
 ) -> None:
-    """Waits for the other processes of a run, if it has any. `devices` counts those of all."""
-    method, processes = _launcher(coordinator, count, slurm)
-    if method is None or jax.distributed.is_initialized():
-        _join_a_tpu_pod()
-        use_cpu_cores(devices)
-        return
+    """Waits for the other processes of a run, if it has any.
+
+    Args:
+      devices: Counts those of all.
+      work: Tasks that were started together are one run only if they agree on this.
+    """
+    if _is_alone or jax.distributed.is_initialized() or (count == 1 and not coordinator):
+        pass
+    elif slurm or coordinator:
+        launcher = launchers.slurm() if slurm else Launcher("deactivate", count or 1, "")
+        _initialize(launcher.method, coordinator, count or launcher.count, index)
+        _share_devices(count or launcher.count, devices)
+    elif detected := launchers.of_several_tasks():
+        if _meet(detected, work):
+            _share_devices(detected.count, devices)
+    elif launchers.is_tpu_host():
+        # A pod's hosts compute together unasked, but Orbax saves only for those that have joined.
+        # JAX may have started already, and a notebook's lone TPU has no pod to find.
+        with contextlib.suppress(ValueError, OSError):
+            _initialize(None)
+    use_cpu_cores(devices)
+
+
+def stay_alone() -> None:
+    """From now on this process joins no other, whatever started it."""
+    global _is_alone
+    _is_alone = True
+
+
+def _initialize(
+    method: str | None,
+    coordinator: str | None = None,
+    count: int | None = None,
+    index: int | None = None,
+) -> None:
+    if _TUNE_ALONE.partition("=")[0] not in (flags := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = f"{flags} {_TUNE_ALONE}"
+    # Its notifier would take SIGTERM from Python's handler, and nobody would ask it.
+    jax.config.update("jax_enable_preemption_service", False)
+    try:
+        with users_mistake("hosts: "):
+            jax.distributed.initialize(
+                coordinator, count, index, cluster_detection_method=method, **_PATIENCE
+            )
+    except RuntimeError as error:
+        raise UsageError(f"Cannot join the other processes: {error}") from error
+
+
+def _meet(launcher: Launcher, work: str) -> bool:
+    """Whether the tasks are one run. If not, they part, and none waits for another again."""
+    parted = cache_path() / "parted" / hashlib.sha256(launcher.name.encode()).hexdigest()[:16]
+    if xla_bridge.backends_are_initialized() or os.path.exists(parted):
+        return False
+    log.info(
+        "Meeting %d tasks. If only some of them run fl-jax, set hosts.count=1.", launcher.count
+    )
+    _initialize(launcher.method, count=launcher.count)
+    if len(set(exchange("work", work))) == 1:
+        return True
+    jax.distributed.shutdown()
+    vars(distributed.global_state).clear()  # It would still count the others.
+    _use_every_gpu()
+    stay_alone()
+    with contextlib.suppress(OSError):  # For a task's next command.
+        parted.parent.mkdir(0o700, parents=True, exist_ok=True)
+        parted.touch()
+    return False
+
+
+def _share_devices(processes: int, devices: int | None) -> None:
     if devices and devices % processes:
         raise UsageError(f"devices={devices} counts those of all {processes} processes, evenly.")
     use_cpu_cores(devices // processes if devices else None)
+    if exchange("host", socket.gethostname()).count(socket.gethostname()) == 1:
+        _use_every_gpu()
     _keep_standard_output_for_results()
-    flags = os.environ.get("XLA_FLAGS", "")
-    unset = [flag for flag in (_TUNE_ALONE, *_END_IF_HUNG) if flag.partition("=")[0] not in flags]
-    os.environ["XLA_FLAGS"] = " ".join([flags, *unset])
-    with users_mistake("hosts: "):
-        jax.distributed.initialize(
-            coordinator, count, index, cluster_detection_method=method, **_PATIENCE
-        )
     if jax.process_count() > 1 and jax.default_backend() == "cpu":
         _connect_gloo()
 
 
-def _launcher(coordinator: str | None, count: int | None, slurm: bool) -> tuple[str | None, int]:
-    """JAX's name for what started the processes, or None if there is only this one. Their count."""
-    if slurm:
-        if "SLURM_STEP_NODELIST" not in os.environ:
-            raise UsageError("hosts.slurm=true works only in a task that `srun` started.")
-        return "slurm", int(os.environ["SLURM_NTASKS"])
-    if coordinator:
-        return "deactivate", count or 1
-    if (count := int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1))) == 1:
-        return None, 1
-    if "OMPI_MCA_orte_hnp_uri" not in os.environ:
-        raise UsageError(
-            "JAX cannot find the first process under Open MPI 5. Give hosts.coordinator, "
-            "hosts.count and hosts.index=${oc.env:OMPI_COMM_WORLD_RANK}."
-        )
-    return "ompi", count
+def _use_every_gpu() -> None:
+    """Under Slurm and Open MPI, JAX gives a task only one."""
+    if not os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        for kind in ("cuda", "rocm"):
+            own = os.environ.get(f"JAX_{kind.upper()}_VISIBLE_DEVICES", "all")
+            jax.config.update(f"jax_{kind}_visible_devices", own)
 
 
-def _join_a_tpu_pod() -> None:
-    """Its hosts compute together unasked, but Orbax saves only for those that have joined."""
-    if "TPU_ML_PLATFORM" in os.environ and not jax.distributed.is_initialized():
-        # JAX may have started already, and a notebook's lone TPU has no pod to find.
-        with contextlib.suppress(RuntimeError, ValueError, OSError):
-            jax.distributed.initialize(**_PATIENCE)
+def has_peers() -> bool:
+    return jax.distributed.is_initialized() and distributed.global_state.num_processes > 1
+
+
+def watched(minutes: float) -> contextlib.AbstractContextManager[None]:
+    """Within it, a process that hangs ends them all."""
+    return ending_if_hung(minutes) if has_peers() else contextlib.nullcontext()
+
+
+def exchange(topic: str, value: Any, seconds: float = float("inf")) -> list[Any]:
+    """Each process's value, which JSON must be able to hold. Every process has to call it.
+
+    It goes through the coordinator and not the devices. So it may wait for days, lets signals
+    through, and cannot be mistaken for a sum in which another process is still waiting.
+
+    Raises:
+      TimeoutError: After `seconds`.
+    """
+    state = distributed.global_state
+    if not (has_peers() and state.client):
+        return [value]
+    _exchanges[topic] += 1
+    keys = [f"fl-jax/{topic}/{_exchanges[topic]}/{n}" for n in range(state.num_processes)]
+    state.client.key_value_set(keys[state.process_id], json.dumps(value))
+    values, deadline = [], time.monotonic() + seconds
+    for key in keys:
+        while (text := _soon(state.client, key)) is None:
+            if time.monotonic() > deadline:
+                raise TimeoutError(key)
+        values.append(json.loads(text))
+    return values
+
+
+def _soon(client: Any, key: str) -> str | None:
+    try:
+        return client.blocking_key_value_get(key, _MILLISECONDS_OF_ONE_WAIT)
+    except jax.errors.JaxRuntimeError as error:
+        if "DEADLINE_EXCEEDED" in str(error):
+            return None
+        raise UsageError(f"Lost touch with the first process ({error!s:.150}).") from error
 
 
 def is_writer() -> bool:

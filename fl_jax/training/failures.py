@@ -1,9 +1,7 @@
-"""What ends a run early: the hardware, divergence, or a signal."""
+"""What ends a run early: the hardware, or divergence."""
 
 import contextlib
 import os
-import signal
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -96,43 +94,3 @@ class DivergenceWatch:
         if self._failed_updates >= _MOST_FAILED_UPDATES or (never_trained and not self.is_sound):
             return f"the last {self._failed_updates:,} updates were all NaN or infinite"
         return None
-
-
-class Interrupted(KeyboardInterrupt):
-    """The run saved a checkpoint and stopped, on `signal_number`."""
-
-    def __init__(self, signal_number: int, message: str) -> None:
-        super().__init__(message)
-        self.signal_number = signal_number
-
-
-@contextlib.contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Yields a list that gets the first signal's number. A second Ctrl-C acts at once.
-
-    If the block does not obey the signal itself, this does so when it ends, however it ends.
-    """
-    received: list[int] = []
-    if threading.current_thread() is not threading.main_thread():
-        yield received
-        return
-
-    def note(number: int, frame: object) -> None:
-        # Schedulers repeat SIGTERM, and that must not cut the save short.
-        if received and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        received.append(number)
-        os.write(2, b"\nStopping after this round, with a checkpoint.\n")
-
-    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield received
-    except Exception as error:  # A sweep would take it for one run's failure, and go on.
-        if received:
-            raise Interrupted(received[0], str(error)) from error
-        raise
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-    if received:
-        raise Interrupted(received[0], "Stopped. The same command resumes.")

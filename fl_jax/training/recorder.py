@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import math
+import time
 
 from fl_jax.config.values import to_yaml
 from fl_jax.data.recordings import recordings_in
@@ -82,6 +84,7 @@ class Recorder(contextlib.ExitStack):
         self._dev_wer: float | None = None
         self._epsilon_round = 0
         self._has_warned = self._has_saved = False
+        self._saved_at = time.monotonic()
         folder.cut_logs(resumed)
         self._trackers = self.enter_context(Trackers(config.trackers, folder, resumed, on_round))
         self.checkpoints = self.enter_context(
@@ -107,12 +110,16 @@ class Recorder(contextlib.ExitStack):
                 line["secret_seed"] = guarantee.secret_seed
                 if guarantee.scope:
                     line["epsilon_scope"] = "; ".join(guarantee.scope)
-        saving = stopping or (is_sound and number % self._config.checkpoint.every == 0)
+        saving = stopping or (is_sound and self._is_due(number))
         self._setup.folder.log_round(line, taken.speed, taken.layers, durable=saving)
         if saving:
             self._save(taken)
         self._trackers.log(line, taken.speed)
         self._show(number, self._config.rounds, self._status(taken))
+
+    def _is_due(self, number: int) -> bool:
+        checkpoint, minutes = self._config.checkpoint, (time.monotonic() - self._saved_at) / 60
+        return number % checkpoint.every == 0 or minutes >= (checkpoint.minutes or math.inf)
 
     def _save(self, taken: TakenRound) -> None:
         if not self._has_saved:
@@ -122,6 +129,7 @@ class Recorder(contextlib.ExitStack):
         save_ledger(self._setup.folder, self._ledger, self._setup.origin.lineage)
         state = self._setup.states.for_saving(taken.state)
         self.checkpoints.save(taken.number, state, for_checkpoint(self._ledger))
+        self._saved_at = time.monotonic()
 
     def _status(self, taken: TakenRound) -> str:
         parts = [f"loss {taken.metrics['loss']:.2f}"]

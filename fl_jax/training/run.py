@@ -24,14 +24,10 @@ from fl_jax.runs.files import write_json
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.resuming import continued, defining_settings, load_experiment
-from fl_jax.training import preflight
+from fl_jax.signals import Interrupted, stop_signals
+from fl_jax.training import hosts, preflight
 from fl_jax.training.experiment import Experiment
-from fl_jax.training.failures import (
-    DivergenceWatch,
-    Interrupted,
-    deferred_signals,
-    explained_failures,
-)
+from fl_jax.training.failures import DivergenceWatch, explained_failures
 from fl_jax.training.recorder import Recorder, write_start
 from fl_jax.training.rounds import Rounds
 from fl_jax.training.scoring import dev_scores, score_start, summarise
@@ -63,15 +59,23 @@ def run_and_report(
 ) -> dict[str, Any]:
     folder = RunFolder(str(config.out))
     own_files.require_free(folder.path, [config.mode])
-    processes.join(**dataclasses.asdict(config.hosts), devices=config.devices)
-    claim = folder.claimed() if processes.is_writer() else contextlib.nullcontext()
-    with claim, explained_failures(config):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(stop_signals())  # Outside the rounds, there is nothing to save.
+        hosts.join(config)
+        signals = stack.enter_context(stop_signals(deferred=processes.has_peers()))
+        stack.enter_context(processes.watched(config.hosts.hung_minutes))
+        stack.enter_context(hosts.claimed(folder))
+        stack.enter_context(explained_failures(config))
         setup = Experiment.of(continued(folder, config), folder, opener)
         state, ledger = _start(setup)
+        hosts.stop_if_signalled(signals)
         setup.fill_cache()
+        hosts.stop_if_signalled(signals)
         start = score_start(setup)
+        hosts.stop_if_signalled(signals)
         state = _train(setup, state, ledger, on_round)
         summary = summarise(setup, state, ledger.through(int(state.round)), start)
+        hosts.stop_if_signalled(signals)
     if processes.is_writer():
         log.info("Wrote %s", report(summary["out"]))
     return summary
@@ -111,7 +115,7 @@ def _train(
     diagnose = Diagnostics(algorithm, rounds=last, direction=build_direction(config.server))
     watch, cause, recorder = DivergenceWatch(placement, last), None, None
     with contextlib.ExitStack() as stack:
-        signals = stack.enter_context(deferred_signals())
+        signals = stack.enter_context(stop_signals(deferred=True))
         if placement.is_writer:
             recorder = stack.enter_context(Recorder(setup, ledger, resumed, on_round))
         rounds = stack.enter_context(Rounds(feed, state, range(resumed, last)))

@@ -18,7 +18,7 @@ from fl_jax.runs import checkpoints
 from fl_jax.runs.export.folder import export
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.stored_run import TrainedRun
-from fl_jax.training.failures import Interrupted, deferred_signals
+from fl_jax.signals import Interrupted, stop_signals
 from tests.small_runs import small
 
 
@@ -124,7 +124,7 @@ def test_a_signal_during_the_last_save_is_obeyed(copy, corpus, monkeypatch, caps
 @pytest.mark.parametrize("then", [list, failing(ValueError("a failed save"))])
 def test_a_signal_that_nobody_looked_at_is_obeyed(then):
     def block():
-        with deferred_signals():
+        with stop_signals(deferred=True):
             signal.raise_signal(signal.SIGTERM)
             then()
 

@@ -12,7 +12,6 @@ from rich.filesize import decimal
 from fl_jax.config.settings import Config
 from fl_jax.data.waves.shapes import ShapeLadder
 from fl_jax.errors import UsageError
-from fl_jax.execution import processes
 from fl_jax.execution.placement import SHARE_OF_LIMIT
 from fl_jax.federated.server import ServerState
 from fl_jax.models.speech_model import parameter_count, trained_count
@@ -20,6 +19,7 @@ from fl_jax.progress import working_on
 from fl_jax.runs import resuming as run_settings
 from fl_jax.runs.checkpoints import saved_rounds
 from fl_jax.runs.folder import RunFolder
+from fl_jax.training import hosts
 from fl_jax.training.dry_run.absent_gpus import (
     AbsentH100s,
     as_if_cudnn_were_installed,
@@ -53,7 +53,7 @@ def dry_run(
         count = devices_planned or config.devices or config.speed.devices_per_client or 1
         with as_if_cudnn_were_installed():
             return _costs(config, AbsentH100s.in_one_host(count), count)
-    processes.join(**dataclasses.asdict(config.hosts), devices=config.devices)
+    hosts.join(config)
     return _costs(config, None, devices_planned)
 
 
