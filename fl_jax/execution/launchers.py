@@ -14,7 +14,7 @@ class Launcher(NamedTuple):
     """`method` is JAX's name for it, and `name` tells this launch from any other."""
 
     method: str
-    count: int
+    tasks: int
     name: str
 
 
@@ -25,7 +25,7 @@ def of_several_tasks() -> Launcher | None:
     # A batch script has SLURM_NTASKS but no step, and `srun --pty` runs only its first task.
     if not clusters.SlurmCluster.is_env_present() or "SLURM_PTY_PORT" in os.environ:
         return None
-    return launcher if (launcher := slurm()).count > 1 else None
+    return launcher if (launcher := slurm()).tasks > 1 else None
 
 
 def slurm() -> Launcher:

@@ -53,11 +53,11 @@ def join(
         pass
     elif slurm or coordinator:
         launcher = launchers.slurm() if slurm else Launcher("deactivate", count or 1, "")
-        _initialize(launcher.method, coordinator, count or launcher.count, index)
-        _share_devices(count or launcher.count, devices)
+        _initialize(launcher.method, coordinator, count or launcher.tasks, index)
+        _share_devices(count or launcher.tasks, devices)
     elif detected := launchers.of_several_tasks():
         if _meet(detected, work):
-            _share_devices(detected.count, devices)
+            _share_devices(detected.tasks, devices)
     elif launchers.is_tpu_host():
         # A pod's hosts compute together unasked, but Orbax saves only for those that have joined.
         # JAX may have started already, and a notebook's lone TPU has no pod to find.
@@ -94,12 +94,10 @@ def _initialize(
 def _meet(launcher: Launcher, work: str) -> bool:
     """Whether the tasks are one run. If not, they part, and none waits for another again."""
     parted = cache_path() / "parted" / hashlib.sha256(launcher.name.encode()).hexdigest()[:16]
-    if xla_bridge.backends_are_initialized() or os.path.exists(parted):
+    if xla_bridge.backends_are_initialized() or os.access(parted, os.F_OK):
         return False
-    log.info(
-        "Meeting %d tasks. If only some of them run fl-jax, set hosts.count=1.", launcher.count
-    )
-    _initialize(launcher.method, count=launcher.count)
+    log.info("Meeting %d tasks. If only some run fl-jax, set hosts.count=1.", launcher.tasks)
+    _initialize(launcher.method, count=launcher.tasks)
     if len(set(exchange("work", work))) == 1:
         return True
     jax.distributed.shutdown()

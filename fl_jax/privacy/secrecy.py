@@ -21,9 +21,14 @@ from fl_jax.errors import UsageError
 SECRET_BYTES = 32
 
 
+def unshared_secret() -> bytes:
+    """From the system's entropy, without waiting for a job's other processes."""
+    return secrets.token_bytes(SECRET_BYTES)
+
+
 def new_secret() -> bytes:
     """From the system's entropy. All processes of a job must call this, and all get the first's."""
-    own = secrets.token_bytes(SECRET_BYTES)
+    own = unshared_secret()
     if not jax.distributed.is_initialized():
         return own
     return multihost_utils.broadcast_one_to_all(np.frombuffer(own, np.uint32)).tobytes()
@@ -57,7 +62,7 @@ class DrawnSecret:
 
 def _drawn_alone() -> DrawnSecret:
     """A job's other processes may not be making a copy, so none is waited for."""
-    return DrawnSecret(secrets.token_bytes(SECRET_BYTES))
+    return DrawnSecret(unshared_secret())
 
 
 def require_secret(secret: object) -> None:

@@ -128,7 +128,7 @@ class Cell:
 
     def config(self) -> Config:
         """Refuses a folder whose run began from another model than the study now gives it."""
-        config = _config(self.study, self.stage_name, self._overrides(self._start()))
+        config = _config(self.study, self.stage_name, self.overrides())
         if RunFolder(self.folder).has_begun() and (source := _changed_source(self.study, config)):
             raise UsageError(
                 f"{source} has changed since this run began from it. Put it back as it was, or "
@@ -153,7 +153,7 @@ class Cell:
     def planned(self) -> Config:
         """Its settings before any run. `init_from` may be a stage's name."""
         start = {"init_from": self.stage.init_from} if self.stage.init_from else {}
-        return _config(self.study, self.stage_name, self._overrides(start))
+        return _config(self.study, self.stage_name, self.overrides(start))
 
     def outcome(self) -> Outcome | None:
         """How the run ended, if it has done so as the study now describes it."""
@@ -162,7 +162,7 @@ class Cell:
             return None
         try:
             start = self._start()
-            described = (self.study, self.stage_name, self._overrides(start))
+            described = (self.study, self.stage_name, self.overrides(start))
             if folder.summary.exists():
                 stamps = tuple(stamp(self.study, run) for run in (self.folder, *start.values()))
                 return _finished(*described, stamps)
@@ -186,7 +186,9 @@ class Cell:
             )
         return {"init_from": str(best.folder)}
 
-    def _overrides(self, start: Settings) -> tuple[str, ...]:
+    def overrides(self, start: Settings | None = None) -> tuple[str, ...]:
+        """Of its stage's experiment. `start` takes the place of its starting model."""
+        start = self._start() if start is None else start
         own: Settings = {"seed": self.seed, "out": str(self.folder)}
         if self.drawn:  # A tracker would show how many trials there are.
             own |= {"privacy.searched": True, "trackers": []}

@@ -12,7 +12,7 @@ from typing import Self
 from fl_jax.data.recordings import Recordings, same_in
 from fl_jax.errors import UsageError
 from fl_jax.privacy.accounting.mechanism import Mechanism
-from fl_jax.privacy.secrecy import check_value, new_secret
+from fl_jax.privacy.secrecy import check_value, unshared_secret
 from fl_jax.runs.files import DamagedFile, from_json, read_json, write_json
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.lineage import Choice, Lineage, SpeakerUse
@@ -181,7 +181,7 @@ class Trainings:
                 "from a copy, or choose another `out`.",
             )
         require_own_secret(folder, check=None)
-        save_secret(folder, secret := found or new_secret())
+        save_secret(folder, secret := found or unshared_secret())
         self.secret_check = check_value(secret)
 
     def add_recordings(self, corpora: Sequence[Recordings]) -> None:

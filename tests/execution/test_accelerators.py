@@ -141,33 +141,3 @@ def test_the_cpu_stays_available_beside_a_chosen_accelerator():
     script = "import jax, fl_jax; fl_jax.use_cpu_cores(); print(jax.config.jax_platforms)"
     chosen = os.environ | {"JAX_PLATFORMS": "cuda"}
     assert subprocess.check_output([sys.executable, "-c", script], env=chosen) == b"cuda,cpu\n"
-
-
-@pytest.fixture
-def joined(monkeypatch):
-    """The keywords of each call of JAX's `initialize`, which does nothing here."""
-    calls = []
-    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **given: calls.append(given))
-    monkeypatch.setattr("sys.__stdout__", None)
-    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_execution_terminate_timeout=5m")
-    return calls
-
-
-def test_open_mpi_is_joined_unasked_and_a_hung_process_ends_the_job(joined, monkeypatch):
-    processes.join()
-    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
-    with pytest.raises(fl_jax.UsageError, match=r"Open MPI 5.*hosts\.coordinator"):
-        processes.join()
-    assert joined == []
-    monkeypatch.setenv("OMPI_MCA_orte_hnp_uri", "1531576320.0;tcp://127.0.0.1:34911")
-    processes.join()
-    assert [call["cluster_detection_method"] for call in joined] == ["ompi"]
-    flags = os.environ["XLA_FLAGS"].split()
-    assert "--xla_gpu_nccl_termination_timeout_seconds=3600" in flags
-    assert [flag for flag in flags if "execution" in flag] == flags[:1]  # The user's own.
-
-
-def test_a_tpu_pod_is_joined_unasked(joined, monkeypatch):
-    monkeypatch.setenv("TPU_ML_PLATFORM", "JAX")
-    processes.join()
-    assert ["cluster_detection_method" in call for call in joined] == [False]

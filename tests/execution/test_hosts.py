@@ -8,11 +8,11 @@ import jax
 import pytest
 from numpy.testing import assert_allclose
 
-from fl_jax import UsageError, run
+from fl_jax import run
 from fl_jax.config.files import load_config
 from fl_jax.execution import processes
 from fl_jax.runs.checkpoints import saved_rounds
-from tests.execution.loopback import run_two
+from tests.execution.loopback import run_two, srun
 from tests.small_runs import (
     KNOWN_SEED,
     SIGNALLED,
@@ -27,7 +27,7 @@ from fl_jax.cli.main import main
 sys.exit(main(sys.argv[1:]))
 """
 # To give up on a dead process sooner.
-HASTE = "from fl_jax.execution import processes; processes._SECONDS_TO_MISS_A_PEER = 15"
+HASTE = "import fl_jax.execution.processes as x; x._PATIENCE.update(heartbeat_timeout_seconds=15)"
 IMPATIENT = PLAIN.replace("sys.exit(", f"{HASTE}\nsys.exit(")
 
 
@@ -77,20 +77,6 @@ def test_every_process_names_the_same_default_folder():
     assert out("hosts.index=0") == out("hosts.index=1") == "runs/central"
 
 
-def test_slurm_is_left_to_jax_and_refused_outside_srun(monkeypatch):
-    calls = []
-    monkeypatch.setattr(jax.distributed, "initialize", lambda *a, **options: calls.append(options))
-    monkeypatch.delenv("SLURM_STEP_NODELIST", raising=False)
-    with pytest.raises(UsageError, match="srun"):
-        processes.join(slurm=True)
-    monkeypatch.setenv("SLURM_STEP_NODELIST", "localhost")
-    monkeypatch.setenv("SLURM_NTASKS", "2")
-    monkeypatch.setenv("XLA_FLAGS", "")
-    monkeypatch.setattr(sys, "__stdout__", None)
-    processes.join(slurm=True)
-    assert [options["cluster_detection_method"] for options in calls] == ["slurm"]
-
-
 def test_cpu_processes_make_their_first_exchanges_as_they_join(monkeypatch):
     steps = []
     monkeypatch.setattr(jax.distributed, "initialize", lambda *a, **k: steps.append("joined"))
@@ -100,3 +86,23 @@ def test_cpu_processes_make_their_first_exchanges_as_they_join(monkeypatch):
     monkeypatch.setattr(sys, "__stdout__", None)
     processes.join(coordinator="127.0.0.1:1", count=2, index=0)
     assert steps == ["joined", "connected"]
+
+
+def test_a_study_stops_on_one_tasks_warning_and_goes_on_past_a_failure(corpus, tmp_path):
+    (study := tmp_path / "study.yaml").write_text(
+        "extends: lamb_perlayer\ngrid: {size: {none: {cohort_size: 999}, some: {}}}"
+    )
+    given = ["sweep", study, *small(corpus, tmp_path / "out", "rounds=2", "devices=4")]
+
+    def under_srun(second):
+        return run_two(lambda _, index: [*(("-c", PLAIN), second)[int(index)], *given], srun)
+
+    warned = ("-c", SIGNALLED, "fl_jax.training.rounds", "_finish", "1", str(int(signal.SIGUSR1)))
+    results = under_srun(warned)
+    assert [status for *_, status in results] == [128 + signal.SIGUSR1] * 2, results
+    assert [saved_rounds(x) for x in tmp_path.glob("out/*/*/checkpoints")] == [[1]]
+    first, second = under_srun(("-c", PLAIN))
+    assert (first[2], second[2], second[0]) == (1, 1, ""), first[1] + second[1]
+    assert "4 × cpu. Resuming" in first[1]
+    arms = json.loads((tmp_path / "out/study.json").read_text())["arms"]
+    assert [arm["seeds"] for arm in arms] == [0, 1]

@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import types
 
 import pytest
 from numpy.testing import assert_array_equal
@@ -53,7 +54,7 @@ def test_a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(finished
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["4"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
 def test_a_signal_saves_first(finished, corpus, tmp_path, number, monkeypatch, capsys):
     def signalled(taken, *rest):
         if taken == 3:
@@ -67,6 +68,34 @@ def test_a_signal_saves_first(finished, corpus, tmp_path, number, monkeypatch, c
     assert printed.err.endswith("Saved round 3. The same command resumes.\n")
     assert checkpoints.saved_rounds(tmp_path / "checkpoints") == [2, 3]
     assert_same_run(tmp_path, run("lamb_perlayer", overrides), finished)
+
+
+@pytest.mark.parametrize(
+    ("during", "saved"), [("score_start", []), ("dev_scores", [2]), ("summarise", [2, 4])]
+)
+def test_a_warning_outside_a_round_loses_none(corpus, tmp_path, monkeypatch, during, saved):
+    def warned(*arguments):
+        signal.raise_signal(signal.SIGUSR1)
+        return usual(*arguments)
+
+    usual = pkgutil.resolve_name(f"fl_jax.training.run:{during}")
+    monkeypatch.setattr(f"fl_jax.training.run.{during}", warned)
+    assert main(["run", "lamb_perlayer", *small(corpus, tmp_path)]) == 128 + signal.SIGUSR1
+    assert checkpoints.saved_rounds(tmp_path / "checkpoints") == saved
+    assert not list(tmp_path.glob("*.lease"))
+
+
+def test_the_clock_saves_too_and_may_change_on_resuming(copy, corpus, monkeypatch):
+    def finish(number, *rest):
+        clock.monotonic = lambda: 600 * (number - 4)  # Ten minutes a round.
+        return usual(number, *rest)
+
+    clock, usual = types.SimpleNamespace(monotonic=lambda: 0), rounds._finish
+    monkeypatch.setattr("fl_jax.training.recorder.time", clock)
+    monkeypatch.setattr(rounds, "_finish", finish)
+    seldom = ["checkpoint.every=50", "checkpoint.keep=9", "checkpoint.minutes=25", "rounds=11"]
+    run("lamb_perlayer", small(corpus, copy, *seldom))
+    assert checkpoints.saved_rounds(copy / "checkpoints") == [2, 4, 7, 10, 11]
 
 
 def test_more_rounds_extend_a_run(finished, corpus, tmp_path):
