@@ -22,11 +22,10 @@ def ending_if_hung(minutes: float) -> Iterator[None]:
     def watch() -> None:
         place, looks = None, 0
         while not is_over.wait(60 * minutes / _LOOKS):
-            frame = sys._current_frames()[watched]  # Each call has a frame of its own.
-            now = (frame, frame.f_lasti)
-            place, looks = now, looks + 1 if now == place else 0
-            if looks == _LOOKS:
-                calls = " > ".join(call.name for call in traceback.extract_stack(frame, 6))
+            is_same, place = _is_still_at(watched, place)
+            if (looks := looks + 1 if is_same else 0) == _LOOKS:
+                stack = traceback.extract_stack(sys._current_frames()[watched], 6)
+                calls = " > ".join(call.name for call in stack)
                 message = (
                     f"fl-jax: This process or another has hung for {minutes:g} minutes, in "
                     f"{calls}. The same command resumes. If it was only slow, raise "
@@ -41,3 +40,13 @@ def ending_if_hung(minutes: float) -> Iterator[None]:
         yield
     finally:
         is_over.set()
+
+
+def _is_still_at(thread: int, place: object) -> tuple[bool, object]:
+    """Whether it is in the very call and instruction of the last look, and its place now."""
+    frame = sys._current_frames()[thread]
+    # Another call may get the same id, and to keep the frame would keep its arrays. So it gets a
+    # mark, which only a debugger would notice.
+    is_marked, frame.f_trace_lines = not frame.f_trace_lines, False
+    now = id(frame), frame.f_lasti
+    return is_marked and now == place, now

@@ -14,6 +14,7 @@ from typing import Any
 from fl_jax.checks import require_count
 from fl_jax.config.overrides import Overrides
 from fl_jax.config.settings import Config
+from fl_jax.cores import core_count
 from fl_jax.data.corpus import read_report
 from fl_jax.data_prep import locks
 from fl_jax.errors import Diverged, UsageError, users_mistake
@@ -63,24 +64,24 @@ def sweep(
     """
     loaded = load_study(study, overrides)
     with stop_signals():
-        first = checked(loaded, cell, jobs)
+        widest = checked(loaded, cell, jobs)
         if jobs > 1:
             return _in_jobs(loaded, cell, jobs)
-        hosts.join(first, work=f"{loaded.out.resolve()} {cell}")
+        hosts.join(widest, work=f"{loaded.out.resolve()} {cell}")
         if processes.has_peers() and not processes.is_writer():
             return team.follow(functools.partial(_join_run, loaded, LastCorpus()))
-        with processes.watched(first.hosts.hung_minutes):
+        with processes.watched(widest.hosts.hung_minutes):
             return team.lead(functools.partial(_in_turn, loaded, cell))
 
 
 def checked(study: Study, cell: int | None, jobs: int) -> Config:
-    """Refuses wrong settings before any run, and returns the first run's."""
+    """Refuses wrong settings before any run, and returns those that ask for most devices."""
     with users_mistake():
         require_count("--jobs", jobs)
     configs = _check(_chosen(study, cell))
     if jobs > 1 and any(config.hosts.coordinator or config.hosts.slurm for config in configs):
         raise UsageError("--jobs divides one host, and `hosts` joins several. Leave one out.")
-    return configs[0]
+    return max(configs, key=lambda config: config.devices or core_count())
 
 
 def with_noise(study: Study) -> Study:

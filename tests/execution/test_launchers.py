@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import threading
 import types
 from unittest import mock
 
@@ -12,7 +13,7 @@ from jax._src import distributed, xla_bridge
 from jax._src.clusters import cloud_tpu_cluster
 
 from fl_jax import UsageError
-from fl_jax.execution import processes
+from fl_jax.execution import processes, watchdog
 from tests.execution.loopback import run_two, srun
 
 BATCH = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
@@ -127,3 +128,12 @@ def test_a_process_that_hangs_ends_both():
     waiting, hung = run_two(lambda *_: ["-c", HUNG], srun)
     assert (waiting[0], waiting[2], hung[2] != 0) == ("[15]\n", 1, True), waiting[1]
     assert "hung for 0.02 minutes" in waiting[1]
+
+
+def test_a_call_that_is_made_again_is_no_hang(monkeypatch):
+    def call(place):
+        return watchdog._is_still_at(threading.get_ident(), place)
+
+    monkeypatch.setattr(sys, "_current_frames", lambda: {threading.get_ident(): sys._getframe(2)})
+    _, place = call(None)
+    assert not call(place)[0]
