@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from fl_jax.config.overrides import as_override
 from fl_jax.config.settings import NOISE_KEYS, Config
 from fl_jax.config.values import to_settings
 from fl_jax.data.recordings import Recordings, recordings_in
@@ -21,7 +22,7 @@ from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
 from fl_jax.runs.sources.origin import public_uses, recognised
 from fl_jax.studies.cells import Cell, arms, cells
 from fl_jax.studies.jobs import shares
-from fl_jax.studies.study import Study, as_override
+from fl_jax.studies.study import Study
 from fl_jax.studies.sweep import checked, with_noise
 from fl_jax.studies.total import accountant_of, no_total
 from fl_jax.studies.trainings import CHOICE, Trainings, once_each

@@ -8,7 +8,6 @@ from fl_jax.config.files import load_config
 from fl_jax.data.waves.batcher import Batcher
 from fl_jax.data.waves.cohorts import WaveCounts
 from fl_jax.data.waves.shapes import ShapeLadder
-from fl_jax.execution.assemble import on_devices
 from fl_jax.federated.cohorts.schedule import LocalSchedule
 from fl_jax.runs.folder import RunFolder
 from fl_jax.speech.features.whisper_mel import WhisperMel
@@ -122,9 +121,7 @@ def test_whoever_shares_its_lanes_changes_no_bit_of_a_clients_update(make_corpus
     setup.cohorts.batcher.weights[:] = [0, 0, 1, 0]  # Only this client's update reaches the sum.
 
     def weights_after(clients):
-        waves = [
-            on_devices(x, setup.placement) for x in setup.cohorts.waves(clients, 0, WaveCounts())
-        ]
+        waves = [setup.placement.shard(x) for x in setup.cohorts.waves(clients, 0, WaveCounts())]
         return flat(
             setup.algorithm.stream_round(setup.states.initial(), waves, setup.keys.key)[0].params
         )

@@ -46,7 +46,7 @@ def test_a_long_recording_is_read_once_and_each_position_is_heard_once_among_its
         padded = np.pad(firsts, [(0, 0), (overlap, overlap)])
         return np.stack([padded[:, : -2 * overlap], firsts, padded[:, 2 * overlap :]], axis=-1)
 
-    mapper._function = with_neighbours
+    mapper._outputs = with_neighbours
     features = [clip[0] for clip in make_clips(600, 12, 241, 28, 27)]
 
     def read(indices):

@@ -11,7 +11,7 @@ import fl_jax
 from fl_jax.config.files import load_config
 from fl_jax.config.parts import assembly
 from fl_jax.execution.wave import Participant
-from fl_jax.federated.client import Broadcast, LocalTraining
+from fl_jax.federated.client import Broadcast, LocalTraining, Memory
 from fl_jax.privacy.private_sum import Terms
 from fl_jax.speech.batch import Batch, Shape
 from tests.federated.problem import KEY, build, loss, make_cohort, make_params
@@ -93,7 +93,7 @@ def test_frozen_blocks_of_a_deep_model_take_no_gradient_work():
 
         def step(params):
             sent = Broadcast(model.for_round(params), Terms(), None, KEY, {})
-            state = local.start(sent, batch)
+            state = local.start(sent, batch, Memory())
             return local.step(sent, state, Participant(0, 1), lambda f, *own: f(*own, batch, 1))
 
         return jax.jit(step).lower(model.weight_shapes).compile().as_text().count(" dot(")

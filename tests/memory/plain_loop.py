@@ -99,7 +99,7 @@ def error(method, form, **options):
             jobs = [
                 job for job in ragged.make_jobs(number, longest=30) if job.client_id != 107 + number
             ]
-            plans = ragged.plans_for(jobs[own], algorithm.placement.local.size, 1, ragged.SHARING)
+            plans = ragged.plans_for(jobs[own], algorithm.placement.local.size, 1)
             waves = [Census(mean_weight=(mean_weight := 0.5)), *ragged.waves_of(algorithm, plans)]
             state, _ = algorithm.stream_round(state, waves, KEY)
             clients = [(x.client_id, x.weight, [step[0] for step in x.steps]) for x in jobs]

@@ -27,7 +27,7 @@ def test_a_method_matches_the_plain_loop(method, devices, form, width):
     assert error(method, form, mesh=mesh_of(devices), clients_per_chunk=width) < TOLERANCE
 
 
-def test_ragged_and_shared_clients_match_it_with_few_memories_on_a_device(monkeypatch):
+def test_ragged_clients_match_it_with_few_memories_on_a_device(monkeypatch):
     monkeypatch.setattr(for_each_client, "_RECALLED_BYTES", 400)
     assert error("all", "ragged", mesh=mesh_of(4), clients_per_chunk=1) < TOLERANCE
 

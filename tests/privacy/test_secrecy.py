@@ -277,6 +277,7 @@ def test_a_jobs_processes_share_noise_only_where_they_train_one_model(tmp_path):
 import sys, jax, numpy, optax
 jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]))
 import fl_jax
+from tests.privacy.test_secrecy import KEY, NOBODY, ZEROS, new_plan
 
 def noise(plan, devices):
     algorithm = fl_jax.federated_averaging(

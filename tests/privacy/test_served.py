@@ -314,6 +314,8 @@ def test_a_client_cannot_come_in_two_waves():
 def test_a_refusal_inside_a_scan_on_several_devices_is_an_error_and_no_abort():
     program = """
 import fl_jax; fl_jax.use_cpu_cores(4)
+import jax, numpy as np, pytest
+from tests.privacy.test_served import KEY, ZEROS, build, data_of, new_plan
 for devices in (2, 4):
     algorithm = build(plan := new_plan(), devices=devices)
     cohorts = jax.tree.map(lambda *x: np.stack(x), *map(data_of(plan).cohort, [0, 1, 1, 2]))

@@ -190,7 +190,7 @@ def test_on_an_accelerator_each_start_has_noise_of_its_own(corpus, tmp_path, mon
 def test_nothing_vouches_for_the_sums_of_a_users_part(key):
     def found(name):
         given = ["data=null", "privacy.noise_multiplier=null", f"{key}={name}"]
-        cpu = types.SimpleNamespace(is_cpu=True, size=1)
+        cpu = types.SimpleNamespace(is_cpu=True, replicas=1, devices_per_client=1)
         return circumstances(load_config("lamb_perlayer", given), cpu)
 
     assert [found(name) for name in ("mine:part", "optax_extras.mine:part")] == [None, None]
