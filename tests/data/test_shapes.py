@@ -65,7 +65,7 @@ def test_in_bfloat16_no_other_speaker_changes_a_bit_of_a_clients_update(make_cor
         config = load_config("lamb_perlayer", small(make_corpus(rows), tmp_path, *settings))
         setup = Experiment.of(config, RunFolder(tmp_path))
         waves = setup.cohorts.waves([0], 0, WaveCounts())
-        waves = [on_devices(wave, setup.placement) for wave in waves]
+        waves = [setup.placement.shard(wave) for wave in waves]
         state, _ = setup.algorithm.stream_round(setup.states.initial(), waves, setup.keys.key)
         return len(waves[0].shapes), np.concatenate(jax.tree.leaves(state.params), axis=None)
 
