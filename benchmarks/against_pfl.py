@@ -27,15 +27,19 @@ PEER = Path(__file__).with_name("pfl_peer.py")
 ON_GPU = has_nvidia_gpu() and os.environ.get("JAX_PLATFORMS") != "cpu"
 # By workload, its cohort. A GPU needs large ones.
 COHORTS = (
-    {"paper": 8, "sentences": 256, "tiny": 1024}
-    if ON_GPU
-    else {"sentences": 16, "tiny": 128, "small": 16, "medium": 4, "pretrained": 16}
-) | {name: workload.cohort_size for name, workload in CLASSIFIERS.items()}
+    (
+        {"paper": 8, "sentences": 256, "tiny": 1024}
+        if ON_GPU
+        else {"sentences": 16, "tiny": 128, "small": 16, "medium": 4, "pretrained": 16}
+    )
+    | {"parakeet": 16}
+    | {name: workload.cohort_size for name, workload in CLASSIFIERS.items()}
+)
 
 
-def described(name: str, rounds: int) -> dict[str, Any]:
+def described(name: str, rounds: int, settings: list[str]) -> dict[str, Any]:
     """All that the peer needs to do the same work."""
-    own = described_classifier(name) if name in CLASSIFIERS else described_speech(name)
+    own = described_classifier(name) if name in CLASSIFIERS else described_speech(name, settings)
     return own | {"name": name, "on_gpu": ON_GPU, "cohort_size": COHORTS[name], "rounds": rounds}
 
 
@@ -54,16 +58,16 @@ def described_classifier(name: str) -> dict[str, Any]:
     }
 
 
-def described_speech(name: str) -> dict[str, Any]:
+def described_speech(name: str, settings: list[str]) -> dict[str, Any]:
     workload = WORKLOADS[name]
-    config = workload.config([f"cohort_size={COHORTS[name]}"])
+    config = workload.config(settings)
     speech, clients = workload.speech(config)
     own = np.array(list(clients))
     samples = speech.samples[own]
     return {
         "steps": workload.steps,
         "batch_size": workload.batch_size,
-        "frames": (samples if config.init_from else LogMel(1).frame_count(samples)).tolist(),
+        "frames": (samples if name == "pretrained" else LogMel(1).frame_count(samples)).tolist(),
         "labels": (speech.text_lengths[own] + 2).tolist(),  # With a word boundary at each end.
         **config.model.size._asdict(),
         "heads": config.model.heads,
@@ -110,13 +114,14 @@ def free_port() -> int:
         return server.getsockname()[1]
 
 
-def compare(python: str, name: str, turns: int, rounds: int) -> dict[str, Any]:
+def compare(python: str, name: str, turns: int, rounds: int, dtype: str | None) -> dict[str, Any]:
     overrides = [f"rounds={rounds}", f"cohort_size={COHORTS[name]}", *["devices=1"] * ON_GPU]
+    overrides += [f"model.dtype={dtype}"] if dtype and name in WORKLOADS else []
     cores, ours = core_count(), []
     most = 1 if ON_GPU else min(cores, COHORTS[name])
     peer: dict[int, list[float]] = {n: [] for n in range(1, most + 1) if cores % n == 0}
     with tempfile.NamedTemporaryFile("w", suffix=".json") as work:
-        print(json.dumps(described(name, rounds)), file=work, flush=True)
+        print(json.dumps(described(name, rounds, overrides)), file=work, flush=True)
         for _ in range(turns):
             found = time_ours(name, overrides)
             ours.append(found["seconds_per_round"])
@@ -140,11 +145,14 @@ def main() -> None:
     parser.add_argument("--peer-python", default=sys.executable, help="one that has pfl and torch")
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=7, help="timed in each turn")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="of a speech model")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(COHORTS):
         parser.error(f"this hardware has no comparison of {', '.join(sorted(unknown))}")
     for name in arguments.workloads or COHORTS:
-        result = compare(arguments.peer_python, name, arguments.turns, arguments.rounds)
+        result = compare(
+            arguments.peer_python, name, arguments.turns, arguments.rounds, arguments.dtype
+        )
         print(json.dumps(result), flush=True)
 
 

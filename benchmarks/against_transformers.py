@@ -1,4 +1,4 @@
-"""Times wav2vec2's forward pass in fl-jax and in transformers, in turn. See `make compare`.
+"""Times a CTC model's forward pass in fl-jax and in transformers, in turn. See `make compare`.
 
 Both get the same clips. transformers takes one at a time, with every core.
 """
@@ -16,7 +16,6 @@ from pathlib import Path
 
 import numpy as np
 
-MODEL = "facebook/wav2vec2-base-960h"
 SAMPLE_RATE = 16_000
 
 Clips = list[np.ndarray]
@@ -34,48 +33,54 @@ def read_clips(data: str | None, count: int) -> Clips:
     return [split[index].audio for index in range(min(count, len(split)))]
 
 
-def ours(dtype: str) -> Callable[[Clips], object]:
+def ours(model: str, dtype: str) -> Callable[[Clips], object]:
     from fl_jax.evaluation.loaded_model import LoadedModel, OnDevices
     from fl_jax.execution.compile_cache import use_compile_cache
     from fl_jax.execution.placement import Placement
     from fl_jax.runs.sources.stored_model import StoredModel
 
     # As a run with this `model.dtype` scores it.
-    content = dataclasses.replace(StoredModel(f"hf:{MODEL}").content(), dtype=dtype)
+    content = dataclasses.replace(StoredModel(f"hf:{model}").content(), dtype=dtype)
     use_compile_cache()
-    return LoadedModel(OnDevices.of(content, MODEL, Placement.on_first(None))).transcribe
+    return LoadedModel(OnDevices.of(content, model, Placement.on_first(None))).transcribe
 
 
-def theirs(dtype: str) -> Callable[[Clips], object]:
+def theirs(model: str, dtype: str) -> Callable[[Clips], object]:
     import torch
-    from transformers import AutoModelForCTC
+    from transformers import AutoFeatureExtractor, AutoModelForCTC
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")  # As JAX's.
-    network = AutoModelForCTC.from_pretrained(MODEL).to(device, getattr(torch, dtype)).eval()
+    network = AutoModelForCTC.from_pretrained(model, dtype=getattr(torch, dtype)).to(device).eval()
+    extractor = AutoFeatureExtractor.from_pretrained(model)
 
     @torch.inference_mode()
     def best_tokens(clips: Clips) -> object:
-        rows = (torch.from_numpy(clip)[None].to(device, network.dtype) for clip in clips)
-        return [network(row).logits.argmax(-1).cpu() for row in rows]
+        rows = (extractor(x, sampling_rate=SAMPLE_RATE, return_tensors="pt") for x in clips)
+        return [network(**row.to(device).to(network.dtype)).logits.argmax(-1).cpu() for row in rows]
 
     return best_tokens
 
 
-def serve(side: str, path: str, dtype: str) -> None:
+def serve(side: str, path: str, model: str, dtype: str) -> None:
     """For each line that it reads, takes one pass and prints its seconds."""
-    clips, forward = list(np.load(path).values()), {"ours": ours, "theirs": theirs}[side](dtype)
+    clips, forward = (
+        list(np.load(path).values()),
+        {"ours": ours, "theirs": theirs}[side](model, dtype),
+    )
     for _ in sys.stdin:
         start = time.perf_counter()
         forward(clips)
         print(time.perf_counter() - start, flush=True)
 
 
-def compare(peer_python: str, clips: Clips, turns: int, dtype: str) -> dict[str, object]:
+def compare(
+    peer_python: str, clips: Clips, turns: int, model: str, dtype: str
+) -> dict[str, object]:
     """The first pass, which compiles, is reported apart."""
     with tempfile.TemporaryDirectory() as folder:
         np.savez(path := Path(folder, "clips.npz"), *clips)
-        server = [__file__, "--dtype", dtype, "--serve"]
+        server = [__file__, "--model", model, "--dtype", dtype, "--serve"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
         with (
             subprocess.Popen([sys.executable, *server, "ours", path], **pipes) as own,
@@ -85,6 +90,7 @@ def compare(peer_python: str, clips: Clips, turns: int, dtype: str) -> dict[str,
     own_seconds, peer_seconds = zip(*seconds[1:], strict=True)
     return {
         "workload": "forward",
+        "model": model,
         "dtype": dtype,
         "ratio": statistics.median(peer_seconds) / statistics.median(own_seconds),
         "audio_seconds": sum(map(len, clips)) / SAMPLE_RATE,
@@ -102,6 +108,7 @@ def one_pass(server: subprocess.Popen) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer-python", default=sys.executable, help="one that has transformers")
+    parser.add_argument("--model", default="nvidia/parakeet-ctc-0.6b", help="its name on the hub")
     parser.add_argument("--data", help="a prepared corpus; by default noise of 2 to 8 s")
     parser.add_argument("--clips", type=int, default=48)
     parser.add_argument("--turns", type=int, default=3)
@@ -109,10 +116,11 @@ def main() -> None:
     parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.serve:
-        serve(*arguments.serve, arguments.dtype)
+        serve(*arguments.serve, arguments.model, arguments.dtype)
     else:
         clips = read_clips(arguments.data, arguments.clips)
-        print(json.dumps(compare(arguments.peer_python, clips, arguments.turns, arguments.dtype)))
+        settings = (arguments.turns, arguments.model, arguments.dtype)
+        print(json.dumps(compare(arguments.peer_python, clips, *settings)))
 
 
 if __name__ == "__main__":

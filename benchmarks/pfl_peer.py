@@ -117,6 +117,27 @@ class Wav2Vec2(CtcNetwork):
         return self.network.eval()(audio).logits
 
 
+class Parakeet(CtcNetwork):
+    """With the bias of each block's last norm left to train."""
+
+    def __init__(self, work: SimpleNamespace) -> None:
+        from transformers import ParakeetForCTC
+
+        super().__init__()
+        self.network = ParakeetForCTC.from_pretrained(work.checkpoint, dtype=torch.float32)
+        for name, tensor in self.network.named_parameters():
+            tensor.requires_grad_(name.endswith("norm_out.bias"))
+        for module in self.network.modules():
+            if isinstance(module, nn.Linear | nn.Conv1d):  # Once, and not in every step.
+                module.to(getattr(torch, work.dtype))
+
+    def forward(self, features: Tensor, frames: Tensor) -> Tensor:
+        return self.network.eval()(features).logits.float()
+
+
+PRETRAINED = {"pretrained": Wav2Vec2, "parakeet": Parakeet}
+
+
 class Classifier(nn.Sequential):
     def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
         return functional.cross_entropy(self.train()(inputs), labels.long())
@@ -171,7 +192,7 @@ def random_examples(work: SimpleNamespace) -> list[Arrays]:
 def random_speech(work: SimpleNamespace) -> list[Arrays]:
     """`work.frames` and `work.labels` are lengths, for each client and utterance."""
     rng, frames, counts = np.random.default_rng(0), np.array(work.frames), np.array(work.labels)
-    clip = (frames.max(),) if work.checkpoint else (frames.max(), MELS)
+    clip = (frames.max(),) if work.name == "pretrained" else (frames.max(), MELS)
     inputs = rng.standard_normal((*frames.shape, *clip), np.float32)
     arrays = (inputs, frames, rng.integers(1, work.tokens, (*counts.shape, counts.max())), counts)
     return [[x[client] for x in arrays] for client in range(work.cohort_size)]
@@ -180,7 +201,7 @@ def random_speech(work: SimpleNamespace) -> list[Arrays]:
 def network_and_clients(work: SimpleNamespace) -> tuple[nn.Module, list[Arrays]]:
     if work.name in CLASSIFIERS:
         return CLASSIFIERS[work.name](work.classes), random_examples(work)
-    return Wav2Vec2(work) if work.checkpoint else Recognizer(work), random_speech(work)
+    return PRETRAINED.get(work.name, Recognizer)(work), random_speech(work)
 
 
 def seconds_per_round(work: SimpleNamespace) -> float:

@@ -85,6 +85,10 @@ def prepare(
         from .storage.store import write_store  # Only now: tensorflow-datasets is slow.
 
         report = write_store(folder, kind, listing, progress, alphabet, speaker_map)
+    if bare := report["without_transcript"]:
+        log.warning(
+            f"{bare:,} clips have no transcript. Only a run with a `teacher` trains on them."
+        )
     _warn_of_speakers(report)
     return report
 

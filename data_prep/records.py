@@ -109,12 +109,14 @@ class Listing:
 
     Attributes:
       same_people: Pairs of speakers whom the source shows to be one person.
+      may_lack_text: A training clip with an empty text has no transcript, and is kept.
     """
 
     splits: Mapping[str, Sequence[Clip]]
     language: str
     skipped: Sequence[Skipped] = ()
     same_people: Sequence[tuple[str, str]] = ()
+    may_lack_text: bool = False
 
     @classmethod
     def of(cls, found: Mapping[str, Sequence[Clip | Skipped]], language: str, **more: Any) -> Self:

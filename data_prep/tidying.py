@@ -56,7 +56,8 @@ def tidied(listing: Listing, rules: CountedRules, speaker_map: Mapping[str, str]
     for split, clips in listing.splits.items():
         for clip, name, speaker in zip(clips, ids[split], speakers[split], strict=True):
             text = "" if clip.fault else rules(clip.text, clip.file)
-            if clip.fault or not (text or any(map(str.isdigit, spoken(clip.text)))):
+            is_bare = not clip.text and listing.may_lack_text and not is_held_out(split)
+            if clip.fault or not (text or is_bare or any(map(str.isdigit, spoken(clip.text)))):
                 skipped.append(Skipped(clip.file, clip.fault or "no words in the transcript"))
                 continue
             person = aliases.get(speaker, speaker)

@@ -36,11 +36,12 @@ if TYPE_CHECKING:
     from fl_jax.privacy.noise import BandedNoise, BLTNoise, GaussianNoise, SkellamNoise
     from fl_jax.privacy.plan import PrivacyPlan
     from fl_jax.privacy.sampling import CohortSampler
+    from fl_jax.speech.losses import ctc_loss, transducer_loss
     from fl_jax.studies.planning.deployments import Deployments
     from fl_jax.studies.planning.plan import plan
     from fl_jax.studies.sweep import sweep
     from fl_jax.training.run import run
-    from fl_jax.training.speech_clients import SpeechClients, ctc_loss
+    from fl_jax.training.speech_clients import SpeechClients
 
 __version__ = "0.4.0"
 
@@ -78,7 +79,7 @@ _LAZY = {
     "audit": "fl_jax.federated.auditing.canaries",
     "check_mechanism": "fl_jax.federated.auditing.contract",
     "compare": "fl_jax.evaluation.evaluate",
-    "ctc_loss": "fl_jax.training.speech_clients",
+    "ctc_loss": "fl_jax.speech.losses",
     "evaluate": "fl_jax.evaluation.evaluate",
     "export": "fl_jax.evaluation.publishing",
     "federated_averaging": "fl_jax.federated.builder",
@@ -90,6 +91,7 @@ _LAZY = {
     "report": "fl_jax.evaluation.reports.page",
     "run": "fl_jax.training.run",
     "sweep": "fl_jax.studies.sweep",
+    "transducer_loss": "fl_jax.speech.losses",
     "transcribe": "fl_jax.evaluation.transcription",
     "use_cpu_cores": "fl_jax.cores",
 }
@@ -140,6 +142,7 @@ __all__ = [
     "run",
     "sweep",
     "transcribe",
+    "transducer_loss",
     "use_cpu_cores",
 ]
 

@@ -21,6 +21,7 @@ class Performance:
     cache_sized_pieces: bool = False  # A bulky stage takes a row at a time, and attention a head.
     ctc_by_stretches: bool = True
     ctc_unroll: int = 4
+    joint_values: int = 2**26  # How many of a transducer's logits are held at once.
 
     # Rounds
     wide_chunks: bool = True
@@ -45,6 +46,7 @@ CPU = Performance(
     cache_sized_pieces=True,
     ctc_by_stretches=False,
     ctc_unroll=1,  # Unrolled, a sentence would be nine times as slow.
+    joint_values=2**21,
     wide_chunks=False,
     own_convolutions=True,
     features_on_device=False,

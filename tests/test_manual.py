@@ -19,8 +19,9 @@ from tests.pretrained import tiny
 from tests.small_runs import lines
 
 ROOT = Path(__file__).parents[1]
-HUB_NAME = "hf:facebook/wav2vec2-base-960h"
-SMALL = ["init_from=tiny", "pretrained.blocks=1", "rounds=2", "devices=1", "speed.shapes=1"]
+HUB_NAME = "hf:nvidia/parakeet-ctc-0.6b"
+PART = "train=*.norm_out.bias"
+SMALL = ["init_from=tiny", PART, "rounds=2", "devices=1", "speed.shapes=1", "model.dtype=float32"]
 GENDERS = ["female", "male", "", "female"]
 
 
@@ -34,8 +35,8 @@ def follow(page, only=""):
     for command in filter(re.compile(only).search, commands(page)):
         words = shlex.split(command.replace(HUB_NAME, "tiny"))[1:]
         words = [word.replace("canaries.speakers=100", "canaries.speakers=20") for word in words]
-        if "wav2vec2_private" in words or "lamb_perlayer" in words:
-            words[1:2] = ["wav2vec2_private", *SMALL]
+        if "parakeet_private" in words or "lamb_perlayer" in words:
+            words[1:2] = ["parakeet_private", *SMALL]
         assert command_line.main(words) == 0, command
 
 
@@ -52,7 +53,7 @@ def _after_the_tutorial(tmp_path_factory):
         # JAX has started here, so this process should not fork.
         patch.setattr("fl_jax.data_prep.audio.encoding._LEAST_FILES_FOR_PROCESSES", 1000)
         patch.setattr("fl_jax.studies.planning.choices._HALVINGS", 2)
-        tiny.wav2vec2(Path("tiny"))
+        tiny.parakeet(Path("tiny"), num_hidden_layers=1)
         rng, rows = np.random.default_rng(0), ["audio,text,speaker,gender"]
         for number, name in enumerate(["ann", *(f"p{k}" for k in range(119))]):
             Path("recordings", name).mkdir(parents=True)
@@ -153,7 +154,7 @@ def test_scores_on_different_speech_are_kept_apart():
 
 def test_the_planned_command_runs_to_the_planned_epsilon(capsys):
     found = as_json(
-        capsys, f"plan wav2vec2_private {shlex.join(SMALL)} --data data/mine --epsilon 3"
+        capsys, f"plan parakeet_private {shlex.join(SMALL)} --data data/mine --epsilon 3"
     )
     summary = as_json(capsys, f"{found['command'].removeprefix('fl-jax ')} out=runs/planned")
     assert (found["population"], summary["privacy"]["secret_seed"]) == (105, True)
@@ -162,8 +163,8 @@ def test_the_planned_command_runs_to_the_planned_epsilon(capsys):
 
 
 def test_a_plan_counts_what_the_starting_model_spent(capsys):
-    start = "init_from=runs/private pretrained.blocks=null new_head=false rounds=2 devices=1"
-    asked = f"plan wav2vec2_private {start} cohort_size=9 privacy.noise=independent --epsilon 9"
+    start = f"init_from=runs/private {PART} rounds=2 devices=1"
+    asked = f"plan parakeet_private {start} cohort_size=9 privacy.noise=independent --epsilon 9"
     found = as_json(capsys, f"{asked} --data data/mine")
     assert found["chosen"]["noise_multiplier"] == found["privacy"]["noise_multiplier"]
     assert (found["chosen"]["cohort_size"], len(found["privacy"]["composed_with"])) == (9, 1)
@@ -172,7 +173,7 @@ def test_a_plan_counts_what_the_starting_model_spent(capsys):
 
 
 def test_a_plan_is_refused_where_there_would_be_no_epsilon(capsys):
-    asked = ["plan", "wav2vec2_private", *SMALL, "partition.kind=iid", "--epsilon", "2"]
+    asked = ["plan", "parakeet_private", *SMALL, "partition.kind=iid", "--epsilon", "2"]
     assert command_line.main([*asked, "--population", "999"]) == 2
     assert "would have no ε" in capsys.readouterr().err
 

@@ -55,8 +55,9 @@ def read(
             found.setdefault(split or default, []).append(clip)
     if not any(found.values()):
         raise CorpusError(f"{next(iter(manifests))} lists no clips. Add a row for each recording.")
+    columns.require_no_missed_text()
     found = {name: found[name] for name in choose_splits(found, splits)}
-    return Listing.of(found, language or stated_language(found))
+    return Listing.of(found, language or stated_language(found), may_lack_text=True)
 
 
 def _records(path: Path, columns: ColumnFinder, scratch: Path) -> Iterator[Record]:
@@ -82,7 +83,7 @@ def _clips(
             if record.fault:
                 remedy = "Fill in every column, and quote a cell that holds the separator"
                 raise ValueError(f"{record.fault}. {remedy}")
-            row = _Row(record, columns.among(tuple(record.values)))
+            row = _Row(record, columns.of_row(record, path))
             clip = row.clip(find, whole_files)
             if clip.fault:
                 raise ValueError(f"{clip.fault}. Put it right, or delete the row")

@@ -82,6 +82,7 @@ def write_store(
         "seconds_per_speaker": {name: _spread(index) for name, index in indexes.items()},
         "shared_speakers": _shared_speakers(indexes),
         "splits_without_speakers": [name for name in tidy.without_speakers if name in indexes],
+        "without_transcript": sum(not x.transcript for own in clips.values() for x in own),
         "merged_speakers": dict(sorted(aliases.items())),
         "mapped_people": sorted(tidy.vouched),
         **of_facts,

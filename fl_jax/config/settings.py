@@ -112,6 +112,7 @@ class Model(Architecture):
 class Pretrained(Section):
     blocks: Count | None = None
     dropout: Fraction = 0.0
+    augment: bool = False
     language: str | None = None
     temperature: Positive = 1.0
     blank_bonus: NonNegative = 0.0
@@ -334,6 +335,7 @@ class Config(Section):
     seed: CountFromZero = 0
     devices: Annotated[int, _whole(most=2**16)] | None = None
     init_from: str | None = None
+    teacher: str | None = None
     new_head: bool = False
     shrink_norms: Positive = 1.0
     train: list[str] = field(default_factory=list)
@@ -373,6 +375,8 @@ class Config(Section):
             checks.require_count("rounds with noise", self.rounds, most=MOST_ROUNDS)
         for path in self.paths.values():
             local_path(path)  # It refuses a URL.
+        if self.is_self_taught and not self.init_from:
+            raise ValueError("teacher=start needs a starting model: set init_from")
         if self.max_cohort_share and (self.max_cohort_share > 1 or self.mode == "central"):
             raise ValueError("max_cohort_share is a share of a federated run's speakers, up to 1")
         if self.mode == "central" and (self.privacy.noisy or self.clipping.kind != "none"):
@@ -408,8 +412,13 @@ class Config(Section):
     @property
     def paths(self) -> dict[str, str]:
         """Those that are set, by their dotted keys."""
-        keys = ("data", "out", "init_from", "tokenizer.text", "tokenizer.model")
+        keys = ["data", "out", "init_from", "tokenizer.text", "tokenizer.model"]
+        keys += [] if self.is_self_taught else ["teacher"]
         return {key: path for key in keys if (path := self.setting(key))}
+
+    @property
+    def is_self_taught(self) -> bool:
+        return self.teacher == "start"
 
     def setting(self, key: str) -> Any:
         return operator.attrgetter(key)(self)

@@ -28,6 +28,7 @@ TOO_FEW = (
 _SAMPLES, _SPEED, _SPOKEN_WORDS = SAMPLE_RATE, 4, 30
 # Random letters, so that no model can write them but from memory.
 _WORDS, _LETTERS = 3, 4
+_POSITIONS_FOR_WORD = 6  # Its letters, its boundary, and a blank between two that are alike.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,11 +43,13 @@ class CanaryPairs:
     coins: Int[np.ndarray, " pairs"]
 
     @classmethod
-    def draw(cls, pairs: int, alphabet: str, secret: bytes) -> Self:
+    def draw(cls, pairs: int, alphabet: str, secret: bytes, positions: float = np.inf) -> Self:
+        """A model with few `positions` in a second gets fewer words."""
+        words = int(np.clip(positions / _POSITIONS_FOR_WORD, 1, _WORDS))
         rng = np.random.default_rng(list(secret))
         audio = np.stack([_babble(rng) for _ in range(2 * pairs)])
-        letters = (rng.choice(list(alphabet), (_WORDS, _LETTERS)) for _ in range(2 * pairs))
-        texts = np.array([" ".join(map("".join, words)) for words in letters])
+        letters = (rng.choice(list(alphabet), (words, _LETTERS)) for _ in range(2 * pairs))
+        texts = np.array([" ".join(map("".join, own)) for own in letters])
         return cls(audio, texts, rng.integers(2, size=pairs))
 
     @property

@@ -5,13 +5,15 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from fl_jax.cores import core_count
 from fl_jax.data.corpus import Split, load_corpus
 from fl_jax.data_prep.storage.layout import stored_name
+from fl_jax.data_prep.transcripts.text import rules_for
+from fl_jax.errors import UsageError
 from fl_jax.speech.features.front_end import FrontEnd
 from fl_jax.speech.features.stored_features import StoredFeatures
 from fl_jax.speech.tokenizer import Written
@@ -40,6 +42,7 @@ class Utterances:
         self.text_lengths = np.concatenate([split.text_lengths for split in splits])
         self._cache: dict[FrontEnd, dict[int, np.ndarray]] = {}
         self._rows = np.arange(len(self.samples))
+        self._taught: dict[int, Written] = {}  # By row, in place of the corpus's own.
         self.cache_room = 0
 
     @classmethod
@@ -69,17 +72,42 @@ class Utterances:
     def __len__(self) -> int:
         return len(self.samples)
 
+    def with_transcripts(self, transcripts: Sequence[str], report: Mapping[str, Any]) -> Self:
+        """With these in place of its own. `report` is the corpus's."""
+        rules, taught = rules_for(report["alphabet"], report["language"]), copy.copy(self)
+        each = [Written(rules(x), x, report["language"]) for x in transcripts]
+        taught._taught = dict(zip(self._rows.tolist(), each, strict=True))
+        taught.text_lengths = np.array([len(written.text) for written in each], int)
+        return taught
+
+    def has_transcript(self) -> np.ndarray:
+        found = self.text_lengths > 0
+        found[~found] = [bool(self.written(i).transcript) for i in np.flatnonzero(~found).tolist()]
+        return found
+
+    def for_scoring(self, name: str) -> Self:
+        """Those that have a transcript."""
+        if not (is_known := self.has_transcript()).any():
+            raise UsageError(
+                f"No utterance of {name} has a transcript, so nothing can be scored there. Prepare "
+                "the corpus with a test split that has some, and a dev split or splits.dev=null."
+            )
+        return self if is_known.all() else self.subset(is_known)
+
     def text(self, index: int) -> str:
-        split, within = self._locate(index)
-        return self._splits[split].text(within)
+        return self.written(index).text
 
     def written(self, index: int) -> Written:
+        if taught := self._taught.get(int(self._rows[index])):
+            return taught
         split, within = self._locate(index)
         own = self._splits[split]
         return Written(own.text(within), own.transcript(within), own.language)
 
     def transcripts(self) -> list[str]:
         each = [x.transcript(index) for x in self._splits for index in range(len(x))]
+        for row, taught in self._taught.items():
+            each[row] = taught.transcript
         return [each[row] for row in self._rows]
 
     def id(self, index: int) -> str:

@@ -3,14 +3,17 @@
 They are kept as the model wrote them, and are normalised and scored anew each time.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from fl_jax.caches import cache_folder, cache_path
 from fl_jax.data.utterances import Utterances
-from fl_jax.runs.files import read_lines
+from fl_jax.execution.placement import Placement
+from fl_jax.runs.files import read_json, read_lines, write_json
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.seals import file_digest, inputs_digest, sealed
+from fl_jax.runs.seals import file_digest, inputs_digest, seal, sealed
 from fl_jax.runs.sources.model_source import ModelSource
 from fl_jax.runs.sources.public_model import PublicModel
 from fl_jax.runs.sources.stored_model import StoredModel
@@ -45,6 +48,22 @@ def kept_hypotheses(runs: Iterable[RunFolder], inputs: str | None) -> list[str] 
             if found := sealed(path, inputs, raw_hypotheses):
                 return found
     return None
+
+
+def shared_between_runs(
+    inputs: str | None, decode: Callable[[], list[str]], placement: Placement
+) -> list[str]:
+    """Through the user's cache, since a public model takes minutes. Every process must call it."""
+    path = cache_path() / "transcripts" / f"{inputs}.json"
+    found = sealed(path, inputs, lambda path: read_json(path, "hypotheses")["hypotheses"])
+    if (found := placement.gather(found)[0]) is None:
+        found = decode()
+        if placement.is_writer:
+            with contextlib.suppress(OSError):
+                cache_folder()
+                write_json(path, {"hypotheses": found})
+                seal(path, inputs, found)
+    return found
 
 
 def raw_hypotheses(path: Path) -> list[str]:

@@ -67,12 +67,20 @@ class OnDevices(NamedTuple):
 
     @classmethod
     def of(
-        cls, content: ModelSource, name: str, placement: Placement, beam: Beam | None = None
+        cls,
+        content: ModelSource,
+        name: str,
+        placement: Placement,
+        beam: Beam | None = None,
+        *,
+        is_private: bool = False,
     ) -> Self:
         """Without a `beam`, decoding is greedy."""
         with users_mistake(f"{name}: "):
             model = content.for_inference()
-        decoder = Decoder(model, placement, beam_search(model, beam) if beam else None)
+        decoder = Decoder(
+            model, placement, beam_search(model, beam) if beam else None, is_private=is_private
+        )
         return cls(decoder, placement.place(arranged(model, content.weights)))
 
     def hypotheses(

@@ -21,7 +21,7 @@ from fl_jax.evaluation.loaded_model import OnDevices, arranged
 from fl_jax.evaluation.scored_split import ScoredSplit
 from fl_jax.evaluation.transcripts import Transcripts
 from fl_jax.models import adapters
-from fl_jax.models.pretrained.families import is_whisper
+from fl_jax.models.pretrained.families import writes_letters
 from fl_jax.models.pretrained.listening import with_emitted_blank
 from fl_jax.privacy.plan import PrivacyPlan
 from fl_jax.privacy.seeds import Purpose, seed_key
@@ -41,7 +41,7 @@ USUAL_RATE, USUAL_EPOCHS = 0.001, 2
 
 _MOST_EPOCHS = 1000
 # The first that the model has. At one rate with these, the norms below the blocks ruin wav2vec2.
-_USUAL_LAYERS = ("encoder.layers.*norm.bias", "*norm*.bias", "*")
+_USUAL_LAYERS = ("*.norm_out.bias", "encoder.layers.*norm.bias", "*norm*.bias", "*")
 # As in wav2vec2_private: else a CTC model spends its few steps on favouring the blank.
 _PUBLIC_CTC = Pretrained(blank_bonus=2, temperature=2)
 
@@ -180,7 +180,7 @@ def _for_training(
         model = dataclasses.replace(content.settings, dropout=0.0, layer_drop=0.0)
         return content, dataclasses.replace(config, model=model)
     assert isinstance(content, PublicModel)
-    if not (content.is_tuned or is_whisper(content.checkpoint)):
+    if not content.is_tuned and writes_letters(content.checkpoint):
         content = dataclasses.replace(
             content, checkpoint=with_emitted_blank(content.checkpoint, [])
         )

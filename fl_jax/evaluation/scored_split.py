@@ -61,7 +61,7 @@ def open_split(
         )
     rules = normalizer_for(report, normalizer)
     name = ScoredData(folder.resolve().name, report["fingerprint"], split, rules.name)
-    return ScoredSplit(name, report, Utterances.open(folder, [split]), rules)
+    return ScoredSplit(name, report, Utterances.open(folder, [split]).for_scoring(split), rules)
 
 
 def split_of_run(
@@ -81,4 +81,5 @@ def split_of_run(
     held_out = open_corpus(config).held_out if is_own and split not in report["splits"] else {}
     rules = normalizer_for(report, normalizer)
     name = ScoredData.of_run(config, report["fingerprint"], split, rules.name, split in held_out)
-    return ScoredSplit(name, report, held_out.get(split) or Utterances.open(folder, [split]), rules)
+    utterances = held_out.get(split) or Utterances.open(folder, [split])
+    return ScoredSplit(name, report, utterances.for_scoring(split), rules)

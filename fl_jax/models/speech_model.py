@@ -3,8 +3,10 @@
 import math
 from typing import NamedTuple, Protocol
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from fl_jax.speech.batch import Batch
 from fl_jax.speech.features.front_end import FrontEnd
@@ -35,6 +37,9 @@ class SpeechModel(Protocol):
       most_seconds: The longest utterance that it can train on.
       packs_rows: Whether a row of a batch may hold several utterances.
       attention_length: The length of a row at which attention costs as much as all the rest.
+      labels_per_second: Those of quick English, for which a batch has room.
+      joint_operations: A transducer's, in a step, for each pair of a position and a label.
+      blank_bonus, temperature: As `softened` takes them.
     """
 
     front_end: FrontEnd
@@ -45,6 +50,10 @@ class SpeechModel(Protocol):
     row_lengths: RowLengths
     packs_rows: bool = False
     attention_length: float
+    labels_per_second: int = 20
+    joint_operations: float = 0
+    blank_bonus: float = 0.0
+    temperature: float = 1.0
 
     def init(self, key: PRNGKeyArray) -> PyTree:
         """The weights before training, like `weight_shapes`."""
@@ -61,18 +70,36 @@ class SpeechModel(Protocol):
     ) -> tuple[Array, dict[str, Array]]:
         """An utterance's mean loss, and counts of the `frames` and of utterances `unaligned`."""
 
-    def best_tokens(self, params: PyTree, batch: Batch) -> Int[Array, "rows length"]:
+    def best_tokens(self, params: PyTree, batch: Batch) -> Int[Array, "rows length ..."]:
         """Decoding's part on the device."""
 
     def transcript(self, best_tokens: np.ndarray) -> str:
         """Decoding's part on the host, for the rows of one utterance, end to end."""
 
     def step_operations(self, rows: int, positions: int) -> float:
-        """The floating-point operations in the matrix products of one local step."""
+        """The floating-point operations in the matrix products of a step, less any joint's."""
 
     def require_independence_of_padding(self) -> None:
         """Refuses a model whose logits follow the padding, so that ε need not rest on shapes."""
         raise NotImplementedError
+
+
+def softened(model: SpeechModel, logits: Array, blank: int) -> Array:
+    """For its loss: with its bonus added to the blank's, and then divided by its temperature."""
+    if model.blank_bonus:
+        is_blank = jnp.arange(logits.shape[-1]) == blank
+        logits += jax.lax.broadcast_to_rank(model.blank_bonus * is_blank, logits.ndim)
+    return logits / model.temperature
+
+
+def mean_loss(
+    losses: Float[Array, " rows"], aligned: Bool[Array, " rows"], batch: Batch
+) -> tuple[Array, dict[str, Array]]:
+    """What `loss` returns, given each row's. Those with no alignment are left out and counted."""
+    in_row = jnp.count_nonzero(batch.frames, axis=1)
+    counted = jnp.where(aligned, in_row, 0).sum()
+    metrics = {"unaligned": in_row.sum() - counted, "frames": batch.frames.sum()}
+    return losses.sum() / jnp.maximum(counted, 1), metrics
 
 
 def parameter_count(model: SpeechModel) -> int:

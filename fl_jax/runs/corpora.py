@@ -158,8 +158,11 @@ def open_corpus(config: Config) -> Corpus:
                 *(name, ", ".join(report["splits"]), size),
             )
             share /= 1 - share  # The same share of all, from those who are left.
-    test = held_out.get("test") or Utterances.open(folder, [splits.test])
-    dev = (held_out.get("dev") or Utterances.open(folder, [splits.dev])) if splits.dev else None
+
+    def scored(role: str, name: str) -> Utterances:
+        return (held_out.get(role) or Utterances.open(folder, [name])).for_scoring(name)
+
+    test, dev = scored("test", splits.test), scored("dev", splits.dev) if splits.dev else None
     if seen := set(test.speakers) & set(train.speakers):
         log.warning("%d test speakers are training speakers too, which flatters WER.", len(seen))
 

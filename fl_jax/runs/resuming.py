@@ -14,7 +14,7 @@ from fl_jax.errors import UsageError
 from fl_jax.models.pretrained.hub import is_hub_name
 from fl_jax.runs.corpora import corpus_folder
 from fl_jax.runs.folder import RunFolder
-from fl_jax.runs.sources.stored_model import SOURCE_KEYS, digest_at
+from fl_jax.runs.sources.stored_model import MODEL_KEYS, SOURCE_KEYS, digest_at
 from fl_jax.runs.stored_run import StoredRun
 from fl_jax.speech.scores.normalizers import normalizer_for
 
@@ -157,6 +157,6 @@ def _resolved(config: Config, planned_rounds: int) -> Config:
     if config.server.decay == "cosine" and config.server.decay_period is None:
         fixed["server.decay_period"] = max(planned_rounds - config.server.decay_start, 1)
     for key, path in config.paths.items():
-        if not (key == "init_from" and is_hub_name(path)):
+        if not (key in MODEL_KEYS and is_hub_name(path)):
             fixed[key] = str(Path(path).expanduser().resolve())
     return config.with_settings(fixed)

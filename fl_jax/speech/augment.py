@@ -2,10 +2,11 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, UInt32
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
-from fl_jax.speech.batch import Timeline
+from fl_jax.speech.batch import Batch, Timeline
 from fl_jax.speech.draws import Seeds, derive, uniform
 from fl_jax.speech.features.log_mel import MELS
 
@@ -27,11 +28,13 @@ class SpecAugment:
                 raise ValueError(f"{name} must lie between 0 and {most}; got {value}")
 
     def masked(
-        self, seeds: UInt32[Array, "rows slots"], timeline: Timeline
-    ) -> Bool[Array, "rows positions stride MELS"]:
+        self, seeds: UInt32[Array, "rows slots"], timeline: Timeline, channels: int = MELS
+    ) -> Bool[Array, "rows positions stride channels"]:
+        """`frequency_width` is of 80 bands, and covers the same share of any other number."""
         (rows, positions), stride = timeline.slot.shape, timeline.stride
-        low, high = _spans(derive(seeds, 0), self.frequency_masks, self.frequency_width, MELS)
-        bands = timeline.spread(_covered(low, high, MELS))
+        width = self.frequency_width * channels // MELS
+        low, high = _spans(derive(seeds, 0), self.frequency_masks, width, channels)
+        bands = timeline.spread(_covered(low, high, channels))
 
         frames = timeline.frames[..., None]
         widest = jnp.minimum(self.time_width, jnp.floor(self.time_share * frames))
@@ -39,6 +42,21 @@ class SpecAugment:
         low, high = ((x + timeline.starts[..., None] * stride).reshape(rows, -1) for x in spans)
         times = _covered(low, high, positions * stride).reshape(rows, positions, stride)
         return bands[:, :, None] | times[..., None]
+
+    def of_rows(
+        self,
+        x: Float[Array, "rows steps channels"],
+        lengths: Int[Array, " rows"],
+        frames_in_step: int,
+        numbers: Int[Array, "rows 1"],
+        key: PRNGKeyArray,
+    ) -> Array:
+        """Masks rows of one utterance each. `numbers` are a `Batch`'s."""
+        in_frames = jax.ShapeDtypeStruct((len(x), x.shape[1] * frames_in_step), x.dtype)
+        batch = Batch(in_frames, frames_in_step * lengths[:, None], numbers, labels=None)
+        timeline = Timeline.of(batch, frames_in_step)
+        masked = self.masked(Seeds.of(key, timeline).augment, timeline, x.shape[2])
+        return jnp.where(masked[:, :, 0], 0, x)
 
 
 def visible_features(

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from fl_jax.performance import traced_performance
 from fl_jax.speech.batch import NO_LABEL, SEPARATOR
 
-_IMPOSSIBLE = -1e30
+IMPOSSIBLE = -1e30
 # On an accelerator the recursion takes this many positions at a time. That divides its launches by
 # as much, for about nine times the arithmetic. Longer stretches cost too much in a wide chunk.
 _STRETCH = 4
@@ -44,7 +44,7 @@ def ctc_loss(
     # A blank before, between and after the labels.
     states = jax.lax.pad(labels, jnp.asarray(blank, labels.dtype), [(0, 0, 0), (1, 1, 1)])
     loss = _negative_log_likelihood(blank, log_probs, real, states)
-    aligned = ~(loss > -_IMPOSSIBLE / 2)  # NaN is a fault to report, not a missing alignment.
+    aligned = ~(loss > -IMPOSSIBLE / 2)  # NaN is a fault to report, not a missing alignment.
     return jnp.where(aligned, loss, 0), aligned
 
 
@@ -70,7 +70,7 @@ def _forward_backward(
     token_of_state = jax.nn.one_hot(states, tokens, dtype=log_probs.dtype)
     emitted = jnp.einsum("rpt,rst->rps", log_probs, token_of_state, precision="highest")
     allowed = real[..., None] != (states == SEPARATOR)[:, None]
-    emitted = jnp.where(allowed, jnp.where(real[..., None], emitted, 0), _IMPOSSIBLE)
+    emitted = jnp.where(allowed, jnp.where(real[..., None], emitted, 0), IMPOSSIBLE)
 
     # Backward is forward on the mirrored problem, so one loop computes both.
     arriving = _arrivals(
@@ -81,7 +81,7 @@ def _forward_backward(
         blank,
     )
     through = arriving[:rows] + emitted + arriving[rows:, ::-1, ::-1]
-    no_input = jnp.where(last_state == 0, 0, -_IMPOSSIBLE)
+    no_input = jnp.where(last_state == 0, 0, -IMPOSSIBLE)
     loss = jnp.where(live[:, 0], -jax.nn.logsumexp(through[:, 0], axis=-1), no_input)
     posterior = jnp.where(real[..., None], jax.nn.softmax(through), 0)
     return loss, -jnp.einsum("rps,rst->rpt", posterior, token_of_state, precision="highest")
@@ -91,7 +91,7 @@ def _arrivals(emitted: Array, live: Array, states: Array, first_state: Array, bl
     """The log-probability of all paths that arrive in each state, before it emits."""
     may_skip = (states != blank) & (states != _shifted(states, 2, blank))
     is_first = jnp.arange(states.shape[1])[None] == first_state[:, None]
-    start = jnp.where(is_first, 0, _IMPOSSIBLE).astype(emitted.dtype)
+    start = jnp.where(is_first, 0, IMPOSSIBLE).astype(emitted.dtype)
     by_stretches = traced_performance().ctc_by_stretches
     recurse = _stretch_by_stretch if by_stretches else _position_by_position
     return recurse(start, emitted.swapaxes(0, 1), live.T, may_skip).swapaxes(0, 1)
@@ -103,12 +103,12 @@ def _position_by_position(start: Array, emitted: Array, live: Array, may_skip: A
     # The carry starts with two impossible states, so that its shifts are slices, which vectorise.
     def advance(paths: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
         (emitted, live), stay = inputs, paths[..., 2:]
-        skip = jnp.where(may_skip, paths[..., :-2], _IMPOSSIBLE)
-        arrived = _log_sum(stay, paths[..., 1:-1], skip)
-        return _after(2, jnp.where(live[..., None], arrived + emitted, stay), _IMPOSSIBLE), arrived
+        skip = jnp.where(may_skip, paths[..., :-2], IMPOSSIBLE)
+        arrived = log_sum(stay, paths[..., 1:-1], skip)
+        return _after(2, jnp.where(live[..., None], arrived + emitted, stay), IMPOSSIBLE), arrived
 
     unroll = traced_performance().ctc_unroll
-    return jax.lax.scan(advance, _after(2, start, _IMPOSSIBLE), (emitted, live), unroll=unroll)[1]
+    return jax.lax.scan(advance, _after(2, start, IMPOSSIBLE), (emitted, live), unroll=unroll)[1]
 
 
 def _stretch_by_stretch(start: Array, emitted: Array, live: Array, may_skip: Array) -> Array:
@@ -127,8 +127,8 @@ def _stretch_by_stretch(start: Array, emitted: Array, live: Array, may_skip: Arr
     emitted, live = by_stretch(emitted), by_stretch(live)
 
     def cross(paths: Array, moves: Array) -> tuple[Array, Array]:
-        ways = (_shifted(paths, n, _IMPOSSIBLE) + move for n, move in enumerate(moves))
-        return _log_sum(*ways), paths
+        ways = (_shifted(paths, n, IMPOSSIBLE) + move for n, move in enumerate(moves))
+        return log_sum(*ways), paths
 
     _, starts = jax.lax.scan(
         cross, start, _moves(emitted, live, may_skip).swapaxes(0, 1), unroll=_UNROLLED
@@ -139,7 +139,7 @@ def _stretch_by_stretch(start: Array, emitted: Array, live: Array, may_skip: Arr
 
 def _moves(emitted: Array, live: Array, may_skip: Array) -> Array:
     """[n, stretches, rows, states]: the log-probability of ending there from n states before."""
-    impossible = jnp.asarray(_IMPOSSIBLE, emitted.dtype)
+    impossible = jnp.asarray(IMPOSSIBLE, emitted.dtype)
     moves = jnp.zeros((1, *emitted.shape[1:]), emitted.dtype)
     for own, is_live in zip(emitted[:, None], live[:, None], strict=True):
         # A position moves a path by two states at most.
@@ -147,12 +147,12 @@ def _moves(emitted: Array, live: Array, may_skip: Array) -> Array:
             jax.lax.pad(moves, impossible, [(n, 2 - n, 0), (0, 0, 0), (0, 0, 0), (n, -n, 0)])
             for n in range(3)
         )
-        arrived = _log_sum(stay, step, jnp.where(may_skip[None, None], skip, _IMPOSSIBLE))
+        arrived = log_sum(stay, step, jnp.where(may_skip[None, None], skip, IMPOSSIBLE))
         moves = jnp.where(is_live[..., None], arrived + own, stay)
     return moves
 
 
-def _log_sum(*terms: Array) -> Array:
+def log_sum(*terms: Array) -> Array:
     top = functools.reduce(jnp.maximum, terms)
     return top + jnp.log(sum(jnp.exp(term - top) for term in terms))
 

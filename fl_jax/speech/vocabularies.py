@@ -15,7 +15,7 @@ from fl_jax.data_prep.transcripts.text import APOSTROPHES, TextRules, settled, w
 from fl_jax.speech.tokenizer import TextCoder, Tokenizer, Written
 
 # The prompt's tokens, and timestamps.
-_WHISPER_MARK = re.compile(r"<\|.*\|>")
+_PROMPT_MARK = re.compile(r"<\|.*\|>")
 
 
 def lowering_for(pieces: Collection[str]) -> Callable[[str], str]:
@@ -115,6 +115,30 @@ class CtcVocabulary(Tokenizer):
         return list(next((x for x in forms if set(x) <= self._ids.keys()), letter))
 
 
+class WordPieces(CtcVocabulary):
+    """Pieces that carry the space before them, and that their own tokenizer joins."""
+
+    def __init__(self, pieces: tokenizers.Tokenizer, size: int, blank: int) -> None:
+        added = pieces.get_added_tokens_decoder()
+        unwritten = {blank, *(number for number, token in added.items() if _is_mark(token))}
+        texts = {
+            number: text.replace("▁", " ")
+            for text, number in sorted(pieces.get_vocab().items())
+            if number < size and number not in unwritten
+        }
+        super().__init__(texts, size, blank)
+        self._pieces = pieces
+
+    def encode(self, text: str) -> np.ndarray:
+        writable = self.decode(super().encode(text).tolist())
+        tokens = self._pieces.encode(writable, add_special_tokens=False).ids
+        return np.array([token for token in tokens if token in self._texts], np.int32)
+
+
+def _is_mark(token: tokenizers.AddedToken) -> bool:
+    return token.special or bool(_PROMPT_MARK.fullmatch(token.content))
+
+
 class WhisperPieces(TextCoder):
     """Byte-level pieces, which can write anything, and any words that were added to them.
 
@@ -135,7 +159,7 @@ class WhisperPieces(TextCoder):
         self._added = {
             number: token.content
             for number, token in pieces.get_added_tokens_decoder().items()
-            if not (token.special or _WHISPER_MARK.fullmatch(token.content))
+            if not _is_mark(token)
         }
 
     def target(self, written: Written) -> str:

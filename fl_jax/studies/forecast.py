@@ -188,7 +188,9 @@ class _Planner:
         if (key := f"{start} {_settings_but(config, _FREE)}") in self._plans:
             return self._plans[key]
         folder = RunFolder(str(config.out))
-        setup = Experiment.of(resuming.continued(folder, config), folder, self._opener)
+        setup = Experiment.of(
+            resuming.continued(folder, config), folder, self._opener, is_trial=True
+        )
         config, corpus, ledger = setup.config, setup.corpus, setup.ledger
         lineage, digest = setup.origin.lineage, setup.origin.digests.get("init_from")
         self._note(corpus, corpus.names.train)

@@ -24,7 +24,9 @@ from fl_jax.paths import local_path
 
 MOST_RUNS = 10_000
 _MOST_TRIALS, _MOST_POINTS = 1000, 10**15
-_PATHS = re.compile(r"((?:[\w-]+:)?(?:data|init_from|tokenizer\.(?:text|model))=)(.+)")
+_PATHS = re.compile(
+    r"((?:[\w-]+:)?(?:data|init_from|teacher(?!=start$)|tokenizer\.(?:text|model))=)(.+)"
+)
 
 # An axis is a column of the tables, beside these.
 _COLUMNS = re.compile(

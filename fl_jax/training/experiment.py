@@ -21,6 +21,7 @@ from fl_jax.data.utterances import Utterances
 from fl_jax.data.waves.cohorts import SpeechCohorts
 from fl_jax.errors import UsageError, users_mistake
 from fl_jax.evaluation.decoding.decoder import Decoder
+from fl_jax.evaluation.teacher import Labeller, Teacher, stand_in, taught
 from fl_jax.execution.compile_cache import use_compile_cache
 from fl_jax.execution.placement import Placement
 from fl_jax.federated.round import FederatedAveraging
@@ -104,7 +105,10 @@ class Experiment:
         folder: RunFolder,
         opener: Callable[[Config], Corpus] = open_corpus,
         placement: Placement | None = None,
+        *,
+        is_trial: bool = False,
     ) -> Self:
+        """A trial will take no round, so no teacher labels its clients."""
         devices = placement or Placement.on_first(config.devices)
         use_compile_cache()
         corpus = opener(config)
@@ -115,6 +119,12 @@ class Experiment:
         secrets = RunSecrets(config, placement, origin, folder)
 
         whole_model = origin.source.for_training(config)
+        if config.teacher:
+            teacher: Labeller = stand_in(corpus.report)
+            if placement.is_present:
+                teacher = Teacher(config, corpus.report, origin.digests, placement, origin.stored)
+            of_clients = stand_in(corpus.report) if is_trial else teacher
+            corpus = taught(corpus, config, whole_model, of_clients, of_public=teacher)
         speech = _speech(config, corpus, whole_model, stored, secrets)
         cache = PrefixCache.if_it_helps(whole_model, speech.corpus, config, placement)
         model = cache.rest if cache else whole_model
@@ -196,7 +206,9 @@ def _speech(
     elif count:
         if count < FEWEST_CANARIES:
             log.warning("%s", TOO_FEW)
-        canaries = CanaryPairs.draw(count, corpus.report["alphabet"], secrets.secret_of_canaries())
+        rate, secret = model.front_end.frames_per_second, secrets.secret_of_canaries()
+        alphabet, positions = corpus.report["alphabet"], rate / model.front_end.stride
+        canaries = CanaryPairs.draw(count, alphabet, secret, positions)
     if canaries:
         # An attack would take canaries that the rounds leave out for a model that is private.
         each = canaries.utterances(canaries.everyone)

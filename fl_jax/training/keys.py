@@ -82,6 +82,8 @@ class RunSecrets:
             "circumstances": self._circumstances or self.of_this_start.hex(),
             "prefix_cache": has_prefix_cache,
         }
+        if self.config.teacher:  # Another machine may round its way to other labels.
+            record["labels"] = corpus.train.transcripts()
         return derive(self.secret, "run", record)
 
     def keys(self, plan: PrivacyPlan, ledger: Ledger) -> "RunKeys":

@@ -22,7 +22,7 @@ from fl_jax.speech.features.stored_features import StoredFeatures
 log = logging.getLogger(__name__)
 
 # Raise it when a prefix's output or its file changes, so that no stale copy is used.
-_VERSION = 2
+_VERSION = 3
 # About what a host reads, checks and sends, from a quick local disk.
 _BYTES_A_SECOND = 3e9
 

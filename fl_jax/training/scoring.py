@@ -9,21 +9,24 @@ from typing import Any
 import numpy as np
 from jaxtyping import PyTree
 
-from fl_jax.caches import cache_folder, cache_path
 from fl_jax.data.utterances import Utterances
 from fl_jax.data_prep.errors import CorpusError
 from fl_jax.errors import UsageError
 from fl_jax.evaluation.decoding.decoder import Decoder, from_logits
-from fl_jax.evaluation.kept_hypotheses import decoding_inputs, language_told, raw_hypotheses
+from fl_jax.evaluation.kept_hypotheses import (
+    decoding_inputs,
+    language_told,
+    raw_hypotheses,
+    shared_between_runs,
+)
 from fl_jax.evaluation.loaded_model import OnDevices
 from fl_jax.evaluation.transcripts import Transcripts
 from fl_jax.federated.server import ServerState
 from fl_jax.models.ctc_model import CtcTraining
 from fl_jax.models.pretrained.ctc_head import PretrainedCtc
 from fl_jax.models.speech_model import parameter_count, trained_count
-from fl_jax.runs.files import read_json, write_json
+from fl_jax.runs.files import write_json
 from fl_jax.runs.ledger.ledger import Ledger
-from fl_jax.runs.seals import seal, sealed
 from fl_jax.runs.sources.origin import offset_choosers
 from fl_jax.runs.sources.stored_model import StoredModel
 from fl_jax.speech.scores.speaker_errors import change_text, is_clearly_worse, paired
@@ -200,23 +203,15 @@ def _decoded(setup: Experiment) -> dict[str, tuple[list[str], str | None]]:
         return OnDevices.of(content, stored.name, placement)
 
     def hypotheses(role: str, split: Utterances) -> tuple[list[str], str | None]:
-        """A public model takes minutes, so all runs from it share its hypotheses."""
-        label = f"starting model on {role}"
+        def decode() -> list[str]:
+            log.info("Scoring the starting model on %s: %d utterances.", role, len(split))
+            return on_devices().hypotheses(split, label=f"starting model on {role}")
+
         if stored.run:
-            return on_devices().hypotheses(split, label=label), None
+            return decode(), None
         inputs = decoding_inputs(stored, split, language_told(content, language, is_asked=False))
         if not config.speed.disk_cache_gb:
-            return on_devices().hypotheses(split, label=label), inputs
-        path = cache_path() / "transcripts" / f"{inputs}.json"
-        found = sealed(path, inputs, lambda path: read_json(path, "hypotheses")["hypotheses"])
-        if (found := placement.gather(found)[0]) is None:
-            log.info("Scoring the starting model on %s: %d utterances.", role, len(split))
-            found = on_devices().hypotheses(split, label=label)
-            if placement.is_writer:
-                with contextlib.suppress(OSError):
-                    cache_folder()
-                    write_json(path, {"hypotheses": found})
-                    seal(path, inputs, found)
-        return found, inputs
+            return decode(), inputs
+        return shared_between_runs(inputs, decode, placement), inputs
 
     return {role: hypotheses(role, split) for role, split in corpus.scored.items()}

@@ -1,4 +1,4 @@
-"""A corpus as clients, with the CTC loss, decoding and scoring, for a user's own speech model."""
+"""A corpus as clients, with decoding and scoring, for a user's own speech model."""
 
 import dataclasses
 import logging
@@ -7,9 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
 from numpy.typing import ArrayLike
 
 from fl_jax.checks import require_positive
@@ -64,8 +62,8 @@ class SpeechClients(Sequence[dict[str, Any]]):
     def __init__(self, folder: str | Path, split: str, *, seconds: float) -> None:
         require_positive("seconds", seconds)
         folder = local_path(folder).resolve()
-        report, self._utterances = read_report(folder), Utterances.open(folder, [split])
-        utterances = self._utterances
+        report, utterances = read_report(folder), Utterances.open(folder, [split])
+        self._utterances = utterances = utterances.for_scoring(split)
         utterances.cache_room = _CACHE_BYTES
         self._corpus, self._report, self._split = folder.name, report, split
         self._tokenizer = Characters(report["alphabet"])
@@ -154,19 +152,3 @@ class _Features:
         for row, index in zip(padded, self._indices, strict=True):
             row[: len(found[index])] = found[index]
         return padded
-
-
-def ctc_loss(
-    logits: Float[Array, "utterances positions tokens"],
-    lengths: Int[Array, " utterances"],
-    labels: Int[Array, "utterances labels"],
-) -> Float[Array, " utterances"]:
-    """Each utterance's −log p(labels | logits). One that is too short for its labels gets 0.
-
-    Args:
-      logits: The model's output, before the softmax. Token 0 is the blank.
-      lengths: How many positions of each are real.
-      labels: Those of `SpeechClients`: tokens from 1, and then padding of 0 or less.
-    """
-    real = jnp.arange(logits.shape[1])[None] < jnp.asarray(lengths)[:, None]
-    return ctc.ctc_loss(logits, real, jnp.maximum(labels, 0), blank=0)[0]

@@ -1,14 +1,19 @@
 """A user's model may not look at its padding, which follows other speakers."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
 
+import fl_jax
 from fl_jax import UsageError
-from fl_jax.models.custom import CustomModel
+from fl_jax.models.custom import CustomModel, WithOwnLoss
 from fl_jax.speech.augment import SpecAugment
 from tests.models.clips import TOKENIZER, make_batch, make_clips
+from tests.small_runs import lines, small
 
 
 def masked_mean(x, real, key):
@@ -71,3 +76,38 @@ def test_the_micro_batches_of_a_step_get_masks_of_their_own():
     second = first._replace(numbers=first.numbers + 1)
     logits = [model.logits(model.init(key), batch, key) for batch in (first, second)]
     assert (logits[0] != logits[1]).mean() > 0.9
+
+
+class Transducer(nnx.Module):
+    def __init__(self, tokens, rngs, hears_padding=False):
+        self.hidden, self.hears_padding = nnx.Linear(240, 8, rngs=rngs), hears_padding
+        self.said, self.head = nnx.Embed(tokens, 8, rngs=rngs), nnx.Linear(8, tokens, rngs=rngs)
+
+    def loss(self, features, lengths, labels, key):
+        heard = self.hidden(features.reshape(len(features), -1, 240))
+        heard -= self.hears_padding * heard.mean(axis=1, keepdims=True)
+        said = self.said(jnp.pad(labels, [(0, 0), (1, 0)]))
+        logits = self.head(jnp.tanh(heard[:, :, None] + said[:, None]))
+        # NaN in an empty row, as a user's may be.
+        return fl_jax.transducer_loss(logits, -(-lengths // 3), labels) / lengths
+
+    def decode(self, features, lengths):
+        return jnp.tile(jnp.array([0, 4, 4, 1, 5, -1]), (len(features), 1))
+
+
+def test_a_model_may_bring_its_own_loss_and_decoding(corpus, tmp_path):
+    given = small(corpus, tmp_path, f"model.custom={__name__}:Transducer", "client.batch_size=3")
+    fl_jax.run("lamb_perlayer", [*given, "privacy.noise_multiplier=0", "server.learning_rate=0.1"])
+    first, *_, last = lines(tmp_path / "metrics.jsonl")
+    assert (last["loss"] < first["loss"], last["non_finite"]) == (True, 0)
+    assert fl_jax.load_model(tmp_path).transcribe([np.zeros(800, "f")]) == ["aa b"]
+
+
+def test_an_own_loss_may_not_follow_the_padding_either():
+    def probe(hears_padding):
+        make = functools.partial(Transducer, hears_padding=hears_padding)
+        WithOwnLoss(make, SpecAugment(), TOKENIZER, 256).require_independence_of_padding()
+
+    probe(hears_padding=False)
+    with pytest.raises(UsageError, match=r"The losses of model\.custom change with the padding"):
+        probe(hears_padding=True)

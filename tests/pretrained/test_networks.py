@@ -13,6 +13,7 @@ from fl_jax.models.pretrained.families import in_language, model_of
 from fl_jax.models.pretrained.pretrained_model import Tuning
 from fl_jax.models.pretrained.reading import read_checkpoint
 from fl_jax.models.selection import Selection
+from fl_jax.speech.augment import SpecAugment
 from fl_jax.speech.features.whisper_mel import WhisperMel
 from tests.accelerator import as_on_a_gpu
 from tests.federated.problem import flat
@@ -177,14 +178,15 @@ def test_whispers_features_are_transformers(bands):
     np.testing.assert_allclose(WhisperMel(bands, 3000)(clip), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", [tiny.wav2vec2, tiny.whisper])
-def test_dropout_follows_the_key_and_neither_padding_nor_remat(family, tmp_path):
+@pytest.mark.parametrize("family", [tiny.wav2vec2, tiny.whisper, tiny.parakeet])
+@pytest.mark.parametrize("draws", [{"dropout": 0.3}, {"augment": SpecAugment(time_share=0.3)}])
+def test_draws_follow_the_key_and_neither_padding_nor_remat(family, draws, tmp_path):
     family(tmp_path)
     checkpoint, clips = in_language(read_checkpoint(tmp_path), "en"), tiny.noise(4000)
 
     def losses(remat, more_rows):
-        model = model_of(checkpoint, Tuning(dropout=0.3, remat=remat))
-        more_positions = more_rows * (family is tiny.wav2vec2)
+        model = model_of(checkpoint, Tuning(**draws, remat=remat))
+        more_positions = more_rows * (family is not tiny.whisper)
         batch = batch_of(model, clips, [[5, 6]], more_positions, more_rows)
         loss = jax.jit(lambda key: model.loss(model.init(None), batch, key)[0])
         return [loss(jax.random.key(seed)).item() for seed in (0, 1)]
@@ -194,7 +196,7 @@ def test_dropout_follows_the_key_and_neither_padding_nor_remat(family, tmp_path)
     assert losses(remat=True, more_rows=3) == pytest.approx([first, second], rel=1e-5)
 
 
-@pytest.mark.parametrize("family", [tiny.wav2vec2, tiny.whisper])
+@pytest.mark.parametrize("family", [tiny.wav2vec2, tiny.whisper, tiny.parakeet])
 def test_bfloat16_stays_near_float32(family, tmp_path):
     family(tmp_path)
     checkpoint = in_language(read_checkpoint(tmp_path), "en")
@@ -231,6 +233,7 @@ def test_no_gradient_is_computed_below_the_lowest_trained_layer(tmp_path):
         (tiny.wav2vec2, ["encoder.layers.0.feed_forward.*", "encoder.layers.[12].*", "lm_head.*"]),
         (tiny.whisper, ["encoder.layers.[12].*", "decoder.layers.*.fc1.*", "decoder.layers.2.*"]),
         (tiny.w2v_bert, ["encoder.layers.[12].*"]),
+        (tiny.parakeet, ["encoder.layers.[12].*"]),
     ],
 )
 @pytest.mark.parametrize("is_fused", [False, True])
@@ -240,7 +243,7 @@ def test_an_accelerators_loops_give_the_cpus_step(family, train, is_fused, tmp_p
     depths = ["encoder_layers", "decoder_layers"] if is_whisper else ["num_hidden_layers"]
     family(tmp_path, **dict.fromkeys(depths, 3))
     tuning = Tuning(Selection(train), dropout=0.2, fused_attention=is_fused)
-    if is_fused and family is tiny.w2v_bert:
+    if is_fused and family in (tiny.w2v_bert, tiny.parakeet):
         with pytest.raises(fl_jax.UsageError, match="cudnn cannot add its relative positions"):
             model_of(read_checkpoint(tmp_path), tuning)
         return

@@ -13,7 +13,7 @@ import soxr
 
 import fl_jax
 from tests.pretrained.batches import batch_of
-from tests.pretrained.tiny import heard_by, noise, torch, transformers
+from tests.pretrained.tiny import heard_by, inputs, noise, torch, transformers
 
 ARCHIVE = Path(__file__).parents[3] / "shared" / "corpora" / "librispeech.tar.xz"
 
@@ -56,6 +56,27 @@ def test_wav2vec2_has_transformers_logits_alone_and_batched(clips):
             expected = oracle(heard_by(name, clip)).logits[0]
         np.testing.assert_allclose(row[: len(expected)], expected, atol=0.01)
     np.testing.assert_allclose(loaded.logits(clips[-1]), expected, atol=0.01)
+
+
+@pytest.mark.parametrize("name", ["nvidia/parakeet-ctc-0.6b", "nvidia/parakeet-tdt-0.6b-v3"])
+@pytest.mark.download
+def test_parakeet_has_transformers_logits_and_transcripts_alone_and_batched(name):
+    clips, is_ctc = real_clips(), "ctc" in name
+    loaded, processor = downloaded(name), transformers.AutoProcessor.from_pretrained(name)
+    family = transformers.ParakeetForCTC if is_ctc else transformers.ParakeetForTDT
+    oracle = family.from_pretrained(name, dtype=torch.float32)
+    tokens = (oracle.generate(**inputs(name, x), return_dict_in_generate=True) for x in clips)
+    outputs = list(tokens)
+    expected = [processor.decode(x.sequences[0], skip_special_tokens=True).strip() for x in outputs]
+    assert all(len(text.split()) > 1 for text in expected)
+    assert (loaded.transcribe(clips), loaded.transcribe(clips[:1])) == (expected, expected[:1])
+    if is_ctc:
+        model, params = loaded._decoder.model, jax.device_get(loaded._params)
+        batched = jax.jit(model.logits)(params, batch_of(model, clips, more_positions=3))
+        for clip, row, output in zip(clips, batched, outputs, strict=True):
+            alone = loaded.logits(clip)
+            for found in (alone, row[: len(alone)]):
+                np.testing.assert_allclose(found, output.logits[0, : len(alone)], atol=0.01)
 
 
 def test_whisper_has_transformers_transcripts_alone_and_batched():

@@ -5,6 +5,7 @@ import string
 
 import numpy as np
 import pytest
+import tokenizers
 
 REASON = "compares with PyTorch and transformers, which `make oracles` installs"
 torch = pytest.importorskip("torch", reason=REASON)
@@ -115,6 +116,55 @@ def whisper(folder, **own):
     tokenizer = transformers.WhisperTokenizer(vocab=ids, merges=[], extra_special_tokens=marks[1:])
     extractor = transformers.WhisperFeatureExtractor(chunk_length=2)
     transformers.WhisperProcessor(extractor, tokenizer).save_pretrained(folder)
+    return model
+
+
+def parakeet(folder, head="CTC", encoder=(), **own):
+    """Its pieces are letters and a few pairs, and its last token is the blank."""
+    merges = [("▁", "a"), ("l", "l"), ("▁a", "ll"), ("e", "e"), ("▁", "s")]
+    pieces = ["<unk>", "▁", *string.ascii_lowercase, "'", *map("".join, merges)]
+    marks = ["<pad>"] if head == "CTC" else ["<pad>", "<blank>"]
+    size = len(pieces) + len(marks)
+    sizes = {
+        "hidden_size": 16,
+        "num_hidden_layers": own.pop("num_hidden_layers", 2),
+        "num_attention_heads": 2,
+        "intermediate_size": 24,
+        "conv_kernel_size": 5,
+        "subsampling_conv_channels": 6,
+    }
+    settings = {"vocab_size": size, "pad_token_id": len(pieces)}
+    if head != "CTC":
+        settings |= {"blank_token_id": size - 1, "decoder_hidden_size": 12}
+    family = getattr(transformers, f"ParakeetFor{head}")
+    config = family.config_class(encoder_config=sizes | dict(encoder), **settings | own)
+    model = randomised(family(config))
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            tensor += 0.5 * torch.rand_like(tensor) if "running" in name else 0
+            tensor += 1 if ".norm_" in name and name.endswith("weight") else 0
+        if head != "CTC":  # So that its choices follow both its inputs, and seldom stand still.
+            model.decoder.embedding.weight *= 8
+            model.decoder.decoder_projector.weight *= 6
+            model.encoder_projector.weight /= 2
+            model.joint.head.weight -= model.joint.head.weight.mean(dim=1, keepdim=True)
+            model.joint.head.bias[size - 1] += 1.5
+            model.joint.head.bias[size : size + 1] -= 0.5
+    if head != "CTC":
+        model.generation_config.decoder_start_token_id = size - 1
+        durations = range(size, model.joint.head.out_features)
+        model.generation_config.suppress_tokens = list(durations) or None
+    model.save_pretrained(folder)
+    ids = {piece: number for number, piece in enumerate(pieces)}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, unk_token="<unk>"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    inner.decoder = tokenizers.decoders.Metaspace()
+    inner.add_special_tokens(["<unk>", *marks])
+    tokenizer = transformers.ParakeetTokenizer(
+        tokenizer_object=inner, pad_token="<pad>", unk_token="<unk>"
+    )
+    extractor = transformers.ParakeetFeatureExtractor(config.encoder_config.num_mel_bins)
+    transformers.ParakeetProcessor(extractor, tokenizer).save_pretrained(folder)
     return model
 
 

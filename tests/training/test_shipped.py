@@ -10,7 +10,7 @@ from tests.small_runs import lines
 
 LIBRISPEECH = ["train-clean-100", "train-clean-360", "train-other-500", "dev-other", "test-other"]
 # tests/pretrained has the others.
-OWN = [name for name in shipped_names() if not name.startswith(("wav2vec2", "whisper"))]
+OWN = [name for name in shipped_names() if not name.startswith(("parakeet", "wav2vec2", "whisper"))]
 SCALED_DOWN = [
     "rounds=1",
     "cohort_size=4",

@@ -4,8 +4,11 @@ import functools
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
+from ...errors import CorpusError
+from .lines import Record
 from .tables import Required, column_name
 
 log = logging.getLogger(__name__)
@@ -34,6 +37,8 @@ _FIRST_THAT_IS_THERE = {
 }
 
 _IN_SECONDS = re.compile(r"_?[(\[]s(ec(ond)?s?)?[)\]]$|_s(ec(ond)?s?)?$")  # start_sec, Start (s)
+_USUAL_FACTS = ("gender", "sex", "age", "accent", "language", "lang", "locale")
+_SPEAKER_NAMES = sum(_NAMES["speaker"], ())
 AUDIO_NAMES = frozenset(sum(_NAMES["audio"], ()))
 
 
@@ -49,17 +54,39 @@ class ColumnFinder:
 
     def __init__(self, chosen: Mapping[str, str | None]) -> None:
         self._chosen = {role: column_name(name) for role, name in chosen.items() if name}
-        self.among = functools.cache(self._among)
+        self._among = functools.cache(self._find_among)
+        self._beside_text = set(_USUAL_FACTS)
+        self._without_text: dict[str, str] = {}  # Each with the first row that has it.
 
     @property
     def required(self) -> Required:
-        """What marks a table's header."""
+        """What marks a table's header. Speakers do too, for clips that have no transcripts."""
         usual = {role: sum(_NAMES[role], ()) for role in ("audio", "text")}
+        usual["text"] += (self._chosen["speaker"],) if "speaker" in self._chosen else _SPEAKER_NAMES
         unchosen = {role: names for role, names in usual.items() if role not in self._chosen}
         return unchosen | {name: (name,) for name in self._chosen.values()}
 
-    def _among(self, names: tuple[str, ...]) -> Columns:
+    def of_row(self, record: Record, path: Path) -> Columns:
         """Raises ValueError, with the cause and the remedy."""
+        columns = self._among(tuple(record.values))
+        if "text" in columns.of:
+            self._beside_text.update(columns.others)
+        else:
+            words = (name for name in columns.others if isinstance(record.values[name], str))
+            self._without_text = (
+                dict.fromkeys(words, f"{path}, {record.place}") | self._without_text
+            )
+        return columns
+
+    def require_no_missed_text(self) -> None:
+        """After all rows. A column that comes only in place of the text may well be the text."""
+        if doubtful := [name for name in self._without_text if name not in self._beside_text]:
+            raise CorpusError(
+                f"{self._without_text[doubtful[0]]}: there is no key text. Give --text-column one "
+                f"of: {', '.join(doubtful)}. If the clips have no transcripts, add an empty `text`."
+            )
+
+    def _find_among(self, names: tuple[str, ...]) -> Columns:
         roles = {role: self._column(role, names) for role in _NAMES}
         plain = {_IN_SECONDS.sub("", name): name for name in sorted(names, key=len)[::-1]}
         for role, usual in _FIRST_THAT_IS_THERE.items():
@@ -74,7 +101,7 @@ class ColumnFinder:
         flag = f"--{role}-column"
         tiers = [(self._chosen[role],)] if role in self._chosen else _NAMES[role]
         found = next(filter(None, ([x for x in tier if x in names] for tier in tiers)), [])
-        if not found and (role != "speaker" or role in self._chosen):
+        if not found and (role == "audio" or role in self._chosen):
             wanted = self._chosen.get(role, role)
             raise ValueError(f"there is no key {wanted}. Give {flag} one of: {', '.join(names)}")
         if len(found) > 1:

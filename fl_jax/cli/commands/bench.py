@@ -15,7 +15,8 @@ _SWEPT = "; {speed_up:.1f} × a plain loop, scaling efficiency {scaling_efficien
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "workload", help="sentences, tiny, small, medium, ragged, pretrained, paper, cnn or fedsgd"
+        "workload",
+        help="sentences, tiny, small, medium, ragged, pretrained, parakeet, paper, cnn or fedsgd",
     )
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
     parser.add_argument("--sweep", action="store_true", help="over cohort size and device count")

@@ -14,7 +14,7 @@ from fl_jax.federated.builder import central_training, federated_averaging
 from fl_jax.federated.correction import Correction
 from fl_jax.federated.methods.scaffold import Scaffold
 from fl_jax.federated.round import FederatedAveraging
-from fl_jax.models.custom import CustomModel
+from fl_jax.models.custom import kind_for
 from fl_jax.models.pretrained.checkpoint import Checkpoint
 from fl_jax.models.pretrained.families import Pretrained, model_of
 from fl_jax.models.pretrained.pretrained_model import Tuning
@@ -52,6 +52,7 @@ def build_pretrained(config: Config, start: Checkpoint) -> Pretrained:
         fused_attention=config.model.attention == "cudnn",
         temperature=config.pretrained.temperature,
         blank_bonus=config.pretrained.blank_bonus,
+        augment=config.augment if config.pretrained.augment else None,
     )
     return model_of(start, tuning)
 
@@ -68,7 +69,8 @@ def _plain_model(config: Config, tokenizer: Tokenizer, selection: Selection | No
     if settings.custom is not None:
         make = plugins.load("model.custom", settings.custom, settings.options, 2)
         with users_mistake(f"model.custom={settings.custom}: "):
-            return CustomModel(make, config.augment, tokenizer, 4 * settings.size.width, selection)
+            kind = kind_for(make, tokenizer.size)
+            return kind(make, config.augment, tokenizer, 4 * settings.size.width, selection)
     return RecognizerModel(settings, config.augment, tokenizer, selection=selection)
 
 

@@ -32,6 +32,8 @@ _CHUNK_BYTES = 2**30
 _USUAL_SHAPES_IN_STEP = 4
 # With no more chunks than these, a chunk for each length of word would cost more than padding.
 _MOST_CHUNKS_ALIKE = 8
+# With so many positions at once, a CPU computes for longer than it fetches the weights.
+_POSITIONS_ON_CPU, _MOST_SHARING_ON_CPU = 256, 128
 # A run with fewer passes over its speech than this reads it as it goes.
 _LEAST_PASSES = 0.5
 # So many clients of unlike lengths even out a replica's round.
@@ -146,7 +148,17 @@ def _chunking(
 
     if ladder.devices > 1:  # They divide a whole step's rows.
         return Chunking(width=functools.partial(width_among, places))
+    # Or in every other Poisson round, a few clients would need a chunk of their own.
+    margin = math.ceil(3 * math.sqrt(places)) * (config.cohort_sampling == "poisson")
+    most_places = min(places + margin, population) if margin else places
     if not placement.performance.wide_chunks:
+        lanes = _lanes_on_cpu(ladder, trained, byte_count(weights) - trained, places)
+        if lanes > 1 and not config.speed.clients_per_chunk:
+            return Chunking(
+                sentence_width=min(most_places, _MOST_SHARING_ON_CPU),
+                lanes=lambda shape: int(np.clip(_POSITIONS_ON_CPU // shape.positions, 1, lanes)),
+                width=functools.partial(width_among, places),
+            )
         together = min(config.speed.clients_per_chunk or 1, places)
         return Chunking(
             width=functools.partial(width_among, places),
@@ -156,10 +168,7 @@ def _chunking(
             alike_together=trained > CPU_CACHE_BYTES,
         )
 
-    if config.cohort_sampling == "poisson":
-        # Or in every other round, a few clients would need a chunk of their own.
-        places = min(places + math.ceil(3 * math.sqrt(places)), population)
-    full = ladder.sentence_shape
+    full, places = ladder.sentence_shape, most_places
     together = width_among(places, full)
     if together > 1 and not config.speed.clients_per_chunk:
         most = max(_CHUNK_BYTES // (trained + 2 * byte_count(ladder.arrays(full))), 1)
@@ -171,6 +180,16 @@ def _chunking(
         sentence_width=together,
         lanes=functools.partial(width_among, of_a_shape),
     )
+
+
+def _lanes_on_cpu(ladder: ShapeLadder, trained: int, frozen: int, places: int) -> int:
+    """Sentences of few positions share the fetching of large frozen weights, as Parakeet's do.
+
+    The last turn of each shape has empty lanes, which a small cohort would not repay.
+    """
+    is_short = ladder.sentence_shape.positions < _POSITIONS_ON_CPU
+    is_mostly_frozen = trained < CPU_CACHE_BYTES < frozen
+    return round(math.sqrt(places) / 2) if is_short and is_mostly_frozen else 1
 
 
 def own_clients(cohort: np.ndarray, batcher: Batcher, processes: int, index: int) -> np.ndarray:

@@ -59,10 +59,12 @@ class Usable:
             )
         else:
             length = f"limits.seconds={limits.seconds:g}, so raise that or cut them"
+        is_bare = self.unfit & ~self.utterances.has_transcript()
         reasons = {
+            "with no transcript, and none from a `teacher`": is_bare.sum(),
             f"longer than {length}": self.too_long.sum(),
             f"with a text that is past limits.tokens={limits.tokens}, is too long for its audio, "
-            "or has nothing that the model can write": self.unfit.sum(),
+            "or has nothing that the model can write": (self.unfit & ~is_bare).sum(),
         }
         return (
             f"Training leaves out {found['share_of_speech']:.1%} of the speech, and all that of "

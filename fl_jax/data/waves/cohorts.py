@@ -62,7 +62,7 @@ class WaveCounts:
         for shape, count in plan.computed().items():
             rows = count * shape.rows
             self.computed_frames += rows * shape.positions * form.model.front_end.stride
-            self.operations += rows * form.row_operations(shape.positions)
+            self.operations += rows * form.row_operations(shape.positions, shape.labels)
 
     def usage(self, devices: int, frames_per_second: float) -> Usage:
         seconds = (self.frames / frames_per_second, self.computed_frames / frames_per_second)
@@ -138,7 +138,8 @@ class SpeechCohorts:
             counts.left_out += len(steps.examples) - len(picks.utterance)
             counts.utterances += len(picks.utterance)
             counts.frames += int(self._targets.frames[picks.utterance].sum())
-            useful = ragged.for_each(self.ladder.row_operations, picks.positions)
+            labels = picks.labels * bool(self.ladder.model.joint_operations)  # Fewer cases.
+            useful = ragged.for_each(self.ladder.row_operations, picks.positions, labels)
             counts.useful_operations += float(useful.sum())
             for jobs in self._jobs.jobs(picks):
                 if jobs.kind not in self.buckets:

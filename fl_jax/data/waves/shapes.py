@@ -32,8 +32,6 @@ _USUAL_SENTENCE_SECONDS = 10.0
 _ROW_SECONDS, _LONG_ROW_SECONDS, _MOST_OF_ROW = 16.0, 33.0, 0.75
 # A micro-batch has a cost of its own, in adding up its gradient, so shorter speech shares one.
 _LEAST_MICRO_BATCH_SECONDS = 4.0
-# Quick English has 20 characters a second. A batch with more gets room for twice as many.
-_LABELS_PER_SECOND = 20
 # Of a full batch in seconds, what is added for the gaps that packing leaves.
 _PACKING_SLACK = 0.1
 # Past a full batch, each rung adds this share, over the number of rungs.
@@ -72,7 +70,7 @@ class ShapeLadder:
         devices: int = 1,
     ) -> None:
         self.model, self.fixed_cost, self._rungs, self.devices = model, fixed_cost, rungs, devices
-        self.row_operations = functools.cache(functools.partial(model.step_operations, 1))
+        self._encoder_operations = functools.cache(functools.partial(model.step_operations, 1))
         self._batch_size, self._in_seconds = batcher.schedule.batch_size, batcher.in_seconds
         self._max_seconds = batcher.max_seconds
         # In a full batch; for one in seconds, if each lasts a second.
@@ -89,7 +87,15 @@ class ShapeLadder:
 
     def size(self, shape: Shape) -> float:
         """In positions, each weighed by its matrix products."""
-        return shape.rows * shape.positions * (1 + shape.positions / self.model.attention_length)
+        weight = 1 + shape.positions / self.model.attention_length
+        if joint := self.model.joint_operations:
+            weight += (shape.labels + 1) * joint / self._encoder_operations(1)
+        return shape.rows * shape.positions * weight
+
+    def row_operations(self, positions: int, labels: int) -> float:
+        """In the matrix products of a step."""
+        pairs = positions * (labels + 1)
+        return self._encoder_operations(positions) + pairs * self.model.joint_operations
 
     def arrays(self, shape: Shape) -> Batch:
         return Batch.outline(shape, self.model.front_end)
@@ -193,7 +199,7 @@ class ShapeLadder:
 
     def _find_lane_row(self, positions: int, labels: int) -> Shape:
         """Quick speech gets a longer row, since a new shape would compile all the others anew."""
-        to_speak = self._positions(min(labels / _LABELS_PER_SECOND, self._max_seconds))
+        to_speak = self._positions(min(labels / self.model.labels_per_second, self._max_seconds))
         positions = self._aligned(self._own_row(max(positions, to_speak), 0).positions)
         return Shape(1, positions, 1, self._label_room(positions, labels))
 
@@ -289,8 +295,8 @@ class ShapeLadder:
         seconds = positions * front_end.stride / front_end.frames_per_second
         if self._positions(1) == self._positions(2):
             seconds = 1  # Whisper's rows say nothing of the speech in them.
-        room = math.ceil(_LABELS_PER_SECOND * seconds)
-        while room < most_labels:
+        room = math.ceil(self.model.labels_per_second * seconds)
+        while room < most_labels:  # Quicker speech than is usual.
             room *= 2
         return bisect.bisect_left(
             range(1, room + 1),

@@ -19,6 +19,7 @@ FeatureReader = Callable[[list[int]], dict[int, np.ndarray]]
 
 # A CPU pays for every position, and an accelerator mostly for compiling.
 _LENGTHS_IN_A_DOUBLING_ON_CPU = 8
+_PRIVATE_LENGTHS_ON_CPU = 4  # Each is compiled, however little it is used.
 # The `step_operations` whose forward pass takes a CPU about as long as compiling another shape.
 _OPERATIONS_FOR_A_SHAPE = 6e11
 
@@ -51,7 +52,8 @@ class RowMapper:
         self._front_end, self._lengths = model.front_end, model.row_lengths
         self._local, self._is_private = placement.local, is_private
         self._operations = functools.cache(functools.partial(model.step_operations, 1))
-        self._rungs = _LENGTHS_IN_A_DOUBLING_ON_CPU if placement.performance.many_lengths else 1
+        on_cpu = _PRIVATE_LENGTHS_ON_CPU if is_private else _LENGTHS_IN_A_DOUBLING_ON_CPU
+        self._rungs = on_cpu if placement.performance.many_lengths else 1
         self._used: set[int] = set()
         self._function = self._local.jit(on_each_replica(function, self._local))
         factor = placement.performance.rows_factor

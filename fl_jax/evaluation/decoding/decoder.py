@@ -51,7 +51,7 @@ def from_logits(
 
 def beam_search(model: SpeechModel, beam: Beam) -> Decoding:
     if not isinstance(model, CtcTraining):
-        raise UsageError("--beam and --lm are for CTC models. Whisper is decoded greedily.")
+        raise UsageError("--beam and --lm are for CTC models. Any other is decoded greedily.")
     best_path = BeamSearch(model.tokenizer, beam)
     return from_logits(model, lambda frames: model.transcript(best_path(frames)), _likeliest)
 
@@ -64,14 +64,19 @@ def _likeliest(logits: Float[Array, "*frames tokens"]) -> Float[Array, "*frames 
 
 
 class Decoder:
-    """Without a `decoding`, it is greedy."""
+    """Without a `decoding`, it is greedy. `is_private` is as for `RowMapper`."""
 
     def __init__(
-        self, model: SpeechModel, placement: Placement, decoding: Decoding | None = None
+        self,
+        model: SpeechModel,
+        placement: Placement,
+        decoding: Decoding | None = None,
+        *,
+        is_private: bool = False,
     ) -> None:
         self.model, self.placement = model, placement
         on_device, self._on_host = decoding or Decoding(model.best_tokens, model.transcript)
-        self._on_device = RowMapper(on_device, model, placement)
+        self._on_device = RowMapper(on_device, model, placement, is_private=is_private)
 
     def __call__(
         self,

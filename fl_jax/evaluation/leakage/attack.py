@@ -21,6 +21,7 @@ from fl_jax.evaluation.leakage.evidence import auc, guess_coins, separation
 from fl_jax.evaluation.loaded_model import arranged
 from fl_jax.evaluation.reports.attacks import is_refuted
 from fl_jax.evaluation.reports.page import report
+from fl_jax.evaluation.teacher import Teacher, taught
 from fl_jax.execution.compile_cache import use_compile_cache
 from fl_jax.execution.placement import Placement
 from fl_jax.progress import progress_bar
@@ -174,7 +175,13 @@ def _clients_and_strangers(run: TrainedRun, model: ModelSource) -> dict[str, Utt
             f"{corpus.folder} is no longer the corpus that {run.folder.path} trained on. Put that "
             f"back, or give its place as `data` in {run.folder.config}."
         )
-    usable = Usable.of(corpus.unchosen, model.for_inference(), run.config.limits)
+    network, teacher = model.for_inference(), None
+    if run.config.teacher:
+        teacher = Teacher(
+            run.config, corpus.report, run.record["sources"], Placement.on_first(None)
+        )
+        corpus = taught(corpus, run.config, network, teacher, teacher)
+    usable = Usable.of(corpus.unchosen, network, run.config.limits)
     corpus = corpus.with_usable(run.config.partition, usable.kept)
     used = set(corpus.train.speakers).union(*(use.speakers or () for use in run.lineage.earlier))
     strangers = [name for name in corpus.test.speakers if name not in used]
@@ -184,6 +191,8 @@ def _clients_and_strangers(run: TrainedRun, model: ModelSource) -> dict[str, Utt
             "nobody to tell them from. Train with canaries.speakers=100."
         )
     clients, others = _sample(corpus.train, corpus.train.speakers), _sample(corpus.test, strangers)
+    if teacher:  # Or the kind of their texts would tell the two apart.
+        others = others.with_transcripts(teacher(others), corpus.report)
     others.cache_room = clients.cache_room = corpus.train.cache_room // 2  # Two models hear each.
     return {"train": clients, "test": others}
 

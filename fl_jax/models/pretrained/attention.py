@@ -58,23 +58,25 @@ def attend(
     lengths: Int[Array, " rows"] | None,
     *,
     is_causal: bool = False,
-    bias: Callable[[Array], Array] | None = None,
+    bias: Callable[..., Array] | None = None,
+    own: tuple[Array, ...] = (),
 ) -> Float[Array, "rows positions channels"]:
     """A query sees its row's first `lengths` keys and, if `is_causal`, none after its own.
 
     Args:
       heads: The queries, keys and values.
-      bias: From one head's scaled queries to what is added to its scores.
+      bias: From one head's scaled queries, and its part of `own`, to what is added to its scores.
+      own: Arrays that have the heads first.
     """
     (_, rows, query_count, _), key_count, dtype = heads[0].shape, heads[1].shape[2], heads[0].dtype
 
-    def one_head(head: tuple[Array, Array, Array]) -> Array:
-        queries, keys, values = head
+    def one_head(head: tuple[Array, ...]) -> Array:
+        queries, keys, values, *more = head
         queries *= queries.shape[-1] ** -0.5
         scores = product("rqc,rkc->rqk", queries, keys)
         scores = scores.astype(jnp.promote_types(dtype, jnp.float32))
         if bias is not None:
-            scores += bias(queries)
+            scores += bias(queries, *more)
         if lengths is not None:
             is_seen = jnp.arange(key_count)[None, None] < lengths[:, None, None]
             scores = jnp.where(is_seen, scores, _UNSEEN)
@@ -85,5 +87,6 @@ def attend(
 
     is_large = query_count * key_count > _MOST_SCORES_IN_CACHE
     in_turn = is_large and traced_performance().cache_sized_pieces
-    attended = jax.lax.map(one_head, heads) if in_turn else jax.vmap(one_head)(heads)
+    each = (*heads, *own)
+    attended = jax.lax.map(one_head, each) if in_turn else jax.vmap(one_head)(each)
     return jnp.moveaxis(attended, 0, 2).reshape(rows, query_count, -1)

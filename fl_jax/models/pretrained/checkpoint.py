@@ -77,6 +77,12 @@ class Checkpoint:
         return self.document(CONFIG)
 
     @property
+    def encoder_config(self) -> dict[str, Any]:
+        """Parakeet keeps these settings apart from its head's."""
+        config = self.config
+        return config.get("encoder_config") or config
+
+    @property
     def preprocessor(self) -> dict[str, Any]:
         return self.document(PROCESSOR).get("feature_extractor") or self.document(PREPROCESSOR)
 

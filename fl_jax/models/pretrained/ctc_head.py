@@ -29,7 +29,9 @@ _NEW_HEAD_SCALE = 0.02
 
 
 class PretrainedCtc(PretrainedModel, CtcTraining):
-    """Its network has an `lm_head` above its stages."""
+    """Its network has the module that `head` names above its stages."""
+
+    head = "lm_head"
 
     @functools.cached_property
     def tokenizer(self) -> CtcVocabulary:  # type: ignore[override]
@@ -44,13 +46,13 @@ class PretrainedCtc(PretrainedModel, CtcTraining):
         self, params: Weights, batch: Batch, key: PRNGKeyArray | None = None
     ) -> Float[Array, "rows positions tokens"]:
         network = self._network(params)
-        return network.lm_head(self._encode(network, batch, key)).astype(jnp.float32)
+        return getattr(network, self.head)(self._encode(network, batch, key)).astype(jnp.float32)
 
     def blank_lowered(self, params: Weights, offset: float) -> dict[str, np.ndarray]:
         """The weights that change: the head's bias, so that any program decodes as we do."""
-        bias = np.array(params[HEAD_BIAS])
+        bias = np.array(params[name := f"{self.head}.bias"])
         bias[self.tokenizer.blank] -= offset
-        return {HEAD_BIAS: bias}
+        return {name: bias}
 
 
 def head_inputs(config: Mapping[str, Any]) -> int:
@@ -84,10 +86,13 @@ def with_new_head(checkpoint: Checkpoint, letters: str, rng: np.random.Generator
 
 def with_blocks(checkpoint: Checkpoint, blocks: int) -> Checkpoint:
     """Without the blocks above these."""
-    config = checkpoint.config
-    if blocks > config["num_hidden_layers"]:
+    config, encoder = checkpoint.config, checkpoint.encoder_config
+    if blocks > encoder["num_hidden_layers"]:
         raise UsageError(
             f"pretrained.blocks={blocks}, but {checkpoint.source.name} has only "
-            f"{config['num_hidden_layers']}."
+            f"{encoder['num_hidden_layers']}."
         )
-    return checkpoint.with_documents({CONFIG: config | {"num_hidden_layers": blocks}})
+    cut = encoder | {"num_hidden_layers": blocks}
+    return checkpoint.with_documents(
+        {CONFIG: cut if encoder == config else config | {"encoder_config": cut}}
+    )

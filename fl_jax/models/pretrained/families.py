@@ -13,6 +13,7 @@ from fl_jax.models import adapters
 from fl_jax.models.pretrained import mms
 from fl_jax.models.pretrained.checkpoint import CONFIG, PRIVACY, SMALL_FILES, Checkpoint, understood
 from fl_jax.models.pretrained.ctc_head import HEAD
+from fl_jax.models.pretrained.parakeet.model import ParakeetCtc, ParakeetTransducer
 from fl_jax.models.pretrained.pretrained_model import Tuning
 from fl_jax.models.pretrained.tokenizer_files import vocabularies_by_language
 from fl_jax.models.pretrained.w2v_bert import W2vBertModel
@@ -22,9 +23,10 @@ from fl_jax.models.pretrained.whisper.model import WhisperModel
 from fl_jax.models.recognizer.architecture import LARGEST
 from fl_jax.speech.languages import same_language
 
-Pretrained = Wav2Vec2Model | W2vBertModel | WhisperModel
+Pretrained = Wav2Vec2Model | W2vBertModel | WhisperModel | ParakeetCtc | ParakeetTransducer
 
 WITH_LANGUAGE_MODEL = "Wav2Vec2ProcessorWithLM"
+BATCH_COUNT = "num_batches_tracked"
 
 
 class Family(NamedTuple):
@@ -42,6 +44,9 @@ FAMILIES = {
     "hubert": Family(Wav2Vec2Model, "HubertForCTC", "hubert", "Wav2Vec2"),
     "wav2vec2-bert": Family(W2vBertModel, "Wav2Vec2BertForCTC", "wav2vec2_bert", "SeamlessM4T"),
     "whisper": Family(WhisperModel, "WhisperForConditionalGeneration", "model", "Whisper"),
+    "parakeet_ctc": Family(ParakeetCtc, "ParakeetForCTC", "", "Parakeet"),
+    "parakeet_rnnt": Family(ParakeetTransducer, "ParakeetForRNNT", "", "Parakeet"),
+    "parakeet_tdt": Family(ParakeetTransducer, "ParakeetForTDT", "", "Parakeet"),
 }
 # Settings that may name a folder of the machine that saved the model, or the weights' old type.
 _STALE_ENDINGS = ("name_or_path", "_file", "torch_dtype")
@@ -55,8 +60,13 @@ def is_whisper(checkpoint: Checkpoint) -> bool:
     return checkpoint.config["model_type"] == "whisper"
 
 
+def writes_letters(checkpoint: Checkpoint) -> bool:
+    """With a CTC head that may be absent, or replaced. The other families write word pieces."""
+    return FAMILIES[checkpoint.config["model_type"]].model in (Wav2Vec2Model, W2vBertModel)
+
+
 def has_head(checkpoint: Checkpoint) -> bool:
-    return is_whisper(checkpoint) or HEAD in checkpoint.weights
+    return not writes_letters(checkpoint) or HEAD in checkpoint.weights
 
 
 def model_of(checkpoint: Checkpoint, tuning: Tuning | None = None) -> Pretrained:
@@ -68,7 +78,8 @@ def model_of(checkpoint: Checkpoint, tuning: Tuning | None = None) -> Pretrained
     config = checkpoint.config
     with understood(checkpoint):
         for key in ("num_hidden_layers", "encoder_layers", "decoder_layers"):
-            require_count(f"its number of blocks, {key},", config.get(key, 1), most=LARGEST.blocks)
+            blocks = checkpoint.encoder_config.get(key, 1)
+            require_count(f"its number of blocks, {key},", blocks, most=LARGEST.blocks)
         return FAMILIES[config["model_type"]].model(checkpoint, tuning or Tuning())
 
 
@@ -101,8 +112,9 @@ def without_adapters(checkpoint: Checkpoint) -> Checkpoint:
 
 def saved_name(name: str, config: Mapping[str, Any]) -> str:
     """A layer's name as transformers has it."""
+    body = FAMILIES[config["model_type"]].body
     is_head = name.partition(".")[0] in ("lm_head", "proj_out")
-    return name if is_head else f"{FAMILIES[config['model_type']].body}.{name}"
+    return name if is_head or not body else f"{body}.{name}"
 
 
 def for_transformers(
@@ -115,7 +127,13 @@ def for_transformers(
     weights = {
         saved_name(x, config): checkpoint.weights[x] for x in names if x in checkpoint.weights
     }
-    own = {"architectures": [FAMILIES[config["model_type"]].saved_as], "dtype": "float32"}
+    # It has no use for these counts, and warns if they are missing.
+    for name in filter(lambda name: name.endswith(".running_mean"), names):
+        weights[name.replace("running_mean", BATCH_COUNT)] = np.zeros((), np.int64)
+    saved_as = FAMILIES[config["model_type"]].saved_as
+    own: dict[str, Any] = {"architectures": [saved_as], "dtype": "float32"}
+    if encoder := config.get("encoder_config"):
+        own["encoder_config"] = _current(encoder) | {"dtype": "float32"}
     return _current(config) | own, small_files(checkpoint), weights
 
 

@@ -111,12 +111,21 @@ class Linear(nnx.Module):
         self.lora_a, self.lora_b = weight(inputs, rank), weight(rank, outputs)
 
     def __call__(self, x: Array) -> Array:
-        y = with_rows_divided(product("...i,oi->...o", with_rows_divided(x), self.weight[...]))
+        matrix = self.weight[...].reshape(self.weight.shape[:2])
+        y = with_rows_divided(product("...i,oi->...o", with_rows_divided(x), matrix))
         if self.lora_a is not None:
             # Kept apart from the matrix, which a chunk's clients can then share.
             y += x @ self.lora_a[...].astype(x.dtype) @ self.lora_b[...].astype(x.dtype)
         y = (y if self.bias is None else y + along_channels(self.bias, y)).astype(x.dtype)
         return checkpoint_name(y, WIDE_PRODUCT if y.shape[-1] > x.shape[-1] else PRODUCT)
+
+
+class Pointwise(Linear):
+    """A convolution of size 1 along so many axes. It takes no adapter."""
+
+    def __init__(self, inputs: int, outputs: int, *, bias: bool = True, axes: int = 1) -> None:
+        super().__init__(inputs, outputs, bias=bias)
+        self.weight = weight(outputs, inputs, *[1] * axes)
 
 
 class Convolution(nnx.Module):
@@ -176,13 +185,22 @@ class Norm(nnx.Module):
 
 class FeedForward(nnx.Module):
     def __init__(
-        self, width: int, inner: int, activation_name: str, *, halved: bool = False
+        self,
+        width: int,
+        inner: int,
+        activation_name: str,
+        *,
+        halved: bool = False,
+        bias: bool = True,
+        names: tuple[str, str] = ("intermediate_dense", "output_dense"),
     ) -> None:
-        self.intermediate_dense, self.output_dense = Linear(width, inner), Linear(inner, width)
-        self.activation, self.halved = activation(activation_name), halved
+        setattr(self, names[0], Linear(width, inner, bias=bias))
+        setattr(self, names[1], Linear(inner, width, bias=bias))
+        self.activation, self.halved, self.names = activation(activation_name), halved, names
 
     def __call__(self, x: Array, context: Context) -> Array:
-        y = self.output_dense(self.activation(self.intermediate_dense(x)))
+        widen, narrow = (getattr(self, name) for name in self.names)
+        y = narrow(self.activation(widen(x)))
         return y / 2 if self.halved else y
 
 

@@ -131,7 +131,7 @@ def as_adapter(tuned: Checkpoint) -> tuple[dict[str, Any], Weights]:
 
 
 def _require_adaptable(tuned: Checkpoint, whole: set[str], low_rank: set[str]) -> None:
-    above = f"encoder.layers.{tuned.config.get('num_hidden_layers')}."
+    above = f"encoder.layers.{tuned.encoder_config.get('num_hidden_layers')}."
     is_cut = not is_whisper(tuned) and any(x.startswith(above) for x in tuned.weights)
     # The first is tied to another layer, and the second is stored in two parts.
     odd = [x for x in sorted(whole) if x.endswith(("embed_tokens", "pos_conv_embed.conv"))]

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from fl_jax.errors import UsageError
 from fl_jax.models import adapters, fused_attention
@@ -27,6 +27,7 @@ from fl_jax.models.pretrained.layers import PRODUCT, WIDE_PRODUCT, Context, Line
 from fl_jax.models.selection import Selection
 from fl_jax.models.speech_model import SpeechModel
 from fl_jax.performance import traced_performance
+from fl_jax.speech.augment import SpecAugment
 from fl_jax.speech.batch import Batch, Shape, Timeline
 from fl_jax.speech.draws import Seeds
 from fl_jax.speech.features.front_end import FrontEnd
@@ -48,8 +49,7 @@ class Tuning:
     Attributes:
       selection: None where nothing is trained.
       dropout: On each branch's output, after the prefix.
-      blank_bonus, temperature: A CTC loss adds the first to the blank's logit, and then divides
-        all logits by the second.
+      blank_bonus, temperature: As `softened` takes them.
     """
 
     selection: Selection | None = dataclasses.field(default_factory=Selection)
@@ -59,12 +59,14 @@ class Tuning:
     fused_attention: bool = False
     blank_bonus: float = 0.0
     temperature: float = 1.0
+    augment: SpecAugment | None = None
 
 
 class PretrainedModel(SpeechModel):
     """Its weights are {name: array}. `network` has `stages()`, and holds shapes alone."""
 
     _never_trained: tuple[str, ...]  # The endings of those layers' names.
+    _stages_before_masks = 0  # Those of SpecAugment.
 
     def __init__(
         self, checkpoint: Checkpoint, network: Any, front_end: FrontEnd, tuning: Tuning
@@ -73,8 +75,9 @@ class PretrainedModel(SpeechModel):
         self.blank_bonus, self.temperature = tuning.blank_bonus, tuning.temperature
         modules = {".".join(map(str, path)): x for path, x in nnx.iter_modules(network)}
         self.matrices: dict[str, tuple[int, int]] = {}
+        self._factors = {f"{name}.weight" for name, x in modules.items() if isinstance(x, Linear)}
         for name, module in modules.items():
-            if isinstance(module, Linear):
+            if type(module) is Linear:
                 self.matrices[f"{name}.weight"] = module.weight.shape[::-1]
                 if (factor := checkpoint.weights.get(name + adapters.RANDOM_FACTOR)) is not None:
                     module.add_adapter(rank=factor.shape[1])
@@ -93,6 +96,8 @@ class PretrainedModel(SpeechModel):
         self._layers_of_stages = [[n for n in names if n.startswith(own)] for own in in_stages]
         is_trained = [not set(own) <= set(self.frozen) for own in self._layers_of_stages]
         self.prefix_stages = [*is_trained, True].index(True)
+        if tuning.augment:
+            self.prefix_stages = min(self.prefix_stages, self._stages_before_masks)
         self._first_stage = self._stored_width = 0  # Until `after_prefix`.
         if self.prefix_stages and stages[self.prefix_stages - 1].is_cheap:
             self.prefix_stages -= 1  # So runs share a cache, whether or not they train that stage.
@@ -116,7 +121,7 @@ class PretrainedModel(SpeechModel):
 
     def for_round(self, params: Weights) -> Weights:
         """Frozen matrices are converted here once, and not in every step."""
-        fixed = self.matrices.keys() & set(self.frozen)
+        fixed = self._factors.intersection(self.frozen)
         return {
             name: x.astype(jnp.dtype(self._tuning.dtype), copy=False) if name in fixed else x
             for name, x in params.items()
@@ -145,7 +150,7 @@ class PretrainedModel(SpeechModel):
 
     def prefix_digest(self) -> str:
         """It stands for all that the prefix's output depends on, but the audio."""
-        config = self.checkpoint.config
+        config = self.checkpoint.encoder_config
         above = ("vocab_size", "num_hidden_layers", "architectures")
         settings = sorted((k, v) for k, v in config.items() if k not in above and "token" not in k)
         arithmetic = (self._tuning.dtype, self._tuning.fused_attention)
@@ -196,7 +201,15 @@ class PretrainedModel(SpeechModel):
             training = plain._replace(dropout=self._tuning.dropout, seeds=seeds)
         cut, end = self.prefix_stages, len(network.stages()[:until])
         x = self._run_stages(network, range(self._first_stage, cut), x, plain)
+        if key is not None and (augment := self._tuning.augment):
+            x = self._run_stages(network, range(cut, self._stages_before_masks), x, training)
+            cut = self._stages_before_masks
+            x = augment.of_rows(x, *self._extent_of_masks(batch), batch.numbers, key)
         return self._run_stages(network, range(cut, end), x, training)
+
+    def _extent_of_masks(self, batch: Batch) -> tuple[Int[Array, " rows"], int]:
+        """Where SpecAugment masks: each row's real steps, and the frames of 10 ms in a step."""
+        return jnp.asarray(batch.frames[:, 0]), 1
 
     def _context(self, batch: Batch) -> Context:
         frames, real = jnp.asarray(batch.frames[:, 0]), jnp.asarray(self.real(batch))

@@ -154,7 +154,7 @@ def _read_weights(paths: list[Path]) -> tuple[dict[str, np.ndarray], str]:
         name = name.removeprefix(peft.WRAPPER)
         return name.partition(".")[2] if name.startswith(bodies) else name
 
-    bodies = tuple(f"{family.body}." for family in FAMILIES.values())
+    bodies = tuple(f"{family.body}." for family in FAMILIES.values() if family.body)
     tensors, sha256 = read_tensors(paths)
     return {plain(name): x for name, x in tensors.items()}, sha256
 

@@ -40,8 +40,9 @@ def screened(checkpoint: Checkpoint) -> Checkpoint:
     """With what its files only imply spelled out. Raises a UsageError that names any obstacle."""
     with understood(checkpoint):
         if families.is_whisper(checkpoint):
-            checkpoint = whole = with_whole_rules(_with_output_as_stored(checkpoint))
-        else:  # Its own head may be absent, or about to be replaced.
+            checkpoint = with_whole_rules(_with_output_as_stored(checkpoint))
+        whole = checkpoint
+        if families.writes_letters(whole):  # Its own head may be absent, or about to be replaced.
             whole = with_new_head(checkpoint, "", np.random.default_rng(0))
         model = families.model_of(whole, Tuning(selection=None))
         family, preprocessor = families.FAMILIES[whole.config["model_type"]], whole.preprocessor
@@ -50,7 +51,8 @@ def screened(checkpoint: Checkpoint) -> Checkpoint:
             require_settings(preprocessor, padding_side="right", **model.front_end.settings)
     for name in sorted(checkpoint.weights.keys() - model.weight_shapes.keys()):
         # The softmax removes a bias of the keys.
-        if not (name.partition(".")[0] in _TENSORS_WITHOUT_EFFECT or name.endswith(".k_proj.bias")):
+        is_idle = name.endswith((".k_proj.bias", families.BATCH_COUNT))
+        if not (is_idle or name.partition(".")[0] in _TENSORS_WITHOUT_EFFECT):
             raise UsageError(
                 f"{checkpoint.source.name} has the tensor {name}, for which its {CONFIG} describes "
                 "no layer. Use the config that was saved with these weights."

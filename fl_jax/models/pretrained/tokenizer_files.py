@@ -1,14 +1,16 @@
 """Reads the tokenizers that transformers saves, whose versions keep things in different files."""
 
+import contextlib
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import tokenizers
 
 from fl_jax.errors import UsageError
 from fl_jax.models.pretrained.checkpoint import TOKENIZER_CONFIG, VOCABULARY, Checkpoint
-from fl_jax.speech.vocabularies import CtcVocabulary
+from fl_jax.speech.vocabularies import CtcVocabulary, WordPieces
 
 CTC_MARKS = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
@@ -74,26 +76,40 @@ def ctc_vocabulary(checkpoint: Checkpoint) -> CtcVocabulary:
     return CtcVocabulary({n: x for n, x in texts.items() if n < size}, size, blank, is_lowered)
 
 
+def word_pieces(checkpoint: Checkpoint, blank: int) -> WordPieces:
+    with _tokenizer_errors(checkpoint):
+        pieces = tokenizers.Tokenizer.from_buffer(checkpoint.files["tokenizer.json"])
+    pieces.no_padding()
+    pieces.no_truncation()
+    return WordPieces(pieces, checkpoint.config["vocab_size"], blank)
+
+
 def whisper_pieces(checkpoint: Checkpoint) -> Any:
     """A tokenizer of the library `tokenizers`, with every added token at its own number."""
     files, added, marks = checkpoint.files, added_tokens(checkpoint), _listed_marks(checkpoint)
-    try:
+    with _tokenizer_errors(checkpoint):
         if "tokenizer.json" in files:
             pieces = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
         else:
             lines = files["merges.txt"].decode().splitlines()
             merges = [tuple(x.split(" ")) for x in lines if x and not x.startswith("#version")]
             pieces = tokenizers.ByteLevelBPETokenizer(json.loads(files[VOCABULARY]), merges)
-    except Exception as error:  # tokenizers raises nothing narrower.
-        raise UsageError(
-            f"The tokenizer of {checkpoint.source.name} is missing or damaged. Save the processor "
-            "beside it."
-        ) from error
     # The library numbers new tokens itself, so gaps are filled. Old files list no timestamps.
     end = min(max(added, default=0) + 1, checkpoint.config["vocab_size"])
     later = (added.get(number, f"<|{number}|>") for number in range(pieces.get_vocab_size(), end))
     pieces.add_tokens([tokenizers.AddedToken(text, special=text in marks) for text in later])
     return pieces
+
+
+@contextlib.contextmanager
+def _tokenizer_errors(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # tokenizers raises nothing narrower.
+        raise UsageError(
+            f"The tokenizer of {checkpoint.source.name} is missing or damaged. Save the processor "
+            "beside it."
+        ) from error
 
 
 def _settings(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -9,11 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from fl_jax.checks import require_count
 from fl_jax.models.pretrained.attention import attend, by_head, head_width
 from fl_jax.models.pretrained.checkpoint import Checkpoint, require_settings
+from fl_jax.models.pretrained.conformer import GatedConvolution, Hidden, by_key, zeros_after
 from fl_jax.models.pretrained.ctc_head import PretrainedCtc, head_inputs
 from fl_jax.models.pretrained.layers import (
     Config,
@@ -24,10 +25,8 @@ from fl_jax.models.pretrained.layers import (
     Norm,
     Stage,
     Table,
-    activation,
     branch,
     norm_stage,
-    weight,
 )
 from fl_jax.models.pretrained.pretrained_model import Tuning
 from fl_jax.models.products import product
@@ -53,8 +52,6 @@ DEFAULTS: dict[str, Any] = {
     "use_intermediate_ffn_before_adapter": False,
 }
 _MOST_ADAPTER_LAYERS = 6
-
-Hidden = Float[Array, "rows steps width"]
 
 
 class W2vBertModel(PretrainedCtc):
@@ -128,7 +125,7 @@ class FeatureProjection(nnx.Module):
 
     def __call__(self, x: Float[Array, "rows frames mels"], context: Context) -> Hidden:
         x = self.projection(self.layer_norm(x.reshape(len(x), -1, self.stacked)))
-        return context.drop(_zeros_after(context.lengths, x))
+        return context.drop(zeros_after(context.lengths, x))
 
 
 class Encoder(nnx.Module):
@@ -179,44 +176,23 @@ class SelfAttention(nnx.Module):
         return self.linear_out(attend((queries, keys, values), context.lengths, bias=bias))
 
     def _by_distance(self, queries: Hidden) -> Float[Array, "rows queries keys"]:
-        """By slicing alone. The gradient of a gather would be a scatter, which is slow."""
         assert self.distance_embedding is not None
-        rows, length, _ = queries.shape
+        length = queries.shape[1]
         scores = product("rqc,dc->rqd", queries, self.distance_embedding.weight[...])
-        # Distances from 1 − length to length. Past the table's ends, its last entries hold.
+        # Past the table's ends, its last entries hold.
         scores = jnp.pad(scores, [(0, 0), (0, 0), (length, length)], mode="edge")
-        scores = scores[..., self.behind + 1 : self.behind + 1 + 2 * length]
-        # In rows that are one shorter, each query's scores begin one distance earlier.
-        flat = scores.reshape(rows, -1)[:, length - 1 : -1]
-        return flat.reshape(rows, length, 2 * length - 1)[..., :length]
+        return by_key(scores[..., self.behind + 1 : self.behind + 1 + 2 * length])
 
 
-class ConvolutionModule(nnx.Module):
+class ConvolutionModule(GatedConvolution):
     def __init__(self, config: Config) -> None:
-        width, epsilon = config["hidden_size"], config["layer_norm_eps"]
+        width, size = config["hidden_size"], config["conv_depthwise_kernel_size"]
+        super().__init__(width, size, config["hidden_act"], bias=False, is_causal=True)
+        epsilon = config["layer_norm_eps"]
         self.layer_norm, self.depthwise_layer_norm = Norm(width, epsilon), Norm(width, epsilon)
-        self.pointwise_conv1 = Convolution(width, 2 * width, 1, 1, bias=False)
-        self.depthwise_conv = CausalDepthwise(width, config["conv_depthwise_kernel_size"])
-        self.pointwise_conv2 = Convolution(width, width, 1, 1, bias=False)
-        self.activation = activation(config["hidden_act"])
 
     def __call__(self, x: Hidden, context: Context) -> Hidden:
-        x = jax.nn.glu(self.pointwise_conv1(_zeros_after(context.lengths, self.layer_norm(x))))
-        x = self.activation(self.depthwise_layer_norm(self.depthwise_conv(x)))
-        return self.pointwise_conv2(x)
-
-
-class CausalDepthwise(nnx.Module):
-    """Each channel is convolved alone, with the steps up to its own."""
-
-    def __init__(self, width: int, size: int) -> None:
-        self.weight = weight(width, 1, size)
-
-    def __call__(self, x: Hidden) -> Hidden:
-        taps, length = self.weight[...].T, x.shape[1]
-        padded = jnp.pad(x, [(0, 0), (len(taps) - 1, 0), (0, 0)])
-        terms = [padded[:, first : first + length] * tap[None] for first, tap in enumerate(taps)]
-        return sum(terms[1:], terms[0]).astype(x.dtype)
+        return self.convolved(self.layer_norm(x), context.lengths, self.depthwise_layer_norm)
 
 
 class Adapter(nnx.Module):
@@ -264,12 +240,8 @@ class AdapterLayer(nnx.Module):
         lengths = position_count(context.lengths, self.shortened_by * self.stride)
 
         def shortened(norm: Norm, convolution: Convolution) -> Hidden:
-            return jax.nn.glu(convolution(_zeros_after(readable, norm(x))))
+            return jax.nn.glu(convolution(zeros_after(readable, norm(x))))
 
         around = shortened(self.residual_layer_norm, self.residual_conv)
         heard = shortened(self.self_attn_layer_norm, self.self_attn_conv)
         return around + context.drop(self.self_attn(heard, context._replace(lengths=lengths)))
-
-
-def _zeros_after(lengths: Int[Array, " rows"], x: Hidden) -> Hidden:
-    return jnp.where(jnp.arange(x.shape[1])[None, :, None] < lengths[:, None, None], x, 0)

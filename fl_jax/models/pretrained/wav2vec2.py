@@ -34,6 +34,7 @@ from fl_jax.models.products import grouped_convolution
 from fl_jax.models.speech_model import RowLengths
 from fl_jax.speech.batch import Batch
 from fl_jax.speech.features.front_end import SAMPLE_RATE, Waveform
+from fl_jax.speech.features.log_mel import HOP
 
 # transformers' own, for the keys that a config.json may leave out.
 DEFAULTS: dict[str, Any] = {
@@ -50,6 +51,7 @@ DEFAULTS: dict[str, Any] = {
 
 class Wav2Vec2Model(PretrainedCtc):
     row_lengths = RowLengths(shortest=16, longest=2048, at_once_on_cpu=512, overlap=100)
+    _stages_before_masks = 2  # It hears no spectrum, so the channels of its features stand for one.
 
     def __init__(self, checkpoint: Checkpoint, tuning: Tuning) -> None:
         config = DEFAULTS | checkpoint.config
@@ -78,6 +80,9 @@ class Wav2Vec2Model(PretrainedCtc):
         stride = self.front_end.stride
         ends = jnp.arange(batch.features.shape[1] // stride) * stride + self._reach
         return ends[None] <= batch.frames[:, :1]
+
+    def _extent_of_masks(self, batch: Batch) -> tuple[Array, int]:
+        return self.real(batch).sum(axis=1), max(self.front_end.stride // HOP, 1)
 
     def _context(self, batch: Batch) -> Context:
         context = super()._context(batch)

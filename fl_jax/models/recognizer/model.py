@@ -12,7 +12,8 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from fl_jax.execution.sharding import with_rows_divided
-from fl_jax.models.ctc_model import CtcModel
+from fl_jax.models.ctc_model import CtcTraining
+from fl_jax.models.nnx_model import NnxModel
 from fl_jax.models.recognizer.architecture import Architecture
 from fl_jax.models.recognizer.block_loop import run_kept_blocks
 from fl_jax.models.recognizer.layers import (
@@ -43,7 +44,7 @@ _MOST_UNROLLED_BLOCKS = 4
 _MATRIX_AFTER = {"attention_norm": "qkv", "mlp_norm": "up", "norm": "head"}
 
 
-class RecognizerModel(CtcModel):
+class RecognizerModel(NnxModel, CtcTraining):
     """A deep one loops over its blocks, and holds them stacked.
 
     Args:

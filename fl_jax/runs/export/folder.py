@@ -82,7 +82,7 @@ def _model_files(exported: ExportFiles) -> tuple[dict[str, bytes], str]:
     else:  # PEFT warns of any key in its config that it does not know.
         notes |= {EXPORT_KEY: str(EXPORT_FORMAT), peft.BASE_KEY: exported.base_sha256}
         names = (peft.CONFIG, peft.WEIGHTS)
-    contiguous = {name: np.ascontiguousarray(x) for name, x in exported.weights.items()}
+    contiguous = {name: np.asarray(x, order="C") for name, x in exported.weights.items()}
     contents = _json(config), safetensors.numpy.save(contiguous, notes)
     return exported.files | dict(zip(names, contents, strict=True)), names[1]
 

@@ -117,8 +117,20 @@ def _new_origin(config: Config, corpus: Corpus) -> Origin:
     digests = {key: digest_at(key, path) for key, path in files.items()} | source.digests
     if stored:
         digests["init_from"] = stored.digest
-    lineage = corpus.lineage(earlier + public, config, source.is_pretrained)
+    if has_teacher := "teacher" in config.paths:
+        digests["teacher"] = _public_teacher(str(config.teacher)).digest
+    lineage = corpus.lineage(earlier + public, config, source.is_pretrained or has_teacher)
     return Origin(source, lineage, digests, recordings, stored)
+
+
+def _public_teacher(name: str) -> StoredModel:
+    teacher = StoredModel(name)
+    if teacher.run or teacher.speaker_uses():
+        raise UsageError(
+            f"The teacher {name} was trained with fl-jax, and ε would not count whom it has heard."
+            "\nGive it as init_from, with teacher=start; or take a public model."
+        )
+    return teacher
 
 
 def _recordings_behind(run: StoredRun, corpus: Corpus) -> list[Recordings]:

@@ -53,7 +53,7 @@ class PublicModel:
     def prepared(self, config: Config, corpus: Corpus) -> "PublicModel":
         start = prepared_for_run(self.checkpoint, config, corpus.report)
         has_own_head = families.has_head(self.checkpoint) and not config.new_head
-        if has_own_head and not (self.is_tuned or families.is_whisper(start)):
+        if has_own_head and not self.is_tuned and families.writes_letters(start):
             clips = corpus.public_clips()
             start = with_emitted_blank(start, clips, is_private=config.privacy.noisy)
         return PublicModel(start)
@@ -126,12 +126,18 @@ def prepared_for_run(start: Checkpoint, config: Config, corpus: dict[str, Any]) 
     needs_head = config.new_head or not families.has_head(start)
     if families.is_whisper(start):
         own = config.pretrained
-        if config.new_head or own != Pretrained(dropout=own.dropout, language=own.language):
+        usable = Pretrained(dropout=own.dropout, language=own.language, augment=own.augment)
+        if config.new_head or own != usable:
             raise UsageError(
-                "Whisper takes no new_head, and of the keys under `pretrained` only dropout and "
-                "language. The others are for CTC models."
+                "Whisper takes no new_head, and of the keys under `pretrained` only dropout, "
+                "augment and language. The others are for CTC models."
             )
         start = transcribing(start)
+    elif config.new_head and not families.writes_letters(start):
+        raise UsageError(
+            "Parakeet takes no new_head: it has 12.5 frames a second, which are too few for "
+            "letters. Its own head can be trained."
+        )
     try:
         start = families.in_language(start, config.pretrained.language or corpus["language"])
     except families.UnknownLanguage as error:
@@ -146,8 +152,10 @@ def prepared_for_run(start: Checkpoint, config: Config, corpus: dict[str, Any]) 
             start = with_new_head(start, corpus["alphabet"], rng)
     start = start.with_weights(config.lora.factors(families.model_of(start).matrices, rng))
     model = build_pretrained(config, start)
-    if isinstance(model, PretrainedCtc):
+    if not families.is_whisper(start):
         _ = model.tokenizer  # It refuses files that do not say what the tokens mean.
+    if config.pretrained.blank_offsets and not isinstance(model, PretrainedCtc):
+        raise UsageError("pretrained.blank_offsets is for CTC models. Set it to [].")
     if needs_head and HEAD in model.frozen:
         raise UsageError("The new head would stay random. Add lm_head.* to `train`.")
     return start
@@ -165,7 +173,7 @@ def _check_settings(config: Config) -> None:
         )
     given = config.model
     usable = Model(dtype=given.dtype, remat=given.remat, attention=given.attention)
-    if config.model != usable or config.augment != SpecAugment():
-        log.warning(
-            "A pretrained model ignores `augment`, and `model` but for dtype, remat and attention."
-        )
+    if config.model != usable:
+        log.warning("A pretrained model ignores `model`, but for dtype, remat and attention.")
+    if config.augment != SpecAugment() and not config.pretrained.augment:
+        log.warning("A pretrained model ignores `augment` unless pretrained.augment=true.")

@@ -17,7 +17,8 @@ from fl_jax.runs.sources.own_model import OwnModel
 from fl_jax.runs.sources.public_model import PublicModel
 from fl_jax.runs.stored_run import TrainedRun
 
-SOURCE_KEYS = ("init_from", "tokenizer.text", "tokenizer.model")
+MODEL_KEYS = ("init_from", "teacher")
+SOURCE_KEYS = (*MODEL_KEYS, "tokenizer.text", "tokenizer.model")
 
 
 class StoredModel:
@@ -69,7 +70,7 @@ class StoredModel:
 def digest_at(key: str, path: str) -> str | None:
     """Of what one of `SOURCE_KEYS` names, which tells a moved file from another. None if absent."""
     try:
-        if key == "init_from":
+        if key in MODEL_KEYS:
             return StoredModel(path).digest
         return hashlib.sha256(Path(path).expanduser().read_bytes()).hexdigest()
     except (OSError, UsageError):

@@ -26,6 +26,8 @@ FRAMES_PER_SECOND = SAMPLE_RATE // HOP
 _POWER_FLOOR = 1e-8
 _LEAST_SPREAD = 1e-3
 _FULL_SCALE = 2**15
+# Slaney's mel scale is linear below 1 kHz, and logarithmic above.
+_KNEE_HERTZ, _KNEE_MEL, _MELS_PER_E_FOLD = 1000, 15, 27 / np.log(6.4)
 _HANN = np.hanning(WINDOW + 1)[:-1].astype(np.float32)
 
 
@@ -64,6 +66,17 @@ def _mel_filters() -> csr_array:
     highest_mel = np.log1p(SAMPLE_RATE / 2 / 700)
     edges = 700 * np.expm1(np.linspace(0, highest_mel, MELS + 2))
     return triangles(np.fft.rfftfreq(FFT_SIZE, 1 / SAMPLE_RATE), edges).astype(np.float32)
+
+
+@functools.cache
+def slaney_filters(bands: int, fft_size: int) -> csr_array:
+    """Triangles of equal area."""
+    highest = _KNEE_MEL + _MELS_PER_E_FOLD * np.log(SAMPLE_RATE / 2 / _KNEE_HERTZ)
+    mels = np.linspace(0, highest, bands + 2)
+    above_knee = np.exp((mels - _KNEE_MEL) / _MELS_PER_E_FOLD)
+    edges = _KNEE_HERTZ * np.where(mels < _KNEE_MEL, mels / _KNEE_MEL, above_knee)
+    hertz = np.fft.rfftfreq(fft_size, 1 / SAMPLE_RATE)
+    return triangles(hertz, edges, equal_area=True).astype(np.float32)
 
 
 def triangles(bins: np.ndarray, edges: np.ndarray, equal_area: bool = False) -> csr_array:

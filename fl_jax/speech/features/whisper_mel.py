@@ -1,25 +1,20 @@
 """Whisper's log-mel features, which always cover a whole window of 30 s."""
 
 import dataclasses
-import functools
 
 import numpy as np
 import scipy.fft
 import scipy.signal
-import scipy.sparse
 from jaxtyping import Float
 
 from fl_jax.speech.features.front_end import SAMPLE_RATE, FrontEnd
-from fl_jax.speech.features.log_mel import triangles
+from fl_jax.speech.features.log_mel import slaney_filters
 
 _FFT_SIZE, _HOP = 400, 160
 _POWER_FLOOR = 1e-10
 _DECADES_KEPT = 8
 # The frames over which loudness is averaged: longer than the gap within a word before a `p`.
 _PAUSE_FRAMES = 31
-
-# Slaney's mel scale is linear below 1 kHz, and logarithmic above.
-_KNEE_HERTZ, _KNEE_MEL, _MELS_PER_E_FOLD = 1000, 15, 27 / np.log(6.4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,16 +72,5 @@ class WhisperMel(FrontEnd):
         frames = np.lib.stride_tricks.sliding_window_view(centred, _FFT_SIZE)[::_HOP][:-1]
         taper = scipy.signal.get_window("hann", _FFT_SIZE).astype(self.dtype)
         power = np.square(np.abs(scipy.fft.rfft(frames * taper)))
-        level = np.log10(np.maximum(power @ _filters(self.channels), _POWER_FLOOR))
+        level = np.log10(np.maximum(power @ slaney_filters(self.channels, _FFT_SIZE), _POWER_FLOOR))
         return np.maximum(level, level.max() - _DECADES_KEPT) / 4 + 1
-
-
-@functools.cache
-def _filters(bands: int) -> scipy.sparse.csr_array:
-    """Triangles of equal area."""
-    highest = _KNEE_MEL + _MELS_PER_E_FOLD * np.log(SAMPLE_RATE / 2 / _KNEE_HERTZ)
-    mels = np.linspace(0, highest, bands + 2)
-    above_knee = np.exp((mels - _KNEE_MEL) / _MELS_PER_E_FOLD)
-    edges = _KNEE_HERTZ * np.where(mels < _KNEE_MEL, mels / _KNEE_MEL, above_knee)
-    hertz = np.fft.rfftfreq(_FFT_SIZE, 1 / SAMPLE_RATE)
-    return triangles(hertz, edges, equal_area=True).astype(np.float32)

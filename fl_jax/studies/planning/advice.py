@@ -197,7 +197,7 @@ def _trial_setup(experiment: str, given: Sequence[str], sampling: str) -> Experi
         settings = _overridden(given, _trial_settings(folder, 1, sampling))
         config = load_experiment(experiment, settings)
         out = RunFolder(str(config.out))
-        return Experiment.of(continued(out, config), out)
+        return Experiment.of(continued(out, config), out, is_trial=True)
 
 
 @contextlib.contextmanager

@@ -93,6 +93,11 @@ def _sentences(count: int) -> list[np.ndarray]:
     return [np.take(_SENTENCE_SECONDS, 3 * k + np.arange(8), mode="wrap") for k in range(count)]
 
 
+def _short_sentences(count: int) -> list[np.ndarray]:
+    """One for each speaker, from 2 to 8 s."""
+    return [np.array([2 + (0.618 * k) % 1 * 6]) for k in range(count)]
+
+
 def _samples(frames: int) -> int:
     """Those that give so many frames of log-mels."""
     return WINDOW + HOP * (frames - 1)
@@ -110,6 +115,12 @@ _NORMS_AND_BIASES = {
     "init_from": "hf:facebook/wav2vec2-base-960h",
     "train": ["lm_head.*", "encoder.layers.*.bias", "encoder.layers.*layer_norm.weight"],
 }
+_PARAKEET = {
+    "init_from": "hf:nvidia/parakeet-ctc-0.6b",
+    "train": ["encoder.layers.*.norm_out.bias"],
+    "client.shuffle": False,
+    "speed.shapes": 7,
+}
 
 # After the model come the clients, each one's steps, and the batch size.
 WORKLOADS: dict[str, Workload] = {
@@ -121,6 +132,7 @@ WORKLOADS: dict[str, Workload] = {
         _BY_SECONDS, 16, 2, 60, LIBRISPEECH.seconds, LIBRISPEECH.characters_per_second
     ),
     "pretrained": _uniform(_NORMS_AND_BIASES, 16, 2, 1, SAMPLE_RATE, labels=6),
+    "parakeet": Workload(_PARAKEET, 16, 1, 1, _short_sentences, characters_per_second=6),
     # 120 s of audio a step, in utterances of 15 s at 14 characters a second.
     "paper": _uniform(_BASELINE, 8, 10, 8, _samples(1500), labels=210),
 }

@@ -61,7 +61,9 @@ def _costs(
     config: Config, absent: AbsentH100s | None, devices_planned: int | None
 ) -> dict[str, Any]:
     folder = RunFolder(str(config.out))
-    setup = Experiment.of(run_settings.continued(folder, config), folder, placement=absent)
+    setup = Experiment.of(
+        run_settings.continued(folder, config), folder, placement=absent, is_trial=True
+    )
     resumed = max(saved_rounds(folder.checkpoints), default=0)
     ledger = checked_ledger(setup, resumed)
     check_assumptions(setup)

@@ -46,7 +46,7 @@ def least_devices_per_client(setup: Experiment, memory: int, room: int) -> int |
         if not placement.is_present:
             devices = AbsentH100s.in_one_host(math.lcm(count, placement.size))
         other = dataclasses.replace(config, speed=speed)
-        trial = Experiment.of(other, setup.folder, placement=devices)
+        trial = Experiment.of(other, setup.folder, placement=devices, is_trial=True)
         if memory_bytes(trial, compiler(trial)) <= room:
             return count
     return None

@@ -34,7 +34,7 @@ class Turn(NamedTuple):
 
     def operations(self, ladder: ShapeLadder) -> float:
         """Of one lane."""
-        return self.shape.rows * ladder.row_operations(self.shape.positions)
+        return self.shape.rows * ladder.row_operations(self.shape.positions, self.shape.labels)
 
 
 class Forecast(NamedTuple):

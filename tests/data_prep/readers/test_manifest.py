@@ -133,3 +133,28 @@ def test_a_users_own_table_is_train_in_any_folder(tmp_path, write_wav, prepared)
     write_wav(tmp_path / "dev/a.wav")
     (tmp_path / "dev/metadata.csv").write_text("audio,text,speaker,path\na.wav,yes,ann")
     assert list(prepared("manifest", tmp_path / "dev")[0]) == ["train"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("empty.csv", "audio,text,speaker\nw/a.wav, ,ann\n"),
+        ("trimmed.tsv", "audio\tspeaker\ttext\nw/a.wav\tann\t\n"),
+        ("none.csv", "My clips\nAudio;Speaker;Gender\nw/a.wav;ann;f\n"),
+        ("null.jsonl", '{"audio": "w/a.wav", "speaker": "ann", "text": null}'),
+        ("none.jsonl", '{"audio_filepath": "w/a.wav", "speaker": "ann", "duration": 1.0}'),
+    ],
+)
+def test_a_client_may_have_no_transcript(folder, prepared, name, content):
+    (folder / name).write_text(content)
+    rows, report, _ = prepared("manifest", folder / name)
+    assert (rows, report["without_transcript"]) == ({"train": [("ann", "")]}, 1)
+
+
+def test_a_test_clip_needs_one_and_an_unknown_column_may_be_one(folder, prepared):
+    (folder / "clips.csv").write_text("audio,text,speaker,split\nw/a.wav,,a,\nw/b.wav,,b,test\n")
+    rows, report, _ = prepared("manifest", folder / "clips.csv")
+    assert (list(rows), [x["file"] for x in report["skipped"]]) == (["train"], ["w/b.wav"])
+    (folder / "clips.csv").write_text("audio,said,speaker\nw/a.wav,yes,a\n")
+    with pytest.raises(CorpusError, match=r"line 2: .* Give --text-column one of: said"):
+        prepared("manifest", folder / "clips.csv")
