@@ -25,9 +25,9 @@ def require_fraction(name: str, value: float) -> None:
         raise BadValue(f"{name} must be at least 0 and below 1; got {value}")
 
 
-def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+def require_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
-        raise BadValue(f"{name} must be one of {', '.join(choices)}; got {value!r}")
+        raise BadValue(f"{name} must be one of {', '.join(map(str, choices))}; got {value!r}")
 
 
 def require_cohort(population: int, cohort_size: int) -> None:

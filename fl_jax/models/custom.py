@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -119,7 +120,8 @@ class WithOwnLoss(_UsersModel):
 
     def best_tokens(self, params: PyTree, batch: Batch) -> Int[Array, "rows length"]:
         features, lengths, _ = self._inputs(batch, None)
-        tokens = nnx.merge(self._graph, params).decode(features, lengths)
+        module: Any = nnx.merge(self._graph, params)
+        tokens = module.decode(features, lengths)
         is_whole = jnp.issubdtype(tokens.dtype, jnp.integer)
         if not is_whole or tokens.ndim < 2 or len(tokens) != len(features):
             raise UsageError(
@@ -136,7 +138,8 @@ class WithOwnLoss(_UsersModel):
         # An empty row repeats the first, since its loss might be NaN, and spoil the gradient.
         row = jnp.where(lengths > 0, jnp.arange(len(lengths)), 0)
         given = (features[row], lengths[row], jnp.maximum(batch.labels, 0)[row])
-        losses = nnx.merge(self._graph, params).loss(*given, key)
+        module: Any = nnx.merge(self._graph, params)
+        losses = module.loss(*given, key)
         if jnp.shape(losses) != lengths.shape:
             raise UsageError(
                 f"`loss` turned features {features.shape} into {jnp.shape(losses)}. It must give "

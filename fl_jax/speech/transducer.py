@@ -66,7 +66,8 @@ def transducer_loss(
 
     at_once = max(traced_performance().joint_values // logits.size, 1)
     by_position = jax.lax.map(chances, heard.swapaxes(0, 1), batch_size=min(at_once, positions))
-    arcs, moves = _arcs(*(x.swapaxes(0, 1) for x in by_position), lengths, counts, durations)
+    of_blank, of_label, of_lasting = (x.swapaxes(0, 1) for x in by_position)
+    arcs, moves = _arcs(of_blank, of_label, of_lasting, lengths, counts, durations)
     loss = _negative_log_likelihood(moves, arcs, lengths + counts, counts)
     aligned = ~(loss > -IMPOSSIBLE / 2)  # NaN is a fault to report, not a missing path.
     return jnp.where(aligned, loss, 0), aligned

@@ -143,12 +143,16 @@ def parakeet(folder, head="CTC", encoder=(), **own):
         for name, tensor in model.state_dict().items():
             tensor += 0.5 * torch.rand_like(tensor) if "running" in name else 0
             tensor += 1 if ".norm_" in name and name.endswith("weight") else 0
+        # Its biases would outweigh what it hears, and make every position's choice the same.
+        heard = model.encoder(torch.randn(1, 400, config.encoder_config.num_mel_bins))[0][0]
+        last = model.encoder.layers[-1].norm_out
+        last.weight /= heard.std(dim=0)
+        last.bias.copy_((last.bias - heard.mean(dim=0)) / heard.std(dim=0))
         if head != "CTC":  # So that its choices follow both its inputs, and seldom stand still.
             model.decoder.embedding.weight *= 8
             model.decoder.decoder_projector.weight *= 6
-            model.encoder_projector.weight /= 2
             model.joint.head.weight -= model.joint.head.weight.mean(dim=1, keepdim=True)
-            model.joint.head.bias[size - 1] += 1.5
+            model.joint.head.bias[size - 1] += 0.6
             model.joint.head.bias[size : size + 1] -= 0.5
     if head != "CTC":
         model.generation_config.decoder_start_token_id = size - 1

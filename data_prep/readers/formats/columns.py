@@ -61,8 +61,8 @@ class ColumnFinder:
     @property
     def required(self) -> Required:
         """What marks a table's header. Speakers do too, for clips that have no transcripts."""
-        usual = {role: sum(_NAMES[role], ()) for role in ("audio", "text")}
-        usual["text"] += (self._chosen["speaker"],) if "speaker" in self._chosen else _SPEAKER_NAMES
+        speakers = (self._chosen["speaker"],) if "speaker" in self._chosen else _SPEAKER_NAMES
+        usual = {"audio": sum(_NAMES["audio"], ()), "text": sum(_NAMES["text"], ()) + speakers}
         unchosen = {role: names for role, names in usual.items() if role not in self._chosen}
         return unchosen | {name: (name,) for name in self._chosen.values()}
 
