@@ -1,8 +1,6 @@
-# Adapts Parakeet to any English corpus, at its own ε ≤ 8. The settings were chosen on
-# speechocean762's dev split.
+# Adapts Parakeet to any English corpus, at its own ε ≤ 8.
 data: ???
 init_from: hf:nvidia/parakeet-ctc-0.6b
-model: {dtype: bfloat16}
 rounds: 12
 # Everyone, if they are no more than this: at one ε, that leaves the least noise on the mean.
 cohort_size: 128

@@ -14,6 +14,7 @@ from fl_jax.data.waves.cohorts import WaveCounts
 from fl_jax.runs.folder import RunFolder
 from fl_jax.training.bench.made_up import Spread, write_index_only
 from fl_jax.training.bench.workloads import WORKLOADS, model_of
+from fl_jax.training.dry_run import memory
 from fl_jax.training.dry_run.absent_gpus import AbsentH100s
 from fl_jax.training.dry_run.compiled_round import CompiledRound
 from fl_jax.training.dry_run.schedule import forecast
@@ -70,6 +71,20 @@ def test_a_round_compiles_for_eight_with_fused_attention_and_one_all_reduce(
     assert "will not fit" in found["advice"][0]
     assert "model.remat=true" in found["advice"][0]
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("room", "least"), [(100, 1), (60, 2), (59, 4), (30, 8), (29, None)])
+@pytest.mark.parametrize("present", [1, 4])
+@needs_compiler
+def test_it_names_the_least_devices_to_a_client_that_fit(
+    present, room, least, corpus, tmp_path, monkeypatch
+):
+    needs = {1: 100, 2: 60, 4: 40, 8: 30}  # A part is sharded, and a part is not.
+    monkeypatch.setattr(memory, "memory_bytes", lambda x, _: needs[x.placement.devices_per_client])
+    settings = small(corpus, tmp_path, "devices=null", f"speed.devices_per_client={present}")
+    config, gpus = load_config("lamb_perlayer", settings), AbsentH100s.in_one_host(8)
+    setup = Experiment.of(config, RunFolder(tmp_path), placement=gpus)
+    assert memory.least_devices_per_client(setup, needs[present], room) == least
 
 
 def test_without_the_compiler_the_flag_says_how_to_install_it(
