@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import shutil
+import uuid
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +20,7 @@ import orbax.checkpoint as ocp
 from jaxtyping import PyTree
 from orbax.checkpoint._src.serialization import tensorstore_utils
 
+from fl_jax.data_prep.locks import require_still_held
 from fl_jax.data_prep.paths import plainly_named
 from fl_jax.errors import UsageError, writing
 from fl_jax.execution.client_store import ClientStore, DamagedStore
@@ -31,7 +33,7 @@ Arrays = dict[str, np.ndarray]
 # The fields of the state that a checkpoint's "optimizer" holds, in this order.
 _KEPT = tuple(field for field in ServerState._fields if field not in ("params", "round", "clients"))
 _MEMORIES = "memories.zip"
-_TRIAL = "incomplete"
+_UNFINISHED = "incomplete"
 # What a lost file or a wrong offset gives. The system's other errors say nothing of a checkpoint.
 _SIGNS_OF_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EINVAL)
 
@@ -122,8 +124,7 @@ class CheckpointWriter(contextlib.ExitStack):
         self._remove_unfinished()
         with self._explained():  # So that a place which cannot keep a checkpoint costs no round.
             self._folder.mkdir(exist_ok=True)
-            _save(self._folder, _TRIAL, trial=_to_save({"trial": np.arange(8)}))
-            _read(self._folder / _TRIAL / "trial")
+            _read(_save(self._folder, trial=_to_save({"trial": np.arange(8)})) / "trial")
         # Anything past the round that a run resumed from has failed to open.
         for number in saved_rounds(folder):
             if number > resumed_round:
@@ -148,7 +149,9 @@ class CheckpointWriter(contextlib.ExitStack):
         optimizer = named_leaves(jax.tree.leaves(_kept(state)))
         parts = {"weights": _to_save(named_leaves(state.params)), "optimizer": _to_save(optimizer)}
         with self._explained():
-            _save(self._folder, str(number), **parts, ledger=ocp.args.JsonSave(ledger), **memories)
+            saved = _save(self._folder, **parts, ledger=ocp.args.JsonSave(ledger), **memories)
+            require_still_held()
+            saved.rename(self._folder / str(number))
             for older in saved_rounds(self._folder)[: -self._keep]:
                 shutil.rmtree(self._folder / str(older))
 
@@ -174,8 +177,10 @@ class CheckpointWriter(contextlib.ExitStack):
             self._remove_unfinished()
 
     def _remove_unfinished(self) -> None:
-        for path in (*self._folder.glob("*.orbax-checkpoint-tmp*"), self._folder / _TRIAL):
-            shutil.rmtree(path, ignore_errors=True)
+        require_still_held()  # Or they would be its successor's.
+        for pattern in ("*.orbax-checkpoint-tmp*", f"{_UNFINISHED}*"):
+            for path in self._folder.glob(pattern):
+                shutil.rmtree(path, ignore_errors=True)
 
 
 def _system_code(error: BaseException | None) -> int | None:
@@ -219,7 +224,9 @@ def _to_save(arrays: PyTree) -> ocp.args.PyTreeSave:
     return ocp.args.PyTreeSave({"checksum": np.array(checksum(arrays)), "arrays": arrays})
 
 
-def _save(folder: Path, name: str, **parts: ocp.args.CheckpointArgs) -> None:
+def _save(folder: Path, **parts: ocp.args.CheckpointArgs) -> Path:
+    """Under a name of its own, which neither a reader nor another writer takes."""
+    name = f"{_UNFINISHED}-{uuid.uuid4().hex}"
     # Orbax's own threads wait for every process. The writer's thread takes their place.
     in_turn = ocp.options.AsyncOptions(create_directories_asynchronously=False)
     options = ocp.CompositeOptions(multiprocessing_options=_alone(), async_options=in_turn)
@@ -227,6 +234,7 @@ def _save(folder: Path, name: str, **parts: ocp.args.CheckpointArgs) -> None:
     with plainly_named(folder) as plain:
         checkpointer = ocp.Checkpointer(handler, multiprocessing_options=_alone())
         checkpointer.save(plain / name, args=ocp.args.Composite(**parts))
+    return folder / name
 
 
 def _read(path: Path) -> Arrays:
