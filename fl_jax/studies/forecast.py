@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from fl_jax.config.overrides import as_override
 from fl_jax.config.settings import NOISE_KEYS, Config
 from fl_jax.config.values import to_settings
 from fl_jax.data.recordings import Recordings, recordings_in
-from fl_jax.errors import users_mistake
+from fl_jax.errors import UsageError, users_mistake
 from fl_jax.privacy.accounting.accountant import account
 from fl_jax.privacy.accounting.caveats import with_search_counted
 from fl_jax.privacy.accounting.statement import all_secret
@@ -20,6 +21,7 @@ from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.ledger.ledger import Ledger
 from fl_jax.runs.ledger.lineage import Lineage, SpeakerUse
 from fl_jax.runs.sources.origin import public_uses, recognised
+from fl_jax.runs.stored_run import StoredRun
 from fl_jax.studies.cells import Cell, arms, cells
 from fl_jax.studies.jobs import shares
 from fl_jax.studies.study import Study
@@ -48,8 +50,27 @@ def forecast(study: Study, *, cell: int | None = None, jobs: int = 1) -> Json:
             rows.append({"cell": number, **planner.row(each)})
             update(len(rows), len(chosen))
         total = planner.total()
+        if reason := _spent_otherwise(study):
+            rows = [row | {"own_epsilon": None, "epsilon": None} for row in rows]
+            total = no_total(reason)
     seconds = [row["seconds"] for row in rows]
     return {"runs": rows, "seconds": max(sum(seconds) / jobs, *seconds), **total}
+
+
+def _spent_otherwise(study: Study) -> str | None:
+    """Why a run that has begun would end with another ε than is planned for it, if one would."""
+    for arm in arms(study):
+        for point, seed in itertools.product(arm.points(), arm.stage.seeds):
+            cell = dataclasses.replace(point, seed=seed)
+            if not (folder := RunFolder(cell.folder)).has_begun():
+                continue
+            try:
+                rounds = resuming.continued(folder, cell.config()).rounds
+            except UsageError as error:
+                return str(error).splitlines()[0].rstrip(".")
+            if StoredRun(folder.path).ledger.through(rounds).rounds_counted > rounds:
+                return f"{folder.path} has spent more than its {rounds} rounds"
+    return None
 
 
 class _Plan(NamedTuple):

@@ -90,3 +90,14 @@ def test_jobs_have_cores_of_their_own_and_finish_saving_on_the_sweeps_signal(tmp
     first, second = (set(note.read_text().split()) for note in tmp_path.iterdir())
     assert (stopped.value.signal_number, first & second) == (signal.SIGUSR1, set())
     assert len(first) == len(second) == core_count() // 2
+
+
+def test_a_dry_run_states_no_less_than_its_folder_has_spent(study, monkeypatch):
+    monkeypatch.setattr(forecast, "dry_run", lambda *_: {"seconds": 1})
+    text = "extends: lamb_perlayer\nsettings: {privacy.accountant: rdp}\nseeds: [0]"
+    spent = fl_jax.sweep(*study(text, "rounds=2"))["total_epsilon"]
+    same = forecast.forecast(load_study(*study(text, "rounds=2")))
+    assert same["total_epsilon"] == pytest.approx(spent)
+    for less in (["rounds=1"], ["rounds=2", "privacy.noise_multiplier=5"]):
+        found = forecast.forecast(load_study(*study(text, *less)))
+        assert [found["total_epsilon"], found["runs"][0]["epsilon"]] == [None, None]
