@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -169,7 +169,8 @@ class FederatedAveraging:
             raise ValueError("a cohort with continues=True belongs in stream_round")
         self._follow_changed_sharding(state.params)
         draws = self._new_draws(state)
-        if self.placement.is_multi_process:  # All have the whole cohort, and take their share.
+        if self.placement.is_multi_process:
+            # Reading ragged batches pads them, so that each process can cut out its share.
             cohort = dataclasses.replace(cohort, batches=cohort.batches)
         (wave,) = self.as_waves(draws.admitted([cohort]), state)
         if state.clients is not None or isinstance(wave, RaggedWave):
@@ -233,6 +234,8 @@ class FederatedAveraging:
             self.memories.checked(state, (), owner=None)
         self._follow_changed_sharding(state.params)
         params = self.placement.local_copy(self.placement.place(state.params))
+        if not isinstance(metrics_fn, Hashable):  # It may have changed, so it is traced again.
+            metrics_fn = functools.partial(metrics_fn)
         return evaluated(self._scorer(metrics_fn), params, store, clients, batch_size)
 
     def as_waves(
@@ -294,7 +297,8 @@ class FederatedAveraging:
     ) -> tuple[ServerState, RoundMetrics]:
         trained, totals = self._with_new_cohort(self.trained(state), draws.marks, totals)
         census = self._needed_of(draws.census, totals)
-        trained, noise_key = self.noise_keys.serve(trained, key, draws.marks, totals)
+        with self.placement.tracing():  # A user's own mesh may be another.
+            trained, noise_key = self.noise_keys.serve(trained, key, draws.marks, totals)
         inputs = RoundInputs(key, noise_key, self._rates, *census)
         after, metrics = self.placement.in_turn(server_step(trained, totals, inputs))
         self.noise_keys.note_result(after)

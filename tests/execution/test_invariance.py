@@ -116,6 +116,23 @@ def test_any_mesh_with_a_vmapped_convolution(make, is_current):
         assert_allclose(flat(kernel) - flat(state.params), expected, atol=1e-6)
 
 
+def test_a_private_round_is_traced_under_the_users_current_mesh():
+    plan = fl_jax.PrivacyPlan(8, 4, fl_jax.GlobalClip(0.1), fl_jax.GaussianNoise(1.0))
+    data = fl_jax.ClientData(np.ones((8, 3, 4), "f"), plan.sampler(0), batch_size=2, steps=1)
+    with jax.set_mesh(mesh := jax.make_mesh((2, 2), ("clients", "model"))):
+        algorithm = fl_jax.federated_averaging(
+            lambda params, batch, key: jnp.mean((batch @ params) ** 2),
+            plan=plan,
+            client_optimizer=optax.sgd(0.1),
+            server_optimizer=optax.sgd(1.0),
+            mesh=mesh,
+        )
+        first, cohorts = algorithm.init(jnp.ones((4, 4))), data.cohorts(0, 2)
+        last, _ = jax.lax.scan(lambda state, x: algorithm.round(state, x, KEY), first, cohorts)
+    assert last.round == 2
+    assert plan.guarantee(delta=1e-5).epsilon == plan.guarantee(rounds=2, delta=1e-5).epsilon
+
+
 def test_memory_follows_the_chunk_and_one_all_reduce_ends_the_round():
     algorithm = build(
         lambda params, batch, key: jnp.sum(jnp.sin(params * batch)),

@@ -275,3 +275,9 @@ def test_a_scan_over_stacked_cohorts_is_the_loop_and_is_counted(work):
         algorithm.round(state, select(cohorts, 1), KEY)
     with pytest.raises(ValueError, match="stop"):
         data.cohorts(3, 3)
+
+
+def test_no_clients_size_gives_the_others_the_program_for_a_single_step():
+    clients = np.ones((4, 2, 1), "f")
+    data = fl_jax.ClientData(clients, fl_jax.CohortSampler(4, 4), batch_size=2, epochs=1)
+    assert data.cohorts(0, 1).step_mask.shape[-1] == 2

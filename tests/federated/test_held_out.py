@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import numpy as np
 import optax
@@ -22,6 +24,17 @@ def assert_is_the_plain_loop(found, clients, params_of):
         assert_allclose(found.by_client[name], means, rtol=1e-4, atol=1e-6)
         everybody = np.concatenate([own[name] for own in each])
         assert found.mean[name] == pytest.approx(everybody.mean(), rel=1e-5)
+
+
+def test_metrics_may_be_an_object_without_a_hash():
+    @dataclasses.dataclass
+    class Metrics:
+        def __call__(self, params, batch):
+            return errors(params, batch)
+
+    algorithm, clients = build(), ragged(SIZES)
+    found = algorithm.evaluate(algorithm.init(make_params()), clients, Metrics(), batch_size=4)
+    assert_is_the_plain_loop(found, clients, lambda _: make_params())
 
 
 @pytest.mark.parametrize(("devices", "chunk", "batch_size"), [(1, 1, 1), (2, 3, 7), (3, 1, 5000)])

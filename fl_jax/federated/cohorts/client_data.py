@@ -124,7 +124,8 @@ class ClientData:
         require_count("stop", stop, least=start + 1)
         rounds = [self._whole(number) for number in range(start, stop)]
         lengths = np.concatenate([drawn.steps[drawn.present] for drawn in rounds])
-        steps = self._schedule.steps or int(lengths.max(initial=1))
+        # A single step has a program of its own, which no client's size may choose for the others.
+        steps = self._schedule.steps or int(lengths.max(initial=2))
         if (lengths < steps).any():  # So that other rounds often have this shape too.
             steps = int(_power_of(2, steps))
         width = self._width_for(rounds)
