@@ -24,6 +24,7 @@ from fl_jax.speech.batch import Batch, Shape
 from fl_jax.speech.draws import Seeds
 from fl_jax.speech.features.log_mel import LogMel
 from fl_jax.speech.tokenizer import Tokenizer
+from fl_jax.trees.axes import with_leading_axis
 
 _STRIDE = 3
 
@@ -53,8 +54,15 @@ class _UsersModel(NnxModel):
         self._augment, self.attention_length = augment, attention_length
 
     @abc.abstractmethod
-    def _outputs(self, params: PyTree, batch: Batch, key: PRNGKeyArray | None) -> Array:
-        """For the probe's utterances: all that their loss follows from."""
+    def _outputs(self, params: PyTree, batch: Batch, key: PRNGKeyArray | None) -> list[Array]:
+        """For the probe's utterances: what would show that their loss follows the padding."""
+
+    @abc.abstractmethod
+    def _decoded(self, params: PyTree, batch: Batch) -> Int[Array, "rows length"]: ...
+
+    def best_tokens(self, params: PyTree, batch: Batch) -> Int[Array, "rows length"]:
+        """Each row alone. As a teacher, it must not let one speaker sway another's labels."""
+        return jax.vmap(lambda row: self._decoded(params, with_leading_axis(row))[0])(batch)
 
     def _inputs(self, batch: Batch, key: PRNGKeyArray | None) -> tuple[Array, Array, Array | None]:
         """The module's features, lengths and key."""
@@ -97,9 +105,11 @@ class CustomModel(_UsersModel, CtcTraining):
             )
         return logits
 
-    def _outputs(self, params: PyTree, batch: Batch, key: PRNGKeyArray | None) -> Array:
-        logits = self.logits(params, batch, key)
-        return jnp.concatenate([logits[row, :count] for row, count in enumerate(_POSITIONS)])
+    def _decoded(self, params: PyTree, batch: Batch) -> Int[Array, "rows positions"]:
+        return CtcTraining.best_tokens(self, params, batch)
+
+    def _outputs(self, params: PyTree, batch: Batch, key: PRNGKeyArray | None) -> list[Array]:
+        return [_real_part(self.logits(params, batch, key), stride=1)]
 
 
 class WithOwnLoss(_UsersModel):
@@ -118,7 +128,7 @@ class WithOwnLoss(_UsersModel):
         is_real = batch.frames[:, 0] > 0
         return mean_loss(jnp.where(is_real, self._losses(params, batch, key), 0), is_real, batch)
 
-    def best_tokens(self, params: PyTree, batch: Batch) -> Int[Array, "rows length"]:
+    def _decoded(self, params: PyTree, batch: Batch) -> Int[Array, "rows length"]:
         features, lengths, _ = self._inputs(batch, None)
         module: Any = nnx.merge(self._graph, params)
         tokens = module.decode(features, lengths)
@@ -147,8 +157,19 @@ class WithOwnLoss(_UsersModel):
             )
         return losses
 
-    def _outputs(self, params: PyTree, batch: Batch, key: PRNGKeyArray | None) -> Array:
-        return self._losses(params, batch, key)[: len(_POSITIONS)]
+    def _outputs(self, params: PyTree, batch: Batch, key: PRNGKeyArray | None) -> list[Array]:
+        """A slight change at an utterance's edge is lost in its loss, but not in the gradient."""
+
+        def losses_of(features: Array) -> Array:
+            return self._losses(params, batch._replace(features=features), key)[: len(_POSITIONS)]
+
+        losses, backward = jax.vjp(losses_of, batch.features.astype(jnp.float32))
+        return [losses, _real_part(backward(jnp.ones_like(losses))[0], _STRIDE)]
+
+
+def _real_part(rows: Array, stride: int) -> Array:
+    """Of the probe's utterances, end to end. A position has `stride` steps."""
+    return jnp.concatenate([rows[row, : count * stride] for row, count in enumerate(_POSITIONS)])
 
 
 def kind_for(make: Callable[[int, nnx.Rngs], nnx.Module], tokens: int) -> type[_UsersModel]:
@@ -161,9 +182,11 @@ def _depends_on_padding(model: _UsersModel) -> bool:
     """Whether more rows and longer ones change its outputs. A probe can miss a dependence."""
     params = _perturbed(model.init(jax.random.key(0)))
     with jax.default_matmul_precision("highest"):
-        (plain, trained), (padded_plain, padded_trained) = (
-            _probe(model, params, shape) for shape in _SHAPES
-        )
+        tight, padded = (_probe(model, params, shape) for shape in _SHAPES)
+    return any(map(_differ, *tight, *padded))
+
+
+def _differ(plain: Array, trained: Array, padded_plain: Array, padded_trained: Array) -> bool:
     rounding = max(1e-3, 4 * float(jnp.finfo(plain.dtype).eps)) * float(jnp.abs(plain).max())
     if jnp.abs(plain - padded_plain).max() > rounding:
         return True
@@ -179,18 +202,18 @@ def _perturbed(params: PyTree) -> PyTree:
     return jax.tree.map(lambda x, y: x + y * 0.5 * (x.std() or 0.5), params, noise)
 
 
-def _probe(model: _UsersModel, params: PyTree, shape: Shape) -> tuple[jax.Array, jax.Array]:
+def _probe(model: _UsersModel, params: PyTree, shape: Shape) -> tuple[list[Array], list[Array]]:
     """Its outputs in evaluation, and for each of some keys in training."""
     front_end, rng = model.front_end, np.random.default_rng(0)
     # Off centre, so that a mean over the padding differs from the utterance's own.
     features = [rng.normal(0.5, 1, (n * front_end.stride, front_end.channels)) for n in _POSITIONS]
     batch = Batch.of_rows(features, _LABELS, shape, front_end)
 
-    def real(params: PyTree, key: jax.Array | None) -> jax.Array:
+    def real(params: PyTree, key: jax.Array | None) -> list[Array]:
         return model._outputs(params, jax.tree.map(jnp.asarray, batch), key)
 
     @jax.jit
-    def both(params: PyTree) -> tuple[jax.Array, jax.Array]:
+    def both(params: PyTree) -> tuple[list[Array], list[Array]]:
         keys = jax.random.split(jax.random.key(2), _KEYS)
         return real(params, None), jax.lax.map(lambda key: real(params, key), keys)
 

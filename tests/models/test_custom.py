@@ -12,6 +12,7 @@ import fl_jax
 from fl_jax import UsageError
 from fl_jax.models.custom import CustomModel, WithOwnLoss
 from fl_jax.speech.augment import SpecAugment
+from fl_jax.speech.batch import Batch, Shape
 from tests.models.clips import TOKENIZER, make_batch, make_clips
 from tests.small_runs import lines, small
 
@@ -111,3 +112,36 @@ def test_an_own_loss_may_not_follow_the_padding_either():
     probe(hears_padding=False)
     with pytest.raises(UsageError, match=r"The losses of model\.custom change with the padding"):
         probe(hears_padding=True)
+
+
+class AtTheEdge(nnx.Module):
+    """Its loss hears a little of the next position, and its decoding the whole batch."""
+
+    def __init__(self, tokens, rngs):
+        self.head = nnx.Linear(240, tokens, rngs=rngs)
+
+    def __call__(self, features, lengths, key):
+        logits = self.head(features.reshape(len(features), -1, 240))
+        return logits - logits.mean(axis=0, keepdims=True) / 2
+
+    def loss(self, features, lengths, labels, key):
+        logits = self.head(features.reshape(len(features), -1, 240))
+        logits += 0.02 * jnp.pad(logits[:, 1:], [(0, 0), (0, 1), (0, 0)])
+        return fl_jax.ctc_loss(logits, -(-lengths // 3), labels)
+
+    def decode(self, features, lengths):
+        return self(features, lengths, None).argmax(axis=-1)
+
+
+def test_a_slight_leak_at_the_edge_of_an_own_loss_is_refused():
+    with pytest.raises(UsageError, match="change with the padding"):
+        WithOwnLoss(AtTheEdge, SpecAugment(), TOKENIZER, 256).require_independence_of_padding()
+
+
+@pytest.mark.parametrize("kind", [CustomModel, WithOwnLoss])
+def test_no_row_sways_what_is_heard_in_another(kind):
+    model, rng = kind(AtTheEdge, SpecAugment(), TOKENIZER, 256), np.random.default_rng(0)
+    params, (own, *others) = model.init(jax.random.key(0)), rng.normal(size=(3, 90, 80))
+    shape = Shape(rows=2, positions=30, slots=1, labels=0)
+    batches = (Batch.of_rows([own, x], [(), ()], shape, model.front_end) for x in others)
+    np.testing.assert_array_equal(*(model.best_tokens(params, batch)[0] for batch in batches))
