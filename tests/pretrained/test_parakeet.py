@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import fl_jax
+from fl_jax.execution.placement import Placement
 from fl_jax.models.pretrained.families import model_of
+from fl_jax.models.pretrained.pretrained_model import Tuning
 from fl_jax.models.pretrained.reading import read_checkpoint
 from fl_jax.runs.folder import RunFolder
 from fl_jax.runs.resuming import load_experiment
@@ -161,3 +163,13 @@ def test_features_that_it_does_not_compute_are_refused(tmp_path):
     tiny.amend(tmp_path, "processor_config.json", feature_extractor=settings)
     with pytest.raises(fl_jax.UsageError, match="`hop_length` is 80"):
         fl_jax.load_model(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_cpu_devices_share_one_copy_of_the_weights(dtype, tmp_path):
+    tiny.parakeet(tmp_path)
+    model = model_of(read_checkpoint(tmp_path), Tuning(selection=None, dtype=dtype))
+    weights = model.for_round(model.init(None))
+    for name, placed in Placement.on_first(2).place(weights).items():
+        copies = {shard.data.unsafe_buffer_pointer() for shard in placed.addressable_shards}
+        assert copies == {weights[name].ctypes.data}, name

@@ -11,11 +11,13 @@ from typing import Any, Self
 import numpy as np
 import safetensors
 import safetensors.numpy
+from numpy.typing import DTypeLike
 
 from fl_jax.errors import BadValue, UsageError
 
 CONFIG, GENERATION, PRIVACY = "config.json", "generation_config.json", "privacy.json"
 WEIGHTS, SUBWORDS = "model.safetensors", "tokenizer.model"
+_ALIGNMENT = 64  # In bytes, as XLA wants it.
 TOKENIZER_CONFIG, VOCABULARY = "tokenizer_config.json", "vocab.json"
 PREPROCESSOR, PROCESSOR = "preprocessor_config.json", "processor_config.json"
 TOKENIZER_FILES = (
@@ -132,8 +134,17 @@ def read_tensors(paths: Sequence[Path]) -> tuple[dict[str, np.ndarray], str]:
             stored = safetensors.numpy.load_file(path)
         except (safetensors.SafetensorError, FileNotFoundError) as error:
             raise _damaged(path) from error
-        weights |= {key: x.astype(np.float32, copy=False) for key, x in stored.items()}
+        weights |= {key: shareable(stored.pop(key), np.float32) for key in list(stored)}
     return weights, digest.hexdigest()
+
+
+def shareable(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """A copy that is aligned so that CPU devices use it in place, and keep none of their own."""
+    size = array.size * np.dtype(dtype).itemsize
+    room = np.empty(size + _ALIGNMENT, np.uint8)
+    copy = room[-room.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
 
 
 def _check_hubs_copy(path: Path, known_sha256: str) -> None:

@@ -22,7 +22,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 from fl_jax.errors import UsageError
 from fl_jax.models import adapters, fused_attention
 from fl_jax.models.pretrained.attention import Attention
-from fl_jax.models.pretrained.checkpoint import CONFIG, Checkpoint
+from fl_jax.models.pretrained.checkpoint import CONFIG, Checkpoint, shareable
 from fl_jax.models.pretrained.layers import PRODUCT, WIDE_PRODUCT, Context, Linear
 from fl_jax.models.selection import Selection
 from fl_jax.models.speech_model import SpeechModel
@@ -121,11 +121,13 @@ class PretrainedModel(SpeechModel):
 
     def for_round(self, params: Weights) -> Weights:
         """Frozen matrices are converted here once, and not in every step."""
-        fixed = self._factors.intersection(self.frozen)
-        return {
-            name: x.astype(jnp.dtype(self._tuning.dtype), copy=False) if name in fixed else x
-            for name, x in params.items()
-        }
+        fixed, dtype = self._factors.intersection(self.frozen), jnp.dtype(self._tuning.dtype)
+
+        def converted(x: Any) -> Any:
+            is_copied_on_host = isinstance(x, np.ndarray) and x.dtype != dtype
+            return shareable(x, dtype) if is_copied_on_host else x.astype(dtype, copy=False)
+
+        return {name: converted(x) if name in fixed else x for name, x in params.items()}
 
     def require_independence_of_padding(self) -> None:
         """It is built that way, and its tests hold it to that."""
