@@ -420,6 +420,11 @@ class Config(Section):
     def is_self_taught(self) -> bool:
         return self.teacher == "start"
 
+    @property
+    def other_teacher(self) -> str | None:
+        """The teacher, unless that is the starting model."""
+        return None if self.is_self_taught else self.teacher
+
     def setting(self, key: str) -> Any:
         return operator.attrgetter(key)(self)
 

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +18,8 @@ from fl_jax.errors import UsageError
 from fl_jax.speech.features.front_end import FrontEnd
 from fl_jax.speech.features.stored_features import StoredFeatures
 from fl_jax.speech.tokenizer import Written
+
+log = logging.getLogger(__name__)
 
 
 class Utterances:
@@ -89,10 +92,18 @@ class Utterances:
         """Those that have a transcript."""
         if not (is_known := self.has_transcript()).any():
             raise UsageError(
-                f"No utterance of {name} has a transcript, so nothing can be scored there. Prepare "
-                "the corpus with a test split that has some, and a dev split or splits.dev=null."
+                f"No utterance of {name} has a transcript. Prepare the corpus with a `split` "
+                "column that puts transcribed speakers there."
             )
-        return self if is_known.all() else self.subset(is_known)
+        if is_known.all():
+            return self
+        known = self.subset(is_known)
+        log.warning(
+            "Only %d of the %d utterances of %s have a transcript, from %d speakers. The rest are "
+            "left out.",
+            *(len(known), len(self), name, len(known.speakers)),
+        )
+        return known
 
     def text(self, index: int) -> str:
         return self.written(index).text

@@ -43,7 +43,7 @@ _MOST_EPOCHS = 1000
 # The first that the model has. At one rate with these, the norms below the blocks ruin wav2vec2.
 _USUAL_LAYERS = ("*.norm_out.bias", "encoder.layers.*norm.bias", "*norm*.bias", "*")
 # As in wav2vec2_private: else a CTC model spends its few steps on favouring the blank.
-_PUBLIC_CTC = Pretrained(blank_bonus=2, temperature=2)
+_OF_LETTERS = Pretrained(blank_bonus=2, temperature=2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,4 +187,5 @@ def _for_training(
     if has_adapters and content.unmerged:
         content = dataclasses.replace(content, checkpoint=content.unmerged)
     model = Model(dtype=run.model.dtype) if run else Model()
-    return content, dataclasses.replace(config, model=model, pretrained=_PUBLIC_CTC)
+    loss = _OF_LETTERS if writes_letters(content.checkpoint) else Pretrained()
+    return content, dataclasses.replace(config, model=model, pretrained=loss)

@@ -70,7 +70,7 @@ class Teacher:
     def _stored(self) -> StoredModel:
         key = "init_from" if self.config.is_self_taught else "teacher"
         name = self.config.setting(key)
-        stored = (key == "init_from" and self.start) or StoredModel(name)
+        stored = self.start if self.start and self.config.is_self_taught else StoredModel(name)
         if stored.digest != self.digests.get(key):
             raise UsageError(f"The teacher {name} has changed since this run began. Put it back.")
         return stored
@@ -100,6 +100,7 @@ def taught(
 
     corpus = corpus.with_usable(config.partition, corpus.unchosen.samples <= most)
     train = labelled(corpus.train, of_clients)
-    is_central = config.mode == "central"
-    public = train if is_central else corpus.public and labelled(corpus.public, of_public)
+    public = None
+    if corpus.public:
+        public = train if config.mode == "central" else labelled(corpus.public, of_public)
     return dataclasses.replace(corpus, train=train, unchosen=train, public=public)

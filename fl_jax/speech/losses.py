@@ -39,7 +39,7 @@ def transducer_loss(
         after each number of labels. The outputs are the tokens, of which 0 is the blank, and then
         one for each duration.
       lengths: How many positions of each are real.
-      labels: Tokens from 1, and then padding of 0 or less.
+      labels: Tokens from 1, and then padding of 0 or less. One that has no logit gives NaN.
       durations: How many positions a token may last, such as (0, 1, 2, 3, 4).
       joint: Give it so that the logits are never held whole. `logits` is then the encoder's output,
         and `joint` turns one position of that, [utterances, width], into that position's logits.
@@ -47,6 +47,6 @@ def transducer_loss(
     timed = (
         () if durations is None or not len(durations) else transducer.require_durations(durations)
     )
-    own = jnp.where(jnp.asarray(labels) > 0, labels, -1)
-    given = (jnp.asarray(logits), jnp.asarray(lengths), own)
+    logits, lengths, labels = map(jnp.asarray, (logits, lengths, labels))
+    given = (logits, jnp.minimum(lengths, logits.shape[1]), jnp.where(labels > 0, labels, -1))
     return transducer.transducer_loss(*given, blank=0, durations=timed, joint=joint)[0]

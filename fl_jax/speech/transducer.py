@@ -81,6 +81,7 @@ def _chances(logits: Array, following: Array, blank: int, timed: int) -> tuple[A
     # As a sum, whose gradient fuses with the softmax's. A gather's would be a scatter.
     is_label = jnp.arange(tokens.shape[-1])[None, None] == following[..., None]
     label = jnp.where(is_label, tokens, 0).sum(axis=-1)
+    label = jnp.where(following < tokens.shape[-1], label, jnp.nan)
     lasting = jax.nn.log_softmax(lasting) if timed else jnp.zeros_like(total)[..., None]
     return tokens[..., blank] - total, label - total, lasting
 

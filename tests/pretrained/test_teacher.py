@@ -8,6 +8,8 @@ import pytest
 import fl_jax
 from fl_jax.cli.main import main
 from fl_jax.config.files import load_config
+from fl_jax.config.parts import feeding
+from fl_jax.privacy.accounting.caveats import Scope
 from fl_jax.runs.folder import RunFolder
 from fl_jax.training.experiment import Experiment
 from tests.pretrained import tiny
@@ -59,6 +61,20 @@ def test_the_weights_do_not_follow_the_clients_transcripts(speech, public, tmp_p
     assert fl_jax.attack(tmp_path / "none")["members"] == 6
 
 
+def test_sentences_that_share_a_cpus_lanes_train_as_they_do_alone(
+    make_corpus, public, tmp_path, monkeypatch
+):
+    clients = [("train", f"s{n}", "", 2.1 + n / 4) for n in range(12)]
+    data = make_corpus([*clients, ("dev", "d", "yes", 1), ("test", "t", "yes", 1)])
+    exact = ["rounds=1", "devices=1", "privacy.epsilon=null", "privacy.noise_multiplier=0"]
+    fl_jax.run("parakeet_unlabelled", unlabelled(data, public, tmp_path / "alone", *exact))
+    monkeypatch.setattr(feeding, "CPU_CACHE_BYTES", 1000)  # So that this model counts as large.
+    buckets = set_up(data, public, tmp_path / "shared", *exact).cohorts.buckets
+    assert any(bucket.kind.lanes for bucket in buckets.values())
+    fl_jax.run("parakeet_unlabelled", unlabelled(data, public, tmp_path / "shared", *exact))
+    np.testing.assert_allclose(weights(tmp_path / "shared"), weights(tmp_path / "alone"), atol=1e-4)
+
+
 def test_a_label_is_what_the_teacher_hears_in_that_clip_alone(speech, public, tmp_path):
     train = set_up(speech("", "", ""), public, tmp_path).corpus.train
     teacher = fl_jax.load_model(public)
@@ -72,6 +88,13 @@ def test_a_public_model_teaches_the_papers_recogniser_and_must_stay_the_same(spe
     given = small(speech("", "", ""), tmp_path / "run", f"teacher={teacher}", "privacy.delta=1e-3")
     fl_jax.run("lamb_perlayer", [*given, "rounds=1"])
     assert lines(tmp_path / "run" / "metrics.jsonl")[0]["loss"] > 0
+    fl_jax.export(tmp_path / "run", tmp_path / "export", allow_worse=True)
+    assert "public teacher had heard: a saved" in (tmp_path / "export" / "README.md").read_text()
+    for start in ("run", "export"):
+        own = [f"init_from={tmp_path / start}", "teacher=start", f"out={tmp_path / 'next'}"]
+        config = load_config("lamb_perlayer", [*given, *own])
+        setup = Experiment.of(config, RunFolder(config.out), is_trial=True)
+        assert Scope.FINE_TUNING in setup.ledger.scope
     shutil.rmtree(teacher)
     tiny.parakeet(teacher, num_hidden_layers=1)
     with pytest.raises(fl_jax.UsageError, match="has changed since this run began"):

@@ -108,3 +108,10 @@ def test_a_joint_gives_the_same_gradients_and_is_never_held_whole():
 def test_arguments_that_do_not_fit_are_refused(labels, durations, problem):
     with pytest.raises(ValueError, match=problem):
         fl_jax.transducer_loss(random_logits(()), LENGTHS, labels, durations)
+
+
+def test_lengths_are_cut_to_the_logits_and_a_label_without_a_logit_shows():
+    logits = np.random.default_rng(0).normal(size=(3, 4, 3, TOKENS)).astype("f")[[0, 0, 0]]
+    losses = fl_jax.transducer_loss(logits, [4, 12, 4], [[1, 2], [1, 2], [1, TOKENS]])
+    assert losses[0] == losses[1] > 0
+    assert np.isnan(losses[2])

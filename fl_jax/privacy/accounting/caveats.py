@@ -37,6 +37,10 @@ class Reason(enum.StrEnum):
         return next((reason for reason in cls if reason == words), otherwise)
 
 
+# In an export's list of what ε does not cover. A run that starts from the export looks for it.
+TEACHING = "whatever a public teacher had heard"
+
+
 class Scope(enum.StrEnum):
     """What a statement of ε has to add, on account of a starting model, a search or the corpus."""
 

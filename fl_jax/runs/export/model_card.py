@@ -5,7 +5,7 @@ from typing import Any
 
 from fl_jax.models.pretrained.hub import is_hub_name
 from fl_jax.privacy.accounting.accountant import GUARANTEED
-from fl_jax.privacy.accounting.caveats import Reason
+from fl_jax.privacy.accounting.caveats import TEACHING, Reason
 from fl_jax.privacy.accounting.statement import against_whom, best_attack, delta_text, rounded_up
 from fl_jax.runs.export.trainings import EXPORT_FORMAT, trainings
 from fl_jax.runs.ledger.ledger import Ledger, NoGuarantee
@@ -103,6 +103,10 @@ def _guarantee(privacy: dict[str, Any]) -> list[str]:
 def _before_this_run(run: TrainedRun) -> list[str]:
     """Whose speech is in the weights, and outside ε."""
     found = [_PRETRAINING] if run.model.is_pretrained else []
+    if teacher := run.recorded.other_teacher:
+        found.append(f"{TEACHING}: {teacher if is_hub_name(teacher) else 'a saved folder'}")
+    elif run.lineage.pretrained and not run.model.is_pretrained:
+        found.append(TEACHING)
     for use in (*run.lineage.apart(), *run.lineage.facing(run.uses_of_choice).apart()):
         how = "**without any guarantee**" if use.mechanism is None else "with an ε of its own"
         found.append(f"other speakers, who were used for {use.shaped} {how}")

@@ -117,9 +117,10 @@ def _new_origin(config: Config, corpus: Corpus) -> Origin:
     digests = {key: digest_at(key, path) for key, path in files.items()} | source.digests
     if stored:
         digests["init_from"] = stored.digest
-    if has_teacher := "teacher" in config.paths:
-        digests["teacher"] = _public_teacher(str(config.teacher)).digest
-    lineage = corpus.lineage(earlier + public, config, source.is_pretrained or has_teacher)
+    if config.other_teacher:
+        digests["teacher"] = _public_teacher(config.other_teacher).digest
+    is_taught = bool(config.other_teacher or (stored and stored.has_learnt_from_public_model))
+    lineage = corpus.lineage(earlier + public, config, source.is_pretrained or is_taught)
     return Origin(source, lineage, digests, recordings, stored)
 
 

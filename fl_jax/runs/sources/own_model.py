@@ -161,7 +161,7 @@ def new_tokenizer(settings: Tokens, corpus: Corpus) -> Tokenizer:
         with users_mistake(f"tokenizer.text={settings.text} must be UTF-8: "):
             lines = Path(settings.text).expanduser().read_text("utf-8-sig").splitlines()
         sentences = list(map(TextRules(letters, corpus.report["language"]), lines))
-    elif corpus.public is not None:
+    elif corpus.public is not None and corpus.public.has_transcript().any():
         sentences = [corpus.public.text(index) for index in range(len(corpus.public))]
     else:
         raise UsageError(

@@ -8,6 +8,7 @@ from fl_jax.models.pretrained import peft
 from fl_jax.models.pretrained.checkpoint import CONFIG, EXPORT_KEY, OWN_TYPE, PRIVACY
 from fl_jax.models.pretrained.reading import is_checkpoint, read_checkpoint
 from fl_jax.models.pretrained.screening import screened
+from fl_jax.privacy.accounting.caveats import TEACHING
 from fl_jax.runs.checkpoints import checksum
 from fl_jax.runs.export.trainings import exported_uses, require_known_format
 from fl_jax.runs.folder import RunFolder
@@ -61,6 +62,14 @@ class StoredModel:
         is_whole = peft.CONFIG not in self._saved.files
         is_our_own = is_tuned and is_whole and exported == self._saved.source.weights_sha256
         return PublicModel(self._saved if is_our_own else screened(self._saved), is_tuned)
+
+    @property
+    def has_learnt_from_public_model(self) -> bool:
+        """Also through a teacher of its own, or of an earlier run's."""
+        if self.run:
+            return self.run.lineage.pretrained
+        not_covered = self._saved.document(PRIVACY).get("not_covered", ())
+        return any(str(item).startswith(TEACHING) for item in not_covered)
 
     def speaker_uses(self) -> list[SpeakerUse]:
         """What a run that starts from it inherits."""
