@@ -44,10 +44,10 @@ def rewritten(
     """With a call of `replacement` for each use of `primitive`, also within its calls and loops."""
 
     def visit(node: Any) -> Any:
+        if isinstance(node, core.Jaxpr):  # From JAX 0.11 on, so is a `ClosedJaxpr`.
+            return node.replace(eqns=list(map(replaced, node.eqns))) if has_it(node) else node
         if isinstance(node, core.ClosedJaxpr):
             return node.replace(jaxpr=visit(node.jaxpr)) if has_it(node.jaxpr) else node
-        if isinstance(node, core.Jaxpr):
-            return node.replace(eqns=list(map(replaced, node.eqns))) if has_it(node) else node
         return tuple(map(visit, node)) if type(node) is tuple else node
 
     def has_it(jaxpr: core.Jaxpr) -> bool:
