@@ -138,6 +138,7 @@ def test_whispers_targets_are_padded_to_about_their_own_length():
         packs_rows=False,
         can_learn=lambda targets, positions: len(targets) <= 444,
         step_operations=max,
+        labels_per_second=20,
     )
     ladder = ShapeLadder(whisper, Batcher(None, None, LocalSchedule(2, steps=1), 0, False), 11)
     rooms = ladder.by_step(picks_of([[(1500, labels)] for labels in (9, 30, 400)])).shape.labels

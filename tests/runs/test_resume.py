@@ -154,7 +154,7 @@ def test_a_damaged_newest_checkpoint_costs_no_earlier_one(finished, copy, corpus
 
 def test_a_full_disk_costs_no_earlier_checkpoint(finished, copy, corpus, monkeypatch):
     def full(handler, directory):
-        if directory.name.startswith("6"):  # Not the trial before the first round.
+        if any(directory.glob("weights*")):  # Not the trial before the first round.
             raise OSError(errno.ENOSPC, "No space left on device")
         usual(handler, directory)
 

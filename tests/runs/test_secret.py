@@ -147,7 +147,7 @@ def test_the_secret_is_in_no_other_file_and_no_message(corpus, tmp_path):
 
 @pytest.mark.parametrize("name", shipped_names())
 def test_no_shipped_experiment_has_a_known_seed_or_a_delta_of_one_over_k(name):
-    privacy = load_config(name, ["data=null", "init_from=null"]).privacy
+    privacy = load_config(name, ["data=null", "init_from=start"]).privacy
     assert privacy.secret_seed is not False
     for population in (1, 10, 9_999, 10_001, 100_000, 100_001, 3 * 10**9):
         assert 0 < privacy.delta_for(population) < 1 / population

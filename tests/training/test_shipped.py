@@ -81,9 +81,9 @@ def test_the_main_dp_run_is_the_papers():
 
 @pytest.mark.parametrize("name", shipped_names())
 def test_no_recipe_takes_a_users_speakers_as_public_or_trusts_the_server_under_skellam(name):
-    config = load_config(name, ["data=mine", "init_from=null", "tokenizer.kind=auto"])
+    config = load_config(name, ["data=mine", "init_from=start", "tokenizer.kind=auto"])
     assert len(config.pretrained.blank_offsets) <= 1
     assert not config.clipping.measured
     if config.privacy.noisy and not config.extrapolate.population:
-        secure = load_config(name, ["data=null", "init_from=null", "privacy.noise=skellam"])
+        secure = load_config(name, ["data=null", "init_from=start", "privacy.noise=skellam"])
         assert secure.cohort_sampling == "separated"
