@@ -1,4 +1,4 @@
-"""Matrix products and a convolution, in the forms at which XLA's CPU back end is quick."""
+"""Matrix products and convolutions, in the forms at which XLA's CPU back end is quick."""
 
 import functools
 from collections.abc import Callable
@@ -92,3 +92,32 @@ def _convolution_backward(inputs: tuple[Frames, Kernel], dy: Frames) -> tuple[Fr
 
 
 grouped_convolution.defvjp(lambda *xs: (grouped_convolution(*xs), xs), _convolution_backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def depthwise_convolution(x: Frames, kernel: Float[Array, "taps 1 width"], before: int) -> Frames:
+    """Each channel is convolved alone, over time. An output sees `before` earlier frames.
+
+    With JAX's own gradient, a CPU would compute all that leads to it again for each tap.
+    """
+    return _sum_over_taps(x, kernel, before)
+
+
+def _sum_over_taps(x: Frames, kernel: Kernel, before: int) -> Frames:
+    padded = jnp.pad(x, [(0, 0), (before, len(kernel) - 1 - before), (0, 0)])
+    terms = [padded[:, first : first + x.shape[1]] * tap[None] for first, tap in enumerate(kernel)]
+    return sum(terms[1:], terms[0])
+
+
+def _depthwise_backward(
+    before: int, inputs: tuple[Frames, Kernel], dy: Frames
+) -> tuple[Frames, Kernel]:
+    x, kernel = inputs
+    to_kernel = jax.linear_transpose(lambda k: _sum_over_taps(x, k, before), kernel)
+    dx = _sum_over_taps(dy, kernel[::-1], before=len(kernel) - 1 - before)
+    return dx.astype(x.dtype), to_kernel(dy)[0]
+
+
+depthwise_convolution.defvjp(
+    lambda x, kernel, before: (_sum_over_taps(x, kernel, before), (x, kernel)), _depthwise_backward
+)

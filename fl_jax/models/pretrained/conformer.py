@@ -12,6 +12,7 @@ from fl_jax.models.pretrained.layers import (
     along_channels,
     weight,
 )
+from fl_jax.models.products import depthwise_convolution
 
 Hidden = Float[Array, "rows steps width"]
 
@@ -40,10 +41,7 @@ class Depthwise(nnx.Module):
         self.bias = weight(width) if bias else None
 
     def __call__(self, x: Hidden) -> Hidden:
-        taps, length = self.weight[...].T, x.shape[1]
-        padded = jnp.pad(x, [(0, 0), (self.before, len(taps) - 1 - self.before), (0, 0)])
-        terms = [padded[:, first : first + length] * tap[None] for first, tap in enumerate(taps)]
-        y = sum(terms[1:], terms[0])
+        y = depthwise_convolution(x, self.weight[...].T, self.before)
         return (y if self.bias is None else y + along_channels(self.bias, y)).astype(x.dtype)
 
 
