@@ -11,7 +11,7 @@ train: ["encoder.layers.[0-9].norm_out.bias", "encoder.layers.1[01].norm_out.bia
 pretrained: {temperature: 1.5}
 partition: {most_utterances: 12}
 # Every gradient has the same length, so that no utterance drowns another.
-client: {steps: 1, batch_size: 1, learning_rate: 1, clip_norm: 0.01}
+client: {steps: 2, batch_size: 1, learning_rate: 1, clip_norm: 0.01}
 # Adam divides by the noise. With this epsilon, less noise does not make its steps far longer.
 server: {optimizer: adam, learning_rate: 0.5, beta1: 0.5, epsilon: 1.5e-4, decay: cosine, decay_factor: 0.05}
 clipping: {kind: global, bound: 0.01}
