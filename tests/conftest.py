@@ -14,6 +14,7 @@ import fl_jax
 from fl_jax.data_prep.prepare import prepare
 from fl_jax.data_prep.readers import synthetic
 from fl_jax.execution.programs import forget_programs
+from fl_jax.privacy import secrecy
 from fl_jax.privacy.accounting.mechanism import Correlation
 from fl_jax.training import run as reported_run
 from tests.small_runs import small, with_secret
@@ -33,6 +34,11 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 # Tracing makes millions of objects, and little garbage that only the collector can free.
 gc.set_threshold(200_000, 50, 50)
+
+# Each new secret differs, but a test, a shared fixture or a module's constant gets the same ones
+# every time and in any order, so that none flakes.
+ENTROPY = random.Random()
+secrecy.secrets = types.SimpleNamespace(token_bytes=ENTROPY.randbytes)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -145,7 +151,15 @@ def _plain_logging():
 
 
 @pytest.fixture(autouse=True)
-def _seeded_entropy(monkeypatch):
-    """Each new secret differs, but a test gets the same ones every time, so it never flakes."""
-    entropy = types.SimpleNamespace(token_bytes=random.Random(0).randbytes)
-    monkeypatch.setattr("fl_jax.privacy.secrecy.secrets", entropy)
+def _seeded_entropy():
+    ENTROPY.seed(0)
+
+
+def pytest_collectstart(collector):
+    ENTROPY.seed(collector.name)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup(fixturedef):
+    if fixturedef.scope != "function":
+        ENTROPY.seed(fixturedef.argname)

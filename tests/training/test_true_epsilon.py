@@ -20,7 +20,8 @@ from scipy import stats
 from fl_jax.cli.main import main
 from tests.small_runs import lines, small, with_secret
 
-POPULATION, COHORT_SIZE, ROUNDS, BOUND, Z, DELTA = 40, 10, 13, 0.01, 0.8, 1e-5
+# With this many clients, the noise blurs their reach by 0.6%, and the measured ε by about 1%.
+POPULATION, COHORT_SIZE, ROUNDS, BOUND, Z, DELTA = 160, 40, 13, 0.01, 0.8, 1e-5
 
 
 class Overreaching:
@@ -33,8 +34,10 @@ class Overreaching:
 
 
 @pytest.fixture(scope="module")
-def observed(corpus, tmp_path_factory):
+def observed(make_corpus, tmp_path_factory):
     """The run's folder, and each round's sum with its noise, in units of the bound."""
+    rows = [("train", f"s{k}", text, 0.5) for k in range(POPULATION) for text in ("a", "b")]
+    corpus = make_corpus([*rows, ("test", "held out", "a b", 0.5)])
     out = with_secret(tmp_path_factory.mktemp("weighed"))
     settings = [
         *(f"rounds={ROUNDS}", f"cohort_size={COHORT_SIZE}", f"privacy.noise_multiplier={Z}"),
@@ -96,4 +99,4 @@ def test_the_printed_epsilon_is_that_of_the_mechanism_in_the_weights(observed, c
     gaussian = dp_accounting.GaussianDpEvent(z)
     event = dp_accounting.PoissonSampledDpEvent(COHORT_SIZE / POPULATION, gaussian)
     measured = dp_accounting.pld.PLDAccountant().compose(event, ROUNDS).get_epsilon(DELTA)
-    assert printed == pytest.approx(measured, rel=0.08)
+    assert printed == pytest.approx(measured, rel=0.05)
