@@ -11,6 +11,7 @@ import pytest
 import soundfile
 
 import fl_jax
+from fl_jax.data_prep.audio import encoding
 from fl_jax.data_prep.prepare import prepare
 from fl_jax.data_prep.readers import synthetic
 from fl_jax.execution.programs import forget_programs
@@ -87,7 +88,10 @@ def make_corpus(tmp_path_factory):
                     folder / f"{number}.wav", rng.normal(0, 0.1, int(16000 * seconds)), 16000
                 )
                 csv.writer(file).writerow([f"{number}.wav", *cells])
-        prepare("manifest", folder / "prepared", source=folder / "rows.csv", **options)
+        with pytest.MonkeyPatch.context() as patch:
+            # JAX has started here, so this process should not fork.
+            patch.setattr(encoding, "_LEAST_FILES_FOR_PROCESSES", len(rows) + 1)
+            prepare("manifest", folder / "prepared", source=folder / "rows.csv", **options)
         return folder / "prepared"
 
     return make
@@ -155,11 +159,17 @@ def _seeded_entropy():
     ENTROPY.seed(0)
 
 
-def pytest_collectstart(collector):
-    ENTROPY.seed(collector.name)
+class _SeededBeforeTests:
+    """A plugin, since a session's fixtures would not reach this folder's own hooks."""
+
+    def pytest_collectstart(self, collector):
+        ENTROPY.seed(collector.name)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(self, fixturedef):
+        if fixturedef.scope != "function":
+            ENTROPY.seed(fixturedef.argname)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_fixture_setup(fixturedef):
-    if fixturedef.scope != "function":
-        ENTROPY.seed(fixturedef.argname)
+def pytest_configure(config):
+    config.pluginmanager.register(_SeededBeforeTests())

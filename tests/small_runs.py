@@ -32,6 +32,17 @@ import tensorboardX
 del sys.modules["torch"]
 """
 
+# Put before a program, so that a kill in a later round never overtakes a checkpoint.
+WAITING_FOR_SAVES = f"""{WITHOUT_TORCH}
+from fl_jax.runs.checkpoints import CheckpointWriter
+
+def save_and_wait(self, *arguments, save=CheckpointWriter.save):
+    save(self, *arguments)
+    self.wait()
+
+CheckpointWriter.save = save_and_wait
+"""
+
 # Runs the command line, and signals itself just before the nth call of a function.
 SIGNALLED = f"""{WITHOUT_TORCH}
 import itertools, os, pkgutil

@@ -37,9 +37,15 @@ def private_plan(noise=None):
     return fl_jax.PrivacyPlan(60, 6, fl_jax.PerLayerClip(0.5), noise, secret=bytes(range(32)))
 
 
-def is_refuted(mesh):
-    plan = fl_jax.PrivacyPlan(200, 200, fl_jax.PerLayerClip(1.0), fl_jax.GaussianNoise(1.0))
-    make, claim = own_round(plan, mesh), plan.guarantee(rounds=1, delta=1e-5).epsilon
+def is_refuted(mesh, share_of_noise=1):
+    """The claim is ε = 2, since so few canaries can prove no more than 3."""
+
+    def plan(z):
+        noise, secret = fl_jax.GaussianNoise(z), bytes(range(32))
+        return fl_jax.PrivacyPlan(200, 200, fl_jax.PerLayerClip(1.0), noise, secret=secret)
+
+    claim = plan(2.0).guarantee(rounds=1, delta=1e-5).epsilon
+    make = own_round(plan(2.0 * share_of_noise), mesh)
     return fl_jax.audit(make, bound=1.0, claimed_epsilon=claim, delta=1e-5, canaries=200).refuted
 
 

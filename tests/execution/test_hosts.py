@@ -16,6 +16,7 @@ from tests.execution.loopback import run_two, srun
 from tests.small_runs import (
     KNOWN_SEED,
     SIGNALLED,
+    WAITING_FOR_SAVES,
     WITHOUT_TORCH,
     lines,
     small,
@@ -49,7 +50,8 @@ def test_two_processes_outlive_a_kill_and_give_the_result_of_one(corpus, tmp_pat
     # With the usual patience, it would send its heartbeats too seldom for the other.
     hasty = SIGNALLED.replace("sys.exit(", f"{HASTE}\nsys.exit(")
     killer = ("-c", hasty, "fl_jax.training.rounds", "_finish", "4", str(int(signal.SIGKILL)))
-    (out, _, survivor), (*_, killed) = run_both(overrides, ("-c", IMPATIENT), killer)
+    writer = ("-c", WAITING_FOR_SAVES + IMPATIENT)
+    (out, _, survivor), (*_, killed) = run_both(overrides, writer, killer)
     assert (out, survivor != 0, killed) == ("", True, -signal.SIGKILL)
     assert saved_rounds(tmp_path / "checkpoints") == [2]
 

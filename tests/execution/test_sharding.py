@@ -61,6 +61,10 @@ def test_the_mechanism_and_the_audit_hold(shape):
     assert not is_refuted(grid(*shape))
 
 
+def test_the_audit_sees_too_little_noise_on_shards():
+    assert is_refuted(grid(2, 2), share_of_noise=0.05)
+
+
 @pytest.mark.usefixtures("fresh_programs")
 def test_norms_that_are_taken_on_each_shard_are_found(monkeypatch):
     def of_one_shard(tree):

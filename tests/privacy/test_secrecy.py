@@ -19,7 +19,7 @@ import fl_jax
 from tests.execution.loopback import run_two
 
 USERS = [np.ones(1, "float32")] * 200
-ZEROS, KEY = np.zeros(5000, "float32"), jax.random.key(0)
+ZEROS, KEY = np.zeros(10_000, "float32"), jax.random.key(0)
 CLIPPING, NOISE = fl_jax.GlobalClip(0.5), fl_jax.GaussianNoise(1.5)
 NOBODY = fl_jax.Cohort(np.ones((1, 1, 1), "float32"), np.zeros((1, 1), bool))
 

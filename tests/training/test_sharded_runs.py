@@ -19,7 +19,7 @@ from fl_jax.runs.folder import RunFolder
 from fl_jax.training.experiment import Experiment
 from tests.accelerator import packed_rows
 from tests.data.waves import steps_of
-from tests.small_runs import KNOWN_SEED, SIGNALLED, small, weights
+from tests.small_runs import KNOWN_SEED, SIGNALLED, WAITING_FOR_SAVES, small, weights
 
 # Two stacks of blocks, of which one is frozen, with buffers of noise.
 DEEP = [KNOWN_SEED, "model.blocks=5", "freeze=blocks.0.*", "privacy.noise=blt", "splits.dev=null"]
@@ -39,7 +39,8 @@ def test_a_killed_run_goes_on_with_another_mesh_and_its_export_needs_one_device(
     fl_jax.run("lamb_perlayer", small(corpus, out, *DEEP, *on(1, 1), "rounds=1"))
     when = ["fl_jax.training.rounds", "_finish", "3", str(int(signal.SIGKILL))]
     command = ["run", "lamb_perlayer", *small(corpus, out, *DEEP, *on(4, 2))]
-    killed = subprocess.run([sys.executable, "-c", SIGNALLED, *when, *command], check=False)
+    program = WAITING_FOR_SAVES + SIGNALLED
+    killed = subprocess.run([sys.executable, "-c", program, *when, *command], check=False)
     assert (killed.returncode, saved_rounds(out / "checkpoints")[-1]) == (-signal.SIGKILL, 2)
 
     found = fl_jax.run(
