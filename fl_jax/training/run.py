@@ -14,6 +14,7 @@ from fl_jax.data.waves.cohorts import WaveCounts
 from fl_jax.errors import Diverged, UsageError
 from fl_jax.evaluation.reports.page import report
 from fl_jax.execution import processes
+from fl_jax.execution.compiling import releasing_compiler_memory
 from fl_jax.federated.diagnostics import Diagnostics
 from fl_jax.federated.server import ServerState
 from fl_jax.models.speech_model import parameter_count, trained_count
@@ -66,6 +67,7 @@ def run_and_report(
         stack.enter_context(processes.watched(config.hosts.hung_minutes))
         stack.enter_context(hosts.claimed(folder))
         stack.enter_context(explained_failures(config))
+        stack.enter_context(releasing_compiler_memory())
         setup = Experiment.of(continued(folder, config), folder, opener)
         state, ledger = _start(setup)
         hosts.stop_if_signalled(signals)

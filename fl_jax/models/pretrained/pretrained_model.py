@@ -7,6 +7,7 @@ its output can be computed once, and `after_prefix` is the model that takes that
 import abc
 import copy
 import dataclasses
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -231,17 +232,23 @@ class PretrainedModel(SpeechModel):
                 x = self._rematerialised(apply, context.child(number))(x)
             return x
 
-        def apply_block(block: Any, x: Array, number: Array) -> Array:
+        def apply_block(block: Any, x: Array, number: Any, *, remat: bool = False) -> Array:
             for offset, stage in enumerate(block.stages()):
-                x = stage.apply(x, context.child(first + number * each + offset))
+                own = context.child(first + number * each + offset)
+                x = self._rematerialised(stage.apply, own)(x) if remat else stage.apply(x, own)
             return x
 
         starts = [first + number * each for number in range(len(blocks))]
         whole = [n for n, at in enumerate(starts) if numbers.start <= at <= numbers.stop - each]
-        if not (whole and performance.loop_over_like_blocks):
+        if not whole:
             return singly(numbers.start, numbers.stop, x)
         x = singly(numbers.start, starts[whole[0]], x)
-        x = self._in_loops(network, "encoder", whole, apply_block, x)
+        if performance.loop_over_like_blocks:
+            x = self._in_loops(network, "encoder", whole, apply_block, x)
+        else:
+            traced_once = jax.jit(functools.partial(apply_block, remat=self._tuning.remat))
+            for number in whole:
+                x = traced_once(blocks[number], x, number)
         return singly(starts[whole[-1]] + each, numbers.stop, x)
 
     def _in_loops(
