@@ -15,6 +15,7 @@ from fl_jax.models.pretrained.reading import read_checkpoint
 from fl_jax.models.selection import Selection
 from fl_jax.speech.augment import SpecAugment
 from fl_jax.speech.features.whisper_mel import WhisperMel
+from fl_jax.trees.jaxprs import _equations
 from tests.accelerator import as_on_a_gpu
 from tests.federated.problem import flat
 from tests.pretrained import tiny
@@ -207,6 +208,22 @@ def test_bfloat16_stays_near_float32(family, tmp_path):
     assert found != expected
 
 
+def _uses(program, *primitives):
+    return [x for x in _equations(program.jaxpr) if x.primitive.name in primitives]
+
+
+@pytest.mark.parametrize("family", [tiny.wav2vec2, tiny.parakeet])
+def test_like_blocks_are_traced_once(family, tmp_path):
+    family(tmp_path, num_hidden_layers=4)
+    model = model_of(read_checkpoint(tmp_path), Tuning(Selection(["encoder.layers.*"])))
+    program = jax.make_jaxpr(model.loss)(
+        model.init(None), batch_of(model, tiny.noise(4000), [[5]]), None
+    )
+    blocks = [x.params["jaxpr"] for x in _uses(program, "jit") if x.params["name"] == "apply_block"]
+    assert len(blocks) == 4
+    assert len(set(map(id, blocks))) == 1
+
+
 def test_no_gradient_is_computed_below_the_lowest_trained_layer(tmp_path):
     tiny.wav2vec2(tmp_path)
 
@@ -219,7 +236,7 @@ def test_no_gradient_is_computed_below_the_lowest_trained_layer(tmp_path):
             return model.loss(params | own, batch, None)[0]
 
         programs = (jax.make_jaxpr(f)(trained) for f in (loss, jax.grad(loss)))
-        forward, both = (len(re.findall("dot_general|conv_general", str(x))) for x in programs)
+        forward, both = (len(_uses(x, "dot_general", "conv_general_dilated")) for x in programs)
         return both - forward
 
     # The head's input, and the two products of the last block's MLP.
